@@ -1,0 +1,73 @@
+"""Fast, fault-tolerant gradient aggregation over ordinary networks.
+
+The names in `__all__` are the public interface. Submodules are private and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from gradnet.errors import (
+    AuthenticationError,
+    ConfigError,
+    DisconnectedError,
+    GradientError,
+    GradnetError,
+    LayoutError,
+    OutOfStepError,
+    ProtocolError,
+    StepTimeoutError,
+    TransferError,
+    UnreachableError,
+)
+
+if TYPE_CHECKING:
+    from gradnet.config import BackwardPassConfig
+    from gradnet.peer.awaited import AsyncPeer, connect_async
+    from gradnet.peer.blocking import Peer, connect
+    from gradnet.peer.result import Result
+    from gradnet.reports import BackwardPassStats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncPeer",
+    "AuthenticationError",
+    "BackwardPassConfig",
+    "BackwardPassStats",
+    "ConfigError",
+    "DisconnectedError",
+    "GradientError",
+    "GradnetError",
+    "LayoutError",
+    "OutOfStepError",
+    "Peer",
+    "ProtocolError",
+    "Result",
+    "StepTimeoutError",
+    "TransferError",
+    "UnreachableError",
+    "connect",
+    "connect_async",
+]
+
+# Imported on first use, so that the command starts without NumPy, aiohttp and pydantic.
+_HOMES = {
+    "AsyncPeer": "peer.awaited",
+    "BackwardPassConfig": "config",
+    "BackwardPassStats": "reports",
+    "Peer": "peer.blocking",
+    "Result": "peer.result",
+    "connect": "peer.blocking",
+    "connect_async": "peer.awaited",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradnet' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"gradnet.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from gradnet.cli.main import main
+
+raise SystemExit(main())

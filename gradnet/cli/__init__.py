@@ -1,0 +1,1 @@
+"""The `gradnet` command. Private: its flags are the interface."""

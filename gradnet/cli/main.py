@@ -1,0 +1,52 @@
+"""Picks the command, and turns its errors into one line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from gradnet import __version__
+from gradnet.cli.parser import Parser
+from gradnet.errors import AuthenticationError, ConfigError, GradnetError, UnreachableError
+
+# Each is a module here with `main(parser, arguments)`, imported only when it is called for.
+COMMANDS = {
+    "coordinator": "Run the daemon that peers dial.",
+    "peer": "Run one worker of the built-in trainer.",
+    "launch": "Run N workers on this machine: built-in ones, or your own COMMAND.",
+    "stats": "Show how a run is going.",
+    "demo": "Train on handwritten digits with 4 workers, killing one on the way.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    program = "gradnet"
+    try:
+        command = _command(arguments[:1])
+        program += f" {command}"
+        parser = Parser(prog=program, description=COMMANDS[command])
+        status: int = import_module(f"gradnet.cli.{command}").main(parser, arguments[1:])
+        sys.stdout.flush()
+    except GradnetError as error:
+        print(f"{program}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError | UnreachableError | AuthenticationError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python would complain again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def _command(first: list[str]) -> str:
+    parser = Parser(prog="gradnet", description="Train one model on unequal, unreliable machines.")
+    parser.add_argument("--version", action="version", version=f"gradnet {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    if first and not first[0].startswith("-"):
+        return parser.choose("command", first[0], COMMANDS)
+    parser.parse(first)
+    parser.print_help()
+    raise SystemExit(2)

@@ -1,0 +1,31 @@
+"""The settings of the commands that combine several parts."""
+
+from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig
+from gradnet.settings import Settings
+from gradnet.train.config import JobConfig
+from gradnet.values import Address, Count, Duration, Listen, Url
+
+
+class WorkerConfig(JobConfig, PeerConfig):
+    """`gradnet peer`."""
+
+
+class LaunchConfig(JobConfig, CoordinatorConfig):
+    """`gradnet launch`."""
+
+    workers: Count
+    """How many workers to start."""
+    coordinator: Url | None = None
+    """The URL of a coordinator to join. Without one, launch runs its own."""
+    connect_timeout: Duration = PeerConfig().connect_timeout
+    """How long to wait for a coordinator that is still starting."""
+    listen: Listen = Address("127.0.0.1", 0)
+    """HOST:PORT for the embedded coordinator. Port 0 picks a free one."""
+
+
+BY_COMMAND: dict[str, type[Settings]] = {
+    "coordinator": CoordinatorConfig,
+    "peer": WorkerConfig,
+    "launch": LaunchConfig,
+    "stats": ClientConfig,
+}

@@ -1,0 +1,31 @@
+"""An argument parser whose errors are one line, with a suggestion."""
+
+import argparse
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from gradnet.errors import ConfigError
+from gradnet.spelling import nearest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(message)
+
+    def parse(self, arguments: list[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_args(arguments)
+        for word in unknown:
+            if word.startswith("-"):
+                self.choose("flag", word.partition("=")[0], self._option_string_actions)
+        if unknown:
+            self.error(f"unexpected argument {unknown[0]!r}; see {self.prog} --help")
+        return parsed
+
+    def choose(self, what: str, word: str, valid: Collection[str]) -> str:
+        if word not in valid:
+            self.error(f"unknown {what} {word}; did you mean {nearest(word, valid)}?")
+        return word

@@ -1,0 +1,43 @@
+"""A run's figures as tables for a terminal."""
+
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from gradnet.reports import BackwardPassStats, PeerReport
+
+
+def stats_table(stats: BackwardPassStats) -> Table:
+    wait = stats.waiting
+    rows = {
+        "run": f"{stats.run_id}, {stats.state}",
+        "now": wait and f"step {wait.step}, for {wait.seconds:.1f} s: {wait.reason}",
+        "members": stats.members,
+        "total steps": stats.total_steps,
+        "completed steps": stats.completed_steps,
+        "pending steps": stats.pending_steps,
+        "failed steps": stats.failed_steps,
+        "committed steps": stats.committed_steps,
+        "skipped steps": stats.skipped_steps,
+        "retries": stats.retries,
+        "participating peers": stats.participating_peers,
+        "lost peers": stats.lost_peers,
+        "last step took": None if stats.step_seconds is None else f"{stats.step_seconds:.3g} s",
+        "last gradient norm": None if stats.grad_norm is None else f"{stats.grad_norm:.4g}",
+        "gradients received": decimal(stats.bytes_received),
+        "gradients held now": decimal(stats.total_gradient_bytes),
+    }
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for label, value in rows.items():
+        if value is not None:
+            table.add_row(Text(label, style="bold"), Text(str(value)))
+    return table
+
+
+def peers_table(peers: list[PeerReport]) -> Table:
+    table = Table("peer", "state", "contributions", "failures", "address", box=None, pad_edge=False)
+    for peer in peers:
+        state = f"{peer.state}: {peer.reason}" if peer.reason else peer.state
+        cells = (peer.name, state, peer.contributions, peer.failures, peer.address)
+        table.add_row(*(Text(str(cell)) for cell in cells))  # As text, never as markup.
+    return table

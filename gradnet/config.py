@@ -1,0 +1,100 @@
+"""The settings of the coordinator and of a peer's connection.
+
+A field's docstring is its help text on the command line.
+"""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from gradnet.settings import Settings
+from gradnet.values import (
+    DEFAULT_PORT,
+    Address,
+    AnyCase,
+    Count,
+    Duration,
+    Listen,
+    Name,
+    NonNegative,
+    OrNone,
+    Pairs,
+    Positive,
+    Size,
+    Token,
+    Url,
+)
+
+DEFAULT_ADDRESS = Address("127.0.0.1", DEFAULT_PORT)
+
+
+class BackwardPassConfig(Settings):
+    """How the coordinator runs steps."""
+
+    max_peers: Count = 8
+    """How many peers are expected. More are admitted, with one warning."""
+    aggregation: Annotated[Literal["fedavg", "mean", "sum", "weighted_mean"], AnyCase] = "fedavg"
+    """How contributions are combined: fedavg, mean, sum or weighted_mean."""
+    peer_weights: Annotated[dict[Name, NonNegative], Pairs] = Field(default_factory=dict)
+    """Fixed weights for weighted_mean, as a=2,b=1. A peer that isn't named weighs 1."""
+    timeout: Duration = 60.0
+    """How long one peer may keep a step waiting, as 60, 1.5s, 500ms or 2m."""
+    gradient_clipping: Annotated[Positive | None, OrNone] = None
+    """Bound on the L2 norm of the aggregate, over all tensors."""
+    min_peers: Count = 1
+    """Fewest members with which a step closes. Below it the run pauses."""
+    start_peers: Count = Field(default_factory=lambda values: values["min_peers"])
+    """Members that the first step waits for; min_peers if not given."""
+    heartbeat_timeout: Duration = 5.0
+    """Silence after which a peer is taken for dead."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.peer_weights and self.aggregation != "weighted_mean":
+            raise ValueError(
+                f"peer_weights needs aggregation weighted_mean, not {self.aggregation}"
+            )
+        return self
+
+
+class TokenConfig(Settings):
+    """What every node and client shares."""
+
+    token: Token | None = Field(default=None, repr=False)
+    """The run's bearer token. Prefer GRADNET_TOKEN: other users can see a flag."""
+
+
+class ServerConfig(TokenConfig):
+    """What every node that may listen shares."""
+
+    insecure: bool = False
+    """Allow listening beyond loopback without a token."""
+
+
+class CoordinatorConfig(ServerConfig, BackwardPassConfig):
+    """The daemon."""
+
+    listen: Listen = DEFAULT_ADDRESS
+    """HOST:PORT to serve on. Port 0 picks a free one."""
+    retain_steps: Count = 1000
+    """How many recent steps keep their record, and at most their result."""
+    retain_bytes: Size = 64 * 2**20
+    """Memory for results that peers may still need. The last two are kept in any case."""
+
+
+class ClientConfig(TokenConfig):
+    """Whoever dials a coordinator."""
+
+    coordinator: Url = f"http://{DEFAULT_ADDRESS}"
+    """The coordinator's URL."""
+
+
+class PeerConfig(ServerConfig, ClientConfig):
+    """A peer's connection."""
+
+    name: Name | None = None
+    """This peer's name, unique in the run. Made up if not given."""
+    listen: Listen | None = None
+    """HOST:PORT on which the peer serves its own /stats and /healthz."""
+    connect_timeout: Duration = 10.0
+    """How long to wait for a coordinator that is still starting."""

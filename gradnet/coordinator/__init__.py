@@ -1,0 +1,1 @@
+"""The daemon: drives the state machine and serves HTTP. Private."""

@@ -1,0 +1,165 @@
+"""The coordinator: feeds the state machine from sockets and a clock, and does what it says."""
+
+import asyncio
+import logging
+import secrets
+import time
+from types import TracebackType
+from typing import Self
+
+from aiohttp import web
+
+from gradnet.config import CoordinatorConfig
+from gradnet.coordinator.monitoring import Monitoring
+from gradnet.coordinator.results import send_results
+from gradnet.errors import ProtocolError
+from gradnet.protocol import actions
+from gradnet.protocol.events import AttemptEvent
+from gradnet.protocol.machine import Machine
+from gradnet.protocol.status import stats_of
+from gradnet.protocol.wire import MAX_MESSAGE_BYTES
+from gradnet.reducer.host import Reducer
+from gradnet.reports import BackwardPassStats
+from gradnet.transport import routes
+from gradnet.transport.channel import Channel
+from gradnet.transport.loop import cancel
+from gradnet.transport.server import Server, cut, http_error
+
+log = logging.getLogger("gradnet.coordinator")
+
+
+class _Link:
+    """A control channel, and the requests that must end with it."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.closed = asyncio.Event()
+        self.fetches: dict[int, web.Request] = {}
+
+
+class Coordinator:
+    """Serves within `async with`. Making one binds the port, or raises `ConfigError`."""
+
+    def __init__(self, config: CoordinatorConfig) -> None:
+        self.server = Server(config.listen, config)
+        self._epoch = time.time() - time.monotonic()
+        self.machine = Machine(config, lambda: secrets.token_hex(6), self.now())
+        self._reducer = Reducer(self._identify, self._report)
+        self._links: dict[str, _Link] = {}
+        self._acting = False
+        self._ticker: asyncio.Task[None] | None = None
+
+    def now(self) -> float:
+        """Unix time that never jumps."""
+        return self._epoch + time.monotonic()
+
+    def stats(self) -> BackwardPassStats:
+        return stats_of(self.machine.run, self._reducer.nbytes, self.now())
+
+    async def __aenter__(self) -> Self:
+        await self.server.start(
+            [
+                web.get(routes.CONTROL, self._control),
+                web.get(routes.RESULTS, self._results, allow_head=False),
+                *self._reducer.routes(),
+                *Monitoring(self.machine, self.stats, self.now).routes(),
+            ]
+        )
+        self._ticker = asyncio.create_task(self._tick())
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await cancel(self._ticker)
+        self.machine.stop()
+        self._act()
+        # Stopping the server stops it reading, so let the channels say goodbye first.
+        await asyncio.gather(*(link.channel.close() for link in self._links.values()))
+        await self.server.stop()
+
+    async def _tick(self) -> None:
+        while True:
+            again_at = self.machine.tick(self.now(), self._reducer.starved())
+            self._act()
+            await asyncio.sleep(max(again_at - self.now(), 0.001))
+
+    async def _control(self, request: web.Request) -> web.StreamResponse:
+        socket = web.WebSocketResponse(compress=False, max_msg_size=MAX_MESSAGE_BYTES)
+        await socket.prepare(request)
+        key = secrets.token_urlsafe(16)
+        link = self._links[key] = _Link(Channel(socket))
+        self.machine.connected(key, request.remote or "", self.now())
+        self._act()
+        reader = asyncio.create_task(self._read(key, link))
+        try:
+            await link.closed.wait()
+            await cancel(reader)
+            for fetch in link.fetches.values():
+                cut(fetch)
+            await link.channel.close()
+        finally:
+            del self._links[key]
+            cut(request)
+        return socket
+
+    async def _read(self, key: str, link: _Link) -> None:
+        try:
+            while message := await link.channel.receive():
+                self.machine.receive(key, message, self.now())
+                self._act()
+        except ProtocolError as error:
+            self.machine.malformed(key, str(error))
+        except Exception:
+            log.exception("internal error; dropping the connection that led to it")
+        finally:
+            link.closed.set()
+            self.machine.disconnected(key)
+            self._act()
+
+    async def _results(self, request: web.Request) -> web.StreamResponse:
+        self._identify(request)
+        fetches = self._links[request.headers[routes.LINK_HEADER]].fetches
+        fetches[id(request)] = request
+        try:
+            return await send_results(request, self.machine.run.steps.history)
+        finally:
+            del fetches[id(request)]
+
+    def _identify(self, request: web.Request) -> str:
+        seat = self.machine.run.roster.by_link.get(request.headers.get(routes.LINK_HEADER, ""))
+        if seat is None:
+            raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
+        return seat.name
+
+    def _report(self, order: actions.Reduce, event: AttemptEvent) -> None:
+        self.machine.report(order, event, self.now())
+        self._act()
+
+    def _act(self) -> None:
+        if self._acting:  # An action led to an event. The loop below sees to its consequences.
+            return
+        self._acting = True
+        try:
+            while batch := self.machine.actions(self.now()):
+                for action in batch:
+                    self._do(action)
+        finally:
+            self._acting = False
+
+    def _do(self, action: actions.CoordinatorAction) -> None:
+        match action:
+            case actions.Send(key, message):
+                if not self._links[key].channel.send(message):
+                    self.machine.malformed(key, "it has stopped reading its messages")
+            case actions.Close(key):
+                self._links[key].closed.set()
+            case actions.Reduce():
+                self._reducer.begin(action)
+            case actions.EndAttempt():
+                self._reducer.end()
+            case actions.Log(level, text):
+                log.log(level, "%s", text)

@@ -1,0 +1,45 @@
+"""Every error that gradnet raises."""
+
+
+class GradnetError(Exception):
+    """The root of all gradnet errors."""
+
+
+class ConfigError(GradnetError, ValueError):
+    """A setting or argument is unknown, or its value can't be used."""
+
+
+class GradientError(GradnetError, ValueError):
+    """The gradients or their weight can't be aggregated. Nothing of them was used."""
+
+
+class LayoutError(GradientError):
+    """The gradients' names, shapes or dtypes differ from the run's."""
+
+
+class StepTimeoutError(GradnetError, TimeoutError):
+    """The caller's `timeout` ran out. The contribution may still commit."""
+
+
+class TransferError(GradnetError):
+    """A contribution could not be carried to the reducer. The peer is still a member."""
+
+
+class UnreachableError(GradnetError, ConnectionError):
+    """No coordinator answered at the URL."""
+
+
+class AuthenticationError(GradnetError):
+    """The token is missing or wrong."""
+
+
+class DisconnectedError(GradnetError, ConnectionError):
+    """The peer is no longer a member of the run."""
+
+
+class OutOfStepError(GradnetError):
+    """The peer can't be handed the results that it needs in order to follow the run."""
+
+
+class ProtocolError(GradnetError):
+    """A message was malformed or out of turn."""

@@ -1,0 +1,1 @@
+"""The peer node and its blocking facade. Import them from `gradnet`."""

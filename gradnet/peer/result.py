@@ -1,0 +1,63 @@
+"""What a caller gets for a step."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradnet.protocol.history import Delivery
+from gradnet.tensors.layout import Layout
+from gradnet.tensors.norms import scale_in_place
+from gradnet.tensors.tree import Tree, skeleton_of, unflatten
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """A step's result. All but `included` and `resynced` is the same on every peer."""
+
+    gradients: Tree = field(repr=False)
+    """The clipped aggregate, shaped like the gradients handed in. The caller's to keep."""
+    step: int
+    """Counted from 1."""
+    contributors: list[str]
+    """The sorted names of the peers whose gradients are in it."""
+    weight: float
+    """The sum of the weights that they sent."""
+    grad_norm: float
+    """The L2 norm over all tensors, before clipping."""
+    included: bool
+    """Whether this peer's contribution is in it."""
+    skipped: bool
+    """Nothing was usable: the gradients are zero, and no model should be updated."""
+    resynced: bool = False
+    """The group's state was loaded instead. Such a result is also `skipped`."""
+    digest: str
+    """Stands for this result and all before it."""
+    scalars: dict[str, float]
+    """The weighted mean of each scalar that contributors reported."""
+
+
+def make_result(delivery: Delivery, included: bool, own: tuple[Layout, Tree] | None) -> Result:
+    """Turn a delivery into a result, using up its payload. `own` is the caller's last structure."""
+    commit, payload = delivery
+    layout = commit.layout
+    if commit.skipped:
+        flat = np.zeros(layout.nbytes, np.uint8)
+    elif isinstance(payload, bytes):
+        flat = np.frombuffer(payload, np.uint8).copy()
+    else:
+        flat = payload
+    for start, stop, dtype, _ in layout.segments:
+        scale_in_place(flat[start:stop].view(dtype), commit.scale)
+    skeleton = own[1] if own and own[0].paths == layout.paths else skeleton_of(layout)
+    tensors = dict(zip(layout.paths, layout.views(flat), strict=True))
+    return Result(
+        gradients=unflatten(skeleton, tensors.__getitem__),
+        step=commit.step,
+        contributors=list(commit.contributors),
+        weight=commit.weight,
+        grad_norm=commit.grad_norm,
+        included=included,
+        skipped=commit.skipped,
+        digest=commit.digest,
+        scalars=dict(commit.scalars),
+    )

@@ -1,0 +1,70 @@
+"""An event loop on a thread of its own, for callers that block."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from gradnet.errors import GradnetError
+from gradnet.transport.loop import new_event_loop
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._loop = new_event_loop()
+        self._stopping = asyncio.Event()
+        self._thread = threading.Thread(target=self._run, name="gradnet", daemon=True)
+        self._thread.start()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a forked child, which has a copy of the loop but not its thread."""
+        return os.getpid() != self._pid
+
+    def call(self, work: Coroutine[Any, Any, T], salvage: Callable[[T], object] | None = None) -> T:
+        """Run `work` on the loop and wait for it.
+
+        If a signal handler raises meanwhile, as on Ctrl-C, `work` is cancelled and has ended by the
+        time that propagates. Should it have succeeded even so, its value goes to `salvage`.
+        """
+        if self.forked:
+            work.close()
+            raise GradnetError("this peer belongs to the parent process; connect anew after a fork")
+        tasks: list[asyncio.Task[T]] = []
+        ended = threading.Event()
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(work))
+            tasks[0].add_done_callback(lambda _: ended.set())
+
+        def stop() -> None:
+            if not tasks:  # The signal came before `start` was even queued.
+                work.close()
+                ended.set()
+            for task in tasks:
+                task.cancel()
+
+        try:
+            self._loop.call_soon_threadsafe(start)
+            # Waking now and then lets Python act on a signal that another thread received.
+            while not ended.wait(0.1):
+                pass
+        except BaseException:
+            self._loop.call_soon_threadsafe(stop)
+            ended.wait()
+            if salvage and tasks and not tasks[0].cancelled() and not tasks[0].exception():
+                salvage(tasks[0].result())
+            raise
+        return tasks[0].result()
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._stopping.wait())

@@ -1,0 +1,1 @@
+"""Messages and state machines, without I/O and without a clock. Private."""

@@ -1,0 +1,60 @@
+"""What can happen to an attempt, as reported to the coordinator's state machine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradnet.tensors.norms import Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Uploading:
+    """Some bytes of a contribution have reached the reducer."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Uploaded:
+    """All of a contribution has reached the reducer."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    """A contributor holds all of the provisional result."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Broke:
+    """One of a peer's shard streams broke, while the peer itself may be well."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reduced:
+    """The reducer has the whole result."""
+
+    payload: Any
+    checksum: int
+    layer_norms: tuple[Norm, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class NonFinite:
+    """These contributions hold NaN or infinity. With no names, the sum itself overflows."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class NoMemory:
+    """The reducer can't allocate the result."""
+
+
+AttemptEvent = Uploading | Uploaded | Delivered | Broke | Reduced | NonFinite | NoMemory

@@ -1,0 +1,26 @@
+"""Where the coordinator's state machine puts the actions that it asks for."""
+
+from gradnet.protocol.actions import Close, CoordinatorAction, Log, Send
+from gradnet.protocol.messages import Code, Dismissed, FromCoordinator
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._actions: list[CoordinatorAction] = []
+
+    def add(self, action: CoordinatorAction) -> None:
+        self._actions.append(action)
+
+    def send(self, link: str, message: FromCoordinator) -> None:
+        self._actions.append(Send(link, message))
+
+    def dismiss(self, link: str, code: Code, reason: str) -> None:
+        self._actions += [Send(link, Dismissed(code, reason)), Close(link)]
+
+    def log(self, level: int, text: str) -> None:
+        self._actions.append(Log(level, text))
+
+    def take(self) -> list[CoordinatorAction]:
+        """The actions since the last call, to be carried out in order."""
+        actions, self._actions = self._actions, []
+        return actions

@@ -1,0 +1,98 @@
+"""A run, as told to people: what it waits for, its figures and its records."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from gradnet.config import BackwardPassConfig
+from gradnet.protocol.ledger import open_record
+from gradnet.protocol.run import Run
+from gradnet.reports import BackwardPassStats, StepRecord, Wait
+
+
+def state_of(run: Run) -> Literal["idle", "starting", "running", "paused"]:
+    if not run.roster:
+        return "idle"
+    if not run.steps.started:
+        return "starting"
+    return "paused" if len(run.roster) < run.config.min_peers else "running"
+
+
+def wait_of(run: Run, now: float) -> Wait | None:
+    """For whom and why the open step waits."""
+    step, members = run.steps.open, len(run.roster)
+    if not step or not members:
+        return None
+    peers: Iterable[str] = ()
+    if not run.steps.started:
+        reason = f"waiting for peers to join: {members} of start_peers={run.start_peers}"
+    elif members < run.config.min_peers:
+        reason = f"paused until peers join: {members} of min_peers={run.config.min_peers}"
+    elif step.attempt and step.attempt.reduced:
+        peers = step.attempt.downloading
+        reason = f"waiting for {_listed(peers)} to download the result"
+    elif step.attempt:
+        peers = step.attempt.uploading & run.starved or step.attempt.uploading
+        reason = f"waiting for {_listed(peers)} to upload"
+    elif step.pending:
+        peers = step.pending
+        reason = f"waiting for {_listed(peers)} to hand in"
+    else:
+        peers = run.roster.members.keys() - step.contributions.keys()
+        reason = f"waiting for {_listed(peers)} to catch up: min_peers={run.config.min_peers}"
+    return Wait(step=step.number, peers=sorted(peers), reason=reason, seconds=now - step.opened_at)
+
+
+def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
+    history, ledger, step = run.steps.history, run.steps.ledger, run.steps.open
+    failing = step is not None and step.failed
+    held = sum(len(c.data or b"") for c in step.contributions.values()) if step else 0
+    last = ledger.last
+    return BackwardPassStats(
+        total_steps=ledger.committed + (step is not None),
+        completed_steps=ledger.committed - ledger.failed,
+        pending_steps=int(step is not None and not failing),
+        failed_steps=ledger.failed + failing,
+        total_gradient_bytes=held + reducer_bytes,
+        participating_peers=len(ledger.names)
+        + len(step.parts.keys() - ledger.names if step else ()),
+        committed_steps=ledger.committed,
+        skipped_steps=ledger.skipped,
+        retries=ledger.retries,
+        total_weight=ledger.weight,
+        run_id=run.run_id,
+        state=state_of(run),
+        waiting=wait_of(run, now),
+        members=len(run.roster),
+        lost_peers=run.roster.lost,
+        step=history.latest,
+        digest=history.digest or None,
+        grad_norm=last.grad_norm if last else None,
+        step_seconds=last.seconds if last else None,
+        bytes_received=ledger.bytes_received,
+        retained_from=history.oldest,
+        retained_bytes=history.nbytes,
+        run_seconds=now - run.began_at,
+        config=BackwardPassConfig(
+            **{key: getattr(run.config, key) for key in BackwardPassConfig.model_fields}
+        ),
+    )
+
+
+def record_of(run: Run, number: int, now: float) -> StepRecord | None:
+    """The record of a step, open or committed, if it is still kept."""
+    step = run.steps.open
+    if step and step.number == number:
+        return open_record(step, now)
+    return run.steps.ledger.record(number)
+
+
+def recent_records(run: Run, limit: int, now: float) -> list[StepRecord]:
+    """The last `limit` records that are kept, oldest first."""
+    last = run.steps.history.latest + (run.steps.open is not None)
+    numbers = range(last - min(limit, run.config.retain_steps + 1) + 1, last + 1)
+    return [record for number in numbers if (record := record_of(run, number, now))]
+
+
+def _listed(peers: Iterable[str]) -> str:
+    names = sorted(peers)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

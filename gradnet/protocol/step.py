@@ -1,0 +1,148 @@
+"""The open step: who has handed in, who is awaited, and for how long."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import reduce
+
+from gradnet.errors import LayoutError
+from gradnet.protocol.events import Reduced
+from gradnet.protocol.messages import Contribute
+from gradnet.reports import PeerStatus
+from gradnet.tensors.layout import Layout
+
+MIN_RATE = 8 * 1024
+"""Bytes a second at which a peer that the step needs keeps its clock from running."""
+
+
+@dataclass(slots=True)
+class Part:
+    """One peer's entry in the step's record."""
+
+    status: PeerStatus = "pending"
+    reason: str | None = None
+    weight: float | None = None
+    handed_in_after: float | None = None
+    received_after: float | None = None
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One try at summing a fixed set of contributions."""
+
+    number: int
+    began_at: float
+    layout: Layout
+    contributions: dict[str, Contribute]
+    inline: bool
+    uploading: set[str]
+    downloading: set[str]
+    reduced: Reduced | None = None
+
+
+@dataclass(slots=True)
+class Step:
+    number: int
+    opened_at: float
+    parts: dict[str, Part] = field(default_factory=dict)
+    pending: set[str] = field(default_factory=set)
+    """Awaited members that have not handed in."""
+    contributions: dict[str, Contribute] = field(default_factory=dict)
+    """From present members, in order of arrival. One that came during an attempt waits here in
+    case there is another."""
+    non_finite: set[str] = field(default_factory=set)
+    stalled: set[str] = field(default_factory=set)
+    """Left out in mid-upload. They get another chance if the step can't close without them."""
+    breaks: dict[str, int] = field(default_factory=dict)
+    """How often each peer's upload broke."""
+    layout: Layout | None = None
+    """What the contributions agree on."""
+    disputed_at: float | None = None
+    """Since when they disagree. That is possible only until the run's first commit."""
+    attempt: Attempt | None = None
+    attempts: int = 0
+    headroom: float = 1.0
+    """The power of two by which the reducer scales down a sum that fits only once clipped."""
+    _waited: dict[str, float] = field(default_factory=dict)
+    _needed: set[str] = field(default_factory=set)
+
+    @property
+    def failed(self) -> bool:
+        return any(part.status == "failed" for part in self.parts.values())
+
+    @property
+    def handed_in(self) -> int:
+        """The members that count towards `min_peers`."""
+        return len(self.contributions) - len(self.stalled)
+
+    def expect(self, name: str) -> None:
+        """Wait for `name`, unless it has handed in."""
+        if name not in self.contributions and name not in self.pending:
+            self.pending.add(name)
+            self.parts[name] = Part()
+            self.reset_clock(name)
+
+    def add(self, name: str, contribution: Contribute, now: float) -> None:
+        self.pending.discard(name)
+        self.contributions[name] = contribution
+        self.reset_clock(name)
+        if self.attempt is None:
+            self.record_handing_in(name, now)
+
+    def record_handing_in(self, name: str, now: float) -> None:
+        contribution, after = self.contributions[name], now - self.opened_at
+        part = self.parts[name] = Part("sending", None, contribution.weight, after)
+        if contribution.data is not None:
+            part.status, part.received_after = "received", after
+
+    def fail(self, name: str, reason: str) -> None:
+        self.pending.discard(name)
+        part = self.parts.setdefault(name, Part())
+        part.status, part.reason = "failed", reason
+
+    def withdraw(self, name: str, committed: Layout | None) -> None:
+        """Forget the contribution of `name`, and whatever it alone added to the layout."""
+        self.pending.discard(name)
+        self.non_finite.discard(name)
+        self.stalled.discard(name)
+        if self.contributions.pop(name, None):
+            self.layout, _ = agree(committed, self.contributions)
+
+    def reset_clock(self, name: str) -> None:
+        self._waited.pop(name, None)
+        self._needed.discard(name)
+
+    def credit(self, name: str, nbytes: int) -> None:
+        """Wind back the clock of a peer that moved `nbytes`."""
+        if name in self._waited:
+            self._waited[name] = max(0.0, self._waited[name] - nbytes / MIN_RATE)
+
+    def run_clocks(self, needed: set[str], seconds: float, timeout: float) -> list[str]:
+        """Charge `seconds` to those needed now and at the last call. Return who is overdue."""
+        for name in needed & self._needed:
+            self._waited[name] = self._waited.get(name, 0.0) + seconds
+        self._needed = set(needed)
+        return sorted(name for name in needed if self._waited.get(name, 0.0) >= timeout)
+
+
+def union(contributions: Iterable[Contribute]) -> Layout:
+    """The layout of the sum of contributions that agree."""
+    return reduce(Layout.union, (contribution.layout for contribution in contributions))
+
+
+def agree(
+    layout: Layout | None, contributions: dict[str, Contribute]
+) -> tuple[Layout | None, dict[str, str]]:
+    """Merge the contributions into `layout`. Also return why each that doesn't fit doesn't."""
+    misfits = {}
+    for name, contribution in contributions.items():
+        try:
+            layout = layout.union(contribution.layout) if layout else contribution.layout
+        except LayoutError as error:
+            misfits[name] = str(error)
+    return layout, misfits
+
+
+def vote(contributions: dict[str, Contribute]) -> dict[str, str]:
+    """The misfits under the layout that most contributions fit. A tie goes to the earliest."""
+    candidates = dict.fromkeys(contribution.layout for contribution in contributions.values())
+    return min((agree(layout, contributions)[1] for layout in candidates), key=len)

@@ -1,0 +1,1 @@
+"""Sums contributions shard by shard, as they arrive. Private."""

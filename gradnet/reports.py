@@ -1,0 +1,135 @@
+"""The JSON that the monitoring routes return. Times of day are Unix seconds."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from gradnet.config import BackwardPassConfig
+
+PeerStatus = Literal["pending", "sending", "received", "aggregated", "failed"]
+PeerState = Literal["active", "behind", "left", "lost"]
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Wait(Report):
+    """For whom and why the open step waits."""
+
+    step: int
+    peers: list[str]
+    reason: str
+    seconds: float
+
+
+class BackwardPassStats(Report):
+    """`GET /stats` on the coordinator. The counters cover the whole run."""
+
+    total_steps: int = 0
+    """Steps opened; always completed + pending + failed."""
+    completed_steps: int = 0
+    """Steps in which every awaited peer was aggregated."""
+    pending_steps: int = 0
+    """Steps still waiting, with no failed peer so far."""
+    failed_steps: int = 0
+    """Steps with at least one failed peer. They usually commit all the same."""
+    total_gradient_bytes: int = 0
+    """Bytes held in accumulation buffers right now."""
+    participating_peers: int = 0
+    """Distinct peer names over all steps."""
+    committed_steps: int = 0
+    """Steps that gave a result."""
+    skipped_steps: int = 0
+    """Committed steps in which nothing was usable."""
+    retries: int = 0
+    """Attempts that were dropped before their step committed."""
+    total_weight: float | None = 0.0
+    """The samples or tokens in all results."""
+    run_id: str = ""
+    state: Literal["idle", "starting", "running", "paused"] = "idle"
+    """`idle` has no members, `starting` waits for `start_peers`, `paused` for `min_peers`."""
+    waiting: Wait | None = None
+    members: int = 0
+    lost_peers: int = 0
+    """How often a member vanished or was dropped."""
+    step: int = 0
+    """The last committed step."""
+    digest: str | None = None
+    grad_norm: float | None = None
+    step_seconds: float | None = None
+    """From the last committed step's first contribution to its commit."""
+    bytes_received: int = 0
+    """Bytes of gradients from peers."""
+    retained_from: int = 1
+    """The oldest step from which a peer can be replayed."""
+    retained_bytes: int = 0
+    run_seconds: float = 0.0
+    config: BackwardPassConfig = BackwardPassConfig()
+
+
+class PeerReport(Report):
+    """One entry of `GET /peers`."""
+
+    name: str
+    state: PeerState
+    """Steps wait for an `active` peer, and not for one that is `behind`."""
+    reason: str | None
+    """Why a `lost` peer was taken for gone."""
+    address: str
+    joined_at: float
+    heard_at: float
+    contributions: int
+    failures: int
+    last_step: int | None
+    """The last step that it contributed to."""
+
+
+class PeerRecord(Report):
+    """One peer's part in one step. Seconds count from the step's opening."""
+
+    status: PeerStatus = "pending"
+    reason: str | None = None
+    weight: float | None = None
+    handed_in_after: float | None = None
+    received_after: float | None = None
+
+
+class StepRecord(Report):
+    """`GET /steps/{n}`."""
+
+    step: int
+    status: Literal["pending", "completed", "failed"]
+    committed: bool = False
+    skipped: bool = False
+    attempts: int
+    peers: dict[str, PeerRecord]
+    opened_at: float
+    seconds: float
+    """From the first contribution to the commit, or to now."""
+    waiting_seconds: float
+    """The part of `seconds` before the last attempt began."""
+    weight: float | None = None
+    grad_norm: float | None = None
+    """Before clipping."""
+    layer_norms: dict[str, float] = {}
+    scalars: dict[str, float] = {}
+    digest: str | None = None
+
+
+class NodeStats(Report):
+    """`GET /stats` on a peer that listens."""
+
+    name: str
+    coordinator: str
+    run_id: str
+    connected: bool
+    step: int
+    """The last step whose result the caller was handed."""
+    latest_step: int
+    waiting: str | None
+    """What the contribution under way waits for, as far as the coordinator has said."""
+    included_steps: int
+    missed_steps: int
+    bytes_sent: int
+    bytes_received: int

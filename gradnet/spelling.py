@@ -1,0 +1,11 @@
+"""Suggestions for misspelt words."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def nearest(word: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The valid word that is most like `word`, if its likeness reaches `cutoff` (0 to 1)."""
+    by_lower_case = {option.lower(): option for option in valid}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None

@@ -1,0 +1,1 @@
+"""Pure NumPy: layouts, aggregation rules, norms and clipping. Private."""

@@ -1,0 +1,147 @@
+"""Layouts: which tensors a gradient has, and where each lies in one flat run of bytes."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from gradnet.errors import LayoutError
+
+Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
+Path = tuple[str | int, ...]
+
+BLOCK = 32 * 1024
+"""Norms and checksums work on blocks of this many bytes, and a shard is a run of whole blocks.
+That is why the size of shards never changes a bit of a result."""
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    # Widest first: laid out in this order, every tensor is aligned without padding.
+    "float64": np.dtype(np.float64),
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+
+
+def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which arithmetic on `dtype` is done: at least float32."""
+    return dtype if dtype.itemsize >= 4 else DTYPES["float32"]
+
+
+def largest_value(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
+def name_of(path: Path) -> str:
+    """What messages and records call the tensor at `path`."""
+    return ".".join(map(str, path)) if path else "gradient"
+
+
+class TensorSpec(NamedTuple):
+    """One tensor of a layout. Without a dtype it stands for `None`: the name alone is known."""
+
+    path: Path
+    containers: str
+    """A letter for each key of the path: `d`ict, `l`ist or `t`uple."""
+    dtype: str | None
+    shape: tuple[int, ...]
+
+
+class Span(NamedTuple):
+    """Bytes `start` to `stop` of the flat form hold values of `dtype`, from tensor `tensor` on."""
+
+    start: int
+    stop: int
+    dtype: np.dtype[Any]
+    tensor: int
+
+
+class Layout:
+    """Tensors in an order that depends only on their names and dtypes. Immutable."""
+
+    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+        self.specs = tuple(sorted(specs, key=lambda s: [(isinstance(k, str), k) for k in s.path]))
+        self.paths = tuple(spec.path for spec in self.specs)
+        self.spans: list[Span] = []
+        """One for each tensor that has a dtype."""
+        self.segments: list[Span] = []
+        """One for each dtype."""
+        self.nbytes = 0
+        for name, dtype in DTYPES.items():
+            first = len(self.spans)
+            for index, spec in enumerate(self.specs):
+                if spec.dtype == name:
+                    stop = self.nbytes + math.prod(spec.shape) * dtype.itemsize
+                    self.spans.append(Span(self.nbytes, stop, dtype, index))
+                    self.nbytes = stop
+            if len(self.spans) > first:
+                self.segments.append(self.spans[first]._replace(stop=self.nbytes))
+        self.offsets = {span.tensor: span.start for span in self.spans}
+        self._fingerprint = xxhash.xxh3_128_intdigest(ascii(self.specs).encode())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._fingerprint == other._fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self._fingerprint)
+
+    def __repr__(self) -> str:
+        return f"<Layout of {len(self.specs)} tensors, {self.nbytes} bytes>"
+
+    def union(self, other: "Layout") -> "Layout":
+        """This layout with its `None`s filled in from a peer's. Raises `LayoutError` on a clash."""
+        if other == self:
+            return self
+        ours, theirs = set(self.paths), set(other.paths)
+        if ours != theirs:
+            differences = [
+                f"{verb} {_some(paths)}"
+                for verb, paths in (("lacks", ours - theirs), ("adds", theirs - ours))
+                if paths
+            ]
+            raise LayoutError(
+                f"compared with the run's tensors, this peer {' and '.join(differences)}; "
+                "all peers send the same names, with None for a gradient they lack"
+            )
+        specs = tuple(map(_agree, self.specs, other.specs))
+        return self if specs == self.specs else Layout(specs)
+
+    def views(self, flat: Bytes) -> list[Array | None]:
+        """The tensors inside `flat`, in the order of `specs`."""
+        tensors: list[Array | None] = [None] * len(self.specs)
+        for start, stop, dtype, index in self.spans:
+            tensors[index] = flat[start:stop].view(dtype).reshape(self.specs[index].shape)
+        return tensors
+
+
+def overlapping(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
+    """The non-empty parts of `spans` that lie within bytes `start` to `stop`."""
+    for position in range(bisect_right(spans, start, key=lambda span: span.stop), len(spans)):
+        span = spans[position]
+        if span.start >= stop:
+            return
+        if span.stop > span.start:
+            yield Span(max(span.start, start), min(span.stop, stop), span.dtype, span.tensor)
+
+
+def _agree(ours: TensorSpec, theirs: TensorSpec) -> TensorSpec:
+    if ours.dtype is None or theirs.dtype is None:
+        return theirs if theirs.dtype else ours
+    for quality in ("shape", "dtype"):
+        if getattr(ours, quality) != getattr(theirs, quality):
+            raise LayoutError(
+                f"tensor {name_of(ours.path)!r} has {quality} {getattr(theirs, quality)} on this "
+                f"peer, but {getattr(ours, quality)} in the run"
+            )
+    return ours
+
+
+def _some(paths: set[Path]) -> str:
+    names = sorted(repr(name_of(path)) for path in paths)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

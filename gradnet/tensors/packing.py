@@ -1,0 +1,46 @@
+"""Reading a gradient as the flat bytes of a layout, without first building them."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from gradnet.tensors.layout import Array, Bytes, Layout, TensorSpec, overlapping
+from gradnet.tensors.tree import Tree, flatten
+
+_layout_of = lru_cache(maxsize=16)(Layout)
+
+
+class Packed:
+    """One peer's gradient. It borrows the caller's arrays until `detach`."""
+
+    def __init__(self, layout: Layout, tensors: list[Array | None]) -> None:
+        self.layout = layout
+        self._bytes = [None if tensor is None else _as_bytes(tensor) for tensor in tensors]
+
+    @classmethod
+    def from_tree(cls, gradients: Tree) -> tuple["Packed", Tree]:
+        """Check and pack a caller's gradients. Also returns their skeleton."""
+        skeleton, leaves = flatten(gradients)
+        specs: tuple[TensorSpec, ...] = tuple(leaves)
+        layout = _layout_of(specs)
+        return cls(layout, [leaves[spec] for spec in layout.specs]), skeleton
+
+    def read(self, layout: Layout, start: int, stop: int) -> bytes:
+        """Bytes `start` to `stop` in `layout`, which may have tensors that count as zeros here."""
+        pieces: list[bytes | memoryview] = []
+        for span in overlapping(layout.spans, start, stop):
+            source = self._bytes[span.tensor]
+            if source is None:
+                pieces.append(bytes(span.stop - span.start))
+            else:
+                offset = layout.offsets[span.tensor]
+                pieces.append(source.data[span.start - offset : span.stop - offset])
+        return b"".join(pieces)
+
+    def detach(self) -> None:
+        """Copy the arrays, so that the caller may change its own."""
+        self._bytes = [None if source is None else source.copy() for source in self._bytes]
+
+
+def _as_bytes(tensor: Array) -> Bytes:
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)

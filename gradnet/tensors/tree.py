@@ -1,0 +1,108 @@
+"""Between a caller's nested dicts, lists and tuples and a flat list of arrays."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gradnet.errors import GradientError
+from gradnet.tensors.layout import DTYPES, Array, Layout, Path, TensorSpec, name_of
+
+Tree = Any
+"""An array or `None`, or dicts, lists and tuples of trees."""
+
+MAX_DEPTH = 32
+MAX_TENSORS = 100_000
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def flatten(tree: Tree) -> tuple[Tree, dict[TensorSpec, Array | None]]:
+    """Check `tree`. Return its skeleton, with paths for leaves, and its arrays, not copied."""
+    leaves: dict[TensorSpec, Array | None] = {}
+
+    def visit(node: Tree, path: Path, containers: str) -> Tree:
+        if len(path) > MAX_DEPTH:
+            raise GradientError(f"the gradients are nested more than {MAX_DEPTH} deep")
+        if isinstance(node, Mapping):
+            return {k: visit(v, (*path, _key(k, path)), containers + "d") for k, v in node.items()}
+        if isinstance(node, list | tuple):
+            inner = containers + ("l" if isinstance(node, list) else "t")
+            return _like(node, [visit(item, (*path, i), inner) for i, item in enumerate(node)])
+        if len(leaves) == MAX_TENSORS:
+            raise GradientError(f"the gradients hold more than {MAX_TENSORS} tensors")
+        if node is None:
+            leaves[TensorSpec(path, containers, None, ())] = None
+        else:
+            array = _array(node, path)
+            leaves[TensorSpec(path, containers, _DTYPE_NAMES[array.dtype], array.shape)] = array
+        return _Leaf(path)
+
+    skeleton = visit(tree, (), "")
+    if not leaves:
+        raise GradientError("the gradients hold no tensor")
+    return skeleton, leaves
+
+
+def unflatten(skeleton: Tree, leaf: Callable[[Path], Array | None]) -> Tree:
+    """The tree that has `leaf(path)` at each leaf of `skeleton`."""
+    if isinstance(skeleton, _Leaf):
+        return leaf(skeleton.path)
+    if isinstance(skeleton, dict):
+        return {key: unflatten(node, leaf) for key, node in skeleton.items()}
+    return _like(skeleton, [unflatten(node, leaf) for node in skeleton])
+
+
+def skeleton_of(layout: Layout) -> Tree:
+    """The skeleton that `layout` describes, for a peer that has handed in nothing of its own."""
+
+    def build(specs: list[TensorSpec], depth: int) -> Tree:
+        if len(specs[0].path) == depth:
+            return _Leaf(specs[0].path)
+        groups: dict[str | int, list[TensorSpec]] = {}
+        for spec in specs:
+            groups.setdefault(spec.path[depth], []).append(spec)
+        children = {key: build(group, depth + 1) for key, group in groups.items()}
+        container = specs[0].containers[depth]
+        if container == "d":
+            return children
+        return list(children.values()) if container == "l" else tuple(children.values())
+
+    return build(list(layout.specs), 0)
+
+
+class _Leaf:
+    __slots__ = ("path",)
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+
+def _like(sequence: list[Tree] | tuple[Tree, ...], items: list[Tree]) -> Tree:
+    if isinstance(sequence, list):
+        return items
+    return getattr(sequence, "_make", tuple)(items)  # A named tuple stays one.
+
+
+def _key(key: object, path: Path) -> str | int:
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
+        return int(key)
+    raise GradientError(f"key {key!r} in {name_of(path)!r} must be a string or an integer")
+
+
+def _array(leaf: object, path: Path) -> Array:
+    if not isinstance(leaf, float) and not hasattr(leaf, "__array__"):
+        raise GradientError(f"tensor {name_of(path)!r} is a {type(leaf).__name__}, not an array")
+    try:
+        array = np.asarray(leaf)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise GradientError(f"tensor {name_of(path)!r} can't be read: {error}") from error
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype not in _DTYPE_NAMES:
+        raise GradientError(
+            f"tensor {name_of(path)!r} has dtype {array.dtype}; "
+            "gradients must be float16, bfloat16, float32 or float64"
+        )
+    return array

@@ -1,0 +1,1 @@
+"""aiohttp: the control channel, shard streams and authentication. Private."""

@@ -1,0 +1,129 @@
+"""The kinds of value that settings take, as people type them."""
+
+import math
+import re
+from typing import Annotated, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+_QUANTITY = re.compile(r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*([a-z]*)\s*")
+DEFAULT_PORT = 7700
+
+
+def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str) -> float:
+    match = _QUANTITY.fullmatch(text.lower())
+    try:
+        if match and math.isfinite(amount := float(match[1]) * units[match[2]]):
+            return amount
+    except (KeyError, ValueError):
+        pass
+    raise ValueError(f"expected {expected}")
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _seconds(value: object) -> object:
+    if isinstance(value, str):
+        return _quantity(value, _SECONDS, "a duration such as 60, 1.5s, 500ms or 2m")
+    return _not_a_switch(value)
+
+
+def _bytes(value: object) -> object:
+    if isinstance(value, str):
+        return int(_quantity(value, _BYTES, "a size such as 64MiB or 2GB"))
+    return _not_a_switch(value)
+
+
+def _choice(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def _none(value: object) -> object:
+    return None if isinstance(value, str) and value.strip().lower() == "none" else value
+
+
+def _pairs(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    pairs = [item.rpartition("=") for item in value.split(",")]
+    if not all(name.strip() for name, _, _ in pairs):
+        raise ValueError("expected NAME=WEIGHT pairs such as a=2,b=1")
+    return {name.strip(): weight for name, _, weight in pairs}
+
+
+def _items(value: object) -> object:
+    if isinstance(value, str):
+        return value.replace(",", " ").split() if _none(value) else []
+    return [value] if isinstance(value, int | float) else value
+
+
+def _name(name: str) -> str:
+    if not 0 < len(name) <= 128 or not name.isprintable():
+        raise ValueError("expected 1 to 128 printable characters")
+    return name
+
+
+def _token(token: str) -> str:
+    if not re.fullmatch(r"[!-~]+", token):
+        raise ValueError("expected printable ASCII without spaces")
+    return token
+
+
+def _url(text: str) -> str:
+    text = text.strip()
+    bare = "://" not in text
+    try:
+        parts = urlsplit(f"http://{text}" if bare else text)
+        port = parts.port
+        usable = parts.scheme in ("http", "https") and parts.hostname and " " not in text
+    except ValueError:
+        usable = False
+    if not usable or parts.query or parts.fragment or "@" in parts.netloc:
+        raise ValueError("expected a URL such as http://127.0.0.1:7700")
+    host = f"{parts.netloc}:{DEFAULT_PORT}" if bare and port is None else parts.netloc
+    return f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
+
+
+class Address(NamedTuple):
+    """Where a node listens."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _address(value: object) -> object:
+    if isinstance(value, Address):
+        return value
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s/]+)):(\d{1,5})", str(value).strip())
+    if not match or int(match[3]) > 65535:
+        raise ValueError("expected HOST:PORT such as 127.0.0.1:7700 or [::1]:7700")
+    return Address(match[1] or match[2], int(match[3]))
+
+
+# Markers for `Annotated`.
+AnyCase = BeforeValidator(_choice)
+OrNone = BeforeValidator(_none)
+Pairs = BeforeValidator(_pairs)
+Items = BeforeValidator(_items)
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_switch)]
+Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Size = Annotated[int, Field(ge=0), BeforeValidator(_bytes)]
+Name = Annotated[str, Field(strict=True), AfterValidator(_name)]
+Token = Annotated[str, AfterValidator(_token)]
+Url = Annotated[str, AfterValidator(_url)]
+Listen = Annotated[Address, BeforeValidator(_address)]
