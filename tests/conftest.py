@@ -1,0 +1,62 @@
+import contextlib
+import os
+import sys
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.hosted import Hosted
+from tests.support.processes import GRADNET, Daemon, Process
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for variable in [name for name in os.environ if name.startswith("GRADNET_")]:
+        monkeypatch.delenv(variable)
+
+
+@pytest.fixture
+def stopped_later():
+    """Takes anything with `stop()`, and stops it when the test ends."""
+    with contextlib.ExitStack() as stack:
+
+        def keep(thing):
+            stack.callback(thing.stop)
+            return thing
+
+        yield keep
+
+
+@pytest.fixture
+def coordinator(stopped_later):
+    """`coordinator(**settings)` serves one from this process."""
+    return lambda **settings: stopped_later(Hosted(**settings))
+
+
+@pytest.fixture
+def daemon(stopped_later):
+    """`daemon(**settings)` starts one as a process."""
+    return lambda **settings: stopped_later(Daemon(**settings))
+
+
+@pytest.fixture
+def command(stopped_later):
+    """`command("stats", url, env=..., cwd=...)` starts the gradnet command."""
+    return lambda *words, **options: stopped_later(Process([*GRADNET, *words], **options))
+
+
+@pytest.fixture
+def script(stopped_later):
+    """`script(source, *argv, env=...)` starts a Python program."""
+
+    def start(source, *argv, **options):
+        words = [sys.executable, "-c", textwrap.dedent(source), *argv]
+        return stopped_later(Process(words, **options))
+
+    return start
