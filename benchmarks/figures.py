@@ -1,0 +1,34 @@
+"""What a benchmark reports."""
+
+import os
+import platform
+from importlib.metadata import version
+from typing import NamedTuple
+
+KIB = 2**10
+MIB = 2**20
+
+
+class Figure(NamedTuple):
+    work: str
+    measured: str
+    target: str = ""
+    met: bool | None = None
+
+    def __str__(self) -> str:
+        verdict = {True: "met", False: "MISSED", None: "-"}[self.met]
+        target = f" (target: {self.target})" if self.target else ""
+        return f"{verdict:6} {self.work}: {self.measured}{target}"
+
+
+def machine() -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "aiohttp", "torch"))
+    return f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.{2 if seconds < 0.01 else 0}f} ms"
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"

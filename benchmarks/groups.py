@@ -1,0 +1,118 @@
+"""Groups of worker processes, and the coordinator that gradnet's need."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from http.client import HTTPConnection
+from typing import Any, NamedTuple
+
+from benchmarks.network import Host
+
+ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if not name.startswith("GRADNET_")},
+    "OMP_NUM_THREADS": "1",
+    "GRADNET_TOKEN": secrets.token_hex(16),
+}
+
+
+class Process:
+    """A Python module that runs on `host` until the `with` block ends."""
+
+    def __init__(self, host: Host, *words: object) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            [*host.prefix, sys.executable, "-m", *map(str, words)],
+            env={**ENVIRONMENT, "GLOO_SOCKET_IFNAME": host.interface},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self.popen, self._log:
+            self.popen.kill()
+
+    def tell(self, value: object) -> None:
+        print(json.dumps(value), file=self.popen.stdin, flush=True)
+
+    def line(self) -> str:
+        if self.popen.stdout and (line := self.popen.stdout.readline()):
+            return str(line)
+        self._log.seek(0)
+        raise RuntimeError(f"{self.popen.args!r} has ended:\n{self._log.read()}")
+
+    def answer(self) -> Any:
+        return json.loads(self.line())
+
+
+class Coordinator(NamedTuple):
+    process: Process
+    url: str
+
+    def get(self, path: str) -> Any:
+        headers = {"Authorization": f"Bearer {ENVIRONMENT['GRADNET_TOKEN']}"}
+        with contextlib.closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request("GET", path, headers=headers)
+            reply = connection.getresponse()
+            assert reply.status == 200, reply.read()
+            return json.load(reply)
+
+
+@contextlib.contextmanager
+def coordinator(host: Host, *flags: str, port: int = 0) -> Iterator[Coordinator]:
+    listen = f"--listen={host.address}:{port}"
+    with Process(host, "gradnet", "coordinator", listen, *flags) as process:
+        yield Coordinator(process, process.line().split()[-1])
+
+
+class Group(NamedTuple):
+    workers: list[Process]
+
+    def run(self, steps: int) -> list[list[float]]:
+        """For each worker, when each of `steps` steps ended. The results are checked."""
+        for worker in self.workers:
+            worker.tell(steps)
+        return [worker.answer() for worker in self.workers]
+
+    def step_seconds(self, steps: int) -> float:
+        """The mean time of a step, until every worker has the result."""
+        ends = self.run(steps + 1)  # The first step brings the workers into line.
+        return (max(times[-1] for times in ends) - max(times[0] for times in ends)) / steps
+
+
+@contextlib.contextmanager
+def _group(system: str, rendezvous: str, hosts: Sequence[Host], nbytes: int) -> Iterator[Group]:
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(
+                Process(host, "benchmarks.worker", system, rendezvous, rank, len(hosts), nbytes)
+            )
+            for rank, host in enumerate(hosts)
+        ]
+        for worker in workers:
+            worker.answer()
+        yield Group(workers)
+
+
+@contextlib.contextmanager
+def gradnet_group(url: str, hosts: Sequence[Host], nbytes: int) -> Iterator[Group]:
+    with _group("gradnet", url, hosts, nbytes) as group:
+        yield group
+
+
+@contextlib.contextmanager
+def gloo_group(hosts: Sequence[Host], nbytes: int) -> Iterator[Group]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _group("gloo", f"file://{folder}/store", hosts, nbytes) as group,
+    ):
+        yield group

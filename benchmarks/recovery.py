@@ -1,0 +1,64 @@
+"""How long the survivors wait when one of four peers is killed or frozen. Default settings."""
+
+import signal
+import time
+from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.figures import MIB, Figure, milliseconds
+from benchmarks.groups import coordinator, gradnet_group
+from benchmarks.network import LOOPBACK
+from gradnet import BackwardPassConfig
+
+NBYTES = 16 * MIB
+STEPS = 30
+
+
+class Trial(NamedTuple):
+    ordinary: float
+    """The time of a step before the fault."""
+    recovery: float
+    """From the fault until every survivor has a result that the victim is not in."""
+    later: float
+    """The longest step after that."""
+
+
+def recovery() -> Iterator[Figure]:
+    silence = BackwardPassConfig().heartbeat_timeout
+    for fault, number, count, slack in (
+        ("killed", signal.SIGKILL, 8, 0.1),
+        ("frozen", signal.SIGSTOP, 4, silence),
+    ):
+        trials = [_trial(number, phase=index / count) for index in range(count)]
+        ordinary = median(trial.ordinary for trial in trials)
+        worst, later = max(t.recovery for t in trials), max(t.later for t in trials)
+        limit = slack + 2 * ordinary
+        yield Figure(
+            f"a peer {fault}, loopback, 16 MiB",
+            f"worst of {count} {milliseconds(worst)}, ordinary step {milliseconds(ordinary)}, "
+            f"longest later step {milliseconds(later)}",
+            f"within {milliseconds(limit)}, and no later wait",
+            worst <= limit and later < 1,
+        )
+
+
+def _trial(number: int, phase: float) -> Trial:
+    """Send the signal `phase` of a step later than the trial before."""
+    with (
+        coordinator(LOOPBACK) as daemon,
+        gradnet_group(daemon.url, [LOOPBACK] * 4, NBYTES) as group,
+    ):
+        ordinary = group.step_seconds(10)
+        *survivors, victim = group.workers
+        for worker in group.workers:
+            worker.tell(STEPS)
+        time.sleep((8 + phase) * ordinary)
+        victim.popen.send_signal(number)
+        struck = time.monotonic()
+        ends = np.max([worker.answer() for worker in survivors], axis=0)
+        # Ranks are names, and the victim's is the last.
+        first = daemon.get("/peers")[-1]["last_step"] + 1 - (daemon.get("/stats")["step"] - STEPS)
+    return Trial(ordinary, ends[first] - struck, np.diff(ends[first:]).max())
