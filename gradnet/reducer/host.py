@@ -11,6 +11,7 @@ from gradnet.protocol import events
 from gradnet.protocol.actions import Reduce
 from gradnet.reducer.pipeline import AttemptEndedError, Pipeline
 from gradnet.reducer.summation import reduce_inline
+from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.rules import NonFiniteError
 from gradnet.transport import routes
 from gradnet.transport.server import cut, http_error, whole_number
@@ -26,6 +27,7 @@ class Reducer:
     ) -> None:
         self._identify = identify
         self._report = report
+        self._buffers = Buffers()
         self._pipeline: Pipeline | None = None
         # Each stream of the attempt that was ever opened, with its request while it lasts.
         self._streams: dict[tuple[str, str], web.Request | None] = {}
@@ -48,7 +50,7 @@ class Reducer:
             if order.inline:
                 self._report(order, reduce_inline(order))
             else:
-                self._pipeline = Pipeline(order, partial(self._report, order))
+                self._pipeline = Pipeline(order, partial(self._report, order), self._buffers)
         except NonFiniteError as error:
             self._report(order, events.NonFinite(order.names(error.positions)))
         except MemoryError:

@@ -12,6 +12,7 @@ import numpy as np
 from gradnet.protocol.actions import Reduce
 from gradnet.protocol.events import NonFinite, Reduced
 from gradnet.reducer.summation import Summation
+from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.layout import BLOCK
 from gradnet.tensors.rules import NonFiniteError
 
@@ -29,7 +30,12 @@ class AttemptEndedError(Exception):
 class Pipeline:
     """One streamed attempt. Unless it is ended first, it calls `report` once, with the outcome."""
 
-    def __init__(self, order: Reduce, report: Callable[[Reduced | NonFinite], None]) -> None:
+    def __init__(
+        self,
+        order: Reduce,
+        report: Callable[[Reduced | NonFinite], None],
+        buffers: Buffers | None = None,
+    ) -> None:
         self.order = order
         self._report = report
         self._size = order.layout.nbytes
@@ -39,7 +45,7 @@ class Pipeline:
         # Byte n of an upload waits for the other copies at n modulo the window.
         self._rings = {name: np.empty(self._window, np.uint8) for name in names}
         self._received = dict.fromkeys(names, 0)
-        self._summation = Summation(order.layout, order.rule)
+        self._summation = Summation(order.layout, order.rule, buffers)
         self._grown = asyncio.Event()
         self._ended = False
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradnet.protocol.actions import Reduce
 from gradnet.protocol.events import Reduced
+from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.checksum import Checksum
 from gradnet.tensors.layout import Bytes, Layout, overlapping
 from gradnet.tensors.norms import LayerNorms
@@ -15,8 +16,8 @@ from gradnet.tensors.rules import Rule, combine
 
 
 class Summation:
-    def __init__(self, layout: Layout, rule: Rule) -> None:
-        self.flat: Bytes = np.empty(layout.nbytes, np.uint8)
+    def __init__(self, layout: Layout, rule: Rule, buffers: Buffers | None = None) -> None:
+        self.flat = (buffers or Buffers()).take(layout.nbytes)
         self.done = 0
         """How many bytes of `flat` are final."""
         self._layout = layout

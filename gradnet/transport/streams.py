@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from http import HTTPStatus
 
 import aiohttp
-import numpy as np
 
 from gradnet.errors import OutOfStepError, ProtocolError
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit, Plan
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES, Decoder
+from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.checksum import Checksum
 from gradnet.tensors.layout import BLOCK, Bytes
 from gradnet.tensors.packing import Packed
@@ -29,6 +29,7 @@ class Streams:
         self.bytes_received = 0
         self._session = session
         self._url = url
+        self._buffers = Buffers()
         self._headers = {routes.LINK_HEADER: link}
 
     async def exchange(self, plan: Plan, gradient: Packed) -> tuple[int, Bytes]:
@@ -84,7 +85,7 @@ class Streams:
             return await self._read(response.content, plan.layout.nbytes)
 
     async def _read(self, content: aiohttp.StreamReader, size: int) -> tuple[int, Bytes]:
-        flat, checksum = np.empty(size, np.uint8), Checksum()
+        flat, checksum = self._buffers.take(size), Checksum()
         view, filled, summed = flat.data, 0, 0
         while filled < size:
             piece = await content.read(min(size - filled, routes.READ_BUFFER_BYTES))

@@ -1,0 +1,33 @@
+"""Memory for large results, used again once nothing refers to it.
+
+Fresh memory costs the kernel a fault and a clearing for each page, which takes longer than
+filling it from a socket.
+"""
+
+import weakref
+from collections import deque
+
+import numpy as np
+
+from gradnet.tensors.layout import Bytes
+
+_SMALL_BYTES = 2**20  # Below this the allocator does as well.
+
+
+class Buffers:
+    """Keeps one spare buffer."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Bytes] = deque(maxlen=1)
+
+    def take(self, nbytes: int) -> Bytes:
+        """Uninitialized bytes, the taker's for as long as any view of them lives."""
+        if nbytes < _SMALL_BYTES:
+            return np.empty(nbytes, np.uint8)
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) != nbytes:
+            memory = np.empty(nbytes, np.uint8)
+        # Through a memoryview, so that NumPy makes later views refer to `lent`, not to `memory`.
+        lent = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(lent, self._spare.append, memory)
+        return lent

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+import torch
+
+from gradnet.tensors.buffers import Buffers
+
+SIZE = 2**21
+
+
+def test_memory_is_used_again_once_nothing_refers_to_it():
+    buffers = Buffers()
+    address = buffers.take(SIZE).ctypes.data
+    rival = np.empty(SIZE, np.uint8)
+    assert buffers.take(SIZE).ctypes.data == address != rival.ctypes.data
+    assert len(buffers.take(SIZE + 8)) == SIZE + 8
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda flat: flat[8:].view(np.float32)[::2], lambda flat: flat.data, torch.from_numpy]
+)
+def test_memory_is_not_used_again_while_a_view_of_it_lives(keep):
+    buffers = Buffers()
+    flat = buffers.take(SIZE)
+    flat[:] = 0
+    kept = keep(flat)
+    del flat
+    buffers.take(SIZE)[:] = 1
+    assert not np.asarray(kept).any()
