@@ -1,7 +1,11 @@
 """The event loop that gradnet uses wherever it makes its own."""
 
 import asyncio
+import contextlib
+import socket
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -12,7 +16,22 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
         import uvloop
     except ImportError:  # It doesn't exist for Windows.
         return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
+    loop = uvloop.new_event_loop()
+    loop.getaddrinfo = _getaddrinfo  # type: ignore[method-assign]
+    return loop
+
+
+async def _getaddrinfo(host: Any, port: Any, *, flags: int = 0, **hints: int) -> Any:
+    """Resolve without libuv's thread pool: once that has started, a forked child crashes when it
+    exits, joining threads that it doesn't have."""
+    resolve = partial(socket.getaddrinfo, host, port, **hints)
+    with contextlib.suppress(socket.gaierror):
+        return resolve(flags=flags | socket.AI_NUMERICHOST)
+    pool = ThreadPoolExecutor(1)  # Not the loop's own, for which closing the loop would wait.
+    try:
+        return await asyncio.wrap_future(pool.submit(resolve, flags=flags))
+    finally:
+        pool.shutdown(wait=False)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
