@@ -78,6 +78,7 @@ class Node:
         self._changed = asyncio.Event()
         self._busy = False
         self._silent_beats = 0
+        self._silence = welcome.heartbeat_timeout
         self._tasks: set[asyncio.Task[None]] = set()
         self._transfer: asyncio.Task[None] | None = None
         self._reader = self._spawn(self._read())
@@ -217,8 +218,9 @@ class Node:
 
     async def _fetch(self, first: int, last: int) -> None:
         failure: GradnetError | None = None
+        deliveries = self._streams.fetch(first, last, self._silence)
         try:
-            async with contextlib.aclosing(self._streams.fetch(first, last)) as deliveries:
+            async with contextlib.aclosing(deliveries):
                 async for delivery in deliveries:
                     room = self.member.fetched(delivery)
                     self._act()

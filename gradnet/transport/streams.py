@@ -41,10 +41,14 @@ class Streams:
         finally:
             await cancel(download, upload)
 
-    async def fetch(self, first: int, last: int) -> AsyncGenerator[Delivery]:
-        """Committed results, in order: all from `first` to `last`, or as many as are still held."""
+    async def fetch(self, first: int, last: int, silence: float) -> AsyncGenerator[Delivery]:
+        """Committed results, in order: all from `first` to `last`, or as many as are still held.
+
+        No step waits for this stream, so it times itself out, once silent for `silence` seconds.
+        """
+        limit = aiohttp.ClientTimeout(sock_read=silence)
         url = self._url + routes.RESULTS.format(first=first, last=last)
-        async with self._session.get(url, headers=self._headers) as response:
+        async with self._session.get(url, headers=self._headers, timeout=limit) as response:
             if response.status == HTTPStatus.GONE:
                 raise OutOfStepError(
                     f"this peer fell too far behind: the result of step {first} is gone. Pass "
