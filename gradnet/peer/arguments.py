@@ -68,10 +68,12 @@ def check_handover(
     if timeout is not None and (seconds is None or not seconds >= 0):
         raise ConfigError(f"timeout must be None or a number of seconds, not {timeout!r}")
     limit = None if seconds == math.inf else seconds
-    return Handover(*Packed.from_tree(gradients), amount, _scalars(scalars or {}), limit)
+    return Handover(*Packed.from_tree(gradients), amount, _scalars(scalars), limit)
 
 
 def _scalars(scalars: object) -> dict[str, float]:
+    if scalars is None:
+        return {}
     if not isinstance(scalars, Mapping) or len(scalars) > MAX_SCALARS:
         raise GradientError(f"scalars must be a dict of at most {MAX_SCALARS} numbers")
     checked = {}
