@@ -1,0 +1,141 @@
+"""A loopback TCP relay between a peer and its coordinator, with faults at exact byte counts.
+
+A fault applies to one kind of stream: `upload` and `control` (what the peer sends), or `download`,
+`fetch` and `replies` (the provisional result, retained results and control messages that it gets).
+`after` counts the bytes of one request or response, headers included, since the fault was set.
+"""
+
+import asyncio
+import collections
+import contextlib
+import re
+import threading
+from urllib.parse import urlsplit
+
+from gradnet.peer.thread import LoopThread
+
+_REQUESTS = {  # The stream's name on the way up, and on the way down.
+    rb"GET /v1/control": ("control", "replies"),
+    rb"POST /v1/\S+/contribution": ("upload", None),
+    rb"GET /v1/\S+/result ": (None, "download"),
+    rb"GET /v1/results/": (None, "fetch"),
+}
+_CHUNK = 64 * 1024
+
+
+class Fault:
+    def __init__(self, action, after, times):
+        self.action, self.after, self.times = action, after, times
+        self.hits = 0
+        """How many streams have reached it."""
+        self.released = threading.Event()
+
+    def release(self):
+        """Let a stalled stream flow again."""
+        self.released.set()
+
+
+class _Flow:
+    """One direction of one connection."""
+
+    def __init__(self):
+        self.begin(None)
+
+    def begin(self, stream):
+        self.stream = stream
+        self.passed = collections.Counter()  # By fault.
+
+
+class Relay:
+    """Give a peer `url` instead of the coordinator's. Faults may be set from any thread."""
+
+    def __init__(self, target):
+        parts = urlsplit(target)
+        self._target = (parts.hostname, parts.port)
+        self._faults = {}
+        self._rates = {}
+        self._connections = set()
+        self._thread = LoopThread()
+        self._server = self._thread.call(asyncio.start_server(self._serve, "127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+
+    def stall(self, stream, after=0):
+        """Stop reading until the fault is released."""
+        return self._set(stream, Fault("stall", after, 1))
+
+    def swallow(self, stream, after=0):
+        """Drop all further bytes, but pass on the connection's end."""
+        return self._set(stream, Fault("swallow", after, 1))
+
+    def cut(self, stream, after=0, times=1):
+        """Close the connection at both ends."""
+        return self._set(stream, Fault("cut", after, times))
+
+    def damage(self, stream, after, times=1):
+        """Invert one byte."""
+        return self._set(stream, Fault("damage", after, times))
+
+    def throttle(self, stream, bytes_per_second):
+        self._rates[stream] = bytes_per_second
+
+    def stop(self):
+        async def close():
+            self._server.close()
+            for task in self._connections:
+                task.cancel()
+            await asyncio.gather(*self._connections, return_exceptions=True)
+
+        self._thread.call(close())
+        self._thread.stop()
+
+    def _set(self, stream, fault):
+        self._faults[stream] = fault
+        return fault
+
+    async def _serve(self, from_peer, to_peer):
+        self._connections.add(asyncio.current_task())
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.ExitStack() as ends:
+            ends.callback(to_peer.close)
+            from_target, to_target = await asyncio.open_connection(*self._target)
+            ends.callback(to_target.close)
+            up, down = _Flow(), _Flow()
+            pumps = [
+                asyncio.create_task(self._pump(from_peer, to_target, up, down)),
+                asyncio.create_task(self._pump(from_target, to_peer, down)),
+            ]
+            for pump in pumps:
+                ends.callback(pump.cancel)
+            await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _pump(self, reader, writer, flow, answers=None):
+        with contextlib.suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
+            while data := await reader.read(_CHUNK):
+                for pattern, (up, down) in _REQUESTS.items():
+                    if answers and re.match(pattern, data):
+                        flow.begin(up)
+                        answers.begin(down)
+                if rate := self._rates.get(flow.stream):
+                    await asyncio.sleep(len(data) / rate)
+                writer.write(await self._apply_fault(flow, data, reader, writer))
+                await writer.drain()
+
+    async def _apply_fault(self, flow, data, reader, writer):
+        """What is left to send of `data`."""
+        fault = self._faults.get(flow.stream)
+        if not fault or fault.hits == fault.times:
+            return data
+        position = fault.after - flow.passed[fault]
+        flow.passed[fault] += len(data)
+        if not 0 <= position < len(data):
+            return data
+        writer.write(data[:position])
+        fault.hits += 1
+        if fault.action == "damage":
+            return bytes([data[position] ^ 0xFF]) + data[position + 1 :]
+        if fault.action == "stall":
+            while not fault.released.is_set():
+                await asyncio.sleep(0.005)
+            return data[position:]
+        while fault.action == "swallow" and await reader.read(_CHUNK):
+            pass
+        raise ConnectionAbortedError
