@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
+import shutil
 import signal
 import sys
-import threading
 
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.options import as_text, flag_of, load
@@ -27,14 +28,16 @@ GRACE_SECONDS = 10.0
 """How long workers get to end after a stop signal. A second signal kills them at once."""
 
 _OTHER_SIGNALS = [getattr(signal, n) for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n)]
-_output = threading.Lock()
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.usage = "%(prog)s -n N [settings] [-- COMMAND ...]"
+    parser.stray_hint = "put -- before the workers' command"
     split = arguments.index("--") if "--" in arguments else len(arguments)
     config, origins, _ = load(parser, LaunchConfig, arguments[:split])
     command = arguments[split + 1 :]
+    if split < len(arguments) and not command:
+        parser.error("expected a COMMAND after --")
     _refuse_unused(config, origins, bool(command))
     if "start_peers" not in origins:
         config = config.model_copy(update={"start_peers": config.workers})
@@ -43,6 +46,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
             f"a step needs {needed} peers, but -n is {config.workers}; "
             "to let others join, give the coordinator a port with --listen"
         )
+    if command and not shutil.which(command[0]):
+        why = "it is not executable" if os.path.exists(command[0]) else "no such command"
+        raise ConfigError(f"can't run {command[0]}: {why}")
     log_to_stderr("[launch] %(message)s")
     return loop.run(_launch(config, command or builtin_command(config)))
 
@@ -65,6 +71,8 @@ def environment_for(config: LaunchConfig, url: str) -> dict[str, str]:
     for meant_for_launch in ("LISTEN", "CONFIG"):
         environment.pop(ENV_PREFIX + meant_for_launch, None)
     environment[f"{ENV_PREFIX}COORDINATOR"] = url
+    if "connect_timeout" in config.model_fields_set:
+        environment[f"{ENV_PREFIX}CONNECT_TIMEOUT"] = str(config.connect_timeout)
     if config.token:
         environment[f"{ENV_PREFIX}TOKEN"] = config.token
     return environment
@@ -124,16 +132,23 @@ class _Supervisor:
             if ended.status and not self._stopping:
                 log.error("%s", ended)
                 self._status = self._status or (ended.status if ended.status > 0 else 1)
-            if self._coordinator:  # The first step must not wait for a worker that won't come.
-                self._coordinator.machine.run.start_peers -= 1
+            self._expect_fewer()
         await loop.cancel(watchdog)
         return self._status
+
+    def _expect_fewer(self) -> None:
+        """The first step must not wait for a worker that has ended."""
+        if self._coordinator:
+            wanted = self._config.start_peers
+            from_elsewhere = max(0, wanted - self._config.workers)
+            possible = len(self._workers.running) + from_elsewhere
+            self._coordinator.machine.run.start_peers = min(wanted, possible)
 
     async def _stop_if_stuck(self) -> None:
         while self._coordinator and _cut_off(self._config) and not self._stopping:
             left, needed = len(self._workers.running), self._config.min_peers
             if 0 < left < needed and self._coordinator.stats().waiting:
-                log.error("the run can't go on: %d workers are left, min_peers is %d", left, needed)
+                log.error("the run can't go on: min_peers is %d, with %d left", needed, left)
                 self._status = self._status or 1
                 self._stop(signal.SIGTERM)
             await asyncio.sleep(0.2)
@@ -153,6 +168,5 @@ class _Supervisor:
 
 def _print_prefixed(name: str, line: str, is_stderr: bool) -> None:
     stream = sys.stderr if is_stderr else sys.stdout
-    with _output:
-        stream.write(f"[{name}] {line}\n")
-        stream.flush()
+    stream.buffer.write(f"[{name}] {line}\n".encode(stream.encoding, errors="replace"))
+    stream.buffer.flush()

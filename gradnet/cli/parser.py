@@ -12,17 +12,18 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **options)
+        self.stray_hint = f"see {self.prog} --help"
+        """What to advise when a word is neither a flag nor its value."""
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
-        for word in unknown:
-            if word.startswith("-"):
-                self.choose("flag", word.partition("=")[0], self._option_string_actions)
         if unknown:
-            self.error(f"unexpected argument {unknown[0]!r}; see {self.prog} --help")
+            if unknown[0].startswith("-"):
+                self.choose("flag", unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"unexpected argument {unknown[0]!r}; {self.stray_hint}")
         return parsed
 
     def choose(self, what: str, word: str, valid: Collection[str]) -> str:

@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
-import ctypes
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from gradnet.errors import ConfigError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_PR_SET_PDEATHSIG = 1
+_KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
 
 
 class Exit(NamedTuple):
@@ -31,18 +32,59 @@ def worker_environment(count: int) -> dict[str, str]:
     """This process's variables, with the cores divided among `count` workers by default."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // count))
-    return {**dict.fromkeys(_THREAD_VARIABLES, threads), "PYTHONUNBUFFERED": "1", **os.environ}
+    limits = {variable: os.environ.get(variable) or threads for variable in _THREAD_VARIABLES}
+    return {"PYTHONUNBUFFERED": "1", **os.environ, **limits}
+
+
+class Worker:
+    """A command under a keeper (see keeper.py), or on Windows on its own."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        kept = sys.platform != "win32"
+        try:
+            self.process = subprocess.Popen(
+                _KEEPER if kept else command,
+                env=environment,
+                stdin=subprocess.PIPE if kept else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ConfigError(f"can't run {command[0]}: {str(error.strerror).lower()}") from None
+        self._order(json.dumps(list(command)).encode() + b"\n")
+
+    def send_signal(self, number: int) -> None:
+        if self.process.stdin:
+            self._order(bytes([number]))
+        else:
+            self.process.terminate()
+
+    def kill(self) -> None:
+        """End it, and all that it started. Doing so again does nothing."""
+        if self.process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self.process.stdin.close()
+        else:
+            self.process.kill()
+
+    def _order(self, data: bytes) -> None:
+        if (pipe := self.process.stdin) and not pipe.closed:
+            with contextlib.suppress(BrokenPipeError):  # It has just ended.
+                pipe.write(data)
+                pipe.flush()
 
 
 class Workers:
-    """Each worker leads its own process group, and leaving the `with` block kills what is left.
+    """Leaving the `with` block kills what is left.
 
-    `on_line(name, line, is_stderr)` is called from other threads.
+    `on_line(name, line, is_stderr)` is called from other threads, one call at a time.
     """
 
     def __init__(self, on_line: Callable[[str, str, bool], None]) -> None:
-        self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self.running: dict[str, Worker] = {}
         self._on_line = on_line
+        self._passing_on = threading.Lock()
         self._exits: asyncio.Queue[Exit] = asyncio.Queue()
         self._watchers: list[threading.Thread] = []
 
@@ -55,34 +97,23 @@ class Workers:
             watcher.join()
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        try:
-            process = self.running[name] = subprocess.Popen(
-                command,
-                env={**environment, "GRADNET_NAME": name},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-                preexec_fn=_die_with_parent(),
-            )
-        except OSError as error:
-            raise ConfigError(f"can't run {command[0]}: {str(error.strerror).lower()}") from None
+        worker = self.running[name] = Worker(command, {**environment, "GRADNET_NAME": name})
         loop = asyncio.get_running_loop()
-        self._watchers.append(_thread(self._watch, name, process, loop))
+        self._watchers.append(_thread(self._watch, name, worker.process, loop))
 
     async def next_exit(self) -> Exit:
         """Wait until a worker has ended and its output has been passed on."""
         ended = await self._exits.get()
-        del self.running[ended.name]
+        self.running.pop(ended.name).kill()  # This closes the pipe to its keeper.
         return ended
 
     def send_signal(self, number: int) -> None:
-        for process in self.running.values():
-            if process.returncode is None:
-                _signal_group(process, number)
+        for worker in self.running.values():
+            worker.send_signal(number)
 
     def kill(self) -> None:
-        self.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+        for worker in self.running.values():
+            worker.kill()
 
     def _watch(
         self, name: str, process: "subprocess.Popen[bytes]", loop: asyncio.AbstractEventLoop
@@ -90,16 +121,20 @@ class Workers:
         pipes = (process.stdout, process.stderr)
         pumps = [_thread(self._pump, name, pipe, pipe is process.stderr) for pipe in pipes]
         status = process.wait()
-        _signal_group(process, getattr(signal, "SIGKILL", signal.SIGTERM))  # Its own children.
         for pump in pumps:
-            pump.join(5)  # A child that made its own session may hold the pipe for ever.
+            # Wait for a slow reader of the output, but not for a process that escaped the keeper
+            # and holds the pipe.
+            pump.join(2)
+            while pump.is_alive() and self._passing_on.locked():
+                pump.join(2)
         loop.call_soon_threadsafe(self._exits.put_nowait, Exit(name, status))
 
     def _pump(self, name: str, pipe: IO[bytes], is_stderr: bool) -> None:
         # Universal newlines turn each redrawing of a progress bar into a line.
         with open(pipe.fileno(), errors="replace", closefd=False) as lines, pipe:
             for line in lines:
-                with contextlib.suppress(OSError):  # Keep reading, or the worker would block.
+                # Keep reading whatever happens to the output, or the worker would block.
+                with self._passing_on, contextlib.suppress(OSError):
                     self._on_line(name, line.rstrip("\n"), is_stderr)
 
 
@@ -107,19 +142,3 @@ def _thread(target: Callable[..., None], *arguments: object) -> threading.Thread
     thread = threading.Thread(target=target, args=arguments, daemon=True)
     thread.start()
     return thread
-
-
-def _signal_group(process: "subprocess.Popen[bytes]", number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        if sys.platform == "win32":
-            process.terminate()
-        else:
-            os.killpg(process.pid, number)
-
-
-def _die_with_parent() -> Callable[[], object] | None:
-    """On Linux, have the kernel end a worker even if this process is killed outright."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
