@@ -9,7 +9,7 @@ from rich.console import Console
 from gradnet.cli.launch import builtin_command, environment_for
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import exit_on_signals
+from gradnet.cli.process import STOP_SIGNALS, on_signals
 from gradnet.cli.progress import ProgressDisplay
 from gradnet.cli.tables import peers_table, stats_table
 from gradnet.cli.workers import Workers
@@ -18,7 +18,7 @@ from gradnet.errors import GradnetError
 from gradnet.settings import ENV_PREFIX
 from gradnet.transport import loop
 
-CONFIG = LaunchConfig(workers=4, start_peers=4, epochs=100, batch_size_per_device=16)
+CONFIG = LaunchConfig(workers=4, start_peers=4, epochs=60, batch_size_per_device=32, lr=0.1)
 VICTIM = "worker-3"
 _TRAINING_ROWS = 1438
 _LAST_LINE = re.compile(r"held-out accuracy (\S+), model hash (\w+)")
@@ -26,9 +26,23 @@ _LAST_LINE = re.compile(r"held-out accuracy (\S+), model hash (\w+)")
 
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.parse(arguments)
-    exit_on_signals()
     logging.getLogger("gradnet").setLevel(logging.ERROR)  # The tables tell of the lost worker.
-    loop.run(_demo(Console(markup=False, highlight=False, soft_wrap=True)))
+    return loop.run(_until_signalled(Console(markup=False, highlight=False, soft_wrap=True)))
+
+
+async def _until_signalled(console: Console) -> int:
+    demo = asyncio.create_task(_demo(console))
+    signals: list[int] = []
+
+    def stop(number: int) -> None:
+        signals.append(number)
+        demo.cancel()
+
+    on_signals(STOP_SIGNALS, stop)
+    try:
+        await demo
+    except asyncio.CancelledError:
+        return 128 + signals[0]
     return 0
 
 
@@ -50,11 +64,13 @@ async def _demo(console: Console) -> None:
                 workers.start(f"worker-{number}", builtin_command(CONFIG), environment)
             with ProgressDisplay(console, seconds_between_lines=1) as progress:
                 watcher = asyncio.create_task(_watch(coordinator, workers, progress, console))
-                while workers.running:
-                    ended = await workers.next_exit()
-                    if ended.status > 0 or (ended.status and ended.name != VICTIM):
-                        raise GradnetError(f"{ended}: {last_lines.get(ended.name, '')}")
-                await loop.cancel(watcher)
+                try:
+                    while workers.running:
+                        ended = await workers.next_exit()
+                        if ended.status > 0 or (ended.status and ended.name != VICTIM):
+                            raise GradnetError(f"{ended}: {last_lines.get(ended.name, '')}")
+                finally:
+                    await loop.cancel(watcher)
         peers = coordinator.machine.run.roster.report()
         console.print("", stats_table(coordinator.stats()), "", peers_table(peers), "")
     _conclude(console, last_lines)
