@@ -38,7 +38,7 @@ def _seconds(value: object) -> object:
 
 def _bytes(value: object) -> object:
     if isinstance(value, str):
-        return int(_quantity(value, _BYTES, "a size such as 64MiB or 2GB"))
+        return round(_quantity(value, _BYTES, "a size such as 64MiB or 2GB"))
     return _not_a_switch(value)
 
 
@@ -56,7 +56,10 @@ def _pairs(value: object) -> object:
     pairs = [item.rpartition("=") for item in value.split(",")]
     if not all(name.strip() for name, _, _ in pairs):
         raise ValueError("expected NAME=WEIGHT pairs such as a=2,b=1")
-    return {name.strip(): weight for name, _, weight in pairs}
+    weights = {name.strip(): weight for name, _, weight in pairs}
+    if len(weights) < len(pairs):
+        raise ValueError("expected each name once")
+    return weights
 
 
 def _items(value: object) -> object:
@@ -83,7 +86,10 @@ def _url(text: str) -> str:
     try:
         parts = urlsplit(f"http://{text}" if bare else text)
         port = parts.port
-        usable = parts.scheme in ("http", "https") and parts.hostname and " " not in text
+        name = (parts.hostname or "").encode("idna")
+        # A resolver would take a lone port number for a numeric address.
+        usable = parts.scheme in ("http", "https") and name and not name.isdigit()
+        usable = usable and " " not in text and text.isprintable()
     except ValueError:
         usable = False
     if not usable or parts.query or parts.fragment or "@" in parts.netloc:

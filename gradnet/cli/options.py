@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -18,6 +19,8 @@ from gradnet.values import Address
 S = TypeVar("S", bound=Settings)
 _SHORT = {"workers": ["-n"]}
 _TYPO_LIKENESS = 0.8
+# Kubernetes describes a service called gradnet-coordinator in GRADNET_COORDINATOR_PORT and others.
+_KUBERNETES_LINK = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
 
 
 class Loaded(NamedTuple, Generic[S]):
@@ -98,11 +101,13 @@ def _from_file(path: Path, model: type[Settings]) -> dict[str, tuple[Any, str]]:
 
 
 def _from_environment(model: type[Settings]) -> dict[str, tuple[Any, str]]:
-    """Other commands' variables pass, as do unlike ones, such as those that Kubernetes adds."""
+    """Other commands' variables pass, as do those that resemble no setting."""
     keys = ["config", *(key for other in BY_COMMAND.values() for key in other.model_fields)]
     variables = {ENV_PREFIX + key.upper(): key for key in keys}
     found: dict[str, tuple[Any, str]] = {}
     for variable, value in os.environ.items():
+        if _KUBERNETES_LINK.search(variable):
+            continue
         if key := variables.get(variable):
             if value and key in model.model_fields:
                 found[key] = (value, variable)

@@ -1,6 +1,7 @@
 """`gradnet stats`."""
 
 import json
+import sys
 import time
 
 from pydantic import TypeAdapter, ValidationError
@@ -23,7 +24,8 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print /stats as JSON, on one line.")
     parser.add_argument("--watch", action="store_true", help="Ask again every second.")
     config, _, flags = load(parser, ClientConfig, arguments, url=True)
-    console = Console()
+    # Only a terminal has an edge at which names must be cut short.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
     if flags.watch and not flags.json and console.is_terminal:
         with Live(_tables(config), console=console, auto_refresh=False) as live:
             while True:
