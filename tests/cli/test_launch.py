@@ -1,0 +1,155 @@
+"""What launch gives its workers, and what it makes of their output and their end."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from gradnet.cli.workers import Workers
+from tests.cli.programs import ONE_STEP, python, shell
+from tests.support.processes import GRADNET
+from tests.support.waiting import PATIENCE
+
+
+def test_each_line_is_prefixed_and_keeps_its_stream(cli):
+    status, stdout, stderr = cli("launch", "-n2", *shell("echo out; echo err >&2; printf last"))
+    assert status == 0
+    assert sorted(stdout.splitlines()) == [
+        f"[worker-{number}] {text}" for number in (1, 2) for text in ("last", "out")
+    ]
+    assert {"[worker-1] err", "[worker-2] err"} <= set(stderr.splitlines())
+
+
+def test_lines_of_busy_workers_arrive_whole_and_in_order(cli):
+    stdout = cli("launch", "-n3", *python("for n in range(2000): print(n, NAME * 20)")).stdout
+    for name in ("worker-1", "worker-2", "worker-3"):
+        own = [line for line in stdout.splitlines() if line.startswith(f"[{name}]")]
+        assert own == [f"[{name}] {n} {name * 20}" for n in range(2000)]
+
+
+def test_output_that_cannot_be_decoded_or_encoded_does_not_stop_the_rest(command):
+    worker = python(r"os.write(1, b'\xff \xc3\xa9\nafter\n')")
+    launch = command("launch", "-n1", *worker, env={"PYTHONIOENCODING": "ascii"})
+    assert launch.wait() == 0
+    assert re.fullmatch(r"\[worker-1\] \? \?+\n\[worker-1\] after\n", launch.stdout)
+
+
+def test_workers_finish_when_nobody_reads_the_output_any_more(tmp_path):
+    worker = python("print('line\\n' * 50_000); open('done', 'w').close()")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*GRADNET, "launch", "-n1", *worker], cwd=tmp_path, **pipes) as launch:
+        launch.stdout.close()
+        stderr = launch.communicate(timeout=PATIENCE)[1]
+    assert (tmp_path / "done").exists()
+    assert b"Error" not in stderr
+
+
+async def test_a_slow_reader_still_gets_the_last_lines():
+    lines = []
+
+    def read_slowly(name, line, is_stderr):
+        subprocess.run(["sleep", "1.2"], check=True)
+        lines.append(line)
+
+    with Workers(read_slowly) as workers:
+        workers.start("a", ["sh", "-c", "echo 1; echo 2"], os.environ)
+        await workers.next_exit()
+        assert lines == ["1", "2"]
+
+
+def test_arguments_after_the_dashes_reach_the_worker_untouched(cli):
+    words = ["--help", "-n", "--", "two words", "", "a\nb", "é"]
+    stdout = cli("launch", "-n1", *python("print(ascii(sys.argv[1:]))"), *words).stdout
+    assert stdout == f"[worker-1] {words!a}\n"
+
+
+@pytest.mark.parametrize(("workers", "given", "threads"), [(2, "", 3), (8, "", 1), (2, "5", 5)])
+def test_the_cores_are_divided_unless_the_user_has_chosen(
+    cli, monkeypatch, workers, given, threads
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(7), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 7)
+    for library in ("OPENBLAS", "MKL"):
+        monkeypatch.delenv(f"{library}_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", given)
+    report = shell("echo $OMP_NUM_THREADS $OPENBLAS_NUM_THREADS $MKL_NUM_THREADS")
+    stdout = cli("launch", "-n", workers, *report).stdout
+    assert re.findall(r"\] (.*)", stdout) == [f"{threads} {threads} {threads}"] * workers
+
+
+def test_the_first_step_on_the_embedded_coordinator_has_all_workers(cli, toml):
+    path = toml("workers = 3\ntoken = 'right'")
+    status, stdout, _ = cli("launch", "--config", path, *python(ONE_STEP))
+    assert status == 0
+    assert re.findall(r"\] (.*)", stdout) == ["worker-1 worker-2 worker-3"] * 3
+
+
+def test_two_launches_share_an_external_coordinator_which_outlives_them(command, coordinator):
+    server = coordinator(start_peers=2, token="right")
+    words = ["launch", "-n1", "--coordinator", server.url, "--token=right", *python(ONE_STEP)]
+    launches = [command(*words), command(*words)]
+    assert [launch.wait() for launch in launches] == [0, 0]
+    assert len(server.get("/steps/1")["peers"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "said"),
+    [
+        ("exit 3", 3, "exited with status 3"),
+        ("kill -KILL $$", 1, "was ended by signal 9"),
+        ("kill -TERM $$", 1, "was ended by signal 15"),
+    ],
+)
+def test_a_worker_that_fails_is_named_and_fails_the_launch(cli, ending, status, said):
+    outcome = cli("launch", "-n2", *shell(f"if [ $GRADNET_NAME = worker-2 ]; then {ending}; fi"))
+    assert outcome.status == status
+    assert f"[launch] worker-2 {said}" in outcome.stderr
+
+
+def test_the_others_go_on_without_a_worker_that_failed_before_joining(cli):
+    program = python("if NAME == 'worker-3': sys.exit(3)" + ONE_STEP)
+    status, stdout, _ = cli("launch", "-n3", *program)
+    assert status == 3
+    assert re.findall(r"\] (.*)", stdout) == ["worker-1 worker-2"] * 2
+
+
+def test_start_peers_holds_while_enough_workers_are_left(command, tmp_path):
+    program = python(f"""
+        if NAME == "worker-3": sys.exit(3)
+        while NAME == "worker-2" and not os.path.exists("go"): time.sleep(0.01)
+        exec({ONE_STEP!r})
+    """)
+    launch = command("launch", "-n3", "--start-peers=2", *program, cwd=tmp_path)
+    launch.expect("worker-3 exited")
+    launch.expect("1 of start_peers=2")
+    (tmp_path / "go").touch()
+    assert launch.wait() == 3
+    assert re.findall(r"\] (.*)", launch.stdout) == ["worker-1 worker-2"] * 2
+
+
+def test_a_run_that_can_never_reach_min_peers_again_is_ended(cli):
+    program = python("if NAME == 'worker-2': sys.exit()" + ONE_STEP)
+    status, _, stderr = cli("launch", "-n2", "--min-peers=2", *program)
+    assert status == 1
+    assert "the run can't go on: min_peers is 2, with 1 left" in stderr
+
+
+def test_a_run_that_could_never_start_is_refused(refusal):
+    assert "needs 3 peers, but -n is 2" in refusal("launch", "-n2", "--min-peers=3", "--", "true")
+
+
+def test_a_command_that_cannot_be_run_is_refused(refusal, tmp_path):
+    path = tmp_path / "train.py"
+    assert refusal("launch", "-n2", "--", path).endswith(f"can't run {path}: no such command")
+    path.touch()
+    assert refusal("launch", "-n2", "--", path).endswith("it is not executable")
+
+
+def test_a_script_without_an_interpreter_line_fails_the_launch(cli, tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text("print()")
+    path.chmod(0o755)
+    status, _, stderr = cli("launch", "-n1", "--", path)
+    assert status == 126
+    assert f"[worker-1] can't run {path}: exec format error" in stderr

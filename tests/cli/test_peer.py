@@ -1,0 +1,47 @@
+import re
+import signal
+
+from tests.support import http
+from tests.support.waiting import until
+
+SCORE = r"held-out accuracy [\d.]+%, model hash (\w+)"
+
+
+def test_a_peer_trains_and_prints_its_score(cli, coordinator):
+    server = coordinator(token="right")
+    status, stdout, _ = cli("peer", server.url, "--name=a", "--token=right", "--epochs=1")
+    assert status == 0
+    assert re.search(SCORE, stdout)
+    [peer] = server.get("/peers")
+    assert (peer["name"], peer["state"]) == ("a", "left")
+    assert peer["contributions"] == server.stats()["committed_steps"] > 0
+
+
+def test_a_waiting_peer_serves_its_stats_and_leaves_in_good_order_on_sigterm(command, coordinator):
+    server = coordinator(start_peers=2)
+    peer = command("peer", server.url, "--name=a", "--listen=127.0.0.1:0")
+    assert http.get(peer.expect(r"listening on (\S+)")[1] + "/stats")["name"] == "a"
+    until(lambda: server.stats()["waiting"])
+    peer.signal(signal.SIGTERM)
+    assert peer.wait() == 143
+    assert "Traceback" not in peer.stderr
+    until(lambda: not server.stats()["members"])
+    assert server.get("/peers")[0]["state"] == "left"
+
+
+def test_a_peer_whose_coordinator_stops_says_so_and_exits_1(command, coordinator):
+    server = coordinator(start_peers=2)
+    peer = command("peer", server.url)
+    until(lambda: server.stats()["waiting"])
+    server.stop()
+    assert peer.wait() == 1
+    assert re.search(r"^gradnet peer: .*the coordinator was stopped", peer.stderr, re.MULTILINE)
+    assert "Traceback" not in peer.stderr
+
+
+def test_launched_built_in_workers_end_with_one_model(cli):
+    status, stdout, _ = cli("launch", "-n", 2, "--epochs", 1)
+    assert status == 0
+    hashes = dict(re.findall(r"\[(\S+)\] " + SCORE, stdout))
+    assert hashes.keys() == {"worker-1", "worker-2"}
+    assert hashes["worker-1"] == hashes["worker-2"]

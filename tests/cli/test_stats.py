@@ -1,0 +1,81 @@
+import json
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import gradnet
+from tests.support.waiting import until
+
+
+def after_steps(server, count, name="a"):
+    with gradnet.connect(server.url, name=name) as peer:
+        for _ in range(count):
+            peer.aggregate(np.array([3.0, 4.0]))
+    until(lambda: not server.stats()["members"])
+    return server
+
+
+def rows(table):
+    cells = (re.split(r"\s{2,}", line.strip()) for line in table.splitlines())
+    return {label: rest for label, *rest in cells}
+
+
+def test_the_table_shows_the_runs_figures_and_each_peer(cli, coordinator):
+    status, stdout, _ = cli("stats", after_steps(coordinator(), 3).url)
+    assert status == 0
+    table = rows(stdout)
+    assert table["total steps"] == table["completed steps"] == table["committed steps"] == ["3"]
+    assert table["pending steps"] == table["failed steps"] == ["0"]
+    assert table["last gradient norm"] == ["5"]
+    assert table["a"] == ["left", "3", "0", "127.0.0.1"]
+
+
+def test_a_name_is_shown_whole_and_never_as_markup(cli, coordinator):
+    name = "[/bold]:smile:" + "x" * 100
+    assert name in rows(cli("stats", after_steps(coordinator(), 1, name).url).stdout)
+
+
+def test_the_table_says_for_whom_a_step_waits(cli, coordinator):
+    server = coordinator()
+    with ThreadPoolExecutor() as pool, gradnet.connect(server.url) as quick:
+        with gradnet.connect(server.url, name="laggard"):
+            call = pool.submit(quick.aggregate, np.ones(2))
+            until(lambda: server.stats()["waiting"])
+            assert "laggard" in rows(cli("stats", server.url).stdout)["now"][0]
+        assert call.result().step == 1
+
+
+def test_json_is_what_the_coordinator_serves(cli, coordinator):
+    server = after_steps(coordinator(), 2)
+    status, stdout, _ = cli("stats", server.url, "--json")
+    assert status == 0
+    assert json.loads(stdout) | {"run_seconds": 0} == server.stats() | {"run_seconds": 0}
+
+
+def test_the_url_and_token_may_come_from_the_environment(cli, coordinator, monkeypatch):
+    server = coordinator(token="right")
+    monkeypatch.setenv("GRADNET_COORDINATOR", server.url)
+    monkeypatch.setenv("GRADNET_TOKEN", "right")
+    assert rows(cli("stats").stdout)["run"] == [f"{server.stats()['run_id']}, idle"]
+
+
+def test_watch_follows_the_run_until_ctrl_c(command, coordinator):
+    server = coordinator()
+    watcher = command("stats", server.url, "--watch")
+    watcher.expect(r"committed steps +0")
+    after_steps(server, 2)
+    watcher.expect(r"committed steps +2")
+    watcher.signal(signal.SIGINT)
+    assert (watcher.wait(), watcher.stderr) == (130, "")
+
+
+def test_watch_prints_json_a_line_at_a_time_until_the_coordinator_goes(command, coordinator):
+    server = coordinator()
+    watcher = command("stats", server.url, "--watch", "--json")
+    until(lambda: watcher.stdout.count("\n") >= 2)
+    server.stop()
+    assert watcher.wait() == 2
+    assert {json.loads(line)["state"] for line in watcher.stdout.splitlines()} == {"idle"}
+    assert re.fullmatch(r"gradnet stats: no coordinator at .*\n", watcher.stderr)
