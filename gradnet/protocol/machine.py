@@ -109,7 +109,7 @@ class Machine:
         first = hello.from_step if isinstance(hello.from_step, int) else 1
         if old.roster or (first > 1 and history.digest_before(first) is not None):
             return
-        if first > 1 or history.latest or old.steps.open:
+        if first > 1 or history.latest or old.steps.open or old.steps.started:
             self._out.add(EndAttempt())
             self.run = Run(self._config, self._out, self._new_run_id(), first - 1, now)
             self.run.start_peers = old.start_peers

@@ -43,6 +43,7 @@ class Member:
         self._provisional: tuple[int, Any] | None = None  # Checksum and payload.
         self._fetching = False
         self._fetch_failures = 0
+        self._last_fetched = 0
         self._unanswered = 0  # `CaughtUp` messages.
         self._wasted = 0  # Gradients in a row that were in no result.
         self._actions: list[PeerAction] = []
@@ -96,7 +97,9 @@ class Member:
             self.missed_steps += 1
             if self._offered == commit.step:
                 self._waste()
-        if self.handed == self.latest and not self.error and not included:
+        # A contributor that had to fetch its result may have been given up on while downloading.
+        awaited = included and commit.step != self._last_fetched
+        if self.handed == self.latest and not self.error and not awaited:
             self._unanswered += 1
             self._actions.append(Tell(m.CaughtUp(self.handed)))
         return delivery, included
@@ -106,6 +109,9 @@ class Member:
     def receive(self, message: m.Message) -> None:
         ours = self.contribution.step if self.contribution else None
         match message:
+            case m.Commit(data=bytes(data)) if len(data) != message.nbytes:
+                reason = f"malformed Commit: it carries {len(data)} bytes, not {message.nbytes}"
+                self.fail(ProtocolError(reason))
             case m.Commit():
                 self._commit(message)
             case m.Plan(step) if step == ours:
@@ -139,6 +145,7 @@ class Member:
     def fetched(self, delivery: Delivery) -> bool:
         """Take a result that `Fetch` asked for. Return whether there is room for another."""
         self._fetch_failures = 0
+        self._last_fetched = delivery.commit.step
         self._store(delivery)
         return self._has_room(self._held + 1)
 

@@ -40,6 +40,7 @@ class Run:
             self.dismiss(earlier, "replaced", f"another peer joined under the name {name!r}")
         seat = Seat(name, link, address, now, now, "behind")
         self.roster.add(seat)
+        self.steps.joined(name)
         interval = min(config.heartbeat_timeout, config.timeout) / 5
         welcome = m.Welcome(
             self.run_id, link, first - 1, digest, history.latest, interval, config.heartbeat_timeout
@@ -63,6 +64,8 @@ class Run:
                 self._contribute(seat, message, now)
             case m.Downloaded(step, attempt):
                 self.steps.report(step, attempt, Delivered(seat.name), now)
+                if step == seat.left_out_of:  # Its download was given up on, yet has ended.
+                    self.steps.expect(seat)
             case m.Interrupted(step, attempt, reason):
                 self.steps.report(step, attempt, Broke(seat.name, reason), now)
             case m.Heartbeat(downloaded):

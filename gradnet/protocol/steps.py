@@ -37,6 +37,11 @@ class Steps:
 
     # Events
 
+    def joined(self, name: str) -> None:
+        """A commit that names a member must hold its contribution, not an earlier namesake's."""
+        if (step := self.open) and step.attempt and name in step.attempt.contributions:
+            self._drop_attempt(step)
+
     def expect(self, seat: Seat) -> None:
         """Wait for this member from now on; during an attempt, from the next step on."""
         seat.state = "active"
@@ -55,8 +60,6 @@ class Steps:
             reason = f"a second contribution to step {step.number}; the first one stands"
             self._out.send(seat.link, Refused(step.number, "protocol", reason))
             return
-        if step.attempt and name in step.attempt.contributions:
-            self._drop_attempt(step)  # It holds the bytes of an earlier peer of this name.
         layout, misfits = agree(step.layout, {name: contribution})
         if misfits and (self._layout or step.attempt):
             self._refuse(step, name, "layout", misfits[name])
@@ -113,7 +116,7 @@ class Steps:
             case events.NoMemory():
                 self._drop_attempt(step)
                 reason = f"the reducer has no memory for a result of {attempt.layout.nbytes} bytes"
-                for name in attempt.contributions:
+                for name in sorted(attempt.contributions.keys() & step.contributions.keys()):
                     self._refuse(step, name, "transfer", reason)
 
     def run_clocks(self, seconds: float, starved: set[str]) -> None:
@@ -161,6 +164,9 @@ class Steps:
 
     def _close(self, step: Step, now: float) -> None:
         if step.handed_in < self._config.min_peers:
+            for name in step.stalled:
+                self._roster.members[name].state = "active"
+                step.reset_clock(name)
             step.stalled.clear()
         usable = sorted(step.contributions.keys() - step.stalled - step.non_finite)
         contributions = {name: step.contributions[name] for name in usable}
@@ -173,7 +179,8 @@ class Steps:
             return
         layout = union(contributions.values())
         inline = layout.nbytes <= INLINE_BYTES and all(
-            contribution.data is not None for contribution in contributions.values()
+            contribution.data is not None or not contribution.layout.nbytes
+            for contribution in contributions.values()
         )
         streamed = [] if inline else usable
         step.attempts += 1

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import reprlib
 from typing import Annotated, Any, Literal, get_args
 
 import msgpack
@@ -70,8 +71,9 @@ class Decoder:
 
     def _validate(self, kind: str, fields: dict[str, Any]) -> Message:
         if _KINDS[kind] is Hello and fields.get("version") != VERSION:
+            version = reprlib.repr(fields.get("version"))[:20]  # `str` fails on deep nesting.
             raise ProtocolError(
-                f"the peer speaks protocol version {str(fields.get('version'))[:20]} and the "
+                f"the peer speaks protocol version {version} and the "
                 f"coordinator version {VERSION}; install the same gradnet on both"
             )
         if "layout" in _FIELDS[_KINDS[kind]]:
