@@ -34,6 +34,11 @@ def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.itemsize >= 4 else DTYPES["float32"]
 
 
+def product_dtype(dtype: np.dtype[Any], factor: float) -> np.dtype[Any]:
+    """The dtype in which to multiply by `factor`, which may be too small for float32."""
+    return wide(dtype) if factor > 1e-30 else DTYPES["float64"]
+
+
 def largest_value(dtype: np.dtype[Any]) -> float:
     return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, wide
+from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, product_dtype, wide
 
 _UNIT = 2.0**24
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, a float32 sum of squares lost nothing that counts.
@@ -56,7 +56,7 @@ class LayerNorms:
 def scale_in_place(values: Array, factor: float) -> None:
     """Multiply by `factor`, which may be far too small for the values' own dtype."""
     if factor != 1:
-        dtype = wide(values.dtype) if factor > 1e-30 else np.float64
+        dtype = product_dtype(values.dtype, factor)
         with np.errstate(under="ignore"):
             np.multiply(values, factor, out=values, dtype=dtype, casting="unsafe")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradnet.tensors.layout import Array, wide
+from gradnet.tensors.layout import Array, product_dtype
 
 
 class Rule(NamedTuple):
@@ -43,7 +43,7 @@ def combine(rule: Rule, parts: Sequence[Array], out: Array) -> None:
 
     Every element depends on its own column alone, so any split into shards gives the same bits.
     """
-    dtype = wide(out.dtype)
+    dtype = product_dtype(out.dtype, min(filter(None, rule.factors)))
     total = out if dtype == out.dtype else np.empty(out.shape, dtype)
     with np.errstate(all="ignore"):
         _accumulate(rule, parts, total)

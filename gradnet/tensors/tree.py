@@ -85,6 +85,8 @@ def _like(sequence: list[Tree] | tuple[Tree, ...], items: list[Tree]) -> Tree:
 
 def _key(key: object, path: Path) -> str | int:
     if isinstance(key, str):
+        if not key.isascii() and any("\ud800" <= letter <= "\udfff" for letter in key):
+            raise GradientError(f"key {key!r} in {name_of(path)!r} is not valid Unicode")
         return str.__str__(key)
     if isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
         return int(key)

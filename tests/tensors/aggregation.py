@@ -1,0 +1,89 @@
+"""One step from the callers' trees to the `Result`, through the real parts but without sockets."""
+
+import asyncio
+import itertools
+
+import numpy as np
+
+from gradnet.peer.result import make_result
+from gradnet.protocol.events import NonFinite
+from gradnet.protocol.history import Delivery
+from gradnet.reducer.pipeline import AttemptEndedError, Pipeline
+from gradnet.reducer.summation import Summation
+from gradnet.tensors.layout import BLOCK
+from gradnet.tensors.packing import Packed
+from gradnet.tensors.rules import NonFiniteError
+from tests.protocol.scene import Scene
+
+RULES = ["fedavg", "mean", "sum", "weighted_mean"]
+
+
+def aggregate(trees, weights=None, *, reducer=None, **settings):
+    """Aggregate `trees`, by peer name and in their order of arrival.
+
+    Without a `reducer` they ride in the control messages. `weighted_mean` finds the `weights` in
+    its config, and the peers send others.
+    """
+    weights = weights or dict.fromkeys(trees, 1.0)
+    if settings.get("aggregation") == "weighted_mean":
+        settings["peer_weights"], weights = weights, dict.fromkeys(trees, 7.0)
+    scene, gradients = Scene(*trees, **settings), {}
+    for name, tree in trees.items():
+        gradients[name], skeleton = Packed.from_tree(tree)
+        layout = gradients[name].layout
+        data = None if reducer else gradients[name].read(layout, 0, layout.nbytes)
+        scene.hand_in(name, weight=weights[name], layout=layout, data=data)
+    while order := scene.order:
+        size = order.layout.nbytes
+        uploads = {n: gradients[n].read(order.layout, 0, size) for n in order.contributions}
+        scene.report(reducer(order, uploads))
+        if scene.order is order:
+            scene.download(*uploads)
+    return make_result(Delivery(*scene.machine.run.steps.history.get(1)), True, (layout, skeleton))
+
+
+def in_shards(blocks):
+    """A reducer that cuts shards of these many blocks, in turn."""
+
+    def reducer(order, uploads):
+        summation, sizes = Summation(order.layout, order.rule), itertools.cycle(blocks)
+        copies = [np.frombuffer(upload, np.uint8) for upload in uploads.values()]
+        try:
+            while summation.done < order.layout.nbytes:
+                shard = slice(summation.done, summation.done + next(sizes) * BLOCK)
+                summation.add([copy[shard] for copy in copies])
+        except NonFiniteError as error:
+            return NonFinite(order.names(error.positions))
+        return summation.result()
+
+    return reducer
+
+
+def pipelined(random):
+    """A reducer whose uploads arrive in random pieces and at random paces."""
+
+    async def upload(pipeline, name, data):
+        largest = random.choice([BLOCK // 3, BLOCK, 5 * BLOCK])
+        while data:
+            size = random.randint(1, largest)
+            await pipeline.feed(name, data[:size])
+            data = data[size:]
+            for _ in range(random.randrange(3)):
+                await asyncio.sleep(0)
+
+    async def download(pipeline):
+        return b"".join([bytes(shard) async for shard in pipeline.shards()])
+
+    async def run(order, uploads):
+        outcomes = []
+        pipeline = Pipeline(order, outcomes.append)
+        streams = [download(pipeline), *(upload(pipeline, *item) for item in uploads.items())]
+        downloaded, *_ = await asyncio.gather(*streams, return_exceptions=True)
+        (outcome,) = outcomes
+        if isinstance(outcome, NonFinite):
+            assert isinstance(downloaded, AttemptEndedError)
+        else:
+            assert downloaded == outcome.payload.tobytes()
+        return outcome
+
+    return lambda order, uploads: asyncio.run(asyncio.wait_for(run(order, uploads), 30))

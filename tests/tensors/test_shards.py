@@ -1,0 +1,102 @@
+"""Gradients of many blocks: how they are cut and when they arrive never changes a bit."""
+
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gradnet.reducer import pipeline
+from gradnet.tensors.checksum import Checksum
+from gradnet.tensors.layout import BLOCK, wide
+from tests.tensors.aggregation import RULES, aggregate, in_shards, pipelined
+from tests.tensors.strategies import generators, groups, weights_of
+
+# Around the ends of blocks, for each size of element.
+lengths = st.sampled_from([1, BLOCK // 8, BLOCK // 4 - 1, BLOCK // 2 + 1]) | st.integers(1, 50_000)
+shapes = lengths.map(lambda length: (length,)) | st.just((130, 3, 70))
+randoms = st.integers(0, 2**32).map(random.Random)
+ordinary_groups = groups(shapes, ["ordinary"])
+
+
+def bits(result):
+    return [tensor.tobytes() for tensor in result.gradients], result.grad_norm, result.digest
+
+
+@settings(max_examples=50)
+@given(groups(shapes), st.sampled_from(RULES), st.sampled_from([None, 1.0]), randoms, st.data())
+def test_shards_windows_and_arrival_order_never_change_a_bit(trees, rule, bound, rng, data):
+    weights = data.draw(weights_of(trees))
+
+    def through(reducer):
+        arrivals = dict(rng.sample(list(trees.items()), len(trees)))
+        settings = {"aggregation": rule, "gradient_clipping": bound}
+        return bits(aggregate(arrivals, weights, reducer=reducer, **settings))
+
+    whole = through(in_shards([1000]))
+    assert through(in_shards([rng.randint(1, 3) for _ in range(3)])) == whole
+    with mock.patch.object(pipeline, "WINDOW_BYTES", rng.choice([2, 3, 32]) * BLOCK):
+        assert through(pipelined(rng)) == whole
+
+
+@settings(max_examples=20)
+@given(groups(st.integers(1, BLOCK // 8).map(lambda length: (length,))))
+def test_a_gradient_gives_the_same_bits_inline_as_streamed(trees):
+    assert bits(aggregate(trees)) == bits(aggregate(trees, reducer=in_shards([1])))
+
+
+@settings(max_examples=25)
+@given(ordinary_groups, randoms)
+def test_the_pipeline_gives_the_clipped_big_batch_gradient(trees, rng):
+    weights = {name: float(rng.randint(1, 100)) for name in trees}
+    result = aggregate(trees, weights, reducer=pipelined(rng), gradient_clipping=10)
+
+    true = [
+        sum(w * t.astype(float) for w, t in zip(weights.values(), ts, strict=True) if t is not None)
+        / sum(weights.values())
+        for ts in zip(*trees.values(), strict=True)
+    ]
+    norm = np.linalg.norm(np.concatenate(true, axis=None))
+    assert result.grad_norm == pytest.approx(norm, rel=1e-2)
+    for got, expected in zip(result.gradients, true, strict=True):
+        precision = 1e-5 if wide(got.dtype) == got.dtype else 1e-2
+        unclipped = got.astype(float) * max(1, result.grad_norm / 10)
+        np.testing.assert_allclose(unclipped, expected, rtol=precision, atol=1e-5)
+
+
+@settings(max_examples=30)
+@given(ordinary_groups, st.sampled_from(RULES), randoms, st.data())
+def test_non_finite_contributions_are_left_out_whole(trees, rule, rng, data):
+    weights = data.draw(weights_of(trees))
+    spoilt = {}
+    for name in ("0", "bb", "z")[: rng.randint(1, 3)]:
+        spoilt[name] = [tensor.copy() for tensor in trees["a"]]
+        tensor = rng.choice(spoilt[name])
+        tensor.flat[rng.randrange(tensor.size)] = rng.choice([np.nan, np.inf, -np.inf])
+    all_weights = weights | {name: rng.choice([0.0, 1.0]) for name in spoilt}
+
+    result = aggregate(trees | spoilt, all_weights, aggregation=rule, reducer=pipelined(rng))
+    assert result.contributors == list(trees)
+    assert bits(result) == bits(aggregate(trees, weights, aggregation=rule, reducer=in_shards([9])))
+
+
+def test_with_only_non_finite_contributions_the_result_is_zero_and_skipped():
+    result = aggregate({"a": np.array([np.inf, 1]), "b": np.array([-np.inf, 1])})
+    assert (result.skipped, result.gradients.tolist(), result.contributors) == (True, [0, 0], [])
+
+
+@settings(max_examples=10)
+@given(generators)
+def test_the_checksum_notices_a_changed_bit_and_swapped_blocks(rng):
+    flat = rng.integers(0, 256, 2 * BLOCK + 5, np.uint8)
+    flipped = flat.copy()
+    flipped[rng.integers(len(flat))] ^= 1
+    swapped = np.concatenate([flat[BLOCK : 2 * BLOCK], flat[:BLOCK], flat[2 * BLOCK :]])
+    values = set()
+    for variant in (flat, flipped, swapped):
+        checksum = Checksum()
+        checksum.add(variant, 0, len(variant))
+        values.add(checksum.value)
+    assert len(values) == 3
