@@ -1,0 +1,134 @@
+"""Simulated time, processes and connections. All chance comes from one seeded generator."""
+
+import heapq
+import itertools
+from collections import deque
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+        self.trace = deque(maxlen=60)
+        """What happened last, to explain a failure."""
+        self._events = []
+        self._order = itertools.count()
+
+    def at(self, time, call, *arguments):
+        heapq.heappush(self._events, (time, next(self._order), call, arguments))
+
+    def step(self):
+        self.now, _, call, arguments = heapq.heappop(self._events)
+        call(*arguments)
+
+    def note(self, who, what):
+        self.trace.append((self.now, who, what))
+
+
+class Process:
+    """Runs one callback at a time, then `act`. Frozen, it runs them later; dead, never."""
+
+    def __init__(self, clock, name):
+        self.clock = clock
+        self.name = name
+        self.alive = True
+        self.connections = set()
+        self._thaws_at = 0.0
+        self._held = deque()
+
+    def act(self):
+        """Carry out what the process's state machine asks for."""
+        raise NotImplementedError
+
+    def after(self, seconds, call, *arguments):
+        self.clock.at(self.clock.now + seconds, self.run, call, *arguments)
+
+    def run(self, call, *arguments):
+        self._held.append((call, arguments))
+        self._drain()
+
+    def freeze(self, seconds):
+        self._thaws_at = max(self._thaws_at, self.clock.now + seconds)
+        self.clock.at(self._thaws_at, self._drain)
+
+    def exit(self):
+        """Stop for good. The kernel closes the sockets, after what was already sent."""
+        self.alive = False
+        for end in sorted(self.connections, key=lambda end: end.number):
+            end.close()
+
+    def _drain(self):
+        while self._held and self.alive and self.clock.now >= self._thaws_at:
+            call, arguments = self._held.popleft()
+            call(*arguments)
+            if self.alive:
+                self.act()
+
+
+class End:
+    """One end of a connection. What it sends arrives in order, each after a random delay.
+
+    Its process sets `on_data(item)` and `on_close()`.
+    """
+
+    def __init__(self, network, process):
+        self.number = next(network.numbers)
+        self.process = process
+        self.other = None
+        self.open = True
+        self.on_data = self.on_close = lambda *_: None
+        self._network = network
+        self._free_at = 0.0
+        self._broken = False
+        process.connections.add(self)
+
+    def send(self, item):
+        if self.open:
+            self._carry(self.other._receive, item)
+
+    def close(self):
+        if self.open:
+            self.open = False
+            self.process.connections.discard(self)
+            self._carry(self.other._closed)
+
+    def stall(self, seconds):
+        """Hold up what either end sends from now on."""
+        for end in (self, self.other):
+            end._free_at = max(end._free_at, self.process.clock.now + seconds)
+
+    def reset(self):
+        """Lose what is in flight. Each end finds out in its own time."""
+        for end in (self, self.other):
+            end._broken = True
+            end.process.after(self._network.delay(), end._closed)
+
+    def _carry(self, call, *arguments):
+        clock = self.process.clock
+        self._free_at = max(self._free_at, clock.now + self._network.delay())
+        clock.at(self._free_at, self.other.process.run, call, *arguments)
+
+    def _receive(self, item):
+        if self.open and not self._broken:
+            self.on_data(item)
+
+    def _closed(self):
+        if self.open:
+            self.close()
+            self.on_close()
+
+
+class Network:
+    def __init__(self, random, longest_delay):
+        self.numbers = itertools.count()
+        self._random = random
+        self._longest_delay = longest_delay
+
+    def delay(self):
+        return self._random.uniform(0.05, 1) * self._longest_delay
+
+    def connect(self, client, server, accept, *request):
+        """Return the client's end. The server is called with `accept(its_end, *request)`."""
+        ours, theirs = End(self, client), End(self, server)
+        ours.other, theirs.other = theirs, ours
+        ours._carry(accept, theirs, *request)
+        return ours
