@@ -48,7 +48,7 @@ def pattern(rank: int) -> Vector:
 
 
 def check(mean: Vector, ranks: Sequence[int]) -> None:
-    expected = np.mean([pattern(rank) for rank in ranks], axis=0, dtype=np.float64)
+    expected = np.array([pattern(rank) for rank in ranks], np.float64).sum(axis=0) / len(ranks)
     for start in range(0, len(mean), _PERIOD):
         part = mean[start : start + _PERIOD]
         assert np.abs(part - expected[: len(part)]).max() < 1e-5, "the result is wrong"
