@@ -76,11 +76,13 @@ class Member:
 
         Raises the reason if it won't come.
         """
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise refusal
         delivery = self._inbox.pop(self.handed + 1, None)
         if delivery is None:
-            refusal, self._refusal = self._refusal, None
-            if error := refusal or self.error:
-                raise error
+            if self.error:
+                raise self.error
             return None
         commit = delivery.commit
         if commit.previous != self._digest:

@@ -38,6 +38,7 @@ def flatten(tree: Tree) -> tuple[Tree, dict[TensorSpec, Array | None]]:
         return _Leaf(path)
 
     skeleton = visit(tree, (), "")
+    del visit  # It refers to itself, and that cycle would keep the caller's arrays alive.
     if not leaves:
         raise GradientError("the gradients hold no tensor")
     return skeleton, leaves
