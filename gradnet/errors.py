@@ -9,6 +9,10 @@ class ConfigError(GradnetError, ValueError):
     """A setting or argument is unknown, or its value can't be used."""
 
 
+class DataError(GradnetError, ValueError):
+    """A data file can't be read as a table, or the peers' tables don't fit together."""
+
+
 class GradientError(GradnetError, ValueError):
     """The gradients or their weight can't be aggregated. Nothing of them was used."""
 

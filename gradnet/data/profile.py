@@ -1,0 +1,104 @@
+"""What a peer tells the others about its table."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from gradnet.data.documents import Count, Document, Mean, Spread, Strict, all_distinct, require
+from gradnet.data.labels import FEW_CLASSES, MAX_CLASSES, Labels, is_whole
+from gradnet.data.names import name_key
+from gradnet.data.numbers import Floats
+from gradnet.data.table import Table
+from gradnet.errors import DataError
+
+
+class Moments(Strict):
+    mean: Mean
+    variance: Spread
+
+
+class Class(Strict):
+    key: float | str
+    spelling: str
+    count: Count
+
+
+class Profile(Document):
+    """A summary of one table, whose size doesn't grow with the rows."""
+
+    version: Literal[1] = 1
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    rows: Count
+    columns: Annotated[tuple[str, ...], Field(min_length=1)]
+    moments: tuple[Moments, ...]
+    label: str
+    classes: Annotated[tuple[Class, ...], Field(max_length=MAX_CLASSES)]  # () if too many.
+    target: Moments | None  # None if any label is text.
+    first_text: str | None  # The place and content of the first such label.
+
+    @classmethod
+    def of(cls, table: Table) -> Self:
+        """Pass the training rows alone, so that nothing is learnt from the held-out ones."""
+        labels = table.labelled()
+        if not len(table):
+            raise DataError(f"{table.source} has no rows")
+        target = None if labels.keys else _moments(table, labels.values[:, None])[0]
+        return cls(
+            fingerprint=table.fingerprint(),
+            rows=len(table),
+            columns=table.columns,
+            moments=_moments(table, table.features),
+            label=labels.name,
+            classes=_classes(labels),
+            target=target,
+            first_text=labels.first_text,
+        )
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return cls._parse(data)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        keys = [each.key for each in self.classes]
+        require(len(self.moments) == len(self.columns), "each column needs its moments")
+        require(all_distinct([*map(name_key, (*self.columns, self.label))]), "names repeat")
+        require(all_distinct(keys), "classes repeat")
+        require((self.target is None) != (self.first_text is None), "labels are numbers or text")
+        if self.target is not None:
+            require(not any(isinstance(key, str) for key in keys), "a numeric label is text")
+        if self.classes or self.target is None:
+            require(sum(each.count for each in self.classes) == self.rows, "counts don't add up")
+        return self
+
+
+def _moments(table: Table, values: Floats) -> tuple[Moments, ...]:
+    """In two passes, around the first row: an offset costs no digits, and a constant gives 0."""
+
+    def average(term: Callable[[Floats], Floats]) -> Floats:
+        total = np.zeros(values.shape[1])
+        for rows in table.batches():
+            total += term(values[rows] - values[0]).sum(axis=0)
+        return total / len(values)
+
+    shift = average(lambda batch: batch)
+    variances = average(lambda batch: (batch - shift) ** 2)
+    pairs = zip((values[0] + shift).tolist(), variances.tolist(), strict=True)
+    return tuple(Moments(mean=mean, variance=variance) for mean, variance in pairs)
+
+
+def _classes(labels: Labels) -> tuple[Class, ...]:
+    if (found := labels.classes()) is None:
+        return ()
+    keys, indices = found
+    if not labels.keys and len(keys) > FEW_CLASSES and not all(map(is_whole, keys)):
+        return ()  # Measurements, which the other peers have no need to see.
+    return tuple(
+        Class(key=key, spelling=labels.spelling(key), count=count)
+        for key, count in zip(keys, np.bincount(indices).tolist(), strict=True)
+    )

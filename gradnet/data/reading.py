@@ -1,0 +1,47 @@
+"""The one way in for data files."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from gradnet.data.archive import read_archive
+from gradnet.data.delimited import read_delimited
+from gradnet.data.files import File
+from gradnet.data.names import Selection
+from gradnet.data.numbers import Mark
+from gradnet.data.table import Table
+from gradnet.errors import ConfigError, DataError
+
+_MARKS: dict[str, Mark] = {"point": ".", ".": ".", "comma": ",", ",": ","}
+# zipfile takes a damaged header for a feature that it has not implemented.
+_DAMAGE = OSError, EOFError, UnicodeError, zlib.error, zipfile.BadZipFile, NotImplementedError
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
+    decimal: str | None = None,
+) -> Table:
+    """Read a CSV, TSV or .npz file, gzipped or not. Its content says which it is.
+
+    Every column but `label` and those in `ignore` is a feature; or, given `columns`, just those.
+    `decimal` is "point" or "comma", for a file whose numbers don't show which it uses.
+    Raises `DataError`, in one line, for whatever is wrong with the file.
+    """
+    if decimal is not None and decimal.lower() not in _MARKS:
+        raise ConfigError(f"decimal must be 'point' or 'comma', not {decimal!r}")
+    selection = Selection(label, [ignore] if isinstance(ignore, str) else ignore, columns)
+    try:
+        file = File(Path(os.path.expanduser(path)))
+        if file.start().startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            return read_archive(file, selection)
+        return read_delimited(file, selection, _MARKS[decimal.lower()] if decimal else None)
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise DataError(f"can't read {os.fspath(path)}: {error.strerror}") from None
+        raise DataError(f"{os.fspath(path)} is damaged or cut short: {error}") from None

@@ -1,0 +1,45 @@
+"""Setting rows aside to judge a model by."""
+
+import numpy as np
+
+from gradnet.data.labels import FEW_CLASSES, Labels, Task
+from gradnet.data.table import Table
+from gradnet.errors import ConfigError
+
+
+def split(
+    table: Table, fraction: float = 0.2, *, seed: int = 0, task: Task | None = None
+) -> tuple[Table, Table]:
+    """The training rows and the held-out rows, each in the table's order.
+
+    Rows are held out at even intervals along the sorted labels, so each class, or each range of a
+    target, gives its share. Every class keeps a training row, so a tiny table may hold out none.
+    """
+    if not 0 <= fraction < 1:
+        raise ConfigError(f"the held-out fraction must be at least 0 and below 1, not {fraction}")
+    labels = table.labelled()
+    # NumPy keeps the raw stream the same across versions, and not what `Generator` makes of it.
+    noise = np.random.PCG64(seed % 2**64).random_raw(len(table) + 1)
+    order = np.lexsort((noise[1:], labels.values))
+    spare = np.ones(len(table), bool)
+    if _may_be_classes(labels, task):
+        spare[np.unique(labels.values[order], return_index=True)[1]] = False
+
+    count = min(round(fraction * len(table)), len(table) - 1)
+    held = np.zeros(len(table), bool)
+    if count > 0:
+        offset = int(noise[0]) % len(table)
+        picks = (np.arange(count) * len(table) + offset) // count
+        # A pick that falls on the row that its class keeps moves on to the next that is spare.
+        candidates = np.flatnonzero(spare)
+        moved = np.searchsorted(candidates, picks)
+        held[order[candidates[moved[moved < len(candidates)]]]] = True
+    return table.take(np.flatnonzero(~held)), table.take(np.flatnonzero(held))
+
+
+def _may_be_classes(labels: Labels, task: Task | None) -> bool:
+    """True wherever the peers might yet agree on classification."""
+    if labels.keys or task is not None:
+        return bool(labels.keys) or task == "classification"
+    distinct = np.unique(labels.values)
+    return len(distinct) <= FEW_CLASSES and not (distinct % 1).any()

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from gradnet.data import Profile, Schema, Table
+from gradnet.errors import DataError
+
+
+def refusal(call, *args, **options):
+    """The one line of the `DataError` that the call raises."""
+    with pytest.raises(DataError) as caught:
+        call(*args, **options)
+    (line,) = str(caught.value).splitlines()
+    return line
+
+
+def labelled(labels):
+    """A table whose one feature is the row's index."""
+    return Table.from_arrays(np.arange(len(labels)), labels)
+
+
+def agreed(*tables, task=None):
+    """The schema of peers a, b, ... after their profiles have travelled as bytes."""
+    sent = [Profile.of(table).to_bytes() for table in tables]
+    return Schema.agree(dict(zip("abcdefgh", map(Profile.from_bytes, sent), strict=False)), task)
+
+
+def spelt(table):
+    keys, indices = table.labels.classes()
+    return [table.labels.spelling(keys[index]) for index in indices]
