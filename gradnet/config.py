@@ -3,6 +3,7 @@
 A field's docstring is its help text on the command line.
 """
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -47,6 +48,14 @@ class BackwardPassConfig(Settings):
     """Members that the first step waits for; min_peers if not given."""
     heartbeat_timeout: Duration = 5.0
     """Silence after which a peer is taken for dead."""
+    target_weight: Annotated[Positive | None, OrNone] = None
+    """Samples for one step. Peers that ask ready() accumulate until the group has as many."""
+    catch_up_timeout: Duration = 300.0
+    """The longest that steps wait, in all, for one joiner that can't gain on them."""
+    drift_steps: Annotated[Count | None, OrNone] = 100
+    """Peers compare their state every so many steps; none turns that off."""
+    drift_tolerance: NonNegative = 1e-4
+    """By what share of its norm a tensor of the state may differ; 100 times as much in 16 bits."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -76,6 +85,8 @@ class CoordinatorConfig(ServerConfig, BackwardPassConfig):
 
     listen: Listen = DEFAULT_ADDRESS
     """HOST:PORT to serve on. Port 0 picks a free one."""
+    state_dir: Path | None = None
+    """Where to keep a journal, from which a restarted coordinator goes on."""
     retain_steps: Count = 1000
     """How many recent steps keep their record, and at most their result."""
     retain_bytes: Size = 64 * 2**20
@@ -98,3 +109,5 @@ class PeerConfig(ServerConfig, ClientConfig):
     """HOST:PORT on which the peer serves its own /stats and /healthz."""
     connect_timeout: Duration = 10.0
     """How long to wait for a coordinator that is still starting."""
+    reconnect_timeout: Duration = 300.0
+    """How long to keep dialling a coordinator that was lost."""

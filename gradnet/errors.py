@@ -45,5 +45,13 @@ class OutOfStepError(GradnetError):
     """The peer can't be handed the results that it needs in order to follow the run."""
 
 
+class StateError(GradnetError):
+    """The object given as `state` can't give its state, or can't take the group's."""
+
+
+class JournalError(GradnetError):
+    """The coordinator's journal can't be read or written."""
+
+
 class ProtocolError(GradnetError):
     """A message was malformed or out of turn."""

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from gradnet.config import BackwardPassConfig
 
 PeerStatus = Literal["pending", "sending", "received", "aggregated", "failed"]
-PeerState = Literal["active", "behind", "left", "lost"]
+PeerState = Literal["active", "behind", "away", "left", "lost"]
 
 
 class Report(BaseModel):
@@ -53,6 +53,20 @@ class BackwardPassStats(Report):
     members: int = 0
     lost_peers: int = 0
     """How often a member vanished or was dropped."""
+    needing_state: list[str] = []
+    """The members that have yet to load the group's state."""
+    state_transfers: int = 0
+    """How often a peer has loaded it."""
+    repairs: int = 0
+    """How often a peer's state was found to have drifted."""
+    accumulated_weight: float | None = 0.0
+    """With `target_weight`: what the group holds for the next step."""
+    epoch: int | None = None
+    """With leases: how many epochs are complete."""
+    samples_left: int | None = None
+    """With leases: the samples that the current epoch still lacks."""
+    dropped_samples: int = 0
+    """Leased samples that were given up as non-finite."""
     step: int = 0
     """The last committed step."""
     digest: str | None = None
@@ -73,7 +87,7 @@ class PeerReport(Report):
 
     name: str
     state: PeerState
-    """Steps wait for an `active` peer, and not for one that is `behind`."""
+    """Steps wait for an `active` peer, and not for one that is `behind` or `away`."""
     reason: str | None
     """Why a `lost` peer was taken for gone."""
     address: str
@@ -81,6 +95,8 @@ class PeerReport(Report):
     heard_at: float
     contributions: int
     failures: int
+    repairs: int
+    needs_state: bool
     last_step: int | None
     """The last step that it contributed to."""
 
@@ -124,6 +140,7 @@ class NodeStats(Report):
     coordinator: str
     run_id: str
     connected: bool
+    reconnects: int
     step: int
     """The last step whose result the caller was handed."""
     latest_step: int

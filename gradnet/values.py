@@ -30,10 +30,12 @@ def _not_a_switch(value: object) -> object:
     return value
 
 
+def seconds_in(text: str) -> float:
+    return _quantity(text, _SECONDS, "a duration such as 60, 1.5s, 500ms or 2m")
+
+
 def _seconds(value: object) -> object:
-    if isinstance(value, str):
-        return _quantity(value, _SECONDS, "a duration such as 60, 1.5s, 500ms or 2m")
-    return _not_a_switch(value)
+    return seconds_in(value) if isinstance(value, str) else _not_a_switch(value)
 
 
 def _bytes(value: object) -> object:

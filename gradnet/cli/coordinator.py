@@ -1,6 +1,5 @@
 """`gradnet coordinator`."""
 
-import asyncio
 import logging
 
 from gradnet.cli.options import load
@@ -19,9 +18,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
 
 async def _serve(config: CoordinatorConfig) -> None:
-    stop = asyncio.Event()
-    on_signals(STOP_SIGNALS, lambda _: stop.set())
-    async with Coordinator(config) as coordinator:
+    coordinator = Coordinator(config)
+    on_signals(STOP_SIGNALS, lambda _: coordinator.ended.set())
+    async with coordinator:
         print(f"listening on {coordinator.server.url}", flush=True)
-        await stop.wait()
+        await coordinator.ended.wait()
         logging.getLogger("gradnet.coordinator").info("stopping")

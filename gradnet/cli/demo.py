@@ -85,7 +85,7 @@ async def _watch(
         await asyncio.sleep(0.02)
         run = coordinator.machine.run
         if last := run.steps.ledger.last:
-            epochs = run.steps.ledger.weight / _TRAINING_ROWS
+            epochs = run.steps.ledger.totals.weight / _TRAINING_ROWS
             text = f"step {last.step}, epoch {epochs:.0f}, loss {last.scalars['loss']:.4f}"
             progress.update(epochs / CONFIG.epochs, f"{text}, {len(last.peers)} workers")
             if not killed and epochs >= CONFIG.epochs / 2:

@@ -7,6 +7,7 @@ from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import exit_on_signals, log_to_stderr
 from gradnet.cli.progress import ProgressDisplay
+from gradnet.peer.arguments import check_joining
 from gradnet.peer.blocking import Peer
 from gradnet.train.job import train
 
@@ -15,7 +16,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     config = load(parser, WorkerConfig, arguments, url=True).config
     log_to_stderr("%(message)s")
     exit_on_signals()
-    with Peer(config, None) as peer:
+    with Peer(check_joining(config)) as peer:
         if peer.listen_url:
             print(f"listening on {peer.listen_url}", flush=True)
         with ProgressDisplay(Console()) as progress:

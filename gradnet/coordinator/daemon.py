@@ -1,6 +1,7 @@
 """The coordinator: feeds the state machine from sockets and a clock, and does what it says."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
@@ -10,9 +11,11 @@ from typing import Self
 from aiohttp import web
 
 from gradnet.config import CoordinatorConfig
+from gradnet.coordinator.journal import Journal
 from gradnet.coordinator.monitoring import Monitoring
+from gradnet.coordinator.relay import Relay
 from gradnet.coordinator.results import send_results
-from gradnet.errors import ProtocolError
+from gradnet.errors import JournalError, ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol.events import AttemptEvent
 from gradnet.protocol.machine import Machine
@@ -38,12 +41,26 @@ class _Link:
 
 
 class Coordinator:
-    """Serves within `async with`. Making one binds the port, or raises `ConfigError`."""
+    """Serves within `async with`.
+
+    Making one binds the port and opens the journal, or raises `ConfigError` or `JournalError`.
+    """
 
     def __init__(self, config: CoordinatorConfig) -> None:
-        self.server = Server(config.listen, config)
+        with contextlib.ExitStack() as undo:
+            self._journal = None
+            if config.state_dir:
+                self._journal = Journal(config.state_dir, config.retain_steps)
+                undo.callback(self._journal.close)
+            past = self._journal.read() if self._journal else None
+            self.server = Server(config.listen, config)
+            undo.pop_all()
         self._epoch = time.time() - time.monotonic()
-        self.machine = Machine(config, lambda: secrets.token_hex(6), self.now())
+        self.machine = Machine(config, lambda: secrets.token_hex(6), self.now(), past)
+        self.ended = asyncio.Event()
+        """Set if it can't go on. Leaving `async with` then raises the reason."""
+        self._failure: JournalError | None = None
+        self._relay = Relay()
         self._reducer = Reducer(self._identify, self._report)
         self._links: dict[str, _Link] = {}
         self._acting = False
@@ -62,6 +79,7 @@ class Coordinator:
                 web.get(routes.CONTROL, self._control),
                 web.get(routes.RESULTS, self._results, allow_head=False),
                 *self._reducer.routes(),
+                *self._relay.routes(),
                 *Monitoring(self.machine, self.stats, self.now).routes(),
             ]
         )
@@ -75,11 +93,15 @@ class Coordinator:
         traceback: TracebackType | None,
     ) -> None:
         await cancel(self._ticker)
-        self.machine.stop()
+        self.machine.stop(returning=self._journal is not None)
         self._act()
         # Stopping the server stops it reading, so let the channels say goodbye first.
         await asyncio.gather(*(link.channel.close() for link in self._links.values()))
         await self.server.stop()
+        if self._journal:
+            self._journal.close()
+        if self._failure:
+            raise self._failure
 
     async def _tick(self) -> None:
         while True:
@@ -107,8 +129,11 @@ class Coordinator:
         return socket
 
     async def _read(self, key: str, link: _Link) -> None:
+        def on_piece(nbytes: int) -> None:
+            self.machine.receiving(key, nbytes, self.now())
+
         try:
-            while message := await link.channel.receive():
+            while message := await link.channel.receive(on_piece):
                 self.machine.receive(key, message, self.now())
                 self._act()
         except ProtocolError as error:
@@ -117,7 +142,7 @@ class Coordinator:
             log.exception("internal error; dropping the connection that led to it")
         finally:
             link.closed.set()
-            self.machine.disconnected(key)
+            self.machine.disconnected(key, self.now())
             self._act()
 
     async def _results(self, request: web.Request) -> web.StreamResponse:
@@ -161,5 +186,17 @@ class Coordinator:
                 self._reducer.begin(action)
             case actions.EndAttempt():
                 self._reducer.end()
+            case actions.OpenRelay():
+                self._relay.open(action)
+            case actions.EndRelay(transfer):
+                self._relay.end(transfer)
+            case actions.RecordRun() | actions.RecordStep() if self._journal and not self._failure:
+                try:
+                    self._journal.write(action)
+                except JournalError as error:
+                    # Peers may still be told of this commit: they bring it to the next coordinator.
+                    self._failure = error
+                    self.machine.stop(returning=True)
+                    self.ended.set()
             case actions.Log(level, text):
                 log.log(level, "%s", text)

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from gradnet.protocol.history import History
 from gradnet.protocol.wire import Encoder
-from gradnet.transport.server import http_error, whole_number
+from gradnet.transport.server import cut, http_error, whole_number
 
 _WRITE_BYTES = 2**20
 
@@ -24,11 +24,20 @@ async def send_results(request: web.Request, history: History) -> web.StreamResp
     with contextlib.suppress(OSError):
         await response.prepare(request)
         for step in range(first, last + 1):
-            if (delivery := history.get(step)) is None:
+            if not history.get(step) or (commit := history.commit(step)) is None:
                 break
-            commit = encoder.encode(replace(delivery.commit, data=None))
-            await response.write(len(commit).to_bytes(4) + commit)
-            for start in range(0, delivery.commit.nbytes, _WRITE_BYTES):
-                await response.write(memoryview(delivery.payload)[start : start + _WRITE_BYTES])
+            encoded = encoder.encode(replace(commit, data=None))
+            await response.write(len(encoded).to_bytes(4) + encoded)
+            for start in range(0, commit.nbytes, _WRITE_BYTES):
+                if (piece := _piece(history, step, start)) is None:
+                    cut(request)
+                    return response
+                await response.write(piece)
         await response.write_eof(bytes(4))
     return response
+
+
+def _piece(history: History, step: int, start: int) -> bytes | None:
+    """Looked up and copied each time, so that a slow reader keeps no dropped result in memory."""
+    delivery = history.get(step)
+    return bytes(memoryview(delivery.payload)[start : start + _WRITE_BYTES]) if delivery else None

@@ -4,17 +4,32 @@ import math
 import os
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
 from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, GradientError
-from gradnet.protocol.messages import MAX_SCALARS
+from gradnet.peer.lease import Lease
+from gradnet.peer.position import restored
+from gradnet.peer.state import CallerState, Stateful
+from gradnet.protocol.fields import MAX_SCALARS, DataSet
+from gradnet.protocol.messages import Hello
+from gradnet.protocol.ranges import Ranges, count, merged
 from gradnet.settings import ENV_PREFIX
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
+from gradnet.values import seconds_in
 
 FromStep = int | Literal["latest"] | None
+Leases = Lease | Iterable[Lease]
+
+
+class Joining(NamedTuple):
+    """The arguments of `connect`, checked."""
+
+    config: PeerConfig
+    hello: Hello
+    state: CallerState | None
 
 
 class Handover(NamedTuple):
@@ -24,6 +39,7 @@ class Handover(NamedTuple):
     skeleton: Tree
     weight: float
     scalars: dict[str, float]
+    leases: Ranges
     timeout: float | None
 
 
@@ -33,7 +49,7 @@ def peer_config(url: str | None, **given: Any) -> PeerConfig:
         key: value for key, value in {"coordinator": url, **given}.items() if value is not None
     }
     origins = {"coordinator": "url"}
-    for key in ("coordinator", "name", "token"):
+    for key in ("coordinator", "name", "token", "connect_timeout", "reconnect_timeout"):
         variable = ENV_PREFIX + key.upper()
         if key not in values and os.environ.get(variable):
             values[key], origins[key] = os.environ[variable], variable
@@ -44,7 +60,30 @@ def made_up_name() -> str:
     return f"{socket.gethostname().split('.')[0][:40]}-{secrets.token_hex(3)}"
 
 
-def check_from_step(value: Any) -> FromStep:
+def check_joining(
+    config: PeerConfig,
+    state: Stateful | None = None,
+    from_step: FromStep = None,
+    position: Mapping[str, Any] | None = None,
+    profile: bytes | None = None,
+) -> Joining:
+    for method in ("state_dict", "load_state_dict") if state is not None else ():
+        if not callable(getattr(state, method, None)):
+            raise ConfigError(f"bad value for state: a {type(state).__name__} has no {method}()")
+    if from_step is not None and position is not None:
+        raise ConfigError("give from_step or position, not both")
+    hello = Hello(
+        name=config.name or made_up_name(),
+        from_step=_from_step(from_step),
+        instance=secrets.token_hex(8),
+        stateful=state is not None,
+        position=None if position is None else restored(position),
+        profile=profile,
+    )
+    return Joining(config, hello, None if state is None else CallerState(state))
+
+
+def _from_step(value: Any) -> FromStep:
     if value is None or (isinstance(value, str) and value == "latest"):
         return None if value is None else "latest"
     if hasattr(value, "__index__") and not isinstance(value, bool) and 1 <= value < 2**62:
@@ -59,16 +98,53 @@ def check_handover(
     gradients: Tree,
     weight: SupportsFloat,
     scalars: Mapping[str, SupportsFloat] | None,
-    timeout: float | None,
+    leases: Leases,
+    timeout: float | str | None,
 ) -> Handover:
+    amount, places, limit = check_weight(weight), check_leases(leases), _timeout(timeout)
+    if gradients is None and places and not amount:
+        raise GradientError("leases need the gradients made from them; release() gives one back")
+    return Handover(*Packed.from_tree(gradients), amount, _scalars(scalars), places, limit)
+
+
+def check_weight(weight: SupportsFloat) -> float:
     amount = _number(weight)
     if amount is None or not 0 <= amount < math.inf:
         raise GradientError(f"weight must be a finite number, 0 or more, not {weight!r}")
-    seconds = _number(timeout)
+    return amount
+
+
+def check_leases(leases: Leases) -> Ranges:
+    listed = list(leases) if isinstance(leases, Iterable) else [leases]
+    if not all(isinstance(lease, Lease) for lease in listed):
+        raise GradientError("leases must be what lease() gave, or a list of those")
+    places = tuple(lease._places for lease in listed if lease)
+    if count(merged(places)) != count(places):
+        raise GradientError("leases name the same samples twice")
+    return places
+
+
+def check_lease(size: int, batch_size: int, seed: int) -> tuple[DataSet, int]:
+    for name, value, least, most in (
+        ("size", size, 1, 2**40),
+        ("batch_size", batch_size, 1, 2**40),
+        ("seed", seed, 0, 2**32 - 1),
+    ):
+        if not hasattr(value, "__index__") or not least <= value <= most:
+            raise ConfigError(
+                f"{name} must be a whole number from {least} to {most}, not {value!r}"
+            )
+    return DataSet(int(size), int(seed)), int(batch_size)
+
+
+def _timeout(timeout: float | str | None) -> float | None:
+    try:
+        seconds = seconds_in(timeout) if isinstance(timeout, str) else _number(timeout)
+    except ValueError:
+        seconds = None
     if timeout is not None and (seconds is None or not seconds >= 0):
-        raise ConfigError(f"timeout must be None or a number of seconds, not {timeout!r}")
-    limit = None if seconds == math.inf else seconds
-    return Handover(*Packed.from_tree(gradients), amount, _scalars(scalars), limit)
+        raise ConfigError(f"timeout must be None, seconds or such as '1.5s', not {timeout!r}")
+    return None if seconds == math.inf else seconds
 
 
 def _scalars(scalars: object) -> dict[str, float]:

@@ -3,35 +3,14 @@
 from collections.abc import AsyncIterator, Generator, Mapping
 from typing import Any, Self, SupportsFloat
 
-from gradnet.config import PeerConfig
-from gradnet.peer.arguments import FromStep, check_from_step, check_handover, peer_config
-from gradnet.peer.node import Node
+from gradnet.peer import arguments
+from gradnet.peer.arguments import FromStep, Joining, Leases
+from gradnet.peer.base import PeerBase
+from gradnet.peer.calls import Calls
+from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
+from gradnet.peer.state import Stateful
 from gradnet.tensors.tree import Tree
-
-
-class PeerBase:
-    """What both kinds of peer tell about themselves."""
-
-    _node: Node
-
-    @property
-    def name(self) -> str:
-        return self._node.member.name
-
-    @property
-    def run_id(self) -> str:
-        return self._node.run_id
-
-    @property
-    def step(self) -> int:
-        """The last step whose result this peer was handed; 0 before the first."""
-        return self._node.member.handed
-
-    @property
-    def listen_url(self) -> str | None:
-        """Where the node serves `/stats` and `/healthz`, if `listen` was given."""
-        return self._node.listen_url
 
 
 class AsyncPeer(PeerBase):
@@ -40,27 +19,45 @@ class AsyncPeer(PeerBase):
     Its heartbeat runs on the caller's event loop, so do long computations in a thread.
     """
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
 
     async def aggregate(
         self,
         gradients: Tree,
         *,
         weight: SupportsFloat = 1.0,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         scalars: Mapping[str, SupportsFloat] | None = None,
+        leases: Leases = (),
     ) -> Result:
         """As `Peer.aggregate`. Cancelling it is like a timeout: no result is lost."""
-        return await self._node.aggregate(check_handover(gradients, weight, scalars, timeout))
+        handover = arguments.check_handover(gradients, weight, scalars, leases, timeout)
+        return await self._calls.aggregate(handover)
 
     def missed(self) -> "_Missed":
         """As `Peer.missed`. Use it with `async for`, or `await` it for a list."""
-        return _Missed(self._node)
+        return _Missed(self._calls)
+
+    async def ready(self, weight: SupportsFloat) -> bool:
+        """As `Peer.ready`."""
+        return await self._calls.ready(arguments.check_weight(weight))
+
+    async def lease(self, size: int, batch_size: int, *, seed: int = 0) -> Lease:
+        """As `Peer.lease`."""
+        return await self._calls.lease(*arguments.check_lease(size, batch_size, seed))
+
+    def release(self, leases: Leases, *, failed: bool = False) -> None:
+        """As `Peer.release`."""
+        self._calls.release(arguments.check_leases(leases), failed)
+
+    def away(self) -> "_Away":
+        """As `Peer.away`. Use it with `with` or `async with`."""
+        return _Away(self._calls)
 
     async def close(self) -> None:
         """Leave in good order: the others go on at once. Closing again does nothing."""
-        await self._node.close()
+        await self._calls.node.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -70,11 +67,11 @@ class AsyncPeer(PeerBase):
 
 
 class _Missed:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
 
     async def __aiter__(self) -> AsyncIterator[Result]:
-        while result := await self._node.next_missed():
+        while result := await self._calls.next_missed():
             yield result
 
     def __await__(self) -> Generator[Any, None, list[Result]]:
@@ -84,13 +81,29 @@ class _Missed:
         return collect().__await__()
 
 
+class _Away:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    def __enter__(self) -> None:
+        self._calls.count_absence(1)
+
+    def __exit__(self, *exception: object) -> None:
+        self._calls.count_absence(-1)
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+
 class _Connecting:
-    def __init__(self, config: PeerConfig, from_step: FromStep) -> None:
-        self._config = config
-        self._from_step = from_step
+    def __init__(self, joining: Joining) -> None:
+        self._joining = joining
 
     async def __aenter__(self) -> AsyncPeer:
-        self._peer = AsyncPeer(await Node.join(self._config, self._from_step))
+        self._peer = AsyncPeer(await Calls.join(self._joining))
         return self._peer
 
     async def __aexit__(self, *exception: object) -> None:
@@ -105,18 +118,22 @@ def connect_async(
     *,
     name: str | None = None,
     token: str | None = None,
+    state: Stateful | None = None,
+    position: Mapping[str, Any] | None = None,
     from_step: FromStep = None,
     listen: str | None = None,
     insecure: bool = False,
     connect_timeout: float | str | None = None,
+    reconnect_timeout: float | str | None = None,
 ) -> _Connecting:
     """As `connect`. Use it with `async with`, or `await` it and close the peer yourself."""
-    config = peer_config(
+    config = arguments.peer_config(
         url,
         name=name,
         token=token,
         listen=listen,
         insecure=insecure,
         connect_timeout=connect_timeout,
+        reconnect_timeout=reconnect_timeout,
     )
-    return _Connecting(config, check_from_step(from_step))
+    return _Connecting(arguments.check_joining(config, state, from_step, position))

@@ -1,30 +1,35 @@
 """The peer for ordinary programs: a thin facade over a node that has its own thread."""
 
 import atexit
-from collections.abc import Coroutine, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from functools import partial
 from typing import Any, Self, SupportsFloat, TypeVar
 
-from gradnet.config import PeerConfig
 from gradnet.errors import DisconnectedError
-from gradnet.peer.arguments import FromStep, check_from_step, check_handover, peer_config
-from gradnet.peer.awaited import PeerBase
-from gradnet.peer.node import Node
+from gradnet.peer import arguments
+from gradnet.peer.arguments import FromStep, Joining, Leases
+from gradnet.peer.base import PeerBase
+from gradnet.peer.calls import Calls
+from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
+from gradnet.peer.state import Stateful
 from gradnet.peer.thread import LoopThread
 from gradnet.tensors.tree import Tree
 
+T = TypeVar("T")
 _Outcome = TypeVar("_Outcome", Result, Result | None)
 
 
 class Peer(PeerBase):
     """A member of a run. Get one from `connect`. Its heartbeat outlasts any computation."""
 
-    def __init__(self, config: PeerConfig, from_step: FromStep) -> None:
+    def __init__(self, joining: Joining) -> None:
         self._thread = LoopThread()
         self._closed = False
         self._salvaged: Result | None = None  # Its call was interrupted just as it arrived.
         try:
-            self._node = self._thread.call(Node.join(config, from_step))
+            self._calls = self._thread.call(Calls.join(joining))
         except BaseException:
             self._thread.stop()
             raise
@@ -36,8 +41,9 @@ class Peer(PeerBase):
         gradients: Tree,
         *,
         weight: SupportsFloat = 1.0,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         scalars: Mapping[str, SupportsFloat] | None = None,
+        leases: Leases = (),
     ) -> Result:
         """Hand in `gradients`, and return the next result that this peer has not seen.
 
@@ -47,19 +53,54 @@ class Peer(PeerBase):
         Args:
             gradients: An array, or nested dicts, lists and tuples of arrays, with `None` for a
                 gradient that this peer lacks. They are read during the call, and never changed.
+                A bare `None` of weight 0 says that the peer has nothing for this step.
             weight: The number of samples or tokens behind them.
             timeout: Seconds after which to raise `StepTimeoutError`. After that, or Ctrl-C, the
                 contribution may still commit. The next call returns that step's result, and its
                 own gradients go unused.
             scalars: Numbers such as the loss, whose weighted means come back in the result.
+            leases: Those that the gradients were made from. They are spent if the result is
+                `included`, and go back to the coordinator if not.
         """
-        return self._next(self._node.aggregate(check_handover(gradients, weight, scalars, timeout)))
+        handover = arguments.check_handover(gradients, weight, scalars, leases, timeout)
+        if self._salvaged:
+            self._thread.soon(partial(self._calls.release, handover.leases, False))
+        return self._next(self._calls.aggregate(handover))
 
     def missed(self) -> Iterator[Result]:
         """The results committed since the last one handed out, oldest first; usually none."""
-        while self._salvaged or not self._node.member.caught_up:
-            if result := self._next(self._node.next_missed()):
+        while self._salvaged or not self._calls.caught_up:
+            if result := self._next(self._calls.next_missed()):
                 yield result
+
+    def ready(self, weight: SupportsFloat) -> bool:
+        """After a micro-batch, report the `weight` accumulated so far. True means: hand in now.
+
+        With the coordinator's `target_weight`, that is once the group holds so much. Without, it
+        is always true. Either way the report shows that this peer is at work.
+        """
+        return self._call(self._calls.ready(arguments.check_weight(weight)))
+
+    def lease(self, size: int, batch_size: int, *, seed: int = 0) -> Lease:
+        """Up to `batch_size` samples of a data set of `size`, which all peers hold.
+
+        An empty lease means that this peer can have no more for this step: hand in what it has, or
+        `None` with weight 0.
+        """
+        return self._call(self._calls.lease(*arguments.check_lease(size, batch_size, seed)))
+
+    def release(self, leases: Leases, *, failed: bool = False) -> None:
+        """Give back leases that won't be handed in; as `failed` if they proved non-finite."""
+        self._thread.soon(partial(self._calls.release, arguments.check_leases(leases), failed))
+
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """Let the group go on while this peer evaluates or saves. Then catch up with `missed()`."""
+        self._thread.soon(partial(self._calls.count_absence, 1))
+        try:
+            yield
+        finally:
+            self._thread.soon(partial(self._calls.count_absence, -1))
 
     def close(self) -> None:
         """Leave in good order: the others go on at once. Closing again does nothing."""
@@ -68,7 +109,7 @@ class Peer(PeerBase):
         self._closed = True
         atexit.unregister(self.close)
         try:
-            self._thread.call(self._node.close())
+            self._thread.call(self._calls.node.close())
         finally:
             self._thread.stop()
 
@@ -78,13 +119,20 @@ class Peer(PeerBase):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _profiles(self) -> dict[str, bytes]:
+        return self._call(self._calls.profiles())
+
+    def _call(self, work: Coroutine[Any, Any, T], salvage: Callable[[T], None] | None = None) -> T:
+        if self._closed:
+            work.close()
+            raise DisconnectedError(f"{self.name} is closed")
+        return self._thread.call(work, salvage)
+
     def _next(self, work: Coroutine[Any, Any, _Outcome]) -> _Outcome:
-        if not self._salvaged and not self._closed:
-            return self._thread.call(work, self._salvage)
-        work.close()
         result, self._salvaged = self._salvaged, None
         if not result:
-            raise DisconnectedError(f"{self.name} is closed")
+            return self._call(work, self._salvage)
+        work.close()
         return result
 
     def _salvage(self, result: Result | None) -> None:
@@ -96,10 +144,13 @@ def connect(
     *,
     name: str | None = None,
     token: str | None = None,
+    state: Stateful | None = None,
+    position: Mapping[str, Any] | None = None,
     from_step: FromStep = None,
     listen: str | None = None,
     insecure: bool = False,
     connect_timeout: float | str | None = None,
+    reconnect_timeout: float | str | None = None,
 ) -> Peer:
     """Join a run, and return once this peer is a member. Use it with `with`, or close it.
 
@@ -107,18 +158,23 @@ def connect(
         url: The coordinator. Defaults to `GRADNET_COORDINATOR`, then `http://127.0.0.1:7700`.
         name: Unique in the run. Defaults to `GRADNET_NAME`, then to a made-up one.
         token: Defaults to `GRADNET_TOKEN`.
+        state: An object with `state_dict()` and `load_state_dict()`, which holds all that must be
+            equal on every peer. With it this peer can join at any time, and lets others do so.
+        position: What `peer.position` gave when the checkpoint that is now loaded was saved.
         from_step: The first step whose result this peer needs, or `"latest"` for whichever
             commits next. By default a joiner is replayed from step 1.
         listen: `"HOST:PORT"` on which to serve this node's `/stats` and `/healthz`.
         insecure: Allow `listen` beyond loopback without a token.
         connect_timeout: How long to wait for a coordinator that is starting; 10 s by default.
+        reconnect_timeout: How long to wait for one that was lost; 5 minutes by default.
     """
-    config = peer_config(
+    config = arguments.peer_config(
         url,
         name=name,
         token=token,
         listen=listen,
         insecure=insecure,
         connect_timeout=connect_timeout,
+        reconnect_timeout=reconnect_timeout,
     )
-    return Peer(config, check_from_step(from_step))
+    return Peer(arguments.check_joining(config, state, from_step, position))

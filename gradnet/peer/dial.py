@@ -1,4 +1,8 @@
-"""Becoming a member."""
+"""Becoming a member, for the first time or again."""
+
+import asyncio
+import logging
+from collections.abc import Callable
 
 import aiohttp
 
@@ -10,32 +14,53 @@ from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.client import keep_trying
 
+log = logging.getLogger("gradnet.peer")
+
 
 async def dial(
-    session: aiohttp.ClientSession, config: PeerConfig, hello: m.Hello
+    session: aiohttp.ClientSession,
+    config: PeerConfig,
+    hello: Callable[[], m.Hello],
+    before: m.Welcome | None = None,
 ) -> tuple[Channel, m.Welcome]:
-    """Join, trying for `connect_timeout` while the coordinator may still be starting."""
-    return await keep_trying(
-        lambda: _introduce(session, config, hello), config, config.connect_timeout
-    )
+    """Join, trying for `connect_timeout`; or for `reconnect_timeout`, if it has joined `before`."""
+    seconds = config.reconnect_timeout if before else config.connect_timeout
+    silence = before.heartbeat_timeout if before else None
+
+    async def introduce() -> tuple[Channel, m.Welcome | m.Parked]:
+        # A lost coordinator's address may swallow a connection, where a new one would get through.
+        async with asyncio.timeout(silence and 2 * silence):
+            url = config.coordinator + routes.CONTROL
+            channel = Channel(await session.ws_connect(url, max_msg_size=MAX_MESSAGE_BYTES))
+        channel.send(hello())
+        return channel, await _answer(channel, hello().name, silence)
+
+    while True:
+        channel, answer = await keep_trying(introduce, config, seconds, known=before is not None)
+        if isinstance(answer, m.Parked):
+            log.warning("%s", answer.reason)
+        try:
+            while isinstance(answer, m.Parked):  # The coordinator bounds this wait.
+                answer = await _answer(channel, hello().name, answer.heartbeat_timeout)
+        except (TimeoutError, aiohttp.ServerDisconnectedError):
+            continue
+        return channel, answer
 
 
-async def _introduce(
-    session: aiohttp.ClientSession, config: PeerConfig, hello: m.Hello
-) -> tuple[Channel, m.Welcome]:
-    url = config.coordinator + routes.CONTROL
-    channel = Channel(await session.ws_connect(url, max_msg_size=MAX_MESSAGE_BYTES))
+async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.Parked:
+    """The next word on a `Hello`. Unless that lets it go on, the channel is closed."""
     try:
-        channel.send(hello)
-        match await channel.receive():
-            case m.Welcome() as welcome:
-                return channel, welcome
-            case None | m.Dismissed("stopped"):
+        async with asyncio.timeout(silence and 4 * silence):  # Each way it may carry a result.
+            message = await channel.receive()
+        match message:
+            case m.Welcome() | m.Parked():
+                return message
+            case None | m.Dismissed("stopped" | "retry"):
                 raise aiohttp.ServerDisconnectedError("it closed the connection")
             case m.Dismissed(code, reason):
-                raise m.ERRORS[code](f"{hello.name} can't join: {reason}")
-            case other:
-                raise ProtocolError(f"the coordinator's {type(other).__name__} is out of turn")
+                raise m.ERRORS[code](f"{name} can't join: {reason}")
+            case _:
+                raise ProtocolError(f"the coordinator's {type(message).__name__} is out of turn")
     except BaseException:
         await channel.close()
         raise

@@ -1,12 +1,13 @@
-"""The node: feeds a peer's state machine from sockets and its caller, and does what it says."""
+"""The node: feeds a peer's state machine from the network, and does what it says."""
 
 import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from typing import Any
 
+import aiohttp
 from aiohttp import web
 
 from gradnet.config import PeerConfig
@@ -15,18 +16,15 @@ from gradnet.errors import (
     GradnetError,
     OutOfStepError,
     ProtocolError,
-    StepTimeoutError,
+    UnreachableError,
 )
-from gradnet.peer.arguments import FromStep, Handover, made_up_name
 from gradnet.peer.dial import dial
-from gradnet.peer.result import Result, make_result
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
 from gradnet.protocol.member import Member
 from gradnet.reports import NodeStats
-from gradnet.tensors.layout import Layout
+from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
-from gradnet.tensors.tree import Tree
 from gradnet.transport.channel import CLOSE_SECONDS, Channel
 from gradnet.transport.client import NETWORK_ERRORS, cause_of, open_session
 from gradnet.transport.loop import cancel
@@ -35,21 +33,21 @@ from gradnet.transport.streams import Streams
 
 log = logging.getLogger("gradnet.peer")
 
+_STREAM_ERRORS = (*NETWORK_ERRORS, ProtocolError)
+
 
 class Node:
     """Make one with `join`, and use it from that event loop alone."""
 
     @classmethod
-    async def join(cls, config: PeerConfig, from_step: FromStep) -> "Node":
-        name = config.name or made_up_name()
+    async def join(cls, config: PeerConfig, hello: m.Hello) -> "Node":
         async with contextlib.AsyncExitStack() as resources:
             server = Server(config.listen, config) if config.listen else None
             if server:
                 resources.push_async_callback(server.stop)
             session = await resources.enter_async_context(open_session(config))
-            channel, welcome = await dial(session, config, m.Hello(name, from_step))
-            streams = Streams(session, config.coordinator, welcome.link)
-            node = cls(config, Member(name, welcome), welcome, channel, streams)
+            channel, welcome = await dial(session, config, lambda: hello)
+            node = cls(config, Member(hello, welcome), session, channel)
             resources.push_async_callback(node._leave)
             if server:
                 await server.start([web.get("/stats", node._serve_stats)])
@@ -58,194 +56,188 @@ class Node:
             return node
 
     def __init__(
-        self,
-        config: PeerConfig,
-        member: Member,
-        welcome: m.Welcome,
-        channel: Channel,
-        streams: Streams,
+        self, config: PeerConfig, member: Member, session: aiohttp.ClientSession, channel: Channel
     ) -> None:
         self.member = member
-        self.run_id = welcome.run_id
         self.listen_url: str | None = None
+        self.gradient: Packed | None = None
+        """That of `member.contribution`."""
         self._config = config
-        self._channel = channel
-        self._streams = streams
+        self._session = session
+        self._streams = Streams(session, config.coordinator)
         self._resources = contextlib.AsyncExitStack()
-        self._gradient: Packed | None = None  # That of `member.contribution`.
-        self._structure: tuple[Layout, Tree] | None = None
         self._inline_sent = self._inline_received = 0
+        self._reconnects = 0
         self._changed = asyncio.Event()
-        self._busy = False
         self._silent_beats = 0
-        self._silence = welcome.heartbeat_timeout
         self._tasks: set[asyncio.Task[None]] = set()
-        self._transfer: asyncio.Task[None] | None = None
-        self._reader = self._spawn(self._read())
-        self._spawn(self._beat(welcome.heartbeat_interval, welcome.heartbeat_timeout))
-        self._act()
+        self._roles: dict[str, asyncio.Task[None]] = {}  # The one task of each kind.
+        self._use(channel)
 
-    async def aggregate(self, handover: Handover) -> Result:
-        gradient, layout = handover.gradient, handover.gradient.layout
-        with self._one_caller():
-            self._structure = (layout, handover.skeleton)
-            small = layout.nbytes <= m.INLINE_BYTES
-            data = gradient.read(layout, 0, layout.nbytes) if small else None
-            if self.member.contribute(handover.weight, layout, data, handover.scalars):
-                self._gradient = gradient
-                self._inline_sent += len(data or b"")
-            self._act()
-            try:
-                async with asyncio.timeout(handover.timeout):
-                    while not (result := self._take()):
-                        await self._change()
-                    return result
-            except TimeoutError:
-                raise StepTimeoutError(
-                    f"no result for step {self.member.handed + 1} within {handover.timeout:g} s; "
-                    "the contribution may still commit, and that result then comes next"
-                ) from None
-            finally:
-                if self._gradient is gradient:  # It is still needed, but the caller moves on.
-                    gradient.detach()
+    async def change(self) -> None:
+        """Carry out what the state machine asks for, and wait for the next event."""
+        self.act()
+        self._changed.clear()
+        await self._changed.wait()
 
-    async def next_missed(self) -> Result | None:
-        """The next result, if it has committed already."""
-        with self._one_caller():
-            while not self.member.caught_up:
-                if result := self._take():
-                    return result
-                await self._change()
-            return None
+    def act(self) -> None:
+        for action in self.member.actions():
+            match action:
+                case actions.Tell(message):
+                    self._inline_sent += len(getattr(message, "data", None) or b"")
+                    self._channel.send(message)
+                case actions.Transfer(plan):
+                    gradient = self.gradient
+                    self._run("step", self._exchange(plan, gradient) if plan and gradient else None)
+                case actions.Fetch(steps):
+                    self._run("fetch", self._fetch(steps) if steps else None)
+                case actions.UploadState(transfer, payload):
+                    self._run(f"donation {transfer}", self._upload_state(transfer, payload))
+                case actions.DownloadState(snapshot):
+                    self._run("state", self._download_state(snapshot) if snapshot else None)
+                case actions.Reconnect():
+                    for role in list(self._roles):
+                        self._run(role, None)
+                    self._run("dial", self._reconnect())
+                case actions.Log(level, text):
+                    log.log(level, "%s", text)
+        if not self.member.contribution:
+            self.gradient = None
+        self._changed.set()
+
+    def fail(self, error: GradnetError) -> None:
+        self.member.fail(error)
+        self.act()
 
     async def close(self) -> None:
         await self._resources.aclose()
 
     async def _leave(self) -> None:
-        self._fail(DisconnectedError(f"{self.member.name} is closed"))
+        self.fail(DisconnectedError(f"{self.member.name} is closed"))
         try:
-            await asyncio.wait([self._reader], timeout=CLOSE_SECONDS)  # It sees `Leave` answered.
+            if reader := self._roles.get("read"):  # It sees `Leave` answered.
+                await asyncio.wait([reader], timeout=CLOSE_SECONDS)
         finally:
             await cancel(*self._tasks)
             await self._channel.close()
 
-    @contextlib.contextmanager
-    def _one_caller(self) -> Iterator[None]:
-        if self._busy:
-            raise GradnetError("a peer serves one call at a time, and another is under way")
-        self._busy = True
-        try:
-            yield
-        finally:
-            self._busy = False
+    def _use(self, channel: Channel) -> None:
+        self._channel, self._silent_beats = channel, 0
+        self._streams.use(self.member.welcome)
+        self._run("read", self._read())
+        self._run("beat", self._beat())
+        self.act()
 
-    def _take(self) -> Result | None:
-        try:
-            taken = self.member.take()
-        finally:
-            self._act()
-        return make_result(*taken, self._structure) if taken else None
-
-    async def _change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
-
-    def _act(self) -> None:
-        for action in self.member.actions():
-            match action:
-                case actions.Tell(message):
-                    self._channel.send(message)
-                case actions.Transfer(plan):
-                    if self._transfer:
-                        self._transfer.cancel()
-                    gradient = self._gradient
-                    self._transfer = (
-                        self._spawn(self._exchange(plan, gradient)) if plan and gradient else None
-                    )
-                case actions.Fetch(first, last):
-                    self._spawn(self._fetch(first, last))
-                case actions.Log(level, text):
-                    log.log(level, "%s", text)
-        if not self.member.contribution:
-            self._gradient = None
-        self._changed.set()
-
-    def _fail(self, error: GradnetError) -> None:
-        self.member.fail(error)
-        self._act()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._ended)
-        return task
+    def _run(self, role: str, work: Coroutine[Any, Any, None] | None) -> None:
+        """Cancel the task in this role, and give the role to `work`."""
+        if before := self._roles.pop(role, None):
+            before.cancel()
+        if work:
+            task = self._roles[role] = asyncio.create_task(work, name=role)
+            self._tasks.add(task)
+            task.add_done_callback(self._ended)
 
     def _ended(self, task: "asyncio.Task[None]") -> None:
         self._tasks.remove(task)
+        if self._roles.get(task.get_name()) is task:
+            del self._roles[task.get_name()]
         if not task.cancelled() and (cause := task.exception()):
             error = DisconnectedError(f"{self.member.name} can't go on: {cause!r}")
             error.__cause__ = cause
-            self._fail(cause if isinstance(cause, GradnetError) else error)
+            self.fail(cause if isinstance(cause, GradnetError) else error)
+
+    async def _reconnect(self) -> None:
+        member, config = self.member, self._config
+        await self._channel.close(wait=False)
+        try:
+            channel, welcome = await dial(self._session, config, member.hello, member.welcome)
+        except UnreachableError as error:
+            raise DisconnectedError(
+                f"lost the coordinator, and gave up after {config.reconnect_timeout:g} s "
+                f"(reconnect_timeout): {error}"
+            ) from None
+        self._reconnects += 1
+        log.info("%s is back in run %s", member.name, welcome.run_id)
+        member.welcomed(welcome)
+        self._use(channel)
 
     async def _read(self) -> None:
-        while message := await self._channel.receive():
-            self._silent_beats = 0
+        while self.member.linked and (message := await self._channel.receive(self._heard)):
+            self._heard(0)
             if isinstance(message, m.Commit):
                 self._inline_received += len(message.data or b"")
             self.member.receive(message)
-            self._act()
-        raise DisconnectedError(f"lost the coordinator at {self._config.coordinator}")
+            self.act()
+        self.member.disconnected("the connection closed")
+        self.act()
 
-    async def _beat(self, interval: float, timeout: float) -> None:
+    def _heard(self, nbytes: int) -> None:
+        self._silent_beats = 0
+
+    async def _beat(self) -> None:
         # Silence is counted in beats, so that time for which this process stood still isn't.
-        reported = 0
-        while not self.member.error:
+        interval = self.member.welcome.heartbeat_interval
+        timeout = self.member.welcome.heartbeat_timeout
+        reported = self._streams.bytes_received
+        while self.member.linked and not self.member.error:
             await asyncio.sleep(interval)
             downloaded = self._streams.bytes_received - reported
             reported += downloaded
             self._silent_beats = 0 if downloaded else self._silent_beats + 1
             if self._silent_beats > math.ceil(timeout / interval):
-                url = self._config.coordinator
-                raise DisconnectedError(f"the coordinator at {url} was silent for {timeout:g} s")
-            self._channel.send(m.Heartbeat(downloaded))
+                self.member.disconnected(f"it was silent for {timeout:g} s")
+            self.member.heartbeat(downloaded)
+            self.act()
 
     async def _exchange(self, plan: m.Plan, gradient: Packed) -> None:
         try:
             self.member.downloaded(plan, *await self._streams.exchange(plan, gradient))
-        except (*NETWORK_ERRORS, ProtocolError) as error:
+        except _STREAM_ERRORS as error:
             self.member.interrupted(plan, cause_of(error))
-        self._act()
+        self.act()
 
-    async def _fetch(self, first: int, last: int) -> None:
+    async def _fetch(self, steps: range) -> None:
         failure: GradnetError | None = None
-        deliveries = self._streams.fetch(first, last, self._silence)
+        deliveries = self._streams.fetch(steps, lambda: self.member.inbox.crowded)
         try:
             async with contextlib.aclosing(deliveries):
                 async for delivery in deliveries:
                     room = self.member.fetched(delivery)
-                    self._act()
+                    self.act()
                     if not room:
                         break
         except OutOfStepError as error:
             failure = error
-        except (*NETWORK_ERRORS, ProtocolError) as error:
-            failure = DisconnectedError(f"can't download step {first}: {cause_of(error)}")
+        except _STREAM_ERRORS as error:
+            failure = DisconnectedError(f"can't download step {steps[0]}: {cause_of(error)}")
             await asyncio.sleep(0.2)
         self.member.fetch_ended(failure)
-        self._act()
+        self.act()
+
+    async def _upload_state(self, transfer: int, packed: Bytes) -> None:
+        with contextlib.suppress(*_STREAM_ERRORS):
+            await self._streams.upload_state(transfer, packed)
+
+    async def _download_state(self, snapshot: m.Snapshot) -> None:
+        try:
+            self.member.sync.arrived(snapshot, await self._streams.download_state(snapshot))
+        except _STREAM_ERRORS as error:
+            self.member.sync.broke(snapshot, cause_of(error))
+        self.act()
 
     async def _serve_stats(self, request: web.Request) -> web.Response:
         member = self.member
         stats = NodeStats(
             name=member.name,
             coordinator=self._config.coordinator,
-            run_id=self.run_id,
-            connected=member.error is None,
-            step=member.handed,
-            latest_step=member.latest,
+            run_id=member.welcome.run_id,
+            connected=member.linked and member.error is None,
+            reconnects=self._reconnects,
+            step=member.position.step,
+            latest_step=member.inbox.latest,
             waiting=member.waiting,
-            included_steps=member.included_steps,
-            missed_steps=member.missed_steps,
+            included_steps=member.turnout.included,
+            missed_steps=member.turnout.missed,
             bytes_sent=self._streams.bytes_sent + self._inline_sent,
             bytes_received=self._streams.bytes_received + self._inline_received,
         )

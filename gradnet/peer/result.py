@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.tensors.layout import Layout
+from gradnet.tensors.layout import NOTHING, Bytes, Layout
 from gradnet.tensors.norms import scale_in_place
 from gradnet.tensors.tree import Tree, skeleton_of, unflatten
 
@@ -48,10 +49,8 @@ def make_result(delivery: Delivery, included: bool, own: tuple[Layout, Tree] | N
         flat = payload
     for start, stop, dtype, _ in layout.segments:
         scale_in_place(flat[start:stop].view(dtype), commit.scale)
-    skeleton = own[1] if own and own[0].paths == layout.paths else skeleton_of(layout)
-    tensors = dict(zip(layout.paths, layout.views(flat), strict=True))
     return Result(
-        gradients=unflatten(skeleton, tensors.__getitem__),
+        gradients=_tree(layout, flat, own),
         step=commit.step,
         contributors=list(commit.contributors),
         weight=commit.weight,
@@ -61,3 +60,26 @@ def make_result(delivery: Delivery, included: bool, own: tuple[Layout, Tree] | N
         digest=commit.digest,
         scalars=dict(commit.scalars),
     )
+
+
+def resynced_result(position: Position, own: tuple[Layout, Tree] | None) -> Result:
+    """What the caller gets in place of the results up to `position`, whose state it was given."""
+    layout = own[0] if own else NOTHING
+    return Result(
+        gradients=_tree(layout, np.zeros(layout.nbytes, np.uint8), own),
+        step=position.step,
+        contributors=[],
+        weight=0.0,
+        grad_norm=0.0,
+        included=False,
+        skipped=True,
+        resynced=True,
+        digest=position.digest,
+        scalars={},
+    )
+
+
+def _tree(layout: Layout, flat: Bytes, own: tuple[Layout, Tree] | None) -> Tree:
+    skeleton = own[1] if own and own[0].paths == layout.paths else skeleton_of(layout)
+    tensors = dict(zip(layout.paths, layout.views(flat), strict=True))
+    return unflatten(skeleton, tensors.__getitem__)

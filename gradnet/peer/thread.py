@@ -61,6 +61,11 @@ class LoopThread:
             raise
         return tasks[0].result()
 
+    def soon(self, work: Callable[[], object]) -> None:
+        """Run `work` on the loop, ahead of any later `call`, and don't wait for it."""
+        if not self.forked and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(work)
+
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()

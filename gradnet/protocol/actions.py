@@ -1,8 +1,11 @@
 """What the state machines ask their drivers to do."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan
+from gradnet.protocol.history import Delivery
+from gradnet.protocol.ledger import Entry
+from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan, Snapshot
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
 
@@ -56,7 +59,44 @@ class EndAttempt:
     """The attempt was committed or dropped: free its buffers and end its streams."""
 
 
-CoordinatorAction = Send | Close | Reduce | EndAttempt | Log
+@dataclass(frozen=True, slots=True)
+class OpenRelay:
+    """Pass a snapshot from the link `donor` to the link `joiner`, once they connect."""
+
+    transfer: int
+    donor: str
+    joiner: str
+
+
+@dataclass(frozen=True, slots=True)
+class EndRelay:
+    """Cut both streams of a transfer."""
+
+    transfer: int
+
+
+@dataclass(frozen=True, slots=True)
+class RecordRun:
+    """Journal who is in the run. Another `run_id` than before makes all earlier records void."""
+
+    run_id: str
+    members: tuple[str, ...]
+    participants: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RecordStep:
+    """Journal a commit, before any later action tells of it."""
+
+    delivery: Delivery
+    """Without the payload, unless someone may need it from the journal."""
+    entry: Entry | None
+    retained_from: int
+
+
+CoordinatorAction = (
+    Send | Close | Reduce | EndAttempt | OpenRelay | EndRelay | RecordRun | RecordStep | Log
+)
 
 # For a peer
 
@@ -80,13 +120,35 @@ class Transfer:
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Download the results of steps `first` to `last`.
+    """Stop any fetch, and download the results of `steps`, if there are any.
 
     Report each with `Member.fetched`, and the end with `.fetch_ended`.
     """
 
-    first: int
-    last: int
+    steps: range
 
 
-PeerAction = Tell | Transfer | Fetch | Log
+@dataclass(frozen=True, slots=True)
+class UploadState:
+    """Send a snapshot to the relay. A failure is for the joiner to report."""
+
+    transfer: int
+    payload: Any
+
+
+@dataclass(frozen=True, slots=True)
+class DownloadState:
+    """Stop any download of state, and begin that of `snapshot`, if there is one.
+
+    Report with `Member.sync.arrived` or `.broke`.
+    """
+
+    snapshot: Snapshot | None
+
+
+@dataclass(frozen=True, slots=True)
+class Reconnect:
+    """Drop the control channel and all streams. Dial until `Member.hello` gets its `Welcome`."""
+
+
+PeerAction = Tell | Transfer | Fetch | UploadState | DownloadState | Reconnect | Log

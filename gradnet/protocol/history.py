@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, NamedTuple
 
+from gradnet.protocol.fields import Position
 from gradnet.protocol.messages import Commit
 
 _ALWAYS_KEPT = 2  # A peer can download one result while the group makes the next.
@@ -14,38 +15,76 @@ class Delivery(NamedTuple):
     commit: Commit
     payload: Any
 
+    @property
+    def whole(self) -> bool:
+        """False for a commit that outlived a coordinator whose memory held the bytes."""
+        return self.payload is not None or self.commit.skipped
+
+    @property
+    def nbytes(self) -> int:
+        return self.commit.nbytes if self.whole else 0
+
 
 class History:
     """The most recent results, bounded in number and in bytes."""
 
-    def __init__(self, latest: int, max_steps: int, max_bytes: int) -> None:
-        self.latest = latest
-        self.digest = ""
+    def __init__(self, start: Position, max_steps: int, max_bytes: int) -> None:
+        self.position = start
         self.nbytes = 0
+        self._base = start  # Just before the first that is kept.
+        self._last_gap = 0
         self._max_steps = max_steps
         self._max_bytes = max_bytes
         self._kept: deque[Delivery] = deque()
 
     @property
+    def latest(self) -> int:
+        return self.position.step
+
+    @property
+    def digest(self) -> str:
+        return self.position.digest
+
+    @property
     def oldest(self) -> int:
-        """The first step whose result a peer can still be handed."""
-        return self.latest + 1 - len(self._kept)
+        """The first step from which on a peer can be handed every result."""
+        return max(self._base.step, self._last_gap) + 1
 
     def append(self, delivery: Delivery) -> None:
         self._kept.append(delivery)
-        self.latest, self.digest = delivery.commit.step, delivery.commit.digest
-        self.nbytes += delivery.commit.nbytes
-        while len(self._kept) > _ALWAYS_KEPT and (
-            len(self._kept) > self._max_steps or self.nbytes > self._max_bytes
-        ):
-            self.nbytes -= self._kept.popleft().commit.nbytes
+        self.position = delivery.commit.position
+        self.nbytes += delivery.nbytes
+        if not delivery.whole:
+            self._last_gap = self.latest
+        while self._too_much(len(self._kept), self.nbytes):
+            dropped = self._kept.popleft()
+            self._base = dropped.commit.position
+            self.nbytes -= dropped.nbytes
 
     def get(self, step: int) -> Delivery | None:
-        return self._kept[step - self.oldest] if self.oldest <= step <= self.latest else None
+        """The result of `step`, if it is held whole."""
+        delivery = self._find(step)
+        return delivery if delivery and delivery.whole else None
 
-    def digest_before(self, step: int) -> str | None:
-        """The digest on which `step` builds, or `None` if a peer can't go on from there."""
-        if step == self.latest + 1:
-            return self.digest
-        delivery = self.get(step)
-        return delivery.commit.previous if delivery else None
+    def commit(self, step: int) -> Commit | None:
+        delivery = self._find(step)
+        return delivery.commit if delivery else None
+
+    def position_after(self, step: int) -> Position | None:
+        if commit := self.commit(step):
+            return commit.position
+        return self._base if step == self._base.step else None
+
+    def would_drop(self, step: int, nbytes: int) -> bool:
+        """Whether appending a result of `nbytes` would push out that of `step`."""
+        if not self.oldest <= step <= self.latest:
+            return False
+        count = self.latest - step + 2
+        return self._too_much(count, count * nbytes)
+
+    def _find(self, step: int) -> Delivery | None:
+        index = step - self._base.step - 1
+        return self._kept[index] if 0 <= index < len(self._kept) else None
+
+    def _too_much(self, count: int, nbytes: int) -> bool:
+        return count > _ALWAYS_KEPT and (count > self._max_steps or nbytes > self._max_bytes)

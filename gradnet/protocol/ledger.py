@@ -1,17 +1,17 @@
 """A run's counters, and the records of its recent steps."""
 
-from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradnet.protocol.fields import Totals
 from gradnet.protocol.messages import Commit
 from gradnet.protocol.step import Step
 from gradnet.reports import PeerRecord, StepRecord
 from gradnet.tensors.layout import Array, Layout, name_of
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     record: StepRecord
     layout: Layout
     layer_norms: Array  # Named only when someone asks: a model may have thousands of tensors.
@@ -19,20 +19,29 @@ class _Entry(NamedTuple):
 
 class Ledger:
     def __init__(self, kept: int) -> None:
-        self.committed = 0
-        self.failed = 0
-        self.skipped = 0
-        self.retries = 0
-        self.bytes_received = 0
-        self.weight = 0.0
         self.names: set[str] = set()
-        self._entries: deque[_Entry] = deque(maxlen=kept)
+        self._counts: dict[str, Any] = Totals()._asdict()
+        self._kept = kept
+        self._entries: dict[int, Entry] = {}
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(**self._counts)
 
     @property
     def last(self) -> StepRecord | None:
-        return self._entries[-1].record if self._entries else None
+        return next(reversed(self._entries.values())).record if self._entries else None
 
-    def enter(self, step: Step, commit: Commit, now: float) -> None:
+    def count(self, **amounts: float) -> None:
+        """Add to fields of `totals`."""
+        for key, amount in amounts.items():
+            self._counts[key] += amount
+
+    def keep(self, entry: Entry) -> None:
+        self._entries[entry.record.step] = entry
+        self._entries.pop(entry.record.step - self._kept, None)
+
+    def enter(self, step: Step, commit: Commit, now: float) -> Entry:
         """Take in a step that has just committed."""
         record = open_record(step, now)
         record.status = "failed" if step.failed else "completed"
@@ -41,20 +50,20 @@ class Ledger:
         record.scalars = commit.scalars
         norms = step.attempt.reduced.layer_norms if step.attempt and step.attempt.reduced else ()
         values = np.array([norm.value * step.headroom for norm in norms])
-        self._entries.append(_Entry(record, commit.layout, values))
-        self.committed += 1
-        self.weight += commit.weight
-        self.failed += step.failed
-        self.skipped += commit.skipped
-        self.retries += max(step.attempts - 1, 0)
+        entry = Entry(record, commit.layout, values)
+        self.keep(entry)
+        self.count(committed=1, failed=step.failed, skipped=commit.skipped, weight=commit.weight)
+        self.count(retries=max(step.attempts - 1, 0))
         self.names.update(step.parts)
+        return entry
 
-    def record(self, number: int) -> StepRecord | None:
+    def record(self, number: int, layers: bool) -> StepRecord | None:
         """The record of a committed step, if it is still kept."""
-        position = number - self._entries[0].record.step if self._entries else -1
-        if not 0 <= position < len(self._entries):
+        if number not in self._entries:
             return None
-        record, layout, values = self._entries[position]
+        record, layout, values = self._entries[number]
+        if not layers:
+            return record
         pairs = zip(layout.specs, values.tolist(), strict=False)  # A skipped step has no norms.
         norms = {name_of(spec.path): value for spec, value in pairs if spec.dtype}
         return record.model_copy(update={"layer_norms": norms})

@@ -9,32 +9,47 @@ from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import CoordinatorAction, EndAttempt, Reduce
+from gradnet.protocol.actions import CoordinatorAction, Reduce
 from gradnet.protocol.events import AttemptEvent, Uploading
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.run import Run
 from gradnet.protocol.status import state_of, wait_of
+from gradnet.protocol.step import Step
+from gradnet.protocol.succession import Applicant, Past, Succession
 
 _FIRST_NOTICE = 2.0  # A wait is announced after this many seconds, and again each time it doubles.
 _WORRYING = 8.0
 
 
 class Machine:
-    def __init__(self, config: CoordinatorConfig, new_run_id: Callable[[], str], now: float):
+    def __init__(
+        self,
+        config: CoordinatorConfig,
+        new_run_id: Callable[[], str],
+        now: float,
+        past: Past | None = None,
+    ) -> None:
         self._config = config
-        self._new_run_id = new_run_id
         self._out = Outbox()
-        self.run = Run(config, self._out, new_run_id(), 0, now)
+        self._succession = Succession(config, self._out, new_run_id, now)
+        if past:
+            self._succession.restore(past, now)
         self._strangers: dict[str, tuple[str, float]] = {}  # Address and time, until `Hello`.
+        self._applicants: dict[str, Applicant] = {}  # From `Hello` until it is answered.
+        self._parked: dict[str, float] = {}  # When each applicant was last told to wait.
         self._period = min(0.05, config.timeout / 10, config.heartbeat_timeout / 10)
         self._ticked_at = now
         self._paused = False
-        self._announced = (0, 0.0)  # The step whose wait was last announced, and after how long.
-        self._stopped = False
+        self._announced: tuple[Step | None, float] = (None, 0.0)  # Whose wait, after how long.
+        self._farewell: m.Dismissed | None = None
+
+    @property
+    def run(self) -> Run:
+        return self._succession.run
 
     def connected(self, link: str, address: str, now: float) -> None:
-        if self._stopped:
-            self._out.dismiss(link, "stopped", "the coordinator was stopped")
+        if self._farewell:
+            self._out.dismiss(link, self._farewell.code, self._farewell.reason)
         else:
             self._strangers[link] = (address, now)
 
@@ -43,10 +58,17 @@ class Machine:
             self.run.receive(seat, message, now)
         elif link in self._strangers and isinstance(message, m.Hello):
             address, _ = self._strangers.pop(link)
-            self._choose_run(message, now)
-            self.run.admit(link, message, address, now)
+            self._applicants[link] = Applicant(link, message, address, now)
+            self._place_applicants(now)
         else:
             self.malformed(link, f"{type(message).__name__} is out of turn: Hello comes first")
+
+    def receiving(self, link: str, nbytes: int, now: float) -> None:
+        """Part of a long message has come."""
+        if seat := self.run.roster.by_link.get(link):
+            self.run.hearing(seat, nbytes, now)
+        elif link in self._strangers:
+            self._strangers[link] = (self._strangers[link][0], now)
 
     def report(self, order: Reduce, event: AttemptEvent, now: float) -> None:
         """Take the reducer's news of `order`."""
@@ -61,11 +83,15 @@ class Machine:
         elif stranger := self._strangers.pop(link, None):
             self._out.log(WARNING, f"refused a connection from {stranger[0]}: {reason}")
             self._out.dismiss(link, "protocol", reason)
+        elif self._forget(link):
+            self._out.dismiss(link, "protocol", reason)
 
-    def disconnected(self, link: str) -> None:
+    def disconnected(self, link: str, now: float) -> None:
         self._strangers.pop(link, None)
+        self._forget(link)
         if seat := self.run.roster.by_link.get(link):
             self.run.remove(seat, "its connection closed")
+            self.run.absences.add(seat.name, now)
 
     def tick(self, now: float, starved: set[str]) -> float:
         """Let time pass, and return when to call again.
@@ -73,6 +99,7 @@ class Machine:
         `starved` names the peers for whose bytes the reducer is waiting.
         """
         seats, limit = self.run.roster.members.values(), self._config.heartbeat_timeout
+        self._notice_own_absence(now)
         elapsed, self._ticked_at = now - self._ticked_at, now
         seconds = min(elapsed, max(4 * self._period, limit / 5))
         if deaf := elapsed - seconds:  # While the coordinator was held up, nobody could be heard.
@@ -86,39 +113,51 @@ class Machine:
         self._announce_wait(now)
         return min([now + self._period, *(seat.heard_at + limit for seat in seats)])
 
-    def stop(self) -> None:
-        """Tell everyone that the coordinator is going."""
-        self._stopped = True
-        for link in [*self._strangers, *self.run.roster.by_link]:
-            self._out.dismiss(link, "stopped", "the coordinator was stopped")
+    def stop(self, returning: bool = False) -> None:
+        """Tell everyone that the coordinator is going; if it is `returning`, to dial again."""
+        code: m.Code = "retry" if returning else "stopped"
+        self._farewell = m.Dismissed(code, "the coordinator was stopped")
+        for link in [*self._strangers, *self._applicants]:
+            self._out.dismiss(link, code, self._farewell.reason)
         self._strangers.clear()
-        for seat in list(self.run.roster.members.values()):
-            self.run.roster.remove(seat, None)
-        self.run.steps.open = None
-        self._out.add(EndAttempt())
+        self._applicants.clear()
+        self.run.end(code, self._farewell.reason)
 
     def actions(self, now: float) -> list[CoordinatorAction]:
         """Draw the consequences of the events so far, and hand them over."""
-        self.run.advance(now)
+        if not self._farewell:  # Else the journal must go on naming the members.
+            self._notice_own_absence(now)
+            self._place_applicants(now)
+            self._succession.record()
+            self.run.advance(now)
         self._announce_pause()
         return self._out.take()
 
-    def _choose_run(self, hello: m.Hello, now: float) -> None:
-        """With no member left, a peer that doesn't continue the last run starts a new one."""
-        old, history = self.run, self.run.steps.history
-        first = hello.from_step if isinstance(hello.from_step, int) else 1
-        if old.roster or (first > 1 and history.digest_before(first) is not None):
-            return
-        if first > 1 or history.latest or old.steps.open or old.steps.started:
-            self._out.add(EndAttempt())
-            self.run = Run(self._config, self._out, self._new_run_id(), first - 1, now)
-            self.run.start_peers = old.start_peers
-            self._announced = (0, 0.0)
-            self._out.log(INFO, f"{hello.name} starts run {self.run.run_id} at step {first}")
+    def _place_applicants(self, now: float) -> None:
+        limit = self._config.heartbeat_timeout
+        for applicant in sorted(self._applicants.values(), key=lambda a: -a.hello.claimed.step):
+            link = applicant.link
+            if not (wait := self._succession.place(applicant, now)):
+                self._forget(link)
+            elif link not in self._parked or now >= self._parked[link] + limit / 5:
+                if link not in self._parked:
+                    self._out.log(INFO, f"{applicant.hello.name} has to wait: {wait}")
+                self._parked[link] = now
+                self._out.send(link, m.Parked(wait, limit))
+
+    def _forget(self, link: str) -> Applicant | None:
+        self._parked.pop(link, None)
+        return self._applicants.pop(link, None)
+
+    def _notice_own_absence(self, now: float) -> None:
+        """Peers hang up on a coordinator that stood still. That mustn't cost them their step."""
+        absences = self.run.absences
+        if now - self._ticked_at > self._config.heartbeat_timeout / 2:
+            absences.recover(None if absences.blind else absences.names, now)
 
     def _announce_pause(self) -> None:
         state = state_of(self.run)
-        if self._paused != (state == "paused"):
+        if self._paused != (state == "paused") and not self.run.absences.recovering:
             self._paused = not self._paused
             count = f"{len(self.run.roster)} of min_peers={self._config.min_peers}"
             if state == "paused":
@@ -129,10 +168,10 @@ class Machine:
     def _announce_wait(self, now: float) -> None:
         if not (step := self.run.steps.open):
             return
-        last = self._announced[1] if self._announced[0] == step.number else 0.0
+        last = self._announced[1] if self._announced[0] is step else 0.0
         due = max(_FIRST_NOTICE, min(2 * last, last + 60))
         if now - step.opened_at >= due and (wait := wait_of(self.run, now)):
-            self._announced = (step.number, wait.seconds)
+            self._announced = (step, wait.seconds)
             level = WARNING if wait.seconds >= _WORRYING and not step.attempt else INFO
             self._tell(level, f"step {wait.step}, after {wait.seconds:.0f} s: {wait.reason}")
 

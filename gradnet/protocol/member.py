@@ -1,214 +1,362 @@
 """A peer's state machine: it hands in contributions, and hands out each result once, in order.
 
 Like the coordinator's, it does no I/O. A driver reports an event and carries out `actions()`.
+It outlives its control channels: `hello` says how much of the run it holds.
 """
 
+from dataclasses import replace
 from logging import INFO, WARNING
 from typing import Any
 
 from gradnet.errors import GradnetError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Fetch, Log, PeerAction, Tell, Transfer
+from gradnet.protocol.actions import Fetch, Log, PeerAction, Reconnect, Tell, Transfer
+from gradnet.protocol.fields import Position, Sketch
 from gradnet.protocol.history import Delivery
-from gradnet.tensors.layout import Layout
+from gradnet.protocol.inbox import Inbox
+from gradnet.protocol.loans import Loans
+from gradnet.protocol.pace import Pace
+from gradnet.protocol.ranges import Ranges
+from gradnet.protocol.sync import StateSync
+from gradnet.protocol.turnout import Turnout
+from gradnet.tensors.layout import NOTHING, Layout
 
-INBOX_BYTES = 256 * 2**20
-INBOX_STEPS = 10_000
-"""How far ahead of its caller a peer collects results. Two fit, whatever their size."""
-
-_MAX_FETCH_FAILURES = 3
-_WARN_AT = (3, 30, 300, 3000)
+_MAX_FETCHES = 3  # In a row that fail, while the control channel is well.
 
 
 class Member:
-    def __init__(self, name: str, welcome: m.Welcome) -> None:
-        self.name = name
-        self.handed = welcome.step
-        """The last step whose result the caller has."""
-        self.latest = welcome.latest
-        """The last step known to have committed."""
+    """Begins with the peer's first `Hello`, and the `Welcome` that answered it."""
+
+    def __init__(self, hello: m.Hello, welcome: m.Welcome) -> None:
+        self.name = hello.name
+        self.welcome = welcome
+        self.linked = False
         self.contribution: m.Contribute | None = None
         """Handed in, and neither committed nor refused yet."""
         self.error: GradnetError | None = None
         """Why the peer can go no further than the results that it holds."""
         self.waiting: str | None = None
-        self.included_steps = 0
-        self.missed_steps = 0
-        self._digest = welcome.digest
-        self._inbox: dict[int, Delivery] = {}
-        self._held = welcome.step  # The inbox has every result up to this step.
-        self._largest = 1
-        self._offered = 0  # The last step to which a contribution went.
+        self.away = False
+        self.profiles: dict[str, bytes] | None = None
+        self.drift: m.Resync | None = None
+        """Set when the state is found to have drifted, for the driver to say where."""
+        self._actions: list[PeerAction] = []
+        self.turnout = Turnout(self.name, self._act)
+        self.sync = StateSync(self._act)
+        self.loans = Loans(self._tell)
+        self.pace = Pace(self._tell)
+        self.position = hello.claimed
+        """Where the caller stands."""
+        self.inbox = Inbox(self.position, 0)
+        self._hello = hello
+        self._bound = False
+        self._founder = hello.position, hello.from_step  # Where it stands until it is bound.
         self._refusal: GradnetError | None = None
         self._provisional: tuple[int, Any] | None = None  # Checksum and payload.
-        self._fetching = False
         self._fetch_failures = 0
         self._last_fetched = 0
         self._unanswered = 0  # `CaughtUp` messages.
-        self._wasted = 0  # Gradients in a row that were in no result.
-        self._actions: list[PeerAction] = []
+        self._following: m.Following | None = None  # The last one sent.
+        self._redial = False
+        self.welcomed(welcome)
 
     # The caller's side
 
-    def contribute(
-        self, weight: float, layout: Layout, data: bytes | None, scalars: dict[str, float]
-    ) -> bool:
-        """Hand in, and return true, unless the next result is already settled or under way."""
-        self._refusal = None
-        if self.error or self.contribution:
-            return False
-        if self.handed < self.latest:
-            if self._offered != self.handed + 1:
-                self._waste()
-            return False
-        self._offered = self.handed + 1
-        self.contribution = m.Contribute(self._offered, self._digest, weight, layout, data, scalars)
-        self._actions.append(Tell(self.contribution))
-        return True
+    @property
+    def current(self) -> bool:
+        """Whether the caller stands at the latest step, so that its gradient is of use."""
+        return not self.sync.wanting and self.inbox.handed.step == self.inbox.latest
+
+    @property
+    def wants_sketch(self) -> bool:
+        """Whether the next contribution should tell of the caller's state."""
+        every = self.welcome.drift_steps
+        due = not self._bound or (every and (self.inbox.handed.step + 1) % every == 0)
+        return bool(due and self._hello.stateful and self.current and not self.contribution)
 
     @property
     def caught_up(self) -> bool:
         """Whether no further result is known of, or about to be."""
-        return self.handed == self.latest and (not self._unanswered or self.error is not None)
+        if self.sync.wanting:
+            return True  # Nothing can follow on the caller's state.
+        return self.current and (not self._unanswered or self.error is not None)
 
-    def take(self) -> tuple[Delivery, bool] | None:
+    def contribute(
+        self,
+        weight: float,
+        layout: Layout,
+        data: bytes | None,
+        scalars: dict[str, float],
+        leases: Ranges = (),
+        sketch: Sketch | None = None,
+    ) -> bool:
+        """Hand in, and return true, unless the next result is already settled or under way."""
+        self._refusal = None
+        step, digest, _ = self.inbox.handed
+        if self.error or self.contribution or not self.current:
+            if not (self.contribution and self.contribution.leases == leases):
+                self.loans.release(leases)
+            if not (self.error or self.contribution or self.sync.wanting) and weight:
+                self.turnout.too_late(step + 1)
+            return False
+        self.contribution = m.Contribute(
+            step + 1, digest, weight, layout, data, scalars, sketch, leases, self.loans.size
+        )
+        self.turnout.offered = step + 1
+        if self.contribution.empty:
+            self.turnout.excused = step + 1
+        self._tell(self.contribution)
+        return True
+
+    def take(self, layout: Layout = NOTHING) -> tuple[Delivery, bool] | None:
         """The next result and whether this peer's contribution is in it, or `None` for "not yet".
 
-        Raises the reason if it won't come.
+        Raises the reason if it won't come, or if it doesn't fit the caller's `layout`.
         """
         refusal, self._refusal = self._refusal, None
         if refusal:
             raise refusal
-        delivery = self._inbox.pop(self.handed + 1, None)
+        delivery = None if self.sync.wanting else self.inbox.next
         if delivery is None:
             if self.error:
                 raise self.error
             return None
         commit = delivery.commit
-        if commit.previous != self._digest:
+        if commit.previous != self.inbox.handed.digest:
             error = OutOfStepError(f"step {commit.step} builds on another result than this peer's")
-            self._inbox.clear()
+            self.inbox = Inbox(self.inbox.handed, commit.step)
             self.fail(error)
             raise error
-        self.handed, self._digest = commit.step, commit.digest
-        included = self._offered == commit.step and self.name in commit.contributors
-        if included:
-            self.included_steps += 1
-            self._wasted = 0
-        else:
-            self.missed_steps += 1
-            if self._offered == commit.step:
-                self._waste()
+        if NOTHING not in (layout, commit.layout):
+            commit.layout.union(layout)  # A peer that is behind has sent nothing to be refused.
+        self.inbox.pop()
+        self.position = commit.position
+        included = self.turnout.handed(commit)
         # A contributor that had to fetch its result may have been given up on while downloading.
-        awaited = included and commit.step != self._last_fetched
-        if self.handed == self.latest and not self.error and not awaited:
-            self._unanswered += 1
-            self._actions.append(Tell(m.CaughtUp(self.handed)))
+        if not included or commit.step == self._last_fetched:
+            self._announce_caught_up()
         return delivery, included
 
+    def accumulated(self, weight: float) -> None:
+        if self.linked and self.current and not self.contribution:
+            self.pace.report(self.inbox.handed.step + 1, weight)
+
+    @property
+    def should_hand_in(self) -> bool | None:
+        """After `accumulated`; `None` for "not known yet"."""
+        stuck = self.error or self.contribution or not self.linked or not self.current
+        return True if stuck else self.pace.verdict()
+
+    def set_away(self, away: bool) -> None:
+        self.away = away
+        if away:
+            self._tell(m.Away())
+        else:
+            self._announce_caught_up()
+
+    def loaded(self) -> Position:
+        """The caller has loaded what `sync.begin_loading` gave, and stands at this position."""
+        snapshot, self.sync.loading = self.sync.loading, None
+        assert snapshot
+        self.turnout.offered = 0
+        self.position, self._founder = snapshot.position, (snapshot.position, None)
+        if snapshot is self.sync.snapshot:
+            self.sync.wanting, self.sync.snapshot = False, None
+            self._report_progress()
+            self._announce_caught_up()
+        return snapshot.position  # Else it was overtaken meanwhile, and another must be loaded.
+
     # The network's side
+
+    def hello(self) -> m.Hello:
+        """What to say on a new control channel."""
+        position, from_step = (self.inbox.held, None) if self._bound else self._founder
+        return replace(
+            self._hello,
+            position=position,
+            from_step=from_step,
+            run_id=self.welcome.run_id,
+            bound=self._bound,
+            trusted=not self.sync.wanting,
+            commit=None if self.sync.wanting else self.inbox.held_commit,
+            away=self.away,
+            data_set=self.loans.data_set,
+            leases=self.loans.held,
+            profile=self._hello.profile if self.profiles is None else None,
+        )
+
+    def welcomed(self, welcome: m.Welcome) -> None:
+        self.welcome, self.linked, self.waiting = welcome, True, None
+        self.pace.target = welcome.target_weight
+        if not self._bound and not welcome.needs_state:
+            self.position = Position(welcome.step, welcome.digest, welcome.data_position)
+            self.inbox = Inbox(self.position, 0)
+        self._bound = self._bound or not welcome.founding
+        self.inbox.latest, self.sync.wanting = welcome.latest, False
+        if welcome.needs_state:
+            self._want_state()
+        elif welcome.commit:
+            self._commit(welcome.commit)
+        if self.contribution and self.current:
+            self.contribution = replace(self.contribution, previous=self.inbox.handed.digest)
+            self._tell(self.contribution)
+        else:
+            self._end_contribution()
+
+    def disconnected(self, reason: str) -> None:
+        """The control channel is lost. The contribution and its provisional result are kept."""
+        if self.linked and not self.error:
+            self.linked, self._redial = False, True
+            self.waiting = f"dialling the coordinator again: {reason}"
+            self._unanswered = self._fetch_failures = 0
+            self._following = None
+            self.inbox.forget_beyond_held()
+            self.inbox.joining = False
+            self.sync.forget()
+            self.loans.disconnected()
+            self.pace.disconnected()
+            self._actions = [action for action in self._actions if isinstance(action, Log)]
+            self._act(Log(WARNING if self._bound else INFO, f"{self.name} is {self.waiting}"))
 
     def receive(self, message: m.Message) -> None:
         ours = self.contribution.step if self.contribution else None
         match message:
-            case m.Commit(data=bytes(data)) if len(data) != message.nbytes:
-                reason = f"malformed Commit: it carries {len(data)} bytes, not {message.nbytes}"
-                self.fail(ProtocolError(reason))
             case m.Commit():
                 self._commit(message)
             case m.Plan(step) if step == ours:
                 self._provisional = None
-                self._actions.append(Transfer(message))
+                self._act(Transfer(message))
             case m.Refused(step, code, reason) if step == ours and code != "protocol":
                 self._end_contribution()
-                self._offered = 0
+                self.turnout.offered = 0
                 self._refusal = m.ERRORS[code](f"step {step} refuses {self.name}: {reason}")
             case m.Awaited():
                 self._unanswered = max(0, self._unanswered - 1)
-            case m.Notice(text, warning):
-                self.waiting = text if ours else None
-                self._actions.append(Log(WARNING if warning else INFO, text))
+            case m.Tally():
+                self.pace.tallied(message)
+            case m.Lent():
+                self.loans.lent(message)
+            case m.Revoked():
+                self.loans.revoked()
+            case m.Resync(drifted) if self._hello.stateful:
+                self.drift = message if drifted else None
+                self._want_state()
+            case m.Donate(transfer) if self._hello.stateful:
+                self.sync.requests += [] if self.sync.wanting else [transfer]
+            case m.Snapshot() if self.sync.wanting:
+                self._act(Fetch(range(0)))
+                self.inbox = Inbox(message.position, self.inbox.latest, joining=True)
+                self.sync.offered(message)
+            case m.Profiles(by_name):
+                self.profiles = by_name
+            case m.Notice(text, warning, unusable):
+                self.turnout.excused = unusable or self.turnout.excused
+                self.waiting = text if ours or self.sync.wanting else None
+                self._act(Log(WARNING if warning else INFO, text))
+            case m.Dismissed("retry", reason):
+                self.disconnected(reason)
             case m.Dismissed(code, reason):
                 self.fail(m.ERRORS[code](f"{self.name} is out of the run: {reason}"))
             case m.Heartbeat() | m.Plan() | m.Refused():
                 pass
             case _:
-                self.fail(
-                    ProtocolError(f"the coordinator's {type(message).__name__} is out of turn")
-                )
+                kind = type(message).__name__
+                self.fail(ProtocolError(f"the coordinator's {kind} is out of turn"))
+
+    def heartbeat(self, downloaded: int) -> None:
+        self._tell(m.Heartbeat(downloaded, self.pace.worked))
+        self.pace.worked = False
 
     def downloaded(self, plan: m.Plan, checksum: int, payload: Any) -> None:
         self._provisional = (checksum, payload)
-        self._actions.append(Tell(m.Downloaded(plan.step, plan.attempt)))
+        self._tell(m.Downloaded(plan.step, plan.attempt))
 
     def interrupted(self, plan: m.Plan, reason: str) -> None:
-        self._actions.append(Tell(m.Interrupted(plan.step, plan.attempt, reason)))
+        self._tell(m.Interrupted(plan.step, plan.attempt, reason))
 
     def fetched(self, delivery: Delivery) -> bool:
         """Take a result that `Fetch` asked for. Return whether there is room for another."""
         self._fetch_failures = 0
         self._last_fetched = delivery.commit.step
-        self._store(delivery)
-        return self._has_room(self._held + 1)
+        self.inbox.store(delivery)
+        return self.inbox.has_room(self.inbox.held.step + 1)
 
     def fetch_ended(self, error: GradnetError | None) -> None:
-        self._fetching = False
-        if error:
-            self._fetch_failures += 1
-            if isinstance(error, OutOfStepError) or self._fetch_failures >= _MAX_FETCH_FAILURES:
-                self.fail(error)
+        self.inbox.fetching = False
+        self._fetch_failures += error is not None
+        if isinstance(error, OutOfStepError) and self._hello.stateful:
+            self._act(Log(INFO, f"{self.name} has fallen behind the results, and needs the state"))
+            self._want_state()
+        elif error and (isinstance(error, OutOfStepError) or self._fetch_failures >= _MAX_FETCHES):
+            self.fail(error)
 
     def fail(self, error: GradnetError) -> None:
         """End the membership. The first reason stands."""
         if not self.error:
+            self._tell(m.Leave())
             self.error = error
-            self._actions.append(Tell(m.Leave()))
             self._end_contribution()
+            self.sync.forget()
 
     def actions(self) -> list[PeerAction]:
         """Draw the consequences of the events so far, and hand them over."""
-        first = self._held + 1
-        if first <= self.latest and not self._fetching and not self.error and self._has_room(first):
-            self._fetching = True
-            last = min((step - 1 for step in self._inbox if step > first), default=self.latest)
-            self._actions.append(Fetch(first, last))
+        if self._redial and not self.error and not self.sync.loading:  # `hello` is yet to change.
+            self._redial = False
+            self._act(Reconnect())
+        if self.linked and not self.error and (self.sync.snapshot or not self.sync.wanting):
+            if fetch := self.inbox.fetch():
+                self._act(fetch)
+            self._report_progress()
         actions, self._actions = self._actions, []
         return actions
 
+    def _act(self, action: PeerAction) -> None:
+        self._actions.append(action)
+
+    def _tell(self, message: m.FromPeer) -> None:
+        if self.linked and not self.error:
+            self._act(Tell(message))
+
     def _commit(self, commit: m.Commit) -> None:
-        if commit.step <= self.latest:
+        if commit.data is not None and len(commit.data) != commit.nbytes:
+            reason = f"malformed Commit: it carries {len(commit.data)} bytes, not {commit.nbytes}"
+            self.fail(ProtocolError(reason))
             return
-        self.latest = commit.step
-        self._largest = max(self._largest, commit.nbytes)
-        if commit.skipped or commit.data is not None:
-            self._store(Delivery(commit, commit.data))
+        self._bound = True
+        self.inbox.learn(commit)
+        if self.sync.wanting and not self.sync.snapshot:
+            pass
+        elif commit.skipped or commit.data is not None:
+            self.inbox.store(Delivery(commit, commit.data))
         elif self._provisional and self._provisional[0] == commit.checksum:
-            self._store(Delivery(commit, self._provisional[1]))
-        self._end_contribution()
-
-    def _store(self, delivery: Delivery) -> None:
-        step = delivery.commit.step
-        self._largest = max(self._largest, delivery.commit.nbytes)
-        if step > self._held and self._has_room(step):
-            self._inbox[step] = delivery
-            self.latest = max(self.latest, step)
-            while self._held + 1 in self._inbox:
-                self._held += 1
-
-    def _has_room(self, step: int) -> bool:
-        return step - self.handed <= min(INBOX_STEPS, max(2, INBOX_BYTES // self._largest))
+            self.inbox.store(Delivery(commit, self._provisional[1]))
+        if self.contribution and self.contribution.step <= commit.step:
+            used = self.contribution.leases if self.name in commit.contributors else ()
+            self.loans.settled(used, commit.data_position)
+            self._end_contribution()
 
     def _end_contribution(self) -> None:
         if self.contribution:
+            self.loans.release(self.contribution.leases)
             self.contribution = self._provisional = self.waiting = None
-            self._actions.append(Transfer(None))
+            self._act(Transfer(None))
 
-    def _waste(self) -> None:
-        self._wasted += 1
-        if self._wasted in _WARN_AT:
-            text = (
-                f"{self.name} was left out {self._wasted} times in a row. After each aggregate, "
-                "apply the results of missed() before computing the next gradient. If this peer "
-                "is just slow, raise the coordinator's timeout or set target_weight"
-            )
-            self._actions.append(Log(WARNING, text))
+    def _want_state(self) -> None:
+        self._end_contribution()
+        self._act(Fetch(range(0)))
+        self.inbox = Inbox(self.position, self.inbox.latest)
+        self.sync.want()
+
+    def _announce_caught_up(self) -> None:
+        if self.current and self.linked and not self.away and not self.error:
+            self.inbox.joining = False
+            self._unanswered += 1
+            self._tell(m.CaughtUp(self.inbox.handed.step))
+
+    def _report_progress(self) -> None:
+        if self.inbox.joining:
+            handed = None if self.sync.wanting else self.inbox.handed.step
+            progress = m.Following(self.inbox.held.step, handed)
+            if progress != self._following:
+                self._following = progress
+                self._tell(progress)

@@ -4,14 +4,32 @@ The annotations are the wire's schema: `wire.py` checks what arrives against the
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgpack
 import xxhash
-from pydantic import AfterValidator, Field, InstanceOf, StrictBool, StrictBytes
+from pydantic import InstanceOf, StrictBool, StrictBytes
 
 from gradnet import errors
-from gradnet.tensors.layout import Layout
+from gradnet.protocol.fields import (
+    DataPosition,
+    DataSet,
+    Hash,
+    Id,
+    Leases,
+    Natural,
+    Ordinal,
+    Position,
+    Profile,
+    Real,
+    Scalars,
+    Seconds,
+    Sketch,
+    Text,
+    Totals,
+    Weight,
+)
+from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.values import Name
 
 VERSION = 1
@@ -19,33 +37,47 @@ VERSION = 1
 INLINE_BYTES = 128 * 1024
 """Up to this size a gradient rides in the control message, so that a step is one round trip."""
 
-MAX_SCALARS = 64
-MAX_TEXT = 2000
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text[:MAX_TEXT])
-
-
-Natural = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
-Ordinal = Annotated[int, Field(strict=True, ge=1, lt=2**63)]
-Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
-Real = Annotated[float, Field(strict=True)]
-Seconds = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
-Text = Annotated[str, Field(strict=True), AfterValidator(_printable)]
-Id = Annotated[str, Field(strict=True, pattern=r"^[\w-]{0,64}$")]
-Scalars = Annotated[dict[Name, Real], Field(max_length=MAX_SCALARS)]
-
-Code = Literal["protocol", "layout", "transfer", "out_of_step", "replaced", "dropped", "stopped"]
+Code = Literal["protocol", "layout", "transfer", "out_of_step", "replaced", "stopped", "retry"]
 ERRORS: dict[Code, type[errors.GradnetError]] = {
     "protocol": errors.ProtocolError,
     "layout": errors.LayoutError,
     "transfer": errors.TransferError,
     "out_of_step": errors.OutOfStepError,
     "replaced": errors.DisconnectedError,
-    "dropped": errors.DisconnectedError,
     "stopped": errors.DisconnectedError,
+    "retry": errors.DisconnectedError,  # The peer dials again, unseen by its caller.
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """A step's one result: the bytes that have `checksum`, times `scale`."""
+
+    step: Ordinal
+    attempt: Natural
+    contributors: tuple[Text, ...]
+    weight: Real
+    grad_norm: Real
+    scale: Weight
+    skipped: StrictBool
+    checksum: Hash
+    previous: Id
+    digest: Id
+    layout: InstanceOf[Layout]
+    scalars: dict[Text, Real]
+    data: StrictBytes | None = None
+    data_position: DataPosition | None = None
+    totals: Totals = field(default_factory=Totals)
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, self.digest, self.data_position)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the result's bytes; a skipped step has none."""
+        return 0 if self.skipped else self.layout.nbytes
+
 
 # From a peer
 
@@ -57,6 +89,32 @@ class Hello:
     name: Name
     from_step: Ordinal | Literal["latest"] | None = None
     version: Natural = VERSION
+    instance: Id = ""
+    """Made up by each `connect`: tells a peer that dials again from another of its name."""
+    stateful: StrictBool = False
+    position: Position | None = None
+    """In place of `from_step`: where its checkpoint stands, or the last result that it holds."""
+    profile: Profile | None = None
+    """Something for the other peers to read before they start."""
+
+    # From a peer that was a member before
+    run_id: Id = ""
+    bound: StrictBool = False
+    """That run has committed steps, so no other run will do."""
+    trusted: StrictBool = True
+    """Its state, if it has one, is the group's."""
+    commit: Commit | None = None
+    """That of `position`. It may be the only copy left."""
+    away: StrictBool = False
+    data_set: DataSet | None = None
+    leases: Leases = ()
+
+    @property
+    def claimed(self) -> Position:
+        """Where the peer says that it stands. `from_step` tells no digest."""
+        return self.position or Position(
+            self.from_step - 1 if isinstance(self.from_step, int) else 0
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +128,15 @@ class Contribute:
     layout: InstanceOf[Layout]
     data: StrictBytes | None = None
     scalars: Scalars = field(default_factory=dict)
+    sketch: Sketch | None = None
+    leases: Leases = ()
+    """Those that it used. As many new ones, of `lease_size`, come with the commit."""
+    lease_size: Natural = 0
+
+    @property
+    def empty(self) -> bool:
+        """The peer has nothing to give, and says so in order not to be waited for."""
+        return not self.weight and self.layout == NOTHING
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +173,70 @@ class Heartbeat:
     """A sign of life, which the coordinator answers in kind."""
 
     downloaded: Natural = 0
-    """Bytes of results received since the last heartbeat."""
+    """Bytes of results and state received since the last heartbeat."""
+    worked: StrictBool = False
+    """Whether the caller has reported a micro-batch since then."""
+
+
+@dataclass(frozen=True, slots=True)
+class Away:
+    """Steps need not wait for the peer until it has caught up again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Accumulated:
+    """The peer holds `weight` for `step`. `Tally` answers, with the same `number`."""
+
+    step: Ordinal
+    weight: Weight
+    number: Ordinal
+
+
+@dataclass(frozen=True, slots=True)
+class Borrow:
+    """Asks for a lease of up to `size` samples. `Lent` answers."""
+
+    data_set: DataSet
+    size: Ordinal
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Gives back leases that are in no result; with `failed`, as they were non-finite."""
+
+    leases: Leases
+    failed: StrictBool = False
+
+
+@dataclass(frozen=True, slots=True)
+class NeedState:
+    """The caller is ready to load the group's state."""
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A donor's answer to `Donate`, which the coordinator passes on to the joiner."""
+
+    transfer: Ordinal
+    position: Position
+    nbytes: Natural
+    checksum: Hash
+
+
+@dataclass(frozen=True, slots=True)
+class TransferBroke:
+    """A donor or joiner can't go on with a state transfer."""
+
+    transfer: Ordinal
+    reason: Text
+
+
+@dataclass(frozen=True, slots=True)
+class Following:
+    """A joiner's progress. It holds the results up to `held`; `handed` once it has the state."""
+
+    held: Natural
+    handed: Natural | None
 
 
 # From the coordinator
@@ -124,6 +254,30 @@ class Welcome:
     latest: Natural
     heartbeat_interval: Seconds
     heartbeat_timeout: Seconds
+    data_position: DataPosition | None = None
+    commit: Commit | None = None
+    """That of the step after `step`, whose provisional result the peer may hold."""
+    founding: StrictBool = False
+    """The run has no commit yet. Contributions carry a sketch, so that all start alike."""
+    needs_state: StrictBool = False
+    """It stands nowhere, whatever `step` says, until it has loaded the group's state."""
+    drift_steps: Ordinal | None = None
+    target_weight: Weight | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """`Hello` will be answered later. This comes again within `heartbeat_timeout` until then."""
+
+    reason: Text
+    heartbeat_timeout: Seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Profiles:
+    """The distinct profiles of the peers with which the run started."""
+
+    by_name: dict[Name, Profile]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,32 +290,48 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class Commit:
-    """A step's one result: the bytes that have `checksum`, times `scale`."""
-
-    step: Ordinal
-    attempt: Natural
-    contributors: tuple[Text, ...]
-    weight: Real
-    grad_norm: Real
-    scale: Weight
-    skipped: StrictBool
-    checksum: Annotated[int, Field(strict=True, ge=0)]
-    previous: Id
-    digest: Id
-    layout: InstanceOf[Layout]
-    scalars: dict[Text, Real]
-    data: StrictBytes | None = None
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the result's bytes; a skipped step has none."""
-        return 0 if self.skipped else self.layout.nbytes
+class Awaited:
+    """Answers `CaughtUp`. Every commit made before it has been sent."""
 
 
 @dataclass(frozen=True, slots=True)
-class Awaited:
-    """Answers `CaughtUp`. Every commit made before it has been sent."""
+class Tally:
+    """What the other peers hold for `step`. With `number` 0 it answers nothing."""
+
+    step: Ordinal
+    others: Real
+    number: Natural = 0
+    hand_in: StrictBool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Lent:
+    """Leases: the answer to `Borrow`, or sent `ahead` of being asked for."""
+
+    leases: Leases
+    ahead: StrictBool = False
+    refusal: Text | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Revoked:
+    """The peer's leases may go to others."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resync:
+    """The peer's state is not the group's. Its contribution won't be used."""
+
+    drifted: StrictBool = False
+    entry: Natural | None = None
+    """The first entry of its sketch that differs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Donate:
+    """Take a snapshot at the next step boundary, and upload it."""
+
+    transfer: Ordinal
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,6 +349,8 @@ class Notice:
 
     text: Text
     warning: StrictBool
+    unusable: Natural = 0
+    """The step that leaves out this peer's contribution for what is in it, not for being late."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,8 +361,16 @@ class Dismissed:
     reason: Text
 
 
-FromPeer = Hello | Contribute | Downloaded | Interrupted | CaughtUp | Leave | Heartbeat
-FromCoordinator = Welcome | Plan | Commit | Awaited | Refused | Notice | Dismissed | Heartbeat
+FromPeer = (
+    (Hello | Heartbeat | Leave | Away | CaughtUp)
+    | (Contribute | Downloaded | Interrupted | Accumulated | Borrow | Release)
+    | (NeedState | Snapshot | TransferBroke | Following)
+)
+FromCoordinator = (
+    (Welcome | Parked | Profiles | Heartbeat | Awaited | Notice | Dismissed)
+    | (Plan | Commit | Refused | Tally | Lent | Revoked)
+    | (Resync | Donate | Snapshot)
+)
 Message = FromPeer | FromCoordinator
 
 

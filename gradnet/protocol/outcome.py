@@ -74,5 +74,5 @@ def _mean_scalars(contributions: list[Contribute]) -> dict[str, float]:
     for name, pairs in sorted(reports.items()):
         weights, values = zip(*pairs, strict=True)
         factors, divisor = rules.weighted_mean(weights)
-        means[name] = sum(f * value for f, value in zip(factors, values, strict=True)) / divisor
+        means[name] = sum(f / divisor * value for f, value in zip(factors, values, strict=True))
     return means

@@ -1,13 +1,17 @@
 """Who is a member of a run, and who was."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from gradnet.reports import PeerReport, PeerState
 
 _DEPARTED_KEPT = 256
 
+Sync = Literal["stateless", "unverified", "good", "wanting"]
+"""Whether a peer's state is the group's. A founder's is `unverified` until it is compared."""
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, eq=False)
 class Seat:
     """One peer, as the coordinator sees it."""
 
@@ -17,20 +21,26 @@ class Seat:
     joined_at: float
     heard_at: float
     state: PeerState
+    instance: str
+    sync: Sync
+    profile: bytes | None
     reason: str | None = None
     left_out_of: int = 0
     """The last step that went on without it."""
     contributions: int = 0
     failures: int = 0
+    repairs: int = 0
     last_step: int | None = None
+
+    @property
+    def needs_state(self) -> bool:
+        return self.sync == "wanting"
 
 
 class Roster:
     def __init__(self) -> None:
         self.members: dict[str, Seat] = {}
-        """By name, oldest first."""
         self.by_link: dict[str, Seat] = {}
-        self.lost = 0
         self._departed: dict[str, Seat] = {}
 
     def __len__(self) -> int:
@@ -39,20 +49,26 @@ class Roster:
     def add(self, seat: Seat) -> None:
         if earlier := self._departed.pop(seat.name, None):
             seat.contributions, seat.failures = earlier.contributions, earlier.failures
-            seat.last_step = earlier.last_step
+            seat.last_step, seat.repairs = earlier.last_step, earlier.repairs
+            if earlier.instance == seat.instance:
+                seat.joined_at = earlier.joined_at
         self.members[seat.name] = self.by_link[seat.link] = seat
 
     def remove(self, seat: Seat, reason: str | None) -> None:
         """Without a reason the peer left in good order."""
         del self.members[seat.name], self.by_link[seat.link]
         seat.state, seat.reason = ("lost" if reason else "left"), reason
-        self.lost += reason is not None
         self._departed[seat.name] = seat
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
 
     def active(self) -> list[str]:
         return [seat.name for seat in self.members.values() if seat.state == "active"]
+
+    def having(self, *sync: Sync) -> list[Seat]:
+        """The members whose state is one of `sync`, oldest first."""
+        seats = (seat for seat in self.members.values() if seat.sync in sync)
+        return sorted(seats, key=lambda seat: seat.joined_at)
 
     def credit(self, name: str, step: int, aggregated: bool) -> None:
         """Count a peer's part in a committed step."""

@@ -1,61 +1,71 @@
-"""One run: its members, what they say, and their silence."""
+"""One run: takes what its members say to the part that deals with it, and moves its steps on."""
 
+from collections.abc import Iterator
 from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Close
+from gradnet.protocol.absences import Absences
+from gradnet.protocol.actions import Close, EndAttempt, RecordStep
+from gradnet.protocol.drift import Drift
 from gradnet.protocol.events import Broke, Delivered
+from gradnet.protocol.fields import Position
+from gradnet.protocol.history import Delivery
+from gradnet.protocol.joiners import Joiners
+from gradnet.protocol.lender import Lender
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.roster import Roster, Seat
+from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
+from gradnet.protocol.target import Target
 
 
 class Run:
     def __init__(
-        self, config: CoordinatorConfig, out: Outbox, run_id: str, latest: int, now: float
+        self,
+        config: CoordinatorConfig,
+        out: Outbox,
+        run_id: str,
+        start: Position,
+        transfer_numbers: Iterator[int],
+        now: float,
     ) -> None:
         self.config = config
         self.run_id = run_id
         self.began_at = now
-        self.roster = Roster()
-        self.steps = Steps(config, self.roster, out, latest)
+        self.roster = roster = Roster()
+        self.steps = steps = Steps(config, roster, out, start)
+        self.absences = Absences(config.heartbeat_timeout)
+        self.target = Target(config.target_weight, roster, steps, out)
+        self.lender = Lender(roster, steps, out)
+        self._drift = Drift(config, roster, steps, out)
+        self._joiners = Joiners(config, roster, steps, self._drift, out, transfer_numbers)
         self.start_peers = config.start_peers
+        self.founding = True
+        """No step has committed yet."""
+        self.settled = False
+        """This coordinator has committed a step, so what peers know can't overrule it."""
+        self.crowded = False
+        """It has had more members than `max_peers`."""
         self.starved: set[str] = set()
         """The uploads for which the reducer was waiting at the last tick."""
+        self.held_by: list[str] = []
+        """The joiners that keep a step from closing."""
         self._out = out
-        self._crowded = False
+        self._profiles: dict[str, bytes] = {}
+        self._curious: list[Seat] = []  # They wait for the profiles.
 
-    def admit(self, link: str, hello: m.Hello, address: str, now: float) -> None:
-        """Make the sender of `hello` a member, or tell it why not."""
-        config, history, name = self.config, self.steps.history, hello.name
-        first = history.latest + 1 if hello.from_step == "latest" else hello.from_step or 1
-        digest = history.digest_before(first)
-        if digest is None:
-            reason = self._why_not_from(first)
-            self._out.log(WARNING, f"{name} can't join: {reason}")
-            self._out.dismiss(link, "out_of_step", reason)
-            return
-        if earlier := self.roster.members.get(name):
-            self.dismiss(earlier, "replaced", f"another peer joined under the name {name!r}")
-        seat = Seat(name, link, address, now, now, "behind")
+    def add(self, seat: Seat, hello: m.Hello, awaited: bool) -> None:
+        """Seat a peer that has been welcomed."""
         self.roster.add(seat)
-        self.steps.joined(name)
-        interval = min(config.heartbeat_timeout, config.timeout) / 5
-        welcome = m.Welcome(
-            self.run_id, link, first - 1, digest, history.latest, interval, config.heartbeat_timeout
-        )
-        self._out.send(link, welcome)
-        self._out.log(INFO, f"{name} joined from {address}; members: {len(self.roster)}")
-        if first > history.latest:
+        self.steps.joined(seat.name)
+        if hello.away:
+            self.steps.excuse(seat)
+        elif awaited:
             self.steps.expect(seat)
-        if len(self.roster) > config.max_peers and not self._crowded:
-            self._crowded = True
-            self._out.log(
-                WARNING, f"more peers than max_peers={config.max_peers}; all are admitted"
-            )
-        if config.aggregation == "weighted_mean" and name not in config.peer_weights:
-            self._out.log(WARNING, f"{name} is not in peer_weights, so it weighs 1")
+        self.lender.joined(seat, hello)
+        if seat.profile is not None:
+            self._curious.append(seat)
 
     def receive(self, seat: Seat, message: m.Message, now: float) -> None:
         seat.heard_at = now
@@ -64,29 +74,56 @@ class Run:
                 self._contribute(seat, message, now)
             case m.Downloaded(step, attempt):
                 self.steps.report(step, attempt, Delivered(seat.name), now)
-                if step == seat.left_out_of:  # Its download was given up on, yet has ended.
-                    self.steps.expect(seat)
+                if step == seat.left_out_of and seat.state == "behind" and not seat.needs_state:
+                    self.steps.expect(seat)  # Its download was given up on, yet has ended.
             case m.Interrupted(step, attempt, reason):
                 self.steps.report(step, attempt, Broke(seat.name, reason), now)
-            case m.Heartbeat(downloaded):
-                self.steps.downloading(seat.name, downloaded)
-                self._out.send(seat.link, m.Heartbeat())
+            case m.Heartbeat():
+                self._heartbeat(seat, message)
             case m.CaughtUp(step) if step <= self.steps.history.latest:
-                # Commits may have crossed this message. To insist on the very latest would shut
-                # out for good a peer whose round trip is longer than a step.
-                if step >= seat.left_out_of:
-                    self.steps.expect(seat)
-                self._out.send(seat.link, m.Awaited())
+                self._caught_up(seat, step)
+            case m.Away():
+                self.steps.excuse(seat)
+                self.target.remove(seat.name)
+                if not seat.needs_state:
+                    self._joiners.remove(seat.name)
+            case m.Accumulated():
+                self.target.accumulated(seat, message, now)
+            case m.Borrow():
+                self.lender.borrow(seat, message)
+            case m.Release():
+                self.lender.release(seat, message)
+            case m.NeedState() if seat.sync != "stateless":
+                self._need_state(seat)
+            case m.Snapshot():
+                self._joiners.snapshot(seat, message)
+            case m.Following():
+                self._joiners.following(seat, message)
+            case m.TransferBroke(_, reason):
+                if joiner := self._joiners.broke(seat, message):
+                    self.dismiss(
+                        joiner, "out_of_step", f"the state keeps failing to come: {reason}"
+                    )
             case m.Leave():
                 self.remove(seat, None)
                 self._out.add(Close(seat.link))
             case _:
                 self.dismiss(seat, "protocol", f"{type(message).__name__} is out of turn")
 
+    def hearing(self, seat: Seat, nbytes: int, now: float) -> None:
+        """Part of a long message has come. The peer's heartbeats are stuck behind the rest."""
+        seat.heard_at = now
+        self.steps.moved(seat.name, nbytes)
+        self._out.send(seat.link, m.Heartbeat())
+
     def remove(self, seat: Seat, reason: str | None) -> None:
         """A member is gone; without a reason, in good order."""
         self.roster.remove(seat, reason)
         self.steps.remove(seat.name, reason)
+        self.steps.ledger.count(lost=reason is not None)
+        for part in (self.target, self.lender, self._joiners):
+            part.remove(seat.name)
+        self._curious = [other for other in self._curious if other is not seat]
         what = f"is lost: {reason}" if reason else "left"
         self._out.log(
             WARNING if reason else INFO, f"{seat.name} {what}; members: {len(self.roster)}"
@@ -96,23 +133,78 @@ class Run:
         self.remove(seat, reason)
         self._out.dismiss(seat.link, code, reason)
 
+    def end(self, code: m.Code, reason: str) -> None:
+        """Send every member off."""
+        for seat in list(self.roster.members.values()):
+            self._out.dismiss(seat.link, code, reason)
+            self.roster.remove(seat, None)
+            for part in (self.lender, self._joiners):
+                part.remove(seat.name)
+        self.steps.open, self._curious = None, []
+        self._out.add(EndAttempt())
+
     def tick(self, now: float, seconds: float, starved: set[str]) -> None:
         """Let `seconds` pass, up to `now`."""
         limit = self.config.heartbeat_timeout
+        self.absences.tick(now)
         for seat in [seat for seat in self.roster.members.values() if now >= seat.heard_at + limit]:
-            self.dismiss(seat, "dropped", f"no sign of life for {limit:g} s (heartbeat_timeout)")
+            self.dismiss(seat, "retry", f"no sign of life for {limit:g} s (heartbeat_timeout)")
+            self.absences.add(seat.name, now)
+        for seat in self._joiners.tick(now, seconds, self.held_by):
+            reason = (
+                f"steps have waited {self.config.catch_up_timeout:g} s for it to catch up; it "
+                "needs a faster link, or the coordinator a longer catch_up_timeout"
+            )
+            self.dismiss(seat, "out_of_step", reason)
         self.starved = starved
         self.steps.run_clocks(seconds, starved)
 
     def advance(self, now: float) -> None:
+        """Draw the consequences of the events so far."""
+        steps, recovering = self.steps, self.absences.recovering
         if len(self.roster) >= self.start_peers:
-            self.steps.started = True
-        self.steps.advance(now)
+            steps.started = True
+        if steps.started and self._curious:
+            self._share_profiles()
+        if self.founding:
+            self._drift.compare_founders()
+        self.held_by = []
+        if not recovering and (step := steps.due()):
+            self._drift.compare(step)
+        if self._joiners:
+            self._joiners.find_donors()
+            self._give_up_on_lost_state()
+        if not recovering and (step := steps.due()):
+            self.held_by = self._joiners.holding(step)
+            if not self.held_by:
+                steps.close(step, now)
+        if (step := steps.open) and step.outcome is not None:
+            self._commit(step, now)
+        self.lender.advance(hold=recovering or not steps.started)
+
+    def _commit(self, step: Step, now: float) -> None:
+        contributions = step.outcome or {}
+        delivery, entry = self.steps.commit(step, self.lender.settle(step), now)
+        commit = delivery.commit
+        # Contributors hold the result, and peers with a state can get it from them. Only the rest
+        # would need its bytes from the journal, which spares most steps that write.
+        wanted = any(s.name not in contributions for s in self.roster.having("stateless"))
+        keep = commit.data is not None or (wanted and commit.nbytes <= self.config.retain_bytes)
+        kept = delivery if keep else Delivery(commit, None)
+        self._out.add(RecordStep(kept, entry, self.steps.history.oldest))
+        if self.founding:
+            self._drift.end_founding()
+        self.founding, self.settled = False, True
+        self.absences.committed()
+        self.target.committed(now)
+        self.lender.lend_ahead(contributions)
+        for link in self.roster.by_link:
+            self._out.send(link, commit)
 
     def _contribute(self, seat: Seat, contribution: m.Contribute, now: float) -> None:
         history, step, data = self.steps.history, contribution.step, contribution.data
-        if step <= history.latest:
-            return  # Stale. The commit that crossed it tells the peer so.
+        if step <= history.latest or seat.needs_state:
+            return  # Stale. The commit or `Resync` that crossed it tells the peer so.
         if step > history.latest + 1:
             reason = f"a contribution to step {step} is out of turn: {history.latest + 1} is next"
             self.dismiss(seat, "protocol", reason)
@@ -125,17 +217,46 @@ class Run:
                 f"{contribution.layout.nbytes}, and a message may carry {m.INLINE_BYTES}"
             )
             self.dismiss(seat, "protocol", reason)
-        else:
-            self.steps.contribute(seat, contribution, now)
+        elif self.steps.contribute(seat, contribution, now):
+            self._joiners.remove(seat.name)
+            self.lender.contributed(seat, contribution)
+            self.target.contributed(seat.name, contribution.weight, now)
 
-    def _why_not_from(self, first: int) -> str:
-        history = self.steps.history
-        if first > history.latest:
-            return (
-                f"from_step={first} lies ahead of the run, whose next step is {history.latest + 1}"
-            )
-        return (
-            f"it needs the results from step {first} on, but the coordinator holds only those from "
-            f"{history.oldest}. Give it the group's state with state=, or load that yourself and "
-            "pass from_step=, or make the first step wait for it with start_peers"
-        )
+    def _heartbeat(self, seat: Seat, heartbeat: m.Heartbeat) -> None:
+        if heartbeat.downloaded:
+            self.steps.moved(seat.name, heartbeat.downloaded)
+            self._joiners.downloading(seat.name)
+        if heartbeat.worked:
+            self.steps.working(seat.name)
+        self._out.send(seat.link, m.Heartbeat())
+
+    def _caught_up(self, seat: Seat, step: int) -> None:
+        # Commits may have crossed this message. To insist on the very latest would shut out for
+        # good a peer whose round trip is longer than a step.
+        if step >= seat.left_out_of and not seat.needs_state:
+            self.steps.expect(seat)
+            self._joiners.remove(seat.name)
+        self._out.send(seat.link, m.Awaited())
+
+    def _need_state(self, seat: Seat) -> None:
+        if not seat.needs_state:  # It has fallen behind the retained results.
+            seat.sync, seat.state = "wanting", "behind"
+            self.steps.remove(seat.name, None)
+        self.target.remove(seat.name)
+        self._joiners.ask(seat)
+
+    def _give_up_on_lost_state(self) -> None:
+        if self.absences.names or self.absences.blind or self.roster.having("good", "unverified"):
+            return
+        if self.founding:  # They found the run anew, on the furthest state that is left.
+            self.end("retry", "the peer whose state the run was to start from is gone")
+        for seat in self._joiners.without_snapshot():
+            self.dismiss(seat, "out_of_step", "no peer that holds the run's state is left")
+
+    def _share_profiles(self) -> None:
+        if not self._profiles:
+            seats = sorted(self._curious, key=lambda seat: seat.name, reverse=True)
+            names = {seat.profile: seat.name for seat in seats if seat.profile is not None}
+            self._profiles = {name: profile for profile, name in names.items()}
+        while self._curious:
+            self._out.send(self._curious.pop().link, m.Profiles(self._profiles))

@@ -5,6 +5,7 @@ from typing import Literal
 
 from gradnet.config import BackwardPassConfig
 from gradnet.protocol.ledger import open_record
+from gradnet.protocol.ranges import count
 from gradnet.protocol.run import Run
 from gradnet.reports import BackwardPassStats, StepRecord, Wait
 
@@ -25,6 +26,9 @@ def wait_of(run: Run, now: float) -> Wait | None:
     peers: Iterable[str] = ()
     if not run.steps.started:
         reason = f"waiting for peers to join: {members} of start_peers={run.start_peers}"
+    elif run.absences.recovering and not step.attempt:
+        peers = run.absences.names
+        reason = f"waiting for {_listed(peers) or 'its peers'} to find the coordinator again"
     elif members < run.config.min_peers:
         reason = f"paused until peers join: {members} of min_peers={run.config.min_peers}"
     elif step.attempt and step.attempt.reduced:
@@ -36,6 +40,11 @@ def wait_of(run: Run, now: float) -> Wait | None:
     elif step.pending:
         peers = step.pending
         reason = f"waiting for {_listed(peers)} to hand in"
+        if target := run.config.target_weight:
+            reason += f": {run.target.total:g} of target_weight={target:g}"
+    elif run.held_by:
+        peers = run.held_by
+        reason = f"waiting for {_listed(peers)} to catch up, who can't while steps go on"
     else:
         peers = run.roster.members.keys() - step.contributions.keys()
         reason = f"waiting for {_listed(peers)} to catch up: min_peers={run.config.min_peers}"
@@ -46,29 +55,36 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
     history, ledger, step = run.steps.history, run.steps.ledger, run.steps.open
     failing = step is not None and step.failed
     held = sum(len(c.data or b"") for c in step.contributions.values()) if step else 0
-    last = ledger.last
+    last, totals, data = ledger.last, ledger.totals, run.lender.position
     return BackwardPassStats(
-        total_steps=ledger.committed + (step is not None),
-        completed_steps=ledger.committed - ledger.failed,
+        total_steps=totals.committed + (step is not None),
+        completed_steps=totals.committed - totals.failed,
         pending_steps=int(step is not None and not failing),
-        failed_steps=ledger.failed + failing,
+        failed_steps=totals.failed + failing,
         total_gradient_bytes=held + reducer_bytes,
         participating_peers=len(ledger.names)
         + len(step.parts.keys() - ledger.names if step else ()),
-        committed_steps=ledger.committed,
-        skipped_steps=ledger.skipped,
-        retries=ledger.retries,
-        total_weight=ledger.weight,
+        committed_steps=totals.committed,
+        skipped_steps=totals.skipped,
+        retries=totals.retries,
+        total_weight=totals.weight,
         run_id=run.run_id,
         state=state_of(run),
         waiting=wait_of(run, now),
         members=len(run.roster),
-        lost_peers=run.roster.lost,
+        lost_peers=totals.lost,
+        needing_state=[seat.name for seat in run.roster.having("wanting")],
+        state_transfers=totals.state_transfers,
+        repairs=totals.repairs,
+        accumulated_weight=run.target.total,
+        epoch=data.epoch if data else None,
+        samples_left=count(data.todo) if data else None,
+        dropped_samples=data.dropped if data else 0,
         step=history.latest,
         digest=history.digest or None,
         grad_norm=last.grad_norm if last else None,
         step_seconds=last.seconds if last else None,
-        bytes_received=ledger.bytes_received,
+        bytes_received=totals.bytes_received,
         retained_from=history.oldest,
         retained_bytes=history.nbytes,
         run_seconds=now - run.began_at,
@@ -78,19 +94,19 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
     )
 
 
-def record_of(run: Run, number: int, now: float) -> StepRecord | None:
+def record_of(run: Run, number: int, now: float, layers: bool = True) -> StepRecord | None:
     """The record of a step, open or committed, if it is still kept."""
     step = run.steps.open
     if step and step.number == number:
         return open_record(step, now)
-    return run.steps.ledger.record(number)
+    return run.steps.ledger.record(number, layers)
 
 
 def recent_records(run: Run, limit: int, now: float) -> list[StepRecord]:
-    """The last `limit` records that are kept, oldest first."""
+    """The last `limit` records that are kept, oldest first, without their bulky layer norms."""
     last = run.steps.history.latest + (run.steps.open is not None)
     numbers = range(last - min(limit, run.config.retain_steps + 1) + 1, last + 1)
-    return [record for number in numbers if (record := record_of(run, number, now))]
+    return [record for number in numbers if (record := record_of(run, number, now, False))]
 
 
 def _listed(peers: Iterable[str]) -> str:

@@ -50,16 +50,22 @@ class Step:
     """From present members, in order of arrival. One that came during an attempt waits here in
     case there is another."""
     non_finite: set[str] = field(default_factory=set)
+    unusable: set[str] = field(default_factory=set)
+    """Contributions that are empty, non-finite or made from samples that aren't theirs."""
     stalled: set[str] = field(default_factory=set)
     """Left out in mid-upload. They get another chance if the step can't close without them."""
     breaks: dict[str, int] = field(default_factory=dict)
     """How often each peer's upload broke."""
     layout: Layout | None = None
     """What the contributions agree on."""
-    disputed_at: float | None = None
-    """Since when they disagree. That is possible only until the run's first commit."""
+    disputed: bool = False
+    """Whether they disagree. That is possible only until the run's first commit."""
     attempt: Attempt | None = None
     attempts: int = 0
+    weightless: dict[str, Contribute] | None = None
+    """Once it has closed with nothing to sum: the usable contributions, which weigh nothing."""
+    compared: bool = False
+    """Whether the contributions' sketches have been compared."""
     headroom: float = 1.0
     """The power of two by which the reducer scales down a sum that fits only once clipped."""
     _waited: dict[str, float] = field(default_factory=dict)
@@ -74,6 +80,15 @@ class Step:
         """The members that count towards `min_peers`."""
         return len(self.contributions) - len(self.stalled)
 
+    @property
+    def outcome(self) -> dict[str, Contribute] | None:
+        """The contributions that its result holds, once nothing is left to do but commit."""
+        # Committing only once the contributors hold the result means that losing the reducer
+        # can't lose a committed step.
+        if attempt := self.attempt:
+            return attempt.contributions if attempt.reduced and not attempt.downloading else None
+        return self.weightless
+
     def expect(self, name: str) -> None:
         """Wait for `name`, unless it has handed in."""
         if name not in self.contributions and name not in self.pending:
@@ -84,6 +99,8 @@ class Step:
     def add(self, name: str, contribution: Contribute, now: float) -> None:
         self.pending.discard(name)
         self.contributions[name] = contribution
+        if contribution.empty:
+            self.unusable.add(name)
         self.reset_clock(name)
         if self.attempt is None:
             self.record_handing_in(name, now)
@@ -103,6 +120,7 @@ class Step:
         """Forget the contribution of `name`, and whatever it alone added to the layout."""
         self.pending.discard(name)
         self.non_finite.discard(name)
+        self.unusable.discard(name)
         self.stalled.discard(name)
         if self.contributions.pop(name, None):
             self.layout, _ = agree(committed, self.contributions)
@@ -124,9 +142,10 @@ class Step:
         return sorted(name for name in needed if self._waited.get(name, 0.0) >= timeout)
 
 
-def union(contributions: Iterable[Contribute]) -> Layout:
+def union(contributions: Iterable[Contribute]) -> Layout | None:
     """The layout of the sum of contributions that agree."""
-    return reduce(Layout.union, (contribution.layout for contribution in contributions))
+    layouts = [contribution.layout for contribution in contributions if not contribution.empty]
+    return reduce(Layout.union, layouts) if layouts else None
 
 
 def agree(
@@ -135,6 +154,8 @@ def agree(
     """Merge the contributions into `layout`. Also return why each that doesn't fit doesn't."""
     misfits = {}
     for name, contribution in contributions.items():
+        if contribution.empty:
+            continue
         try:
             layout = layout.union(contribution.layout) if layout else contribution.layout
         except LayoutError as error:
@@ -144,5 +165,5 @@ def agree(
 
 def vote(contributions: dict[str, Contribute]) -> dict[str, str]:
     """The misfits under the layout that most contributions fit. A tie goes to the earliest."""
-    candidates = dict.fromkeys(contribution.layout for contribution in contributions.values())
-    return min((agree(layout, contributions)[1] for layout in candidates), key=len)
+    candidates = dict.fromkeys(c.layout for c in contributions.values() if not c.empty)
+    return min((agree(layout, contributions)[1] for layout in candidates), key=len, default={})

@@ -1,31 +1,32 @@
 """A run's steps, one at a time: open, collect, attempt (again if a contributor is lost), commit."""
 
+from dataclasses import replace
 from logging import DEBUG, INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import events
 from gradnet.protocol.actions import EndAttempt, Reduce
+from gradnet.protocol.fields import DataPosition, Position
 from gradnet.protocol.history import Delivery, History
-from gradnet.protocol.ledger import Ledger
+from gradnet.protocol.ledger import Entry, Ledger
 from gradnet.protocol.messages import INLINE_BYTES, Code, Contribute, Notice, Plan, Refused
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.outcome import fits_once_clipped, make_commit, rule_for
 from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Attempt, Step, agree, union, vote
-from gradnet.tensors.layout import Layout
+from gradnet.protocol.step import Attempt, Part, Step, agree, union, vote
+from gradnet.tensors.layout import NOTHING, Layout
 
 MAX_BREAKS = 3
 """A peer whose upload breaks this often in one step gets an error instead of another attempt."""
 
-DISPUTE_SECONDS = 2.0
-"""How long first contributions of different layouts wait for others to show which is wrong."""
-
 
 class Steps:
-    """Decides when a step closes and with whom. After any event, call `advance`."""
+    """Decides when a step closes and with whom."""
 
-    def __init__(self, config: CoordinatorConfig, roster: Roster, out: Outbox, latest: int) -> None:
-        self.history = History(latest, config.retain_steps, config.retain_bytes)
+    def __init__(
+        self, config: CoordinatorConfig, roster: Roster, out: Outbox, start: Position
+    ) -> None:
+        self.history = History(start, config.retain_steps, config.retain_bytes)
         self.ledger = Ledger(config.retain_steps)
         self.open: Step | None = None
         self.started = False
@@ -34,6 +35,11 @@ class Steps:
         self._roster = roster
         self._out = out
         self._layout: Layout | None = None  # All that committed steps have shown of the tensors.
+
+    def restore(self, delivery: Delivery) -> None:
+        """Take a commit that an earlier coordinator made."""
+        self.history.append(delivery)
+        self._learn(delivery.commit.layout)
 
     # Events
 
@@ -48,8 +54,8 @@ class Steps:
         if self.open and not self.open.attempt:
             self.open.expect(seat.name)
 
-    def contribute(self, seat: Seat, contribution: Contribute, now: float) -> None:
-        """Take a contribution to the step after the latest commit."""
+    def contribute(self, seat: Seat, contribution: Contribute, now: float) -> bool:
+        """Take a contribution to the step after the latest commit, unless it is refused."""
         name = seat.name
         if self.open is None:
             self.open = Step(contribution.step, now, layout=self._layout)
@@ -59,20 +65,20 @@ class Steps:
         if name in step.contributions:
             reason = f"a second contribution to step {step.number}; the first one stands"
             self._out.send(seat.link, Refused(step.number, "protocol", reason))
-            return
+            return False
         layout, misfits = agree(step.layout, {name: contribution})
         if misfits and (self._layout or step.attempt):
             self._refuse(step, name, "layout", misfits[name])
-            return
-        if misfits and step.disputed_at is None:
-            step.disputed_at = now
+            return False
+        step.disputed |= bool(misfits)
         step.layout = layout
         step.add(name, contribution, now)
         seat.state = "active"
-        self.ledger.bytes_received += len(contribution.data or b"")
+        self.ledger.count(bytes_received=len(contribution.data or b""))
+        return True
 
     def remove(self, name: str, reason: str | None) -> None:
-        """A member is gone; without a reason, in good order."""
+        """A member has no more part in the open step. With a reason, that is a failure."""
         if not (step := self.open):
             return
         if name in step.parts and step.parts[name].status != "failed":
@@ -85,9 +91,28 @@ class Steps:
             self._drop_attempt(step)
         elif step.attempt:  # If its bytes are all in, the attempt is good without it.
             step.attempt.downloading.discard(name)
+        elif not self._roster and not step.failed:
+            self.open = None  # All have left in good order.
 
-    def downloading(self, name: str, nbytes: int) -> None:
-        """A peer says that it has downloaded `nbytes`."""
+    def excuse(self, seat: Seat) -> None:
+        """Stop waiting for a member that is away. What it has handed in stands."""
+        seat.state = "away"
+        if self.open and seat.name in self.open.pending:
+            self.remove(seat.name, None)
+
+    def rule_out(self, name: str, reason: str) -> None:
+        """Leave out a contribution. Its sender has still handed in."""
+        if self.open and name in self.open.contributions:
+            self.open.unusable.add(name)
+            self._leave_out(self.open, name, reason)
+
+    def working(self, name: str) -> None:
+        """A peer says that it has finished some work towards its contribution."""
+        if self.open and name in self.open.pending:
+            self.open.reset_clock(name)
+
+    def moved(self, name: str, nbytes: int) -> None:
+        """A peer has sent `nbytes`, or says that it has downloaded them."""
         if self.open:
             self.open.credit(name, nbytes)
 
@@ -99,7 +124,7 @@ class Steps:
         attempt = step.attempt
         match event:
             case events.Uploading(name, nbytes):
-                self.ledger.bytes_received += nbytes
+                self.ledger.count(bytes_received=nbytes)
                 step.credit(name, nbytes)
             case events.Uploaded(name) if name in attempt.uploading:
                 attempt.uploading.remove(name)
@@ -142,42 +167,40 @@ class Steps:
                 continue
             self._stop_awaiting(step, name)
 
-    def advance(self, now: float) -> None:
-        """Move the open step on, if it has what it needs."""
-        if not (step := self.open):
-            return
-        if attempt := step.attempt:
-            # Committing only once the contributors hold the result means that losing the reducer
-            # can't lose a committed step.
-            if attempt.reduced and not attempt.downloading:
-                self._commit(step, attempt.contributions, attempt.layout, now)
-            return
+    def due(self) -> Step | None:
+        """The open step, if it has all that it needs in order to close."""
+        step = self.open
+        if not step or step.attempt:
+            return None
         complete = self.started and not step.pending
-        if step.disputed_at is not None and (complete or now >= step.disputed_at + DISPUTE_SECONDS):
-            step.disputed_at = None
-            for name, reason in (vote(step.contributions) if step.contributions else {}).items():
-                self._refuse(step, name, "layout", reason)
-        if complete and len(step.contributions) >= self._config.min_peers:
-            self._close(step, now)
+        if step.disputed and self.started:
+            misfits = vote(step.contributions)
+            # No later vote could overturn a majority of all who are awaited.
+            if complete or len(step.contributions) > 2 * len(misfits) + len(step.pending):
+                step.disputed = False
+                for name, reason in misfits.items():
+                    self._refuse(step, name, "layout", reason)
+        return step if complete and len(step.contributions) >= self._config.min_peers else None
 
     # Moves
 
-    def _close(self, step: Step, now: float) -> None:
+    def close(self, step: Step, now: float) -> None:
+        """Begin an attempt at a step that is due."""
         if step.handed_in < self._config.min_peers:
             for name in step.stalled:
                 self._roster.members[name].state = "active"
                 step.reset_clock(name)
             step.stalled.clear()
-        usable = sorted(step.contributions.keys() - step.stalled - step.non_finite)
+        usable = sorted(step.contributions.keys() - step.stalled - step.unusable)
         contributions = {name: step.contributions[name] for name in usable}
         for name in usable:
             if name not in step.parts or step.parts[name].status in ("pending", "failed"):
                 step.record_handing_in(name, now)
         rule = rule_for(self._config, contributions, step.headroom)
-        if rule is None:
-            self._commit(step, contributions, union(step.contributions.values()), now)
-            return
         layout = union(contributions.values())
+        if rule is None or layout is None:
+            step.weightless = contributions
+            return
         inline = layout.nbytes <= INLINE_BYTES and all(
             contribution.data is not None or not contribution.layout.nbytes
             for contribution in contributions.values()
@@ -193,29 +216,38 @@ class Steps:
             step.parts[name].status, step.parts[name].received_after = "sending", None
             self._out.send(self._roster.members[name].link, plan)
 
-    def _commit(
-        self, step: Step, contributions: dict[str, Contribute], layout: Layout, now: float
-    ) -> None:
-        commit = make_commit(self._config, step, contributions, layout, self.history.digest)
-        for name, contribution in contributions.items():
-            if name not in step.parts:  # It left after its bytes were in.
-                step.expect(name)
-            part = step.parts[name]
+    def commit(self, step: Step, data: DataPosition | None, now: float) -> tuple[Delivery, Entry]:
+        """Commit a step that has its outcome. Telling the members is left to the caller."""
+        attempt, contributions = step.attempt, step.outcome or {}
+        layout = attempt.layout if attempt else union(step.contributions.values()) or self._layout
+        commit = make_commit(
+            self._config, step, contributions, layout or NOTHING, self.history.digest
+        )
+        empty = {name: c for name, c in step.contributions.items() if c.empty}
+        for name, contribution in (contributions | empty).items():
+            part = step.parts.setdefault(name, Part())  # It may have left once its bytes were in.
             part.status, part.reason, part.weight = "aggregated", None, contribution.weight
         for name, part in step.parts.items():
             self._roster.credit(name, step.number, part.status == "aggregated")
-        reduced = step.attempt.reduced if step.attempt else None
-        self.history.append(Delivery(commit, reduced.payload if reduced else None))
-        self.ledger.enter(step, commit, now)
-        self._layout = self._layout.union(layout) if self._layout else layout
+        entry = self.ledger.enter(step, commit, now)
+        commit = replace(commit, data_position=data, totals=self.ledger.totals)
+        delivery = Delivery(
+            commit, attempt.reduced.payload if attempt and attempt.reduced else None
+        )
+        self.history.append(delivery)
+        self._learn(commit.layout)
         self._drop_attempt(step)
         self.open = None
-        for link in self._roster.by_link:
-            self._out.send(link, commit)
         if commit.skipped:
-            self._out.log(WARNING, f"step {step.number} is skipped: nothing usable has any weight")
+            level = INFO if len(empty) == len(step.contributions) else WARNING
+            self._out.log(level, f"step {step.number} is skipped: nothing usable has any weight")
         else:
             self._out.log(DEBUG, f"step {step.number} committed, from {len(contributions)} peers")
+        return delivery, entry
+
+    def _learn(self, layout: Layout) -> None:
+        if layout != NOTHING:
+            self._layout = self._layout.union(layout) if self._layout else layout
 
     def _upload_broke(self, step: Step, name: str, reason: str) -> None:
         self._out.log(INFO, f"step {step.number}: the upload of {name} broke: {reason}")
@@ -235,7 +267,7 @@ class Steps:
         for name in names:
             if name in step.contributions:
                 step.non_finite.add(name)
-                self._leave_out(step, name, reason)
+                self.rule_out(name, reason)
 
     def _drop_attempt(self, step: Step) -> None:
         if step.attempt:
@@ -246,7 +278,8 @@ class Steps:
         step.fail(name, reason)
         text = f"step {step.number} leaves out {name}: {reason}"
         self._out.log(WARNING, text)
-        self._out.send(self._roster.members[name].link, Notice(text, warning=True))
+        unusable = step.number if name in step.unusable else 0
+        self._out.send(self._roster.members[name].link, Notice(text, True, unusable))
 
     def _refuse(self, step: Step, name: str, code: Code, reason: str) -> None:
         """Give the caller an error. It stays a member, and may hand in again."""

@@ -10,7 +10,8 @@ import msgpack
 from pydantic import Field, StrictInt, StrictStr, TypeAdapter, ValidationError
 
 from gradnet.errors import ProtocolError
-from gradnet.protocol.messages import VERSION, Hello, Message, Natural
+from gradnet.protocol.fields import Natural
+from gradnet.protocol.messages import VERSION, Hello, Message
 from gradnet.tensors.layout import Layout, TensorSpec
 from gradnet.tensors.tree import MAX_DEPTH, MAX_TENSORS
 
@@ -38,11 +39,17 @@ class Encoder:
         self._layout: Layout | None = None
 
     def encode(self, message: Message) -> bytes:
+        kind = type(message).__name__
+        return msgpack.packb((kind, self._fields(message)), unicode_errors="replace")
+
+    def _fields(self, message: Message) -> dict[str, Any]:
         fields = {name: getattr(message, name) for name in _FIELDS[type(message)]}
+        if commit := fields.get("commit"):
+            fields["commit"] = self._fields(commit)
         if layout := fields.get("layout"):
             fields["layout"] = None if layout == self._layout else layout.specs
             self._layout = layout
-        return msgpack.packb((type(message).__name__, fields), unicode_errors="replace")
+        return fields
 
 
 class Decoder:
@@ -76,14 +83,17 @@ class Decoder:
                 f"the peer speaks protocol version {version} and the "
                 f"coordinator version {VERSION}; install the same gradnet on both"
             )
+        if "commit" in _FIELDS[_KINDS[kind]] and isinstance(fields.get("commit"), dict):
+            fields["commit"] = self._validate("Commit", fields["commit"])
         if "layout" in _FIELDS[_KINDS[kind]]:
             if fields.get("layout") is not None:
-                self._layout = _layout(fields["layout"])
+                self._layout = layout_from(fields["layout"])
             fields["layout"] = self._layout
         return _VALIDATORS[kind].validate_python(fields)
 
 
-def _layout(raw: object) -> Layout:
+def layout_from(raw: object) -> Layout:
+    """The layout whose `specs` were unpacked as `raw`."""
     layout = Layout(TensorSpec(*spec) for spec in _SPECS.validate_python(raw))
     if any(len(spec.path) != len(spec.containers) for spec in layout.specs):
         raise ProtocolError("malformed layout: a path and its containers differ in length")

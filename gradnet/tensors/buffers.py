@@ -4,6 +4,8 @@ Fresh memory costs the kernel a fault and a clearing for each page, which takes 
 filling it from a socket.
 """
 
+import os
+import tempfile
 import weakref
 from collections import deque
 
@@ -31,3 +33,13 @@ class Buffers:
         lent = np.frombuffer(memory.data, np.uint8)
         weakref.finalize(lent, self._spare.append, memory)
         return lent
+
+
+def on_disk(nbytes: int) -> Bytes:
+    """Uninitialized bytes in a temporary file, for a result that has long to wait."""
+    if not nbytes:
+        return np.empty(0, np.uint8)
+    with tempfile.TemporaryFile() as file:
+        if hasattr(os, "posix_fallocate"):  # Else a full disk would show as a crash, on writing.
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+        return np.asarray(np.memmap(file, np.uint8, "w+", shape=nbytes))

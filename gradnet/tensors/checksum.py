@@ -16,3 +16,9 @@ class Checksum:
         view = flat.data
         hashes = (xxh3_64_intdigest(view[at : at + BLOCK], at) for at in range(start, stop, BLOCK))
         self.value = sum(hashes, self.value) % 2**64
+
+
+def checksum_of(flat: Bytes) -> int:
+    checksum = Checksum()
+    checksum.add(flat, 0, len(flat))
+    return checksum.value

@@ -125,6 +125,10 @@ class Layout:
         return tensors
 
 
+NOTHING = Layout([TensorSpec((), "", None, ())])
+"""The layout of a bare `None`."""
+
+
 def overlapping(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
     """The non-empty parts of `spans` that lie within bytes `start` to `stop`."""
     for position in range(bisect_right(spans, start, key=lambda span: span.stop), len(spans)):

@@ -19,26 +19,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 def flatten(tree: Tree) -> tuple[Tree, dict[TensorSpec, Array | None]]:
     """Check `tree`. Return its skeleton, with paths for leaves, and its arrays, not copied."""
     leaves: dict[TensorSpec, Array | None] = {}
-
-    def visit(node: Tree, path: Path, containers: str) -> Tree:
-        if len(path) > MAX_DEPTH:
-            raise GradientError(f"the gradients are nested more than {MAX_DEPTH} deep")
-        if isinstance(node, Mapping):
-            return {k: visit(v, (*path, _key(k, path)), containers + "d") for k, v in node.items()}
-        if isinstance(node, list | tuple):
-            inner = containers + ("l" if isinstance(node, list) else "t")
-            return _like(node, [visit(item, (*path, i), inner) for i, item in enumerate(node)])
-        if len(leaves) == MAX_TENSORS:
-            raise GradientError(f"the gradients hold more than {MAX_TENSORS} tensors")
-        if node is None:
-            leaves[TensorSpec(path, containers, None, ())] = None
-        else:
-            array = _array(node, path)
-            leaves[TensorSpec(path, containers, _DTYPE_NAMES[array.dtype], array.shape)] = array
-        return _Leaf(path)
-
-    skeleton = visit(tree, (), "")
-    del visit  # It refers to itself, and that cycle would keep the caller's arrays alive.
+    skeleton = _visit(tree, (), "", leaves)
     if not leaves:
         raise GradientError("the gradients hold no tensor")
     return skeleton, leaves
@@ -69,6 +50,26 @@ def skeleton_of(layout: Layout) -> Tree:
         return list(children.values()) if container == "l" else tuple(children.values())
 
     return build(list(layout.specs), 0)
+
+
+def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Array | None]) -> Tree:
+    # Not a closure: one that calls itself is a cycle, and would keep the caller's arrays alive.
+    if len(path) > MAX_DEPTH:
+        raise GradientError(f"the gradients are nested more than {MAX_DEPTH} deep")
+    if isinstance(node, Mapping):
+        inner = containers + "d"
+        return {k: _visit(v, (*path, _key(k, path)), inner, leaves) for k, v in node.items()}
+    if isinstance(node, list | tuple):
+        inner = containers + ("l" if isinstance(node, list) else "t")
+        return _like(node, [_visit(item, (*path, i), inner, leaves) for i, item in enumerate(node)])
+    if len(leaves) == MAX_TENSORS:
+        raise GradientError(f"the gradients hold more than {MAX_TENSORS} tensors")
+    if node is None:
+        leaves[TensorSpec(path, containers, None, ())] = None
+    else:
+        array = _array(node, path)
+        leaves[TensorSpec(path, containers, _DTYPE_NAMES[array.dtype], array.shape)] = array
+    return _Leaf(path)
 
 
 class _Leaf:

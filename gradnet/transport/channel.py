@@ -1,19 +1,27 @@
-"""The control channel: messages on a WebSocket, the same at both ends."""
+"""The control channel: messages on a WebSocket, the same at both ends.
+
+A message is one binary frame. A long one is sent in pieces, so that it shows life on a slow link:
+each starts with the byte that msgpack never uses, and then 0, or 1 for the last.
+"""
 
 import asyncio
 import contextlib
 from collections import deque
+from collections.abc import Callable
 
 from aiohttp import ClientError, ClientWebSocketResponse, WebSocketError, WSMsgType, web
 
 from gradnet.errors import ProtocolError
 from gradnet.protocol.messages import Message
-from gradnet.protocol.wire import Decoder, Encoder
+from gradnet.protocol.wire import MAX_MESSAGE_BYTES, Decoder, Encoder
 from gradnet.transport.loop import cancel
 
 MAX_BACKLOG_BYTES = 64 * 2**20
 """A channel whose other end has left this much unread is given up."""
 CLOSE_SECONDS = 1.0
+
+_PIECE_BYTES = 32 * 1024
+_MORE, _LAST = b"\xc1\x00", b"\xc1\x01"
 
 
 class Channel:
@@ -31,28 +39,37 @@ class Channel:
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
             return False
         data = self._encoder.encode(message)
-        self._backlog.append(data)
-        self._backlog_bytes += len(data)
+        for frame in [data] if len(data) <= _PIECE_BYTES else _pieces(data):
+            self._backlog.append(frame)
+            self._backlog_bytes += len(frame)
         self._wake.set()
         return True
 
-    async def receive(self) -> Message | None:
+    async def receive(self, on_piece: Callable[[int], object] | None = None) -> Message | None:
         """The next message, or `None` once the channel has closed. Raises `ProtocolError`."""
-        frame = await self._socket.receive()
-        if frame.type is WSMsgType.BINARY:
-            return self._decoder.decode(frame.data)
+        begun = bytearray()
+        while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
+            if not begun and not frame.data.startswith((_MORE, _LAST)):
+                return self._decoder.decode(frame.data)
+            begun += memoryview(frame.data)[2:]
+            if len(begun) > MAX_MESSAGE_BYTES:
+                raise ProtocolError(f"malformed message: longer than {MAX_MESSAGE_BYTES} bytes")
+            if not frame.data.startswith(_MORE):
+                return self._decoder.decode(bytes(begun))
+            if on_piece:
+                on_piece(len(frame.data))
         if frame.type is WSMsgType.TEXT:
             raise ProtocolError("malformed message: expected a binary frame, not text")
         if isinstance(frame.data, WebSocketError):
             raise ProtocolError(f"malformed message: {frame.data}")
         return None
 
-    async def close(self) -> None:
-        """Send what is queued and close, giving up after `CLOSE_SECONDS`."""
+    async def close(self, wait: bool = True) -> None:
+        """Send what is queued and close, giving up after `CLOSE_SECONDS`, or without `wait`."""
         self._closing = True
         self._wake.set()
         try:
-            await asyncio.wait([self._writer], timeout=CLOSE_SECONDS)
+            await asyncio.wait([self._writer], timeout=CLOSE_SECONDS if wait else 0.01)
         finally:
             await cancel(self._writer)
 
@@ -66,3 +83,8 @@ class Channel:
                     self._wake.clear()
                     await self._wake.wait()
             await self._socket.close()
+
+
+def _pieces(data: bytes) -> list[bytes]:
+    view, starts = memoryview(data), range(0, len(data), _PIECE_BYTES)
+    return [(_LAST if at == starts[-1] else _MORE) + view[at : at + _PIECE_BYTES] for at in starts]

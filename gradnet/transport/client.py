@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import socket
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -72,9 +73,16 @@ async def expect_success(response: aiohttp.ClientResponse) -> None:
 
 
 async def keep_trying(
-    request: Callable[[], Awaitable[T]], config: ClientConfig, seconds: float, retry: bool = True
+    request: Callable[[], Awaitable[T]],
+    config: ClientConfig,
+    seconds: float,
+    retry: bool = True,
+    known: bool = False,
 ) -> T:
-    """Make a first request, repeating it for `seconds` while the coordinator may be starting."""
+    """Make a first request, repeating it for `seconds` while the coordinator may be starting.
+
+    With `known`, a coordinator has answered at this URL before, so any error status may pass.
+    """
     last: BaseException = TimeoutError()
     pause = 0.02
     try:
@@ -87,9 +95,11 @@ async def keep_trying(
                 except NETWORK_ERRORS as error:
                     last = error
                 # A server that has said no won't change its mind, but a proxy's 5xx may pass.
-                if not retry or getattr(last, "status", 500) < HTTPStatus.INTERNAL_SERVER_ERROR:
+                status = getattr(last, "status", HTTPStatus.INTERNAL_SERVER_ERROR)
+                passing = known or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+                if not retry or not passing or status == HTTPStatus.UNAUTHORIZED:
                     break
-                await asyncio.sleep(pause)
+                await asyncio.sleep(random.uniform(pause / 2, pause))
                 pause = min(pause * 1.5, 0.5)
     except TimeoutError:
         pass

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -43,3 +43,16 @@ async def cancel(*tasks: "asyncio.Task[Any] | None") -> None:
     """Cancel the tasks and wait until they have ended."""
     if running := [task for task in tasks if task and task.cancel()]:
         await asyncio.wait(running)
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Run `work` off the loop. If cancelled, wait for it even so: it uses the caller's objects."""
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        future.exception()  # Seen, and outranked by the cancellation.
+        raise

@@ -4,6 +4,7 @@ CONTROL = "/v1/control"
 CONTRIBUTION = "/v1/steps/{step}/attempts/{attempt}/contribution"
 PROVISIONAL = "/v1/steps/{step}/attempts/{attempt}/result"
 RESULTS = "/v1/results/{first}/{last}"
+STATE = "/v1/transfers/{transfer}"
 
 LINK_HEADER = "Gradnet-Link"
 """Carries the secret from `Welcome`, which says whose request this is."""

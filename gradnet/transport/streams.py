@@ -1,16 +1,18 @@
 """A peer's end of the shard streams. They carry raw bytes, whose length the layout gives."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
 from http import HTTPStatus
 
 import aiohttp
+import numpy as np
 
 from gradnet.errors import OutOfStepError, ProtocolError
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.messages import Commit, Plan
+from gradnet.protocol.messages import Commit, Plan, Snapshot, Welcome
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES, Decoder
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import Buffers, on_disk
 from gradnet.tensors.checksum import Checksum
 from gradnet.tensors.layout import BLOCK, Bytes
 from gradnet.tensors.packing import Packed
@@ -24,13 +26,21 @@ _WRITE_BYTES = 256 * 1024
 class Streams:
     """The methods raise `NETWORK_ERRORS`, or `ProtocolError` if the answer makes no sense."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, link: str) -> None:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self.bytes_sent = 0
         self.bytes_received = 0
         self._session = session
         self._url = url
         self._buffers = Buffers()
-        self._headers = {routes.LINK_HEADER: link}
+        self._headers: dict[str, str] = {}
+        self._limit = aiohttp.ClientTimeout()
+
+    def use(self, welcome: Welcome) -> None:
+        """Speak for this membership from now on."""
+        self._headers = {routes.LINK_HEADER: welcome.link}
+        # For the streams that no step waits for, which therefore have to time themselves out.
+        silence = welcome.heartbeat_timeout
+        self._limit = aiohttp.ClientTimeout(sock_connect=silence, sock_read=silence)
 
     async def exchange(self, plan: Plan, gradient: Packed) -> tuple[int, Bytes]:
         """Upload `gradient` while downloading the provisional result: its checksum and bytes."""
@@ -41,14 +51,14 @@ class Streams:
         finally:
             await cancel(download, upload)
 
-    async def fetch(self, first: int, last: int, silence: float) -> AsyncGenerator[Delivery]:
-        """Committed results, in order: all from `first` to `last`, or as many as are still held.
+    async def fetch(self, steps: range, crowded: Callable[[], bool]) -> AsyncGenerator[Delivery]:
+        """Committed results, in order: all, or as many as are still held.
 
-        No step waits for this stream, so it times itself out, once silent for `silence` seconds.
+        Those that come while `crowded()` are kept on disk.
         """
-        limit = aiohttp.ClientTimeout(sock_read=silence)
-        url = self._url + routes.RESULTS.format(first=first, last=last)
-        async with self._session.get(url, headers=self._headers, timeout=limit) as response:
+        first = steps[0]
+        url = self._url + routes.RESULTS.format(first=first, last=steps[-1])
+        async with self._session.get(url, headers=self._headers, timeout=self._limit) as response:
             if response.status == HTTPStatus.GONE:
                 raise OutOfStepError(
                     f"this peer fell too far behind: the result of step {first} is gone. Pass "
@@ -62,22 +72,36 @@ class Streams:
                 commit = decoder.decode(await content.readexactly(length))
                 if not isinstance(commit, Commit):
                     raise ProtocolError(f"{type(commit).__name__} is out of turn among results")
-                checksum, flat = await self._read(content, commit.nbytes)
-                if checksum != commit.checksum:
+                flat = (on_disk if crowded() else self._buffers.take)(commit.nbytes)
+                if await self._read(content, flat) != commit.checksum:
                     raise ProtocolError(f"the result of step {commit.step} was damaged on the way")
                 yield Delivery(commit, flat)
 
-    async def _upload(self, plan: Plan, gradient: Packed) -> None:
-        size = plan.layout.nbytes
+    async def upload_state(self, transfer: int, packed: Bytes) -> None:
+        url = self._url + routes.STATE.format(transfer=transfer)
+        await self._post(url, len(packed), lambda start, stop: packed[start:stop].tobytes())
 
+    async def download_state(self, snapshot: Snapshot) -> Bytes:
+        url = self._url + routes.STATE.format(transfer=snapshot.transfer)
+        packed = np.empty(snapshot.nbytes, np.uint8)
+        async with self._session.get(url, headers=self._headers, timeout=self._limit) as response:
+            await expect_success(response)
+            if await self._read(response.content, packed) != snapshot.checksum:
+                raise ProtocolError("the state was damaged on the way")
+        return packed
+
+    async def _upload(self, plan: Plan, gradient: Packed) -> None:
+        url = self._url + routes.CONTRIBUTION.format(step=plan.step, attempt=plan.attempt)
+        await self._post(url, plan.layout.nbytes, partial(gradient.read, plan.layout))
+
+    async def _post(self, url: str, size: int, read: Callable[[int, int], bytes]) -> None:
         async def body() -> AsyncIterator[bytes]:
             # Each piece is a copy, so no socket ever holds on to the caller's arrays.
             for start in range(0, size, _WRITE_BYTES):
-                piece = gradient.read(plan.layout, start, min(start + _WRITE_BYTES, size))
+                piece = read(start, min(start + _WRITE_BYTES, size))
                 self.bytes_sent += len(piece)
                 yield piece
 
-        url = self._url + routes.CONTRIBUTION.format(step=plan.step, attempt=plan.attempt)
         headers = {**self._headers, "Content-Length": str(size)}
         async with self._session.post(url, data=body(), headers=headers) as response:
             await expect_success(response)
@@ -86,19 +110,21 @@ class Streams:
         url = self._url + routes.PROVISIONAL.format(step=plan.step, attempt=plan.attempt)
         async with self._session.get(url, headers=self._headers) as response:
             await expect_success(response)
-            return await self._read(response.content, plan.layout.nbytes)
+            flat = self._buffers.take(plan.layout.nbytes)
+            return await self._read(response.content, flat), flat
 
-    async def _read(self, content: aiohttp.StreamReader, size: int) -> tuple[int, Bytes]:
-        flat, checksum = self._buffers.take(size), Checksum()
+    async def _read(self, content: aiohttp.StreamReader, flat: Bytes) -> int:
+        """Fill `flat`, and return its checksum."""
+        size, checksum = len(flat), Checksum()
         view, filled, summed = flat.data, 0, 0
         while filled < size:
             piece = await content.read(min(size - filled, routes.READ_BUFFER_BYTES))
             if not piece:
-                raise ProtocolError(f"a result ended after {filled} of {size} bytes")
+                raise ProtocolError(f"the stream ended after {filled} of {size} bytes")
             view[filled : filled + len(piece)] = piece
             filled += len(piece)
             self.bytes_received += len(piece)
             whole = filled if filled == size else filled - filled % BLOCK
             checksum.add(flat, summed, whole)  # While the bytes are still in the cache.
             summed = whole
-        return checksum.value, flat
+        return checksum.value

@@ -81,7 +81,7 @@ class Scene:
 
     def crash(self, name):
         self.closed.add(self.links[name])
-        self.machine.disconnected(self.links[name])
+        self.machine.disconnected(self.links[name], self.now)
         self.act()
 
     def download(self, *names):

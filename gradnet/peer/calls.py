@@ -1,0 +1,192 @@
+"""A caller's requests, each as a wait on the node's state machine. Both kinds of peer use these."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from gradnet.errors import GradnetError, StateError, StepTimeoutError
+from gradnet.peer.arguments import Handover, Joining
+from gradnet.peer.lease import Lease, Shuffle
+from gradnet.peer.node import Node
+from gradnet.peer.result import Result, make_result, resynced_result
+from gradnet.peer.state import CallerState
+from gradnet.protocol.fields import DataSet, Position
+from gradnet.protocol.messages import INLINE_BYTES
+from gradnet.protocol.ranges import Ranges
+from gradnet.tensors.layout import NOTHING, Layout
+from gradnet.tensors.tree import Tree
+from gradnet.transport.loop import in_thread
+
+log = logging.getLogger("gradnet.peer")
+
+_QUICK_COPY_BYTES = 16 * 2**20
+
+
+class Calls:
+    """Use it from the node's event loop alone.
+
+    The caller's state is touched only during `aggregate`. Only then has the caller applied exactly
+    the results that it was handed.
+    """
+
+    @classmethod
+    async def join(cls, joining: Joining) -> "Calls":
+        return cls(await Node.join(joining.config, joining.hello), joining.state)
+
+    def __init__(self, node: Node, state: CallerState | None) -> None:
+        self.node = node
+        self.member = node.member
+        self._state = state
+        self._shuffle = Shuffle()
+        self._structure: tuple[Layout, Tree] | None = None
+        self._resynced: Position | None = None  # Loaded, and the caller not yet told.
+        self._absences = 0
+        self._busy = False
+
+    async def aggregate(self, handover: Handover) -> Result:
+        gradient = handover.gradient
+        with self._one_caller():
+            if self._absences:
+                raise GradnetError("aggregate can't be called inside away()")
+            if gradient.layout != NOTHING:
+                self._structure = (gradient.layout, handover.skeleton)
+            try:
+                async with asyncio.timeout(handover.timeout):
+                    await self._hand_in(handover)
+                    while not (result := await self._serve(gradient.layout)):
+                        await self.node.change()
+                    return result
+            except TimeoutError:
+                why = f" ({self.member.waiting})" if self.member.waiting else ""
+                raise StepTimeoutError(
+                    f"no result for step {self.member.position.step + 1} within "
+                    f"{handover.timeout:g} s{why}; the contribution may still commit, and that "
+                    "result then comes next"
+                ) from None
+            finally:
+                self.node.act()
+                if self.node.gradient is gradient:  # It is still needed, but the caller moves on.
+                    if gradient.layout.nbytes <= _QUICK_COPY_BYTES:
+                        gradient.detach()
+                    else:
+                        await in_thread(gradient.detach)
+
+    @property
+    def caught_up(self) -> bool:
+        return self.member.caught_up or self._resynced is not None
+
+    async def next_missed(self) -> Result | None:
+        """The next result, if it has committed already."""
+        with self._one_caller():
+            while not self.caught_up:
+                if taken := self.member.take():
+                    self.node.act()
+                    return make_result(*taken, self._structure)
+                await self.node.change()
+            return None
+
+    async def ready(self, weight: float) -> bool:
+        with self._one_caller():
+            self.member.accumulated(weight)
+            self.node.act()
+            while (verdict := self.member.should_hand_in) is None:
+                await self.node.change()
+            return verdict
+
+    async def lease(self, data_set: DataSet, size: int) -> Lease:
+        member = self.member
+        with self._one_caller():
+            member.loans.begin()
+            while not member.error:
+                if places := member.loans.take(data_set, size, may_ask=member.linked):
+                    return self._shuffle.lease(data_set, places, member.position.epoch)
+                await self.node.change()
+            raise member.error
+
+    def release(self, leases: Ranges, failed: bool) -> None:
+        self.member.loans.release(leases, failed)
+        self.node.act()
+
+    def count_absence(self, change: int) -> None:
+        self._absences += change
+        if self.member.away != bool(self._absences):
+            self.member.set_away(bool(self._absences))
+            self.node.act()
+
+    async def profiles(self) -> dict[str, bytes]:
+        """Wait until the run has its `start_peers`, and return what they brought."""
+        while (profiles := self.member.profiles) is None:
+            if self.member.error:
+                raise self.member.error
+            await self.node.change()
+        return profiles
+
+    async def _hand_in(self, handover: Handover) -> None:
+        member, gradient, layout = self.member, handover.gradient, handover.gradient.layout
+        if self._resynced is not None:
+            member.loans.release(handover.leases)
+            return  # The gradient may be from before the state changed.
+        sketch = (
+            await in_thread(self._state.sketch) if self._state and member.wants_sketch else None
+        )
+        data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= INLINE_BYTES else None
+        if member.contribute(
+            handover.weight, layout, data, handover.scalars, handover.leases, sketch
+        ):
+            self.node.gradient = gradient
+
+    async def _serve(self, layout: Layout) -> Result | None:
+        """Do what needs the caller's state. Return the result that is next, if it is here."""
+        sync = self.member.sync
+        while self._state and (sync.requests or sync.payload is not None):
+            await (self._donate(self._state) if sync.requests else self._load(self._state))
+        if self._state and (drift := self.member.drift):
+            self.member.drift = None
+            known = drift.entry is not None and drift.entry < len(self._state.entries)
+            where = f" at {self._state.entries[drift.entry or 0]!r}" if known else ""
+            log.warning(
+                "the state of %s has drifted%s; it takes the group's", self.member.name, where
+            )
+        if (position := self._resynced) is not None:
+            self._resynced = None
+            return resynced_result(position, self._structure)
+        if self.member.linked and not self.member.error:
+            sync.ask()
+        taken = self.member.take(layout)
+        return make_result(*taken, self._structure) if taken else None
+
+    async def _donate(self, state: CallerState) -> None:
+        self.node.act()
+        try:
+            packed, checksum = await in_thread(state.snapshot)
+        except StateError as error:
+            self.member.sync.decline(str(error))
+            raise
+        self.member.sync.donate(self.member.position, packed, len(packed), checksum)
+
+    async def _load(self, state: CallerState) -> None:
+        packed, loaded = self.member.sync.begin_loading(), False
+
+        def load() -> None:
+            nonlocal loaded
+            state.load(packed)
+            loaded = True
+
+        try:
+            await in_thread(load)
+        finally:  # Also if the call is cancelled: the state has changed all the same.
+            if loaded:
+                self._resynced = self.member.loaded()
+            else:
+                self.node.fail(StateError(f"{self.member.name} couldn't load the group's state"))
+
+    @contextlib.contextmanager
+    def _one_caller(self) -> Iterator[None]:
+        if self._busy:
+            raise GradnetError("a peer serves one call at a time, and another is under way")
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False

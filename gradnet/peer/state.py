@@ -1,0 +1,46 @@
+"""The object given as `state=`. These calls read or change it, and may take long."""
+
+from typing import Any, Protocol
+
+from gradnet.errors import StateError
+from gradnet.protocol.fields import Sketch
+from gradnet.tensors.checksum import checksum_of
+from gradnet.tensors.layout import Bytes
+from gradnet.tensors.sketch import sketch_of
+from gradnet.tensors.state import Flat, flatten_state, pack_state, unpack_state
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class CallerState:
+    def __init__(self, state: Stateful) -> None:
+        self.entries: list[str] = []
+        """The names of the entries in the last sketch."""
+        self._state = state
+
+    def sketch(self) -> Sketch:
+        exact, rigid, values, self.entries = sketch_of(self._read())
+        return Sketch(exact, rigid, values)
+
+    def snapshot(self) -> tuple[Bytes, int]:
+        """A copy of the state as bytes, and their checksum."""
+        packed = pack_state(self._read())
+        return packed, checksum_of(packed)
+
+    def load(self, packed: Bytes) -> None:
+        state = unpack_state(packed)
+        try:
+            self._state.load_state_dict(state)
+        except Exception as error:
+            raise StateError(f"load_state_dict() refuses the group's state: {error}") from error
+
+    def _read(self) -> Flat:
+        try:
+            state = self._state.state_dict()
+        except Exception as error:
+            raise StateError(f"state_dict() failed: {error!r}") from error
+        return flatten_state(state)

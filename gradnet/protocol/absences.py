@@ -1,0 +1,45 @@
+"""Members that have vanished, and may yet return."""
+
+from collections.abc import Iterable
+
+
+class Absences:
+    """Each has `grace` seconds. Steps wait for them only after the coordinator's own failure."""
+
+    def __init__(self, grace: float) -> None:
+        self._grace = grace
+        self._deadlines: dict[str, float] = {}
+        self._recovery_ends: float | None = None
+        self.blind = False
+        """The coordinator is recovering, and doesn't know who its members were."""
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._deadlines)
+
+    @property
+    def recovering(self) -> bool:
+        """Whether to hold steps and leases: someone may return with a commit, or with a lease."""
+        return self._recovery_ends is not None and (self.blind or bool(self._deadlines))
+
+    def add(self, name: str, now: float) -> None:
+        self._deadlines[name] = now + self._grace
+
+    def discard(self, name: str) -> None:
+        self._deadlines.pop(name, None)
+
+    def recover(self, names: Iterable[str] | None, now: float) -> None:
+        """Hold steps for `names`, and for whoever vanishes soon. `None` stands for anyone."""
+        self._recovery_ends = now + self._grace
+        self.blind = names is None
+        for name in names or ():
+            self.add(name, now)
+
+    def committed(self) -> None:
+        """A recovery is over with its first commit: later losses are ordinary ones."""
+        self._recovery_ends, self.blind = None, False
+
+    def tick(self, now: float) -> None:
+        self._deadlines = {name: end for name, end in self._deadlines.items() if now < end}
+        if self._recovery_ends is not None and now >= self._recovery_ends:
+            self.committed()

@@ -1,0 +1,106 @@
+"""Where in a run a peer that says `Hello` stands, if it can stand in it at all."""
+
+from logging import INFO, WARNING
+
+from gradnet.protocol import messages as m
+from gradnet.protocol.fields import Position
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.roster import Seat, Sync
+from gradnet.protocol.run import Run
+
+
+def can_replay(run: Run, hello: m.Hello) -> bool:
+    """Whether the run leads on from the peer's position, by results that are still to be had."""
+    step, history = hello.claimed.step, run.steps.history
+    ours = history.position_after(step)
+    if not ours or (hello.position and hello.position.digest != ours.digest):
+        return False
+    # A member that returns may hold the provisional bytes of a result that the coordinator lost.
+    return step + 1 + bool(hello.run_id) >= history.oldest
+
+
+def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: float) -> None:
+    """Make the sender of `hello` a member, or tell it why not."""
+    config, history, name = run.config, run.steps.history, hello.name
+    latest = hello.from_step == "latest" and not hello.stateful
+    step = history.latest if latest else hello.claimed.step
+    sync = "stateless" if latest else _sync_of(run, hello)
+    if sync is None:
+        refuse(out, link, hello, "out_of_step", _why_not(run, hello))
+        return
+    if earlier := run.roster.members.get(name):
+        if hello.instance and earlier.instance == hello.instance:
+            run.dismiss(earlier, "retry", "it has dialled again")
+        else:
+            run.dismiss(earlier, "replaced", f"another peer joined under the name {name!r}")
+    at = (sync != "wanting" and history.position_after(step)) or Position()
+    welcome = m.Welcome(
+        run_id=run.run_id,
+        link=link,
+        step=at.step,
+        digest=at.digest,
+        latest=history.latest,
+        heartbeat_interval=min(config.heartbeat_timeout, config.timeout) / 5,
+        heartbeat_timeout=config.heartbeat_timeout,
+        data_position=at.data,
+        commit=history.commit(step + 1) if hello.run_id and sync != "wanting" else None,
+        founding=run.founding,
+        needs_state=sync == "wanting",
+        drift_steps=config.drift_steps,
+        target_weight=config.target_weight,
+    )
+    out.send(link, welcome)
+    # The first step waits for all founders. A member that returns has at most one result to apply.
+    near = step >= history.latest - bool(hello.run_id)
+    seat = Seat(name, link, address, now, now, "behind", hello.instance, sync, hello.profile)
+    run.add(seat, hello, awaited=run.founding if sync == "wanting" else near)
+    verb = "returned" if hello.run_id == run.run_id else "joined"
+    out.log(INFO, f"{name} {verb} from {address}; members: {len(run.roster)}")
+    if len(run.roster) > config.max_peers and not run.crowded:
+        run.crowded = True
+        out.log(WARNING, f"more peers than max_peers={config.max_peers}; all are admitted")
+    if config.aggregation == "weighted_mean" and name not in config.peer_weights:
+        out.log(WARNING, f"{name} is not in peer_weights, so it weighs 1")
+
+
+def refuse(out: Outbox, link: str, hello: m.Hello, code: m.Code, reason: str) -> None:
+    out.log(WARNING, f"{hello.name} can't join: {reason}")
+    out.dismiss(link, code, reason)
+
+
+def _sync_of(run: Run, hello: m.Hello) -> Sync | None:
+    """What the peer's state is worth in this run, or `None` if the peer can't follow it."""
+    if hello.bound and not hello.trusted:
+        return "wanting"
+    if hello.claimed.step > run.steps.history.latest:
+        return None  # To give it the group's state would throw away training.
+    replay = can_replay(run, hello)
+    if not hello.stateful:
+        return "stateless" if replay else None
+    if run.founding:
+        return "unverified" if replay else "wanting"
+    if hello.bound:
+        return "good" if replay else "wanting"
+    if any(seat.name != hello.name for seat in run.roster.having("good")):
+        return "wanting"
+    return "good" if replay else None
+
+
+def _why_not(run: Run, hello: m.Hello) -> str:
+    history, step = run.steps.history, hello.claimed.step
+    if step > history.latest:
+        what = f"its step {step}" if hello.position else f"from_step={step + 1}"
+        return f"{what} lies ahead of the run, whose next step is {history.latest + 1}"
+    ours = history.position_after(step)
+    if hello.stateful:
+        return "no member has a state to give; pass state= on all peers"
+    if ours and hello.position and ours.digest != hello.position.digest:
+        return (
+            f"it holds another result of step {step} than the run's, so its model differs. With "
+            "state= it would be given the group's"
+        )
+    return (
+        f"it needs the results from step {step + 1} on, but the coordinator holds only those from "
+        f"{history.oldest}. Give it the group's state with state=, or load that yourself and "
+        "pass from_step=, or make the first step wait for it with start_peers"
+    )

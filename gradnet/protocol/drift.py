@@ -1,0 +1,90 @@
+"""Whose state is the group's: the first founder's at the start, and the majority's from then on."""
+
+from logging import INFO, WARNING
+
+from gradnet.config import CoordinatorConfig
+from gradnet.protocol.fields import Sketch
+from gradnet.protocol.messages import Resync
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.roster import Roster, Seat
+from gradnet.protocol.step import Step
+from gradnet.protocol.steps import Steps
+from gradnet.tensors.sketch import first_difference
+
+
+class Drift:
+    def __init__(self, config: CoordinatorConfig, roster: Roster, steps: Steps, out: Outbox):
+        self.origin: int | None = None
+        """The hash of the state that the run starts from."""
+        self._tolerance = config.drift_tolerance
+        self._roster = roster
+        self._steps = steps
+        self._out = out
+
+    def compare_founders(self) -> None:
+        """Until the first commit, have each founder whose state differs take the first's."""
+        step, founders = self._steps.open, self._roster.having("unverified")
+        if not (step and founders and self._steps.started):
+            return
+        hashes = {name: c.sketch.exact for name, c in step.contributions.items() if c.sketch}
+        if not self._roster.having("good"):
+            first = next((s for s in founders if s.name in hashes or s.name in step.pending), None)
+            if not first or first.name not in hashes:
+                return
+            self.origin = hashes[first.name]
+        for seat in (seat for seat in founders if seat.name in step.contributions):
+            if hashes.get(seat.name) == self.origin:
+                seat.sync = "good"
+            else:
+                self._out.log(INFO, f"{seat.name} starts from another state, and takes the group's")
+                self.resync(seat, Resync(), None)
+                self._steps.expect(seat)
+
+    def end_founding(self) -> None:
+        """At the first commit: founders that were never compared become ordinary joiners."""
+        founders = self._roster.having("unverified")
+        if founders and not self._roster.having("good"):  # The step was made without any state.
+            founders.pop(0).sync = "good"
+        for seat in founders:
+            self.resync(seat, Resync(), None)
+        for seat in self._roster.having("wanting"):
+            if seat.state == "active":
+                seat.state = "behind"
+
+    def compare(self, step: Step) -> None:
+        """Leave out and repair the contributors whose state differs from most. Once a step."""
+        if step.compared:
+            return
+        step.compared = True
+        sketches = {
+            seat.name: sketch
+            for seat in self._roster.having("good")
+            if seat.name in step.contributions and (sketch := step.contributions[seat.name].sketch)
+        }
+        distinct = {sketch.exact: sketch for sketch in sketches.values()}.values()
+        # Of equally small minorities `min` takes the first, so a tie goes to the oldest member.
+        minority = min((self._unlike(one, sketches) for one in distinct), key=len, default={})
+        for name, entry in minority.items():
+            seat, reason = self._roster.members[name], "its state differs from the group's"
+            seat.repairs += 1
+            self._steps.ledger.count(repairs=1)
+            self._out.log(WARNING, f"step {step.number} leaves out {name} for repair: {reason}")
+            self.resync(seat, Resync(True, entry), reason)
+
+    def resync(self, seat: Seat, order: Resync, failure: str | None) -> None:
+        seat.sync = "wanting"
+        if seat.state == "active":
+            seat.state = "behind"
+        self._steps.remove(seat.name, failure)
+        self._out.send(seat.link, order)
+
+    def _unlike(self, reference: Sketch, sketches: dict[str, Sketch]) -> dict[str, int | None]:
+        unlike: dict[str, int | None] = {}
+        for name, sketch in sketches.items():
+            if sketch.rigid != reference.rigid or len(sketch.values) != len(reference.values):
+                unlike[name] = None
+            elif sketch.exact != reference.exact:
+                entry = first_difference(reference.values, sketch.values, self._tolerance)
+                if entry is not None:
+                    unlike[name] = entry
+        return unlike

@@ -1,0 +1,90 @@
+"""The kinds of value inside messages. Their annotations are checked against what arrives."""
+
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, Field, StrictBytes
+
+from gradnet.protocol.ranges import Ranges
+from gradnet.values import Name
+
+MAX_SCALARS = 64
+MAX_TEXT = 2000
+MAX_PROFILE_BYTES = 4 * 2**20
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text[:MAX_TEXT])
+
+
+def _not_empty(ranges: Ranges) -> Ranges:
+    if any(start >= stop for start, stop in ranges):
+        raise ValueError("a range must end after it starts")
+    return ranges
+
+
+Natural = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+Ordinal = Annotated[int, Field(strict=True, ge=1, lt=2**63)]
+Hash = Annotated[int, Field(strict=True, ge=0)]
+Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Real = Annotated[float, Field(strict=True)]
+Seconds = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+Text = Annotated[str, Field(strict=True), AfterValidator(_printable)]
+Id = Annotated[str, Field(strict=True, pattern=r"^[\w-]{0,64}$")]
+Scalars = Annotated[dict[Name, Real], Field(max_length=MAX_SCALARS)]
+Profile = Annotated[StrictBytes, Field(max_length=MAX_PROFILE_BYTES)]
+Leases = Annotated[tuple[tuple[Natural, Natural], ...], AfterValidator(_not_empty)]
+"""Places in the endless order of a data set: epoch e is places e·size to (e + 1)·size."""
+
+
+class DataSet(NamedTuple):
+    size: Annotated[int, Field(strict=True, ge=1, le=2**40)]
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)]
+
+
+class DataPosition(NamedTuple):
+    """How far a run has come through its data set."""
+
+    data_set: DataSet
+    todo: Annotated[Leases, Field(min_length=1)]
+    """What the current epoch still lacks."""
+    dropped: Natural = 0
+    """Samples given up as non-finite, over all epochs."""
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are complete."""
+        return self.todo[0][0] // self.data_set.size
+
+
+class Position(NamedTuple):
+    """A place in a run: after `step`, whose result had `digest`."""
+
+    step: Natural = 0
+    digest: Id = ""
+    data: DataPosition | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.data.epoch if self.data else 0
+
+
+class Totals(NamedTuple):
+    """A run's counters. Each commit carries them, so that they outlive the coordinator."""
+
+    committed: Natural = 0
+    failed: Natural = 0
+    skipped: Natural = 0
+    retries: Natural = 0
+    weight: Real = 0.0
+    bytes_received: Natural = 0
+    lost: Natural = 0
+    state_transfers: Natural = 0
+    repairs: Natural = 0
+
+
+class Sketch(NamedTuple):
+    """A peer's state in brief, as `tensors/sketch.py` makes and compares it."""
+
+    exact: Hash
+    rigid: Hash
+    values: StrictBytes

@@ -1,0 +1,202 @@
+"""Peers on their way to the group's state: each asks, downloads a donor's snapshot, and replays.
+
+Steps go on meanwhile. They are held only for a joiner that would otherwise never arrive.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from logging import INFO, WARNING
+
+from gradnet.config import CoordinatorConfig
+from gradnet.protocol import messages as m
+from gradnet.protocol.actions import EndRelay, OpenRelay
+from gradnet.protocol.drift import Drift
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.roster import Roster, Seat
+from gradnet.protocol.step import Step
+from gradnet.protocol.steps import Steps
+
+MAX_BREAKS = 5
+"""A joiner gets an error once this many transfers from living donors have broken."""
+
+_NOTICE_SECONDS = 2.0
+_WINDOW_STEPS = 3  # Whether a joiner gains is judged over this many, and `heartbeat_timeout`.
+
+
+@dataclass(slots=True)
+class _Joiner:
+    seat: Seat
+    transfer: int = 0
+    donor: Seat | None = None
+    origin: int | None = None
+    """`Drift.origin` when the donor was chosen."""
+    last_donor: Seat | None = None
+    breaks: int = 0
+    held: int | None = None
+    """The last result that it has downloaded, once there is a snapshot."""
+    handed: int | None = None
+    """The last result that it was handed, once it has loaded the snapshot."""
+    waited: float = 0.0
+    """Seconds without a snapshot."""
+    idle: float = 0.0
+    held_up: float = 0.0
+    """Seconds for which steps have waited for it."""
+    window: tuple[float, int, int] | None = None
+    """When it began, the latest step then, and how far the joiner was behind."""
+    lagging: bool = False
+
+
+class Joiners:
+    def __init__(
+        self,
+        config: CoordinatorConfig,
+        roster: Roster,
+        steps: Steps,
+        drift: Drift,
+        out: Outbox,
+        transfer_numbers: Iterator[int],
+    ) -> None:
+        self._config = config
+        self._roster = roster
+        self._steps = steps
+        self._drift = drift
+        self._out = out
+        self._numbers = transfer_numbers
+        self._joiners: dict[str, _Joiner] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._joiners)
+
+    def ask(self, seat: Seat) -> None:
+        joiner = self._joiners.setdefault(seat.name, _Joiner(seat))
+        self._start_over(joiner)
+
+    def remove(self, name: str) -> None:
+        """The peer has caught up, or gone."""
+        if joiner := self._joiners.pop(name, None):
+            self._start_over(joiner)
+
+    def snapshot(self, donor: Seat, snapshot: m.Snapshot) -> None:
+        joiner = self._by_transfer(snapshot.transfer)
+        if not joiner or joiner.donor is not donor or joiner.held is not None:
+            return
+        step = snapshot.position.step
+        if not self._steps.history.oldest - 1 <= step <= self._steps.history.latest:
+            self._start_over(joiner)  # The run has left it behind already.
+            return
+        joiner.held, joiner.idle = step, 0.0
+        self._out.send(joiner.seat.link, snapshot)
+        what = f"the state of step {step} ({snapshot.nbytes} bytes)"
+        self._out.log(INFO, f"{joiner.seat.name} downloads {what} from {donor.name}")
+
+    def broke(self, seat: Seat, report: m.TransferBroke) -> Seat | None:
+        """Try another donor. Returns the joiner if it has had all its tries."""
+        joiner = self._by_transfer(report.transfer)
+        if not joiner or not joiner.donor or seat not in (joiner.seat, joiner.donor):
+            return None
+        self._out.log(INFO, f"the state transfer to {joiner.seat.name} broke: {report.reason}")
+        joiner.breaks += joiner.donor.link in self._roster.by_link
+        self._start_over(joiner)
+        return joiner.seat if joiner.breaks >= MAX_BREAKS else None
+
+    def following(self, seat: Seat, progress: m.Following) -> None:
+        joiner = self._joiners.get(seat.name)
+        if not joiner or joiner.held is None:
+            return
+        joiner.held, joiner.idle = progress.held, 0.0
+        if progress.handed is not None and joiner.handed is None:
+            self._out.add(EndRelay(joiner.transfer))
+            if joiner.origin != self._drift.origin:  # Its donor was lost before the first commit.
+                self.remove(seat.name)
+                self._drift.resync(seat, m.Resync(), None)
+                return
+            seat.sync = "good"
+            self._steps.working(seat.name)
+            self._steps.ledger.count(state_transfers=1)
+        joiner.handed = progress.handed
+
+    def downloading(self, name: str) -> None:
+        if joiner := self._joiners.get(name):
+            joiner.idle = 0.0
+
+    def find_donors(self) -> None:
+        """A donor is a peer that has handed in: it stands at a step boundary, and is waiting."""
+        step, good = self._steps.open, self._roster.having("good")
+        healthy = [seat for seat in good if seat.state == "active"]
+        load = Counter(j.donor.name for j in self._joiners.values() if j.donor and j.handed is None)
+        for joiner in self._joiners.values():
+            if joiner.held is None and joiner.donor and joiner.donor not in healthy:
+                self._start_over(joiner)
+            if joiner.donor or not step:
+                continue
+            others = [seat for seat in healthy if seat is not joiner.last_donor] or healthy
+            if ready := [seat for seat in others if seat.name in step.contributions]:
+                donor = joiner.donor = min(ready, key=lambda seat: load[seat.name])
+                load[donor.name] += 1
+                joiner.transfer, joiner.origin = next(self._numbers), self._drift.origin
+                self._out.add(OpenRelay(joiner.transfer, donor.link, joiner.seat.link))
+                self._out.send(donor.link, m.Donate(joiner.transfer))
+
+    def without_snapshot(self) -> list[Seat]:
+        return [joiner.seat for joiner in self._joiners.values() if joiner.held is None]
+
+    def holding(self, step: Step) -> list[str]:
+        """The joiners for which `step` must wait. One that has stopped moving holds nothing."""
+        nbytes, history = step.layout.nbytes if step.layout else 0, self._steps.history
+        return [
+            name
+            for name, joiner in self._joiners.items()
+            if joiner.held is not None
+            and joiner.idle < self._config.timeout
+            and (joiner.lagging or history.would_drop(joiner.held + 1, nbytes))
+        ]
+
+    def tick(self, now: float, seconds: float, holding: list[str]) -> list[Seat]:
+        """Let `seconds` pass. Returns the joiners that have held the others for too long."""
+        for name, joiner in self._joiners.items():
+            joiner.idle += seconds
+            joiner.held_up += seconds if name in holding else 0
+            if joiner.held is None:
+                self._announce(joiner, seconds)
+            elif joiner.handed is not None and not joiner.lagging:
+                self._judge(joiner, self._steps.history.latest - joiner.handed, now)
+        limit = self._config.catch_up_timeout
+        return [joiner.seat for joiner in self._joiners.values() if joiner.held_up >= limit]
+
+    def _announce(self, joiner: _Joiner, seconds: float) -> None:
+        before, joiner.waited = joiner.waited, joiner.waited + seconds
+        if (
+            int(joiner.waited / _NOTICE_SECONDS).bit_length()
+            > int(before / _NOTICE_SECONDS).bit_length()
+        ):
+            donors = [joiner.donor] if joiner.donor else self._roster.having("good", "unverified")
+            whom = " or ".join(seat.name for seat in donors[:3]) or "a peer that has vanished"
+            text = f"{joiner.seat.name} has waited {joiner.waited:.0f} s for the state of {whom}"
+            self._out.log(INFO, text)
+            self._out.send(joiner.seat.link, m.Notice(text, joiner.waited >= 4 * _NOTICE_SECONDS))
+
+    def _judge(self, joiner: _Joiner, lag: int, now: float) -> None:
+        latest = self._steps.history.latest
+        if joiner.window:
+            began, latest_then, lag_then = joiner.window
+            if now < began + self._config.heartbeat_timeout or latest < latest_then + _WINDOW_STEPS:
+                return
+            if lag >= lag_then:
+                joiner.lagging = True
+                text = (
+                    f"{joiner.seat.name} is {lag} steps behind and not gaining; steps wait for it"
+                )
+                self._out.log(WARNING, text)
+        joiner.window = (now, latest, lag)
+
+    def _by_transfer(self, transfer: int) -> _Joiner | None:
+        unloaded = (joiner for joiner in self._joiners.values() if joiner.handed is None)
+        return next((joiner for joiner in unloaded if joiner.transfer == transfer), None)
+
+    def _start_over(self, joiner: _Joiner) -> None:
+        if joiner.donor:
+            self._out.add(EndRelay(joiner.transfer))
+            joiner.last_donor = joiner.donor
+        joiner.donor = joiner.held = joiner.handed = joiner.window = None
+        joiner.transfer, joiner.waited, joiner.lagging = 0, 0.0, False

@@ -1,0 +1,155 @@
+"""Leases of the shared data set: who holds which samples, and which the epoch still lacks.
+
+Each sample counts once because of one check: a contribution is summed only if its leases are
+still to do and nobody else's. Who holds what is mere planning, and isn't journaled.
+"""
+
+from logging import WARNING
+
+from gradnet.protocol import messages as m
+from gradnet.protocol.fields import DataPosition, DataSet
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.ranges import Ranges, common, count, merged, without
+from gradnet.protocol.roster import Roster, Seat
+from gradnet.protocol.step import Step
+from gradnet.protocol.steps import Steps
+
+MAX_STRIKES = 3
+"""Samples that were in this many non-finite batches are dropped from the epoch."""
+
+
+class Lender:
+    def __init__(self, roster: Roster, steps: Steps, out: Outbox) -> None:
+        self._roster = roster
+        self._steps = steps
+        self._out = out
+        self._declared: DataPosition | None = None  # Until a commit carries it.
+        self._held: dict[str, Ranges] = {}
+        self._requests: list[tuple[Seat, m.Borrow]] = []
+        self._struck: list[Ranges] = [()] * MAX_STRIKES  # At least once, at least twice, ...
+
+    @property
+    def position(self) -> DataPosition | None:
+        return self._steps.history.position.data or self._declared
+
+    def joined(self, seat: Seat, hello: m.Hello) -> None:
+        if hello.data_set and self._declare(hello.data_set) == hello.data_set:
+            self._held[seat.name] = common(self._free(), hello.leases)
+        if without(hello.leases, self._held.get(seat.name, ())):
+            self._revoke(seat)
+
+    def remove(self, name: str) -> None:
+        self._held.pop(name, None)
+        self._requests = [request for request in self._requests if request[0].name != name]
+
+    def borrow(self, seat: Seat, request: m.Borrow) -> None:
+        self._requests.append((seat, request))
+
+    def release(self, seat: Seat, release: m.Release) -> None:
+        held = self._held.get(seat.name, ())
+        if release.failed:
+            self._strike(common(held, release.leases))
+        self._held[seat.name] = without(held, release.leases)
+
+    def contributed(self, seat: Seat, contribution: m.Contribute) -> None:
+        name, leases = seat.name, contribution.leases
+        if contribution.empty:  # Whatever it holds, it has lost sight of.
+            self._revoke(seat)
+        elif leases and count(common(self._free(name), leases)) != count(leases):
+            self._steps.rule_out(name, "its leases are spent, or have gone to another peer")
+
+    def advance(self, hold: bool) -> None:
+        """Take leases from peers that steps don't wait for. Answer requests, unless told not to."""
+        for name in [name for name, held in self._held.items() if held]:
+            if (seat := self._roster.members[name]).state != "active":
+                self._revoke(seat)
+        while self._requests and not hold:
+            seat, request = self._requests.pop(0)
+            ours = self._declare(request.data_set)
+            if ours != request.data_set:
+                refusal = (
+                    f"this peer's data set has {request.data_set.size} samples and seed "
+                    f"{request.data_set.seed}, but the run's has {ours.size} and seed {ours.seed}"
+                )
+                self._out.send(seat.link, m.Lent((), refusal=refusal))
+            else:
+                free = self._free() if seat.state == "active" else ()
+                self._out.send(seat.link, m.Lent(self._lend(seat.name, free, request.size)))
+
+    def settle(self, step: Step) -> DataPosition | None:
+        """Where the run stands in its data once `step` has committed."""
+        if not (position := self.position):
+            return None
+        for name in sorted(step.non_finite):
+            self._strike(merged(step.contributions[name].leases))
+        spent = [lease for used in (step.outcome or {}).values() for lease in used.leases]
+        todo = without(position.todo, spent)
+        if dropped := common(todo, self._struck[-1]):
+            todo = without(todo, dropped)
+            self._report(dropped, position)
+        if not todo:
+            size = position.data_set.size
+            todo = (((position.epoch + 1) * size, (position.epoch + 2) * size),)
+            self._struck = [()] * MAX_STRIKES
+        for name, held in self._held.items():
+            used = step.contributions[name].leases if name in step.contributions else ()
+            self._held[name] = common(without(held, used), todo)
+        return DataPosition(position.data_set, todo, position.dropped + count(dropped))
+
+    def lend_ahead(self, contributions: dict[str, m.Contribute]) -> None:
+        """Replace the leases just spent, so that the next ones cost no round trip."""
+        members = self._roster.members
+        wanted = {
+            name: len(used.leases)
+            for name, used in contributions.items()
+            if used.lease_size and name in members and members[name].state == "active"
+        }
+        lent: dict[str, Ranges] = dict.fromkeys(wanted, ())
+        free = self._free() if wanted else ()
+        for turn in range(max(wanted.values(), default=0)):
+            for name in (name for name, number in wanted.items() if turn < number and free):
+                lease = self._lend(name, free, contributions[name].lease_size)
+                lent[name] += lease
+                free = without(free, lease)
+        for name, leases in lent.items():
+            if leases:
+                self._out.send(members[name].link, m.Lent(leases, ahead=True))
+
+    def _declare(self, data_set: DataSet) -> DataSet:
+        """The run's data set: the first that any peer named."""
+        self._declared = self.position or DataPosition(data_set, ((0, data_set.size),))
+        return self._declared.data_set
+
+    def _free(self, also: str | None = None) -> Ranges:
+        """What is to do and nobody's, counting that of the peer `also` as nobody's."""
+        taken = [lease for name, held in self._held.items() if name != also for lease in held]
+        if step := self._steps.open:
+            # An attempt may hold the contribution of a peer that has gone since.
+            pending = step.contributions | (step.attempt.contributions if step.attempt else {})
+            for name in pending.keys() - step.unusable - {also}:
+                taken += pending[name].leases
+        return without(self.position.todo, [*taken, *self._struck[-1]]) if self.position else ()
+
+    def _lend(self, name: str, free: Ranges, size: int) -> Ranges:
+        lease = tuple((start, min(stop, start + size)) for start, stop in free[:1])
+        self._held[name] = merged([*self._held.get(name, ()), *lease])
+        return lease
+
+    def _revoke(self, seat: Seat) -> None:
+        self._held.pop(seat.name, None)
+        self._out.send(seat.link, m.Revoked())
+
+    def _strike(self, leases: Ranges) -> None:
+        for times in range(MAX_STRIKES):
+            again = common(leases, self._struck[times])
+            self._struck[times] = merged([*self._struck[times], *leases])
+            leases = again
+
+    def _report(self, dropped: Ranges, position: DataPosition) -> None:
+        text = (
+            f"epoch {position.epoch + 1} drops {count(dropped)} samples, whose batch was "
+            f"non-finite {MAX_STRIKES} times"
+        )
+        self._out.log(WARNING, text)
+        for link in self._roster.by_link:
+            self._out.send(link, m.Notice(text, warning=True))

@@ -1,0 +1,184 @@
+"""Which run the coordinator serves: one that it restored, rebuilt from peers, or founded anew."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from logging import INFO, WARNING
+from typing import NamedTuple
+
+from gradnet.config import CoordinatorConfig
+from gradnet.protocol import messages as m
+from gradnet.protocol.actions import RecordRun, RecordStep
+from gradnet.protocol.admission import admit, can_replay, refuse
+from gradnet.protocol.fields import Position
+from gradnet.protocol.history import Delivery
+from gradnet.protocol.ledger import Entry
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.run import Run
+
+
+class Past(NamedTuple):
+    """What a journal holds."""
+
+    run: RecordRun
+    deliveries: list[Delivery]
+    """At least one, in unbroken order up to the last commit."""
+    entries: list[Entry]
+
+
+class Applicant(NamedTuple):
+    link: str
+    hello: m.Hello
+    address: str
+    since: float
+
+
+class Succession:
+    def __init__(
+        self, config: CoordinatorConfig, out: Outbox, new_run_id: Callable[[], str], now: float
+    ) -> None:
+        self._config = config
+        self._out = out
+        self._new_run_id = new_run_id
+        self._transfer_numbers = itertools.count(1)
+        self._started_at = now
+        self._retired: deque[str] = deque(maxlen=64)
+        self._inherited = False  # Whether a run came from a journal or from peers.
+        self._recorded: tuple[str, tuple[str, ...], int] | None = None
+        self.run = Run(config, out, new_run_id(), Position(), self._transfer_numbers, now)
+
+    def restore(self, past: Past, now: float) -> None:
+        self._inherit(past.run.run_id, past.deliveries, Position(), now)
+        run = self.run
+        run.steps.ledger.names.update(past.run.participants)
+        for entry in past.entries:
+            run.steps.ledger.keep(entry)
+        run.absences.recover(past.run.members, now)
+        self._out.log(INFO, f"run {run.run_id} goes on after step {run.steps.history.latest}")
+
+    def place(self, applicant: Applicant, now: float) -> str | None:
+        """Admit or refuse a peer, or return why that has to wait."""
+        link, hello, address, _ = applicant
+        seat = self.run.roster.members.get(hello.name)
+        if hello.run_id and seat and seat.instance != hello.instance:
+            # Only a first `Hello` evicts, so two live peers of one name don't take turns.
+            reason = f"another peer joined under the name {hello.name!r}"
+            refuse(self._out, link, hello, "replaced", reason)
+            return None
+        if hello.run_id and not self._knows(hello.run_id) and self.run.founding:
+            self.run.absences.recover(None, applicant.since)  # Others may know more than this one.
+        if not hello.bound:
+            if wait := self._make_way(hello, now):
+                return wait
+        elif hello.trusted and self._overrules(hello, now):
+            self._rebuild(hello, now)
+        elif hello.run_id != self.run.run_id:
+            grace = self._config.heartbeat_timeout
+            if (
+                self.run.founding
+                and not self._knows(hello.run_id)
+                and now < applicant.since + grace
+            ):
+                return f"waiting for a peer that holds the state of run {hello.run_id}"
+            reason = f"its run {hello.run_id} has ended; the coordinator serves another"
+            refuse(self._out, link, hello, "out_of_step", reason)
+            return None
+        self.run.absences.discard(hello.name)
+        admit(self.run, self._out, link, hello, address, now)
+        return None
+
+    def record(self) -> None:
+        """Have the journal told of any change in who is in the run."""
+        run = self.run
+        members = (*run.roster.members, *run.absences.names)
+        summary = (run.run_id, members, len(run.steps.ledger.names))
+        if summary != self._recorded:
+            self._recorded = summary
+            self._out.add(RecordRun(run.run_id, members, tuple(sorted(run.steps.ledger.names))))
+
+    def _knows(self, run_id: str) -> bool:
+        return run_id == self.run.run_id or run_id in self._retired
+
+    def _make_way(self, hello: m.Hello, now: float) -> str | None:
+        """Found a new run if this newcomer calls for one, or return why that has to wait."""
+        run, start = self.run, hello.claimed
+        history, others = run.steps.history, run.roster.members.keys() - {hello.name}
+        if run.founding:
+            used = run.steps.started or run.steps.open or history.position != start
+            further = hello.stateful and start.step > history.latest
+            if (used and not run.roster) or (further and not run.roster.having("stateless")):
+                self._found(hello, now)
+            return None
+        if run.roster.having("stateless") or any(
+            s.name in others for s in run.roster.having("good")
+        ):
+            return None
+        returning = hello.run_id == run.run_id and not hello.stateful
+        if (start.step or returning) and can_replay(run, hello):
+            return None
+        if earlier := run.roster.members.get(hello.name):
+            run.dismiss(earlier, "replaced", f"another peer joined under the name {hello.name!r}")
+        run.absences.discard(hello.name)
+        if run.absences.names or run.absences.blind:
+            whom = ", ".join(run.absences.names[:5]) or "its peers"
+            return f"run {run.run_id} has no member; waiting for {whom} before starting a new one"
+        self._found(hello, now)
+        return None
+
+    def _found(self, hello: m.Hello, now: float) -> None:
+        absences, start = self.run.absences, hello.claimed
+        self._replace(self._new_run_id(), start, now)
+        if absences.blind:
+            self.run.absences = absences
+        self._out.log(INFO, f"{hello.name} starts run {self.run.run_id} at step {start.step + 1}")
+
+    def _overrules(self, hello: m.Hello, now: float) -> bool:
+        """Whether a member of an earlier coordinator knows better than this one."""
+        run = self.run
+        further = hello.claimed.step > run.steps.history.latest
+        if hello.run_id == run.run_id:
+            return further and not run.settled
+        if self._inherited or hello.run_id in self._retired:
+            return False
+        # A newcomer that dialled a moment before the members must not cost them their run.
+        young = now < self._started_at + self._config.heartbeat_timeout
+        return run.founding or (young and further)
+
+    def _rebuild(self, hello: m.Hello, now: float) -> None:
+        old, commit, start = self.run, hello.commit, hello.claimed
+        same = old.run_id == hello.run_id
+        known = [*old.roster.members, *old.absences.names] if same else []
+        deliveries = [Delivery(commit, commit.data)] if commit and commit.position == start else []
+        self._inherit(hello.run_id, deliveries, start, now)
+        run = self.run
+        run.steps.ledger.names.update(old.steps.ledger.names if same else ())
+        run.absences.recover(known, now)
+        run.absences.recover(commit.contributors if commit and commit.contributors else None, now)
+        self.record()
+        for delivery in deliveries:
+            self._out.add(RecordStep(delivery, None, delivery.commit.step))
+        text = f"run {run.run_id} is rebuilt from {hello.name}, which holds step {start.step}"
+        self._out.log(WARNING, text)
+
+    def _inherit(
+        self, run_id: str, deliveries: list[Delivery], start: Position, now: float
+    ) -> None:
+        if deliveries:
+            start = Position(deliveries[0].commit.step - 1, deliveries[0].commit.previous)
+        self._replace(run_id, start, now)
+        self._inherited, steps = True, self.run.steps
+        self.run.founding, steps.started = False, True
+        for delivery in deliveries:
+            steps.restore(delivery)
+        if deliveries:
+            steps.ledger.count(**deliveries[-1].commit.totals._asdict())
+            steps.ledger.names.update(deliveries[-1].commit.contributors)
+
+    def _replace(self, run_id: str, start: Position, now: float) -> None:
+        """The members of the old run dial again, and are placed in the new one or told why not."""
+        old = self.run
+        old.end("retry", f"the coordinator turns to run {run_id}, after step {start.step}")
+        if old.run_id != run_id:
+            self._retired.append(old.run_id)
+        self.run = Run(self._config, self._out, run_id, start, self._transfer_numbers, now)
+        self.run.start_peers = old.start_peers

@@ -1,0 +1,73 @@
+"""`target_weight`: when the peers should stop accumulating and hand in.
+
+Once the group holds enough, the step still has to wait for the micro-batch that will end last.
+Faster peers fill that time with more of their own instead of idling.
+"""
+
+from gradnet.protocol.messages import Accumulated, Tally
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.roster import Roster, Seat
+from gradnet.protocol.steps import Steps
+
+_FIT = 0.8
+"""A peer starts another micro-batch if this share of it fits: no two take equally long."""
+
+
+class Target:
+    def __init__(self, weight: float | None, roster: Roster, steps: Steps, out: Outbox) -> None:
+        self._weight = weight
+        self._roster = roster
+        self._steps = steps
+        self._out = out
+        self._held: dict[str, float] = {}
+        self._began: dict[str, float] = {}  # When the micro-batch under way did.
+        self._periods: dict[str, float] = {}
+        self._deadline: float | None = None
+
+    @property
+    def total(self) -> float:
+        """What the group holds for the next step."""
+        return sum(self._held.values())
+
+    def accumulated(self, seat: Seat, report: Accumulated, now: float) -> None:
+        name, step = seat.name, self._steps.open
+        if report.step != self._steps.history.latest + 1 or seat.needs_state:
+            return  # A commit or `Resync` has crossed it, and answers it.
+        self._steps.expect(seat)
+        self._steps.working(name)
+        if name in self._began:
+            self._periods[name] = now - self._began[name]
+        self._began[name] = now
+        self._note(name, report.weight, now)
+        hand_in = bool(step and step.attempt) or (
+            self._deadline is not None and now + _FIT * self._periods.get(name, 0) >= self._deadline
+        )
+        others = self.total - report.weight
+        self._out.send(seat.link, Tally(report.step, others, report.number, hand_in))
+
+    def contributed(self, name: str, weight: float, now: float) -> None:
+        if self._weight:
+            self._began.pop(name, None)
+            self._note(name, weight, now)
+
+    def remove(self, name: str) -> None:
+        for known in (self._held, self._began, self._periods):
+            known.pop(name, None)
+        if self._weight and self.total < self._weight:
+            self._deadline = None
+
+    def committed(self, now: float) -> None:
+        if self._weight:
+            self._held, self._deadline = {}, None
+            self._began = dict.fromkeys(self._roster.active(), now)
+
+    def _note(self, name: str, weight: float, now: float) -> None:
+        self._held[name] = weight
+        total = self.total
+        if self._deadline is None and self._weight and total >= self._weight:
+            others = [other for other in self._roster.active() if other != name]
+            ends = [self._began[o] + self._periods.get(o, 0) for o in others if o in self._began]
+            self._deadline = max([now, *ends])
+            for other in others:  # From now on they wait for the answers to their reports.
+                tally = Tally(self._steps.history.latest + 1, total - self._held.get(other, 0))
+                self._out.send(self._roster.members[other].link, tally)
