@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from gradnet.peer.blocking import Peer, connect
     from gradnet.peer.result import Result
     from gradnet.reports import BackwardPassStats
+    from gradnet.tensors.accumulation import GradientAccumulator, GradientScalingStrategy
+    from gradnet.train.compiler import CompiledModel, compile_model
+    from gradnet.train.config import DiffCompilerConfig, TrainerConfig
 
 __version__ = "0.1.0"
 
@@ -34,9 +37,13 @@ __all__ = [
     "AuthenticationError",
     "BackwardPassConfig",
     "BackwardPassStats",
+    "CompiledModel",
     "ConfigError",
+    "DiffCompilerConfig",
     "DisconnectedError",
+    "GradientAccumulator",
     "GradientError",
+    "GradientScalingStrategy",
     "GradnetError",
     "LayoutError",
     "OutOfStepError",
@@ -44,8 +51,10 @@ __all__ = [
     "ProtocolError",
     "Result",
     "StepTimeoutError",
+    "TrainerConfig",
     "TransferError",
     "UnreachableError",
+    "compile_model",
     "connect",
     "connect_async",
 ]
@@ -55,8 +64,14 @@ _HOMES = {
     "AsyncPeer": "peer.awaited",
     "BackwardPassConfig": "config",
     "BackwardPassStats": "reports",
+    "CompiledModel": "train.compiler",
+    "DiffCompilerConfig": "train.config",
+    "GradientAccumulator": "tensors.accumulation",
+    "GradientScalingStrategy": "tensors.accumulation",
     "Peer": "peer.blocking",
     "Result": "peer.result",
+    "TrainerConfig": "train.config",
+    "compile_model": "train.compiler",
     "connect": "peer.blocking",
     "connect_async": "peer.awaited",
 }

@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from autograd import value_and_grad
 
 from gradnet.peer.blocking import Peer
-from gradnet.train import mlp
 from gradnet.train.config import JobConfig
 from gradnet.train.digits import load_digits
-from gradnet.train.losses import cross_entropy
-from gradnet.train.optimizers import SGD
+from gradnet.train.models import load_model
+from gradnet.train.trainer import Trainer
 
 
 class Outcome(NamedTuple):
@@ -25,20 +23,21 @@ def train(config: JobConfig, peer: Peer, report: Callable[[int, float, float], N
     x, y = load_digits()
     shared = np.random.default_rng(config.seed)
     held_out, rows = np.split(shared.permutation(len(x)), [len(x) // 5])
-    params = mlp.init([x.shape[1], *config.hidden, y.max() + 1], shared)
-    optimizer = SGD(params, config)
-    gradient = value_and_grad(lambda p, batch: cross_entropy(mlp.forward(p, x[batch]), y[batch]))
+    model = load_model(config.model, config.hidden)
+    trainer = Trainer(
+        model, config, config, example=x[:2], outputs=10, seed=config.seed, name=peer.name
+    )
+    targets = np.eye(10)[y] if config.loss == "mse" else y
     own = np.random.default_rng([config.seed, *peer.name.encode()])
-    samples = 0.0
-    while samples < config.epochs * len(rows):
-        batch = own.choice(rows, config.batch_size_per_device)
-        loss, gradients = gradient(params, batch)
-        result = peer.aggregate(gradients, weight=len(batch), scalars={"loss": loss})
-        for each in (result, *peer.missed()):
-            if not each.skipped and samples < config.epochs * len(rows):
-                optimizer.step(each.gradients)
-                samples += each.weight
-                report(each.step, samples / len(rows), each.scalars["loss"])
-    correct = mlp.forward(params, x[held_out]).argmax(axis=1) == y[held_out]
-    digest = xxhash.xxh3_64_hexdigest(b"".join(value.tobytes() for value in params.values()))
+    while trainer.samples < config.epochs * len(rows):
+        while not trainer.ready:
+            batch = own.choice(rows, config.batch_size_per_device)
+            trainer.add(x[batch], targets[batch])
+        gradients, weight, scalars = trainer.hand_over()
+        for result in (peer.aggregate(gradients, weight=weight, scalars=scalars), *peer.missed()):
+            if not result.skipped and trainer.samples < config.epochs * len(rows):
+                step = trainer.apply(result)
+                report(step.step, trainer.samples / len(rows), step.loss)
+    correct = trainer.predict(x[held_out]).argmax(axis=1) == y[held_out]
+    digest = xxhash.xxh3_64_hexdigest(b"".join(v.tobytes() for v in trainer.params.values()))
     return Outcome(float(correct.mean()), digest)

@@ -1,20 +1,65 @@
-"""Optimizers, as PyTorch defines them. They update parameters in place."""
+"""Optimizers, as PyTorch defines them. They work in place, and use up the gradient."""
+
+import math
+from typing import Protocol
 
 import numpy as np
 
 from gradnet.tensors.layout import Array
 from gradnet.train.config import TrainerConfig
 
+_SMALLEST = float(np.finfo(np.float32).tiny)
+
+
+class Optimizer(Protocol):
+    slots: tuple[str, ...]
+    """The names of the arrays that it keeps for each parameter. They start as zeros."""
+
+    def update(self, value: Array, gradient: Array, state: list[Array], count: int) -> None:
+        """Make update number `count`, from 1, to one parameter and its slots."""
+
 
 class SGD:
-    def __init__(self, params: dict[str, Array], config: TrainerConfig) -> None:
-        self._params = params
+    def __init__(self, config: TrainerConfig) -> None:
         self._config = config
-        self._velocity = {name: np.zeros_like(value) for name, value in params.items()}
+        self.slots: tuple[str, ...] = ("velocity",) if config.momentum else ()
 
-    def step(self, gradients: dict[str, Array]) -> None:
-        for name, value in self._params.items():
-            velocity = self._velocity[name]
-            velocity *= self._config.momentum
-            velocity += gradients[name] + self._config.weight_decay * value
-            value -= self._config.lr * velocity
+    def update(self, value: Array, gradient: Array, state: list[Array], count: int) -> None:
+        config = self._config
+        if config.weight_decay:
+            gradient += config.weight_decay * value
+        direction = gradient
+        if config.momentum:
+            [direction] = state
+            direction *= config.momentum
+            direction += gradient
+        value -= np.multiply(direction, config.lr, out=gradient)
+
+
+class AdamW:
+    def __init__(self, config: TrainerConfig) -> None:
+        self._config = config
+        self.slots: tuple[str, ...] = ("mean", "mean_square")
+
+    def update(self, value: Array, gradient: Array, state: list[Array], count: int) -> None:
+        config = self._config
+        mean, mean_square = state
+        if config.weight_decay:
+            value *= 1 - config.lr * config.weight_decay
+        mean *= config.beta1
+        gradient *= 1 - config.beta1
+        mean += gradient
+        # The gradient's array is the only scratch space, so the factor above is taken out again.
+        gradient *= math.sqrt(1 - config.beta2) / (1 - config.beta1)
+        mean_square *= config.beta2
+        mean_square += np.square(gradient, out=gradient)
+        correction = math.sqrt(1 - config.beta2**count)
+        change = np.sqrt(mean_square, out=gradient)
+        change += max(config.eps * correction, _SMALLEST)
+        np.divide(mean, change, out=change)
+        change *= config.lr * correction / (1 - config.beta1**count)
+        value -= change
+
+
+def optimizer_for(config: TrainerConfig) -> Optimizer:
+    return SGD(config) if config.optimizer == "sgd" else AdamW(config)
