@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import exchange, load, recovery
+from benchmarks import exchange, load, recovery, trainer
 from benchmarks.figures import Figure, machine
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
@@ -14,6 +14,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "memory": load.memory,
     "health": load.health,
     "recovery": recovery.recovery,
+    "trainer": trainer.trainer,
 }
 
 
