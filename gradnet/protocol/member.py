@@ -51,6 +51,9 @@ class Member:
         self._hello = hello
         self._bound = False
         self._founder = hello.position, hello.from_step  # Where it stands until it is bound.
+        if hello.from_step == "latest":  # Said again, it would skip what has committed since.
+            self._founder = Position(welcome.step, welcome.digest, welcome.data_position), None
+        self._offered_to = ""
         self._refusal: GradnetError | None = None
         self._provisional: tuple[int, Any] | None = None  # Checksum and payload.
         self._fetch_failures = 0
@@ -102,7 +105,7 @@ class Member:
         self.contribution = m.Contribute(
             step + 1, digest, weight, layout, data, scalars, sketch, leases, self.loans.size
         )
-        self.turnout.offered = step + 1
+        self.turnout.offered, self._offered_to = step + 1, self.welcome.run_id
         if self.contribution.empty:
             self.turnout.excused = step + 1
         self._tell(self.contribution)
@@ -177,6 +180,7 @@ class Member:
             from_step=from_step,
             run_id=self.welcome.run_id,
             bound=self._bound,
+            offered_to=self._offered_to if self.contribution else "",
             trusted=not self.sync.wanting,
             commit=None if self.sync.wanting else self.inbox.held_commit,
             away=self.away,

@@ -157,7 +157,8 @@ class Run:
             )
             self.dismiss(seat, "out_of_step", reason)
         self.starved = starved
-        self.steps.run_clocks(seconds, starved)
+        if not self.absences.recovering or (self.steps.open and self.steps.open.attempt):
+            self.steps.run_clocks(seconds, starved)  # Else a peer may be waiting for a lease.
 
     def advance(self, now: float) -> None:
         """Draw the consequences of the events so far."""

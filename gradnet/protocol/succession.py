@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from logging import INFO, WARNING
 from typing import NamedTuple
 
@@ -65,6 +66,8 @@ class Succession:
             reason = f"another peer joined under the name {hello.name!r}"
             refuse(self._out, link, hello, "replaced", reason)
             return None
+        if self._missed_first_commit(hello):
+            hello = replace(hello, run_id=self.run.run_id, bound=True)
         if hello.run_id and not self._knows(hello.run_id) and self.run.founding:
             self.run.absences.recover(None, applicant.since)  # Others may know more than this one.
         if not hello.bound:
@@ -98,6 +101,14 @@ class Succession:
 
     def _knows(self, run_id: str) -> bool:
         return run_id == self.run.run_id or run_id in self._retired
+
+    def _missed_first_commit(self, hello: m.Hello) -> bool:
+        """Whether a founder is in a commit that never reached it. Its state was compared then."""
+        if hello.bound or not hello.offered_to:
+            return False
+        commit = self.run.steps.history.commit(hello.claimed.step + 1)
+        ours = self.run.run_id in (hello.run_id, hello.offered_to)
+        return ours and commit is not None and hello.name in commit.contributors
 
     def _make_way(self, hello: m.Hello, now: float) -> str | None:
         """Found a new run if this newcomer calls for one, or return why that has to wait."""
