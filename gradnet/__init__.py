@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING
 from gradnet.errors import (
     AuthenticationError,
     ConfigError,
+    DataError,
     DisconnectedError,
     GradientError,
     GradnetError,
+    JournalError,
     LayoutError,
     OutOfStepError,
     ProtocolError,
+    StateError,
     StepTimeoutError,
     TransferError,
     UnreachableError,
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from gradnet.config import BackwardPassConfig
     from gradnet.peer.awaited import AsyncPeer, connect_async
     from gradnet.peer.blocking import Peer, connect
+    from gradnet.peer.lease import Lease
     from gradnet.peer.result import Result
     from gradnet.reports import BackwardPassStats
     from gradnet.tensors.accumulation import GradientAccumulator, GradientScalingStrategy
@@ -39,17 +43,21 @@ __all__ = [
     "BackwardPassStats",
     "CompiledModel",
     "ConfigError",
+    "DataError",
     "DiffCompilerConfig",
     "DisconnectedError",
     "GradientAccumulator",
     "GradientError",
     "GradientScalingStrategy",
     "GradnetError",
+    "JournalError",
     "LayoutError",
+    "Lease",
     "OutOfStepError",
     "Peer",
     "ProtocolError",
     "Result",
+    "StateError",
     "StepTimeoutError",
     "TrainerConfig",
     "TransferError",
@@ -68,6 +76,7 @@ _HOMES = {
     "DiffCompilerConfig": "train.config",
     "GradientAccumulator": "tensors.accumulation",
     "GradientScalingStrategy": "tensors.accumulation",
+    "Lease": "peer.lease",
     "Peer": "peer.blocking",
     "Result": "peer.result",
     "TrainerConfig": "train.config",
