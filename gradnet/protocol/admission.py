@@ -48,6 +48,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         needs_state=sync == "wanting",
         drift_steps=config.drift_steps,
         target_weight=config.target_weight,
+        leases=run.lender.reclaim(hello),
     )
     out.send(link, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.

@@ -32,11 +32,11 @@ class Lender:
     def position(self) -> DataPosition | None:
         return self._steps.history.position.data or self._declared
 
-    def joined(self, seat: Seat, hello: m.Hello) -> None:
+    def reclaim(self, hello: m.Hello) -> Ranges:
+        """Which of its leases a peer that is about to be seated may keep."""
         if hello.data_set and self._declare(hello.data_set) == hello.data_set:
-            self._held[seat.name] = common(self._free(), hello.leases)
-        if without(hello.leases, self._held.get(seat.name, ())):
-            self._revoke(seat)
+            self._held[hello.name] = common(self._free(hello.name), hello.leases)
+        return self._held.get(hello.name, ())
 
     def remove(self, name: str) -> None:
         self._held.pop(name, None)

@@ -56,11 +56,12 @@ class Loans:
     def settled(self, used: Ranges, position: DataPosition | None) -> None:
         """A step has committed. The leases `used` in it are spent, or back with the coordinator."""
         if self.held and position:
-            self.held = common(without(self.held, used), position.todo)
-            self._ready = [lease for lease in self._ready if not without([lease], self.held)]
+            self.keep(without(position.todo, used))
 
-    def revoked(self) -> None:
-        self.held, self._ready = (), []
+    def keep(self, leases: Ranges) -> None:
+        """Forget all others: they are spent, or may go to other peers."""
+        self.held = common(self.held, leases)
+        self._ready = [part for lease in self._ready for part in common((lease,), self.held)]
 
     def disconnected(self) -> None:
         self._asking = False

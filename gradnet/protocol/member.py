@@ -54,6 +54,8 @@ class Member:
         if hello.from_step == "latest":  # Said again, it would skip what has committed since.
             self._founder = Position(welcome.step, welcome.digest, welcome.data_position), None
         self._offered_to = ""
+        self._offers = 0
+        self._expecting = False  # The caller has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
         self._provisional: tuple[int, Any] | None = None  # Checksum and payload.
         self._fetch_failures = 0
@@ -94,7 +96,7 @@ class Member:
         sketch: Sketch | None = None,
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way."""
-        self._refusal = None
+        self._refusal, self._expecting = None, True
         step, digest, _ = self.inbox.handed
         if self.error or self.contribution or not self.current:
             if not (self.contribution and self.contribution.leases == leases):
@@ -102,8 +104,10 @@ class Member:
             if not (self.error or self.contribution or self.sync.wanting) and weight:
                 self.turnout.too_late(step + 1)
             return False
+        self._offers += 1
+        size, number = self.loans.size, self._offers
         self.contribution = m.Contribute(
-            step + 1, digest, weight, layout, data, scalars, sketch, leases, self.loans.size
+            step + 1, digest, weight, layout, data, scalars, sketch, leases, size, number
         )
         self.turnout.offered, self._offered_to = step + 1, self.welcome.run_id
         if self.contribution.empty:
@@ -133,6 +137,7 @@ class Member:
         if NOTHING not in (layout, commit.layout):
             commit.layout.union(layout)  # A peer that is behind has sent nothing to be refused.
         self.inbox.pop()
+        self._expecting = False
         self.position = commit.position
         included = self.turnout.handed(commit)
         # A contributor that had to fetch its result may have been given up on while downloading.
@@ -161,7 +166,7 @@ class Member:
         """The caller has loaded what `sync.begin_loading` gave, and stands at this position."""
         snapshot, self.sync.loading = self.sync.loading, None
         assert snapshot
-        self.turnout.offered = 0
+        self.turnout.offered, self._expecting = 0, False
         self.position, self._founder = snapshot.position, (snapshot.position, None)
         if snapshot is self.sync.snapshot:
             self.sync.wanting, self.sync.snapshot = False, None
@@ -190,7 +195,10 @@ class Member:
         )
 
     def welcomed(self, welcome: m.Welcome) -> None:
+        if welcome.run_id not in (self.welcome.run_id, self._offered_to):
+            self.turnout.offered = 0  # If that run's commit names this peer, it means a namesake.
         self.welcome, self.linked, self.waiting = welcome, True, None
+        self.loans.keep(welcome.leases)
         self.pace.target = welcome.target_weight
         if not self._bound and not welcome.needs_state:
             self.position = Position(welcome.step, welcome.digest, welcome.data_position)
@@ -203,9 +211,14 @@ class Member:
             self._commit(welcome.commit)
         if self.contribution and self.current:
             self.contribution = replace(self.contribution, previous=self.inbox.handed.digest)
+            self.turnout.offered = self.contribution.step
             self._tell(self.contribution)
         else:
             self._end_contribution()
+        if self._expecting and self.current and not self.contribution:
+            # The state or result that the caller was waiting for won't come, and its gradient is
+            # gone. Only a step can answer it now.
+            self.contribute(0.0, NOTHING, b"", {})
 
     def disconnected(self, reason: str) -> None:
         """The control channel is lost. The contribution and its provisional result are kept."""
@@ -230,9 +243,9 @@ class Member:
             case m.Plan(step) if step == ours:
                 self._provisional = None
                 self._act(Transfer(message))
-            case m.Refused(step, code, reason) if step == ours and code != "protocol":
+            case m.Refused(step, code, reason, self._offers) if ours and code != "protocol":
                 self._end_contribution()
-                self.turnout.offered = 0
+                self.turnout.offered, self._expecting = 0, False
                 self._refusal = m.ERRORS[code](f"step {step} refuses {self.name}: {reason}")
             case m.Awaited():
                 self._unanswered = max(0, self._unanswered - 1)
@@ -241,7 +254,7 @@ class Member:
             case m.Lent():
                 self.loans.lent(message)
             case m.Revoked():
-                self.loans.revoked()
+                self.loans.keep(())
             case m.Resync(drifted) if self._hello.stateful:
                 self.drift = message if drifted else None
                 self._want_state()

@@ -134,6 +134,8 @@ class Contribute:
     leases: Leases = ()
     """Those that it used. As many new ones, of `lease_size`, come with the commit."""
     lease_size: Natural = 0
+    number: Natural = 0
+    """Counts the peer's contributions, so that a repeated message is never taken for a new one."""
 
     @property
     def empty(self) -> bool:
@@ -265,6 +267,8 @@ class Welcome:
     """It stands nowhere, whatever `step` says, until it has loaded the group's state."""
     drift_steps: Ordinal | None = None
     target_weight: Weight | None = None
+    leases: Leases = ()
+    """Those of `Hello` that are still the peer's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -343,6 +347,7 @@ class Refused:
     step: Ordinal
     code: Code
     reason: Text
+    number: Natural = 0
 
 
 @dataclass(frozen=True, slots=True)

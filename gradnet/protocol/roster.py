@@ -27,6 +27,8 @@ class Seat:
     reason: str | None = None
     left_out_of: int = 0
     """The last step that went on without it."""
+    last_number: int = 0
+    """That of its last `Contribute`."""
     contributions: int = 0
     failures: int = 0
     repairs: int = 0
@@ -62,6 +64,9 @@ class Roster:
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
 
+    def last_named(self, name: str) -> Seat | None:
+        return self.members.get(name) or self._departed.get(name)
+
     def active(self) -> list[str]:
         return [seat.name for seat in self.members.values() if seat.state == "active"]
 
@@ -72,7 +77,7 @@ class Roster:
 
     def credit(self, name: str, step: int, aggregated: bool) -> None:
         """Count a peer's part in a committed step."""
-        if seat := self.members.get(name) or self._departed.get(name):
+        if seat := self.last_named(name):
             if aggregated:
                 seat.contributions += 1
                 seat.last_step = step

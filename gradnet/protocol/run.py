@@ -63,7 +63,6 @@ class Run:
             self.steps.excuse(seat)
         elif awaited:
             self.steps.expect(seat)
-        self.lender.joined(seat, hello)
         if seat.profile is not None:
             self._curious.append(seat)
 
@@ -204,6 +203,9 @@ class Run:
 
     def _contribute(self, seat: Seat, contribution: m.Contribute, now: float) -> None:
         history, step, data = self.steps.history, contribution.step, contribution.data
+        if 0 < contribution.number <= seat.last_number:
+            return
+        seat.last_number = contribution.number
         if step <= history.latest or seat.needs_state:
             return  # Stale. The commit or `Resync` that crossed it tells the peer so.
         if step > history.latest + 1:

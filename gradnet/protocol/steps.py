@@ -64,7 +64,7 @@ class Steps:
         step = self.open
         if name in step.contributions:
             reason = f"a second contribution to step {step.number}; the first one stands"
-            self._out.send(seat.link, Refused(step.number, "protocol", reason))
+            self._out.send(seat.link, Refused(step.number, "protocol", reason, seat.last_number))
             return False
         layout, misfits = agree(step.layout, {name: contribution})
         if misfits and (self._layout or step.attempt):
@@ -287,7 +287,8 @@ class Steps:
         step.fail(name, reason)
         self._stop_awaiting(step, name)
         self._out.log(WARNING, f"step {step.number} refuses {name}: {reason}")
-        self._out.send(self._roster.members[name].link, Refused(step.number, code, reason))
+        seat = self._roster.members[name]
+        self._out.send(seat.link, Refused(step.number, code, reason, seat.last_number))
 
     def _stop_awaiting(self, step: Step, name: str) -> None:
         seat = self._roster.members[name]

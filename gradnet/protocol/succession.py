@@ -60,7 +60,7 @@ class Succession:
     def place(self, applicant: Applicant, now: float) -> str | None:
         """Admit or refuse a peer, or return why that has to wait."""
         link, hello, address, _ = applicant
-        seat = self.run.roster.members.get(hello.name)
+        seat = self.run.roster.last_named(hello.name)
         if hello.run_id and seat and seat.instance != hello.instance:
             # Only a first `Hello` evicts, so two live peers of one name don't take turns.
             reason = f"another peer joined under the name {hello.name!r}"
