@@ -34,9 +34,13 @@ class Lender:
 
     def reclaim(self, hello: m.Hello) -> Ranges:
         """Which of its leases a peer that is about to be seated may keep."""
-        if hello.data_set and self._declare(hello.data_set) == hello.data_set:
-            self._held[hello.name] = common(self._free(hello.name), hello.leases)
-        return self._held.get(hello.name, ())
+        history, name = self._steps.history, hello.name
+        missed = history.commit(hello.claimed.step + 1)
+        # If a step went on without it, its leases may be another's who has yet to return.
+        current = hello.claimed.step + bool(missed and name in missed.contributors) >= history.latest
+        if hello.data_set and self._declare(hello.data_set) == hello.data_set and current:
+            self._held[name] = common(self._free(name), hello.leases)
+        return self._held.get(name, ())
 
     def remove(self, name: str) -> None:
         self._held.pop(name, None)

@@ -61,7 +61,8 @@ class Machine:
             self._applicants[link] = Applicant(link, message, address, now)
             self._place_applicants(now)
         else:
-            self.malformed(link, f"{type(message).__name__} is out of turn: Hello comes first")
+            first = "Hello comes first" if link in self._strangers else "Welcome comes first"
+            self.malformed(link, f"{type(message).__name__} is out of turn: {first}")
 
     def receiving(self, link: str, nbytes: int, now: float) -> None:
         """Part of a long message has come."""
@@ -80,9 +81,8 @@ class Machine:
         """What came on `link` can't be understood, so nothing after it can be trusted."""
         if seat := self.run.roster.by_link.get(link):
             self.run.dismiss(seat, "protocol", reason)
-        elif stranger := self._strangers.pop(link, None):
-            self._out.log(WARNING, f"refused a connection from {stranger[0]}: {reason}")
-            self._out.dismiss(link, "protocol", reason)
+        elif link in self._strangers:
+            self._turn_away(link, "protocol", reason)
         elif self._forget(link):
             self._out.dismiss(link, "protocol", reason)
 
@@ -108,7 +108,7 @@ class Machine:
         for link, (address, since) in list(self._strangers.items()):
             self._strangers[link] = (address, since + deaf)
             if now >= since + deaf + limit:
-                self.malformed(link, f"no Hello within {limit:g} s")
+                self._turn_away(link, "retry", f"no Hello within {limit:g} s")  # It may be frozen.
         self.run.tick(now, seconds, starved)
         self._announce_wait(now)
         return min([now + self._period, *(seat.heard_at + limit for seat in seats)])
@@ -144,6 +144,11 @@ class Machine:
                     self._out.log(INFO, f"{applicant.hello.name} has to wait: {wait}")
                 self._parked[link] = now
                 self._out.send(link, m.Parked(wait, limit))
+
+    def _turn_away(self, link: str, code: m.Code, reason: str) -> None:
+        address, _ = self._strangers.pop(link)
+        self._out.log(WARNING, f"refused a connection from {address}: {reason}")
+        self._out.dismiss(link, code, reason)
 
     def _forget(self, link: str) -> Applicant | None:
         self._parked.pop(link, None)

@@ -53,7 +53,7 @@ class Member:
         self._founder = hello.position, hello.from_step  # Where it stands until it is bound.
         if hello.from_step == "latest":  # Said again, it would skip what has committed since.
             self._founder = Position(welcome.step, welcome.digest, welcome.data_position), None
-        self._offered_to = ""
+        self._offered_to: tuple[str, ...] = ()
         self._offers = 0
         self._expecting = False  # The caller has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
@@ -109,7 +109,7 @@ class Member:
         self.contribution = m.Contribute(
             step + 1, digest, weight, layout, data, scalars, sketch, leases, size, number
         )
-        self.turnout.offered, self._offered_to = step + 1, self.welcome.run_id
+        self.turnout.offered, self._offered_to = step + 1, (self.welcome.run_id,)
         if self.contribution.empty:
             self.turnout.excused = step + 1
         self._tell(self.contribution)
@@ -185,7 +185,7 @@ class Member:
             from_step=from_step,
             run_id=self.welcome.run_id,
             bound=self._bound,
-            offered_to=self._offered_to if self.contribution else "",
+            offered_to=self._offered_to if self.contribution else (),
             trusted=not self.sync.wanting,
             commit=None if self.sync.wanting else self.inbox.held_commit,
             away=self.away,
@@ -195,8 +195,8 @@ class Member:
         )
 
     def welcomed(self, welcome: m.Welcome) -> None:
-        if welcome.run_id not in (self.welcome.run_id, self._offered_to):
-            self.turnout.offered = 0  # If that run's commit names this peer, it means a namesake.
+        if self.contribution:  # If another run's commit names this peer, it means a namesake.
+            self.turnout.offered = self.contribution.step * (welcome.run_id in self._offered_to)
         self.welcome, self.linked, self.waiting = welcome, True, None
         self.loans.keep(welcome.leases)
         self.pace.target = welcome.target_weight
@@ -212,6 +212,7 @@ class Member:
         if self.contribution and self.current:
             self.contribution = replace(self.contribution, previous=self.inbox.handed.digest)
             self.turnout.offered = self.contribution.step
+            self._offered_to = tuple(dict.fromkeys((*self._offered_to, welcome.run_id)))
             self._tell(self.contribution)
         else:
             self._end_contribution()

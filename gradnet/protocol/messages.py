@@ -101,8 +101,8 @@ class Hello:
     run_id: Id = ""
     bound: StrictBool = False
     """That run has committed steps, so no other run will do."""
-    offered_to: Id = ""
-    """The run to which its unanswered contribution first went."""
+    offered_to: tuple[Id, ...] = ()
+    """The runs to which its unanswered contribution went."""
     trusted: StrictBool = True
     """Its state, if it has one, is the group's."""
     commit: Commit | None = None

@@ -104,11 +104,10 @@ class Succession:
 
     def _missed_first_commit(self, hello: m.Hello) -> bool:
         """Whether a founder is in a commit that never reached it. Its state was compared then."""
-        if hello.bound or not hello.offered_to:
+        if hello.bound or self.run.run_id not in hello.offered_to:
             return False
         commit = self.run.steps.history.commit(hello.claimed.step + 1)
-        ours = self.run.run_id in (hello.run_id, hello.offered_to)
-        return ours and commit is not None and hello.name in commit.contributors
+        return commit is not None and hello.name in commit.contributors
 
     def _make_way(self, hello: m.Hello, now: float) -> str | None:
         """Found a new run if this newcomer calls for one, or return why that has to wait."""
