@@ -4,6 +4,7 @@ from typing import Any
 
 from gradnet.peer.calls import Calls
 from gradnet.peer.position import stored
+from gradnet.protocol.fields import Position
 
 
 class PeerBase:
@@ -20,12 +21,12 @@ class PeerBase:
     @property
     def step(self) -> int:
         """The last step whose result this peer was handed; 0 before the first."""
-        return self._calls.member.position.step
+        return self._position.step
 
     @property
     def epoch(self) -> int:
         """With leases: how many epochs were complete after `step`."""
-        return self._calls.member.position.epoch
+        return self._position.epoch
 
     @property
     def position(self) -> dict[str, Any]:
@@ -33,9 +34,13 @@ class PeerBase:
 
         Store it with a checkpoint that has every result applied, and resume by `position=`.
         """
-        return stored(self.run_id, self._calls.member.position)
+        return stored(self.run_id, self._position)
 
     @property
     def listen_url(self) -> str | None:
         """Where the node serves `/stats` and `/healthz`, if `listen` was given."""
         return self._calls.node.listen_url
+
+    @property
+    def _position(self) -> Position:
+        return self._calls.member.position

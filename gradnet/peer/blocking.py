@@ -15,6 +15,7 @@ from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.peer.state import Stateful
 from gradnet.peer.thread import LoopThread
+from gradnet.protocol.fields import Position
 from gradnet.tensors.tree import Tree
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class Peer(PeerBase):
         self._thread = LoopThread()
         self._closed = False
         self._salvaged: Result | None = None  # Its call was interrupted just as it arrived.
+        self._before_call = Position()
         try:
             self._calls = self._thread.call(Calls.join(joining))
         except BaseException:
@@ -119,6 +121,12 @@ class Peer(PeerBase):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _position(self) -> Position:
+        # A checkpoint made after Ctrl-C must not claim a result that the caller never got.
+        unseen = self._salvaged and not self._salvaged.resynced
+        return self._before_call if unseen else super()._position
+
     def _profiles(self) -> dict[str, bytes]:
         return self._call(self._calls.profiles())
 
@@ -131,6 +139,7 @@ class Peer(PeerBase):
     def _next(self, work: Coroutine[Any, Any, _Outcome]) -> _Outcome:
         result, self._salvaged = self._salvaged, None
         if not result:
+            self._before_call = self._position
             return self._call(work, self._salvage)
         work.close()
         return result

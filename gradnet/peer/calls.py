@@ -47,16 +47,18 @@ class Calls:
     async def aggregate(self, handover: Handover) -> Result:
         gradient = handover.gradient
         with self._one_caller():
-            if self._absences:
-                raise GradnetError("aggregate can't be called inside away()")
+            self._must_be_present("aggregate")
             if gradient.layout != NOTHING:
                 self._structure = (gradient.layout, handover.skeleton)
+            now = asyncio.get_running_loop().time()
+            deadline = None if handover.timeout is None else now + handover.timeout
             try:
-                async with asyncio.timeout(handover.timeout):
-                    await self._hand_in(handover)
-                    while not (result := await self._serve(gradient.layout)):
+                await self._hand_in(handover)
+                while not (result := await self._serve(gradient.layout)):
+                    # Only waiting is cut short. Work on the state would start over with each call.
+                    async with asyncio.timeout_at(deadline):
                         await self.node.change()
-                    return result
+                return result
             except TimeoutError:
                 why = f" ({self.member.waiting})" if self.member.waiting else ""
                 raise StepTimeoutError(
@@ -88,6 +90,7 @@ class Calls:
 
     async def ready(self, weight: float) -> bool:
         with self._one_caller():
+            self._must_be_present("ready")
             self.member.accumulated(weight)
             self.node.act()
             while (verdict := self.member.should_hand_in) is None:
@@ -180,6 +183,10 @@ class Calls:
                 self._resynced = self.member.loaded()
             else:
                 self.node.fail(StateError(f"{self.member.name} couldn't load the group's state"))
+
+    def _must_be_present(self, call: str) -> None:
+        if self._absences:
+            raise GradnetError(f"{call} can't be called inside away()")
 
     @contextlib.contextmanager
     def _one_caller(self) -> Iterator[None]:

@@ -103,6 +103,8 @@ class Node:
                     log.log(level, "%s", text)
         if not self.member.contribution:
             self.gradient = None
+        if self.member.error:  # Else steps would wait for a peer that returned only to be silent.
+            self._run("dial", None)
         self._changed.set()
 
     def fail(self, error: GradnetError) -> None:
