@@ -10,6 +10,11 @@ from gradnet.protocol.ranges import Range
 
 Indices = NDArray[np.int64]
 
+_LISTED_SAMPLES = 2**20
+"""A longer order is never listed: that would take much memory, and stop the heartbeat meanwhile."""
+_ROUNDS = 6
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
 
 @dataclass(frozen=True, eq=False)
 class Lease:
@@ -26,19 +31,42 @@ class Lease:
 
 
 class Shuffle:
-    """Turns places in a data set's endless order into leases."""
+    """Turns places in a data set's endless order into leases.
+
+    Checkpoints name places, so the order is kept for good. `RandomState` gives the same numbers in
+    every version of NumPy.
+    """
 
     def __init__(self) -> None:
         self._key: tuple[DataSet, int] | None = None
-        self._order: Indices = np.empty(0, np.int64)
+        self._drawn: Indices = np.empty(0, np.int64)  # The epoch's order, or the keys to it.
 
     def lease(self, data_set: DataSet, places: Range, epoch_if_empty: int) -> Lease:
-        start, stop = places
+        (start, stop), size = places, data_set.size
         if start == stop:
             return Lease(np.empty(0, np.int64), epoch_if_empty, places)
-        epoch, offset = divmod(start, data_set.size)
+        epoch, first = divmod(start, size)
+        listed = size <= _LISTED_SAMPLES
         if self._key != (data_set, epoch):
-            # `RandomState` gives the same order in every version of NumPy, and so on every peer.
             random = np.random.RandomState([data_set.seed, epoch % 2**32])
-            self._key, self._order = (data_set, epoch), random.permutation(data_set.size)
-        return Lease(self._order[offset : offset + stop - start].astype(np.int64), epoch, places)
+            self._key = (data_set, epoch)
+            self._drawn = (
+                random.permutation(size) if listed else random.randint(0, 2**63, _ROUNDS, np.int64)
+            )
+        offsets = np.arange(first, first + stop - start, dtype=np.int64)
+        indices = self._drawn[offsets] if listed else _permuted(offsets, size, self._drawn)
+        return Lease(indices.astype(np.int64), epoch, places)
+
+
+def _permuted(offsets: Indices, size: int, keys: Indices) -> Indices:
+    """A Feistel network permutes the numbers of so many bits. One beyond `size` goes in again."""
+    half = ((size - 1).bit_length() + 1) // 2
+    values, outside = offsets.astype(np.uint64), np.arange(len(offsets))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & (2**half - 1)
+        for key in keys.astype(np.uint64):
+            mixed = (right + key) * _MIXER
+            left, right = right, left ^ (((mixed ^ (mixed >> 29)) * _MIXER) >> (64 - half))
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
