@@ -1,18 +1,19 @@
 """A state in a few numbers, by which two peers can tell how far theirs are apart.
 
 Each floating-point entry gives its norm and three random projections. Between two states, a
-projection differs by about the norm of their difference. All else must be equal, and is hashed.
+projection differs by about the norm of their difference. All else, as also where NaN and
+infinity stand, must be equal, and is hashed.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import msgpack
 import numpy as np
 import xxhash
 
 from gradnet.tensors.layout import DTYPES, Array
-from gradnet.tensors.state import Flat, dtype_name
+from gradnet.tensors.state import Flat, dtype_name, encoded
 
 _PROJECTIONS = 3
 _PERIOD = 8191
@@ -25,13 +26,15 @@ def sketch_of(flat: Flat) -> tuple[int, int, bytes, list[str]]:
     # By name, so that the order in which a dict was filled doesn't count.
     entries = sorted(zip(flat.names, flat.arrays, strict=True), key=lambda entry: entry[0])
     specs = [(name, dtype_name(array), array.shape) for name, array in entries]
-    exact, rigid = xxhash.xxh3_64(), xxhash.xxh3_64(msgpack.packb((_plain(flat.outline), specs)))
+    exact, rigid = xxhash.xxh3_64(), xxhash.xxh3_64(encoded((_plain(flat.outline), specs)))
     rows, names = [], []
     for name, array in entries:
         values = np.ascontiguousarray(array).reshape(-1)
+        if values.dtype.kind == "c":
+            values = values.view(values.real.dtype)
         if values.dtype.kind == "f" or values.dtype == DTYPES["bfloat16"]:
             exact.update(values.view(np.uint8).data)
-            rows.append(_numbers(values))
+            rows.append(_numbers(values, rigid.update))
             names.append(name)
         else:
             rigid.update(values.view(np.uint8).data)
@@ -64,16 +67,19 @@ def _plain(outline: Any) -> Any:
         return kind
     if kind in ("list", "tuple"):
         return [kind, [_plain(item) for item in content]]
-    return ["dict", sorted(msgpack.packb([_plain(key), _plain(value)]) for key, value in content)]
+    return ["dict", sorted(encoded([_plain(key), _plain(value)]) for key, value in content)]
 
 
-def _numbers(values: Array) -> list[float]:
+def _numbers(values: Array, must_match: Callable[[bytes], None]) -> list[float]:
     directions, squares, total = _directions(), 0.0, np.zeros(_PROJECTIONS)
     with np.errstate(all="ignore"):
         for start in range(0, len(values), _ROWS * _PERIOD):
             part = values[start : start + _ROWS * _PERIOD].astype(np.float64)
             if not np.isfinite(squared := part @ part):  # A mask of -inf mustn't hide the rest.
-                part = np.nan_to_num(part, nan=3.0, posinf=5.0, neginf=-7.0)
+                kinds = [np.isnan(part), np.isposinf(part), np.isneginf(part)]
+                if np.any(kinds):
+                    must_match(np.packbits(kinds).tobytes())
+                part = np.nan_to_num(part, nan=0.0, posinf=0.0, neginf=0.0)
                 squared = part @ part
             whole = len(part) // _PERIOD * _PERIOD
             rest = part[whole:] @ directions[: len(part) - whole]

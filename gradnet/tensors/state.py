@@ -18,6 +18,7 @@ from gradnet.tensors.layout import DTYPES, Array, Bytes
 
 _ALIGNMENT = 64
 _MAX_DEPTH = 64
+_SURROGATES = "surrogatepass"  # A file name that isn't UTF-8 holds some.
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 
@@ -39,7 +40,7 @@ def flatten_state(state: object) -> Flat:
 
 def pack_state(flat: Flat) -> Bytes:
     """A copy, which stays as it is when the state moves on."""
-    header = msgpack.packb((flat.outline, [(dtype_name(a), a.shape) for a in flat.arrays]))
+    header = encoded((flat.outline, [(dtype_name(a), a.shape) for a in flat.arrays]))
     offsets = _offsets(len(header), [array.nbytes for array in flat.arrays])
     packed = np.zeros(offsets[-1], np.uint8)
     packed[: 8 + len(header)] = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
@@ -52,7 +53,7 @@ def unpack_state(packed: Bytes) -> Any:
     """The state, whose arrays are views of `packed`."""
     try:
         length = int.from_bytes(packed[:8].tobytes(), "little")
-        outline, listed = msgpack.unpackb(packed[8 : 8 + length].data)
+        outline, listed = msgpack.unpackb(packed[8 : 8 + length].data, unicode_errors=_SURROGATES)
         specs = [(_dtype(name), tuple(shape)) for name, shape in listed]
         offsets = _offsets(length, [math.prod(shape) * dtype.itemsize for dtype, shape in specs])
         arrays: list[Array] = [
@@ -62,6 +63,11 @@ def unpack_state(packed: Bytes) -> Any:
         return _build(outline, arrays)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise StateError(f"the group's state is malformed: {error}") from error
+
+
+def encoded(plain: object) -> bytes:
+    data: bytes = msgpack.packb(plain, unicode_errors=_SURROGATES)
+    return data
 
 
 def dtype_name(array: Array) -> str:
@@ -109,12 +115,10 @@ def _outline(node: Any, path: tuple[object, ...], flat: Flat) -> Any:
 
 
 def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
-    torch = sys.modules.get(
-        "torch"
-    )  # A state can't hold tensors unless the caller has imported it.
+    torch = sys.modules.get("torch")  # Unless the caller has imported it, there are no tensors.
     try:
         if torch and isinstance(node, torch.Tensor):
-            tensor = node.detach().cpu()
+            tensor = node.detach().cpu().resolve_conj()
             if tensor.dtype == torch.bfloat16:
                 return "tensor", tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
             return "tensor", tensor.numpy()
