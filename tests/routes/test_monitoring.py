@@ -70,7 +70,7 @@ async def test_a_record_has_weights_timings_norms_and_the_digest(group, size):
     result = await b.aggregate(gradients, weight=6)
     await call
     record = hub.get("/steps/1")
-    assert hub.get("/steps") == [record]
+    assert hub.get("/steps") == [record | {"layer_norms": {}}]
     expected = {"step": 1, "status": "completed", "committed": True, "attempts": 1, "weight": 8}
     expected |= {"digest": result.digest, "scalars": {"loss": 0.5}}
     assert expected.items() <= record.items()

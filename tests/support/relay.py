@@ -1,7 +1,8 @@
 """A loopback TCP relay between a peer and its coordinator, with faults at exact byte counts.
 
-A fault applies to one kind of stream: `upload` and `control` (what the peer sends), or `download`,
-`fetch` and `replies` (the provisional result, retained results and control messages that it gets).
+A fault applies to one kind of stream: `upload`, `donation` and `control` (what the peer sends), or
+`download`, `fetch`, `state` and `replies` (the provisional result, retained results, the group's
+state and control messages that it gets).
 `after` counts the bytes of one request or response, headers included, since the fault was set.
 """
 
@@ -19,8 +20,11 @@ _REQUESTS = {  # The stream's name on the way up, and on the way down.
     rb"POST /v1/\S+/contribution": ("upload", None),
     rb"GET /v1/\S+/result ": (None, "download"),
     rb"GET /v1/results/": (None, "fetch"),
+    rb"POST /v1/transfers/": ("donation", None),
+    rb"GET /v1/transfers/": (None, "state"),
 }
 _CHUNK = 64 * 1024
+_THROTTLED_CHUNK = 8 * 1024
 
 
 class Fault:
@@ -55,6 +59,7 @@ class Relay:
         self._faults = {}
         self._rates = {}
         self._connections = set()
+        self._plugged = True
         self._thread = LoopThread()
         self._server = self._thread.call(asyncio.start_server(self._serve, "127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
@@ -78,15 +83,23 @@ class Relay:
     def throttle(self, stream, bytes_per_second):
         self._rates[stream] = bytes_per_second
 
-    def stop(self):
-        async def close():
-            self._server.close()
-            for task in self._connections:
-                task.cancel()
-            await asyncio.gather(*self._connections, return_exceptions=True)
+    def unplug(self):
+        """Close every connection, and each new one until `plug_in`."""
+        self._plugged = False
+        self._thread.call(self._close_connections())
 
-        self._thread.call(close())
+    def plug_in(self):
+        self._plugged = True
+
+    def stop(self):
+        self._thread.soon(self._server.close)
+        self.unplug()
         self._thread.stop()
+
+    async def _close_connections(self):
+        for task in self._connections:
+            task.cancel()
+        await asyncio.gather(*self._connections, return_exceptions=True)
 
     def _set(self, stream, fault):
         self._faults[stream] = fault
@@ -96,6 +109,8 @@ class Relay:
         self._connections.add(asyncio.current_task())
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.ExitStack() as ends:
             ends.callback(to_peer.close)
+            if not self._plugged:
+                return
             from_target, to_target = await asyncio.open_connection(*self._target)
             ends.callback(to_target.close)
             up, down = _Flow(), _Flow()
@@ -109,7 +124,7 @@ class Relay:
 
     async def _pump(self, reader, writer, flow, answers=None):
         with contextlib.suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
-            while data := await reader.read(_CHUNK):
+            while data := await reader.read(_THROTTLED_CHUNK if self._rates else _CHUNK):
                 for pattern, (up, down) in _REQUESTS.items():
                     if answers and re.match(pattern, data):
                         flow.begin(up)
