@@ -5,6 +5,7 @@ each starting at a multiple of 64.
 """
 
 import math
+import re
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
@@ -75,10 +76,11 @@ def dtype_name(array: Array) -> str:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    dtype = DTYPES[name] if name == "bfloat16" else np.dtype(str(name))
-    if name != "bfloat16" and dtype.kind not in "biufcSU":
-        raise ValueError(f"dtype {dtype} can't be sent")
-    return dtype
+    if name == "bfloat16":
+        return DTYPES[name]
+    if not re.fullmatch(r"[<>|][biufcSU]\d+", name):  # NumPy would parse much more.
+        raise ValueError(f"dtype {name!r} can't be sent")
+    return np.dtype(name)
 
 
 def _offsets(header: int, sizes: list[int]) -> list[int]:
