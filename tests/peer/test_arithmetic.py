@@ -1,5 +1,6 @@
 """The numbers that come back, against float64."""
 
+import asyncio
 import itertools
 
 import ml_dtypes
@@ -125,3 +126,17 @@ async def test_scalars_take_the_weighted_mean_and_bypass_clipping(group, size):
     second = await b.aggregate(full(size, 1), weight=3, scalars={"loss": 4.0})
     assert (await first).scalars == second.scalars == {"loss": 5, "own": 2}
     assert second.grad_norm == pytest.approx(size**0.5)
+
+
+async def test_the_mean_of_finite_scalars_is_finite(group):
+    _, *peers = await group("ab")
+    calls = (peer.aggregate(full(2, 1), weight=1e9, scalars={"x": 1e308}) for peer in peers)
+    assert (await asyncio.gather(*calls))[0].scalars == pytest.approx({"x": 1e308})
+
+
+async def test_repeated_nan_gets_no_advice_about_being_late(group, size, caplog):
+    _, *peers = await group("ab")
+    for _ in range(4):
+        await step(peers, [full(size, 1), full(size, np.nan)])
+    assert "NaN or infinity" in caplog.text
+    assert "times in a row" not in caplog.text

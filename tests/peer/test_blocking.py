@@ -83,6 +83,40 @@ def test_ctrl_c_inside_aggregate_exits_and_the_others_go_on(coordinator, script,
     assert hub.stats()["failed_steps"] == 0
 
 
+def test_a_result_that_ctrl_c_kept_from_the_caller_is_not_in_its_position(coordinator):
+    hub = coordinator()
+
+    def interrupt(*_):
+        b.aggregate(full(2, 3))
+        until(lambda: a.step == 1)
+        raise KeyboardInterrupt
+
+    def send():
+        until(lambda: hub.stats()["pending_steps"])
+        signal.raise_signal(signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    with gradnet.connect(hub.url) as a, gradnet.connect(hub.url) as b, ThreadPoolExecutor() as pool:
+        pool.submit(send)
+        with pytest.raises(KeyboardInterrupt):
+            a.aggregate(full(2, 1))
+        signal.signal(signal.SIGUSR1, before)
+        assert (a.step, a.position["digest"]) == (0, "")
+        assert [result.gradients[0] for result in a.missed()] == [2]
+        assert a.position == b.position
+
+
+def test_a_blocking_peer_leases_accumulates_and_releases(coordinator):
+    with gradnet.connect(coordinator(target_weight=5).url) as peer:
+        first = peer.lease(6, 3)
+        peer.release(first)
+        leases = [peer.lease(6, 3), peer.lease(6, 3)]
+        assert leases[0].indices.tolist() == first.indices.tolist()
+        assert (peer.ready(3), peer.ready(6)) == (False, True)
+        assert peer.aggregate(full(2, 1), weight=6, leases=leases).included
+        assert peer.epoch == 1
+
+
 def test_a_program_that_forgets_to_close_leaves_in_good_order(coordinator, script):
     hub = coordinator()
     process = script("import sys, gradnet; gradnet.connect(sys.argv[1])", hub.url)

@@ -91,3 +91,19 @@ async def test_a_coordinator_stopped_in_mid_step_leaves_nothing(group, size):
     hub.stop()
     await asyncio.gather(call, a.close(), b.close(), return_exceptions=True)
     assert await until_async(lambda: within(before))
+
+
+async def test_a_slow_fetch_keeps_no_dropped_result_in_memory(group, join, relay):
+    hub, a = await group("a", retain_steps=2)
+    gradient, link = full(10 * STREAMED, 1), relay(hub.url)
+    await a.aggregate(gradient)
+    memory = weakref.ref(hub._coordinator.machine.run.steps.history.get(1).payload)
+    stall = link.stall("fetch", after=1000)
+    b = await join(link.url, "b")
+    await until_async(lambda: stall.hits)
+    for _ in range(2):
+        await a.aggregate(gradient)
+    await until_async(lambda: memory() is None)
+    stall.release()
+    with pytest.raises(gradnet.OutOfStepError, match="fell too far behind"):
+        await b.missed()

@@ -103,3 +103,23 @@ async def test_one_coordinator_serves_job_after_job(group, join, size):
     second = await join(hub.url, "a")
     assert (await second.aggregate({"other": full(size + 1, 1)})).step == 1
     assert hub.stats()["run_id"] == second.run_id != first.run_id
+
+
+async def test_the_first_steps_layout_is_the_majoritys_even_if_another_came_first(group):
+    hub, a, b, c = await group("abc")
+    odd = begin(a, full(3, 1))
+    await handed_in(hub, "a")
+    second = begin(b, full(2, 1))
+    await handed_in(hub, "b")
+    assert (await c.aggregate(full(2, 1))).contributors == (await second).contributors == ["b", "c"]
+    with pytest.raises(gradnet.LayoutError):
+        await odd
+
+
+async def test_an_open_step_is_dropped_when_all_leave_in_good_order(group):
+    hub, a = await group("a", start_peers=2)
+    with pytest.raises(gradnet.StepTimeoutError):
+        await a.aggregate(full(2, 1), timeout=0)
+    await handed_in(hub, "a")
+    await a.close()
+    assert (hub.stats()["total_steps"], hub.get("/steps")) == (0, [])

@@ -1,11 +1,13 @@
 """Each result once and in order: timeouts, lateness, joining a running group, retention."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
 
 import gradnet
+from gradnet.tensors.packing import Packed
 from tests.support.group import assert_one_answer, begin, full, handed_in, noise, step
 from tests.support.waiting import until_async
 
@@ -31,6 +33,29 @@ async def test_an_abandoned_contribution_commits_as_it_was_and_comes_next(group,
     assert ours.included
     assert (ours.gradients == 2).all()
     assert await a.missed() == []
+
+
+async def test_a_large_gradient_is_copied_off_the_loop_after_a_timeout(group, monkeypatch):
+    _, a, b = await group("ab")
+    threads, detach = [], Packed.detach
+    monkeypatch.setattr(
+        Packed, "detach", lambda p: threads.append(threading.get_ident()) or detach(p)
+    )
+    given = full(5_000_000, 1)
+    with pytest.raises(gradnet.StepTimeoutError, match=r"within 0\.01 s"):
+        await a.aggregate(given, timeout="10ms")
+    given[:] = 3
+    assert ((await b.aggregate(given)).gradients == 2).all()
+    assert [thread == threading.get_ident() for thread in threads] == [False]
+
+
+async def test_a_peer_that_is_behind_is_told_that_its_layout_differs(group, join):
+    hub, a = await group("a")
+    await a.aggregate({"w": full(2, 1)})
+    b = await join(hub.url, "b")
+    with pytest.raises(gradnet.LayoutError, match="'w'"):
+        await b.aggregate({"w": full(3, 1)})
+    assert (await b.aggregate({"w": full(2, 1)})).step == 1
 
 
 async def test_calling_again_after_a_timeout_does_not_count_twice(group, size):
