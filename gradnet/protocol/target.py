@@ -9,9 +9,6 @@ from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.roster import Roster, Seat
 from gradnet.protocol.steps import Steps
 
-_FIT = 0.8
-"""A peer starts another micro-batch if this share of it fits: no two take equally long."""
-
 
 class Target:
     def __init__(self, weight: float | None, roster: Roster, steps: Steps, out: Outbox) -> None:
@@ -39,9 +36,7 @@ class Target:
             self._periods[name] = now - self._began[name]
         self._began[name] = now
         self._note(name, report.weight, now)
-        hand_in = bool(step and step.attempt) or (
-            self._deadline is not None and now + _FIT * self._periods.get(name, 0) >= self._deadline
-        )
+        hand_in = bool(step and step.attempt) or not self._worth_another(name, now)
         others = self.total - report.weight
         self._out.send(seat.link, Tally(report.step, others, report.number, hand_in))
 
@@ -60,6 +55,13 @@ class Target:
         if self._weight:
             self._held, self._deadline = {}, None
             self._began = dict.fromkeys(self._roster.active(), now)
+
+    def _worth_another(self, name: str, now: float) -> bool:
+        """A micro-batch may overrun the deadline by the time that the group needs for as much."""
+        if self._deadline is None:
+            return True
+        share = self._held[name] / (self.total or 1)
+        return now + (1 - share) * self._periods.get(name, 0) < self._deadline
 
     def _note(self, name: str, weight: float, now: float) -> None:
         self._held[name] = weight
