@@ -44,7 +44,7 @@ class Drift:
         """At the first commit: founders that were never compared become ordinary joiners."""
         founders = self._roster.having("unverified")
         if founders and not self._roster.having("good"):  # The step was made without any state.
-            founders.pop(0).sync = "good"
+            founders.pop(0).sync, self.origin = "good", None
         for seat in founders:
             self.resync(seat, Resync(), None)
         for seat in self._roster.having("wanting"):

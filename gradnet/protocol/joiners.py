@@ -107,14 +107,23 @@ class Joiners:
         joiner.held, joiner.idle = progress.held, 0.0
         if progress.handed is not None and joiner.handed is None:
             self._out.add(EndRelay(joiner.transfer))
-            if joiner.origin != self._drift.origin:  # Its donor was lost before the first commit.
-                self.remove(seat.name)
-                self._drift.resync(seat, m.Resync(), None)
-                return
             seat.sync = "good"
             self._steps.working(seat.name)
             self._steps.ledger.count(state_transfers=1)
         joiner.handed = progress.handed
+
+    def recall_outdated(self) -> None:
+        """The run starts from another state than their donors', who were lost meanwhile.
+
+        They must hear so before any commit: having that, they would claim to hold the group's.
+        """
+        for joiner in list(self._joiners.values()):
+            if joiner.donor and joiner.origin != self._drift.origin:
+                seat, awaited = joiner.seat, joiner.seat.state == "active"
+                self.remove(seat.name)
+                self._drift.resync(seat, m.Resync(), None)
+                if awaited:
+                    self._steps.expect(seat)
 
     def downloading(self, name: str) -> None:
         if joiner := self._joiners.get(name):

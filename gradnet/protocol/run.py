@@ -168,6 +168,7 @@ class Run:
             self._share_profiles()
         if self.founding:
             self._drift.compare_founders()
+            self._joiners.recall_outdated()
         self.held_by = []
         if not recovering and (step := steps.due()):
             self._drift.compare(step)
@@ -194,6 +195,7 @@ class Run:
         self._out.add(RecordStep(kept, entry, self.steps.history.oldest))
         if self.founding:
             self._drift.end_founding()
+            self._joiners.recall_outdated()
         self.founding, self.settled = False, True
         self.absences.committed()
         self.target.committed(now)
