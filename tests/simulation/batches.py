@@ -1,9 +1,12 @@
-"""What stands in for gradients: a contribution is a number, and a result lists those in it."""
+"""What stands in for tensors: a contribution is a number, and a result lists those in it."""
 
+import struct
+import zlib
 from array import array
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from gradnet.protocol.fields import Position, Sketch
 from tests.protocol.scene import LARGE, layout_of
 
 PAYLOAD_BYTES = 64
@@ -15,18 +18,48 @@ LARGE_LAYOUTS = (LARGE, layout_of(v=LARGE.specs[0].shape))
 """Each pair clashes."""
 
 
-@dataclass(frozen=True)
+class Model(NamedTuple):
+    """A caller's state."""
+
+    number: int
+    """Chained from an initial value and every result applied since."""
+    drift: int = 0
+    rounding: float = 0.0
+    """Far within `drift_tolerance`."""
+
+    def after(self, payload):
+        return Model(zlib.crc32(payload, self.number), self.drift, self.rounding)
+
+    def sketch(self):
+        values = struct.pack("<4d", 1.0, self.drift, self.rounding, 0.0)
+        return Sketch(zlib.crc32(values, self.number), self.number, values)
+
+
+class Checkpoint(NamedTuple):
+    model: Model
+    position: Position
+
+
+@dataclass(frozen=True, eq=False)
 class Batch:
     """One call of `aggregate`."""
 
     number: int
     peer: Any
-    step: int
-    builds_on: str
-    """The digest of the last result that the caller had."""
+    builds_on: Position
+    model: Model | None
     weight: float
+    leases: tuple
     finite: bool
     began_at: float
+
+    @property
+    def step(self):
+        return self.builds_on.step + 1
+
+
+def places_in(ranges):
+    return [place for start, stop in ranges for place in range(start, stop)]
 
 
 def payload_of(numbers):

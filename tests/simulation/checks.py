@@ -2,140 +2,202 @@
 
 from collections import Counter
 
-from gradnet.errors import DisconnectedError, OutOfStepError
+from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Reduce, Send
-from gradnet.protocol.status import stats_of
-from tests.simulation.batches import Batch, numbers_in
+from gradnet.protocol.actions import Log, RecordStep, Reduce, Send
+from gradnet.protocol.status import stats_of, wait_of
+from tests.simulation.batches import Batch, Checkpoint, numbers_in, places_in
+from tests.simulation.chain import Chain, Link
 
 
 class Checks:
-    def __init__(self, clock, config):
+    def __init__(self, world):
         self.batches = {}
-        self.results = {}
-        """The one delivery of each (run id, step)."""
+        self.chain = Chain()
         self.seen = Counter()
         """The situations that came up, to show that the seeds reach them."""
         self.last_included = {}
-        """By peer, its last batch that was in a result."""
-        self._clock = clock
-        self._config = config
-        self._peers = {}  # By link.
-        self._stands_at = {}  # By peer: the step and digest of the last result that it was handed.
-        self._arrived = {}  # By link: the last batch to reach the coordinator, unless refused.
-        self._refused = set()  # (link, step)
-        self._replaced = set()
-        self._owed = set()  # Batches that the step must hold, if their peers stay unhindered.
-        self._committed = Counter()  # By run id.
+        """By peer, its last batch that a step took, even if it was empty."""
+        self.checkpoints = []
+        self.non_finite_places = set()
+        self.echoing = set()
+        self.namesakes = set()
+        self.drifted_at = None
+        self._world = world
+        self._clock = world.clock
+        self._stands_at = {}  # By peer.
+        self._steps = {}  # By run id and step, the digest last committed.
+        self._losses = 0  # How often a coordinator died and left less than a whole journal.
+        self._deaths = 0
+        self._excused = set()  # (peer, step): it was told that the step goes on without it.
+
+    # Faults
+
+    def coordinator_died(self, lost):
+        self._deaths += 1
+        self._world.disturb(0.0)
+        self._losses += lost != 0
+        self.seen["journal", {0: "whole", None: "none"}.get(lost, "short")] += 1
+
+    def all_hindered(self, seconds):
+        for peer in self._world.living:
+            peer.hinder(seconds)
 
     # At a peer
 
     def peer_joined(self, peer):
-        self._peers[peer.welcome.link] = peer
-        self._stands_at[peer] = (peer.welcome.step, peer.welcome.digest)
+        self._stands_at[peer] = peer.member.position
 
-    def new_batch(self, peer, weight, finite):
-        number, (step, digest) = len(self.batches) + 1, self._stands_at[peer]
-        batch = Batch(number, peer, step + 1, digest, weight, finite, self._clock.now)
+    def new_batch(self, peer, weight, leases, finite, began_at):
+        number, position = len(self.batches) + 1, self._stands_at[peer]
+        batch = Batch(number, peer, position, peer.model, weight, leases, finite, began_at)
         self.batches[number] = batch
+        self.non_finite_places.update(() if finite else places_in(leases))
         return batch
 
     def result_handed(self, peer, delivery, included):
-        commit, (step, digest) = delivery.commit, self._stands_at[peer]
+        commit, (step, digest, _) = delivery.commit, self._stands_at[peer]
         assert (commit.step, commit.previous) == (step + 1, digest), "in order, once"
-        assert delivery == self.results[peer.welcome.run_id, commit.step], "one answer"
-        own = any(batch.peer is peer for batch in self._batches_in(delivery))
+        link = self.chain.links[commit.digest]
+        assert delivery.payload == link.delivery.payload, "one answer"
+        assert peer.member.position == link.delivery.commit.position, "one position in the data"
+        own = any(batch.peer is peer for batch in link.batches)
         assert commit.skipped or included == own, "`included` tells the truth"
-        self._stands_at[peer] = (commit.step, commit.digest)
+        self._moved(peer, commit.position)
+
+    def state_loaded(self, peer, position):
+        self.seen["state loaded"] += 1
+        self._moved(peer, position)
 
     def peer_failed(self, peer, error):
         self.seen[type(error).__name__] += 1
-        if isinstance(error, OutOfStepError):
-            assert "another result" not in str(error), "no fork"
-        else:
-            assert isinstance(error, DisconnectedError), f"a clear error, not {error!r}"
-            replaced = peer.welcome and peer.welcome.link in self._replaced
-            assert replaced or peer.hindered_until >= 0, f"a healthy peer stays: {error}"
+        if isinstance(error, ProtocolError):
+            assert peer in self.echoing, f"in turn: {error}"
+            return
+        assert isinstance(error, OutOfStepError | DisconnectedError), f"a clear error: {error!r}"
+        if peer.name in self.namesakes or peer.hindered_until >= 0:
+            return
+        # Only the coordinator's memory had the bytes of a large result that it took no part in.
+        if not peer.model and self._world.streamed and self._losses:
+            return
+        if peer.member and peer.member.sync.wanting and not self._world.harmless:
+            return  # All that held the state may be gone.
+        if "has ended" in str(error) and self.seen["journal", "short"] and not self._world.harmless:
+            return  # The journal has lost the start of its run, and restored the one before.
+        settled = peer in self.last_included or self._world.harmless
+        assert not settled or self._losses > 1, f"a healthy peer stays: {peer} {error}"
+
+    def _moved(self, peer, position):
+        self._stands_at[peer] = position
+        if peer.model:
+            self.checkpoints.append(Checkpoint(peer.model._replace(rounding=0.0), position))
 
     # At the coordinator
 
-    def contribution_arrived(self, link):
-        self._arrived[link] = self._peers[link].offered
-
-    def coordinator_decided(self, run, actions):
+    def coordinator_decided(self, coordinator, actions):
         """Called before the actions are carried out."""
+        run = coordinator.machine.run
         for action in actions:
             match action:
-                case Send(link, m.Refused(step, code)):
-                    assert code != "protocol", "a member hands in once for a step"
-                    self.seen[f"refused: {code}"] += 1
-                    self._arrived.pop(link)
-                    self._refused.add((link, step))
-                case Send(link, m.Dismissed(code, reason)):
-                    assert code != "protocol" or "no Hello" in reason, f"in turn: {reason}"
-                    self.seen[f"dismissed: {code}"] += 1
-                    if code == "replaced":
-                        self._replaced.add(link)
-                case Reduce(step):
-                    self._step_closes(run, step)
-        history = run.steps.history
-        delivery = history.get(history.latest)
-        if delivery and (run.run_id, history.latest) not in self.results:
-            self._committed_now(run, delivery)
+                case Send(link, message):
+                    self._told(coordinator.peers[link], message)
+                case Reduce():
+                    handed_in = len(run.steps.open.contributions)
+                    assert handed_in >= run.config.min_peers, "no step closes below min_peers"
+                case RecordStep(delivery, entry) if entry:
+                    self._committed(run, run.steps.history.get(delivery.commit.step), actions)
+                    self._note_turnout(coordinator, entry.record)
+                case Log(_, text):
+                    self.seen.update(w for w in ("rebuilt", "steps wait for it") if w in text)
 
     def coordinator_rests(self, run):
+        if not (run.steps.open and run.roster):
+            return
+        wait = wait_of(run, self._clock.now)
+        assert wait, "no silent wait"
+        if not run.absences.recovering:
+            for_joiners = not run.steps.started or len(run.roster) < run.config.min_peers
+            assert for_joiners or wait.peers, "no silent wait: it says for whom"
+            assert run.roster.members.keys() >= set(wait.peers), "no wait for the departed"
+
+    def check_statistics(self, run):
         stats = stats_of(run, 0, self._clock.now)
         parts = stats.completed_steps + stats.pending_steps + stats.failed_steps
         assert stats.total_steps == parts, "statistics add up"
-        assert stats.committed_steps == self._committed[run.run_id], "statistics count commits"
-        if stats.total_steps == stats.committed_steps:
-            assert stats.pending_steps == stats.total_gradient_bytes == 0, "statistics show no step"
-        elif stats.members:
-            assert stats.waiting, "no silent wait"
-            for_joiners = stats.state in ("starting", "paused")
-            assert for_joiners or stats.waiting.peers, "no silent wait: it says for whom"
-            assert set(stats.waiting.peers) <= set(run.roster.members), "no wait for the departed"
         self.seen[stats.state] += 1
 
-    def _step_closes(self, run, step):
-        arrived = (self._arrived.get(link) for link in run.roster.by_link)
-        self._owed = {batch for batch in arrived if batch and batch.step == step}
-        assert len(self._owed) >= self._config.min_peers, "no step closes below min_peers"
-        for link in run.roster.by_link:
-            last = self.last_included.get(self._peers.get(link))
-            if last and last.step == step - 1 and self._is_healthy(last, step):
-                assert self._arrived[link].step == step, f"a healthy {last.peer.name} is awaited"
+    def _told(self, peer, message):
+        match message:
+            case m.Refused(step, code):
+                assert code != "protocol" or peer in self.echoing, "it hands in once for a step"
+                self.seen[f"refused: {code}"] += 1
+                self._excused.add((peer, step))
+            case m.Dismissed(code):
+                self.seen[f"dismissed: {code}"] += 1
+            case m.Resync(True):
+                assert self.drifted_at, "no repair without drift"
+                self.seen["repaired"] += 1
+                peer.hinder(0.1)
+            case m.Parked():
+                self.seen["parked"] += 1
 
-    def _committed_now(self, run, delivery):
-        commit, batches = delivery.commit, self._batches_in(delivery)
-        self.results[run.run_id, commit.step] = delivery
-        self._committed[run.run_id] += 1
+    def _committed(self, run, delivery, actions):
+        commit, world = delivery.commit, self._world
+        batches = [self.batches[number] for number in numbers_in(delivery.payload)]
+        link = Link(run.run_id, delivery, batches)
         self.seen[
             "skipped" if commit.skipped else "retried" if commit.attempt > 1 else "plain"
         ] += 1
-        if before := self.results.get((run.run_id, commit.step - 1)):
-            assert commit.previous == before.commit.digest, "no fork"
-        if commit.skipped:
-            self._step_closes(run, commit.step)
-        else:
-            names = [batch.peer.name for batch in batches]
-            assert names == sorted(set(names)) == list(commit.contributors), "whole and once"
-            assert 0 < commit.weight == sum(batch.weight for batch in batches), "the true weight"
-        for batch in batches:
-            assert (batch.step, batch.builds_on) == (commit.step, commit.previous), "nothing stale"
-            assert batch.finite, "nothing non-finite"
-            self.last_included[batch.peer] = batch
-        for batch in self._owed.difference(batches):
-            present = batch.peer.welcome.link in run.roster.by_link
-            if present and batch.finite and batch.weight and self._is_healthy(batch, commit.step):
-                raise AssertionError(f"a lost peer costs only its own batch, not {batch}")
+        self._check_branch(link)
+        if world.data_set and self.chain.check_samples(
+            link, world.data_set, self.non_finite_places
+        ):
+            assert any("drops" in a.text for a in actions if isinstance(a, Log)), "drops are told"
+            self.seen["dropped"] += 1
+        self.chain.add(link)
+        self._check_drift(link, run.config.drift_steps)
+        parent = self.chain.links.get(commit.previous)
+        if parent and parent.run_id == run.run_id:
+            counted = commit.totals.committed - parent.delivery.commit.totals.committed
+            assert counted == 1 or self._losses, "counters continue"
+            for before in parent.batches:
+                self._check_survivor(before, link)
 
-    def _is_healthy(self, batch, step):
-        """Whether no fault has hit the peer since the batch, and `step` hasn't refused it."""
-        peer = batch.peer
-        return (
-            peer.hindered_until < batch.began_at and (peer.welcome.link, step) not in self._refused
-        )
+    def _note_turnout(self, coordinator, record):
+        for link, seat in coordinator.machine.run.roster.by_link.items():
+            peer, part = coordinator.peers[link], record.peers.get(seat.name)
+            if part and part.status == "aggregated" and peer.offered:
+                self.last_included[peer] = peer.offered
 
-    def _batches_in(self, delivery):
-        return [self.batches[number] for number in numbers_in(delivery.payload)]
+    def _check_drift(self, link, every):
+        """States are compared once, when the step is first due."""
+        commit, stateful = link.delivery.commit, [batch for batch in link.batches if batch.model]
+        if self.drifted_at and commit.step % every == 0 and commit.attempt == 1:
+            earlier = all(self.drifted_at < batch.began_at for batch in stateful)
+            assert len({b.model.drift for b in stateful}) <= 1 or not earlier, "drift is left out"
+
+    def _check_branch(self, link):
+        """A step commits again only if the first commit was lost, and no healthy peer has it."""
+        commit = link.delivery.commit
+        earlier = self._steps.get((link.run_id, commit.step), commit.digest)
+        self._steps[link.run_id, commit.step] = commit.digest
+        if earlier != commit.digest:
+            assert self._deaths, "no fork"
+            for peer in self._world.living:
+                if peer in self._stands_at and self._stands_at[peer].digest == earlier:
+                    self.seen["dead branch"] += 1
+                    assert self._losses, "no fork: the journal had the step"
+                    waited_for = peer in self.last_included and peer.hindered_until < 0
+                    assert not waited_for, f"no fork: {peer} had the step"
+
+    def _check_survivor(self, before, link):
+        """A peer that was in the last step, and that no fault has hit since, is in this one."""
+        peer, commit = before.peer, link.delivery.commit
+        if not peer.alive or peer.hindered_until >= before.began_at - 0.1:
+            return
+        if (peer, commit.step) in self._excused or peer.name in self.namesakes:
+            return
+        batch = peer.offered
+        assert batch.step == commit.step, f"a healthy {peer} is awaited"
+        if batch.finite and batch.weight:
+            assert batch in link.batches, f"a lost peer costs only its own batch, not {peer}'s"

@@ -4,80 +4,112 @@ import itertools
 from functools import partial
 
 from gradnet.protocol import actions
-from gradnet.protocol import messages as m
 from gradnet.protocol.machine import Machine
-from gradnet.protocol.wire import Decoder, Encoder
+from tests.simulation.control import Control
 from tests.simulation.network import Process
 from tests.simulation.reducer import FakeReducer
+from tests.simulation.relay import Relay
+
+_TICK_SECONDS = 0.15  # Coarser than the daemon's, yet not so as to look like a freeze.
 
 
 class Coordinator(Process):
     def __init__(self, world):
         super().__init__(world.clock, "coordinator")
-        run_ids = (f"run-{number}" for number in itertools.count(1))
-        self.machine = Machine(world.config, lambda: next(run_ids), self.clock.now)
+        past = world.journal.read() if world.journal else None
+        self.machine = Machine(world.config, world.new_run_id, self.clock.now, past)
         self.reducer = FakeReducer(world.checks.batches, self._report)
-        self._checks = world.checks
-        self._links = {}
-        self.run(self._tick)
+        self.relay = Relay()
+        self.peers = {}
+        """By link."""
+        self._world = world
+        self._controls = {}
+        self._doom = None
+        self.after(0, self._tick)
+
+    def doom(self, kind, more, die):
+        """Call `die` just before the next action of `kind`, or `more` actions later."""
+        self._doom = (kind, more, die)
+
+    def spare(self):
+        """Call off a death that is still to come. Returns whether it is alive."""
+        self._doom = None
+        return self.alive
+
+    def stop(self):
+        self.machine.stop(returning=True)
+        self.act()
+        self.exit()
 
     # Routes
 
-    def accept_control(self, end):
+    def accept_control(self, end, peer):
         link = f"link-{end.number}"
-        self._links[link] = (end, Encoder())
-        end.on_data = partial(self._receive, link, Decoder())
-        end.on_close = partial(self._disconnected, link)
+        self.peers[link] = peer
+        on_message, on_close = partial(self._receive, link), partial(self._disconnected, link)
+        self._controls[link] = Control(self._world, end, peer, on_message, on_close)
         self.machine.connected(link, "simulated", self.clock.now)
 
     def accept_stream(self, end, link, plan):
         self.reducer.accept(end, self._name_of(link), plan)
 
-    def accept_fetch(self, end, link, first, last):
+    def accept_fetch(self, end, link, steps):
         """Send each delivery and then "end", or "gone" if the first isn't held."""
         history = self.machine.run.steps.history
         if self._name_of(link):
-            for delivery in itertools.takewhile(bool, map(history.get, range(first, last + 1))):
+            for delivery in itertools.takewhile(bool, map(history.get, steps)):
                 end.send(delivery)
-            end.send("end" if history.get(first) else "gone")
+            end.send("end" if history.get(steps[0]) else "gone")
         end.close()
 
     # The state machine's events and actions
 
     def act(self):
+        checks = self._world.checks
         while batch := self.machine.actions(self.clock.now):
-            self._checks.coordinator_decided(self.machine.run, batch)
+            checks.coordinator_decided(self, batch)
             for action in batch:
+                if self._doom:
+                    self._count_down(action)
+                if not self.alive:
+                    return
                 self._do(action)
-        self._checks.coordinator_rests(self.machine.run)
+        checks.coordinator_rests(self.machine.run)
+
+    def _count_down(self, action):
+        kind, more, die = self._doom
+        if kind is None or isinstance(action, kind):
+            self._doom = (None, more - 1, die) if more else die()
 
     def _do(self, action):
         match action:
             case actions.Send(link, message):
-                end, encoder = self._links[link]
-                end.send(encoder.encode(message))
+                self._controls[link].send(message)
             case actions.Close(link):
-                self._links.pop(link)[0].close()
+                self._controls.pop(link).end.close()
             case actions.Reduce():
                 self.reducer.begin(action)
             case actions.EndAttempt():
                 self.reducer.end()
+            case actions.OpenRelay():
+                self.relay.open(action)
+            case actions.EndRelay(transfer):
+                self.relay.end(transfer)
+            case actions.RecordRun() | actions.RecordStep() if self._world.journal:
+                self._world.journal.records.append(action)
             case actions.Log(_, text):
                 self.clock.note(self.name, text)
 
     def _tick(self):
-        again_at = self.machine.tick(self.clock.now, self.reducer.starved())
-        self.after(max(again_at - self.clock.now, 0.001), self._tick)
+        self.machine.tick(self.clock.now, self.reducer.starved())
+        self.after(_TICK_SECONDS, self._tick)
 
-    def _receive(self, link, decoder, data):
-        message = decoder.decode(data)
-        if isinstance(message, m.Contribute):
-            self._checks.contribution_arrived(link)
+    def _receive(self, link, message):
         self.machine.receive(link, message, self.clock.now)
 
     def _disconnected(self, link):
-        del self._links[link]
-        self.machine.disconnected(link)
+        del self._controls[link]
+        self.machine.disconnected(link, self.clock.now)
 
     def _report(self, order, event):
         self.machine.report(order, event, self.clock.now)

@@ -8,8 +8,8 @@ from collections import deque
 class Clock:
     def __init__(self):
         self.now = 0.0
-        self.trace = deque(maxlen=60)
-        """What happened last, to explain a failure."""
+        self.trace = []
+        """What has happened, to explain a failure."""
         self._events = []
         self._order = itertools.count()
 
@@ -31,7 +31,8 @@ class Process:
         self.clock = clock
         self.name = name
         self.alive = True
-        self.connections = set()
+        self.connections = {}
+        self.cut_off_until = 0.0
         self._thaws_at = 0.0
         self._held = deque()
 
@@ -50,11 +51,11 @@ class Process:
         self._thaws_at = max(self._thaws_at, self.clock.now + seconds)
         self.clock.at(self._thaws_at, self._drain)
 
-    def exit(self):
-        """Stop for good. The kernel closes the sockets, after what was already sent."""
+    def exit(self, abruptly=False):
+        """Stop for good. Its sockets close after what was sent, or `abruptly` without it."""
         self.alive = False
-        for end in sorted(self.connections, key=lambda end: end.number):
-            end.close()
+        for end in list(self.connections.values()):
+            end.reset() if abruptly else end.close()
 
     def _drain(self):
         while self._held and self.alive and self.clock.now >= self._thaws_at:
@@ -79,7 +80,7 @@ class End:
         self._network = network
         self._free_at = 0.0
         self._broken = False
-        process.connections.add(self)
+        process.connections[self.number] = self
 
     def send(self, item):
         if self.open:
@@ -88,13 +89,17 @@ class End:
     def close(self):
         if self.open:
             self.open = False
-            self.process.connections.discard(self)
+            del self.process.connections[self.number]
             self._carry(self.other._closed)
 
     def stall(self, seconds):
         """Hold up what either end sends from now on."""
         for end in (self, self.other):
             end._free_at = max(end._free_at, self.process.clock.now + seconds)
+
+    def go_deaf(self):
+        """Lose whatever the other end sends, without a word to either."""
+        self._broken = True
 
     def reset(self):
         """Lose what is in flight. Each end finds out in its own time."""
@@ -103,9 +108,10 @@ class End:
             end.process.after(self._network.delay(), end._closed)
 
     def _carry(self, call, *arguments):
-        clock = self.process.clock
-        self._free_at = max(self._free_at, clock.now + self._network.delay())
-        clock.at(self._free_at, self.other.process.run, call, *arguments)
+        ours, theirs = self.process, self.other.process
+        leaves_at = max(ours.clock.now, ours.cut_off_until, theirs.cut_off_until)
+        self._free_at = max(self._free_at, leaves_at + self._network.delay())
+        ours.clock.at(self._free_at, theirs.run, call, *arguments)
 
     def _receive(self, item):
         if self.open and not self._broken:
@@ -120,15 +126,18 @@ class End:
 class Network:
     def __init__(self, random, longest_delay):
         self.numbers = itertools.count()
-        self._random = random
+        self._random = random.random
         self._longest_delay = longest_delay
 
     def delay(self):
-        return self._random.uniform(0.05, 1) * self._longest_delay
+        return (0.05 + 0.95 * self._random()) * self._longest_delay
 
     def connect(self, client, server, accept, *request):
         """Return the client's end. The server is called with `accept(its_end, *request)`."""
         ours, theirs = End(self, client), End(self, server)
         ours.other, theirs.other = theirs, ours
-        ours._carry(accept, theirs, *request)
+        if server.alive:
+            ours._carry(accept, theirs, *request)
+        else:
+            ours.reset()
         return ours

@@ -1,36 +1,49 @@
-"""A training loop on a node: compute, `aggregate`, perhaps `missed`, and again."""
+"""A training loop on a node: lease, compute, `aggregate`, `missed`, and again."""
 
-from gradnet.errors import DisconnectedError, GradnetError, LayoutError, TransferError
-from tests.simulation.batches import payload_of
-from tests.simulation.node import Node
+from gradnet.errors import (
+    DisconnectedError,
+    GradnetError,
+    LayoutError,
+    StepTimeoutError,
+    TransferError,
+)
+from gradnet.tensors.layout import NOTHING
+from tests.simulation.batches import places_in
+from tests.simulation.calls import Calls
+
+_STREAM_PHASES = {"state": "downloading state", "donation": "donating", "fetch": "fetching"}
 
 
-class Peer(Node):
-    def __init__(self, world, name, from_step):
-        super().__init__(world, name, from_step)
-        self.doing = "joining"
-        self.calls_missed = world.random.random() < 0.8
+class Peer(Calls):
+    def __init__(self, world, hello, model):
+        super().__init__(world, hello, model)
         self.hindered_until = -1.0
         """When the last fault that hit this peer ended. Until then little is promised to it."""
         self.layouts = list(world.layouts)
         """It uses the first, and changes over when that is refused."""
-        self.poisoned = False
-        self.extra_compute = 0.0
-        self._pace = world.random.choice([0.02, 0.1, 0.2])
+        self.forgetful_until = 0.0
+        """Until then it doesn't call `missed`."""
+        self.poisoned = self.finished = False
+        self.extra_compute = self.time_away = 0.0
+        self._pace = world.random.choice([0.1, 0.2, 0.3])
+        self._loop = self._train()
+        self._busy = False
+
+    def __repr__(self):
+        return self.name
 
     @property
     def phase(self):
-        """Where in a step the peer is."""
-        if self.stream and self.stream.open:
+        if (stream := self.streams.get("step")) and stream.open:
             return "downloading" if self.world.coordinator.reducer.reduced else "uploading"
-        return "fetching" if self.fetch and self.fetch.open else self.doing
+        if self.doing != "taking a snapshot":
+            for role, stream in self.streams.items():
+                if stream.open:
+                    return _STREAM_PHASES[role]
+        return "redialling" if self.member and not self.member.linked else self.doing
 
     def hinder(self, seconds=0.0):
         self.hindered_until = max(self.hindered_until, self.clock.now + seconds)
-
-    def joined(self):
-        self.world.checks.peer_joined(self)
-        self._catch_up()
 
     def leave(self):
         if self.member:
@@ -38,58 +51,73 @@ class Peer(Node):
             super().act()
         self.exit()
 
-    def quit(self, error):
-        self.clock.note(self.name, error)
-        self.world.checks.peer_failed(self, error)
-        self.leave()
-
-    def give_up_waiting(self):
-        """The caller's own timeout expires, and it goes on to the next batch."""
-        if self.doing == "aggregating":
-            self._compute()
-
     def act(self):
         try:
-            while self._serve_caller():
-                pass
-        except (LayoutError, TransferError) as error:
-            if isinstance(error, LayoutError):
-                self.layouts.reverse()
-            self._compute()
+            if not self._busy and (seconds := next(self._loop)) is not None:
+                self._busy = True
+                self.after(seconds, setattr, self, "_busy", False)
+        except StopIteration:
+            self.finished = True
+            self.leave()
         except GradnetError as error:
-            self.quit(error)
-            return
-        super().act()
-
-    def _serve_caller(self):
-        """Return whether the caller got a result."""
-        if self.doing == "catching up" and self.member.caught_up:
-            self._compute()
-        if self.doing not in ("aggregating", "catching up") or not (taken := self.member.take()):
-            return False
-        self.world.checks.result_handed(self, *taken)
-        self._catch_up()
-        return True
-
-    def _catch_up(self):
-        if self.calls_missed:
-            self.doing = "catching up"
+            self.clock.note(self.name, repr(error))
+            self.world.checks.peer_failed(self, error)
+            self.leave()
         else:
-            self._compute()
+            super().act()
+
+    def _train(self):
+        yield from self.connect()
+        yield from self.missed()
+        while not self.world.is_done(self.member.position):
+            batch = yield from self._accumulate()
+            empty = self.world.data_set and not batch.leases
+            try:
+                yield from self.aggregate(batch, NOTHING if empty else self.layouts[0])
+            except (LayoutError, TransferError, StepTimeoutError) as error:
+                self.hinder()
+                if isinstance(error, LayoutError):
+                    self.layouts.reverse()
+            if self.time_away:
+                yield from self._go_away()
+            if self.clock.now >= self.forgetful_until:
+                yield from self.missed()
+            else:
+                self.hinder()
+
+    def _accumulate(self):
+        world, began_at = self.world, self.clock.now
+        weight, leases, finite = 0.0, (), True
+        while True:
+            lease = (yield from self.lease(world.data_set, 2)) if world.data_set else ()
+            if world.data_set and not lease:
+                break
+            yield from self._compute()
+            places = places_in(lease)
+            if self.poisoned or world.bad_place in places:
+                self.poisoned = False
+                if lease and world.random.random() < 0.5:  # The caller notices.
+                    world.checks.non_finite_places.update(places)
+                    self.member.loans.release(lease, failed=True)
+                    continue
+                finite = False
+            leases += lease
+            weight += len(places) or world.random.choice([0.0, 1.0, 2.0, 3.0])
+            if (yield from self.ready(weight)):
+                break
+        return world.checks.new_batch(self, weight, leases, finite, began_at)
 
     def _compute(self):
         self.doing = "computing"
-        seconds = self.world.random.uniform(0, self._pace) + self.extra_compute
-        if self.extra_compute or not self.calls_missed:
+        seconds = self.world.random.uniform(0.02, self._pace) + self.extra_compute
+        if self.extra_compute:
             self.hinder(seconds)
         self.extra_compute = 0.0
-        self.after(seconds, self._aggregate)
+        yield seconds
 
-    def _aggregate(self):
-        self.doing = "aggregating"
-        weight = self.world.random.choice([0.0, 1.0, 8.0, 32.0, 100.0])
-        batch = self.world.checks.new_batch(self, weight, finite=not self.poisoned)
-        self.poisoned = False
-        data = None if self.world.streamed else payload_of([batch.number])
-        if self.member.contribute(weight, self.layouts[0], data, {}):
-            self.offered = batch
+    def _go_away(self):
+        self.doing, seconds, self.time_away = "away", self.time_away, 0.0
+        self.hinder(seconds)
+        self.member.set_away(True)
+        yield seconds
+        self.member.set_away(False)

@@ -1,18 +1,22 @@
-"""One seed's world: a storm of faults, then a calm in which the run must go on."""
+"""One seed's world: a storm of faults, then a calm in which the run must recover and end."""
 
 import itertools
+import math
 import random
 
 from gradnet.config import CoordinatorConfig
-from tests.simulation.batches import LARGE_LAYOUTS, SMALL_LAYOUTS
+from gradnet.protocol import messages as m
+from gradnet.protocol.fields import DataSet
+from tests.simulation.batches import LARGE_LAYOUTS, SMALL_LAYOUTS, Model
 from tests.simulation.checks import Checks
 from tests.simulation.coordinator import Coordinator
-from tests.simulation.faults import FAULTS
+from tests.simulation.faults import FAULTS, HARMLESS
+from tests.simulation.journal import Journal
 from tests.simulation.network import Clock, Network
 from tests.simulation.peer import Peer
 
-STORM_SECONDS = 3.0
-RECOVERY_SECONDS = 15.0
+STORM_SECONDS = 2.5
+RECOVERY_SECONDS = 30.0
 _MAX_EVENTS = 100_000
 
 
@@ -21,78 +25,152 @@ class World:
         self.seed = seed
         self.random = random.Random(seed)
         choose = self.random.choice
-        self.size = choose([1, 2, 3, 3, 4])
+        self.harmless = self.random.random() < 0.2
+        """All peers start together, and the only fault is one of the coordinator's."""
+        self.size = choose([1, 2, 2, 3, 3, 4])
         """How many peers a supervisor keeps alive."""
         self.config = CoordinatorConfig(
-            min_peers=min(self.size, choose([1, 1, 2, 3])),
-            start_peers=choose([1, self.size]),
-            timeout=choose([0.7, 1.0]),
-            heartbeat_timeout=choose([0.8, 1.5]),
-            retain_steps=choose([2, 5, 1000]),
+            min_peers=min(self.size, choose([1, 1, 1, 2, 3])),
+            start_peers=self.size if self.harmless else choose([1, self.size]),
+            timeout=choose([1.0, 1.5]),
+            heartbeat_timeout=choose([1.0, 1.5]),
+            retain_steps=choose([2, 4, 1000]),
+            target_weight=choose([None, None, 2.0 * self.size + 1]),
+            catch_up_timeout=choose([1.5, 300.0]),
+            drift_steps=choose([None, 1, 3]),
         )
-        self.streamed = choose([False, True, True])
+        self.stateful = choose([[True], [True], [True], [False], [True, False]])
+        self.streamed = choose([False, True])
+        self.encoded = self.random.random() < 0.1
         self.layouts = LARGE_LAYOUTS if self.streamed else SMALL_LAYOUTS
+        self.data_set = choose([None, DataSet(4 * self.size + choose([0, 1, 5]), 0)])
+        self.bad_place = choose([None, None, self.random.randrange(12)])
+        self.journal = choose([None, *[Journal(self.config.retain_steps)] * 2])
         self.clock = Clock()
         self.network = Network(self.random, longest_delay=choose([0.02, 0.05]))
-        self.checks = Checks(self.clock, self.config)
-        self.coordinator = Coordinator(self)
         self.peers = []
-        self._events = itertools.count()
+        self.checks = Checks(self)
+        self._numbers = itertools.count(1)
+        self._events = 0
+        self._goal = None
+        self._calm_at = STORM_SECONDS
+        self.coordinator = Coordinator(self)
 
     @property
     def living(self):
         return [peer for peer in self.peers if peer.alive]
 
-    def add_peer(self, name=None, from_step=None):
-        """Start a peer. By default it is new, or comes back from where one that died stood."""
-        if name is None:
-            name = self.random.choice(sorted(set("abcdefghijkl") - {p.name for p in self.living}))
-            stood = [p.member.handed + 1 for p in self.peers if p.member and not p.alive]
-            from_step = self.random.choice([None, "latest", "latest", *stood[-1:]])
-        self.peers.append(Peer(self, name, from_step))
+    def new_run_id(self):
+        return f"run-{next(self._numbers)}"
+
+    def is_done(self, position):
+        return self._goal is not None and self._progress(position) >= self._goal
+
+    def add_peer(self, name=None, afresh=False):
+        """Start a peer: from scratch, or from a checkpoint, perhaps under a name used before."""
+        choose, names = self.random.choice, {peer.name for peer in self.living}
+        if name:
+            self.checks.namesakes.add(name)
+        name = name or choose(sorted(set("abcdefg") - names))
+        stateful, from_step, position = choose(self.stateful), None, None
+        # Without `state=` nothing would make them start alike.
+        model = Model(choose([1, 1, 2, 3]) if all(self.stateful) else 1)
+        if not stateful and not afresh:
+            from_step = choose([None, "latest", "latest"])
+        if self.checks.checkpoints and not afresh and not from_step and choose([False, True]):
+            model, position = choose(self.checks.checkpoints[-6:])
+        hello = m.Hello(name, from_step, m.VERSION, f"i{next(self._numbers)}", stateful, position)
+        self.peers.append(Peer(self, hello, model if stateful else None))
+
+    def disturb(self, seconds):
+        self._calm_at = max(self._calm_at, self.clock.now + seconds)
+
+    def restart_coordinator(self):
+        def start():
+            self.coordinator = Coordinator(self)
+
+        self.clock.at(self.clock.now + self.random.uniform(0.01, 0.8), start)
 
     def run(self):
-        """Raises if a promise is broken, with the seed and the last events in a note."""
+        """Raises if a promise is broken, with the way to repeat it in a note."""
         try:
+            for _ in range(self.size):
+                self.add_peer(afresh=True)
             self._supervise()
             self._storm()
-            self._calm()
+            self._recover()
+            self._finish()
+            if self.random.random() < 0.2:
+                self._next_job()
         except Exception as error:
-            lines = [f"{time:7.3f} {who}: {what}"[:150] for time, who, what in self.clock.trace]
-            error.add_note("\n".join([*lines, f"To repeat: SIMULATION_SEEDS={self.seed}"]))
+            error.add_note(f"To repeat: python -m tests.simulation --seed {self.seed}")
             raise
         return self
 
     def _storm(self):
-        faults = self.random.sample(FAULTS, self.random.randint(2, len(FAULTS)))
-        for _ in range(self.random.randint(3, 20)):
-            time = self.random.uniform(0, STORM_SECONDS)
-            self.clock.at(time, self._strike, self.random.choice(faults))
-        while self.clock.now < STORM_SECONDS:
-            self._step()
+        if self.harmless:
+            faults = [self.random.choice(HARMLESS)]
+        else:
+            kinds = self.random.sample(FAULTS, self.random.randint(2, 10)) + HARMLESS[:1]
+            faults = self.random.choices(kinds, k=self.random.randint(2, 12))
+        for fault in faults:
+            self.clock.at(self.random.uniform(0.001, STORM_SECONDS), self._strike, fault)
+        self._until(lambda: self.clock.now >= STORM_SECONDS, "time passes")
 
-    def _calm(self):
-        """Wait for a step that holds a fresh batch of every living peer."""
-        deadline = self.clock.now + RECOVERY_SECONDS
-        while not self._all_take_part():
-            assert self.clock.now < deadline, "the run goes on once the faults stop"
-            for peer in self.peers:
-                peer.calls_missed = True  # One that never does may stay behind for good.
-            results = len(self.checks.results)
-            while len(self.checks.results) == results and self.clock.now < deadline:
-                self._step()
+    def _recover(self):
+        for peer in self.peers:
+            peer.extra_compute = peer.time_away = 0.0
+        self._until(self._all_take_part, "the run goes on once the faults stop")
+
+    def _finish(self):
+        peers = self.living
+        latest = self.checks.chain.last.delivery.commit.position
+        self._goal = self._progress(latest) + (1 if self.data_set else 2)
+        self._until(lambda: not self.living, "the run ends")
+        ends = {peer.member.position for peer in peers if peer.finished}
+        assert all(peer.finished for peer in peers), "all reach the end"
+        assert len(ends) == 1, "all end at one position"
+        assert len({peer.model[:2] for peer in peers if peer.model}) <= 1, "all end with one state"
+
+    def _next_job(self):
+        """Other tensors, on the same coordinator."""
+        before, self.layouts, self._goal = self.checks.chain.last, self.layouts[::-1], math.inf
+        self._until(lambda: not self.coordinator.machine.run.roster, "all have left")
+        self.stateful = self.stateful[:1]
+        for _ in range(self.size):
+            self.add_peer(afresh=True)
+        self._until(lambda: self.checks.chain.last is not before, "the next job starts")
+        last = self.checks.chain.last
+        commit = last.delivery.commit
+        assert last.run_id != before.run_id and commit.step == commit.totals.committed, "a new run"
+        self.checks.seen["next job"] += 1
 
     def _all_take_part(self):
-        last = [self.checks.last_included.get(peer) for peer in self.living]
-        fresh = all(batch and batch.began_at > STORM_SECONDS for batch in last)
-        return fresh and len(last) >= self.size and len({batch.step for batch in last}) == 1
+        """Whether each peer is in a step with a batch begun after its last fault, and all agree."""
+        living, included = self.living, self.checks.last_included
+        calm_since = max([self._calm_at, *(peer.hindered_until for peer in living)])
+        return (
+            len(living) >= self.size
+            and all(peer in included and included[peer].began_at > calm_since for peer in living)
+            and len({peer.model.drift for peer in living if peer.model}) <= 1
+            and self.coordinator.spare()
+        )
 
-    def _step(self):
-        assert next(self._events) < _MAX_EVENTS, "nothing spins"
-        self.clock.step()
+    def _until(self, condition, promise):
+        clock, deadline = self.clock, self.clock.now + RECOVERY_SECONDS
+        while not condition():
+            assert clock.now < deadline, promise
+            look_at = clock.now + 0.05
+            while clock.now < look_at:
+                self._events += 1
+                assert self._events < _MAX_EVENTS, "nothing spins"
+                clock.step()
+
+    def _progress(self, position):
+        return position.epoch if self.data_set else position.step
 
     def _strike(self, fault):
-        if living := self.living:
+        if living := [peer for peer in self.living if peer.control]:
             # By phase first, or the short phases would hardly ever be hit.
             phase = self.random.choice(sorted({peer.phase for peer in living}))
             peer = self.random.choice([peer for peer in living if peer.phase == phase])
@@ -101,6 +179,8 @@ class World:
             fault(self, peer)
 
     def _supervise(self):
-        for _ in range(self.size - len(self.living)):
-            self.add_peer()
-        self.clock.at(self.clock.now + self.random.uniform(0.1, 0.6), self._supervise)
+        if self._goal is None:
+            for _ in range(self.size - len(self.living)):
+                self.add_peer()
+            self.checks.check_statistics(self.coordinator.machine.run)
+            self.clock.at(self.clock.now + self.random.uniform(0.2, 0.8), self._supervise)
