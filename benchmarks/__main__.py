@@ -1,12 +1,12 @@
 """`python -m benchmarks [NAME ...]`: run the benchmarks, and print each figure by its target."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import exchange, load, recovery, trainer
-from benchmarks.figures import Figure, machine
+from benchmarks import exchange, journal, load, loading, recovery, trainer, unequal
+from benchmarks.chaos.faults import chaos
+from benchmarks.figures import Figure, report
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "shaped": exchange.shaped,
@@ -14,7 +14,11 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "memory": load.memory,
     "health": load.health,
     "recovery": recovery.recovery,
+    "journal": journal.journal,
+    "unequal": unequal.unequal,
+    "chaos": chaos,
     "trainer": trainer.trainer,
+    "loading": loading.loading,
 }
 
 
@@ -24,14 +28,7 @@ def main() -> int:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := [name for name in names if name not in BENCHMARKS]:
         parser.error(f"no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that everything is cleaned up.
-    print(machine())
-    missed = False
-    for name in names:
-        for figure in BENCHMARKS[name]():
-            print(figure, flush=True)
-            missed |= figure.met is False
-    return int(missed)
+    return report(figure for name in names for figure in BENCHMARKS[name]())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import signal
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -19,6 +21,17 @@ class Figure(NamedTuple):
         verdict = {True: "met", False: "MISSED", None: "-"}[self.met]
         target = f" (target: {self.target})" if self.target else ""
         return f"{verdict:6} {self.work}: {self.measured}{target}"
+
+
+def report(figures: Iterable[Figure]) -> int:
+    """Print each figure as it comes. The exit status is 1 if any missed its target."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that everything is cleaned up.
+    print(machine())
+    missed = False
+    for figure in figures:
+        print(figure, flush=True)
+        missed |= figure.met is False
+    return int(missed)
 
 
 def machine() -> str:

@@ -9,9 +9,11 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from http.client import HTTPConnection
+from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.network import Host
+from benchmarks.worker import Work
 
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if not name.startswith("GRADNET_")},
@@ -77,8 +79,8 @@ def coordinator(host: Host, *flags: str, port: int = 0) -> Iterator[Coordinator]
 class Group(NamedTuple):
     workers: list[Process]
 
-    def run(self, steps: int) -> list[list[float]]:
-        """For each worker, when each of `steps` steps ended. The results are checked."""
+    def run(self, steps: int) -> list[list[Any]]:
+        """Each worker's word on each of `steps` steps; from `worker.py`, when it ended."""
         for worker in self.workers:
             worker.tell(steps)
         return [worker.answer() for worker in self.workers]
@@ -86,33 +88,61 @@ class Group(NamedTuple):
     def step_seconds(self, steps: int) -> float:
         """The mean time of a step, until every worker has the result."""
         ends = self.run(steps + 1)  # The first step brings the workers into line.
-        return (max(times[-1] for times in ends) - max(times[0] for times in ends)) / steps
+        return float(max(times[-1] for times in ends) - max(times[0] for times in ends)) / steps
+
+
+class Turns(NamedTuple):
+    first: float
+    second: float
+    """The median over rounds of each group's time for a step."""
+    ratios: list[float]
+    """The second's time over the first's, in each round."""
+
+    @property
+    def ratio(self) -> float:
+        return median(self.ratios)
+
+    @property
+    def spread(self) -> str:
+        return f"({min(self.ratios):.2f} to {max(self.ratios):.2f} over {len(self.ratios)} rounds)"
+
+
+def take_turns(first: Group, second: Group, steps: int, rounds: int) -> Turns:
+    """Time two groups by turns, so that a machine's drift touches both alike."""
+    times = [(first.step_seconds(steps), second.step_seconds(steps)) for _ in range(rounds)]
+    firsts, seconds = zip(*times, strict=True)
+    return Turns(median(firsts), median(seconds), [b / a for a, b in times])
 
 
 @contextlib.contextmanager
-def _group(system: str, rendezvous: str, hosts: Sequence[Host], nbytes: int) -> Iterator[Group]:
+def workers(
+    module: str, system: str, rendezvous: str, hosts: Sequence[Host], work: Work
+) -> Iterator[Group]:
     with contextlib.ExitStack() as stack:
-        workers = [
+        processes = [
             stack.enter_context(
-                Process(host, "benchmarks.worker", system, rendezvous, rank, len(hosts), nbytes)
+                Process(host, module, json.dumps([system, rendezvous, rank, len(hosts), work]))
             )
             for rank, host in enumerate(hosts)
         ]
-        for worker in workers:
-            worker.answer()
-        yield Group(workers)
+        for process in processes:
+            process.answer()
+        yield Group(processes)
 
 
 @contextlib.contextmanager
-def gradnet_group(url: str, hosts: Sequence[Host], nbytes: int) -> Iterator[Group]:
-    with _group("gradnet", url, hosts, nbytes) as group:
+def gradnet_group(url: str, hosts: Sequence[Host], work: Work) -> Iterator[Group]:
+    with workers("benchmarks.worker", "gradnet", url, hosts, work) as group:
         yield group
 
 
 @contextlib.contextmanager
-def gloo_group(hosts: Sequence[Host], nbytes: int) -> Iterator[Group]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        _group("gloo", f"file://{folder}/store", hosts, nbytes) as group,
-    ):
+def gloo_store() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield f"file://{folder}/store"
+
+
+@contextlib.contextmanager
+def gloo_group(hosts: Sequence[Host], work: Work) -> Iterator[Group]:
+    with gloo_store() as store, workers("benchmarks.worker", "gloo", store, hosts, work) as group:
         yield group

@@ -1,6 +1,9 @@
 """The coordinator under 100 MiB steps: its memory, and how fast it still answers."""
 
+import contextlib
+import itertools
 import re
+import signal
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,31 +12,54 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.figures import MIB, Figure, milliseconds
-from benchmarks.groups import coordinator, gradnet_group
+from benchmarks.groups import Group, Process, coordinator, gradnet_group
 from benchmarks.network import LOOPBACK
+from benchmarks.worker import Work
 
 NBYTES = 100 * MIB
 
 
 def memory() -> Iterator[Figure]:
     limit = 100 * MIB + 4 * NBYTES
-    for peers in (2, 4, 8):
+    for peers, lagging in ((2, 0), (4, 0), (8, 0), (2, 4)):
         with (
             coordinator(LOOPBACK) as daemon,
-            gradnet_group(daemon.url, [LOOPBACK] * peers, NBYTES) as group,
+            gradnet_group(daemon.url, [LOOPBACK] * peers, Work(NBYTES)) as group,
         ):
             group.run(10)
+            if lagging:
+                _run_with_laggards(daemon.url, group, lagging)
             status = Path(f"/proc/{daemon.process.popen.pid}/status").read_text()
         peak = int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
         work = f"coordinator's peak memory, 100 MiB, {peers} peers"
+        work += f" and {lagging} that lag" if lagging else ""
         yield Figure(work, f"{peak / MIB:.0f} MiB", f"at most {limit // MIB} MiB", peak <= limit)
+
+
+def _run_with_laggards(url: str, group: Group, count: int) -> None:
+    """They get to run in turn and briefly, so that each stalls in the download of another step."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        laggards = [
+            stack.enter_context(Process(LOOPBACK, "benchmarks.laggard", url)) for _ in range(count)
+        ]
+        for laggard in laggards:
+            laggard.line()
+            laggard.popen.send_signal(signal.SIGSTOP)
+        steps, turns = pool.submit(group.run, 40), itertools.cycle(laggards)
+        while not steps.done():
+            laggard = next(turns)
+            for number, seconds in ((signal.SIGCONT, 0.04), (signal.SIGSTOP, 0.4)):
+                laggard.popen.send_signal(number)
+                time.sleep(seconds)
+        steps.result()
+        assert all(laggard.popen.poll() is None for laggard in laggards), "a lagging peer failed"
 
 
 def health() -> Iterator[Figure]:
     waits = []
     with (
         coordinator(LOOPBACK) as daemon,
-        gradnet_group(daemon.url, [LOOPBACK] * 4, NBYTES) as group,
+        gradnet_group(daemon.url, [LOOPBACK] * 4, Work(NBYTES)) as group,
         ThreadPoolExecutor(1) as pool,
     ):
         steps = pool.submit(group.run, 25)

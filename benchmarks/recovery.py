@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.figures import MIB, Figure, milliseconds
 from benchmarks.groups import coordinator, gradnet_group
 from benchmarks.network import LOOPBACK
+from benchmarks.worker import Work
 from gradnet import BackwardPassConfig
 
 NBYTES = 16 * MIB
@@ -49,8 +50,9 @@ def _trial(number: int, phase: float) -> Trial:
     """Send the signal `phase` of a step later than the trial before."""
     with (
         coordinator(LOOPBACK) as daemon,
-        gradnet_group(daemon.url, [LOOPBACK] * 4, NBYTES) as group,
+        gradnet_group(daemon.url, [LOOPBACK] * 4, Work(NBYTES)) as group,
     ):
+        group.run(10)  # The first steps are slow, as they fault their buffers in.
         ordinary = group.step_seconds(10)
         *survivors, victim = group.workers
         for worker in group.workers:

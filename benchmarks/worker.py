@@ -1,9 +1,11 @@
-"""One worker: averages a float32 vector with the others, for as many steps as stdin asks."""
+"""One worker: averages float32 tensors with the others, for as many steps as stdin asks."""
 
+import itertools
 import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,61 +13,110 @@ from numpy.typing import NDArray
 import gradnet
 
 Vector = NDArray[np.float32]
-Average = Callable[[Vector], tuple[Vector, Sequence[int]]]
-"""Gives the mean, and the ranks that are in it. It may overwrite its argument."""
+Average = Callable[[float], tuple[Sequence[Vector], Sequence[int]]]
+"""Takes this worker's weight. Gives the mean of each tensor, and the ranks that are in it."""
 
 _PERIOD = 100_003  # Prime, so that a shard in the wrong place shows.
+_MARKS = 4
 
 
-def with_gradnet(url: str, rank: int, count: int) -> Average:
-    peer = gradnet.connect(url, name=str(rank))
+class Work(NamedTuple):
+    nbytes: int
+    tensors: int = 1
+    weighted: bool = False
 
-    def average(vector: Vector) -> tuple[Vector, Sequence[int]]:
-        result = peer.aggregate(vector)
+    def weight(self, rank: int) -> float:
+        return 1 + 3 * rank if self.weighted else 1
+
+
+class Gradient:
+    """Tensors of unequal sizes that are views of one buffer, as in a DDP bucket."""
+
+    def __init__(self, work: Work, rank: int) -> None:
+        length = work.nbytes // 4
+        self.buffer = np.resize(_pattern(rank), length + 1)  # The last is for Gloo's weight.
+        cuts = np.random.default_rng(0).choice(length - 1, work.tensors - 1, replace=False) + 1
+        self.tensors = np.split(self.buffer[:-1], np.sort(cuts))
+        starts = np.sort([0, *cuts])
+        self._work, self._rank = work, rank
+        self._marks = np.linspace(0, length - 1, _MARKS).astype(int)
+        owners = np.searchsorted(starts, self._marks, "right") - 1
+        self._places = list(zip(owners, self._marks - starts[owners], strict=True))
+
+    def refill(self) -> None:
+        self.buffer[:] = np.resize(_pattern(self._rank), len(self.buffer))
+
+    def mark(self, step: int) -> None:
+        """Change a few elements, so that no other step's result can pass for this one's."""
+        self.buffer[self._marks] = step % 1000 + self._rank
+
+    def check_marks(self, mean: Sequence[Vector], ranks: Sequence[int], step: int) -> None:
+        weight = self._work.weight
+        expected = step % 1000 + sum(weight(r) * r for r in ranks) / sum(map(weight, ranks))
+        for tensor, index in self._places:
+            assert abs(mean[tensor].item(index) - expected) < 0.01, "the result is stale"
+
+    def check_rest(self, mean: Sequence[Vector], ranks: Sequence[int]) -> None:
+        patterns = np.array([_pattern(rank) for rank in ranks], np.float64)
+        expected = np.average(patterns, axis=0, weights=[self._work.weight(r) for r in ranks])
+        flat = np.concatenate(mean) if len(mean) > 1 else mean[0]
+        flat[self._marks] = expected[self._marks % _PERIOD]
+        for start in range(0, len(flat), _PERIOD):
+            part = flat[start : start + _PERIOD]
+            assert np.abs(part - expected[: len(part)]).max() < 1e-5, "the result is wrong"
+
+
+def with_gradnet(peer: gradnet.Peer, gradient: Gradient) -> Average:
+    def average(weight: float) -> tuple[Sequence[Vector], Sequence[int]]:
+        result = peer.aggregate(gradient.tensors, weight=weight)
         assert result.included
         return result.gradients, [int(name) for name in result.contributors]
 
     return average
 
 
-def with_gloo(store: str, rank: int, count: int) -> Average:
+def with_gloo(store: str, rank: int, count: int, gradient: Gradient, weighted: bool) -> Average:
     import torch
     import torch.distributed as dist
 
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count)
+    # In place and in one call, as is fastest for Gloo.
+    buffer = torch.from_numpy(gradient.buffer if weighted else gradient.buffer[:-1])
 
-    def average(vector: Vector) -> tuple[Vector, Sequence[int]]:
-        tensor = torch.from_numpy(vector)  # In place, as is fastest for Gloo.
-        dist.all_reduce(tensor)
-        tensor /= count
-        return vector, range(count)
+    def average(weight: float) -> tuple[Sequence[Vector], Sequence[int]]:
+        if weighted:
+            gradient.buffer[-1] = 1
+            buffer.mul_(weight)
+        dist.all_reduce(buffer)
+        buffer.div_(gradient.buffer.item(-1) if weighted else count)
+        return gradient.tensors, range(count)
 
     return average
 
 
-def pattern(rank: int) -> Vector:
+def _pattern(rank: int) -> Vector:
     return np.random.default_rng(rank).standard_normal(_PERIOD, np.float32)
 
 
-def check(mean: Vector, ranks: Sequence[int]) -> None:
-    expected = np.array([pattern(rank) for rank in ranks], np.float64).sum(axis=0) / len(ranks)
-    for start in range(0, len(mean), _PERIOD):
-        part = mean[start : start + _PERIOD]
-        assert np.abs(part - expected[: len(part)]).max() < 1e-5, "the result is wrong"
-
-
 def main() -> None:
-    system, rendezvous = sys.argv[1:3]
-    rank, count, nbytes = map(int, sys.argv[3:])
-    average = {"gradnet": with_gradnet, "gloo": with_gloo}[system](rendezvous, rank, count)
+    system, rendezvous, rank, count, fields = json.loads(sys.argv[1])
+    work = Work(*fields)
+    gradient, weight, steps = Gradient(work, rank), work.weight(rank), itertools.count()
+    if system == "gradnet":
+        average = with_gradnet(gradnet.connect(rendezvous, name=str(rank)), gradient)
+    else:
+        average = with_gloo(rendezvous, rank, count, gradient, work.weighted)
     print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
-        vector, ends = np.resize(pattern(rank), nbytes // 4), []
-        for _ in range(json.loads(line)):
-            mean, ranks = average(vector)
+        ends = []
+        for step in itertools.islice(steps, json.loads(line)):
+            gradient.mark(step)
+            mean, ranks = average(weight)
             ends.append(time.monotonic())
-        average(vector)  # Untimed: checking must not take a core from a worker that is behind.
-        check(mean, ranks)
+            gradient.check_marks(mean, ranks, step)
+        average(weight)  # Untimed: checking must not take a core from a worker that is behind.
+        gradient.check_rest(mean, ranks)
+        gradient.refill()
         print(json.dumps(ends), flush=True)
 
 

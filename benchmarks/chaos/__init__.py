@@ -1,0 +1,1 @@
+"""Real processes training under seeded faults. `python -m benchmarks.chaos` has more options."""

@@ -1,0 +1,68 @@
+"""A peer's link to the coordinator: a TCP relay on loopback that can be cut."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from benchmarks.figures import MIB
+from benchmarks.network import LOOPBACK
+
+
+class Relay:
+    def __init__(self, port: Callable[[], int | None]) -> None:
+        """`port` tells where the coordinator listens, or `None` while it is down."""
+        self._port = port
+        self._silent = False
+        self._live: set[asyncio.StreamWriter] = set()
+        self._swallowed: set[asyncio.StreamWriter] = set()
+
+    async def start(self) -> None:
+        self._server = await asyncio.start_server(self._serve, LOOPBACK.address, 0, limit=MIB)
+        self.url = f"http://{LOOPBACK.address}:{self._server.sockets[0].getsockname()[1]}"
+
+    def reset(self) -> None:
+        """Break every connection, so that both ends see it."""
+        for writer in self._live:
+            writer.transport.abort()
+
+    def silence(self) -> None:
+        """Nothing more passes on any connection, not even its end. Nor on new ones until `mend`."""
+        self._silent = True
+        self._swallowed |= self._live
+
+    def mend(self) -> None:
+        """New connections work again, and the old ones are broken."""
+        self._silent = False
+        for writer in self._swallowed:
+            writer.transport.abort()
+        self._swallowed.clear()
+
+    def close(self) -> None:
+        self._server.close()
+        self.reset()
+        self.mend()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        ends = {writer}
+        self._live |= ends
+        with contextlib.suppress(OSError, asyncio.CancelledError):
+            if self._silent:
+                self._swallowed |= ends
+            elif port := self._port():
+                back, onward = await asyncio.open_connection(LOOPBACK.address, port, limit=MIB)
+                ends.add(onward)
+                self._live |= ends
+                self._swallowed |= ends if self._silent else set()
+                await asyncio.gather(self._carry(reader, onward), self._carry(back, writer))
+        self._live -= ends
+        for end in ends - self._swallowed:
+            end.close()
+
+    async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError):
+            while (data := await reader.read(MIB)) and not writer.is_closing():
+                if writer not in self._swallowed:
+                    writer.write(data)
+                    await writer.drain()
+        if writer not in self._swallowed:
+            writer.close()

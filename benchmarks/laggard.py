@@ -1,0 +1,25 @@
+"""A peer that hands in nothing and only downloads results. When it is too late, it joins anew."""
+
+import contextlib
+import sys
+import time
+
+import gradnet
+
+
+def main() -> None:
+    while True:
+        with (
+            contextlib.suppress(gradnet.OutOfStepError, gradnet.DisconnectedError),
+            gradnet.connect(sys.argv[1], from_step="latest") as peer,
+            peer.away(),
+        ):
+            print("joined", flush=True)
+            while True:
+                for _ in peer.missed():
+                    pass
+                time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    main()
