@@ -59,7 +59,7 @@ class Coordinator:
         self.machine = Machine(config, lambda: secrets.token_hex(6), self.now(), past)
         self.ended = asyncio.Event()
         """Set if it can't go on. Leaving `async with` then raises the reason."""
-        self._failure: JournalError | None = None
+        self._failure: Exception | None = None
         self._relay = Relay()
         self._reducer = Reducer(self._identify, self._report)
         self._links: dict[str, _Link] = {}
@@ -104,10 +104,19 @@ class Coordinator:
             raise self._failure
 
     async def _tick(self) -> None:
-        while True:
-            again_at = self.machine.tick(self.now(), self._reducer.starved())
+        try:
+            while True:
+                again_at = self.machine.tick(self.now(), self._reducer.starved())
+                self._act()
+                await asyncio.sleep(max(again_at - self.now(), 0.001))
+        except Exception as error:  # Without its clock it would serve on, and wait for ever.
+            self._give_up(error)
             self._act()
-            await asyncio.sleep(max(again_at - self.now(), 0.001))
+
+    def _give_up(self, error: Exception) -> None:
+        self._failure = error
+        self.machine.stop(returning=True)
+        self.ended.set()
 
     async def _control(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(compress=False, max_msg_size=MAX_MESSAGE_BYTES)
@@ -195,8 +204,6 @@ class Coordinator:
                     self._journal.write(action)
                 except JournalError as error:
                     # Peers may still be told of this commit: they bring it to the next coordinator.
-                    self._failure = error
-                    self.machine.stop(returning=True)
-                    self.ended.set()
+                    self._give_up(error)
             case actions.Log(level, text):
                 log.log(level, "%s", text)

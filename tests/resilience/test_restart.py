@@ -7,6 +7,7 @@ import signal
 import pytest
 
 import gradnet
+from gradnet.protocol.machine import Machine
 from tests.resilience.learners import assert_one_model, finish, train
 from tests.support.group import INLINE, STREAMED, handed_in
 from tests.support.waiting import until_async
@@ -136,6 +137,22 @@ async def test_peers_of_a_coordinator_that_was_stopped_without_a_journal_are_tol
     await asyncio.to_thread(hub.stop)
     with pytest.raises(gradnet.DisconnectedError, match="the coordinator was stopped"):
         await a.step()
+
+
+async def test_a_coordinator_whose_clock_fails_ends_and_its_peers_find_the_next(
+    coordinator, restart, learner, monkeypatch
+):
+    hub = coordinator()
+    a = (await learner(hub.url, "a")).start()
+    await a.contributes()
+    with monkeypatch.context() as patch:
+        patch.setattr(Machine, "tick", lambda *_: 1 / 0)
+        await until_async(lambda: not hub.stats()["members"])
+    with pytest.raises(ZeroDivisionError):
+        hub.stop()
+    restart(hub)
+    await finish([a])
+    assert_one_model([a])
 
 
 async def test_peers_outlast_a_frozen_coordinator(daemon, learner):

@@ -25,5 +25,7 @@ class Hosted:
     def stop(self):
         if coordinator := self._coordinator:
             self._coordinator = None
-            self._thread.call(coordinator.__aexit__(None, None, None))
-            self._thread.stop()
+            try:
+                self._thread.call(coordinator.__aexit__(None, None, None))
+            finally:
+                self._thread.stop()
