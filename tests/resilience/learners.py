@@ -24,9 +24,10 @@ class Model:
         self.updates = 0
         self.ballast = np.zeros(ballast, np.uint8)
         """Makes the state larger than the gradient."""
-        self.loads = 0
+        self.reads = self.loads = 0
 
     def state_dict(self):
+        self.reads += 1
         return {"weights": self.weights, "updates": self.updates, "ballast": self.ballast}
 
     def load_state_dict(self, state):

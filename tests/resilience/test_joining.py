@@ -1,6 +1,5 @@
 """Peers that need the group's state get it, and then follow the run."""
 
-import asyncio
 import signal
 from pathlib import Path
 
@@ -27,6 +26,19 @@ BALLAST = 1_000_000
 
 def heavy(size=INLINE):
     return Model(size, ballast=BALLAST)
+
+
+async def join_slowly(donor, joiner, link, steps):
+    """Start `joiner`, and let its download last while `donor` makes `steps`. Returns the first."""
+    stall, reads = link.stall("state", after=BALLAST // 2), donor.model.reads
+    joiner.start()
+    while donor.model.reads == reads:
+        await donor.step()
+    await until_async(lambda: stall.hits)
+    began = donor.peer.step
+    await train([donor], began + steps)
+    stall.release()
+    return began
 
 
 async def test_founders_with_equal_states_transfer_nothing(coordinator, learner, size):
@@ -68,18 +80,12 @@ async def test_results_stream_to_a_joiner_whose_download_takes_20_steps(
     monkeypatch.setattr(streams, "on_disk", lambda nbytes: files.append(nbytes) or on_disk(nbytes))
     if spill:
         monkeypatch.setattr(inbox, "INBOX_BYTES", 1)
-    hub = coordinator(retain_steps=4, retain_bytes=1 if spill else "64MiB")
+    hub = coordinator(retain_steps=4, heartbeat_timeout="1h", drift_steps="none")
     link = relay(hub.url)
     a = await learner(hub.url, "a", model=heavy(size))
     await train([a], 5)
-    stall = link.stall("state", after=BALLAST // 2)
-    b = (await learner(link.url, "b", model=heavy(size))).start()
-    while not stall.hits:
-        await a.step()
-        await asyncio.sleep(0.01)
-    began = a.peer.step
-    await train([a], began + 20)
-    stall.release()
+    b = await learner(link.url, "b", model=heavy(size))
+    began = await join_slowly(a, b, link, 20)
     await finish([a.start(), b])
     assert_one_model([a, b])
     assert len(b.resyncs) == 1
@@ -169,20 +175,26 @@ async def test_steps_wait_visibly_and_for_a_bounded_time_for_a_joiner_that_canno
     assert_one_model(survivors)
 
 
-async def test_a_joiner_that_replays_slower_than_steps_commit_is_waited_for(coordinator, learner):
-    hub = coordinator(heartbeat_timeout=1)
-    a = (await learner(hub.url, "a")).start(pause=0.01)
-    await a.contributes()
-    b = await learner(hub.url, "b")
+async def test_a_joiner_that_replays_slower_than_steps_commit_is_waited_for(
+    coordinator, learner, relay, caplog
+):
+    hub = coordinator(heartbeat_timeout=1, drift_steps="none")
+    link = relay(hub.url)
+    a = await learner(hub.url, "a", model=heavy())
+    await train([a], 1)
+    b = await learner(link.url, "b", model=heavy())
 
-    async def slowly():
+    async def at_half_the_pace():
         async for late in b.peer.missed():
             b.apply(late)
-            await asyncio.sleep(0.02)
+            due = a.peer.step + 2
+            await until_async(lambda due=due: a.peer.step >= due or "not gaining" in caplog.text)
 
-    b.catch_up = slowly
-    await finish([a, b.start()])
+    b.catch_up = at_half_the_pace
+    await join_slowly(a, b, link, 5)
+    await finish([a.start(pause=0.01), b])
     assert_one_model([a, b])
+    assert "not gaining; steps wait for it" in caplog.text
 
 
 async def test_a_peer_that_restarts_under_its_old_name_replaces_the_one_that_lingers(

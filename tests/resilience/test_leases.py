@@ -9,7 +9,6 @@ import pytest
 
 import gradnet
 from tests.support.group import STREAMED
-from tests.support.waiting import until_async
 
 SAMPLES = 103
 HOLDER = f"""
@@ -135,12 +134,13 @@ async def test_a_peer_that_is_cut_off_again_and_again_doubles_no_sample(group, j
     hub, a = await group("a", aggregation="sum", min_peers=2)
     link = relay(hub.url)
     counters = [Counter(a, 9, size), Counter(await join(link.url, "b"), 9, size)]
-    counting = asyncio.create_task(assert_each_sample_counts_once(counters))
-    for number in (1, 3, 5, 7):
-        await until_async(lambda number=number: a.step >= number)
+    for delay in (0, 0.0005, 0.002, 0.008):  # To cut at several points of a step.
+        step = asyncio.create_task(steps(counters, 1))
+        await asyncio.sleep(delay)
         link.unplug()
         link.plug_in()
-    await counting
+        await step
+    await assert_each_sample_counts_once(counters)
     assert hub.stats()["lost_peers"]
 
 
@@ -151,8 +151,9 @@ async def test_an_epoch_goes_on_across_a_killed_coordinator(
     settings = {"aggregation": "sum"} | ({"state_dir": tmp_path} if journal else {})
     hub = daemon(**settings)
     counters = [Counter(await join(hub.url, name), 3, width) for name in "abc"]
+    await steps(counters, 3)
     counting = asyncio.create_task(assert_each_sample_counts_once(counters))
-    await until_async(lambda: counters[0].peer.step >= 3)
+    await asyncio.sleep(0.001)  # Into the next step or so.
     restart(hub, **settings)
     await counting
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import gradnet
-from gradnet.errors import StateError
 from tests.resilience.learners import Model, assert_one_model, finish, train
 from tests.support.group import INLINE, full
 
@@ -87,7 +86,7 @@ async def test_a_state_that_cannot_be_sent_is_an_error_that_can_be_mended(
 ):
     a = await learner(coordinator().url, "a")
     a.model.state_dict = state_dict
-    with pytest.raises(StateError, match=complaint):
+    with pytest.raises(gradnet.StateError, match=complaint):
         await a.step()
     del a.model.state_dict
     assert (await a.step()).included
@@ -99,7 +98,7 @@ async def test_a_donor_that_cannot_give_its_state_leaves_that_to_another(coordin
     await train([a, b], 2)
     a.model.state_dict = lambda: {"hook": print}
     c = (await learner(hub.url, "c")).start()
-    with pytest.raises(StateError, match="at 'hook'"):
+    with pytest.raises(gradnet.StateError, match="at 'hook'"):
         await a.step()
     await finish([a.start(), b.start(), c])
     assert_one_model([a, b, c])
@@ -112,9 +111,9 @@ async def test_a_joiner_that_cannot_load_the_state_is_out_and_the_others_go_on(
     a = (await learner(hub.url, "a")).start()
     await a.contributes()
     b = await learner(hub.url, "b", size=7)
-    with pytest.raises(StateError, match=r"load_state_dict\(\) refuses.*shape"):
+    with pytest.raises(gradnet.StateError, match=r"load_state_dict\(\) refuses.*shape"):
         await b.step()
-    with pytest.raises(StateError, match="couldn't load"):
+    with pytest.raises(gradnet.StateError, match="couldn't load"):
         await b.step()
     await finish([a])
     assert hub.stats()["members"] == 1
