@@ -10,6 +10,7 @@ class Absences:
         self._grace = grace
         self._deadlines: dict[str, float] = {}
         self._recovery_ends: float | None = None
+        self._lasting = False
         self.blind = False
         """The coordinator is recovering, and doesn't know who its members were."""
 
@@ -35,11 +36,17 @@ class Absences:
         for name in names or ():
             self.add(name, now)
 
+    def thawed(self, now: float) -> None:
+        """The coordinator stood still. It may commit a step before it finds that peers hung up."""
+        self.recover(None if self.blind else self.names, now)
+        self._lasting = True
+
     def committed(self) -> None:
         """A recovery is over with its first commit: later losses are ordinary ones."""
-        self._recovery_ends, self.blind = None, False
+        if not self._lasting:
+            self._recovery_ends, self.blind = None, False
 
     def tick(self, now: float) -> None:
         self._deadlines = {name: end for name, end in self._deadlines.items() if now < end}
         if self._recovery_ends is not None and now >= self._recovery_ends:
-            self.committed()
+            self._recovery_ends, self.blind, self._lasting = None, False, False

@@ -156,9 +156,8 @@ class Machine:
 
     def _notice_own_absence(self, now: float) -> None:
         """Peers hang up on a coordinator that stood still. That mustn't cost them their step."""
-        absences = self.run.absences
         if now - self._ticked_at > self._config.heartbeat_timeout / 2:
-            absences.recover(None if absences.blind else absences.names, now)
+            self.run.absences.thawed(now)
 
     def _announce_pause(self) -> None:
         state = state_of(self.run)

@@ -68,6 +68,8 @@ class Commit:
     data: StrictBytes | None = None
     data_position: DataPosition | None = None
     totals: Totals = field(default_factory=Totals)
+    bystanders: tuple[Text, ...] = ()
+    """The other members. A coordinator that has only this commit waits for them as well."""
 
     @property
     def position(self) -> Position:

@@ -184,13 +184,16 @@ class Run:
         self.lender.advance(hold=recovering or not steps.started)
 
     def _commit(self, step: Step, now: float) -> None:
-        contributions = step.outcome or {}
+        contributions, holders = (
+            step.outcome or {},
+            step.attempt.delivered if step.attempt else set(),
+        )
         delivery, entry = self.steps.commit(step, self.lender.settle(step), now)
         commit = delivery.commit
-        # Contributors hold the result, and peers with a state can get it from them. Only the rest
-        # would need its bytes from the journal, which spares most steps that write.
-        wanted = any(s.name not in contributions for s in self.roster.having("stateless"))
-        keep = commit.data is not None or (wanted and commit.nbytes <= self.config.retain_bytes)
+        # Peers with a state can get it from those that hold the result. Only the rest would need
+        # its bytes from the journal, which spares most steps that write.
+        wanted = contributions.keys() | (seat.name for seat in self.roster.having("stateless"))
+        keep = not holders or (wanted - holders and commit.nbytes <= self.config.retain_bytes)
         kept = delivery if keep else Delivery(commit, None)
         self._out.add(RecordStep(kept, entry, self.steps.history.oldest))
         if self.founding:

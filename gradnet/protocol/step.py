@@ -37,6 +37,8 @@ class Attempt:
     uploading: set[str]
     downloading: set[str]
     reduced: Reduced | None = None
+    delivered: set[str] = field(default_factory=set)
+    """The contributors that hold the provisional result."""
 
 
 @dataclass(slots=True)

@@ -132,7 +132,10 @@ class Steps:
                 part.status, part.received_after = "received", now - step.opened_at
             case events.Broke(name, reason) if name in attempt.uploading:
                 self._upload_broke(step, name, reason)
-            case events.Delivered(name) | events.Broke(name):
+            case events.Delivered(name):
+                attempt.downloading.discard(name)
+                attempt.delivered.add(name)
+            case events.Broke(name):
                 attempt.downloading.discard(name)  # If need be, it fetches after the commit.
             case events.Reduced():
                 attempt.reduced = event
@@ -230,7 +233,8 @@ class Steps:
         for name, part in step.parts.items():
             self._roster.credit(name, step.number, part.status == "aggregated")
         entry = self.ledger.enter(step, commit, now)
-        commit = replace(commit, data_position=data, totals=self.ledger.totals)
+        others = tuple(name for name in self._roster.members if name not in contributions)
+        commit = replace(commit, data_position=data, totals=self.ledger.totals, bystanders=others)
         delivery = Delivery(
             commit, attempt.reduced.payload if attempt and attempt.reduced else None
         )

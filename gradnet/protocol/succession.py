@@ -145,14 +145,13 @@ class Succession:
     def _overrules(self, hello: m.Hello, now: float) -> bool:
         """Whether a member of an earlier coordinator knows better than this one."""
         run = self.run
-        further = hello.claimed.step > run.steps.history.latest
         if hello.run_id == run.run_id:
-            return further and not run.settled
+            return hello.claimed.step > run.steps.history.latest and not run.settled
         if self._inherited or hello.run_id in self._retired:
             return False
         # A newcomer that dialled a moment before the members must not cost them their run.
         young = now < self._started_at + self._config.heartbeat_timeout
-        return run.founding or (young and further)
+        return run.founding or (young and hello.claimed.step >= run.steps.history.latest)
 
     def _rebuild(self, hello: m.Hello, now: float) -> None:
         old, commit, start = self.run, hello.commit, hello.claimed
@@ -163,7 +162,7 @@ class Succession:
         run = self.run
         run.steps.ledger.names.update(old.steps.ledger.names if same else ())
         run.absences.recover(known, now)
-        run.absences.recover(commit.contributors if commit and commit.contributors else None, now)
+        run.absences.recover((*commit.contributors, *commit.bystanders) if commit else None, now)
         self.record()
         for delivery in deliveries:
             self._out.add(RecordStep(delivery, None, delivery.commit.step))
