@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from gradnet.reducer.summation import reduce_inline
 from gradnet.tensors.layout import Layout, TensorSpec
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError
+from tests.simulation.journal import Journal
 
 
 def layout_of(**shapes):
@@ -31,8 +33,11 @@ class Scene:
 
     def __init__(self, *names, **settings):
         self.now = 0.0
-        run_ids = (f"run-{number}" for number in itertools.count(1))
-        self.machine = Machine(CoordinatorConfig(**settings), lambda: next(run_ids), self.now)
+        self.config = CoordinatorConfig(**settings)
+        self.journal = Journal(self.config.retain_steps)
+        self._run_ids = (f"run-{number}" for number in itertools.count(1))
+        self.machine = Machine(self.config, self._run_ids.__next__, self.now)
+        self.hellos = {}
         self.links = {}
         """The newest link of each name."""
         self.sent = defaultdict(list)
@@ -50,10 +55,18 @@ class Scene:
         self.machine.connected(self.links[name], "127.0.0.1", self.now)
         self.act()
 
-    def join(self, *names, from_step=None):
+    def join(self, *names, **fields):
         for name in names:
             self.connect(name)
-            self.say(name, m.Hello(name, from_step))
+            self.hellos[name] = m.Hello(name, instance=self.links[name], **fields)
+            self.say(name, self.hellos[name])
+
+    def redial(self, *names, holding=None, **fields):
+        """Return as a member of the first run, `holding` its last commit, or none."""
+        known = {"position": holding.position, "commit": holding, "bound": True} if holding else {}
+        for name in names:
+            self.connect(name)
+            self.say(name, replace(self.hellos[name], run_id="run-1", **known | fields))
 
     def say(self, name, message):
         self.machine.receive(self.links[name], message, self.now)
@@ -90,6 +103,12 @@ class Scene:
             self.say(name, downloaded)
 
     # What the reducer and the clock do
+
+    def restart(self, journal=True):
+        """Kill the coordinator, and start another."""
+        self.closed.update(self.links.values())
+        past = self.journal.read() if journal else None
+        self.machine = Machine(self.config, self._run_ids.__next__, self.now, past)
 
     def report(self, event, order=None):
         self.machine.report(order or self.order, event, self.now)
@@ -143,6 +162,9 @@ class Scene:
         """The messages of one kind that were sent to `name`."""
         return [message for message in self.sent[self.links[name]] if isinstance(message, kind)]
 
+    def last(self, name, kind=m.Commit):
+        return self.got(name, kind)[-1]
+
     def results(self, name):
         """The contributors of each commit that `name` was sent, as in `["ab", "a"]`."""
         return ["".join(commit.contributors) for commit in self.got(name, m.Commit)]
@@ -173,5 +195,7 @@ class Scene:
                 self.order = action
             case actions.EndAttempt():
                 self.order = None
+            case actions.RecordRun() | actions.RecordStep():
+                self.journal.records.append(action)
             case actions.Log():
                 self.log.append(action)

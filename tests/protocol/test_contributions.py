@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.steps import DISPUTE_SECONDS
 from tests.protocol.scene import LARGE, Scene, layout_of
 
 
@@ -156,12 +155,54 @@ def test_in_the_first_step_the_majoritys_layout_wins_whoever_comes_first(order):
     assert [name for name in order if scene.got(name, m.Refused)] == ["x"]
 
 
-def test_a_tied_vote_goes_to_the_earliest_without_waiting_long_for_others():
+def test_a_tied_vote_waits_for_all_and_then_goes_to_the_earliest():
     scene = Scene(*"abc")
     scene.hand_in("b")
     scene.hand_in("a", gradient=[1, 2])
-    scene.wait(DISPUTE_SECONDS + 0.1)
+    scene.wait(10)
+    assert not any(scene.got(name, m.Refused) for name in "abc")
+
+    scene.leave("c")
     assert [name for name in "abc" if scene.got(name, m.Refused)] == ["a"]
+
+
+def test_a_true_majority_settles_the_vote_before_all_have_handed_in():
+    scene = Scene(*"abcxz")
+    scene.hand_in("x", gradient=[1, 2])
+    scene.hand_in("a", "b")
+    assert not scene.got("x", m.Refused)
+    scene.hand_in("c")
+    assert scene.got("x", m.Refused)
+
+
+def test_a_repeated_message_is_not_taken_for_a_new_contribution():
+    scene = Scene("a", "b")
+    scene.hand_in("a", "a", "b", number=1)
+    assert (scene.results("a"), scene.got("a", m.Refused)) == (["ab"], [])
+
+
+def test_scalars_near_the_largest_float_have_a_finite_mean():
+    scene = Scene("a", "b")
+    scene.hand_in("a", "b", weight=100.0, scalars={"loss": 1.5e308})
+    assert scene.got("a", m.Commit)[0].scalars == {"loss": pytest.approx(1.5e308)}
+
+
+def test_an_open_step_is_dropped_when_all_leave_in_good_order():
+    scene = Scene("a", "b")
+    scene.hand_in("a")
+    scene.leave("a", "b")
+    assert (scene.stats.total_steps, scene.stats.failed_steps) == (0, 0)
+
+
+def test_a_long_message_counts_as_life_and_holds_the_clock_while_it_comes():
+    scene = Scene("a", "b", timeout=1, heartbeat_timeout=1)
+    scene.hand_in("a")
+    for _ in range(16):
+        scene.machine.receiving(scene.links["b"], 8 * 1024, scene.now)
+        scene.wait(0.5, silent="b")
+    assert len(scene.got("b", m.Heartbeat)) == 16
+    scene.hand_in("b")
+    assert scene.results("a") == ["ab"]
 
 
 def test_the_layout_of_a_peer_lost_before_the_first_commit_binds_nobody():

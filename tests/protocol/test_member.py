@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from gradnet import errors
-from gradnet.protocol import member as member_module
+from gradnet.protocol import inbox
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Fetch, Log, Tell
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.member import Member
-from tests.protocol.scene import Scene
+from tests.protocol.scene import LARGE, Scene
 
 
 @pytest.fixture
@@ -21,8 +21,17 @@ def commits():
     return scene.got("a", m.Commit)
 
 
-def joined(name, latest=0):
-    return Member(name, m.Welcome("run", "link", 0, "", latest, 1.0, 5.0))
+def welcome(latest=0, **fields):
+    return m.Welcome("run", "link", 0, "", latest, 1.0, 5.0, founding=not latest, **fields)
+
+
+def told(member, kind):
+    actions = member.actions()
+    return [a.message for a in actions if isinstance(a, Tell) and isinstance(a.message, kind)]
+
+
+def joined(name, latest=0, **hello):
+    return Member(m.Hello(name, **hello), welcome(latest))
 
 
 def drain(member):
@@ -31,7 +40,7 @@ def drain(member):
 
 def test_a_joiner_hands_out_fetched_results_before_newer_ones_then_asks_to_be_awaited(commits):
     member = joined("b", latest=2)
-    assert member.actions() == [Fetch(1, 2)]
+    assert member.actions() == [Fetch(range(1, 3))]
     member.receive(commits[2])
     assert drain(member) == []
 
@@ -46,13 +55,13 @@ def test_a_joiner_hands_out_fetched_results_before_newer_ones_then_asks_to_be_aw
 
 
 def test_results_beyond_the_inbox_are_fetched_once_there_is_room(commits, monkeypatch):
-    monkeypatch.setattr(member_module, "INBOX_BYTES", 0)
+    monkeypatch.setattr(inbox, "INBOX_BYTES", 0)
     member = joined("b")
     for commit in commits:
         member.receive(commit)
     assert member.actions() == []
     assert drain(member) == [1, 2]
-    assert member.actions() == [Fetch(3, 5)]
+    assert member.actions() == [Fetch(range(3, 6))]
 
 
 def test_a_provisional_result_that_the_commit_does_not_vouch_for_is_fetched_again(commits):
@@ -61,7 +70,7 @@ def test_a_provisional_result_that_the_commit_does_not_vouch_for_is_fetched_agai
     member.downloaded(m.Plan(1, 1, commit.layout), commit.checksum + 1, b"of a dropped attempt")
     member.receive(commit)
     assert member.take() is None
-    assert Fetch(1, 1) in member.actions()
+    assert Fetch(range(1, 2)) in member.actions()
 
     member.fetched(Delivery(commit, b"true"))
     assert member.take() == (Delivery(commit, b"true"), True)
@@ -96,3 +105,65 @@ def test_a_peer_left_out_again_and_again_is_told_the_cures_once(commits):
         member.take()
     (warning,) = [action for action in member.actions() if isinstance(action, Log)]
     assert all(cure in warning.text for cure in ("missed()", "timeout", "target_weight"))
+
+
+def test_a_peer_left_out_for_nan_again_and_again_is_not_told_to_be_quicker(commits):
+    member = joined("b")
+    for commit in commits:
+        member.contribute(1.0, commit.layout, bytes(4), {})
+        member.receive(m.Notice("NaN", True, unusable=commit.step))
+        member.receive(commit)
+        member.take()
+    assert {action.text for action in member.actions() if isinstance(action, Log)} == {"NaN"}
+
+
+def test_a_peer_that_is_behind_gets_a_layout_error_and_keeps_the_result(commits):
+    member = joined("b")
+    member.receive(commits[0])
+    with pytest.raises(errors.LayoutError):
+        member.take(LARGE)
+    assert drain(member) == [1]
+
+
+def test_a_contribution_goes_again_on_the_next_link(commits):
+    member = joined("a")
+    member.contribute(1.0, commits[0].layout, bytes(4), {})
+    sent = told(member, m.Contribute)
+    member.disconnected("cut")
+    member.welcomed(welcome())
+    assert told(member, m.Contribute) == sent != []
+
+
+def test_a_provisional_result_outlives_the_link_and_the_welcome_commits_it(commits):
+    member, commit = joined("a"), replace(commits[0], data=None)
+    member.contribute(1.0, commit.layout, None, {})
+    member.downloaded(m.Plan(1, 1, commit.layout), commit.checksum, b"bytes")
+    member.disconnected("cut")
+    member.welcomed(welcome(1, commit=commit))
+    assert member.take() == (Delivery(commit, b"bytes"), True)
+    assert told(member, m.Contribute) == []
+
+
+def test_a_caller_that_waits_for_a_state_which_is_no_longer_needed_is_not_left_hanging():
+    member = joined("a", stateful=True)
+    member.contribute(1.0, LARGE, None, {})
+    member.receive(m.Resync())
+    member.disconnected("cut")
+    member.welcomed(welcome())
+    assert [contribution.empty for contribution in told(member, m.Contribute)] == [True]
+
+
+def test_latest_is_not_said_twice_as_it_would_skip_results():
+    hello = joined("a", from_step="latest").hello()
+    assert (hello.from_step, hello.claimed.step) == (None, 0)
+
+
+def test_a_repeated_refusal_does_not_hit_the_next_contribution():
+    member, refusal = joined("a"), m.Refused(1, "transfer", "why", number=1)
+    member.contribute(1.0, LARGE, None, {})
+    member.receive(refusal)
+    with pytest.raises(errors.TransferError):
+        member.take()
+    member.contribute(1.0, LARGE, None, {})
+    member.receive(refusal)
+    assert member.take() is None

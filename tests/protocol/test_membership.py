@@ -55,7 +55,7 @@ def test_a_silent_peer_is_dropped_after_the_heartbeat_timeout():
 
     scene.wait(0.3, silent="b")
     assert scene.results("a") == ["a"]
-    assert scene.dismissal("b").code == "dropped"
+    assert scene.dismissal("b").code == "retry"
     assert "heartbeat_timeout" in scene.record(1).peers["b"].reason
 
 
@@ -79,7 +79,7 @@ def test_a_connection_that_never_says_hello_is_closed():
     scene = Scene()
     scene.connect("a")
     scene.wait(5.1)
-    assert "no Hello" in scene.dismissal("a").reason
+    assert scene.dismissal("a") == m.Dismissed("retry", "no Hello within 5 s")
 
 
 def test_a_namesake_replaces_the_earlier_peer_and_its_contribution():

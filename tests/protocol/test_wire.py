@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from gradnet.errors import ProtocolError
 from gradnet.protocol import messages as m
+from gradnet.protocol.fields import MAX_SCALARS, MAX_TEXT, DataPosition, DataSet, Position, Sketch
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.tensors.layout import Layout, TensorSpec
 from tests.protocol.scene import LARGE
@@ -23,7 +24,14 @@ LAYOUT = Layout(
         TensorSpec((-7,), "d", "float64", ()),
     ]
 )
-CONTRIBUTE = m.Contribute(2, "abc", 0.5, LAYOUT, bytes(20), {"loss": math.inf})
+DATA_SET, LEASES = DataSet(9, 1), ((0, 2), (4, 5))
+POSITION = Position(1, "d", DataPosition(DATA_SET, LEASES, 1))
+CONTRIBUTE = m.Contribute(
+    2, "abc", 0.5, LAYOUT, bytes(20), {"loss": math.inf}, Sketch(1, 2, b"3"), LEASES, 2, 7
+)
+COMMIT = m.Commit(
+    1, 0, ("a", "b"), 2.0, math.inf, 1.0, False, 2**64 - 1, "", "d", LAYOUT, {"x": 1.0}
+)
 MESSAGES = [
     m.Hello("añ a", "latest"),
     m.Hello("a", 7),
@@ -35,7 +43,24 @@ MESSAGES = [
     m.Heartbeat(2**40),
     m.Welcome("run", "link-_", 0, "", 3, 1.0, 5.0),
     m.Plan(1, 1, LAYOUT),
-    m.Commit(1, 0, ("a", "b"), 2.0, math.inf, 1.0, False, 2**64 - 1, "", "d", LAYOUT, {"x": 1.0}),
+    replace(COMMIT, data_position=POSITION.data, bystanders=("c",)),
+    m.Hello("a", position=POSITION, commit=COMMIT, offered_to=("run",), leases=LEASES),
+    m.Welcome("run", "link", 0, "", 1, 1.0, 5.0, POSITION.data, COMMIT, leases=LEASES),
+    m.Parked("why", 5.0),
+    m.Profiles({"a": b"profile"}),
+    m.Away(),
+    m.Accumulated(1, 2.0, 3),
+    m.Tally(1, 2.0, 3, True),
+    m.Borrow(DATA_SET, 2),
+    m.Lent(LEASES),
+    m.Release(LEASES, True),
+    m.Revoked(),
+    m.Resync(True, 3),
+    m.NeedState(),
+    m.Donate(1),
+    m.Snapshot(1, POSITION, 8, 2**64 - 1),
+    m.Following(2, None),
+    m.TransferBroke(1, "why"),
     m.Awaited(),
     m.Refused(1, "layout", "why"),
     m.Notice("text", True),
@@ -106,8 +131,9 @@ def test_a_message_cut_anywhere_or_run_on_is_refused():
         *(("step", bad) for bad in (0, -1, 1.0, "1", True, 2**63)),
         ("previous", "a\n"),
         ("data", "text"),
+        ("leases", [[2, 2]]),
         ("scalars", {"": 1.0}),
-        ("scalars", {str(n): 1.0 for n in range(m.MAX_SCALARS + 1)}),
+        ("scalars", {str(n): 1.0 for n in range(MAX_SCALARS + 1)}),
     ],
 )
 def test_a_bad_field_is_refused_by_name(field, value):
@@ -157,7 +183,7 @@ def test_deep_nesting_is_refused(field, depth):
 
 def test_text_for_logs_is_bounded_and_holds_no_control_characters():
     notice = decode(Encoder().encode(m.Notice("a\x1b[2J\n\ud800" + "x" * 10_000, False)))
-    assert notice.text == "a?[2J??".ljust(m.MAX_TEXT, "x")
+    assert notice.text == "a?[2J??".ljust(MAX_TEXT, "x")
 
 
 @settings(max_examples=300)

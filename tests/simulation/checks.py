@@ -22,10 +22,11 @@ class Checks:
         self.non_finite_places = set()
         self.echoing = set()
         self.namesakes = set()
-        self.drifted_at = None
+        self.drifted_at = self.calm_since = None
         self._world = world
         self._clock = world.clock
         self._stands_at = {}  # By peer.
+        self._joined_at = {}  # By peer, the latest step then.
         self._steps = {}  # By run id and step, the digest last committed.
         self._losses = 0  # How often a coordinator died and left less than a whole journal.
         self._deaths = 0
@@ -47,6 +48,7 @@ class Checks:
 
     def peer_joined(self, peer):
         self._stands_at[peer] = peer.member.position
+        self._joined_at[peer] = peer.member.inbox.latest
 
     def new_batch(self, peer, weight, leases, finite, began_at):
         number, position = len(self.batches) + 1, self._stands_at[peer]
@@ -82,8 +84,8 @@ class Checks:
             return
         if peer.member and peer.member.sync.wanting and not self._world.harmless:
             return  # All that held the state may be gone.
-        if "has ended" in str(error) and self.seen["journal", "short"] and not self._world.harmless:
-            return  # The journal has lost the start of its run, and restored the one before.
+        if "has ended" in str(error) and self._losses and not self._world.harmless:
+            return  # The coordinator has restored the run before, or newcomers have got further.
         settled = peer in self.last_included or self._world.harmless
         assert not settled or self._losses > 1, f"a healthy peer stays: {peer} {error}"
 
@@ -138,6 +140,8 @@ class Checks:
                 assert self.drifted_at, "no repair without drift"
                 self.seen["repaired"] += 1
                 peer.hinder(0.1)
+            case m.Resync() if self._losses:
+                peer.hinder()  # A founder, compared anew with whoever found the coordinator first.
             case m.Parked():
                 self.seen["parked"] += 1
 
@@ -156,6 +160,9 @@ class Checks:
             self.seen["dropped"] += 1
         self.chain.add(link)
         self._check_drift(link, run.config.drift_steps)
+        calm = self.calm_since and batches and all(b.began_at > self.calm_since for b in batches)
+        if calm and run.config.target_weight and not world.data_set:
+            assert commit.weight >= run.config.target_weight, "a step has its target_weight"
         parent = self.chain.links.get(commit.previous)
         if parent and parent.run_id == run.run_id:
             counted = commit.totals.committed - parent.delivery.commit.totals.committed
@@ -187,8 +194,8 @@ class Checks:
                 if peer in self._stands_at and self._stands_at[peer].digest == earlier:
                     self.seen["dead branch"] += 1
                     assert self._losses, "no fork: the journal had the step"
-                    waited_for = peer in self.last_included and peer.hindered_until < 0
-                    assert not waited_for, f"no fork: {peer} had the step"
+                    known = self._joined_at[peer] < commit.step - 1
+                    assert not known or peer.hindered_until >= 0, f"no fork: {peer} had the step"
 
     def _check_survivor(self, before, link):
         """A peer that was in the last step, and that no fault has hit since, is in this one."""

@@ -119,13 +119,14 @@ class World:
 
     def _recover(self):
         for peer in self.peers:
-            peer.extra_compute = peer.time_away = 0.0
+            peer.extra_compute, peer.time_away, peer.poisoned = 0.0, 0.0, False
         self._until(self._all_take_part, "the run goes on once the faults stop")
 
     def _finish(self):
         peers = self.living
         latest = self.checks.chain.last.delivery.commit.position
         self._goal = self._progress(latest) + (1 if self.data_set else 2)
+        self.checks.calm_since = self.clock.now
         self._until(lambda: not self.living, "the run ends")
         ends = {peer.member.position for peer in peers if peer.finished}
         assert all(peer.finished for peer in peers), "all reach the end"
