@@ -45,7 +45,7 @@ def _run_with_laggards(url: str, group: Group, count: int) -> None:
         for laggard in laggards:
             laggard.line()
             laggard.popen.send_signal(signal.SIGSTOP)
-        steps, turns = pool.submit(group.run, 40), itertools.cycle(laggards)
+        steps, turns = pool.submit(group.run, 24), itertools.cycle(laggards)
         while not steps.done():
             laggard = next(turns)
             for number, seconds in ((signal.SIGCONT, 0.04), (signal.SIGSTOP, 0.4)):
