@@ -101,7 +101,8 @@ async def test_the_order_that_checkpoints_refer_to_never_changes(group, samples,
     _, a = await group("a")
     indices = (await a.lease(samples, 2**20 + 3, seed=7)).indices
     assert indices[:3].tolist() == first
-    assert len(np.unique(indices)) == min(samples, 2**20 + 3)
+    assert len(indices) == min(samples, 2**20 + 3)
+    assert np.diff(np.sort(indices)).all()
     assert 0 <= indices.min() <= indices.max() < samples
     assert samples == 10 or abs(np.corrcoef(indices[1:], indices[:-1])[0, 1]) < 0.01
 
