@@ -15,6 +15,7 @@ from gradnet.protocol.fields import Position, Sketch
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.inbox import Inbox
 from gradnet.protocol.loans import Loans
+from gradnet.protocol.offer import Offer
 from gradnet.protocol.pace import Pace
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.sync import StateSync
@@ -31,8 +32,6 @@ class Member:
         self.name = hello.name
         self.welcome = welcome
         self.linked = False
-        self.contribution: m.Contribute | None = None
-        """Handed in, and neither committed nor refused yet."""
         self.error: GradnetError | None = None
         """Why the peer can go no further than the results that it holds."""
         self.waiting: str | None = None
@@ -53,11 +52,10 @@ class Member:
         self._founder = hello.position, hello.from_step  # Where it stands until it is bound.
         if hello.from_step == "latest":  # Said again, it would skip what has committed since.
             self._founder = Position(welcome.step, welcome.digest, welcome.data_position), None
-        self._offered_to: tuple[str, ...] = ()
+        self._offer: Offer | None = None
         self._offers = 0
         self._expecting = False  # The caller has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
-        self._provisional: tuple[int, Any] | None = None  # Checksum and payload.
         self._fetch_failures = 0
         self._last_fetched = 0
         self._unanswered = 0  # `CaughtUp` messages.
@@ -66,6 +64,11 @@ class Member:
         self.welcomed(welcome)
 
     # The caller's side
+
+    @property
+    def contribution(self) -> m.Contribute | None:
+        """Handed in, and neither committed nor refused yet."""
+        return self._offer.contribution if self._offer else None
 
     @property
     def current(self) -> bool:
@@ -106,13 +109,14 @@ class Member:
             return False
         self._offers += 1
         size, number = self.loans.size, self._offers
-        self.contribution = m.Contribute(
+        contribution = m.Contribute(
             step + 1, digest, weight, layout, data, scalars, sketch, leases, size, number
         )
-        self.turnout.offered, self._offered_to = step + 1, (self.welcome.run_id,)
-        if self.contribution.empty:
+        self._offer = Offer(contribution, self.welcome.run_id)
+        self.turnout.offered = step + 1
+        if contribution.empty:
             self.turnout.excused = step + 1
-        self._tell(self.contribution)
+        self._tell(contribution)
         return True
 
     def take(self, layout: Layout = NOTHING) -> tuple[Delivery, bool] | None:
@@ -185,7 +189,7 @@ class Member:
             from_step=from_step,
             run_id=self.welcome.run_id,
             bound=self._bound,
-            offered_to=self._offered_to if self.contribution else (),
+            offered_to=self._offer.runs if self._offer else (),
             trusted=not self.sync.wanting,
             commit=None if self.sync.wanting else self.inbox.held_commit,
             away=self.away,
@@ -195,8 +199,8 @@ class Member:
         )
 
     def welcomed(self, welcome: m.Welcome) -> None:
-        if self.contribution:  # If another run's commit names this peer, it means a namesake.
-            self.turnout.offered = self.contribution.step * (welcome.run_id in self._offered_to)
+        if offer := self._offer:
+            self.turnout.offered = offer.contribution.step if welcome.run_id in offer.runs else 0
         self.welcome, self.linked, self.waiting = welcome, True, None
         self.loans.keep(welcome.leases)
         self.pace.target = welcome.target_weight
@@ -209,11 +213,9 @@ class Member:
             self._want_state()
         elif welcome.commit:
             self._commit(welcome.commit)
-        if self.contribution and self.current:
-            self.contribution = replace(self.contribution, previous=self.inbox.handed.digest)
-            self.turnout.offered = self.contribution.step
-            self._offered_to = tuple(dict.fromkeys((*self._offered_to, welcome.run_id)))
-            self._tell(self.contribution)
+        if self._offer and self.current:
+            self.turnout.offered = self._offer.contribution.step
+            self._tell(self._offer.renew(welcome.run_id, self.inbox.handed.digest))
         else:
             self._end_contribution()
         if self._expecting and self.current and not self.contribution:
@@ -241,8 +243,8 @@ class Member:
         match message:
             case m.Commit():
                 self._commit(message)
-            case m.Plan(step) if step == ours:
-                self._provisional = None
+            case m.Plan(step) if self._offer and step == ours:
+                self._offer.provisional = None
                 self._act(Transfer(message))
             case m.Refused(step, code, reason, self._offers) if ours and code != "protocol":
                 self._end_contribution()
@@ -286,7 +288,8 @@ class Member:
         self.pace.worked = False
 
     def downloaded(self, plan: m.Plan, checksum: int, payload: Any) -> None:
-        self._provisional = (checksum, payload)
+        if self._offer:
+            self._offer.provisional = (checksum, payload)
         self._tell(m.Downloaded(plan.step, plan.attempt))
 
     def interrupted(self, plan: m.Plan, reason: str) -> None:
@@ -346,8 +349,8 @@ class Member:
             pass
         elif commit.skipped or commit.data is not None:
             self.inbox.store(Delivery(commit, commit.data))
-        elif self._provisional and self._provisional[0] == commit.checksum:
-            self.inbox.store(Delivery(commit, self._provisional[1]))
+        elif self._offer and (delivery := self._offer.delivery(commit)):
+            self.inbox.store(delivery)
         if self.contribution and self.contribution.step <= commit.step:
             used = self.contribution.leases if self.name in commit.contributors else ()
             self.loans.settled(used, commit.data_position)
@@ -356,7 +359,7 @@ class Member:
     def _end_contribution(self) -> None:
         if self.contribution:
             self.loans.release(self.contribution.leases)
-            self.contribution = self._provisional = self.waiting = None
+            self._offer = self.waiting = None
             self._act(Transfer(None))
 
     def _want_state(self) -> None:
@@ -364,6 +367,7 @@ class Member:
         self._act(Fetch(range(0)))
         self.inbox = Inbox(self.position, self.inbox.latest)
         self.sync.want()
+        self.pace.disconnected()  # What it has accumulated is void, and so is the answer to that.
 
     def _announce_caught_up(self) -> None:
         if self.current and self.linked and not self.away and not self.error:

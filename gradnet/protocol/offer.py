@@ -1,0 +1,28 @@
+"""A peer's contribution, from handing it in until it is committed or refused."""
+
+from dataclasses import replace
+from typing import Any
+
+from gradnet.protocol.history import Delivery
+from gradnet.protocol.messages import Commit, Contribute
+
+
+class Offer:
+    def __init__(self, contribution: Contribute, run_id: str) -> None:
+        self.contribution = contribution
+        self.runs: tuple[str, ...] = (run_id,)
+        """Those that it went to. If another's commit names this peer, it means a namesake."""
+        self.provisional: tuple[int, Any] | None = None
+        """The checksum and payload of an attempt's result."""
+
+    def renew(self, run_id: str, previous: str) -> Contribute:
+        """What to hand in on a new control channel."""
+        self.runs = tuple(dict.fromkeys((*self.runs, run_id)))
+        self.contribution = replace(self.contribution, previous=previous)
+        return self.contribution
+
+    def delivery(self, commit: Commit) -> Delivery | None:
+        """The provisional result, if `commit` vouches for it."""
+        if self.provisional and self.provisional[0] == commit.checksum:
+            return Delivery(commit, self.provisional[1])
+        return None
