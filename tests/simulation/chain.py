@@ -45,12 +45,13 @@ class Chain:
         before, after = parent and parent.delivery.commit.data_position, commit.data_position
         used = [place for batch in link.batches for place in places_in(batch.leases)]
         if not after:
-            assert not before and not used, "the position in the data is kept"
+            assert not before, "the position in the data is kept"
+            assert not used, "the position in the data is kept"
             return 0
         todo, epoch = (
             (set(places_in(before.todo)), before.epoch) if before else (set(range(size)), 0)
         )
-        assert len(set(used)) == len(used) and todo.issuperset(used), "no sample counts twice"
+        assert len(todo.intersection(used)) == len(used), "no sample counts twice"
         left = set(places_in(after.todo))
         if after.epoch != epoch:
             assert left == set(range((epoch + 1) * size, (epoch + 2) * size)), "a whole epoch"

@@ -36,6 +36,7 @@ class Checks:
 
     def coordinator_died(self, lost):
         self._deaths += 1
+        self.seen.update(("coordinator dies", peer.phase) for peer in self._world.living)
         self._world.disturb(0.0)
         self._losses += lost != 0
         self.seen["journal", {0: "whole", None: "none"}.get(lost, "short")] += 1
@@ -110,7 +111,7 @@ class Checks:
                     self._committed(run, run.steps.history.get(delivery.commit.step), actions)
                     self._note_turnout(coordinator, entry.record)
                 case Log(_, text):
-                    self.seen.update(w for w in ("rebuilt", "steps wait for it") if w in text)
+                    self.seen["rebuilt"] += "rebuilt" in text
 
     def coordinator_rests(self, run):
         if not (run.steps.open and run.roster):
@@ -140,7 +141,9 @@ class Checks:
                 assert self.drifted_at, "no repair without drift"
                 self.seen["repaired"] += 1
                 peer.hinder(0.1)
-            case m.Resync() if self._losses:
+            case m.Resync() | m.Welcome(needs_state=True) if (
+                self._losses and not self._world.harmless
+            ):
                 peer.hinder()  # A founder, compared anew with whoever found the coordinator first.
             case m.Parked():
                 self.seen["parked"] += 1

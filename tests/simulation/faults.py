@@ -22,11 +22,13 @@ def _hinder_a_while(world, peer):
 
 @fault
 def crash(world, peer):
+    world.checks.seen["peer dies", peer.phase] += 1
     peer.exit(abruptly=world.random.random() < 0.5)
 
 
 @fault
 def leave(world, peer):
+    world.checks.seen["peer dies", peer.phase] += 1
     peer.run(peer.leave)
 
 

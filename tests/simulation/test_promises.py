@@ -1,34 +1,46 @@
-"""The real state machines keep their promises through random faults.
+"""The real state machines keep their promises through random faults."""
 
-`SIMULATION_SEEDS=17` repeats one seed, and `SIMULATION_SEEDS=0-9999` runs a range.
-"""
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
 
-import os
-from collections import Counter
+import pytest
 
+from gradnet.protocol.messages import Message
+from tests.simulation.seeds import run_seeds
 from tests.simulation.world import World
 
-SEEDS = range(300)
-PHASES = ["joining", "computing", "aggregating", "uploading", "downloading", "fetching"]
+SEEDS = range(2000)
+PHASES = [
+    *("joining", "leasing", "computing", "aggregating", "uploading", "downloading", "fetching"),
+    *("redialling", "taking a snapshot", "donating", "downloading state"),
+]
 SITUATIONS = [
-    *("idle", "starting", "paused", "skipped", "retried", "OutOfStepError"),
-    *("refused: layout", "refused: transfer", "dismissed: dropped", "dismissed: replaced"),
-    *((fault, phase) for fault in ("crash", "leave", "freeze") for phase in PHASES),
+    *("idle", "starting", "paused", "parked", "skipped", "retried", "dropped", "next job"),
+    *("state loaded", "repaired", "rebuilt", "OutOfStepError", "refused: layout"),
+    *("refused: transfer", "dismissed: retry", "dismissed: replaced"),
+    *(("journal", kind) for kind in ("whole", "short", "none")),
+    *(("peer dies", phase) for phase in PHASES),
+    *(("coordinator dies", phase) for phase in PHASES),
+    # The simulated peers bring no profiles.
+    *(("twice", kind.__name__) for kind in get_args(Message) if kind.__name__ != "Profiles"),
 ]
 
 
-def test_promises_hold_under_faults_and_the_run_goes_on_afterwards():
-    seeds = SEEDS
-    if chosen := os.environ.get("SIMULATION_SEEDS"):
-        first, _, last = chosen.partition("-")
-        seeds = range(int(first), int(last or first) + 1)
-    seen = Counter()
-    for seed in seeds:
-        seen += World(seed).run().checks.seen
-    assert chosen or [situation for situation in SITUATIONS if not seen[situation]] == []
+@pytest.mark.timeout(900)
+def test_promises_hold_under_faults_and_the_run_ends_once_they_stop():
+    seen, failures = run_seeds(SEEDS)
+    assert failures == {}, "replay one with: python -m tests.simulation --seed N"
+    assert [situation for situation in SITUATIONS if not seen[situation]] == []
 
 
-def test_a_seed_always_gives_the_same_run():
-    first, second = (World(3).run() for _ in range(2))
-    assert first.checks.results == second.checks.results
-    assert first.clock.now == second.clock.now
+def test_a_seed_gives_the_same_run_in_every_process():
+    command = [sys.executable, "-m", "tests.simulation", "--seed", "3"]
+    root = Path(__file__).parents[2]
+    first, second = (
+        subprocess.check_output(command, cwd=root, env={"PYTHONHASHSEED": salt}, timeout=120)
+        for salt in "12"
+    )
+    assert first == second
+    assert first.count(b"\n") > len(World(3).run().clock.trace) > 0

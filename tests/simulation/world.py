@@ -143,7 +143,8 @@ class World:
         self._until(lambda: self.checks.chain.last is not before, "the next job starts")
         last = self.checks.chain.last
         commit = last.delivery.commit
-        assert last.run_id != before.run_id and commit.step == commit.totals.committed, "a new run"
+        assert last.run_id != before.run_id, "a new run"
+        assert commit.step == commit.totals.committed, "a new run starts at step 1"
         self.checks.seen["next job"] += 1
 
     def _all_take_part(self):
@@ -176,7 +177,6 @@ class World:
             phase = self.random.choice(sorted({peer.phase for peer in living}))
             peer = self.random.choice([peer for peer in living if peer.phase == phase])
             self.clock.note(peer.name, f"FAULT {fault.__name__} while {phase}")
-            self.checks.seen[fault.__name__, phase] += 1
             fault(self, peer)
 
     def _supervise(self):
