@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections.abc import Callable
 
 from rich.console import Console
 
@@ -18,10 +19,12 @@ from gradnet.errors import GradnetError
 from gradnet.settings import ENV_PREFIX
 from gradnet.transport import loop
 
-CONFIG = LaunchConfig(workers=4, start_peers=4, epochs=60, batch_size_per_device=32, lr=0.1)
+EPOCHS = 24
+CONFIG = LaunchConfig(workers=4, start_peers=4, epochs=EPOCHS, lr=0.003)
 VICTIM = "worker-3"
-_TRAINING_ROWS = 1438
-_LAST_LINE = re.compile(r"held-out accuracy (\S+), model hash (\w+)")
+_KILL_AT = 4
+_HOLD_AT = 10
+_LAST_LINE = re.compile(r"finished at .* held-out accuracy (\S+), .* model hash (\w+)")
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -56,10 +59,10 @@ async def _demo(console: Console) -> None:
         console.print(f"A coordinator at {url}, and {CONFIG.workers} worker processes.")
         environment = {
             variable: value
-            for variable, value in environment_for(CONFIG, url).items()
+            for variable, value in environment_for(CONFIG, url, builtin=True).items()
             if not variable.startswith(ENV_PREFIX) or variable == f"{ENV_PREFIX}COORDINATOR"
         }
-        with Workers(lambda name, line, _: last_lines.update({name: line})) as workers:
+        with Workers(lambda name, line, _: _note(last_lines, name, line)) as workers:
             for number in range(1, CONFIG.workers + 1):
                 workers.start(f"worker-{number}", builtin_command(CONFIG), environment)
             with ProgressDisplay(console, seconds_between_lines=1) as progress:
@@ -67,7 +70,10 @@ async def _demo(console: Console) -> None:
                 try:
                     while workers.running:
                         ended = await workers.next_exit()
-                        if ended.status > 0 or (ended.status and ended.name != VICTIM):
+                        if ended.name == VICTIM and ended.status < 0:
+                            console.print(f"Starting {VICTIM} again, with nothing but its name.")
+                            workers.start(VICTIM, builtin_command(CONFIG), environment)
+                        elif ended.status:
                             raise GradnetError(f"{ended}: {last_lines.get(ended.name, '')}")
                 finally:
                     await loop.cancel(watcher)
@@ -79,26 +85,45 @@ async def _demo(console: Console) -> None:
 async def _watch(
     coordinator: Coordinator, workers: Workers, progress: ProgressDisplay, console: Console
 ) -> None:
-    """Show how far the run is, and kill the victim half way."""
-    killed = False
-    while True:
-        await asyncio.sleep(0.02)
-        run = coordinator.machine.run
-        if last := run.steps.ledger.last:
-            epochs = run.steps.ledger.totals.weight / _TRAINING_ROWS
-            text = f"step {last.step}, epoch {epochs:.0f}, loss {last.scalars['loss']:.4f}"
-            progress.update(epochs / CONFIG.epochs, f"{text}, {len(last.peers)} workers")
-            if not killed and epochs >= CONFIG.epochs / 2:
-                killed = True
-                console.print(f"Killing {VICTIM} at step {last.step}. The others carry on.")
-                workers.running[VICTIM].kill()
+    """Show how far the run is, kill the victim early on, and see it back."""
+
+    async def until(condition: Callable[[], object]) -> None:
+        while not condition():
+            await asyncio.sleep(0.01)
+            if last := coordinator.machine.run.steps.ledger.last:
+                text = f"step {last.step}, epoch {epoch()} of {EPOCHS}"
+                text += f", loss {last.scalars.get('loss', 0):.4f}, {len(last.peers)} workers"
+                progress.update(epoch() / EPOCHS, text)
+
+    def epoch() -> int:
+        return coordinator.machine.run.steps.history.position.epoch
+
+    await until(lambda: epoch() >= _KILL_AT)
+    run = coordinator.machine.run
+    console.print(f"Killing {VICTIM} at step {run.steps.history.latest}. The others carry on.")
+    workers.running[VICTIM].kill()
+    await until(lambda: coordinator.stats().lost_peers)
+    await until(lambda: VICTIM in run.roster.members or epoch() >= _HOLD_AT)
+    if VICTIM not in run.roster.members:
+        console.print("The others pause for it, or they would finish before Python has started.")
+        run.steps.started = False  # Steps wait for start_peers again.
+    await until(lambda: VICTIM in run.roster.active())
+    console.print(
+        f"{VICTIM} has the group's state, and is back at step {coordinator.stats().step}."
+    )
+    await until(lambda: epoch() >= EPOCHS)
+
+
+def _note(last_lines: dict[str, str], name: str, line: str) -> None:
+    if not _LAST_LINE.fullmatch(last_lines.get(name, "")):  # The log may trail the score.
+        last_lines[name] = line
 
 
 def _conclude(console: Console, last_lines: dict[str, str]) -> None:
     scores = {name: m for name, line in last_lines.items() if (m := _LAST_LINE.fullmatch(line))}
     for name, score in sorted(scores.items()):
         console.print(f"{name}: model hash {score[2]}")
-    if len({score[0] for score in scores.values()}) != 1:
+    if len(scores) < CONFIG.workers or len({score[0] for score in scores.values()}) != 1:
         raise GradnetError("the workers ended with different models")
     accuracy = next(iter(scores.values()))[1]
     console.print(f"All {len(scores)} hold the same model. Held-out accuracy: {accuracy}")

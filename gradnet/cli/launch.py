@@ -1,17 +1,22 @@
 """`gradnet launch`."""
 
-import asyncio
 import contextlib
+import json
 import logging
 import os
 import shutil
-import signal
 import sys
+from collections.abc import Callable
+from functools import partial
+
+from rich.console import Console
 
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.options import as_text, flag_of, load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import STOP_SIGNALS, log_to_stderr, on_signals
+from gradnet.cli.process import log_to_stderr
+from gradnet.cli.progress import ProgressDisplay, fraction_in
+from gradnet.cli.supervisor import Supervisor
 from gradnet.cli.workers import Workers, worker_environment
 from gradnet.config import ClientConfig, CoordinatorConfig
 from gradnet.coordinator.daemon import Coordinator
@@ -24,10 +29,7 @@ from gradnet.transport.client import get_json
 
 log = logging.getLogger("gradnet.launch")
 
-GRACE_SECONDS = 10.0
-"""How long workers get to end after a stop signal. A second signal kills them at once."""
-
-_OTHER_SIGNALS = [getattr(signal, n) for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n)]
+_BAR_SECONDS = 0.1
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -41,7 +43,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     _refuse_unused(config, origins, bool(command))
     if "start_peers" not in origins:
         config = config.model_copy(update={"start_peers": config.workers})
-    if _cut_off(config) and config.workers < (needed := max(config.min_peers, config.start_peers)):
+    if config.cut_off and config.workers < (needed := max(config.min_peers, config.start_peers)):
         raise ConfigError(
             f"a step needs {needed} peers, but -n is {config.workers}; "
             "to let others join, give the coordinator a port with --listen"
@@ -50,7 +52,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
         why = "it is not executable" if os.path.exists(command[0]) else "no such command"
         raise ConfigError(f"can't run {command[0]}: {why}")
     log_to_stderr("[launch] %(message)s")
-    return loop.run(_launch(config, command or builtin_command(config)))
+    if not command and not _prepare(config):
+        return 0
+    return loop.run(_launch(config, command))
 
 
 def builtin_command(config: JobConfig) -> list[str]:
@@ -60,19 +64,25 @@ def builtin_command(config: JobConfig) -> list[str]:
         value = getattr(config, key)
         if isinstance(value, bool):
             command.append(flag_of(key if value else f"no_{key}"))
+        elif isinstance(value, list):
+            command += [f"{flag_of(key)}={item}" for item in value]
+        elif isinstance(value, dict):
+            command.append(f"{flag_of(key)}={json.dumps(value)}")
         else:
             command.append(f"{flag_of(key)}={as_text(value)}")
     return command
 
 
-def environment_for(config: LaunchConfig, url: str) -> dict[str, str]:
+def environment_for(config: LaunchConfig, url: str, builtin: bool) -> dict[str, str]:
     """The variables with which workers find the run."""
     environment = worker_environment(config.workers)
     for meant_for_launch in ("LISTEN", "CONFIG"):
         environment.pop(ENV_PREFIX + meant_for_launch, None)
     environment[f"{ENV_PREFIX}COORDINATOR"] = url
-    if "connect_timeout" in config.model_fields_set:
-        environment[f"{ENV_PREFIX}CONNECT_TIMEOUT"] = str(config.connect_timeout)
+    for key in {"connect_timeout", "reconnect_timeout"} & config.model_fields_set:
+        environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
+    if builtin:  # Their lines are read as plain text.
+        environment |= {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0"}
     if config.token:
         environment[f"{ENV_PREFIX}TOKEN"] = config.token
     return environment
@@ -90,83 +100,59 @@ def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: b
             )
 
 
-def _cut_off(config: LaunchConfig) -> bool:
-    """Whether the run can have no peers but the workers."""
-    return not config.coordinator and "listen" not in config.model_fields_set
+def _prepare(config: LaunchConfig) -> bool:
+    """Meet a built-in worker's mistakes once, and not N times. False if the job is finished."""
+    from gradnet.cli.peer import report_finished  # Other commands needn't wait for the trainer.
+    from gradnet.train.job import Job
+    from gradnet.train.work import Work
+
+    if config.data and config.data.exists() and not (config.data.is_file() or config.data.is_dir()):
+        raise ConfigError(f"each worker reads {config.data}, so it must be a file and not a pipe")
+    job = Job(Work.load(config), "launch")
+    if job.finished:
+        report_finished(job)
+        return False
+    if config.cut_off:
+        job.rehearse()
+    return True
 
 
 async def _launch(config: LaunchConfig, command: list[str]) -> int:
+    builtin = not command
     async with contextlib.AsyncExitStack() as stack:
         coordinator = None
         if config.coordinator:
             url, prefix = config.coordinator, made_up_name()  # Other hosts launch workers too.
-            client = ClientConfig(coordinator=url, token=config.token)
-            await get_json(client, "/stats", config.connect_timeout, retry=True)
+            await get_json(config.client, "/stats", config.connect_timeout, retry=True)
         else:
             coordinator = await stack.enter_async_context(Coordinator(config))
             url, prefix = coordinator.server.local_url, "worker"
             log.info("listening on %s", coordinator.server.url)
-        workers = stack.enter_context(Workers(_print_prefixed))
-        supervisor = _Supervisor(config, workers, coordinator)
+        on_line: Callable[[str, str, bool], None] = _print_prefixed
+        if builtin and (console := Console()).is_terminal:
+            on_line = partial(_print_above, stack.enter_context(ProgressDisplay(console)))
+            config = config.model_copy(update={"progress_interval": _BAR_SECONDS})
+        workers = stack.enter_context(Workers(on_line))
+        environment = environment_for(config, url, builtin)
+
+        def start(name: str) -> None:
+            workers.start(name, command or builtin_command(config), environment)
+
+        supervisor = Supervisor(config, workers, coordinator, start, builtin)
         for number in range(1, config.workers + 1):
-            workers.start(f"{prefix}-{number}", command, environment_for(config, url))
+            start(f"{prefix}-{number}")
         return await supervisor.run()
-
-
-class _Supervisor:
-    """Sees the workers to their end. One that fails doesn't stop the others."""
-
-    def __init__(self, config: LaunchConfig, workers: Workers, coordinator: Coordinator | None):
-        self._config = config
-        self._workers = workers
-        self._coordinator = coordinator
-        self._status = 0
-        self._stopping = False
-        on_signals(STOP_SIGNALS, self._on_stop_signal)
-        on_signals(_OTHER_SIGNALS, workers.send_signal)
-
-    async def run(self) -> int:
-        watchdog = asyncio.create_task(self._stop_if_stuck())
-        while self._workers.running:
-            ended = await self._workers.next_exit()
-            if ended.status and not self._stopping:
-                log.error("%s", ended)
-                self._status = self._status or (ended.status if ended.status > 0 else 1)
-            self._expect_fewer()
-        await loop.cancel(watchdog)
-        return self._status
-
-    def _expect_fewer(self) -> None:
-        """The first step must not wait for a worker that has ended."""
-        if self._coordinator:
-            wanted = self._config.start_peers
-            from_elsewhere = max(0, wanted - self._config.workers)
-            possible = len(self._workers.running) + from_elsewhere
-            self._coordinator.machine.run.start_peers = min(wanted, possible)
-
-    async def _stop_if_stuck(self) -> None:
-        while self._coordinator and _cut_off(self._config) and not self._stopping:
-            left, needed = len(self._workers.running), self._config.min_peers
-            if 0 < left < needed and self._coordinator.stats().waiting:
-                log.error("the run can't go on: min_peers is %d, with %d left", needed, left)
-                self._status = self._status or 1
-                self._stop(signal.SIGTERM)
-            await asyncio.sleep(0.2)
-
-    def _on_stop_signal(self, number: int) -> None:
-        self._status = 128 + number
-        if self._stopping:
-            self._workers.kill()
-        else:
-            self._stop(number)
-
-    def _stop(self, number: int) -> None:
-        self._stopping = True
-        self._workers.send_signal(number)
-        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._workers.kill)
 
 
 def _print_prefixed(name: str, line: str, is_stderr: bool) -> None:
     stream = sys.stderr if is_stderr else sys.stdout
     stream.buffer.write(f"[{name}] {line}\n".encode(stream.encoding, errors="replace"))
     stream.buffer.flush()
+
+
+def _print_above(bar: ProgressDisplay, name: str, line: str, is_stderr: bool) -> None:
+    """All workers' progress makes one bar."""
+    if (fraction := fraction_in(line)) is not None:
+        bar.update(fraction, line)
+    else:
+        print(f"[{name}] {line}", file=sys.stderr if is_stderr else sys.stdout, flush=True)

@@ -7,16 +7,24 @@ from importlib import import_module
 
 from gradnet import __version__
 from gradnet.cli.parser import Parser
-from gradnet.errors import AuthenticationError, ConfigError, GradnetError, UnreachableError
+from gradnet.errors import (
+    AuthenticationError,
+    ConfigError,
+    DataError,
+    GradnetError,
+    UnreachableError,
+)
 
 # Each is a module here with `main(parser, arguments)`, imported only when it is called for.
 COMMANDS = {
     "coordinator": "Run the daemon that peers dial.",
     "peer": "Run one worker of the built-in trainer.",
     "launch": "Run N workers on this machine: built-in ones, or your own COMMAND.",
+    "predict": "Apply a saved model to a table, and print the predictions as CSV.",
     "stats": "Show how a run is going.",
-    "demo": "Train on handwritten digits with 4 workers, killing one on the way.",
+    "demo": "Train on handwritten digits with 4 workers, killing one and bringing it back.",
 }
+_MISTAKES = ConfigError | DataError | UnreachableError | AuthenticationError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except GradnetError as error:
         print(f"{program}: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError | UnreachableError | AuthenticationError) else 1
+        return 2 if isinstance(error, _MISTAKES) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As under `| head`. Python would complain again on its way out.

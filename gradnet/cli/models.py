@@ -1,5 +1,7 @@
 """The settings of the commands that combine several parts."""
 
+from pydantic import Field
+
 from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig
 from gradnet.settings import Settings
 from gradnet.train.config import JobConfig
@@ -19,8 +21,22 @@ class LaunchConfig(JobConfig, CoordinatorConfig):
     """The URL of a coordinator to join. Without one, launch runs its own."""
     connect_timeout: Duration = PeerConfig().connect_timeout
     """How long to wait for a coordinator that is still starting."""
+    reconnect_timeout: Duration = PeerConfig().reconnect_timeout
+    """How long workers keep dialling a coordinator that was lost."""
+    max_restarts: int = Field(default=3, ge=0)
+    """How often each worker is started again after a crash."""
     listen: Listen = Address("127.0.0.1", 0)
     """HOST:PORT for the embedded coordinator. Port 0 picks a free one."""
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the run can have no peers but the workers."""
+        return not self.coordinator and "listen" not in self.model_fields_set
+
+    @property
+    def client(self) -> ClientConfig:
+        assert self.coordinator
+        return ClientConfig(coordinator=self.coordinator, token=self.token)
 
 
 BY_COMMAND: dict[str, type[Settings]] = {

@@ -1,11 +1,12 @@
 """A command's settings: flags over `GRADNET_*` variables over a TOML file over defaults."""
 
 import argparse
+import codecs
 import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -71,17 +72,23 @@ def as_text(value: object) -> str:
 
 def _add_flag(parser: Parser, key: str, field: FieldInfo) -> None:
     text = " ".join((field.description or "").split())
-    if not field.is_required() and field.default_factory is None and field.default is not None:
+    if (
+        not field.is_required()
+        and field.default_factory is None
+        and field.default not in (None, ())
+    ):
         text += f" Default: {as_text(field.default)}."
     how: dict[str, Any] = {"metavar": key.rpartition("_")[2].upper()}
     if field.annotation is bool:
         how = {"action": argparse.BooleanOptionalAction}
+    elif get_origin(field.annotation) is list:
+        how["action"] = "append"
     parser.add_argument(*_SHORT.get(key, []), flag_of(key), help=text.replace("%", "%%"), **how)
 
 
 def _from_file(path: Path, model: type[Settings]) -> dict[str, tuple[Any, str]]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(_decoded(path.read_bytes()))
     except OSError as error:
         raise ConfigError(f"can't read {path}: {str(error.strerror).lower()}") from None
     except ValueError as error:
@@ -89,7 +96,7 @@ def _from_file(path: Path, model: type[Settings]) -> dict[str, tuple[Any, str]]:
     found: dict[str, tuple[Any, str]] = {}
     for typed, value in table.items():
         key = typed.lower().replace("-", "_")
-        if isinstance(value, dict) and key != "peer_weights":
+        if isinstance(value, dict) and key not in ("peer_weights", "class_weights"):
             raise ConfigError(f"{path} has a table [{typed}]; settings go at the top level")
         if key in found:
             raise ConfigError(f"{path} sets {key} twice")
@@ -98,6 +105,12 @@ def _from_file(path: Path, model: type[Settings]) -> dict[str, tuple[Any, str]]:
             raise ConfigError(f"{typed} in {path} is a setting of gradnet {' and '.join(owners)}")
         found[key] = (value, f"{typed} in {path}")
     return found
+
+
+def _decoded(content: bytes) -> str:
+    """Windows PowerShell saves text as UTF-16."""
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig"))
 
 
 def _from_environment(model: type[Settings]) -> dict[str, tuple[Any, str]]:

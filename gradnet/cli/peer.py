@@ -5,26 +5,41 @@ from rich.console import Console
 from gradnet.cli.models import WorkerConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import exit_on_signals, log_to_stderr
-from gradnet.cli.progress import ProgressDisplay
-from gradnet.peer.arguments import check_joining
-from gradnet.peer.blocking import Peer
-from gradnet.train.job import train
+from gradnet.cli.process import ExitOnSignals, log_to_stderr
+from gradnet.cli.progress import ProgressDisplay, step_line
+from gradnet.peer.arguments import made_up_name
+from gradnet.train.job import Job
+from gradnet.train.state import Learner
+from gradnet.train.trainer import Report
+from gradnet.train.work import Work
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
     config = load(parser, WorkerConfig, arguments, url=True).config
+    name = config.name or made_up_name()
     log_to_stderr("%(message)s")
-    exit_on_signals()
-    with Peer(check_joining(config)) as peer:
+    signals = ExitOnSignals()
+    job = Job(Work.load(config), name, signals.deferred)
+    if job.finished:
+        return report_finished(job)
+    with job.connect(config.model_copy(update={"name": name})) as peer:
         if peer.listen_url:
             print(f"listening on {peer.listen_url}", flush=True)
-        with ProgressDisplay(Console()) as progress:
+        with ProgressDisplay(Console(), config.progress_interval) as progress:
 
-            def report(step: int, epochs: float, loss: float) -> None:
-                text = f"step {step}, epoch {epochs:.1f} of {config.epochs}, loss {loss:.4f}"
-                progress.update(epochs / config.epochs, text)
+            def show(learner: Learner, report: Report) -> None:
+                done, epochs = learner.epochs, learner.plan.epochs
+                progress.update(done / epochs, step_line(report, done, epochs))
+                if learner.finished:
+                    signals.ignore()  # All that is left is to save and report.
 
-            outcome = train(config, peer, report)
-    print(f"held-out accuracy {outcome.accuracy:.1%}, model hash {outcome.model_hash}")
+            job.train(peer, show)
+    print(f"finished at {job.learner.summary()}")
+    return 0
+
+
+def report_finished(job: Job) -> int:
+    job.save_model()
+    print(f"already finished after {int(job.learner.epochs)} epochs; more --epochs would go on")
+    print(f"finished at {job.learner.summary()}")
     return 0

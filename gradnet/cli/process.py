@@ -1,16 +1,28 @@
 """What a command sets up for its own process: the log, and signals."""
 
 import asyncio
+import contextlib
 import logging
 import signal
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
+class _Stderr:
+    """Whichever stream that is now. A progress bar replaces it, to keep lines above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
 def log_to_stderr(pattern: str = "%(asctime)s %(levelname)s %(message)s") -> None:
-    logging.basicConfig(format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
+    logging.basicConfig(stream=_Stderr(), format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("gradnet").setLevel(logging.INFO)
 
 
@@ -25,13 +37,35 @@ def on_signals(numbers: list[int], handler: Callable[[int], None]) -> None:
     _install(numbers, relay)
 
 
-def exit_on_signals() -> None:
-    """Make the stop signals unwind the stack, so that a peer leaves in good order."""
+class ExitOnSignals:
+    """Makes the first stop signal unwind the stack, so that a peer leaves in good order."""
 
-    def unwind(number: int, frame: FrameType | None) -> None:
-        raise SystemExit(128 + number)
+    def __init__(self) -> None:
+        self._deferring = False
+        self._ignoring = False
+        self._pending: int | None = None
+        _install(STOP_SIGNALS, self._on_signal)
 
-    _install(STOP_SIGNALS, unwind)
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A signal that comes in this block acts at its end."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+        if self._pending:
+            self._on_signal(self._pending, None)
+
+    def ignore(self) -> None:
+        self._ignoring = True
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._deferring:
+            self._pending = self._pending or number
+        elif not self._ignoring:
+            self.ignore()  # A scheduler and launch may each send one.
+            raise SystemExit(128 + number)
 
 
 def _install(numbers: list[int], handler: Callable[[int, FrameType | None], None]) -> None:

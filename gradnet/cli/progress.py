@@ -1,10 +1,31 @@
 """Progress as a bar on a terminal, and as plain lines elsewhere."""
 
+import re
+import sys
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+if TYPE_CHECKING:
+    from gradnet.train.trainer import Report
+
+_STEP_LINE = re.compile(r"step \d+, epoch ([\d.]+) of (\d+), loss ")
+
+
+def step_line(report: "Report", done: float, epochs: int) -> str:
+    return (
+        f"step {report.step}, epoch {min(done, epochs):.2f} of {epochs}, loss {report.loss:.4f}, "
+        f"gradient norm {report.grad_norm:.3g}, {report.duration * 1000:.1f} ms"
+    )
+
+
+def fraction_in(line: str) -> float | None:
+    """How far the run is, if this is a `step_line`."""
+    match = _STEP_LINE.match(line)
+    return float(match[1]) / int(match[2]) if match else None
 
 
 class ProgressDisplay:
@@ -13,8 +34,15 @@ class ProgressDisplay:
         self._interval = seconds_between_lines
         self._due = 0.0
         self._unprinted = ""
-        columns = (BarColumn(20), TaskProgressColumn(), TimeElapsedColumn())
-        self._bar = Progress(*columns, TextColumn("{task.description}"), console=console)
+        self._bar = Progress(
+            BarColumn(20, table_column=Column(no_wrap=True)),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+            # On a narrow terminal the text wraps, and doesn't squeeze out the bar.
+            TextColumn("{task.description}", table_column=Column(no_wrap=False)),
+            console=console,
+            redirect_stderr=sys.stderr.isatty(),
+        )
         self._task = self._bar.add_task("starting", total=1)
 
     def __enter__(self) -> Self:

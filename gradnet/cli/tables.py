@@ -8,7 +8,7 @@ from gradnet.reports import BackwardPassStats, PeerReport
 
 
 def stats_table(stats: BackwardPassStats) -> Table:
-    wait = stats.waiting
+    wait, target = stats.waiting, stats.config.target_weight
     rows = {
         "run": f"{stats.run_id}, {stats.state}",
         "now": wait and f"step {wait.step}, for {wait.seconds:.1f} s: {wait.reason}",
@@ -22,6 +22,16 @@ def stats_table(stats: BackwardPassStats) -> Table:
         "retries": stats.retries,
         "participating peers": stats.participating_peers,
         "lost peers": stats.lost_peers,
+        "needing state": ", ".join(stats.needing_state) or None,
+        "state transfers": stats.state_transfers,
+        "repairs": stats.repairs,
+        "accumulated weight": f"{stats.accumulated_weight or 0:g} of {target:g}"
+        if target
+        else None,
+        "epochs done": stats.epoch,
+        "samples left in epoch": stats.samples_left,
+        "dropped samples": None if stats.epoch is None else stats.dropped_samples,
+        "last step": stats.step,
         "last step took": None if stats.step_seconds is None else f"{stats.step_seconds:.3g} s",
         "last gradient norm": None if stats.grad_norm is None else f"{stats.grad_norm:.4g}",
         "gradients received": decimal(stats.bytes_received),
@@ -35,9 +45,12 @@ def stats_table(stats: BackwardPassStats) -> Table:
 
 
 def peers_table(peers: list[PeerReport]) -> Table:
-    table = Table("peer", "state", "contributions", "failures", "address", box=None, pad_edge=False)
+    headers = ("peer", "state", "contributions", "failures", "repairs", "address")
+    table = Table(*headers, box=None, pad_edge=False)
     for peer in peers:
         state = f"{peer.state}: {peer.reason}" if peer.reason else peer.state
-        cells = (peer.name, state, peer.contributions, peer.failures, peer.address)
+        if peer.needs_state and peer.state not in ("left", "lost"):
+            state += ", needs state"
+        cells = (peer.name, state, peer.contributions, peer.failures, peer.repairs, peer.address)
         table.add_row(*(Text(str(cell)) for cell in cells))  # As text, never as markup.
     return table

@@ -35,6 +35,10 @@ def ignoring(column: str) -> str:
     return f"leave it out with --ignore {shlex.quote(column)}"
 
 
+class MissingColumnError(DataError):
+    """A column that was asked for is not in the table."""
+
+
 def positions(source: str, names: Sequence[str], wanted: Iterable[str]) -> list[int]:
     """Where each wanted name stands among `names`."""
     known = {name_key(name): index for index, name in enumerate(names) if name}
@@ -43,7 +47,7 @@ def positions(source: str, names: Sequence[str], wanted: Iterable[str]) -> list[
         if (index := known.get(name_key(name))) is None:
             closest = nearest(name, filter(None, names))
             hint = f"; the nearest is {quoted(closest)}" if closest else ""
-            raise DataError(f"{source} has no column {quoted(name)}{hint}")
+            raise MissingColumnError(f"{source} has no column {quoted(name)}{hint}")
         found.append(index)
     return found
 

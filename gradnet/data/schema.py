@@ -1,5 +1,6 @@
 """What the peers agreed on: how a table becomes a model's input, and its output an answer."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -9,11 +10,12 @@ from pydantic import Field, model_validator
 
 from gradnet.data import agreement
 from gradnet.data.documents import Count, Document, Mean, Spread, all_distinct, require
-from gradnet.data.labels import Labels, Task
-from gradnet.data.names import name_key, positions, quoted
+from gradnet.data.labels import Key, Labels, Task, text_key
+from gradnet.data.names import ignoring, name_key, positions, quoted
 from gradnet.data.profile import Class, Profile
 from gradnet.data.table import Table
 from gradnet.errors import ConfigError, DataError
+from gradnet.spelling import nearest
 
 # Beyond this many deviations a feature grows as a logarithm. A column that is nearly always the
 # same would otherwise turn its rare other values into inputs in the hundreds.
@@ -80,6 +82,39 @@ class Schema(Document):
         """rows / (classes * count) for each class, so that all classes weigh the same."""
         weights = [self.rows / (len(self.classes) * each.count) for each in self.classes]
         return np.array(weights, np.float32)
+
+    def weights_by_name(self, weights: Mapping[str, float]) -> list[float]:
+        """A weight for each class, and 1 where `weights` names none. Names match as labels do."""
+        places: dict[Key, int] = {}
+        for index, each in enumerate(self.classes):
+            places[each.key] = places[text_key(each.spelling)] = index
+        ordered = [1.0] * len(self.classes)
+        for name, weight in weights.items():
+            place = places.get(text_key(name))
+            with contextlib.suppress(ValueError):
+                place = places.get(float(name), place)
+            if place is None:
+                raise ConfigError(
+                    f"class_weights names {quoted(name)}, which is no class; "
+                    f"the nearest is {quoted(nearest(name, self.class_names) or '')}"
+                )
+            ordered[place] = weight
+        return ordered
+
+    def check_columns(self, table: Table) -> None:
+        """Raise `DataError` unless `table` has exactly these features, and this label."""
+        label = table.labelled().name
+        if name_key(label) != name_key(self.label):
+            raise DataError(
+                f"the label is {quoted(label)}, but the group's is {quoted(self.label)}"
+            )
+        known = positions(table.source, table.columns, self.columns)
+        if extra := sorted({*range(len(table.columns))} - {*known}):
+            name = table.columns[extra[0]]
+            raise DataError(
+                f"{table.source} has a column {quoted(name)}, which the group lacks; "
+                + ignoring(name)
+            )
 
     def encode(self, table: Table) -> tuple[NDArray[np.float32], NDArray[Any] | None]:
         """`inputs(table)` and `targets(table)`, with None for the latter if there is no label."""

@@ -40,7 +40,7 @@ class CompiledModel:
     def __init__(
         self, model: Model, config: DiffCompilerConfig, loss: LossConfig, outputs: int
     ) -> None:
-        _check_signature(model)
+        check_signature(model)
         self._model = model
         self._config = config
         self._loss = Loss(loss, outputs)
@@ -166,7 +166,7 @@ def clamp(gradient: Array, bound: float, out: Array) -> None:
     np.clip(gradient, -bound, bound, out=out)
 
 
-def _check_signature(model: Model) -> None:
+def check_signature(model: Model) -> None:
     try:
         inspect.signature(model).bind(None, None)
     except TypeError:

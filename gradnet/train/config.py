@@ -3,17 +3,45 @@
 A field's docstring is its help text on the command line.
 """
 
+import json
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    model_serializer,
+    model_validator,
+)
 
 from gradnet.settings import Settings
 from gradnet.tensors.accumulation import GradientScalingStrategy, Scaling
-from gradnet.values import AnyCase, Count, Fraction, Items, NonNegative, OrNone, Positive
+from gradnet.values import (
+    AnyCase,
+    Count,
+    Duration,
+    Fraction,
+    Items,
+    NonNegative,
+    OrNone,
+    Pairs,
+    Positive,
+)
 
 MLP = "mlp"
 LossName = Literal["mse", "cross_entropy", "weighted_cross_entropy"]
+OptimizerName = Annotated[Literal["sgd", "adamw"], AnyCase]
+ClassWeights = Literal["balanced"] | dict[str, float] | tuple[float, ...]
+Column = Annotated[str, Field(coerce_numbers_to_str=True)]
+Decimal = Annotated[Literal["point", "comma"], AnyCase]
+File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+_Ordered = Annotated[tuple[NonNegative, ...], Items]
+_Named = Annotated[dict[str, NonNegative], Pairs]
 
 # Settings that have an effect only under one value of another.
 _NEEDS = {
@@ -40,6 +68,33 @@ def _model_name(text: str) -> str:
     return text
 
 
+ModelName = Annotated[str, AfterValidator(_model_name)]
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _class_weights(value: object) -> ClassWeights:
+    if isinstance(value, str) and value.strip().lower() == "balanced":
+        return "balanced"
+    named = isinstance(value, dict) or (isinstance(value, str) and "=" in value)
+    try:
+        if isinstance(value, str) and value.startswith("{"):  # For names that hold commas.
+            value, named = json.loads(value), True
+        weights: ClassWeights = TypeAdapter(_Named if named else _Ordered).validate_python(value)
+    except ValueError:
+        raise ValueError("expected balanced, or weights from 0, as sick=5,well=1 or 1,5") from None
+    return weights
+
+
+def _check_weights(loss: LossName | None, weights: ClassWeights) -> None:
+    if (loss == "weighted_cross_entropy" or weights) and not (
+        any(weights) if isinstance(weights, tuple) else weights
+    ):
+        raise ValueError("loss weighted_cross_entropy needs class_weights, not all of them 0")
+
+
 class DiffCompilerConfig(Settings):
     """How a model function is differentiated."""
 
@@ -53,16 +108,11 @@ class DiffCompilerConfig(Settings):
     """Clamp each element of the gradient to this size, or none. In a run: of the aggregate."""
 
 
-class LossConfig(Settings):
-    """What is minimized."""
-
-    loss: Annotated[LossName, AnyCase] = "cross_entropy"
-    """mse, cross_entropy or weighted_cross_entropy."""
-    class_weights: Annotated[tuple[NonNegative, ...], Items] = ()
-    """For weighted_cross_entropy: a weight for each class in order, as 1,5."""
+class _Dependent(Settings):
+    """Refuses a setting that another makes idle."""
 
     @model_validator(mode="after")
-    def _check_together(self) -> Self:
+    def _check_idle(self) -> Self:
         for key in self._idle():
             if key in self.model_fields_set and getattr(self, key) != ():
                 other, needed = _NEEDS[key]
@@ -70,8 +120,6 @@ class LossConfig(Settings):
                     f"{key} has no effect with {other} {getattr(self, other)}; "
                     f"it needs {other} {needed}"
                 )
-        if self.loss == "weighted_cross_entropy" and not any(self.class_weights):
-            raise ValueError("loss weighted_cross_entropy needs class_weights, not all of them 0")
         return self
 
     @model_serializer(mode="wrap")
@@ -82,22 +130,36 @@ class LossConfig(Settings):
 
     def _idle(self) -> list[str]:
         return [
-            key for key, (other, value) in _NEEDS.items() if getattr(self, other, value) != value
+            key
+            for key, (other, value) in _NEEDS.items()
+            if getattr(self, other, None) not in (value, None)
         ]
 
 
-class TrainerConfig(LossConfig):
-    """How a peer turns batches into gradients, and results into updates."""
+class LossConfig(_Dependent):
+    """What is minimized."""
 
-    batch_size_per_device: Count = 32
-    """Samples in one micro-batch on this peer."""
+    loss: Annotated[LossName, AnyCase] = "cross_entropy"
+    """mse, cross_entropy or weighted_cross_entropy."""
+    class_weights: _Ordered = ()
+    """For weighted_cross_entropy: a weight for each class in order, as 1,5."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        _check_weights(self.loss, self.class_weights)
+        return self
+
+
+class StepConfig(_Dependent):
+    """The trainer's settings that don't depend on the data."""
+
     accumulation_steps: Count = 1
     """Micro-batches in one contribution of this peer."""
     scaling: Scaling = GradientScalingStrategy.DYNAMIC
     """How micro-batches are combined: dynamic (by their sizes), average or sum."""
     gradient_clip: Annotated[Positive | None, OrNone] = None
     """Bound on the L2 norm of this peer's own gradient, before it is sent."""
-    optimizer: Annotated[Literal["sgd", "adamw"], AnyCase] = "sgd"
+    optimizer: OptimizerName = "sgd"
     """sgd or adamw, as PyTorch defines them."""
     lr: Positive = _by_optimizer(sgd=0.05, adamw=0.001)
     """The learning rate. Default: 0.05 for sgd, 0.001 for adamw."""
@@ -113,14 +175,73 @@ class TrainerConfig(LossConfig):
     """For adamw: added to the denominator."""
 
 
-class JobConfig(DiffCompilerConfig, TrainerConfig):
-    """What `gradnet peer` trains, and for how long."""
+class TrainerConfig(StepConfig, LossConfig):
+    """How a peer turns batches into gradients, and results into updates."""
 
-    model: Annotated[str, AfterValidator(_model_name)] = MLP
+    batch_size_per_device: Count = 32
+    """Samples in one micro-batch on this peer."""
+
+
+class DataConfig(Settings):
+    """The table to learn from."""
+
+    data: File | None = None
+    """A CSV, TSV or .npz file. Without one, the handwritten digits that ship with gradnet."""
+    label: Column | None = None
+    """The column to predict."""
+    ignore: Annotated[list[Column], BeforeValidator(_listed)] = Field(default_factory=list)
+    """A column that is no feature. Give the flag again for another."""
+    decimal: Decimal | None = None
+    """point or comma, for a file whose numbers don't show which is the decimal mark."""
+    task: Annotated[Literal["classification", "regression"], AnyCase] | None = None
+    """classification or regression. By default the labels decide."""
+    held_out: Fraction = 0.2
+    """The share of the rows that is set aside to judge the model by."""
+
+    @model_validator(mode="after")
+    def _check_file(self) -> Self:
+        if self.data and self.label is None:
+            raise ValueError("--data needs --label, the column to predict")
+        for key in ("label", "ignore", "decimal"):
+            if getattr(self, key) and not self.data:
+                raise ValueError(f"--{key} needs --data, the file to learn from")
+        return self
+
+
+class JobConfig(DiffCompilerConfig, StepConfig, DataConfig):
+    """What `gradnet peer` trains, for how long, and where the outcome goes."""
+
+    batch_size_per_device: Count | None = None
+    """Samples in one micro-batch on this peer. Default: from 32 to 256, by the number of rows."""
+    optimizer: OptimizerName = "adamw"
+    """adamw or sgd, as PyTorch defines them."""
+    loss: Annotated[LossName, AnyCase] | None = None
+    """mse, cross_entropy or weighted_cross_entropy. By default the task decides."""
+    class_weights: Annotated[ClassWeights, PlainValidator(_class_weights)] = ()
+    """balanced; or by class, as sick=5,well=1; or a weight for each class in order, as 1,5."""
+    model: ModelName = MLP
     """mlp, or your own model as MODULE:FUNCTION or FILE.py:FUNCTION."""
     hidden: Annotated[tuple[Count, ...], Items] = (128,)
     """The widths of the MLP's hidden layers, as 128,64."""
-    epochs: Count = 60
-    """How often the group as a whole goes through the data."""
+    epochs: Count | None = None
+    """How often the group goes through the data. Default: from 200 to 2, by the number of rows."""
     seed: int = Field(default=0, ge=0)
-    """Fixes the initial weights and the held-out rows. The same on all peers."""
+    """Fixes the initial weights, the held-out rows and the shuffle. The same on all peers."""
+    out: File | None = None
+    """The directory for checkpoints and the model. Running the command again resumes from it."""
+    checkpoint_interval: Duration = 30.0
+    """Time between checkpoints, as 30s or 5m."""
+    progress_interval: Duration = 2.0
+    """Time between lines of progress, where there is no terminal to draw a bar on."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        _check_weights(self.loss, self.class_weights)
+        if self.task == "regression" and self.needs_classes:
+            what = "class_weights" if self.class_weights else f"loss {self.loss}"
+            raise ValueError(f"{what} is for classes, but the task is regression")
+        return self
+
+    @property
+    def needs_classes(self) -> bool:
+        return bool(self.class_weights) or self.loss not in (None, "mse")

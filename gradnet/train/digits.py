@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gradnet.tensors.layout import Array
+from gradnet.data import Table
 
 DIGITS = Path(__file__).parent / "datasets" / "digits.csv.gz"
 
 
-def load_digits() -> tuple[Array, Array]:
-    """The images, as rows of 64 values from 0 to 1, and their labels."""
-    table = np.loadtxt(DIGITS, delimiter=",", dtype=np.float32)
-    return table[:, :-1] / 16, table[:, -1].astype(np.int64)
+def load_digits() -> Table:
+    """The images, as rows of 64 values from 0 to 16, and their labels."""
+    table = np.loadtxt(DIGITS, delimiter=",")
+    return Table.from_arrays(table[:, :-1], table[:, -1], label="digit", source="the digits")

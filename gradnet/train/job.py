@@ -1,43 +1,192 @@
-"""One worker's training, from the data to the final score."""
+"""One peer's training, from joining the group to the saved model."""
 
+import contextlib
+import logging
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import AbstractContextManager
 
 import numpy as np
-import xxhash
 
+from gradnet.config import PeerConfig
+from gradnet.errors import ConfigError, DataError, GradnetError, OutOfStepError, StateError
+from gradnet.peer.arguments import check_joining
 from gradnet.peer.blocking import Peer
-from gradnet.train.config import JobConfig
-from gradnet.train.digits import load_digits
-from gradnet.train.models import load_model
-from gradnet.train.trainer import Trainer
+from gradnet.peer.lease import Lease
+from gradnet.peer.result import Result
+from gradnet.train.batches import Batches, batches_for
+from gradnet.train.plan import Offer, Plan
+from gradnet.train.saved import Checkpoint, OutDirectory, untouched
+from gradnet.train.state import JobState, Learner
+from gradnet.train.trainer import DivergedError, Report
+from gradnet.train.work import Work
+
+log = logging.getLogger("gradnet.job")
+
+OnStep = Callable[[Learner, Report], None]
+Shield = Callable[[], AbstractContextManager[object]]
 
 
-class Outcome(NamedTuple):
-    accuracy: float
-    model_hash: str
+class Job:
+    """Making one reads the checkpoint, if there is one.
+
+    Args:
+        shield: Gives a context that no signal interrupts. Anywhere else one may raise: the learner
+            is then at a step boundary, and `train` saves it on the way out.
+    """
+
+    def __init__(self, work: Work, name: str, shield: Shield = contextlib.nullcontext) -> None:
+        self._work = work
+        self._name = name
+        self._shield = shield
+        self._offer = work.offer.to_bytes()
+        self._out = OutDirectory(work.config.out) if work.config.out else None
+        checkpoint = self._out.open() if self._out else None
+        self._state = JobState(work, name, self._resumed(checkpoint))
+        self._save_at = time.monotonic() + work.config.checkpoint_interval
+        self._settled: tuple[Plan, Batches] | None = None
+
+    @property
+    def learner(self) -> Learner:
+        assert self._state.learner
+        return self._state.learner
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._state.learner and self._state.learner.finished)
+
+    def rehearse(self) -> None:
+        """Raise what a group would run into if all its peers were like this one."""
+        learner = self._state.learner
+        if not learner:
+            plan = Plan.agree({self._name: self._work.offer})
+            learner = Learner(self._work, plan, self._name)
+        if self._out:
+            self._out.check(learner.plan)
+        learner.add(np.arange(min(2, len(self._work.training))))
+
+    def connect(self, config: PeerConfig) -> Peer:
+        position = self._state.learner.position if self._state.learner else None
+        if position and self._out:
+            log.info("resuming from %s, at step %d", self._out.checkpoint_path, position["step"])
+        return Peer(check_joining(config, self._state, position=position, profile=self._offer))
+
+    def train(self, peer: Peer, on_step: OnStep) -> None:
+        """Train to the end, and save. If that is cut short, leave the run and save a checkpoint."""
+        try:
+            self._train(peer, on_step)
+        except BaseException:
+            with self._shield():
+                peer.close()  # First, so that the others needn't wait.
+                if self._try_saving(wait=True) and self._out:
+                    log.info("saved step %d in %s", self.learner.step, self._out.checkpoint_path)
+            raise
+        self.save_model()
+
+    def save_model(self) -> None:
+        if not self.learner.finite:
+            raise DivergedError("its weights hold NaN or infinity", self._work.config.lr)
+        if self._out:
+            with self._shield():
+                self._out.save(self.learner.checkpoint(), model=True)
+
+    def _resumed(self, checkpoint: Checkpoint | None) -> Learner | None:
+        """A checkpoint that doesn't know this table may yet be that of the group it will join."""
+        if not (checkpoint and self._out):
+            return None
+        whose = str(self._out.checkpoint_path)
+        with untouched():
+            if self._work.fingerprint in checkpoint.tables:
+                return Learner.resume(self._work, checkpoint, self._name, whose)
+            checkpoint.plan.lasting(self._work.config.epochs).check(self._work.config, whose)
+        return None
+
+    def _train(self, peer: Peer, on_step: OnStep) -> None:
+        try:
+            # Peers save before they leave, so one that finds them gone can't miss their checkpoint.
+            self._take_if_finished()
+            while not self.finished:
+                self._apply(peer, self._step(peer), on_step)
+                missed = peer.missed()
+                while not self.finished and (result := next(missed, None)):
+                    self._apply(peer, result, on_step)
+        except OutOfStepError:
+            if not self._take_if_finished():
+                raise
+        except StateError as error:
+            if isinstance(error.__cause__, ConfigError | DataError):
+                raise error.__cause__ from None
+            raise
+
+    def _take_if_finished(self) -> bool:
+        checkpoint = self._out.open() if self._out else None
+        if checkpoint:
+            plan = checkpoint.plan.lasting(self._work.config.epochs)
+            if checkpoint.progress[0] >= plan.epochs * plan.data.rows:
+                self._state.learner = self._resumed(checkpoint) or self._state.learner
+        if self.finished:
+            log.info("the others have finished without this peer")
+        return self.finished
+
+    def _step(self, peer: Peer) -> Result:
+        if not self._state.learner and not _needs_state(peer):
+            offers = {name: Offer.from_bytes(data) for name, data in peer._profiles().items()}
+            if not _needs_state(peer):  # A founder with a checkpoint may have come meanwhile.
+                self._state.learner = Learner(self._work, Plan.agree(offers), self._name)
+        if not self._state.learner or _needs_state(peer):
+            return peer.aggregate(None, weight=0)
+        learner, batches = self.learner, self._batches(peer)
+        used: list[Lease] = []
+        samples = 0
+        while len((batch := batches.next()).rows):
+            if learner.add(batch.rows):
+                used += batch.leases
+                samples += len(batch.rows)
+            else:
+                peer.release(batch.leases, failed=True)
+            if peer.ready(samples) and learner.trainer.ready:
+                break
+        gradients, weight, scalars = learner.trainer.hand_over()
+        if not samples:
+            return peer.aggregate(None, weight=0)
+        scalars["samples_per_weight"] /= batches.discount
+        weight *= batches.discount
+        return peer.aggregate(gradients, weight=weight, scalars=scalars, leases=used)
+
+    def _batches(self, peer: Peer) -> Batches:
+        plan = self.learner.plan
+        if not self._settled or self._settled[0] is not plan:
+            if self._out:
+                self._out.check(plan)  # Before the training, whose outcome would have no place.
+            self._settled = plan, batches_for(peer, self._work, plan)
+        return self._settled[1]
+
+    def _apply(self, peer: Peer, result: Result, on_step: OnStep) -> None:
+        if not self._state.learner:
+            return
+        with self._shield():
+            report = self.learner.apply(result, peer.position)
+        if result.resynced:
+            log.info("%s has taken the group's state at step %d", peer.name, result.step)
+        elif not result.skipped:
+            on_step(self.learner, report)
+        if time.monotonic() >= self._save_at:
+            with self._shield():
+                self._try_saving(wait=False)
+            self._save_at = time.monotonic() + self._work.config.checkpoint_interval
+
+    def _try_saving(self, wait: bool) -> bool:
+        """A failure is only logged: the disk may have room again by the next time."""
+        learner = self._state.learner
+        if not (self._out and learner and learner.step and learner.finite):
+            return False
+        try:
+            self._out.save(learner.checkpoint(), wait=wait)
+        except GradnetError as error:
+            log.warning("no checkpoint was written: %s", error)
+            return False
+        return True
 
 
-def train(config: JobConfig, peer: Peer, report: Callable[[int, float, float], None]) -> Outcome:
-    """Train with the group, calling `report(step, epochs done, loss)` after each result."""
-    x, y = load_digits()
-    shared = np.random.default_rng(config.seed)
-    held_out, rows = np.split(shared.permutation(len(x)), [len(x) // 5])
-    model = load_model(config.model, config.hidden)
-    trainer = Trainer(
-        model, config, config, example=x[:2], outputs=10, seed=config.seed, name=peer.name
-    )
-    targets = np.eye(10)[y] if config.loss == "mse" else y
-    own = np.random.default_rng([config.seed, *peer.name.encode()])
-    while trainer.samples < config.epochs * len(rows):
-        while not trainer.ready:
-            batch = own.choice(rows, config.batch_size_per_device)
-            trainer.add(x[batch], targets[batch])
-        gradients, weight, scalars = trainer.hand_over()
-        for result in (peer.aggregate(gradients, weight=weight, scalars=scalars), *peer.missed()):
-            if not result.skipped and trainer.samples < config.epochs * len(rows):
-                step = trainer.apply(result)
-                report(step.step, trainer.samples / len(rows), step.loss)
-    correct = trainer.predict(x[held_out]).argmax(axis=1) == y[held_out]
-    digest = xxhash.xxh3_64_hexdigest(b"".join(v.tobytes() for v in trainer.params.values()))
-    return Outcome(float(correct.mean()), digest)
+def _needs_state(peer: Peer) -> bool:
+    return peer._calls.member.sync.wanting

@@ -32,6 +32,16 @@ DIVERGED_AFTER = 25
 """So many non-finite micro-batches in a row end the training."""
 
 
+class DivergedError(GradientError, ConfigError):
+    """Starting again with the same settings won't help."""
+
+    def __init__(self, sign: str, lr: float) -> None:
+        super().__init__(
+            f"training has diverged: {sign}. Try a lower lr than {lr:g}, and check the model and "
+            "the data"
+        )
+
+
 class Contribution(NamedTuple):
     """The arguments for `aggregate`."""
 
@@ -215,10 +225,8 @@ class Trainer:
     def _refuse(self, error: GradientError) -> None:
         self._refused_in_a_row += 1
         if self._refused_in_a_row >= DIVERGED_AFTER:
-            raise GradientError(
-                f"training has diverged: {DIVERGED_AFTER} batches in a row gave NaN or infinity. "
-                f"Try a lower lr than {self._config.lr:g}, and check the model and the data"
-            ) from error
+            sign = f"{DIVERGED_AFTER} batches in a row gave NaN or infinity"
+            raise DivergedError(sign, self._config.lr) from error
         if self._refused_in_a_row == 1:
             log.warning("%s", error)
 

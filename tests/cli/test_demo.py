@@ -4,18 +4,18 @@ import signal
 import psutil
 
 
-def test_the_demo_survives_a_killed_worker_and_reaches_96_percent(command, dead_url):
+def test_the_demos_killed_worker_comes_back_and_all_reach_96_percent(command, dead_url):
     # Settings meant for the user's own runs must not reach the demo.
     demo = command("demo", env={"GRADNET_COORDINATOR": dead_url, "GRADNET_EPOCHS": "1"})
     assert (demo.wait(), demo.stderr) == (0, "")
     before, after = demo.stdout.split("Killing worker-3")
     assert "CC BY 4.0" in before
     assert re.search(r"step \d+, .* loss [\d.]+, 4 workers", before)
-    assert re.search(r"step \d+, .* loss [\d.]+, 3 workers", after)
+    assert "worker-3 has the group's state" in after
     assert re.search(r"participating peers +4", after)
-    assert re.findall(r"(worker-\d) +lost", after) == ["worker-3"]
+    assert re.search(r"lost peers +1", after)
     hashes = dict(re.findall(r"(worker-\d): model hash (\w+)", after))
-    assert hashes.keys() == {"worker-1", "worker-2", "worker-4"}
+    assert hashes.keys() == {"worker-1", "worker-2", "worker-3", "worker-4"}
     assert len(set(hashes.values())) == 1
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", after)[1]) >= 96
 

@@ -120,7 +120,7 @@ def test_start_peers_holds_while_enough_workers_are_left(command, tmp_path):
         while NAME == "worker-2" and not os.path.exists("go"): time.sleep(0.01)
         exec({ONE_STEP!r})
     """)
-    launch = command("launch", "-n3", "--start-peers=2", *program, cwd=tmp_path)
+    launch = command("launch", "-n3", "--start-peers=2", "--max-restarts=0", *program, cwd=tmp_path)
     launch.expect("worker-3 exited")
     launch.expect("1 of start_peers=2")
     (tmp_path / "go").touch()

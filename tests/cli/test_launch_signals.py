@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from gradnet.cli import launch as launch_command
+from gradnet.cli import supervisor
 from tests.cli.programs import python, shell
 from tests.support.waiting import until
 
@@ -93,7 +93,7 @@ def test_a_second_signal_kills_workers_that_ignore_the_first(launched):
 
 
 def test_a_worker_that_ignores_the_signal_is_killed_after_the_grace_period(cli, monkeypatch):
-    monkeypatch.setattr(launch_command, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.1)
     stubborn = shell(f"trap '' TERM; kill -TERM {psutil.Process().pid}; sleep 600")
     assert cli("launch", "-n1", *stubborn).status == 143
 

@@ -4,7 +4,7 @@ import signal
 from tests.support import http
 from tests.support.waiting import until
 
-SCORE = r"held-out accuracy [\d.]+%, model hash (\w+)"
+SCORE = r"held-out accuracy [\d.]+%, .* model hash (\w+)"
 
 
 def test_a_peer_trains_and_prints_its_score(cli, coordinator):
@@ -42,6 +42,6 @@ def test_a_peer_whose_coordinator_stops_says_so_and_exits_1(command, coordinator
 def test_launched_built_in_workers_end_with_one_model(cli):
     status, stdout, _ = cli("launch", "-n", 2, "--epochs", 1)
     assert status == 0
-    hashes = dict(re.findall(r"\[(\S+)\] " + SCORE, stdout))
+    hashes = dict(re.findall(r"\[(\S+)\] .*" + SCORE, stdout))
     assert hashes.keys() == {"worker-1", "worker-2"}
     assert hashes["worker-1"] == hashes["worker-2"]

@@ -3,6 +3,8 @@
 import pytest
 
 import gradnet
+from gradnet.cli.launch import builtin_command
+from gradnet.cli.models import WorkerConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.config import ClientConfig, CoordinatorConfig
@@ -51,6 +53,29 @@ def test_a_file_may_have_a_byte_order_mark_dashes_and_a_table_of_weights(toml):
     config = settings("--config", path)
     assert (config.min_peers, config.aggregation) == (2, "weighted_mean")
     assert config.peer_weights == {"a": 2}
+
+
+JOB = """data = 'a b.csv'
+Label = 7
+ignore = ['id', 'note, long']
+OPTIMIZER = 'SGD'
+task = 'Classification'
+decimal = 'Comma'
+[class_weights]
+'a, b=c' = 5
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_jobs_file_reaches_a_worker_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "job.toml").write_text(JOB, encoding, newline=newline)
+    config = load(Parser(), WorkerConfig, ["--config", str(tmp_path / "job.toml")]).config
+    assert (config.label, config.ignore) == ("7", ["id", "note, long"])
+    assert (config.optimizer, config.task, config.decimal) == ("sgd", "classification", "comma")
+    assert config.class_weights == {"a, b=c": 5}
+    assert load(Parser(), WorkerConfig, builtin_command(config)[4:]).config == config
 
 
 @pytest.mark.parametrize(

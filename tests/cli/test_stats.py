@@ -29,7 +29,19 @@ def test_the_table_shows_the_runs_figures_and_each_peer(cli, coordinator):
     assert table["total steps"] == table["completed steps"] == table["committed steps"] == ["3"]
     assert table["pending steps"] == table["failed steps"] == ["0"]
     assert table["last gradient norm"] == ["5"]
-    assert table["a"] == ["left", "3", "0", "127.0.0.1"]
+    assert table["a"] == ["left", "3", "0", "0", "127.0.0.1"]
+
+
+def test_the_table_shows_the_place_in_the_data_and_what_is_accumulated(cli, coordinator):
+    server = coordinator(target_weight=100)
+    with gradnet.connect(server.url) as peer:
+        peer.aggregate(np.ones(2), weight=4, leases=peer.lease(10, 4))
+        peer.ready(3)
+        until(lambda: server.stats()["accumulated_weight"] == 3)
+        table = rows(cli("stats", server.url).stdout)
+    assert table["accumulated weight"] == ["3 of 100"]
+    assert table["samples left in epoch"] == ["6"]
+    assert table["epochs done"] == table["state transfers"] == table["repairs"] == ["0"]
 
 
 def test_a_name_is_shown_whole_and_never_as_markup(cli, coordinator):

@@ -1,0 +1,100 @@
+"""`gradnet predict`."""
+
+import csv
+import io
+import logging
+import sys
+from pathlib import Path
+
+from gradnet.cli.parser import Parser
+from gradnet.cli.process import log_to_stderr
+from gradnet.data import Schema, Table, read_table
+from gradnet.errors import ConfigError, DataError
+from gradnet.settings import Settings
+from gradnet.tensors.layout import Array
+from gradnet.train import metrics
+from gradnet.train.compiler import Model, compile_model
+from gradnet.train.config import MLP, Decimal, DiffCompilerConfig, File, ModelName
+from gradnet.train.models import load_model
+from gradnet.train.saved import CHECKPOINT, MODEL, SavedModel, read_model
+
+log = logging.getLogger("gradnet.predict")
+
+_ROWS_PER_WRITE = 10_000
+
+
+class _Arguments(Settings):
+    directory: File
+    file: Path
+    model: ModelName | None
+    decimal: Decimal | None
+
+
+def main(parser: Parser, arguments: list[str]) -> int:
+    parser.add_argument("directory", metavar="DIR", help="What --out named, or the model's file.")
+    parser.add_argument("file", metavar="FILE", help="A table with the model's feature columns.")
+    parser.add_argument("--model", help="MODULE:FUNCTION again, if the model was your own.")
+    parser.add_argument("--decimal", metavar="MARK", help="point or comma, as for training.")
+    origins = {"model": "--model", "decimal": "--decimal"}
+    given = _Arguments._from_sources(vars(parser.parse(arguments)), origins)
+    log_to_stderr("%(message)s")
+    saved = _read(given.directory)
+    schema, model = saved.plan.data, _model(saved, given.model)
+    table = read_table(
+        given.file,
+        label=schema.label,
+        columns=schema.columns,
+        decimal=given.decimal,
+        label_optional=True,
+    )
+    compiled = compile_model(model, DiffCompilerConfig(), outputs=schema.outputs, loss="mse")
+    outputs = compiled.predict(saved.params, schema.inputs(table))
+    _write(schema, outputs)
+    _score(schema, table, outputs)
+    return 0
+
+
+def _read(place: Path) -> SavedModel:
+    path = place if place.is_file() else place / MODEL
+    if saved := read_model(path):
+        return saved
+    unfinished = (place / CHECKPOINT).exists()
+    hint = "; its training is unfinished, so run that command again" if unfinished else ""
+    raise ConfigError(f"there is no {path}{hint}")
+
+
+def _model(saved: SavedModel, given: str | None) -> Model:
+    """Code is imported only on the user's word, never on a file's."""
+    settings = saved.plan.settings
+    if settings["model"] == MLP:
+        if given not in (None, MLP):
+            raise ConfigError(f"the model is the built-in mlp, not {given}; leave out --model")
+        return load_model(MLP, settings["hidden"])
+    if given in (None, MLP):
+        raise ConfigError(
+            f"the model was trained with {settings['model']!r}, and gradnet imports no code that "
+            "a file names; if you trust that code, pass it with --model"
+        )
+    return load_model(given)
+
+
+def _write(schema: Schema, outputs: Array) -> None:
+    """As UTF-8 whatever the locale, which may have no way to spell a label."""
+    values = schema.decode(outputs).tolist()
+    cells = [schema.label, *(values if schema.classes else (f"{v:.12g}" for v in values))]
+    for start in range(0, len(cells), _ROWS_PER_WRITE):
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(zip(cells[start : start + _ROWS_PER_WRITE]))
+        sys.stdout.buffer.write(text.getvalue().encode(errors="replace"))
+    sys.stdout.buffer.flush()
+
+
+def _score(schema: Schema, table: Table, outputs: Array) -> None:
+    if table.labels is None or not len(table):
+        return
+    try:
+        log.info(
+            "%d rows: %s", len(table), metrics.describe(schema, outputs, schema.targets(table))
+        )
+    except DataError as error:
+        log.warning("the labels are passed over: %s", error)

@@ -1,0 +1,80 @@
+"""Safetensors files with a versioned header and a checksum, replaced all at once or not at all.
+
+docs/training.md describes the format. Change it only with a new `VERSION` and a migration.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from gradnet.errors import ConfigError
+from gradnet.tensors.layout import Array
+
+VERSION = 1
+Header = dict[str, Any]
+
+
+def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Array]) -> None:
+    """One writer at a time: they share the temporary name, so that a crash leaves no litter."""
+    # safetensors copies an array's memory as it lies, and would scramble any other order.
+    arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    text = json.dumps({"kind": kind, "version": VERSION, **header})
+    content = safetensors.numpy.save(arrays, {"gradnet": text, "checksum": checksum(arrays, text)})
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if sys.platform != "win32":
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def read(path: Path, kind: str) -> tuple[Header, dict[str, Array]] | None:
+    """`None` if there is no such file. Raises `ConfigError` if it isn't a sound one of `kind`."""
+    try:
+        content = path.read_bytes()  # In one go: another peer may replace the file at any time.
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {str(error.strerror).lower()}") from None
+    try:
+        tensors = safetensors.numpy.load(content)
+        length = int.from_bytes(content[:8], "little")
+        metadata = json.loads(content[8 : 8 + length]).get("__metadata__") or {}
+        header = json.loads(metadata.get("gradnet", "{}"))
+        found, version = header.get("kind"), header.get("version")
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError):
+        raise ConfigError(f"{path} is damaged or cut short") from None
+    if found != kind:
+        raise ConfigError(f"{path} is no gradnet {kind}")
+    if version != VERSION:
+        raise ConfigError(
+            f"{path} has format version {version!r}, and this gradnet reads version {VERSION}"
+        )
+    if metadata.get("checksum") != checksum(tensors, metadata["gradnet"]):
+        raise ConfigError(f"{path} is damaged: its checksum doesn't match")
+    return header, tensors
+
+
+def checksum(tensors: Mapping[str, Array], text: str = "") -> str:
+    digest = xxhash.xxh3_64(text.encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

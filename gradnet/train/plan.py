@@ -1,0 +1,160 @@
+"""What a group trains: the schema of its data, and the settings that all its peers must share."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, Literal, Self
+
+import xxhash
+
+from gradnet.data import Profile, Schema, Task
+from gradnet.data.documents import Count, Document
+from gradnet.errors import ConfigError, DataError
+from gradnet.protocol.fields import MAX_PROFILE_BYTES
+from gradnet.train.config import MLP, JobConfig, StepConfig, TrainerConfig
+
+SHARED = (
+    *("model", "hidden", "seed", "held_out", "loss", "class_weights"),
+    *("optimizer", "lr", "weight_decay", "momentum", "beta1", "beta2", "eps"),
+    *("grad_clip", "straight_through", "gumbel_temperature", "epochs"),
+)
+"""Peers that differed in one of these would drift apart, or stop at different steps."""
+
+
+class Offer(Document):
+    """What a peer brings to the start of a run. Peers that are alike bring the same bytes."""
+
+    version: Literal[1] = 1
+    profile: Profile
+    task: Task | None
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: JobConfig, profile: Profile) -> Self:
+        return cls(profile=profile, task=config.task, settings=_shared(config))
+
+    def to_bytes(self) -> bytes:
+        data = self.model_dump_json().encode()
+        if len(data) > MAX_PROFILE_BYTES:
+            raise DataError(
+                f"{len(self.profile.columns)} columns are too many: their summary takes "
+                f"{len(data)} bytes, and peers can exchange {MAX_PROFILE_BYTES}"
+            )
+        return data
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return cls._parse(data)
+
+
+class Plan(Document):
+    version: Literal[1] = 1
+    data: Schema
+    settings: dict[str, Any]
+    """Those in `SHARED`, with nothing left to a default."""
+    tables: tuple[str, ...]
+    """The fingerprints of the founders' training rows."""
+    largest: Count
+    """The most training rows that one founder holds."""
+
+    @classmethod
+    def agree(cls, offers: Mapping[str, Offer]) -> Self:
+        """The same on every peer. Raises an error that names a peer which doesn't fit."""
+        offers = dict(sorted(offers.items()))
+        profiles = {name: offer.profile for name, offer in offers.items()}
+        task = next((offer.task for offer in offers.values() if offer.task), None)
+        schema = Schema.agree(profiles, task)
+        (first, settings), *others = (
+            (name, _resolved(JobConfig(**offer.settings), schema)) for name, offer in offers.items()
+        )
+        for name, theirs in others:
+            _compare(f"peer {name!r}", theirs, f"peer {first!r}", settings)
+        return cls(
+            data=schema,
+            settings=settings,
+            tables=tuple(sorted({profile.fingerprint for profile in profiles.values()})),
+            largest=max(profile.rows for profile in profiles.values()),
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls._parse(text)
+
+    @property
+    def epochs(self) -> int:
+        return int(self.settings["epochs"])
+
+    @property
+    def identity(self) -> str:
+        """Equal for plans that differ at most in how long they train."""
+        what = [self.data.to_json(), self.settings | {"epochs": None}, self.tables]
+        return xxhash.xxh3_64_hexdigest(json.dumps(what, sort_keys=True).encode())
+
+    def lasting(self, epochs: int | None) -> Self:
+        epochs = epochs or default_epochs(self.data.rows)
+        return self.model_copy(update={"settings": self.settings | {"epochs": epochs}})
+
+    def check(self, config: JobConfig, whose: str) -> None:
+        """Raise `ConfigError` unless `config` asks for this plan, which is that of `whose`."""
+        task = self.data.task
+        _compare("this command", {"task": config.task or task}, whose, {"task": task})
+        _compare("this command", _resolved(config, self.data), whose, self.settings)
+
+    def batch_size(self, config: JobConfig) -> int:
+        """By default it grows with the table, or a large one would take very many steps."""
+        return config.batch_size_per_device or min(max(32, self.largest // 200), 256)
+
+    def trainer_config(self, config: JobConfig) -> TrainerConfig:
+        own = config.model_dump(include=set(StepConfig.model_fields))
+        own["batch_size_per_device"] = self.batch_size(config)
+        weights = self.settings["class_weights"]
+        return TrainerConfig(**own, loss=self.settings["loss"], class_weights=weights)
+
+
+def default_epochs(rows: int) -> int:
+    """60, but enough for 12,000 samples in all, and few enough for 3 million; from 2 to 200."""
+    return max(2, min(max(60, math.ceil(12_000 / rows)), round(3_000_000 / rows), 200))
+
+
+def portable_name(model: str) -> str:
+    """The model's name without the directory, which may differ from machine to machine."""
+    source, _, function = model.rpartition(":")
+    if model == MLP or not source.endswith(".py"):
+        return model
+    return f"{PurePath(source).stem}:{function}"
+
+
+def _shared(config: JobConfig) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(json.dumps(config.model_dump(include=set(SHARED))))
+    return settings | {"model": portable_name(config.model)}
+
+
+def _resolved(config: JobConfig, schema: Schema) -> dict[str, Any]:
+    given = config.class_weights
+    if config.needs_classes and not schema.classes:
+        raise ConfigError("the loss is one for classes, but the group's task is regression")
+    if isinstance(given, str):
+        weights = schema.balanced_weights().tolist()
+    else:
+        weights = schema.weights_by_name(given) if isinstance(given, dict) else list(given)
+    usual = "weighted_cross_entropy" if weights else "cross_entropy" if schema.classes else "mse"
+    return _shared(config) | {
+        "loss": config.loss or usual,
+        "class_weights": weights,
+        "epochs": config.epochs or default_epochs(schema.rows),
+    }
+
+
+def _compare(who: str, own: dict[str, Any], other: str, theirs: dict[str, Any]) -> None:
+    for key in ("task", *SHARED):
+        if own.get(key) != theirs.get(key):
+            raise ConfigError(
+                f"{who} has {key} {_shown(own.get(key))}, but {other} has {_shown(theirs.get(key))}"
+            )
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(f"{item:.6g}" for item in value) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

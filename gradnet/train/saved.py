@@ -1,0 +1,177 @@
+"""The directory that `--out` names: a checkpoint and a model, which several peers may share."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from gradnet.errors import ConfigError, GradnetError
+from gradnet.peer.position import restored
+from gradnet.train import files
+from gradnet.train.compiler import Params
+from gradnet.train.plan import Plan
+
+CHECKPOINT = "checkpoint.safetensors"
+MODEL = "model.safetensors"
+LOCK_SECONDS = 60.0
+_LEFT_ALONE = "it is left as it is; choose another --out, or empty the directory"
+
+
+class Checkpoint(NamedTuple):
+    plan: Plan
+    trainer: dict[str, Any]
+    """As from `Trainer.state_dict`."""
+    walked: int
+    position: dict[str, Any]
+    tables: frozenset[str]
+    """The fingerprints of the tables that are known to belong to this job."""
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.walked + leased_samples(self.position), self.position["step"]
+
+
+class SavedModel(NamedTuple):
+    plan: Plan
+    params: Params
+    progress: tuple[int, int]
+
+
+def leased_samples(position: dict[str, Any]) -> int:
+    """How many are done with, over all epochs."""
+    if not (data := position["data"]):
+        return 0
+    epoch_end = (data["todo"][0][0] // data["size"] + 1) * data["size"]
+    return int(epoch_end - sum(stop - start for start, stop in data["todo"]))
+
+
+def read_model(path: Path) -> SavedModel | None:
+    if not (found := files.read(path, "model")):
+        return None
+    header, params = found
+    with _well_formed(path):
+        progress = int(header["samples"]), int(header["step"])
+        return SavedModel(Plan.from_json(header["plan"]), params, progress)
+
+
+class OutDirectory:
+    def __init__(self, path: Path) -> None:
+        self.checkpoint_path = path / CHECKPOINT
+        self.model_path = path / MODEL
+        self._path = path
+        self._lock = filelock.FileLock(path / ".lock")
+
+    def open(self) -> Checkpoint | None:
+        """Make sure that the directory can be used, and return its checkpoint."""
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(filelock.Timeout), self._lock.acquire(0):
+                pass
+        except OSError as error:
+            why = "it is a file" if self._path.is_file() else str(error.strerror).lower()
+            raise ConfigError(f"can't write to {self._path}: {why}") from None
+        with untouched():
+            # A model is written after its checkpoint, so it is read first.
+            model, checkpoint = read_model(self.model_path), self._read_checkpoint()
+            if model and not checkpoint:
+                raise ConfigError(f"{self.model_path} has no checkpoint to go on from")
+            if model and checkpoint:
+                _same_job(self.model_path, model.plan, checkpoint.plan)
+        return checkpoint
+
+    def check(self, plan: Plan) -> Checkpoint | None:
+        """The checkpoint as it is now. Raises `ConfigError` if it is not of this plan."""
+        with untouched():
+            if found := self._read_checkpoint():
+                _same_job(self.checkpoint_path, found.plan, plan)
+        return found
+
+    def save(self, checkpoint: Checkpoint, *, model: bool = False, wait: bool = True) -> None:
+        """Replace the files that are behind. Without `wait`, leave it to a peer that is writing."""
+        try:
+            with self._lock.acquire(LOCK_SECONDS if wait else 0):
+                try:
+                    self._save_checkpoint(checkpoint)
+                finally:  # A spoilt checkpoint must not cost the model.
+                    if model:
+                        self._save_model(checkpoint)
+        except filelock.Timeout:
+            if wait:
+                raise GradnetError(
+                    f"can't write to {self._path}: another process holds {self._lock.lock_file}"
+                ) from None
+        except OSError as error:
+            why = str(error.strerror).lower()
+            raise GradnetError(f"can't write to {self._path}: {why}") from None
+
+    def _read_checkpoint(self) -> Checkpoint | None:
+        if not (found := files.read(self.checkpoint_path, "checkpoint")):
+            return None
+        header, tensors = found
+        with _well_formed(self.checkpoint_path):
+            groups: dict[str, Any] = {}
+            for key, array in tensors.items():
+                group, _, name = key.partition("/")
+                groups.setdefault(group, {})[name] = array
+            trainer = {
+                "params": groups.pop("params"),
+                "optimizer": {"updates": header["updates"], **groups},
+                "samples": header["samples"],
+            }
+            restored(header["position"])
+            walked, tables = int(header["walked"]), frozenset(header["tables"])
+            return Checkpoint(
+                Plan.from_json(header["plan"]), trainer, walked, header["position"], tables
+            )
+
+    def _save_checkpoint(self, new: Checkpoint) -> None:
+        if old := self.check(new.plan):
+            if old.progress >= new.progress and old.tables >= new.tables:
+                return
+            further = max(old, new, key=lambda checkpoint: checkpoint.progress)
+            new = further._replace(tables=old.tables | new.tables)
+        groups = {"params": new.trainer["params"], **new.trainer["optimizer"]}
+        header = {
+            "plan": new.plan.model_dump_json(),
+            "position": new.position,
+            "updates": groups.pop("updates"),
+            "samples": new.trainer["samples"],
+            "walked": new.walked,
+            "tables": sorted(new.tables),
+        }
+        tensors = {f"{g}/{name}": array for g in groups for name, array in groups[g].items()}
+        files.write(self.checkpoint_path, "checkpoint", header, tensors)
+
+    def _save_model(self, new: Checkpoint) -> None:
+        with untouched():
+            if old := read_model(self.model_path):
+                _same_job(self.model_path, old.plan, new.plan)
+        if not old or old.progress < new.progress:
+            samples, step = new.progress
+            header = {"plan": new.plan.model_dump_json(), "step": step, "samples": samples}
+            files.write(self.model_path, "model", header, new.trainer["params"])
+
+
+@contextlib.contextmanager
+def untouched() -> Iterator[None]:
+    """Add the cure to a complaint about a file in the directory."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{error}; {_LEFT_ALONE}") from None
+
+
+@contextlib.contextmanager
+def _well_formed(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ConfigError(f"{path} can't be used: {problem}") from None
+
+
+def _same_job(path: Path, found: Plan, own: Plan) -> None:
+    if found.identity != own.identity:
+        raise ConfigError(f"{path} is of a job with other data or settings")

@@ -1,0 +1,140 @@
+"""All that must be equal on the peers of a job, and this peer's data as their plan encodes it."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from gradnet.errors import ConfigError, DataError
+from gradnet.peer.result import Result
+from gradnet.tensors.layout import Array
+from gradnet.train import files, metrics
+from gradnet.train.plan import Plan
+from gradnet.train.saved import Checkpoint, leased_samples
+from gradnet.train.trainer import Report, Trainer
+from gradnet.train.work import Work
+
+
+class Learner:
+    """Making one raises `ConfigError` or `DataError` if `work` doesn't fit the plan of `whose`.
+
+    Attributes:
+        walked: The samples of the steps that spent no lease.
+        position: The peer's, as of the last result applied. `None` until that is known.
+    """
+
+    def __init__(self, work: Work, plan: Plan, name: str, whose: str = "the group") -> None:
+        self.plan = plan
+        self.walked = 0
+        self.position: dict[str, Any] | None = None
+        self._work = work
+        plan.check(work.config, whose)
+        plan.data.check_columns(work.training)
+        self._y = _targets(work, plan)
+        self._x = plan.data.inputs(work.training)
+        config = work.config
+        self.trainer = Trainer(
+            work.model,
+            plan.trainer_config(config),
+            config,
+            example=self._x[:2],
+            outputs=plan.data.outputs,
+            seed=config.seed,
+            name=name,
+        )
+        weights = plan.settings["class_weights"]
+        if weights and not np.array(weights)[self._y].any():
+            raise ConfigError(f"class_weights gives every row of {work.training.source} weight 0")
+
+    @classmethod
+    def resume(cls, work: Work, checkpoint: Checkpoint, name: str, whose: str) -> Self:
+        learner = cls(work, checkpoint.plan.lasting(work.config.epochs), name, whose)
+        learner.trainer.load_state_dict(checkpoint.trainer)
+        learner.walked, learner.position = checkpoint.walked, checkpoint.position
+        return learner
+
+    @property
+    def step(self) -> int:
+        return self.position["step"] if self.position else 0
+
+    @property
+    def epochs(self) -> float:
+        """How far the group has come. It depends on nothing but the results so far."""
+        return (self.walked + self._leased) / self.plan.data.rows
+
+    @property
+    def finished(self) -> bool:
+        return self.epochs >= self.plan.epochs
+
+    @property
+    def finite(self) -> bool:
+        return all(np.isfinite(value).all() for value in self.trainer.params.values())
+
+    def add(self, rows: Array) -> bool:
+        y = self._y[rows]
+        if self.plan.data.classes and self.plan.settings["loss"] == "mse":
+            y = y[:, None] == np.arange(self.plan.data.outputs)
+        return self.trainer.add(self._x[rows], y)
+
+    def apply(self, result: Result, position: dict[str, Any]) -> Report:
+        report = self.trainer.apply(result)
+        # Beside leases a peer's own rows don't count, or the shared epochs would be cut short.
+        if leased_samples(position) == self._leased:
+            self.walked += report.samples
+        self.position = position
+        return report
+
+    def checkpoint(self) -> Checkpoint:
+        assert self.position
+        tables = frozenset([*self.plan.tables, self._work.fingerprint])
+        return Checkpoint(self.plan, self.trainer.state_dict(), self.walked, self.position, tables)
+
+    def summary(self) -> str:
+        schema, table = self.plan.data, self._work.held_out
+        score = "no held-out rows"
+        if len(table):
+            with np.errstate(all="ignore"):
+                outputs = self.trainer.predict(schema.inputs(table))
+                score = f"held-out {metrics.describe(schema, outputs, schema.targets(table))}"
+        return f"step {self.step}, {score}, model hash {files.checksum(self.trainer.params)}"
+
+    @property
+    def _leased(self) -> int:
+        return leased_samples(self.position) if self.position else 0
+
+
+class JobState:
+    """The peer's `state`. It has no learner until it has a plan, which may come with the state."""
+
+    def __init__(self, work: Work, name: str, learner: Learner | None) -> None:
+        self.learner = learner
+        self._work = work
+        self._name = name
+
+    def state_dict(self) -> dict[str, Any]:
+        if not (learner := self.learner):
+            return {}
+        plan, trainer = learner.plan.model_dump_json(), learner.trainer.state_dict()
+        return {"plan": plan, "trainer": trainer, "walked": learner.walked}
+
+    def load_state_dict(self, state: Any) -> None:
+        if not isinstance(state, Mapping) or state.keys() != {"plan", "trainer", "walked"}:
+            raise ConfigError("the group doesn't run the built-in trainer")
+        plan, learner = Plan.from_json(state["plan"]), self.learner
+        if not learner or learner.plan != plan:
+            learner = Learner(self._work, plan, self._name)
+        learner.trainer.load_state_dict(state["trainer"])
+        learner.walked, learner.position = state["walked"], None
+        self.learner = learner
+
+
+def _targets(work: Work, plan: Plan) -> Array:
+    try:
+        if len(work.held_out):
+            plan.data.targets(work.held_out)
+        return plan.data.targets(work.training)
+    except DataError as error:
+        raise DataError(
+            f"{error}; the group agreed on its labels without this peer, so start the run again "
+            "with a start_peers that waits for it"
+        ) from None

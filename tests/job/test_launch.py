@@ -1,0 +1,131 @@
+"""launch with built-in workers, and what it does when a worker crashes."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.cli.programs import python, shell
+from tests.job.support import CHECKPOINT, DATA, PROBE, endings, one_ending, stored
+from tests.support.processes import GRADNET
+from tests.support.waiting import until
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("--data=none.csv", "can't read none.csv"),
+        ("--label=knid", "the nearest is 'kind'"),
+        ("--task=regression", "is not a number to regress on"),
+        ("--model=nowhere:model", "no module nowhere"),
+        ("--class-weights=1,2", "2 weights, but there are 3 classes"),
+        ("--class-weights=aunt=2", "the nearest is 'ant'"),
+        ("--out=a.csv", "can't write to a.csv: it is a file"),
+        ("--data=/dev/null", "must be a file"),
+    ],
+)
+def test_a_mistake_is_reported_once(refusal, word, said):
+    assert said in refusal("launch", "-n3", *DATA, word)
+
+
+def test_a_peer_finds_a_mistake_in_its_data_before_it_dials(refusal, dead_url):
+    assert "has no column 'knid'" in refusal("peer", dead_url, *DATA, "--label=knid")
+
+
+@pytest.fixture
+def dawdling(command):
+    """`dawdling(*words)` gives a launch that has begun, and is slow until `slow` is removed."""
+
+    def start(*words):
+        Path("slow").touch()
+        launch = command("launch", "-n2", *DATA, PROBE, "--epochs=150", *words)
+        launch.expect(r"-2\] step \d+, epoch [\d.]+ of 150, loss .*, gradient norm .* ms")
+        return launch
+
+    return start
+
+
+def test_a_crashed_worker_comes_back_and_ends_with_the_same_model(dawdling):
+    launch = dawdling("--out=out")
+    Path("crash-worker-2").touch()
+    launch.expect("worker-2 exited with status 9; restart 1 of 3")
+    launch.expect("worker-2 has taken the group's state")
+    Path("slow").unlink()
+    one_ending(launch)
+    assert len(endings(launch.stdout)) == 2
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_worker_that_is_not_back_in_time_is_stopped(dawdling, coordinator, external):
+    launch = dawdling(*[f"--coordinator={coordinator(start_peers=2).url}"] * external)
+    name = launch.expect(r"\[(\S+-2)\]")[1]
+    Path(f"stall-{name}").touch()
+    Path(f"crash-{name}").touch()
+    launch.expect("restart 1 of 3")
+    Path("slow").unlink()
+    one_ending(launch)
+    assert f"stopping {name}: the others have finished without it" in launch.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name)
+def test_a_launch_with_a_journal_goes_on_where_it_was_stopped(dawdling, command, number):
+    words = ["--out=out", "--state-dir=state", "--heartbeat-timeout=2", "--checkpoint-interval=0.1"]
+    stopped = dawdling(*words)
+    until(CHECKPOINT.exists)
+    stopped.signal(number)
+    stopped.wait()
+    Path("slow").unlink()
+    again = command("launch", "-n2", *DATA, PROBE, "--epochs=10", *words)
+    one_ending(again)
+    assert "resuming from" in again.stderr
+    assert stored(CHECKPOINT)[0]["samples"] == 10 * 80
+
+
+def test_on_a_terminal_the_workers_share_one_bar():
+    ours, theirs = os.openpty()
+    words = [*GRADNET, "launch", "-n2", *DATA, "--epochs=2"]
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PYTHONIOENCODING": "utf-8"}
+    shown = b""
+    with subprocess.Popen(words, stdout=theirs, stderr=theirs, env=env) as launch:
+        os.close(theirs)
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while chunk := terminal.read(4096):
+                shown += chunk
+    assert launch.returncode == 0
+    assert re.search(r"━.*100%.*epoch 2.00 of 2", shown.decode())
+    assert b"] step" not in shown
+    assert len(endings(shown.decode())) == 2
+
+
+@pytest.mark.parametrize(("status", "starts"), [(0, 1), (2, 1), (3, 3)])
+def test_only_a_crash_is_restarted_and_only_so_often(cli, status, starts):
+    outcome = cli("launch", "-n1", "--max-restarts=2", *shell(f"echo started; exit {status}"))
+    assert (outcome.status, outcome.stdout.count("started")) == (status, starts)
+
+
+def test_a_launch_succeeds_if_the_restarted_worker_does(cli):
+    program = shell("echo $GRADNET_RECONNECT_TIMEOUT; test -e once || { touch once; kill -9 $$; }")
+    status, stdout, _ = cli("launch", "-n1", "--reconnect-timeout=1m", *program)
+    assert (status, stdout) == (0, "[worker-1] 60.0\n" * 2)
+
+
+def test_a_users_worker_that_is_not_back_in_time_fails_the_launch(cli):
+    program = python("""
+        if NAME == "worker-2" and os.path.exists("crashed"):
+            open("restarted", "w").close()
+            time.sleep(600)
+        import gradnet, numpy
+        peer = gradnet.connect()
+        peer.aggregate(numpy.ones(2))
+        if NAME == "worker-2":
+            open("crashed", "w").close()
+            os._exit(7)
+        while not os.path.exists("restarted"): time.sleep(0.01)
+    """)
+    status, _, stderr = cli("launch", "-n2", *program)
+    assert status == 7
+    assert "stopping worker-2" in stderr

@@ -1,0 +1,71 @@
+import csv
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.job.support import DATA, KINDS, MODEL, PROBE, one_ending, stored, write_blobs, write_csv
+
+
+def column(text):
+    return [cell for [cell] in csv.reader(text.splitlines())]
+
+
+def test_predictions_are_utf_8_csv_in_any_locale_with_the_metric_aside(alone, command):
+    alone(*DATA, "--epochs=10", "--lr=0.01", "--out=out")
+    predict = command("predict", "out", "a.csv", env={"LC_ALL": "C", "PYTHONIOENCODING": "ascii"})
+    assert predict.wait() == 0
+    assert column(predict.stdout) == ["kind", *np.resize(KINDS, 100)]
+    assert predict.stderr == "100 rows: accuracy 100.0%, balanced 100.0%\n"
+
+
+@pytest.mark.parametrize(
+    ("label", "said"), [({}, ""), ({"kind": ""}, "is empty"), ({"kind": "dog"}, "'dog' is not")]
+)
+def test_columns_go_by_name_and_no_label_is_needed(alone, cli, label, said):
+    alone(*DATA, "--epochs=10", "--lr=0.01", "--ignore=n", "--out=out")
+    row = {"Z": 0, "note": "any text", "y": 8, "x": 0} | label
+    write_csv("new.csv", row, [row.values()])
+    status, stdout, stderr = cli("predict", "out", "new.csv")
+    assert (status, column(stdout)) == (0, ["kind", "bée"])
+    assert said in stderr if said else not stderr
+
+
+def test_the_file_holds_all_that_numpy_needs_to_repeat_a_regression(alone, cli):
+    x = np.random.default_rng(0).uniform(0, 50, (200, 2))
+    write_csv("r.csv", ["a", "b", "price"], np.c_[x, x @ [3, -2] + 1000])
+    assert "R2 0.9" in alone("--data=r.csv", "--label=price", "--epochs=30", "--out=out").stdout
+    header, p = stored(MODEL)
+    schema = json.loads(header["plan"])["data"]
+    z = (x - schema["means"]) / schema["deviations"]
+    y = np.maximum(z @ p["w0"] + p["b0"], 0) @ p["w1"] + p["b1"]
+    expected = y[:, 0] * schema["target_scale"] + schema["target_mean"]
+    printed = column(cli("predict", "out", "r.csv").stdout)[1:]
+    np.testing.assert_allclose(np.array(printed, float), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("typed", "weights"), [("Balanced", [2 / 3, 2]), ("BÉE=5", [1, 5]), ("2,3", [2, 3])]
+)
+def test_class_weights_may_be_balanced_named_or_in_order(cli, coordinator, typed, weights):
+    write_blobs("a.csv", kinds=(0, 0, 0, 1))
+    server = coordinator()
+    cli("peer", server.url, *DATA, "--epochs=1", f"--class-weights={typed}")
+    assert server.stats()["total_weight"] == pytest.approx(np.dot(weights, [60, 20]))
+
+
+def test_a_users_model_is_imported_only_when_named_again(command, coordinator, refusal):
+    one_ending(command("peer", coordinator().url, *DATA, PROBE, "--epochs=1", "--out=out"))
+    assert "pass it with --model" in refusal("predict", "out", "a.csv")
+    assert "probe" not in sys.modules
+    predict = command("predict", "out", "a.csv", PROBE)
+    assert (predict.wait(), len(column(predict.stdout))) == (0, 101)
+
+
+def test_a_missing_model_or_column_is_named(alone, refusal):
+    assert f"there is no {MODEL}" in refusal("predict", "out", "a.csv")
+    alone(*DATA, "--epochs=1", "--out=out")
+    Path("new.csv").write_text("n,x,y,kind\n1,2,3,ant\n")
+    assert "has no column 'z'" in refusal("predict", "out", "new.csv")
