@@ -13,7 +13,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    PlainValidator,
     TypeAdapter,
     model_serializer,
     model_validator,
@@ -217,7 +216,7 @@ class JobConfig(DiffCompilerConfig, StepConfig, DataConfig):
     """adamw or sgd, as PyTorch defines them."""
     loss: Annotated[LossName, AnyCase] | None = None
     """mse, cross_entropy or weighted_cross_entropy. By default the task decides."""
-    class_weights: Annotated[ClassWeights, PlainValidator(_class_weights)] = ()
+    class_weights: Annotated[ClassWeights, BeforeValidator(_class_weights)] = ()
     """balanced; or by class, as sick=5,well=1; or a weight for each class in order, as 1,5."""
     model: ModelName = MLP
     """mlp, or your own model as MODULE:FUNCTION or FILE.py:FUNCTION."""

@@ -130,6 +130,7 @@ class Job:
 
     def _step(self, peer: Peer) -> Result:
         if not self._state.learner and not _needs_state(peer):
+            log.info("%s has joined; training starts once the run has its start_peers", peer.name)
             offers = {name: Offer.from_bytes(data) for name, data in peer._profiles().items()}
             if not _needs_state(peer):  # A founder with a checkpoint may have come meanwhile.
                 self._state.learner = Learner(self._work, Plan.agree(offers), self._name)

@@ -21,7 +21,7 @@ def test_a_waiting_peer_serves_its_stats_and_leaves_in_good_order_on_sigterm(com
     server = coordinator(start_peers=2)
     peer = command("peer", server.url, "--name=a", "--listen=127.0.0.1:0")
     assert http.get(peer.expect(r"listening on (\S+)")[1] + "/stats")["name"] == "a"
-    until(lambda: server.stats()["waiting"])
+    peer.expect("starts once the run has its start_peers")
     peer.signal(signal.SIGTERM)
     assert peer.wait() == 143
     assert "Traceback" not in peer.stderr
@@ -32,7 +32,7 @@ def test_a_waiting_peer_serves_its_stats_and_leaves_in_good_order_on_sigterm(com
 def test_a_peer_whose_coordinator_stops_says_so_and_exits_1(command, coordinator):
     server = coordinator(start_peers=2)
     peer = command("peer", server.url)
-    until(lambda: server.stats()["waiting"])
+    peer.expect("starts once the run has its start_peers")
     server.stop()
     assert peer.wait() == 1
     assert re.search(r"^gradnet peer: .*the coordinator was stopped", peer.stderr, re.MULTILINE)
