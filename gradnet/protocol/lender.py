@@ -32,6 +32,11 @@ class Lender:
     def position(self) -> DataPosition | None:
         return self._steps.history.position.data or self._declared
 
+    @property
+    def withholding(self) -> bool:
+        """Whether a request for a lease is unanswered."""
+        return bool(self._requests)
+
     def reclaim(self, hello: m.Hello) -> Ranges:
         """Which of its leases a peer that is about to be seated may keep."""
         history, name = self._steps.history, hello.name

@@ -14,7 +14,6 @@ from gradnet.protocol.events import AttemptEvent, Uploading
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.run import Run
 from gradnet.protocol.status import state_of, wait_of
-from gradnet.protocol.step import Step
 from gradnet.protocol.succession import Applicant, Past, Succession
 
 _FIRST_NOTICE = 2.0  # A wait is announced after this many seconds, and again each time it doubles.
@@ -40,7 +39,7 @@ class Machine:
         self._period = min(0.05, config.timeout / 10, config.heartbeat_timeout / 10)
         self._ticked_at = now
         self._paused = False
-        self._announced: tuple[Step | None, float] = (None, 0.0)  # Whose wait, after how long.
+        self._announced: tuple[float | None, float] = (None, 0.0)  # A wait's start and age.
         self._farewell: m.Dismissed | None = None
 
     @property
@@ -170,13 +169,14 @@ class Machine:
                 self._tell(INFO, f"the run resumes: {count}")
 
     def _announce_wait(self, now: float) -> None:
-        if not (step := self.run.steps.open):
+        if (since := self.run.waiting_since) is None:
             return
-        last = self._announced[1] if self._announced[0] is step else 0.0
+        last = self._announced[1] if self._announced[0] == since else 0.0
         due = max(_FIRST_NOTICE, min(2 * last, last + 60))
-        if now - step.opened_at >= due and (wait := wait_of(self.run, now)):
-            self._announced = (step, wait.seconds)
-            level = WARNING if wait.seconds >= _WORRYING and not step.attempt else INFO
+        if now - since >= due and (wait := wait_of(self.run, now)):
+            self._announced = (since, wait.seconds)
+            moving = self.run.steps.open and self.run.steps.open.attempt
+            level = WARNING if wait.seconds >= _WORRYING and not moving else INFO
             self._tell(level, f"step {wait.step}, after {wait.seconds:.0f} s: {wait.reason}")
 
     def _tell(self, level: int, text: str) -> None:

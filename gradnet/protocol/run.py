@@ -51,9 +51,15 @@ class Run:
         """The uploads for which the reducer was waiting at the last tick."""
         self.held_by: list[str] = []
         """The joiners that keep a step from closing."""
+        self._asked_at: float | None = None  # Since then peers wait for profiles or leases.
         self._out = out
         self._profiles: dict[str, bytes] = {}
         self._curious: list[Seat] = []  # They wait for the profiles.
+
+    @property
+    def waiting_since(self) -> float | None:
+        """When the next step opened, or peers began to wait for what they need to open it."""
+        return self.steps.open.opened_at if self.steps.open else self._asked_at
 
     def add(self, seat: Seat, hello: m.Hello, awaited: bool) -> None:
         """Seat a peer that has been welcomed."""
@@ -182,6 +188,10 @@ class Run:
         if (step := steps.open) and step.outcome is not None:
             self._commit(step, now)
         self.lender.advance(hold=recovering or not steps.started)
+        if not (self._curious or self.lender.withholding):
+            self._asked_at = None
+        elif self._asked_at is None:
+            self._asked_at = now
 
     def _commit(self, step: Step, now: float) -> None:
         contributions, holders = (

@@ -19,16 +19,18 @@ def state_of(run: Run) -> Literal["idle", "starting", "running", "paused"]:
 
 
 def wait_of(run: Run, now: float) -> Wait | None:
-    """For whom and why the open step waits."""
+    """For whom and why the next step waits."""
     step, members = run.steps.open, len(run.roster)
-    if not step or not members:
+    if (since := run.waiting_since) is None or not members:
         return None
     peers: Iterable[str] = ()
     if not run.steps.started:
         reason = f"waiting for peers to join: {members} of start_peers={run.start_peers}"
-    elif run.absences.recovering and not step.attempt:
+    elif run.absences.recovering and not (step and step.attempt):
         peers = run.absences.names
         reason = f"waiting for {_listed(peers) or 'its peers'} to find the coordinator again"
+    elif not step:
+        return None
     elif members < run.config.min_peers:
         reason = f"paused until peers join: {members} of min_peers={run.config.min_peers}"
     elif step.attempt and step.attempt.reduced:
@@ -48,7 +50,8 @@ def wait_of(run: Run, now: float) -> Wait | None:
     else:
         peers = run.roster.members.keys() - step.contributions.keys()
         reason = f"waiting for {_listed(peers)} to catch up: min_peers={run.config.min_peers}"
-    return Wait(step=step.number, peers=sorted(peers), reason=reason, seconds=now - step.opened_at)
+    number = run.steps.history.latest + 1
+    return Wait(step=number, peers=sorted(peers), reason=reason, seconds=now - since)
 
 
 def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:

@@ -80,6 +80,16 @@ def test_a_peer_keeps_its_unspent_leases_over_a_restart_and_none_is_lent_until_a
     assert scene.last("a", m.Lent).leases == ((4, 5),)
 
 
+def test_waiting_for_a_lease_or_for_profiles_before_the_start_is_not_silent():
+    for_lease, for_profiles = Scene("a", start_peers=2), Scene(start_peers=2)
+    for_lease.say("a", m.Borrow(DATA, 2))
+    for_profiles.join("a", profile=b"mine")
+    for scene in (for_lease, for_profiles):
+        scene.wait(2.2)
+        assert "1 of start_peers=2" in scene.stats.waiting.reason
+        assert "1 of start_peers=2" in scene.last("a", m.Notice).text
+
+
 def test_peers_accumulate_until_the_group_has_target_weight():
     scene = Scene("a", "b", target_weight=10)
     assert [report(scene, "a", 4.0), report(scene, "b", 5.0)] == [False, False]

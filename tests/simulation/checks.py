@@ -114,7 +114,7 @@ class Checks:
                     self.seen["rebuilt"] += "rebuilt" in text
 
     def coordinator_rests(self, run):
-        if not (run.steps.open and run.roster):
+        if not ((run.steps.open or run.lender.withholding) and run.roster):
             return
         wait = wait_of(run, self._clock.now)
         assert wait, "no silent wait"

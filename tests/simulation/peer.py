@@ -72,18 +72,22 @@ class Peer(Calls):
         while not self.world.is_done(self.member.position):
             batch = yield from self._accumulate()
             empty = self.world.data_set and not batch.leases
-            try:
-                yield from self.aggregate(batch, NOTHING if empty else self.layouts[0])
-            except (LayoutError, TransferError, StepTimeoutError) as error:
-                self.hinder()
-                if isinstance(error, LayoutError):
-                    self.layouts.reverse()
+            yield from self._try(self.aggregate(batch, NOTHING if empty else self.layouts[0]))
             if self.time_away:
                 yield from self._go_away()
             if self.clock.now >= self.forgetful_until:
-                yield from self.missed()
+                yield from self._try(self.missed())
             else:
                 self.hinder()
+
+    def _try(self, call):
+        """After a timeout, the refusal of that contribution may come from a later call."""
+        try:
+            yield from call
+        except (LayoutError, TransferError, StepTimeoutError) as error:
+            self.hinder()
+            if isinstance(error, LayoutError):
+                self.layouts.reverse()
 
     def _accumulate(self):
         world, began_at = self.world, self.clock.now
