@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from gradnet.data.names import name_key, tidy
-from gradnet.data.numbers import is_number, number
+from gradnet.data.numbers import is_missing, is_number, number
 from gradnet.errors import DataError
 
 _DELIMITERS = "\t;,|"  # In a tie the first wins: a comma may be part of a number.
@@ -156,11 +156,34 @@ class _Reading:
         others = [at for at in candidates if at not in titles] or titles
         above = [at for at in reversed(others) if at < self._data]
         best = max(above + others, key=lambda at: (self._hits(self.rows[at]), fullness(at)))
+        if (late := self._below_numbers(best)) is not None:
+            return late
         if self._hits(self.rows[best]):
             return best
         if self._data == len(self.rows):  # No numbers tell the header from the rest.
             return max(others, key=fullness)
         return max(above, key=fullness, default=self._data)
+
+    def _below_numbers(self, rival: int) -> int | None:
+        """A header with more of the names than `rival`, under titles that passed for data."""
+        if (hits := self._hits(self.rows[rival])) == len(self._named):
+            return None
+        headed = rival < self._data and self.rows[rival].filled >= self._width
+        for at in range(self._data + 1, len(self.rows) - 1):
+            row, below = self.rows[at], self.rows[at + 1 :]
+            if self._hits(row) <= hits:
+                continue
+            named = {i for i, name in enumerate(_names(row)) if name_key(name) in self._named}
+            over_numbers = {
+                i
+                for i, cell in enumerate(row.cells)
+                if not (is_number(cell) or is_missing(cell)) and _all_numbers(_column(below, i))
+            }
+            # A class may be spelt like the label. It recurs, or stands under a header among text.
+            recurs = any(row.cells[i] in _column(below, i) for i in named)
+            if not recurs and (over_numbers & named if headed else over_numbers):
+                return at
+        return None
 
     def _hits(self, row: _Row) -> int:
         return len(self._named.intersection(map(name_key, _names(row))))
@@ -171,17 +194,24 @@ class _Reading:
         if len(numbers) > 2 and numbers == [str(count) for count in range(len(numbers))]:
             return True  # What pandas calls unnamed columns.
         for at, cell in enumerate(row.cells):
-            column = [other.cells[at] for other in below if at < len(other.cells)]
-            if cell and not is_number(cell) and cell not in column:
-                over_numbers = bool(column) and all(map(is_number, column))
-                if over_numbers or name_key(cell) in self._named:
-                    return True
+            column = _column(below, at)
+            word = cell and not is_number(cell) and cell not in column
+            if word and (_all_numbers(column) or name_key(cell) in self._named):
+                return True
         return len(self._named) > 1 and self._hits(row) == len(self._named)
 
 
 def _names(row: _Row) -> list[str]:
     """Without the comment sign that `numpy.savetxt` puts before a header."""
     return [row.cells[0].removeprefix("# "), *row.cells[1:]]
+
+
+def _column(rows: Sequence[_Row], at: int) -> list[str]:
+    return [row.cells[at] for row in rows if at < len(row.cells)]
+
+
+def _all_numbers(cells: Sequence[str]) -> bool:
+    return bool(cells) and all(map(is_number, cells))
 
 
 def _is_fraction(cell: str) -> bool:

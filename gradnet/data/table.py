@@ -26,6 +26,7 @@ class Table:
     columns: tuple[str, ...]
     features: Floats
     labels: Labels | None = None
+    blank_rows: Sequence[int] = ()  # The file's rows that were skipped, with data below them.
 
     @classmethod
     def from_arrays(

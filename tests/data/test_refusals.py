@@ -43,6 +43,7 @@ CASES = {
     "no header": ("1,2,0\n3,4,1\n", "row 1: expected a header"),
     "no header under a title": ("Title\n1.5,2,u\n3,4,v\n", "row 2: expected a header"),
     "no header, and a class named like the label": ("1,2,y\n3,4,y\n", "expected a header"),
+    "a class named like the label": ("a,b\n1,x\n2,x\nnone,y\n4,x\n", "no column 'y'"),
     "no name": ("a,,y\n1,2,x\n", "row 2, column 2: '2' has no name"),
     "no name over fractions": (",a,y\n1.5,2,x\n", "row 2, column 1: '1.5' has no name"),
     "late text among targets": (MANY + "1,oops\n", "row 9002, column 'y': 'oops'"),
@@ -70,6 +71,19 @@ def test_a_fault_is_named_with_its_place(saved, case):
 def test_a_wrong_name_gets_the_nearest_column(saved, top, options):
     path = saved(top + "length, cm;Species;width\n1,5;a;2,5\n2,5;b;3,5\n")
     assert "no column 'specie'; the nearest is 'Species'" in refusal(read_table, path, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ('a,note,y\n1,"big,0\n2,ok,1\n\n4,5 inch",1\n5,ok,0\n', 2),
+        ('a\tnote\ty\n1\tfoo\t0\n2\t"\t1\n3\tok\t0\n4\t"\t1\n5\tok\t0\n', 3),
+        ('a,y,note\n1,0,ok\n2,1,ok\n3,0,"\n4,1,"\n', 4),
+    ],
+)
+def test_stray_quotes_in_an_ignored_column_swallow_no_rows(saved, text, row):
+    message = refusal(read_table, saved(text), label="y", ignore=["note"])
+    assert f"row {row}, column 'note': a quote opens here and closes in row 5" in message
 
 
 def test_the_label_cannot_be_ignored(saved):

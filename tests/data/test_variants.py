@@ -62,6 +62,7 @@ VARIANTS = {
     "title": "Prices\nas of May 1, 2024\n\n" + CLEAN,
     "title as wide as the table": "Prices, in euros, 2024\n" + CLEAN,
     "title naming the label": "Espèce\nby,espèce,and size\n" + CLEAN,
+    "title block of numbers": "Exported,2024,1\nVersion,2,0\n" + CLEAN,
     "padded title": "Prices, net;;\nYear;2024;\n;;\n" + GERMAN,
     "blank rows": "\n \n" + each_line(lambda line: line + "\n\n,,\n \t"),
     "many blank rows": HEADER + "\n" * 1000 + BODY,
@@ -123,6 +124,17 @@ def test_the_whole_file_or_the_caller_decides_what_a_number_means(saved, text, d
 def test_a_header_may_hold_numbers(saved, header, label):
     table = read_table(saved(header + "\n5,6,7\n8,9,1\n"), label=label)
     assert table.features.tolist() == [[5, 6], [8, 9]]
+
+
+@pytest.mark.parametrize("top", ["", "Survey,final\n"])
+def test_a_title_block_with_numbers_does_not_hide_the_header(saved, top):
+    table = read_table(saved(top + "Samples,3\nYear,2020\nx,y\n1,2\n3,4\n"), label="y")
+    assert (table.columns, table.features.tolist()) == (("x",), [[1], [3]])
+
+
+def test_a_note_of_several_lines_may_hold_as_many_delimiters_as_rows_would(saved):
+    path = saved('x,note,y\n1,"Dear Ann, hello\nYours, Bob",a\n2,,b\n')
+    assert read_table(path, label="y", ignore=["note"]).features.tolist() == [[1], [2]]
 
 
 def test_ignored_columns_may_hold_anything(saved):
