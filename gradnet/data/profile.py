@@ -22,7 +22,7 @@ class Moments(Strict):
 class Class(Strict):
     key: float | str
     spelling: str
-    count: Count
+    count: Annotated[int, Field(ge=0, le=2**53)]  # Of training rows; 0 if all are held out.
 
 
 class Profile(Document):
@@ -39,8 +39,11 @@ class Profile(Document):
     first_text: str | None  # The place and content of the first such label.
 
     @classmethod
-    def of(cls, table: Table) -> Self:
-        """Pass the training rows alone, so that nothing is learnt from the held-out ones."""
+    def of(cls, table: Table, whole: Table | None = None) -> Self:
+        """`table` has the training rows, and `whole` the held-out ones as well.
+
+        The latter only say which labels there are, so that the task and the classes fit them too.
+        """
         labels = table.labelled()
         if not len(table):
             raise DataError(f"{table.source} has no rows")
@@ -51,7 +54,7 @@ class Profile(Document):
             columns=table.columns,
             moments=_moments(table, table.features),
             label=labels.name,
-            classes=_classes(labels),
+            classes=_classes(labels if whole is None else whole.labelled(), labels),
             target=target,
             first_text=labels.first_text,
         )
@@ -92,13 +95,15 @@ def _moments(table: Table, values: Floats) -> tuple[Moments, ...]:
     return tuple(Moments(mean=mean, variance=variance) for mean, variance in pairs)
 
 
-def _classes(labels: Labels) -> tuple[Class, ...]:
+def _classes(labels: Labels, training: Labels) -> tuple[Class, ...]:
     if (found := labels.classes()) is None:
         return ()
-    keys, indices = found
+    keys, _ = found
     if not labels.keys and len(keys) > FEW_CLASSES and not all(map(is_whole, keys)):
         return ()  # Measurements, which the other peers have no need to see.
+    indices = np.searchsorted(np.unique(labels.values), training.values)
+    counts = np.bincount(indices, minlength=len(keys))
     return tuple(
         Class(key=key, spelling=labels.spelling(key), count=count)
-        for key, count in zip(keys, np.bincount(indices).tolist(), strict=True)
+        for key, count in zip(keys, counts.tolist(), strict=True)
     )

@@ -80,7 +80,7 @@ class Schema(Document):
 
     def balanced_weights(self) -> NDArray[np.float32]:
         """rows / (classes * count) for each class, so that all classes weigh the same."""
-        weights = [self.rows / (len(self.classes) * each.count) for each in self.classes]
+        weights = [self.rows / (len(self.classes) * (each.count or 1)) for each in self.classes]
         return np.array(weights, np.float32)
 
     def weights_by_name(self, weights: Mapping[str, float]) -> list[float]:

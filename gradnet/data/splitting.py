@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from gradnet.data.labels import FEW_CLASSES, Labels, Task
+from gradnet.data.labels import FEW_CLASSES, Labels
 from gradnet.data.table import Table
 from gradnet.errors import ConfigError
 
+_ROWS_PER_CLASS = 5  # Whole numbers that repeat this often may be classes, however many they are.
 
-def split(
-    table: Table, fraction: float = 0.2, *, seed: int = 0, task: Task | None = None
-) -> tuple[Table, Table]:
+
+def split(table: Table, fraction: float = 0.2, *, seed: int = 0) -> tuple[Table, Table]:
     """The training rows and the held-out rows, each in the table's order.
 
     Rows are held out at even intervals along the sorted labels, so each class, or each range of a
-    target, gives its share. Every class keeps a training row, so a tiny table may hold out none.
+    target, gives its share. Labels that look like classes each keep a training row, so a tiny table
+    may hold out none. The task has no say: peers split before they have agreed on it.
     """
     if not 0 <= fraction < 1:
         raise ConfigError(f"the held-out fraction must be at least 0 and below 1, not {fraction}")
@@ -22,7 +23,7 @@ def split(
     noise = np.random.PCG64(seed % 2**64).random_raw(len(table) + 1)
     order = np.lexsort((noise[1:], labels.values))
     spare = np.ones(len(table), bool)
-    if _may_be_classes(labels, task):
+    if _look_like_classes(labels):
         spare[np.unique(labels.values[order], return_index=True)[1]] = False
 
     count = min(round(fraction * len(table)), len(table) - 1)
@@ -37,9 +38,10 @@ def split(
     return table.take(np.flatnonzero(~held)), table.take(np.flatnonzero(held))
 
 
-def _may_be_classes(labels: Labels, task: Task | None) -> bool:
-    """True wherever the peers might yet agree on classification."""
-    if labels.keys or task is not None:
-        return bool(labels.keys) or task == "classification"
+def _look_like_classes(labels: Labels) -> bool:
+    """True wherever the peers might infer classification."""
+    if labels.keys:
+        return True
     distinct = np.unique(labels.values)
-    return len(distinct) <= FEW_CLASSES and not (distinct % 1).any()
+    few = max(FEW_CLASSES, len(labels.values) / _ROWS_PER_CLASS)
+    return len(distinct) <= few and not (distinct % 1).any()

@@ -63,8 +63,7 @@ class Plan(Document):
         """The same on every peer. Raises an error that names a peer which doesn't fit."""
         offers = dict(sorted(offers.items()))
         profiles = {name: offer.profile for name, offer in offers.items()}
-        task = next((offer.task for offer in offers.values() if offer.task), None)
-        schema = Schema.agree(profiles, task)
+        schema = Schema.agree(profiles, _given_task(offers))
         (first, settings), *others = (
             (name, _resolved(JobConfig(**offer.settings), schema)) for name, offer in offers.items()
         )
@@ -123,6 +122,17 @@ def portable_name(model: str) -> str:
     if model == MLP or not source.endswith(".py"):
         return model
     return f"{PurePath(source).stem}:{function}"
+
+
+def _given_task(offers: Mapping[str, Offer]) -> Task | None:
+    """A peer that names no task goes along with those that do."""
+    given = [(f"peer {name!r}", offer.task) for name, offer in offers.items() if offer.task]
+    if not given:
+        return None
+    (first, task), *others = given
+    for name, theirs in others:
+        _compare(name, {"task": theirs}, first, {"task": task})
+    return task
 
 
 def _shared(config: JobConfig) -> dict[str, Any]:

@@ -30,8 +30,9 @@ class Work:
         else:
             table = load_digits()
         config = config.model_copy(update={"task": config.task or _implied_task(config, table)})
-        training, held_out = split(table, config.held_out, seed=config.seed, task=config.task)
-        return cls(config, model, training, held_out, Offer.of(config, Profile.of(training)))
+        training, held_out = split(table, config.held_out, seed=config.seed)
+        offer = Offer.of(config, Profile.of(training, table))
+        return cls(config, model, training, held_out, offer)
 
     @property
     def fingerprint(self) -> str:

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradnet.data import split
+from gradnet.data import Profile, Schema, split
 from gradnet.errors import ConfigError
 from tests.data.tables import agreed, labelled
 
@@ -47,9 +47,22 @@ def test_tiny_tables_lose_no_row_and_train_on_every_class(labels, fraction, seed
     assert set(train.labels.values) == set(labels)
 
 
-def test_many_rare_classes_all_train_when_the_task_says_they_are_classes():
-    assert held_out(range(100), task="classification") == []
+def test_rare_classes_among_many_all_train_but_unique_numbers_are_held_out():
+    assert max(held_out([*range(30)] * 10 + [*range(30, 50)])) < 300
     assert len(held_out(range(100))) == 20
+
+
+@pytest.mark.parametrize("task", [None, "classification"])
+@pytest.mark.parametrize("labels", [[*range(21)], [*range(19)] * 4 + [19, 20], [0, 1] * 9 + [0.5]])
+def test_the_task_and_the_classes_fit_the_held_out_labels_too(labels, task):
+    table = labelled(labels)
+    for seed in range(20):
+        train, held = split(table, seed=seed)
+        schema = Schema.agree({"a": Profile.of(train, table)}, task)
+        assert schema.task == (task or "regression")
+        assert len(schema.targets(held)) == len(held) > 0
+        assert sum(each.count for each in schema.classes) == (len(train) if task else 0)
+        assert np.isfinite(schema.balanced_weights()).all()
 
 
 def test_scaling_comes_from_the_training_rows_alone():
