@@ -112,13 +112,9 @@ class _Dependent(Settings):
 
     @model_validator(mode="after")
     def _check_idle(self) -> Self:
-        for key in self._idle():
+        for key, why in self._idle().items():
             if key in self.model_fields_set and getattr(self, key) != ():
-                other, needed = _NEEDS[key]
-                raise ValueError(
-                    f"{key} has no effect with {other} {getattr(self, other)}; "
-                    f"it needs {other} {needed}"
-                )
+                raise ValueError(f"{key} has no effect {why}")
         return self
 
     @model_serializer(mode="wrap")
@@ -127,12 +123,13 @@ class _Dependent(Settings):
         idle = self._idle()
         return {key: value for key, value in dump(self).items() if key not in idle}
 
-    def _idle(self) -> list[str]:
-        return [
-            key
+    def _idle(self) -> dict[str, str]:
+        """The settings that have no effect, each with the reason."""
+        return {
+            key: f"with {other} {getattr(self, other)}; it needs {other} {value}"
             for key, (other, value) in _NEEDS.items()
             if getattr(self, other, None) not in (value, None)
-        ]
+        }
 
 
 class LossConfig(_Dependent):
@@ -240,6 +237,15 @@ class JobConfig(DiffCompilerConfig, StepConfig, DataConfig):
             what = "class_weights" if self.class_weights else f"loss {self.loss}"
             raise ValueError(f"{what} is for classes, but the task is regression")
         return self
+
+    def _idle(self) -> dict[str, str]:
+        idle = super()._idle()
+        if self.model == MLP:
+            why = f"with model {MLP}; it needs a model of your own with discrete operations"
+            idle |= dict.fromkeys(("straight_through", "gumbel_temperature"), why)
+        if not self.out:
+            idle["checkpoint_interval"] = "without --out, the directory for checkpoints"
+        return idle
 
     @property
     def needs_classes(self) -> bool:

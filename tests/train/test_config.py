@@ -26,6 +26,9 @@ from gradnet.train.config import JobConfig
         ({"lr": 0}, "for lr"),
         ({"gumbel_temperature": 0}, "for gumbel_temperature"),
         ({"model": "mine:model", "hidden": 8}, "hidden has no effect with model mine:model"),
+        ({"gumbel_temperature": 0.5}, "gumbel_temperature has no effect with model mlp"),
+        ({"straight_through": False}, "straight_through has no effect with model mlp"),
+        ({"checkpoint_interval": "5s"}, "checkpoint_interval has no effect without --out"),
         ({"model": "mine.model"}, "MODULE:FUNCTION"),
     ],
 )
