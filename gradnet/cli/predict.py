@@ -1,5 +1,6 @@
 """`gradnet predict`."""
 
+import contextlib
 import csv
 import io
 import logging
@@ -16,7 +17,8 @@ from gradnet.train import metrics
 from gradnet.train.compiler import Model, compile_model
 from gradnet.train.config import MLP, Decimal, DiffCompilerConfig, File, ModelName
 from gradnet.train.models import load_model
-from gradnet.train.saved import CHECKPOINT, MODEL, SavedModel, read_model
+from gradnet.train.plan import portable_name
+from gradnet.train.saved import CHECKPOINT, MODEL, SavedModel, read_checkpoint, read_model
 
 log = logging.getLogger("gradnet.predict")
 
@@ -48,7 +50,15 @@ def main(parser: Parser, arguments: list[str]) -> int:
         label_optional=True,
     )
     compiled = compile_model(model, DiffCompilerConfig(), outputs=schema.outputs, loss="mse")
-    outputs = compiled.predict(saved.params, schema.inputs(table))
+    try:
+        outputs = compiled.predict(saved.params, schema.inputs(table))
+    except ConfigError as error:
+        raise ConfigError(
+            f"the model in {given.directory} doesn't fit the code that "
+            f"{given.model or MLP} has now: {error}"
+        ) from None
+    _warn_if_behind(saved, given.directory / CHECKPOINT)
+    _warn_of_blank_rows(table)
     _write(schema, outputs)
     _score(schema, table, outputs)
     return 0
@@ -75,7 +85,36 @@ def _model(saved: SavedModel, given: str | None) -> Model:
             f"the model was trained with {settings['model']!r}, and gradnet imports no code that "
             "a file names; if you trust that code, pass it with --model"
         )
+    if _bare_name(given) != _bare_name(settings["model"]):
+        raise ConfigError(f"the model was trained with {settings['model']!r}, not with {given}")
     return load_model(given)
+
+
+def _bare_name(model: str) -> str:
+    """The same for `package.module:function` and `package/module.py:function`."""
+    return portable_name(model).rpartition(".")[2]
+
+
+def _warn_if_behind(saved: SavedModel, path: Path) -> None:
+    with contextlib.suppress(ConfigError):  # Predicting needs no checkpoint.
+        if (checkpoint := read_checkpoint(path)) and checkpoint.progress > saved.progress:
+            log.warning(
+                "the model is that of step %d, but %s is at step %d; "
+                "the model is replaced when that training finishes",
+                saved.progress[1],
+                path,
+                checkpoint.progress[1],
+            )
+
+
+def _warn_of_blank_rows(table: Table) -> None:
+    if rows := table.blank_rows:
+        log.warning(
+            "%s, row %d%s: an empty row gets no prediction, so those below it move up",
+            table.source,
+            rows[0],
+            f" and {len(rows) - 1} more" if len(rows) > 1 else "",
+        )
 
 
 def _write(schema: Schema, outputs: Array) -> None:

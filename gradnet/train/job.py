@@ -72,9 +72,14 @@ class Job:
         return Peer(check_joining(config, self._state, position=position, profile=self._offer))
 
     def train(self, peer: Peer, on_step: OnStep) -> None:
-        """Train to the end, and save. If that is cut short, leave the run and save a checkpoint."""
+        """Train to the end, and save. If that is cut short, leave the run and save a checkpoint.
+
+        A model that has diverged is never saved, so that it is in no later run's way.
+        """
         try:
             self._train(peer, on_step)
+        except DivergedError as error:
+            raise self._diverged(error.sign) from error
         except BaseException:
             with self._shield():
                 peer.close()  # First, so that the others needn't wait.
@@ -84,11 +89,19 @@ class Job:
         self.save_model()
 
     def save_model(self) -> None:
-        if not self.learner.finite:
-            raise DivergedError("its weights hold NaN or infinity", self._work.config.lr)
+        if sign := self.learner.divergence():
+            raise self._diverged(sign)
+        if sign := self.learner.rise(2):
+            log.warning("training has made the model worse: %s; try a lower lr", sign)
         if self._out:
             with self._shield():
                 self._out.save(self.learner.checkpoint(), model=True)
+
+    def _diverged(self, sign: str) -> DivergedError:
+        note = ""
+        if self._out and (path := self._out.checkpoint_path).exists():
+            note = f". Choose another --out as well: the earlier {path} goes on only with this lr"
+        return DivergedError(sign, self._work.config.lr, note)
 
     def _resumed(self, checkpoint: Checkpoint | None) -> Learner | None:
         """A checkpoint that doesn't know this table may yet be that of the group it will join."""
@@ -179,7 +192,7 @@ class Job:
     def _try_saving(self, wait: bool) -> bool:
         """A failure is only logged: the disk may have room again by the next time."""
         learner = self._state.learner
-        if not (self._out and learner and learner.step and learner.finite):
+        if not (self._out and learner and learner.step) or learner.divergence():
             return False
         try:
             self._out.save(learner.checkpoint(), wait=wait)

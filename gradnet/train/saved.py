@@ -56,6 +56,27 @@ def read_model(path: Path) -> SavedModel | None:
         return SavedModel(Plan.from_json(header["plan"]), params, progress)
 
 
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    if not (found := files.read(path, "checkpoint")):
+        return None
+    header, tensors = found
+    with _well_formed(path):
+        groups: dict[str, Any] = {}
+        for key, array in tensors.items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = array
+        trainer = {
+            "params": groups.pop("params"),
+            "optimizer": {"updates": header["updates"], **groups},
+            "samples": header["samples"],
+        }
+        restored(header["position"])
+        walked, tables = int(header["walked"]), frozenset(header["tables"])
+        return Checkpoint(
+            Plan.from_json(header["plan"]), trainer, walked, header["position"], tables
+        )
+
+
 class OutDirectory:
     def __init__(self, path: Path) -> None:
         self.checkpoint_path = path / CHECKPOINT
@@ -74,7 +95,7 @@ class OutDirectory:
             raise ConfigError(f"can't write to {self._path}: {why}") from None
         with untouched():
             # A model is written after its checkpoint, so it is read first.
-            model, checkpoint = read_model(self.model_path), self._read_checkpoint()
+            model, checkpoint = read_model(self.model_path), read_checkpoint(self.checkpoint_path)
             if model and not checkpoint:
                 raise ConfigError(f"{self.model_path} has no checkpoint to go on from")
             if model and checkpoint:
@@ -84,7 +105,7 @@ class OutDirectory:
     def check(self, plan: Plan) -> Checkpoint | None:
         """The checkpoint as it is now. Raises `ConfigError` if it is not of this plan."""
         with untouched():
-            if found := self._read_checkpoint():
+            if found := read_checkpoint(self.checkpoint_path):
                 _same_job(self.checkpoint_path, found.plan, plan)
         return found
 
@@ -105,26 +126,6 @@ class OutDirectory:
         except OSError as error:
             why = str(error.strerror).lower()
             raise GradnetError(f"can't write to {self._path}: {why}") from None
-
-    def _read_checkpoint(self) -> Checkpoint | None:
-        if not (found := files.read(self.checkpoint_path, "checkpoint")):
-            return None
-        header, tensors = found
-        with _well_formed(self.checkpoint_path):
-            groups: dict[str, Any] = {}
-            for key, array in tensors.items():
-                group, _, name = key.partition("/")
-                groups.setdefault(group, {})[name] = array
-            trainer = {
-                "params": groups.pop("params"),
-                "optimizer": {"updates": header["updates"], **groups},
-                "samples": header["samples"],
-            }
-            restored(header["position"])
-            walked, tables = int(header["walked"]), frozenset(header["tables"])
-            return Checkpoint(
-                Plan.from_json(header["plan"]), trainer, walked, header["position"], tables
-            )
 
     def _save_checkpoint(self, new: Checkpoint) -> None:
         if old := self.check(new.plan):

@@ -1,5 +1,6 @@
 """All that must be equal on the peers of a job, and this peer's data as their plan encodes it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -13,6 +14,10 @@ from gradnet.train.plan import Plan
 from gradnet.train.saved import Checkpoint, leased_samples
 from gradnet.train.trainer import Report, Trainer
 from gradnet.train.work import Work
+
+BLOWN_UP = 100
+"""A loss of so many times the untrained model's, or times 1 if that is more, is divergence."""
+_JUDGED_ROWS = 1024
 
 
 class Learner:
@@ -45,11 +50,17 @@ class Learner:
         weights = plan.settings["class_weights"]
         if weights and not np.array(weights)[self._y].any():
             raise ConfigError(f"class_weights gives every row of {work.training.source} weight 0")
+        self._untrained_loss = self._loss()
 
     @classmethod
     def resume(cls, work: Work, checkpoint: Checkpoint, name: str, whose: str) -> Self:
         learner = cls(work, checkpoint.plan.lasting(work.config.epochs), name, whose)
-        learner.trainer.load_state_dict(checkpoint.trainer)
+        try:
+            learner.trainer.load_state_dict(checkpoint.trainer)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{whose} doesn't fit the code that {work.config.model} has now: {error}"
+            ) from None
         learner.walked, learner.position = checkpoint.walked, checkpoint.position
         return learner
 
@@ -66,15 +77,21 @@ class Learner:
     def finished(self) -> bool:
         return self.epochs >= self.plan.epochs
 
-    @property
-    def finite(self) -> bool:
-        return all(np.isfinite(value).all() for value in self.trainer.params.values())
+    def divergence(self) -> str | None:
+        """The sign that training has diverged, if any. Clipping may keep the weights finite."""
+        if not all(np.isfinite(value).all() for value in self.trainer.params.values()):
+            return "its weights hold NaN or infinity"
+        return self.rise(BLOWN_UP)
+
+    def rise(self, factor: float) -> str | None:
+        """How the loss has risen, if to over `factor` times the untrained model's and `factor`."""
+        before, now = self._untrained_loss, self._loss()
+        if not math.isfinite(before) or now <= factor * max(before, 1):
+            return None
+        return f"the loss has risen from {before:.3g} to {now:.3g}"
 
     def add(self, rows: Array) -> bool:
-        y = self._y[rows]
-        if self.plan.data.classes and self.plan.settings["loss"] == "mse":
-            y = y[:, None] == np.arange(self.plan.data.outputs)
-        return self.trainer.add(self._x[rows], y)
+        return self.trainer.add(*self._batch(rows))
 
     def apply(self, result: Result, position: dict[str, Any]) -> Report:
         report = self.trainer.apply(result)
@@ -97,6 +114,17 @@ class Learner:
                 outputs = self.trainer.predict(schema.inputs(table))
                 score = f"held-out {metrics.describe(schema, outputs, schema.targets(table))}"
         return f"step {self.step}, {score}, model hash {files.checksum(self.trainer.params)}"
+
+    def _batch(self, rows: Array) -> tuple[Array, Array]:
+        y = self._y[rows]
+        if self.plan.data.classes and self.plan.settings["loss"] == "mse":
+            y = y[:, None] == np.arange(self.plan.data.outputs)
+        return self._x[rows], y
+
+    def _loss(self) -> float:
+        """On rows from all over the table, and always the same ones."""
+        rows = np.arange(0, len(self._x), math.ceil(len(self._x) / _JUDGED_ROWS))
+        return self.trainer.loss(*self._batch(rows))
 
     @property
     def _leased(self) -> int:
@@ -134,6 +162,8 @@ def _targets(work: Work, plan: Plan) -> Array:
             plan.data.targets(work.held_out)
         return plan.data.targets(work.training)
     except DataError as error:
+        if work.fingerprint in plan.tables:
+            raise
         raise DataError(
             f"{error}; the group agreed on its labels without this peer, so start the run again "
             "with a start_peers that waits for it"

@@ -21,6 +21,7 @@ from gradnet.tensors.layout import Array
 from gradnet.tensors.norms import scale_in_place
 from gradnet.train.compiler import CompiledModel, Model, Params, clamp, differentiate
 from gradnet.train.config import DiffCompilerConfig, TrainerConfig
+from gradnet.train.losses import Loss
 from gradnet.train.optimizers import optimizer_for
 
 if TYPE_CHECKING:
@@ -35,11 +36,12 @@ DIVERGED_AFTER = 25
 class DivergedError(GradientError, ConfigError):
     """Starting again with the same settings won't help."""
 
-    def __init__(self, sign: str, lr: float) -> None:
+    def __init__(self, sign: str, lr: float, note: str = "") -> None:
         super().__init__(
             f"training has diverged: {sign}. Try a lower lr than {lr:g}, and check the model and "
-            "the data"
+            f"the data{note}"
         )
+        self.sign = sign
 
 
 class Contribution(NamedTuple):
@@ -183,6 +185,12 @@ class Trainer:
     def predict(self, x: ArrayLike) -> Array:
         """Logits or regression values, of shape (samples, outputs)."""
         return self._model.predict(self.params, x)
+
+    def loss(self, x: ArrayLike, y: ArrayLike) -> float:
+        """The mean loss of the predictions for `x`."""
+        with np.errstate(all="ignore"):
+            outputs = self.predict(x)
+            return Loss(self._config, outputs.shape[1])(outputs, y).loss
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of what is equal on all peers."""

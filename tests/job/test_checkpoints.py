@@ -9,7 +9,17 @@ from safetensors.numpy import save_file
 
 from gradnet.train import files
 from gradnet.train.saved import OutDirectory
-from tests.job.support import CHECKPOINT, DATA, MODEL, endings, one_ending, stored, write_blobs
+from tests.job.support import (
+    CHECKPOINT,
+    DATA,
+    MODEL,
+    PROBE,
+    endings,
+    one_ending,
+    stored,
+    write_blobs,
+    write_csv,
+)
 from tests.support.waiting import until
 
 JOB = [*DATA, "--out=out"]
@@ -100,6 +110,42 @@ def test_the_directory_of_another_job_is_named_and_left_alone(alone, refusal):
     assert f"{CHECKPOINT} is of a job with other data" in refusal("launch", "-n2", *other)
     assert alone(*other).status == 2
     assert contents() == before
+
+
+def test_a_loss_that_blows_up_with_finite_weights_fails_and_saves_no_model(alone):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    write_csv("r.csv", "abcy", np.c_[x, x @ [1, 2, 3]])
+    words = ["--data=r.csv", "--label=y", "--optimizer=sgd", "--epochs=5", "--out=out"]
+    status, _, stderr = alone(*words, "--lr=1")
+    assert (status, contents()) == (2, {})
+    assert "diverged: the loss has risen" in stderr
+    assert "--out" not in stderr
+    assert alone(*words, "--lr=0.001").status == 0
+
+
+def test_a_model_that_is_merely_worse_than_untrained_is_saved_with_a_warning(alone):
+    one_step = ["--epochs=1", "--batch-size-per-device=80", "--optimizer=sgd"]
+    status, _, stderr = alone(*JOB, *one_step, "--lr=0.001", "--weight-decay=6000")
+    assert (status, MODEL.exists()) == (0, True)
+    assert "has made the model worse" in stderr
+
+
+def test_divergence_after_a_sound_checkpoint_keeps_it_and_advises_another_directory(alone):
+    words = [*JOB, "--optimizer=sgd", "--lr=0.05", "--weight-decay=100", "--momentum=0"]
+    status, _, stderr = alone(*words, "--epochs=10", "--checkpoint-interval=1e-6")
+    assert status == 2
+    assert f"Choose another --out as well: the earlier {CHECKPOINT}" in stderr
+    assert stored(CHECKPOINT)[0]["position"]["step"] < 10
+
+
+def test_files_that_no_longer_fit_the_models_code_are_named(command, coordinator, dead_url):
+    one_ending(command("peer", coordinator().url, *JOB, PROBE, "--epochs=1"))
+    Path("probe.py").write_text("def model(net, x): return x @ net.param('new', (4, 3))")
+    resumed = command("peer", dead_url, *JOB, PROBE, "--epochs=2")
+    predict = command("predict", "out", "a.csv", PROBE)
+    assert (resumed.wait(), predict.wait()) == (2, 2)
+    assert f"{CHECKPOINT} doesn't fit the code that probe.py:model has now" in resumed.stderr
+    assert "the model in out doesn't fit the code" in predict.stderr
 
 
 def test_a_peer_that_is_behind_never_sets_the_files_back(alone):

@@ -135,4 +135,5 @@ def test_training_that_diverges_says_so_and_saves_nothing(alone):
     status, _, stderr = alone(*DATA, "--optimizer=sgd", "--lr=1e30", "--out=out")
     assert status == 2
     assert "diverged" in stderr.splitlines()[-1]
-    assert not Path("out/model.safetensors").exists()
+    assert not list(Path("out").glob("*.safetensors"))
+    assert alone(*DATA, "--optimizer=sgd", "--epochs=1", "--out=out").status == 0

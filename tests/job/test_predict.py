@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.job.support import DATA, KINDS, MODEL, PROBE, one_ending, stored, write_blobs, write_csv
+from tests.job.support import (
+    CHECKPOINT,
+    DATA,
+    KINDS,
+    MODEL,
+    PROBE,
+    one_ending,
+    stored,
+    write_blobs,
+    write_csv,
+)
 
 
 def column(text):
@@ -59,6 +69,9 @@ def test_class_weights_may_be_balanced_named_or_in_order(cli, coordinator, typed
 def test_a_users_model_is_imported_only_when_named_again(command, coordinator, refusal):
     one_ending(command("peer", coordinator().url, *DATA, PROBE, "--epochs=1", "--out=out"))
     assert "pass it with --model" in refusal("predict", "out", "a.csv")
+    for other in ("probe.py:other", "other:model"):
+        said = refusal("predict", "out", "a.csv", f"--model={other}")
+        assert f"trained with 'probe:model', not with {other}" in said
     assert "probe" not in sys.modules
     predict = command("predict", "out", "a.csv", PROBE)
     assert (predict.wait(), len(column(predict.stdout))) == (0, 101)
@@ -69,3 +82,23 @@ def test_a_missing_model_or_column_is_named(alone, refusal):
     alone(*DATA, "--epochs=1", "--out=out")
     Path("new.csv").write_text("n,x,y,kind\n1,2,3,ant\n")
     assert "has no column 'z'" in refusal("predict", "out", "new.csv")
+
+
+def test_an_empty_row_that_shifts_the_predictions_is_named(alone, cli):
+    alone(*DATA, "--epochs=1", "--out=out")
+    Path("new.csv").write_text("n,x,y,z\n1,8,0,0\n,,,\n2,0,8,0\n,,,\n\n")
+    status, stdout, stderr = cli("predict", "out", "new.csv")
+    assert (status, len(column(stdout))) == (0, 3)
+    assert stderr.startswith("new.csv, row 3: an empty row gets no prediction")
+
+
+def test_a_checkpoint_that_is_ahead_of_the_model_is_pointed_out(alone, cli):
+    alone(*DATA, "--epochs=1", "--out=out")
+    earlier = MODEL.read_bytes()
+    alone(*DATA, "--epochs=2", "--out=out")
+    MODEL.write_bytes(earlier)
+    status, _, stderr = cli("predict", "out", "a.csv")
+    assert status == 0
+    assert f"that of step 3, but {CHECKPOINT} is at step 6" in stderr
+    CHECKPOINT.write_bytes(b"")
+    assert cli("predict", "out", "a.csv").status == 0
