@@ -43,8 +43,8 @@ class Loans:
         return None
 
     def lent(self, message: m.Lent) -> None:
+        self._ready += [part for lease in message.leases for part in without([lease], self.held)]
         self.held = merged([*self.held, *message.leases])
-        self._ready += message.leases
         if not message.ahead:
             self._asking, self._answer = False, message
 

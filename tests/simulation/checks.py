@@ -30,6 +30,7 @@ class Checks:
         self._steps = {}  # By run id and step, the digest last committed.
         self._losses = 0  # How often a coordinator died and left less than a whole journal.
         self._deaths = 0
+        self._repaired_at = 0.0
         self._excused = set()  # (peer, step): it was told that the step goes on without it.
 
     # Faults
@@ -87,7 +88,8 @@ class Checks:
             return  # All that held the state may be gone.
         if "has ended" in str(error) and self._losses and not self._world.harmless:
             return  # The coordinator has restored the run before, or newcomers have got further.
-        settled = peer in self.last_included or self._world.harmless
+        founder = self._world.harmless and peer in self._world.peers[: self._world.size]
+        settled = peer in self.last_included or founder
         assert not settled or self._losses > 1, f"a healthy peer stays: {peer} {error}"
 
     def _moved(self, peer, position):
@@ -140,11 +142,17 @@ class Checks:
             case m.Resync(True):
                 assert self.drifted_at, "no repair without drift"
                 self.seen["repaired"] += 1
+                self._repaired_at = self._clock.now
                 peer.hinder(0.1)
             case m.Resync() | m.Welcome(needs_state=True) if (
                 self._losses and not self._world.harmless
             ):
                 peer.hinder()  # A founder, compared anew with whoever found the coordinator first.
+            case m.Notice(text, unusable=step) if "its leases" in text:
+                # A second Lent may be stale. After a restart, so may a dropped peer's claim.
+                dropped = any(other.hindered_until >= 0 for other in self._world.peers)
+                if peer in self.echoing or (self._deaths and dropped):
+                    self._excused.add((peer, step))
             case m.Parked():
                 self.seen["parked"] += 1
 
@@ -183,7 +191,7 @@ class Checks:
         """States are compared once, when the step is first due."""
         commit, stateful = link.delivery.commit, [batch for batch in link.batches if batch.model]
         if self.drifted_at and commit.step % every == 0 and commit.attempt == 1:
-            earlier = all(self.drifted_at < batch.began_at for batch in stateful)
+            earlier = all(max(self.drifted_at, self._repaired_at) < b.began_at for b in stateful)
             assert len({b.model.drift for b in stateful}) <= 1 or not earlier, "drift is left out"
 
     def _check_branch(self, link):

@@ -82,6 +82,14 @@ def repeat_messages(world, peer):
 
 
 @fault
+def repeat_messages_of_a_newcomer(world, peer):
+    """The first few on a channel would hardly ever be hit otherwise."""
+    world.random.choice([crash, all_peers_go])(world, peer)
+    world.add_peer()
+    repeat_messages(world, world.peers[-1])
+
+
+@fault
 def partition(world, peer):
     peer.cut_off_until = world.clock.now + _hinder_a_while(world, peer)
 
