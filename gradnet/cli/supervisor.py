@@ -133,6 +133,7 @@ class Supervisor:
             worker.send_signal(signal.SIGTERM)
             asyncio.get_running_loop().call_later(GRACE_SECONDS, worker.kill)
             if not self._builtin:  # It may have had a task of its own, such as saving the model.
+                log.error("%s crashed and never finished its command, so the launch fails", name)
                 self._fail(self._crashes[name])
 
     async def _peers(self) -> dict[str, PeerReport]:
