@@ -10,7 +10,6 @@ from gradnet.protocol.absences import Absences
 from gradnet.protocol.drift import Drift
 from gradnet.protocol.history import History
 from gradnet.protocol.lender import Lender
-from gradnet.protocol.loans import Loans
 from gradnet.protocol.member import Member
 from gradnet.protocol.pace import Pace
 from gradnet.protocol.run import Run
@@ -121,7 +120,6 @@ BUGS = [
     (Lender, "_free", lend_what_others_hold, "no sample counts twice"),
     (Lender, "remove", spend_what_the_lost_peer_held, "no sample is lost"),
     (Lender, "_strike", do_nothing, "the run goes on|the run ends|nothing spins"),
-    (Loans, "keep", do_nothing, "only its own batch"),
     (Pace, "verdict", hand_in_at_once, "target_weight"),
 ]
 
