@@ -41,6 +41,7 @@ class Handover(NamedTuple):
     scalars: dict[str, float]
     leases: Ranges
     timeout: float | None
+    note: bytes = b""
 
 
 def peer_config(url: str | None, **given: Any) -> PeerConfig:
@@ -104,7 +105,7 @@ def check_handover(
     amount, places, limit = check_weight(weight), check_leases(leases), _timeout(timeout)
     if gradients is None and places and not amount:
         raise GradientError("leases need the gradients made from them; release() gives one back")
-    return Handover(*Packed.from_tree(gradients), amount, _scalars(scalars), places, limit)
+    return Handover(*Packed.from_tree(gradients), amount, check_scalars(scalars), places, limit)
 
 
 def check_weight(weight: SupportsFloat) -> float:
@@ -147,7 +148,7 @@ def _timeout(timeout: float | str | None) -> float | None:
     return None if seconds == math.inf else seconds
 
 
-def _scalars(scalars: object) -> dict[str, float]:
+def check_scalars(scalars: object) -> dict[str, float]:
     if scalars is None:
         return {}
     if not isinstance(scalars, Mapping) or len(scalars) > MAX_SCALARS:

@@ -64,10 +64,9 @@ class Peer(PeerBase):
             leases: Those that the gradients were made from. They are spent if the result is
                 `included`, and go back to the coordinator if not.
         """
-        handover = arguments.check_handover(gradients, weight, scalars, leases, timeout)
-        if self._salvaged:
-            self._thread.soon(partial(self._calls.release, handover.leases, False))
-        return self._next(self._calls.aggregate(handover))
+        return self._hand_over(
+            arguments.check_handover(gradients, weight, scalars, leases, timeout)
+        )
 
     def missed(self) -> Iterator[Result]:
         """The results committed since the last one handed out, oldest first; usually none."""
@@ -126,6 +125,14 @@ class Peer(PeerBase):
         # A checkpoint made after Ctrl-C must not claim a result that the caller never got.
         unseen = self._salvaged and not self._salvaged.resynced
         return self._before_call if unseen else super()._position
+
+    def _hand_over(self, handover: arguments.Handover) -> Result:
+        if self._salvaged:
+            self._thread.soon(partial(self._calls.release, handover.leases, False))
+        return self._next(self._calls.aggregate(handover))
+
+    def _ask_to_be_awaited(self) -> None:
+        self._thread.soon(self._calls.ask_to_be_awaited)
 
     def _profiles(self) -> dict[str, bytes]:
         return self._call(self._calls.profiles())

@@ -111,6 +111,10 @@ class Calls:
         self.member.loans.release(leases, failed)
         self.node.act()
 
+    def ask_to_be_awaited(self) -> None:
+        self.member.ask_to_be_awaited()
+        self.node.act()
+
     def count_absence(self, change: int) -> None:
         self._absences += change
         if self.member.away != bool(self._absences):
@@ -135,7 +139,7 @@ class Calls:
         )
         data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= INLINE_BYTES else None
         if member.contribute(
-            handover.weight, layout, data, handover.scalars, handover.leases, sketch
+            handover.weight, layout, data, handover.scalars, handover.leases, sketch, handover.note
         ):
             self.node.gradient = gradient
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
+from gradnet.protocol.messages import Commit
 from gradnet.tensors.layout import NOTHING, Bytes, Layout
 from gradnet.tensors.norms import scale_in_place
 from gradnet.tensors.tree import Tree, skeleton_of, unflatten
@@ -35,6 +36,7 @@ class Result:
     """Stands for this result and all before it."""
     scalars: dict[str, float]
     """The weighted mean of each scalar that contributors reported."""
+    _commit: Commit | None = field(default=None, repr=False)
 
 
 def make_result(delivery: Delivery, included: bool, own: tuple[Layout, Tree] | None) -> Result:
@@ -47,8 +49,9 @@ def make_result(delivery: Delivery, included: bool, own: tuple[Layout, Tree] | N
         flat = np.frombuffer(payload, np.uint8).copy()
     else:
         flat = payload
-    for start, stop, dtype, _ in layout.segments:
-        scale_in_place(flat[start:stop].view(dtype), commit.scale)
+    for start, stop, dtype, tensor in layout.segments:
+        if not layout.specs[tensor].beside:
+            scale_in_place(flat[start:stop].view(dtype), commit.scale)
     return Result(
         gradients=_tree(layout, flat, own),
         step=commit.step,
@@ -59,6 +62,7 @@ def make_result(delivery: Delivery, included: bool, own: tuple[Layout, Tree] | N
         skipped=commit.skipped,
         digest=commit.digest,
         scalars=dict(commit.scalars),
+        _commit=commit,
     )
 
 

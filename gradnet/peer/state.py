@@ -1,5 +1,6 @@
 """The object given as `state=`. These calls read or change it, and may take long."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from gradnet.errors import StateError
@@ -23,12 +24,14 @@ class CallerState:
         self._state = state
 
     def sketch(self) -> Sketch:
-        exact, rigid, values, self.entries = sketch_of(self._read())
+        # gradnet's own states hold things that may differ between peers, and say what must not.
+        compared = self._read(getattr(self._state, "_compared_state", self._state.state_dict))
+        exact, rigid, values, self.entries = sketch_of(compared)
         return Sketch(exact, rigid, values)
 
     def snapshot(self) -> tuple[Bytes, int]:
         """A copy of the state as bytes, and their checksum."""
-        packed = pack_state(self._read())
+        packed = pack_state(self._read(self._state.state_dict))
         return packed, checksum_of(packed)
 
     def load(self, packed: Bytes) -> None:
@@ -38,9 +41,9 @@ class CallerState:
         except Exception as error:
             raise StateError(f"load_state_dict() refuses the group's state: {error}") from error
 
-    def _read(self) -> Flat:
+    def _read(self, state_dict: Callable[[], Any]) -> Flat:
         try:
-            state = self._state.state_dict()
+            state = state_dict()
         except Exception as error:
             raise StateError(f"state_dict() failed: {error!r}") from error
         return flatten_state(state)

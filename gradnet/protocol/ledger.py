@@ -65,7 +65,9 @@ class Ledger:
         if not layers:
             return record
         pairs = zip(layout.specs, values.tolist(), strict=False)  # A skipped step has no norms.
-        norms = {name_of(spec.path): value for spec, value in pairs if spec.dtype}
+        norms = {
+            name_of(spec.path): value for spec, value in pairs if spec.dtype and not spec.beside
+        }
         return record.model_copy(update={"layer_norms": norms})
 
 

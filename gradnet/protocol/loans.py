@@ -42,6 +42,9 @@ class Loans:
             self._tell(m.Borrow(data_set, size))
         return None
 
+    def holds(self, lease: Range) -> bool:
+        return not without([lease], self.held)
+
     def lent(self, message: m.Lent) -> None:
         self._ready += [part for lease in message.leases for part in without([lease], self.held)]
         self.held = merged([*self.held, *message.leases])

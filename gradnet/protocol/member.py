@@ -97,6 +97,7 @@ class Member:
         scalars: dict[str, float],
         leases: Ranges = (),
         sketch: Sketch | None = None,
+        note: bytes = b"",
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way."""
         self._refusal, self._expecting = None, True
@@ -110,7 +111,7 @@ class Member:
         self._offers += 1
         size, number = self.loans.size, self._offers
         contribution = m.Contribute(
-            step + 1, digest, weight, layout, data, scalars, sketch, leases, size, number
+            step + 1, digest, weight, layout, data, scalars, sketch, leases, size, number, note
         )
         self._offer = Offer(contribution, self.welcome.run_id)
         self.turnout.offered = step + 1
@@ -165,6 +166,13 @@ class Member:
             self._tell(m.Away())
         else:
             self._announce_caught_up()
+
+    def ask_to_be_awaited(self) -> None:
+        """For a caller that takes one result for each batch, and so can't gain by itself."""
+        if not self.current and not self.sync.wanting and self.linked and not self.error:
+            self.pace.worked = True
+            self._unanswered += 1
+            self._tell(m.CaughtUp(self.inbox.latest))
 
     def loaded(self) -> Position:
         """The caller has loaded what `sync.begin_loading` gave, and stands at this position."""

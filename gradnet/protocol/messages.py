@@ -70,6 +70,8 @@ class Commit:
     totals: Totals = field(default_factory=Totals)
     bystanders: tuple[Text, ...] = ()
     """The other members. A coordinator that has only this commit waits for them as well."""
+    note: StrictBytes = b""
+    """That of the first contributor with any weight."""
 
     @property
     def position(self) -> Position:
@@ -138,6 +140,8 @@ class Contribute:
     lease_size: Natural = 0
     number: Natural = 0
     """Counts the peer's contributions, so that a repeated message is never taken for a new one."""
+    note: StrictBytes = b""
+    """What must be the same for all and can't be averaged, such as a learning rate."""
 
     @property
     def empty(self) -> bool:

@@ -17,14 +17,17 @@ def rule_for(
     weights = [contribution.weight for contribution in contributions.values()]
     if not any(weights):
         return None
+    by_samples = rules.weighted_mean(weights)
     match config.aggregation:
+        case "fedavg":
+            return by_samples
         case "sum":
-            return rules.plain_sum(len(weights))._replace(divisor=headroom)
+            return rules.plain_sum(len(weights))._replace(divisor=headroom, beside=by_samples)
         case "mean":
             weights = [1.0] * len(weights)
         case "weighted_mean":
             weights = [config.peer_weights.get(name, 1.0) for name in contributions]
-    return rules.weighted_mean(weights) if any(weights) else None
+    return rules.weighted_mean(weights)._replace(beside=by_samples) if any(weights) else None
 
 
 def fits_once_clipped(config: BackwardPassConfig, layout: Layout) -> bool:
@@ -59,6 +62,7 @@ def make_commit(
         digest=chain_digest(previous, step.number, contributors, checksum, scale),
         layout=layout,
         scalars=_mean_scalars(list(contributions.values())),
+        note=next((c.note for c in contributions.values() if c.weight), b""),
         data=reduced.payload if reduced and step.attempt and step.attempt.inline else None,
     )
 
@@ -73,6 +77,6 @@ def _mean_scalars(contributions: list[Contribute]) -> dict[str, float]:
     means = {}
     for name, pairs in sorted(reports.items()):
         weights, values = zip(*pairs, strict=True)
-        factors, divisor = rules.weighted_mean(weights)
+        factors, divisor, _ = rules.weighted_mean(weights)
         means[name] = sum(f / divisor * value for f, value in zip(factors, values, strict=True))
     return means

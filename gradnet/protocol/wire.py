@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 import math
 import reprlib
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgpack
-from pydantic import Field, StrictInt, StrictStr, TypeAdapter, ValidationError
+from pydantic import Field, StrictBool, StrictInt, StrictStr, TypeAdapter, ValidationError
 
 from gradnet.errors import ProtocolError
 from gradnet.protocol.fields import Natural
@@ -21,12 +21,16 @@ MAX_LAYOUT_BYTES = 2**40
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS.values()}
 _VALIDATORS: dict[str, TypeAdapter[Message]] = {n: TypeAdapter(k) for n, k in _KINDS.items()}
-_Spec = tuple[
-    Annotated[tuple[StrictStr | StrictInt, ...], Field(max_length=MAX_DEPTH)],
-    Annotated[str, Field(strict=True, pattern="^[dlt]*$")],
-    Literal["float64", "float32", "float16", "bfloat16"] | None,
-    Annotated[tuple[Natural, ...], Field(max_length=64)],
-]
+
+
+class _Spec(NamedTuple):
+    path: Annotated[tuple[StrictStr | StrictInt, ...], Field(max_length=MAX_DEPTH)]
+    containers: Annotated[str, Field(strict=True, pattern="^[dlt]*$")]
+    dtype: Literal["float64", "float32", "float16", "bfloat16"] | None
+    shape: Annotated[tuple[Natural, ...], Field(max_length=64)]
+    beside: StrictBool = False
+
+
 _SPECS: TypeAdapter[list[_Spec]] = TypeAdapter(
     Annotated[list[_Spec], Field(min_length=1, max_length=MAX_TENSORS)]
 )

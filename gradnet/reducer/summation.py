@@ -28,9 +28,10 @@ class Summation:
     def add(self, copies: Sequence[Bytes]) -> None:
         """Reduce the next shard from every contributor's copy of it. Raises `NonFiniteError`."""
         start, stop = self.done, self.done + len(copies[0])
-        for first, last, dtype, _ in overlapping(self._layout.segments, start, stop):
+        for first, last, dtype, tensor in overlapping(self._layout.segments, start, stop):
             parts = [copy[first - start : last - start].view(dtype) for copy in copies]
-            combine(self._rule, parts, self.flat[first:last].view(dtype))
+            rule = self._rule.beside if self._layout.specs[tensor].beside else None
+            combine(rule or self._rule, parts, self.flat[first:last].view(dtype))
         self._norms.add(self.flat, start, stop)
         self._checksum.add(self.flat, start, stop)
         self.done = stop

@@ -1,5 +1,6 @@
 """Layouts: which tensors a gradient has, and where each lies in one flat run of bytes."""
 
+import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,6 +57,8 @@ class TensorSpec(NamedTuple):
     """A letter for each key of the path: `d`ict, `l`ist or `t`uple."""
     dtype: str | None
     shape: tuple[int, ...]
+    beside: bool = False
+    """No gradient, but a model's buffer: always averaged, and outside the norm and clipping."""
 
 
 class Span(NamedTuple):
@@ -76,12 +79,12 @@ class Layout:
         self.spans: list[Span] = []
         """One for each tensor that has a dtype."""
         self.segments: list[Span] = []
-        """One for each dtype."""
+        """One for each dtype among the gradients, and among what travels beside them."""
         self.nbytes = 0
-        for name, dtype in DTYPES.items():
+        for (name, dtype), beside in itertools.product(DTYPES.items(), (False, True)):
             first = len(self.spans)
             for index, spec in enumerate(self.specs):
-                if spec.dtype == name:
+                if spec.dtype == name and spec.beside == beside:
                     stop = self.nbytes + math.prod(spec.shape) * dtype.itemsize
                     self.spans.append(Span(self.nbytes, stop, dtype, index))
                     self.nbytes = stop
@@ -142,7 +145,7 @@ def overlapping(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
 def _agree(ours: TensorSpec, theirs: TensorSpec) -> TensorSpec:
     if ours.dtype is None or theirs.dtype is None:
         return theirs if theirs.dtype else ours
-    for quality in ("shape", "dtype"):
+    for quality in ("shape", "dtype", "beside"):
         if getattr(ours, quality) != getattr(theirs, quality):
             raise LayoutError(
                 f"tensor {name_of(ours.path)!r} has {quality} {getattr(theirs, quality)} on this "

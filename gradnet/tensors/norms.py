@@ -45,6 +45,8 @@ class LayerNorms:
         """Take in the shard `flat[start:stop]`."""
         with np.errstate(all="ignore"):
             for first, last, dtype, tensor in overlapping(self._layout.spans, start, stop):
+                if self._layout.specs[tensor].beside:
+                    continue
                 lead = -first % BLOCK // dtype.itemsize
                 self._blocks[tensor] += _block_norms(flat[first:last].view(dtype), lead)
 

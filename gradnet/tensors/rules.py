@@ -14,6 +14,8 @@ class Rule(NamedTuple):
 
     factors: tuple[float, ...]
     divisor: float
+    beside: "Rule | None" = None
+    """For what travels beside the gradients, if that is another."""
 
 
 class NonFiniteError(Exception):

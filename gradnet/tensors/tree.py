@@ -16,6 +16,13 @@ MAX_TENSORS = 100_000
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+class Beside:
+    """Marks a leaf that travels beside the gradients. It comes back as a plain array."""
+
+    def __init__(self, array: Array | None) -> None:
+        self.array = array
+
+
 def flatten(tree: Tree) -> tuple[Tree, dict[TensorSpec, Array | None]]:
     """Check `tree`. Return its skeleton, with paths for leaves, and its arrays, not copied."""
     leaves: dict[TensorSpec, Array | None] = {}
@@ -64,11 +71,13 @@ def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Arr
         return _like(node, [_visit(item, (*path, i), inner, leaves) for i, item in enumerate(node)])
     if len(leaves) == MAX_TENSORS:
         raise GradientError(f"the gradients hold more than {MAX_TENSORS} tensors")
+    if beside := isinstance(node, Beside):
+        node = node.array
     if node is None:
-        leaves[TensorSpec(path, containers, None, ())] = None
+        leaves[TensorSpec(path, containers, None, (), beside)] = None
     else:
         array = _array(node, path)
-        leaves[TensorSpec(path, containers, _DTYPE_NAMES[array.dtype], array.shape)] = array
+        leaves[TensorSpec(path, containers, _DTYPE_NAMES[array.dtype], array.shape, beside)] = array
     return _Leaf(path)
 
 

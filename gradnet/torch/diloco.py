@@ -1,0 +1,182 @@
+"""DiLoCo (Douillard et al., 2023): many local steps for each exchange."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradnet.errors import StateError
+from gradnet.torch.base import GroupOptimizer, evaluate
+from gradnet.torch.config import DiLoCoConfig
+from gradnet.torch.replica import Replica
+from gradnet.torch.session import Update
+from gradnet.torch.staging import all_finite, gradient_for
+from gradnet.torch.tracked import Tracked
+
+
+class _AnchoredReplica(Replica):
+    """Between exchanges the parameters are this peer's own, and the anchors the group's."""
+
+    def __init__(self, optimizer: Optimizer, model: nn.Module, tracked: Tracked) -> None:
+        super().__init__(optimizer, model, tracked)
+        self.anchors: dict[str, Tensor] = {}
+        """At least float32, beside each parameter that is or was trained."""
+        self.momenta: dict[str, Tensor] = {}
+
+    def anchor(self) -> None:
+        """Call before each local update."""
+        for name, parameter in self.trained().items():
+            if parameter.requires_grad and name not in self.anchors:
+                self._anchor(name)
+
+    @torch.no_grad()
+    def moves(self) -> dict[str, Tensor | None]:
+        """The outer gradient. A parameter that hasn't moved has none."""
+        moves: dict[str, Tensor | None] = {}
+        for name, anchor in self.anchors.items():
+            move = anchor.to(self.parameters[name].dtype).to(anchor.dtype) - self.parameters[name]
+            moves[name] = move if move.any() else None
+        return moves
+
+    @torch.no_grad()
+    def outer_step(self, update: Update) -> None:
+        """SGD with Nesterov momentum, as PyTorch defines it. The next round starts from there."""
+        for name, array in update.tensors.items():
+            if array is not None:
+                anchor = self.anchors[name] if name in self.anchors else self._anchor(name)
+                gradient, beta = gradient_for(anchor, array), update.note["momentum"]
+                if name not in self.momenta:
+                    self.momenta[name] = torch.zeros_like(anchor)
+                momentum = self.momenta[name].mul_(beta).add_(gradient)
+                anchor.add_(gradient.add_(momentum, alpha=beta), alpha=-update.note["lr"])
+        for name, anchor in self.anchors.items():
+            self.parameters[name].copy_(anchor)
+
+    def load_outer(self, anchors: Mapping[str, Tensor], momenta: Mapping[str, Tensor]) -> None:
+        for name, tensor in (*anchors.items(), *momenta.items()):
+            if name not in self.parameters or self.parameters[name].shape != tensor.shape:
+                raise StateError(f"the model has no parameter {name!r} of {tuple(tensor.shape)}")
+        self.anchors, self.momenta = (
+            {name: self._like(name).copy_(tensor) for name, tensor in tensors.items()}
+            for tensors in (anchors, momenta)
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        names = state["anchors"].keys() & self.parameters.keys()
+        anchored = {name: state["anchors"][name].to(self.parameters[name].dtype) for name in names}
+        super().load_state_dict({**state, "parameters": state["parameters"] | anchored})
+        self.load_outer(state["anchors"], state["momenta"])
+
+    def _compared_state(self) -> dict[str, Any]:
+        """The inner optimizer's state is each peer's own, though a joiner starts from a donor's."""
+        return {
+            "parameters": {n: p for n, p in self.parameters.items() if n not in self.anchors},
+            "buffers": self.buffers.agreed,
+            "anchors": self.anchors,
+            "momenta": self.momenta,
+        }
+
+    def _anchor(self, name: str) -> Tensor:
+        self.anchors[name] = self._like(name).copy_(self.parameters[name].detach())
+        return self.anchors[name]
+
+    def _like(self, name: str) -> Tensor:
+        parameter = self.parameters[name]
+        return torch.empty_like(
+            parameter, dtype=torch.promote_types(parameter.dtype, torch.float32)
+        )
+
+
+class DiLoCo(GroupOptimizer):
+    """Lets `optimizer` make `local_steps` updates, and then averages the change in the weights.
+
+    An outer optimizer applies that average: SGD with Nesterov momentum. Joins the run when made.
+
+    Args:
+        optimizer: The inner one, usually AdamW.
+        model: The module whose parameters it has.
+        url: The coordinator. Further keywords are those of `gradnet.connect`.
+        local_steps: The calls of `step` in a round. With the coordinator's `target_weight` a round
+            goes on until the group has trained on that weight.
+        max_grad_norm: Clip each local gradient to this L2 norm.
+    """
+
+    _replica: _AnchoredReplica
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        url: str | None = None,
+        *,
+        local_steps: int,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        self._config = DiLoCoConfig(
+            local_steps=local_steps,
+            outer_lr=outer_lr,
+            outer_momentum=outer_momentum,
+            max_grad_norm=max_grad_norm,
+        )
+        super().__init__(optimizer, model, _AnchoredReplica, url, options)
+
+    @property
+    def global_step(self) -> int:
+        """Local steps, with `local_steps` for each round. Models are equal at its multiples."""
+        length = self._config.local_steps
+        return self._session.peer.step * length + min(self._session.batches, length - 1)
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        weight: SupportsFloat | None = None,
+        scalars: Mapping[str, SupportsFloat] | None = None,
+    ) -> Any:
+        """Make a local update, and at the end of a round the exchange.
+
+        The arguments are those of `DistributedOptimizer.step`. A peer that joins, or finds that
+        the round has ended without it, goes on from the group's next weights.
+        """
+        loss, session, replica = evaluate(closure), self._session, self._replica
+        replica.tracked.follow()
+        batch = self._batch(weight, scalars)
+        if batch:
+            parameters = [p for p in replica.trained().values() if p.grad is not None]
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            finite = self._unscale(gradients) and all_finite(gradients)
+            self._note_overflow(batch, finite)
+            replica.anchor()
+            if finite:
+                if self._config.max_grad_norm:
+                    nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm)
+                self._inner.step()
+            session.add(batch.weight, batch.leases, batch.scalars)
+        if not session.current or (batch and session.due(self._config.local_steps)):
+            self._sit_out()
+        replica.tracked.follow()
+        return loss
+
+    def _hand_in(self) -> Update:
+        self._replica.anchor()
+        note = {"lr": self._config.outer_lr, "momentum": self._config.outer_momentum}
+        return self._session.exchange(self._replica.moves(), note)
+
+    def _apply(self, update: Update) -> None:
+        self._session.drop()
+        self._replica.outer_step(update)
+        self._replica.tracked.follow()
+
+    def _saved(self) -> dict[str, Any]:
+        progress = {"batches": self._session.batches, "weight": self._session.weight}
+        return {"anchors": self._replica.anchors, "momenta": self._replica.momenta} | progress
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        if "anchors" in saved:
+            self._replica.load_outer(saved["anchors"], saved["momenta"])
+            self._session.batches, self._session.weight = saved["batches"], saved["weight"]

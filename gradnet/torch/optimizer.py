@@ -1,0 +1,206 @@
+"""Any optimizer, fed the group's gradient."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+from torch.optim import Optimizer, SparseAdam
+
+from gradnet.errors import ConfigError
+from gradnet.torch.accumulation import WeightedSum
+from gradnet.torch.base import GroupOptimizer, evaluate
+from gradnet.torch.config import OptimizerConfig
+from gradnet.torch.hyper import hyper_of, using
+from gradnet.torch.replica import Replica
+from gradnet.torch.session import Update
+from gradnet.torch.staging import all_finite, gradient_for
+
+log = logging.getLogger("gradnet.torch")
+
+
+@dataclass
+class _Progress:
+    sum: WeightedSum = field(default_factory=WeightedSum)
+    sparse: set[str] = field(default_factory=set)
+    synchronized: bool = False
+    """The caller has called `synchronize`, and not yet `step`."""
+    update: Update | None = None
+    """The one whose gradient is in `.grad`."""
+    by_hand: bool = False
+    """The caller sees each gradient before it is applied, and may change it."""
+    grad_norm: float | None = None
+    warned: bool = False
+
+
+class DistributedOptimizer(GroupOptimizer):
+    """Makes `optimizer` step on the gradient of all peers' batches. Joins the run when made.
+
+    Args:
+        optimizer: Any that needs one gradient for one update.
+        model: The module whose parameters it has. Its buffers are kept equal too.
+        url: The coordinator. Further keywords are those of `gradnet.connect`.
+        max_grad_norm: Clip the group's gradient to this L2 norm.
+        accumulation_steps: Hand in once for so many calls of `step`. With the coordinator's
+            `target_weight` it goes on accumulating until the group has that weight.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        url: str | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        accumulation_steps: int = 1,
+        **options: Any,
+    ) -> None:
+        self._config = OptimizerConfig(
+            max_grad_norm=max_grad_norm, accumulation_steps=accumulation_steps
+        )
+        self._progress = _Progress()
+        super().__init__(optimizer, model, Replica, url, options)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The L2 norm of the group's last gradient, before clipping."""
+        return self._progress.grad_norm
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        weight: SupportsFloat | None = None,
+        scalars: Mapping[str, SupportsFloat] | None = None,
+    ) -> Any:
+        """Hand in the gradients, apply the group's, and then any steps that this peer has missed.
+
+        So one call may make several updates, or none. Count progress by `global_step`.
+
+        Args:
+            closure: Called once, first. Its value is returned.
+            weight: The samples or tokens over which the loss is a mean. By default what
+                `add_weight` was given, else the size of the sampler's batch, else 1.
+            scalars: Numbers such as the loss, whose means appear in the step's record.
+        """
+        loss, progress = evaluate(closure), self._progress
+        synchronized, progress.synchronized = progress.synchronized, False
+        if synchronized and vars(self).get("grad_scale") is not None:
+            raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
+        if not synchronized:
+            progress.by_hand = False
+            self._fetch(weight, scalars)
+        if update := progress.update:
+            progress.update = None
+            self._make(update)
+        if not progress.by_hand and (update or not self._session.current):
+            self._catch_up()
+        return loss
+
+    def synchronize(
+        self,
+        *,
+        weight: SupportsFloat | None = None,
+        scalars: Mapping[str, SupportsFloat] | None = None,
+    ) -> bool:
+        """Put the group's gradient in `.grad`, for the next `step` to apply.
+
+        False, and `.grad` is `None`, if that `step` will make no update. What the caller does to
+        the gradient must be the same on all peers. A peer that is behind can't do it to missed
+        steps unseen, so it is given them one for each call, while the group waits for it.
+        """
+        progress = self._progress
+        if not progress.synchronized:
+            progress.by_hand = True
+            self._fetch(weight, scalars)
+            progress.synchronized = True
+            if not progress.update:
+                self._inner.zero_grad()
+        return progress.update is not None and not progress.update.result.skipped
+
+    def _fetch(
+        self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
+    ) -> None:
+        session, progress = self._session, self._progress
+        self._replica.tracked.follow()
+        if (batch := self._batch(weight, scalars)) is None:
+            return
+        gradients = {n: p.grad for n, p in self._replica.trained().items() if p.grad is not None}
+        progress.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
+        alone = self._config.accumulation_steps == 1 and not session.has_target
+        finite = self._unscale(list(gradients.values()))
+        if finite and (progress.by_hand or not alone):  # Else the reducer finds out, at no cost.
+            finite = all_finite(list(gradients.values()))
+        self._note_overflow(batch, finite)
+        session.add(batch.weight, batch.leases, batch.scalars)
+        if batch.weight and not alone:
+            progress.sum.add(gradients, batch.weight)
+        if session.due(self._config.accumulation_steps):
+            progress.update = self._hand_in(gradients if alone else None)
+            self._set_gradients(progress.update)
+
+    def _hand_in(self, gradients: Mapping[str, torch.Tensor] | None = None) -> Update:
+        progress = self._progress
+        note = {
+            "hyper": hyper_of(self._inner),
+            "max_grad_norm": self._config.max_grad_norm,
+            "sparse": sorted(progress.sparse),
+        }
+        tensors = progress.sum.flush(self._session.weight) if gradients is None else gradients
+        update = self._session.exchange(tensors, note)
+        if progress.by_hand:
+            self._session.peer._ask_to_be_awaited()
+        return update
+
+    def _catch_up(self) -> None:
+        if not self._progress.by_hand:
+            super()._catch_up()
+
+    def _sit_out(self) -> None:
+        if self._progress.by_hand:
+            raise ConfigError(
+                "a LeaseSampler applies steps while it has no batch to give, so it can't be used "
+                "with synchronize(); clip with max_grad_norm="
+            )
+        super()._sit_out()
+
+    def _apply(self, update: Update) -> None:
+        self._progress.sum.clear()
+        self._session.drop()
+        self._set_gradients(update)
+        self._make(update)
+        self._inner.zero_grad()  # The caller may not, before its next backward pass.
+
+    @torch.no_grad()
+    def _set_gradients(self, update: Update) -> None:
+        result, note, factor = update.result, update.note, 1.0
+        if result._commit and not result.skipped:
+            self._progress.grad_norm = result.grad_norm
+            if bound := note["max_grad_norm"]:  # By the commit's norm, which is the same for all.
+                factor = min(1.0, bound / (result.grad_norm * result._commit.scale + 1e-6))
+        for name, parameter in self._replica.trained().items():
+            if (array := update.tensors.get(name)) is None:
+                parameter.grad = None
+                continue
+            gradient = gradient_for(parameter, array)
+            if factor < 1:
+                gradient.mul_(factor)
+            sparse = name in note["sparse"] or isinstance(self._inner, SparseAdam)
+            parameter.grad = gradient.to_sparse(1) if sparse else gradient
+
+    def _make(self, update: Update) -> None:
+        """Update the model from `.grad`."""
+        progress, tracked = self._progress, self._replica.tracked
+        if not update.result.skipped:
+            with using(self._inner, update.note["hyper"]) as differing:
+                self._inner.step()
+            if differing and not progress.warned:
+                progress.warned = True
+                log.warning(
+                    "step %d is applied with another peer's learning rate or other settings. If a "
+                    "scheduler moves them, call optimizer.track(scheduler=scheduler)",
+                    update.result.step,
+                )
+        tracked.follow()

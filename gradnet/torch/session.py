@@ -1,0 +1,129 @@
+"""A replica's membership of a run: what it has to hand in, and the results that it gets."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, SupportsFloat
+
+import numpy as np
+from torch import Tensor
+
+from gradnet.errors import ConfigError, StateError
+from gradnet.peer.arguments import check_handover
+from gradnet.peer.blocking import connect
+from gradnet.peer.lease import Lease
+from gradnet.peer.result import Result
+from gradnet.tensors.layout import Array
+from gradnet.tensors.state import flatten_state, pack_state, unpack_state
+from gradnet.tensors.tree import Beside
+from gradnet.torch.replica import Replica
+from gradnet.torch.staging import Staging
+
+
+class Update(NamedTuple):
+    """A result, as an optimizer needs it."""
+
+    result: Result
+    tensors: dict[str, Array | None]
+    note: dict[str, Any]
+    """What its first contributor sent along. Empty if the result is skipped."""
+
+
+class Session:
+    def __init__(self, replica: Replica, url: str | None, options: dict[str, Any]) -> None:
+        if taken := options.keys() & {"state", "position"}:
+            raise ConfigError(
+                f"the optimizer sets {min(taken)} itself; use its track() and load_state_dict()"
+            )
+        self._replica = replica
+        self._url = url
+        self._options = options
+        self._staging = Staging()
+        self.peer = connect(url, state=replica, **options)
+        self.lent: deque[Lease] = deque()
+        """What a sampler has handed out, and the caller has not yet trained on."""
+        self.batches = 0
+        self.weight = 0.0
+        self._leases: list[Lease] = []
+        self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
+
+    @property
+    def current(self) -> bool:
+        """Whether the model stands at the latest step, so that work on it is of use."""
+        return self.peer._calls.member.current
+
+    @property
+    def has_target(self) -> bool:
+        return self.peer._calls.member.pace.target is not None
+
+    def take_leases(self, count: int) -> list[Lease] | None:
+        """Those of the caller's last `count` batches, or `None` if they have gone to others."""
+        leases = [self.lent.popleft() for _ in range(min(count, len(self.lent)))]
+        if all(self.peer._calls.member.loans.holds(lease._places) for lease in leases):
+            return leases
+        self.peer.release(leases)
+        return None
+
+    def add(self, weight: float, leases: list[Lease], scalars: Mapping[str, SupportsFloat]) -> None:
+        self.batches += 1
+        self.weight += weight
+        self._leases += leases
+        for name, value in scalars.items() if weight else ():
+            total, counted = self._scalars.get(name, (0.0, 0.0))
+            self._scalars[name] = (total + weight * float(value), counted + weight)
+
+    def due(self, batches: int) -> bool:
+        """Whether to hand in: it has `batches`, and the group its `target_weight`."""
+        if self.batches >= batches and not self.has_target:
+            return True
+        return (self.peer.ready(self.weight) and self.batches >= batches) or not self.current
+
+    def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Update:
+        """Hand in what was added, as `tensors`, and return the next result."""
+        gradients = None
+        if self.batches:
+            moves, others = self._replica.buffers.changes()
+            if not self.weight:  # It counts for nothing, and may not even be finite.
+                tensors, moves = {}, dict.fromkeys(moves, Beside(None))
+            arrays = dict.fromkeys(self._replica.parameters) | self._staging.arrays(tensors)
+            gradients, note = {"parameters": arrays, "buffers": moves}, note | {"buffers": others}
+        scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
+        handover = check_handover(gradients, self.weight, scalars, self._leases, None)
+        self._leases = []
+        self.drop()
+        packed = pack_state(flatten_state(note)).tobytes()
+        return self._update(self.peer._hand_over(handover._replace(note=packed)))
+
+    def missed(self) -> Iterator[Update]:
+        return map(self._update, self.peer.missed())
+
+    def drop(self) -> None:
+        """Forget what was added."""
+        if self._leases:
+            self.peer.release(self._leases)
+        self.batches, self.weight, self._leases, self._scalars = 0, 0.0, [], {}
+
+    def resume(self, position: Mapping[str, Any]) -> None:
+        """Join again, as the holder of a checkpoint."""
+        old, ours = self.peer, self.peer.position
+        if all(position.get(key) == ours[key] for key in ours.keys() - {"run_id"}):
+            return
+        self.drop()
+        self.lent.clear()
+        # The new one takes the old one's seat, so that no step closes while it is empty.
+        if old.listen_url:
+            old.close()
+        options: dict[str, Any] = self._options | {"name": old.name, "from_step": None}
+        self.peer = connect(self._url, state=self._replica, position=position, **options)
+        old.close()
+
+    def _update(self, result: Result) -> Update:
+        if result.skipped or not result._commit:
+            self._replica.buffers.restore()
+            return Update(result, {}, {})
+        if not result._commit.note:
+            raise StateError(
+                f"step {result.step} was made by a peer that isn't a PyTorch optimizer"
+            )
+        note = unpack_state(np.frombuffer(result._commit.note, np.uint8).copy())
+        self._replica.buffers.apply(result.gradients.get("buffers", {}), note["buffers"])
+        return Update(result, result.gradients["parameters"], note)

@@ -1,0 +1,70 @@
+"""Between tensors and the NumPy arrays that travel."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradnet.tensors.layout import DTYPES, Array
+
+
+class Staging:
+    """Shows CPU tensors as they are, and copies others into pinned buffers that it keeps."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def arrays(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Array | None]:
+        """Good until the next call. A sparse tensor becomes dense, a complex one pairs of reals."""
+        hosted = {name: t if t is None else self._host(name, t) for name, t in tensors.items()}
+        for device in {t.device for t in tensors.values() if t is not None and t.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return {name: t if t is None else _as_array(t) for name, t in hosted.items()}
+
+    def _host(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach().to_dense()
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        if tensor.is_cpu:
+            return tensor
+        buffer = self._buffers.get(name)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = self._buffers[name] = torch.empty(
+                tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+            )
+        return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+
+
+def as_tensor(array: Array) -> Tensor:
+    """A CPU tensor on the array's memory."""
+    if array.dtype == DTYPES["bfloat16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def gradient_for(parameter: Tensor, array: Array) -> Tensor:
+    """`array` on the parameter's device and in its memory format, copied only if need be."""
+    tensor = as_tensor(array)
+    if parameter.is_complex():
+        tensor = torch.view_as_complex(tensor)
+    return laid_out_like(parameter, tensor, copy=False)
+
+
+def laid_out_like(parameter: Tensor, tensor: Tensor, copy: bool) -> Tensor:
+    """Fused optimizers walk the memory of a parameter, its gradient and its state side by side."""
+    if not copy and (tensor.device, tensor.stride()) == (parameter.device, parameter.stride()):
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+
+
+def all_finite(tensors: list[Tensor]) -> bool:
+    dense = (t.coalesce().values() if t.is_sparse else t for t in tensors)
+    flags = [torch.isfinite(tensor).all() for tensor in dense]
+    return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
+
+
+def _as_array(tensor: Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+    return tensor.numpy()
