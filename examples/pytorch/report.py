@@ -1,0 +1,10 @@
+"""The last line of each example, by which you can see that all peers hold one model."""
+
+import hashlib
+
+
+def report(optimizer, model, score):
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy())
+    print(f"done at step {optimizer.global_step}: {score}, model {digest.hexdigest()[:12]}")

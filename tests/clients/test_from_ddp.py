@@ -1,0 +1,39 @@
+"""Runs both sides of the diff in docs/from-ddp.md."""
+
+import re
+import socket
+import sys
+
+import pytest
+
+from tests.clients.support import HANG, ROOT, finish
+from tests.support.processes import Process
+
+pytestmark = pytest.mark.timeout(HANG)
+
+
+def side(sign, path):
+    diff = re.search(r"```diff\n(.*?)```", (ROOT / "docs" / "from-ddp.md").read_text(), re.DOTALL)
+    lines = [line[1:] for line in diff[1].splitlines() if line[:1] in ("", " ", sign)]
+    path.write_text("\n".join(lines))
+    return path
+
+
+def accuracies(process):
+    return [float(x) for x in re.findall(r"accuracy ([\d.]+)%", finish(process).stdout)]
+
+
+def test_the_script_learns_under_torchrun(stopped_later, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    words = [sys.executable, "-m", "torch.distributed.run", *flags, side("-", tmp_path / "a.py")]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    first, second = accuracies(stopped_later(Process(words, env=loopback)))
+    assert first == second >= 90
+
+
+def test_the_changed_script_learns_under_launch(command, tmp_path):
+    process = command("launch", "-n", 2, "--", sys.executable, side("+", tmp_path / "b.py"))
+    first, second = accuracies(process)
+    assert first == second >= 90
