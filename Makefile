@@ -3,20 +3,24 @@ PYTHON ?= python3
 VENV := .venv
 RUN := $(VENV)/bin/python -m
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test test-clients lint bench
 .NOTPARALLEL: # Two pips must not write to one environment.
 
 help:
-	@echo "make demo    train on handwritten digits with 4 workers, killing one on the way"
-	@echo "make test    run the tests"
-	@echo "make lint    check style, formatting and types"
-	@echo "make bench   compare speed with torch.distributed"
+	@echo "make demo          train on handwritten digits with 4 workers, killing one on the way"
+	@echo "make test          run the tests"
+	@echo "make test-clients  test the PyTorch, Hugging Face and Lightning examples"
+	@echo "make lint          check style, formatting and types"
+	@echo "make bench         compare speed with torch.distributed"
 
 demo: $(VENV)/.installed
 	$(RUN) gradnet demo
 
 test: $(VENV)/.installed-dev
 	$(RUN) pytest $(ARGS)
+
+test-clients: $(VENV)/.installed-clients
+	$(RUN) pytest tests/clients $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check .
@@ -43,3 +47,8 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.created
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.created
 	$(RUN) pip install --quiet --editable '.[dev,reference]'
 	@touch $@ $(VENV)/.installed
+
+# With `reference`, so that these packages take its torch and not the newest.
+$(VENV)/.installed-clients: pyproject.toml $(VENV)/.created
+	$(RUN) pip install --quiet --editable '.[dev,reference,clients]'
+	@touch $@ $(VENV)/.installed-dev $(VENV)/.installed
