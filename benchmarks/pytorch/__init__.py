@@ -1,0 +1,1 @@
+"""Whole training runs of a transformer through `gradnet.torch`."""
