@@ -19,7 +19,7 @@ from gradnet.torch.session import Session, Update
 from gradnet.torch.tracked import Tracked
 
 VERSION = 1
-"""Of the "gradnet" entry in `state_dict()`, which docs/storage.md describes."""
+"""Of the "gradnet" entry in `state_dict()`, which docs/pytorch.md describes."""
 
 _HOPELESS = 16  # After so many overflows in a row, the batch is to blame and not the loss scale.
 
@@ -31,6 +31,8 @@ class Batch:
     weight: float
     leases: list[Lease]
     scalars: dict[str, float]
+    padding: bool = False
+    """A sampler gave it only so that the caller would take part in the step."""
 
 
 @dataclass
@@ -61,7 +63,9 @@ class GroupOptimizer(Optimizer):
             raise ConfigError("this optimizer is a peer already")
         self._inner = optimizer
         self._tally = _Tally()
-        self._replica = make_replica(optimizer, model, Tracked(lambda: self.global_step))
+        tracked = Tracked(optimizer, lambda: self.global_step)
+        # Compiling is each machine's own choice, and mustn't change the parameters' names.
+        self._replica = make_replica(optimizer, getattr(model, "_orig_mod", model), tracked)
         try:
             self._session = Session(self._replica, url, options)
         except BaseException:
@@ -132,12 +136,7 @@ class GroupOptimizer(Optimizer):
         """Resume from a checkpoint. Load the model's as well, before the next `step`."""
         ours = state_dict.get("gradnet")
         if ours is not None:
-            if ours.get("version") != VERSION:
-                raise StateError(
-                    f"the checkpoint has format version {ours.get('version')!r}, and this gradnet "
-                    f"reads version {VERSION}; upgrade gradnet"
-                )
-            restored(ours["position"])
+            _check_saved(ours)
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gradnet"})
         if ours is not None:
             self._replica.tracked.load_state_dict(ours["tracked"])
@@ -176,6 +175,11 @@ class GroupOptimizer(Optimizer):
     def _restore(self, saved: Mapping[str, Any]) -> None:
         pass
 
+    @property
+    def _may_sit_out(self) -> bool:
+        """Whether steps may be applied without the caller's loop seeing them."""
+        return True
+
     def _catch_up(self) -> None:
         for update in self._session.missed():
             self._apply(update)
@@ -197,6 +201,8 @@ class GroupOptimizer(Optimizer):
             self.add_weight(weight)
         total, calls = self._tally.weight, self._tally.calls
         self._tally.weight, self._tally.calls = 0.0, 0
+        if self._session.take_padding():
+            return Batch(0.0, [], {}, padding=True)
         leases = self._session.take_leases(calls or 1)
         if leases is None:
             return None
@@ -217,8 +223,23 @@ class GroupOptimizer(Optimizer):
         """A batch that overflowed takes part with weight 0, and its samples come round again."""
         self._tally.overflows = 0 if finite else self._tally.overflows + 1
         if not finite:
+            self._replica.buffers.mend()
             self._session.peer.release(batch.leases, failed=self._tally.overflows >= _HOPELESS)
             batch.weight, batch.leases = 0.0, []
+
+
+def _check_saved(saved: object) -> None:
+    if not isinstance(saved, Mapping) or "version" not in saved:
+        raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
+    if saved["version"] != VERSION:
+        raise StateError(
+            f"the checkpoint has format version {saved['version']!r}, and this gradnet reads "
+            f"version {VERSION}; upgrade gradnet"
+        )
+    for key in ("position", "tracked"):
+        if not isinstance(saved.get(key), Mapping):
+            raise StateError(f"the checkpoint is damaged: it lacks {key!r}")
+    restored(saved["position"])
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:

@@ -11,51 +11,76 @@ from gradnet.torch.staging import as_tensor
 
 
 class Buffers:
-    """Those in `state_dict()`. Only changes travel, so a constant table or mask costs no bytes."""
+    """The persistent ones. Only changes travel, so a constant table or mask costs no bytes."""
 
     def __init__(self, model: nn.Module) -> None:
-        saved = model.state_dict(keep_vars=True)
-        self._homes = {
-            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
-            for name, _ in model.named_buffers()
-            if name in saved
-        }
+        self._homes: dict[str, tuple[nn.Module, str]] = {}
+        for name, _ in model.named_buffers():
+            path, _, key = name.rpartition(".")
+            if key not in (module := model.get_submodule(path))._non_persistent_buffers_set:
+                self._homes[name] = module, key
         self.agreed: dict[str, Tensor] = {}
         """The group's values after the last step."""
+        self._resumed = False
         self.adopt()
 
     def adopt(self) -> None:
-        """Take the model's present values for the group's."""
-        self.agreed = {name: self._own(name).detach().clone() for name in self._homes}
+        """Take the model's present values for the group's, unless a checkpoint has named those."""
+        if not self._resumed:
+            self.agreed = {name: self._own(name).detach().clone() for name in self._homes}
+
+    def resume(self, agreed: Mapping[str, Tensor]) -> None:
+        """Take the group's values from a checkpoint whose model has moved on from them."""
+        self.agreed |= {name: agreed[name].clone() for name in agreed.keys() & self._homes.keys()}
+        self._resumed = True
 
     def changes(self) -> tuple[dict[str, Beside], dict[str, Tensor]]:
-        """How far each float buffer has moved, and the other buffers that have changed.
+        """How far each float buffer has moved, and the new values of those that have no mean.
 
         A move is in float64, so that adding it back gives exactly the new value.
         """
         moves, others = {}, {}
         for name in self._homes:
             own, agreed = self._pair(name)
-            changed = not torch.equal(own, agreed)
             if own.is_floating_point():
-                moves[name] = Beside(_move(agreed, own) if changed else None)
-            elif changed:
+                moves[name] = Beside(None)
+            if torch.equal(own, agreed):
+                continue
+            if not own.is_floating_point() or own.shape != agreed.shape:
                 others[name] = own
+                continue
+            before, after = agreed.cpu().double(), own.cpu().double()
+            changed = _changed(before, after)
+            if (changed & ~before.isfinite()).any() and not _spoilt(before, after):
+                others[name] = own  # As a running minimum does, it began at infinity.
+            elif changed.any():
+                moves[name] = Beside(torch.where(changed, after - before, 0.0).numpy())
         return moves, others
 
     def apply(self, moves: Mapping[str, Array | None], others: Mapping[str, Tensor]) -> None:
         """Move the group's values on by a step's result, and drop this peer's own changes."""
         for name, agreed in self.agreed.items():
-            if (move := moves.get(name)) is not None:
+            if name in others:
+                self.agreed[name] = others[name].to(agreed, copy=True)
+            elif (move := moves.get(name)) is not None:
                 agreed.copy_(agreed.cpu().double() + as_tensor(move))
-            elif name in others:
-                agreed.copy_(others[name])
         self.restore()
 
     def restore(self) -> None:
+        self._resumed = False
+        for name, home in self._homes.items():
+            own, agreed = self._pair(name)
+            if own.shape != agreed.shape:
+                setattr(*home, agreed.clone())
+            elif not torch.equal(own, agreed):  # A constant may be a view that can't be written.
+                own.copy_(agreed)
+
+    def mend(self) -> None:
+        """After a batch that overflowed: keep what it did to buffers from spoiling the others'."""
         for name in self._homes:
             own, agreed = self._pair(name)
-            own.copy_(agreed)
+            if own.is_floating_point() and own.shape == agreed.shape and _spoilt(agreed, own):
+                own.copy_(agreed)
 
     def _own(self, name: str) -> Tensor:
         buffer: Tensor = getattr(*self._homes[name])  # A module may assign a new tensor.
@@ -67,6 +92,9 @@ class Buffers:
         return own, self.agreed[name]
 
 
-def _move(before: Tensor, after: Tensor) -> Array:
-    before, after = before.cpu().double(), after.cpu().double()
-    return torch.where(after == before, 0.0, after - before).numpy()  # Infinities may stay.
+def _changed(before: Tensor, after: Tensor) -> Tensor:
+    return (before != after) & ~(before.isnan() & after.isnan())
+
+
+def _spoilt(before: Tensor, after: Tensor) -> bool:
+    return bool((_changed(before, after) & ~after.isfinite()).any())

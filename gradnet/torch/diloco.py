@@ -28,7 +28,8 @@ class _AnchoredReplica(Replica):
     def anchor(self) -> None:
         """Call before each local update."""
         for name, parameter in self.trained().items():
-            if parameter.requires_grad and name not in self.anchors:
+            trained = parameter.requires_grad or parameter.grad is not None
+            if trained and name not in self.anchors:
                 self._anchor(name)
 
     @torch.no_grad()
@@ -64,14 +65,17 @@ class _AnchoredReplica(Replica):
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        names = state["anchors"].keys() & self.parameters.keys()
-        anchored = {name: state["anchors"][name].to(self.parameters[name].dtype) for name in names}
-        super().load_state_dict({**state, "parameters": state["parameters"] | anchored})
+        self._check(state)
+        super().load_state_dict({**state, "parameters": state["parameters"] | state["anchors"]})
         self.load_outer(state["anchors"], state["momenta"])
+
+    def _build(self) -> dict[str, str]:
+        return super()._build() | {"the wrapper": "DiLoCo"}
 
     def _compared_state(self) -> dict[str, Any]:
         """The inner optimizer's state is each peer's own, though a joiner starts from a donor's."""
         return {
+            "build": self._build(),
             "parameters": {n: p for n, p in self.parameters.items() if n not in self.anchors},
             "buffers": self.buffers.agreed,
             "anchors": self.anchors,
@@ -167,16 +171,31 @@ class DiLoCo(GroupOptimizer):
         note = {"lr": self._config.outer_lr, "momentum": self._config.outer_momentum}
         return self._session.exchange(self._replica.moves(), note)
 
+    def _sit_out(self) -> None:
+        update = self._hand_in()
+        # A donor has ended its round. To begin that round now would keep the whole group waiting.
+        while update.result.resynced:
+            update = self._hand_in()
+        self._apply(update)
+        self._catch_up()
+
     def _apply(self, update: Update) -> None:
         self._session.drop()
         self._replica.outer_step(update)
         self._replica.tracked.follow()
 
     def _saved(self) -> dict[str, Any]:
-        progress = {"batches": self._session.batches, "weight": self._session.weight}
-        return {"anchors": self._replica.anchors, "momenta": self._replica.momenta} | progress
+        return {
+            "anchors": self._replica.anchors,
+            "momenta": self._replica.momenta,
+            "buffers": self._replica.buffers.agreed,
+            "batches": self._session.batches,
+            "weight": self._session.weight,
+        }
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         if "anchors" in saved:
             self._replica.load_outer(saved["anchors"], saved["momenta"])
+            if saved["batches"]:
+                self._replica.buffers.resume(saved["buffers"])
             self._session.batches, self._session.weight = saved["batches"], saved["weight"]

@@ -1,7 +1,4 @@
-"""The numbers in an optimizer's parameter groups, which must be the same for one update everywhere.
-
-Switches such as `fused` are each machine's own.
-"""
+"""The settings in an optimizer's parameter groups, which must be the same for one update."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,10 +11,13 @@ from gradnet.errors import StateError
 
 Hyper = list[dict[str, Any]]
 
+_LOCAL = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+"""Each machine's own."""
+
 
 def hyper_of(optimizer: Optimizer) -> Hyper:
     return [
-        {key: plain for key, value in group.items() if (plain := _plain(value)) is not None}
+        {k: v for k in group if k not in _LOCAL and (v := _plain(group[k])) is not None}
         for group in optimizer.param_groups
     ]
 
@@ -26,7 +26,8 @@ def set_hyper(optimizer: Optimizer, hyper: Hyper) -> None:
     if len(hyper) != len(optimizer.param_groups):
         raise StateError(
             f"this peer's optimizer has {len(optimizer.param_groups)} parameter groups, and the "
-            f"group's has {len(hyper)}"
+            f"group's has {len(hyper)}. Add a group on all peers at once, or have it from "
+            "the start and thaw it with requires_grad"
         )
     for group, values in zip(optimizer.param_groups, hyper, strict=True):
         for key, value in values.items():
@@ -38,7 +39,7 @@ def set_hyper(optimizer: Optimizer, hyper: Hyper) -> None:
 
 @contextlib.contextmanager
 def using(optimizer: Optimizer, hyper: Hyper) -> Iterator[bool]:
-    """Gives whether the optimizer's own numbers differ. Those come back: a scheduler needs them."""
+    """Gives whether the optimizer's own settings differ. Those come back: a scheduler needs them."""
     own = hyper_of(optimizer)
     if own == hyper:
         yield False
@@ -54,10 +55,10 @@ def using(optimizer: Optimizer, hyper: Hyper) -> Iterator[bool]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
-        items = tuple(_plain(item) for item in value) if isinstance(value, tuple) else ()
+        items = tuple(_plain(item) for item in value)
         return items if items and None not in items else None
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item()
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if not isinstance(value, int | float):
         return None
     return value if isinstance(value, int) else float(value)

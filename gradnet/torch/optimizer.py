@@ -1,12 +1,13 @@
 """Any optimizer, fed the group's gradient."""
 
 import logging
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
 from gradnet.errors import ConfigError
@@ -25,12 +26,12 @@ log = logging.getLogger("gradnet.torch")
 class _Progress:
     sum: WeightedSum = field(default_factory=WeightedSum)
     sparse: set[str] = field(default_factory=set)
-    synchronized: bool = False
-    """The caller has called `synchronize`, and not yet `step`."""
+    shown: list[Tensor | None] | None = None
+    """Between `synchronize` and `step`: what that left in each `.grad`."""
     update: Update | None = None
     """The one whose gradient is in `.grad`."""
-    by_hand: bool = False
-    """The caller sees each gradient before it is applied, and may change it."""
+    by_hand: bool | None = None
+    """The caller sees each gradient before it is applied, and may change it. Unknown at first."""
     grad_norm: float | None = None
     warned: bool = False
 
@@ -86,16 +87,15 @@ class DistributedOptimizer(GroupOptimizer):
             scalars: Numbers such as the loss, whose means appear in the step's record.
         """
         loss, progress = evaluate(closure), self._progress
-        synchronized, progress.synchronized = progress.synchronized, False
-        if synchronized and vars(self).get("grad_scale") is not None:
-            raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
-        if not synchronized:
+        if progress.shown is None:
             progress.by_hand = False
             self._fetch(weight, scalars)
-        if update := progress.update:
-            progress.update = None
+        elif vars(self).get("grad_scale") is not None:
+            raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
+        update, progress.update, progress.shown = progress.update, None, None
+        if update:
             self._make(update)
-        if not progress.by_hand and (update or not self._session.current):
+        if update or not self._session.current:
             self._catch_up()
         return loss
 
@@ -108,17 +108,25 @@ class DistributedOptimizer(GroupOptimizer):
         """Put the group's gradient in `.grad`, for the next `step` to apply.
 
         False, and `.grad` is `None`, if that `step` will make no update. What the caller does to
-        the gradient must be the same on all peers. A peer that is behind can't do it to missed
-        steps unseen, so it is given them one for each call, while the group waits for it.
+        the gradient must be the same on all peers, and so must a choice to leave out `step`. A
+        peer that is behind can't do that to missed steps unseen, so it is given them one for each
+        call, while the group waits for it.
         """
         progress = self._progress
-        if not progress.synchronized:
-            progress.by_hand = True
+        if progress.shown is None or not all(map(operator.is_, progress.shown, self._gradients())):
+            progress.by_hand, progress.update, progress.shown = True, None, None
             self._fetch(weight, scalars)
-            progress.synchronized = True
             if not progress.update:
                 self._inner.zero_grad()
+            progress.shown = self._gradients()
         return progress.update is not None and not progress.update.result.skipped
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._progress.update = self._progress.shown = None  # The caller has left out `step`.
+        super().zero_grad(set_to_none)
+
+    def _gradients(self) -> list[Tensor | None]:
+        return [parameter.grad for parameter in self._replica.parameters.values()]
 
     def _fetch(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
@@ -126,6 +134,12 @@ class DistributedOptimizer(GroupOptimizer):
         session, progress = self._session, self._progress
         self._replica.tracked.follow()
         if (batch := self._batch(weight, scalars)) is None:
+            return
+        if not session.batches:  # What is left was dropped, as when a checkpoint is loaded.
+            progress.sum.clear()
+        if batch.padding:
+            progress.update = self._hand_in()
+            self._set_gradients(progress.update)
             return
         gradients = {n: p.grad for n, p in self._replica.trained().items() if p.grad is not None}
         progress.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
@@ -141,7 +155,7 @@ class DistributedOptimizer(GroupOptimizer):
             progress.update = self._hand_in(gradients if alone else None)
             self._set_gradients(progress.update)
 
-    def _hand_in(self, gradients: Mapping[str, torch.Tensor] | None = None) -> Update:
+    def _hand_in(self, gradients: Mapping[str, Tensor] | None = None) -> Update:
         progress = self._progress
         note = {
             "hyper": hyper_of(self._inner),
@@ -154,20 +168,16 @@ class DistributedOptimizer(GroupOptimizer):
             self._session.peer._ask_to_be_awaited()
         return update
 
+    @property
+    def _may_sit_out(self) -> bool:
+        return self._progress.by_hand is False
+
     def _catch_up(self) -> None:
-        if not self._progress.by_hand:
+        if self._may_sit_out:
             super()._catch_up()
 
-    def _sit_out(self) -> None:
-        if self._progress.by_hand:
-            raise ConfigError(
-                "a LeaseSampler applies steps while it has no batch to give, so it can't be used "
-                "with synchronize(); clip with max_grad_norm="
-            )
-        super()._sit_out()
-
     def _apply(self, update: Update) -> None:
-        self._progress.sum.clear()
+        self._tally.weight = 0.0  # Those batches' gradients are about to be overwritten.
         self._session.drop()
         self._set_gradients(update)
         self._make(update)
@@ -178,6 +188,7 @@ class DistributedOptimizer(GroupOptimizer):
         result, note, factor = update.result, update.note, 1.0
         if result._commit and not result.skipped:
             self._progress.grad_norm = result.grad_norm
+            self._progress.sparse.update(note["sparse"])  # This peer may be the next to say.
             if bound := note["max_grad_norm"]:  # By the commit's norm, which is the same for all.
                 factor = min(1.0, bound / (result.grad_norm * result._commit.scale + 1e-6))
         for name, parameter in self._replica.trained().items():

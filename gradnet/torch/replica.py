@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from gradnet.errors import ConfigError, StateError
 from gradnet.torch.buffers import Buffers
 from gradnet.torch.hyper import hyper_of, set_hyper
-from gradnet.torch.staging import laid_out_like
+from gradnet.torch.slots import load_slots, slots_of
 from gradnet.torch.tracked import Tracked
 
 
@@ -38,50 +38,52 @@ class Replica:
 
     def state_dict(self) -> dict[str, Any]:
         own = {"hyper": hyper_of(self.optimizer), "tracked": self.tracked.state_dict()}
-        return {"optimizer": self._optimizer_state()} | own | self._compared_state()
+        return {"optimizer": slots_of(self.optimizer)} | own | self._compared_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._check(state["parameters"], self.parameters, "parameter")
-        self._check(state["buffers"], self.buffers.agreed, "buffer")
+        self._check(state)
         set_hyper(self.optimizer, state["hyper"])
         with torch.no_grad():
             for name, parameter in self.parameters.items():
                 parameter.copy_(state["parameters"][name])
-            for name, buffer in self.buffers.agreed.items():
-                buffer.copy_(state["buffers"][name])
-        self.buffers.restore()
-        load_optimizer(self.optimizer, state["optimizer"])
+        self.buffers.apply({}, state["buffers"])
+        load_slots(self.optimizer, state["optimizer"])
         self.tracked.load_state_dict(state["tracked"])
 
     def _compared_state(self) -> dict[str, Any]:
         """What must not drift. A commit carries the hyperparameters, and loss scales may differ."""
         return {
+            "build": self._build(),
             "parameters": self.parameters,
             "buffers": self.buffers.agreed,
-            "optimizer": self._optimizer_state(),
+            "optimizer": slots_of(self.optimizer),
         }
 
-    def _optimizer_state(self) -> dict[str, Any]:
-        return {k: v for k, v in self.optimizer.state_dict().items() if k != "param_groups"}
+    def _build(self) -> dict[str, str]:
+        """What loading a state can't make equal. An optimizer's state goes by place, not name."""
+        build = {
+            "the wrapper": "DistributedOptimizer",
+            "the optimizer": type(self.optimizer).__name__,
+        }
+        for name, parameter in self.parameters.items():
+            build[f"parameter {name!r}"] = f"{parameter.dtype} {tuple(parameter.shape)}"
+        build |= {f"buffer {name!r}": "there" for name in self.buffers.agreed}
+        names = {parameter: name for name, parameter in self.trained().items()}
+        for number, group in enumerate(self.optimizer.param_groups):
+            for place, parameter in enumerate(group["params"]):
+                build[f"entry {place} of parameter group {number}"] = repr(names[parameter])
+        return build
+
+    def _check(self, state: object) -> None:
+        if not isinstance(state, Mapping) or "build" not in state:
+            raise StateError("the run's peers aren't PyTorch optimizers")
+        ours, theirs = self._build(), state["build"]
+        for what in theirs | ours:
+            if (here := ours.get(what, "missing")) != (there := theirs.get(what, "missing")):
+                raise StateError(f"{what} is {here} on this peer, but {there} in the run")
 
     def _optimized(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-
-    def _check(self, theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor], what: str) -> None:
-        for name in sorted(theirs.keys() | ours.keys()):
-            here, there = (_described(tensors.get(name)) for tensors in (ours, theirs))
-            if here != there:
-                raise StateError(f"{what} {name!r} is {here} on this peer, but {there} in the run")
-
-
-def load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """Load all but the parameter groups, into tensors that keep no snapshot alive."""
-    optimizer.load_state_dict({**state, "param_groups": optimizer.state_dict()["param_groups"]})
-    for parameter, slots in optimizer.state.items():
-        for key, value in slots.items() if isinstance(slots, dict) else ():
-            if isinstance(value, Tensor):
-                alike = value.dim() and value.shape == parameter.shape
-                slots[key] = laid_out_like(parameter, value, copy=True) if alike else value.clone()
 
 
 class _Adopt:
@@ -96,7 +98,3 @@ class _Adopt:
 
     def __reduce__(self) -> tuple[type["_Adopt"], tuple[()]]:
         return _Adopt, ()  # A copy of the model, as for a moving average, is no replica.
-
-
-def _described(tensor: Tensor | None) -> str:
-    return "missing" if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)}"

@@ -6,6 +6,7 @@ from torch.utils.data import Sampler
 
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import check_lease
+from gradnet.peer.lease import Lease
 from gradnet.torch.base import GroupOptimizer
 
 
@@ -15,6 +16,10 @@ class LeaseSampler(Sampler[list[int]]):
     A pass over the loader ends when this peer can have no more for now, which is not always the
     epoch's end. So loop `while optimizer.epoch < epochs`, and call the optimizer's `step` or
     `add_weight` once for every batch: that is how it knows which were trained on.
+
+    A peer that has no samples for a step applies it here, between two passes. A loop that calls
+    `synchronize` must see every step, so it is given a batch of padding, which counts for nothing.
+    So is a loop that has made no step yet, as it may turn out to be such a one.
 
     Args:
         optimizer: A `DistributedOptimizer` or `DiLoCo`.
@@ -34,7 +39,12 @@ class LeaseSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         optimizer, session = self._optimizer, self._optimizer._session
-        session.peer.release(list(session.lent))  # The caller broke off the last pass.
+        if optimizer._tally.calls:
+            raise ConfigError(
+                "batches that add_weight() counted in the last pass over the LeaseSampler have had "
+                "no step(); call it at the end of each pass, or accumulate with accumulation_steps="
+            )
+        session.release(session.lent)  # The caller broke off the last pass.
         session.lent.clear()
         epoch, began = optimizer.epoch, False
         while optimizer.epoch == epoch:
@@ -48,5 +58,9 @@ class LeaseSampler(Sampler[list[int]]):
                 continue
             session.peer.release(lease)
             if began:  # The loader may hold batches that the caller has yet to train on.
+                return
+            if not optimizer._may_sit_out:
+                session.lent.append(Lease(lease.indices[:0], epoch, (0, 0)))
+                yield list(range(min(self.batch_size, self._data_set.size)))
                 return
             optimizer._sit_out()

@@ -1,7 +1,8 @@
 """A replica's membership of a run: what it has to hand in, and the results that it gets."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
@@ -12,6 +13,7 @@ from gradnet.peer.arguments import check_handover
 from gradnet.peer.blocking import connect
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
+from gradnet.protocol import ranges
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import Beside
@@ -40,7 +42,7 @@ class Session:
         self._staging = Staging()
         self.peer = connect(url, state=replica, **options)
         self.lent: deque[Lease] = deque()
-        """What a sampler has handed out, and the caller has not yet trained on."""
+        """What a sampler has handed out, and the caller has not yet trained on. Empty: padding."""
         self.batches = 0
         self.weight = 0.0
         self._leases: list[Lease] = []
@@ -55,13 +57,32 @@ class Session:
     def has_target(self) -> bool:
         return self.peer._calls.member.pace.target is not None
 
+    def take_padding(self) -> bool:
+        """Whether the caller's last batch was padding."""
+        if padding := bool(self.lent) and not self.lent[0]:
+            self.lent.popleft()
+        return padding
+
     def take_leases(self, count: int) -> list[Lease] | None:
         """Those of the caller's last `count` batches, or `None` if they have gone to others."""
         leases = [self.lent.popleft() for _ in range(min(count, len(self.lent)))]
-        if all(self.peer._calls.member.loans.holds(lease._places) for lease in leases):
+        if not leases:
             return leases
-        self.peer.release(leases)
+        # Samples that were taken from this peer may have been lent to it again since.
+        added = [lease._places for lease in self._leases]
+        places = (*added, *(lease._places for lease in leases))
+        once = ranges.count(ranges.merged(places)) == ranges.count(places)
+        if once and all(self.peer._calls.member.loans.holds(lease._places) for lease in leases):
+            return leases
+        self.release(leases)
         return None
+
+    def release(self, leases: Iterable[Lease]) -> None:
+        """Give back their samples, but for those that were added."""
+        added = [lease._places for lease in self._leases]
+        for lease in filter(None, leases):
+            rest = ranges.without([lease._places], added)
+            self.peer.release([replace(lease, _places=places) for places in rest])
 
     def add(self, weight: float, leases: list[Lease], scalars: Mapping[str, SupportsFloat]) -> None:
         self.batches += 1
@@ -83,7 +104,7 @@ class Session:
         if self.batches:
             moves, others = self._replica.buffers.changes()
             if not self.weight:  # It counts for nothing, and may not even be finite.
-                tensors, moves = {}, dict.fromkeys(moves, Beside(None))
+                tensors, moves, others = {}, dict.fromkeys(moves, Beside(None)), {}
             arrays = dict.fromkeys(self._replica.parameters) | self._staging.arrays(tensors)
             gradients, note = {"parameters": arrays, "buffers": moves}, note | {"buffers": others}
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
@@ -113,8 +134,8 @@ class Session:
         if old.listen_url:
             old.close()
         options: dict[str, Any] = self._options | {"name": old.name, "from_step": None}
-        self.peer = connect(self._url, state=self._replica, position=position, **options)
-        old.close()
+        with old:  # Also if the run refuses the checkpoint: this replica is no longer the group's.
+            self.peer = connect(self._url, state=self._replica, position=position, **options)
 
     def _update(self, result: Result) -> Update:
         if result.skipped or not result._commit:

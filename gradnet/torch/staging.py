@@ -47,7 +47,8 @@ def gradient_for(parameter: Tensor, array: Array) -> Tensor:
     """`array` on the parameter's device and in its memory format, copied only if need be."""
     tensor = as_tensor(array)
     if parameter.is_complex():
-        tensor = torch.view_as_complex(tensor)
+        aligned = not tensor.data_ptr() % parameter.element_size()  # Only to its halves, so far.
+        tensor = torch.view_as_complex(tensor if aligned else tensor.clone())
     return laid_out_like(parameter, tensor, copy=False)
 
 

@@ -3,36 +3,44 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradnet.errors import ConfigError
 from gradnet.peer.state import Stateful
+from gradnet.tensors.state import flatten_state
+from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 
 
 class Tracked:
-    def __init__(self, global_step: Callable[[], int]) -> None:
-        self.schedulers: dict[str, LRScheduler] = {}
+    def __init__(self, optimizer: Optimizer, global_step: Callable[[], int]) -> None:
+        self._schedulers: dict[str, LRScheduler] = {}
+        self._optimizer = optimizer
         self._global_step = global_step
         self._objects: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # States that came before their objects.
+        self._hyper: Hyper = []  # The optimizer's when those came.
 
     def add(self, name: str, thing: Stateful) -> None:
         if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
             raise ConfigError(f"can't track {name}: it needs state_dict() and load_state_dict()")
+        flatten_state({name: thing.state_dict()})  # Else the first joiner would end this peer.
         self._objects[name] = thing
         if name in self._unclaimed:
             thing.load_state_dict(self._unclaimed.pop(name))
-        known = self.schedulers.pop(name, None) is thing
+            if isinstance(thing, LRScheduler):  # Making it has moved the rate that it goes on from.
+                set_hyper(self._optimizer, self._hyper)
+        known = self._schedulers.pop(name, None) is thing
         if isinstance(thing, LRScheduler) and not isinstance(thing, ReduceLROnPlateau):
-            self.schedulers[name] = thing
+            self._schedulers[name] = thing
             if not known:
                 _hold_back(thing, self._global_step)
 
     def follow(self) -> None:
         """Bring the schedulers up to `global_step`."""
-        for scheduler in self.schedulers.values():
+        for scheduler in self._schedulers.values():
             setattr(scheduler.optimizer, "_opt_called", True)  # noqa: B010  # Else it warns.
-            for _ in range(self._global_step() - scheduler.last_epoch):
+            for _ in range(self._global_step() - _steps_of(scheduler)):
                 scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -40,8 +48,15 @@ class Tracked:
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         self._unclaimed = {name: s for name, s in states.items() if name not in self._objects}
+        self._hyper = hyper_of(self._optimizer)
         for name in states.keys() & self._objects.keys():
             self._objects[name].load_state_dict(states[name])
+
+
+def _steps_of(scheduler: LRScheduler) -> int:
+    while not hasattr(scheduler, "last_epoch"):  # A `ChainedScheduler` leaves that to its parts.
+        scheduler = vars(scheduler)["_schedulers"][0]
+    return scheduler.last_epoch
 
 
 def _hold_back(scheduler: LRScheduler, global_step: Callable[[], int]) -> None:
@@ -52,7 +67,7 @@ def _hold_back(scheduler: LRScheduler, global_step: Callable[[], int]) -> None:
     kind = type(scheduler)
 
     def step(self: LRScheduler, *arguments: Any, **keywords: Any) -> None:
-        if self.last_epoch < global_step():
+        if _steps_of(self) < global_step():
             kind.step(self, *arguments, **keywords)
 
     scheduler.__class__ = type(
