@@ -1,0 +1,125 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+import gradnet
+from gradnet.errors import StateError
+from tests.pytorch.support import Learner, assert_same, batch, each, normed, train, train_until_in
+
+warm_up = partial(lr_scheduler.LinearLR, start_factor=0.1, total_iters=20)
+OPTIONS = {"model": normed, "schedule": warm_up, "own_data": True}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "checkpoint.pt"
+
+
+@pytest.fixture
+def unbroken(team, path):
+    """A peer of a run that was saved at step 4, and went on to step 8."""
+    _, a, b = team("ab", **OPTIONS)
+    train([a, b], 4)
+    b.save(path)
+    train([a, b], 8)
+    return a
+
+
+@pytest.mark.parametrize("loaders", ["ab", "a", "b"])
+@pytest.mark.parametrize("order", [("model", "optimizer"), ("optimizer", "model")], ids="-".join)
+def test_a_new_coordinator_and_new_peers_resume_to_the_bit(team, unbroken, path, order, loaders):
+    hub, a, b = team("ab", seed=1, **OPTIONS)
+
+    def work(peer):
+        if peer.name in loaders:
+            peer.load(path, order)
+            assert peer.global_step == 4
+        peer.train(8)
+
+    each([a, b], work)
+    assert_same(unbroken, a, b)
+    assert hub.stats()["state_transfers"] == 2 - len(loaders)
+
+
+def test_a_scheduler_that_is_made_after_loading_resumes_too(team, unbroken, path):
+    _, a, b = team("ab", **OPTIONS | {"schedule": None})
+    for peer in (a, b):
+        peer.load(path)
+        peer.optimizer.track(scheduler=warm_up(peer.optimizer))
+    train([a, b], 8)
+    assert_same(unbroken, a, b)
+
+
+def test_an_old_checkpoint_gives_way_to_the_running_group(team, learner, path):
+    hub, a = team("a", **OPTIONS)
+    a.train(2).save(path)
+    a.train(6)
+    b = learner(hub, "b", **OPTIONS)
+    b.load(path)
+    assert train_until_in(b, a) > 6
+    assert_same(a, b)
+
+
+def test_a_checkpoint_ahead_of_a_running_group_is_refused_and_its_peer_leaves(
+    team, learner, unbroken, path
+):
+    hub, a = team("a", **OPTIONS)
+    a.train(1)
+    b = learner(hub, "b", **OPTIONS)
+    with pytest.raises(gradnet.OutOfStepError, match="step 4 lies ahead"):
+        b.load(path)
+    with pytest.raises(gradnet.DisconnectedError):
+        b.step()
+
+
+def test_loading_drops_what_was_accumulated(team, path):
+    _, first = team("a", accumulation_steps=2)
+    first.train(2).save(path)
+    _, second = team("a", accumulation_steps=2)
+    second.step(batch("before"))
+    second.load(path)
+    assert_same(second.train(3), Learner().train(3))
+
+
+def test_checkpoints_pass_to_and_from_plain_pytorch(team, path):
+    plain = Learner().train(3)
+    plain.save(path)
+    _, a = team("a")
+    a.load(path)
+    assert a.global_step == 0
+    a.step(batch(3, ""))
+    a.save(path)
+    back = Learner(seed=1)
+    back.load(path)
+    assert_same(plain.train(4), a, back)
+
+
+def test_loading_its_own_state_changes_nothing(team):
+    hub, a = team("a")
+    for steps in (0, 2):
+        a.train(steps).optimizer.load_state_dict(a.optimizer.state_dict())
+    assert_same(a.train(3), Learner().train(3))
+    assert hub.stats()["failed_steps"] == 0
+
+
+def test_the_entry_has_the_documented_format(team, path):
+    _, a = team("a", schedule=warm_up)
+    a.train(1).save(path)
+    entry = torch.load(path, weights_only=True)["optimizer"]["gradnet"]
+    assert entry.keys() == {"version", "position", "tracked"}
+    assert (entry["version"], entry["position"]["step"]) == (1, 1)
+    assert entry["tracked"] == {"scheduler": a.scheduler.state_dict()}
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [({"version": 2}, "format version 2"), ({"version": 1}, "lacks 'position'"), (7, "not what")],
+)
+def test_an_entry_that_cannot_be_read_is_refused_and_nothing_is_loaded(team, entry, message):
+    _, a = team("a")
+    saved = Learner(seed=1).train(1).optimizer.state_dict()
+    with pytest.raises(StateError, match=message):
+        a.optimizer.load_state_dict(saved | {"gradnet": entry})
+    assert_same(a.train(1), Learner().train(1))

@@ -1,0 +1,212 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import lr_scheduler
+
+from gradnet.torch import DiLoCo
+from tests.pytorch.support import (
+    ROOT,
+    Learner,
+    assert_close,
+    batch,
+    each,
+    loss_of,
+    mlp,
+    normed,
+    sgd,
+    train,
+    train_until_in,
+)
+
+H = 4
+OPTIONS = {"wrap": DiLoCo, "local_steps": H, "own_data": True}
+decay = partial(lr_scheduler.ExponentialLR, gamma=0.95)
+
+
+class Reference:
+    """DiLoCo in one process, with PyTorch's SGD as the outer optimizer."""
+
+    def __init__(self, names, lr=0.7, momentum=0.9, **options):
+        self.workers = {name: Learner(name=name, own_data=True, **options) for name in names}
+        self.model = copy.deepcopy(self.workers[names[0]].model)
+        self.outer = torch.optim.SGD(self.model.parameters(), lr, momentum, nesterov=True)
+
+    def rounds(self, count, weights=None):
+        """Only the workers that have a weight count, though all train."""
+        weights = weights or dict.fromkeys(self.workers, 1)
+        for _ in range(count):
+            for worker in self.workers.values():
+                worker.train(worker.global_step + H)
+            for key, anchor in self.model.named_parameters():
+                moves = (
+                    weight * (anchor - self.workers[name].model.get_parameter(key)).detach()
+                    for name, weight in weights.items()
+                )
+                anchor.grad = sum(moves) / sum(weights.values())
+            self.outer.step()
+            for worker in self.workers.values():
+                worker.model.load_state_dict(self.model.state_dict())
+        return self
+
+
+def assert_agreed(first, *others):
+    """Models, anchors and outer momenta are equal to the bit."""
+
+    def shared(learner):
+        entry = learner.optimizer.state_dict()["gradnet"]
+        assert entry["momenta"]
+        return learner.model.state_dict(), entry["anchors"], entry["momenta"]
+
+    for other in others:
+        torch.testing.assert_close(shared(first), shared(other), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        ({"outer_lr": 0.4, "outer_momentum": 0.5}, {"lr": 0.4, "momentum": 0.5}),
+        ({"schedule": decay}, {"schedule": decay}),
+        ({"schedule": decay, "stepped": False}, {"schedule": decay}),
+        ({"max_grad_norm": 0.1}, {"by_hand": partial(clip_grad_norm_, max_norm=0.1)}),
+    ],
+    ids=["defaults", "outer", "scheduler", "scheduler_left_alone", "clipped"],
+)
+def test_three_peers_match_the_reference_with_one_exchange_a_round(team, ours, theirs):
+    hub, *peers = team("abc", {"drift_steps": 1}, **OPTIONS, **ours)
+    train(peers, 5 * H)
+    assert_agreed(*peers)
+    assert_close(peers[0], Reference("abc", **theirs).rounds(5))
+    assert (hub.stats()["committed_steps"], hub.stats()["repairs"]) == (5, 0)
+
+
+def test_changes_are_weighted_by_the_samples_behind_them(team):
+    def work(peer):
+        while peer.global_step < 2 * H:
+            peer.backward()
+            peer.optimizer.step(weight={"a": 1, "b": 3}[peer.name])
+            peer.optimizer.zero_grad()
+
+    _, a, b = team("ab", **OPTIONS)
+    each([a, b], work)
+    assert_close(a, Reference("ab").rounds(2, {"a": 1, "b": 3}))
+
+
+def test_a_peer_that_leaves_in_mid_round_costs_only_its_own_work(team):
+    _, a, b, c = team("abc", **OPTIONS)
+    train([a, b, c], H + 2)
+    c.stop()
+    train([a, b], 3 * H)
+    assert_close(a, Reference("abc").rounds(1).rounds(2, {"a": 1, "b": 1}))
+
+
+def test_a_peer_that_is_killed_in_mid_round_costs_only_its_own_work(coordinator, learner, script):
+    hub = coordinator(start_peers=2, heartbeat_timeout=60)
+    a = learner(hub, "a", **OPTIONS)
+    victim = script(
+        """
+        import os, sys, types
+        from tests.pytorch.test_diloco import H, OPTIONS, Learner
+        Learner(types.SimpleNamespace(url=sys.argv[1]), "b", **OPTIONS).train(H + 2)
+        os.kill(os.getpid(), 9)
+        """,
+        hub.url,
+        cwd=ROOT,
+    )
+    train([a], 3 * H)
+    assert victim.wait() == -9
+    assert_close(a, Reference("ab").rounds(1).rounds(2, {"a": 1}))
+
+
+def test_a_peer_that_misses_rounds_drops_its_own_and_goes_on_from_the_groups(team):
+    _, a, b = team("ab", **OPTIONS)
+    train([a, b], H + 2)
+    with b.optimizer.away():
+        a.train(3 * H)
+    assert b.global_step == 3 * H
+    assert_agreed(a, b)
+    assert_close(b, Reference("ab").rounds(1).rounds(2, {"a": 1}))
+
+
+def test_a_peer_that_is_left_out_of_a_round_gets_back_in(team):
+    hub, a, b = team("ab", {"timeout": 0.2}, **OPTIONS, model=normed)
+    steps = train_until_in(b, a, stride=H)
+    b.step()
+    a.train(steps + 2 * H)
+    train_until_in(b, a, stride=H)
+    assert hub.stats()["failed_steps"] >= 1
+    assert_agreed(a, b)
+
+
+@pytest.mark.parametrize("model", [normed, lambda: mlp().bfloat16()], ids=["normed", "bfloat16"])
+def test_a_peer_that_rejoins_in_mid_round_has_the_anchors_momenta_and_rate(team, learner, model):
+    options = OPTIONS | {"model": model, "schedule": decay}
+    hub, a, b = team("ab", {"drift_steps": 1}, **options)
+    train([a, b], 2 * H + 2)
+    b.stop()
+    b = learner(hub, "b", seed=1, **options)
+    train_until_in(b, a, stride=H)
+    assert_agreed(a, b)
+    assert a.scheduler.state_dict() == b.scheduler.state_dict()
+    assert hub.stats()["repairs"] == 0
+
+
+def test_a_peer_that_takes_the_state_sits_out_the_round_that_its_donor_has_ended(
+    coordinator, learner
+):
+    hub = coordinator(start_peers=2)
+    a, b = learner(hub, "a", **OPTIONS), learner(hub, "b", seed=1, **OPTIONS)
+    each([a, b], lambda peer: [peer.step() for _ in range(H)])
+    assert (a.global_step, b.global_step) == (H, H)
+    assert_agreed(a, b)
+    assert_close(b, Reference("a").rounds(1))
+
+
+@pytest.mark.parametrize("saved_at", [2 * H, 2 * H + 2], ids=["between_rounds", "mid_round"])
+@pytest.mark.parametrize("order", [("model", "optimizer"), ("optimizer", "model")], ids="-".join)
+def test_each_peers_own_checkpoint_resumes_to_the_bit(team, tmp_path, saved_at, order):
+    options = OPTIONS | {"model": normed, "schedule": decay}
+    _, *unbroken = team("ab", **options)
+    each(unbroken, lambda peer: peer.train(saved_at).save(tmp_path / peer.name))
+    train(unbroken, 4 * H)
+    _, *resumed = team("ab", seed=1, **options)
+    for peer in resumed:
+        peer.load(tmp_path / peer.name, order)
+        assert peer.global_step == saved_at
+    train(resumed, 4 * H)
+    assert_agreed(*unbroken, *resumed)
+
+
+def test_one_peers_checkpoint_resumes_the_run(team, tmp_path):
+    _, first = team("b", **OPTIONS)
+    first.train(2 * H).save(tmp_path / "b")
+    _, a, b = team("ab", seed=1, **OPTIONS)
+    b.load(tmp_path / "b")
+    train([a, b], 3 * H)
+    assert_agreed(first.train(3 * H), a, b)
+
+
+def test_a_batch_that_overflows_is_passed_over_and_the_round_counts(team):
+    hub, a = team("a", **OPTIONS, inner=sgd, model=normed, outer_lr=1, outer_momentum=0)
+    plain = Learner(inner=sgd, model=normed)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(H):
+        scaler.scale(loss_of(a.model, batch(step) * (1 if step else torch.nan))).backward()
+        scaler.step(a.optimizer)
+        scaler.update()
+        a.optimizer.zero_grad()
+        if step:
+            plain.step(batch(step))
+    assert hub.get("/steps/1")["weight"] == H - 1
+    plain.model[1].num_batches_tracked += 1
+    assert_close(a, plain)
+
+
+def test_with_a_target_weight_a_round_lasts_until_the_group_has_it(team):
+    hub, a, b = team("ab", {"target_weight": 20 * 8}, **OPTIONS)
+    train([a, b], 2 * H)
+    assert_agreed(a, b)
+    assert [record["weight"] >= 20 * 8 for record in hub.get("/steps")] == [True, True]

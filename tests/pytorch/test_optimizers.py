@@ -1,0 +1,270 @@
+"""The wrapper takes any optimizer, and is one."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+import gradnet
+from gradnet.errors import StateError
+from gradnet.torch import DiLoCo, DistributedOptimizer
+from tests.pytorch.support import (
+    Learner,
+    assert_same,
+    background,
+    batch,
+    each,
+    loss_of,
+    mlp,
+    normed,
+    sgd,
+    train,
+    train_until_in,
+)
+from tests.support.waiting import until
+
+
+def two_groups(parameters):
+    first, *rest = parameters
+    return optim.AdamW([{"params": rest, "weight_decay": 0.0}, {"params": [first], "lr": 0.1}])
+
+
+OPTIMIZERS = {
+    "nesterov": partial(sgd, nesterov=True, weight_decay=0.01),
+    "amsgrad": partial(optim.Adam, amsgrad=True),
+    "fused": partial(optim.AdamW, fused=True),
+    "foreach": partial(optim.RMSprop, foreach=True, centered=True),
+    "tensor_lr": lambda parameters: optim.Adam(parameters, lr=torch.tensor(0.01)),
+    "adagrad": optim.Adagrad,
+    "nadam": optim.NAdam,
+    "asgd": optim.ASGD,
+    "adafactor": optim.Adafactor,
+    "two_groups": two_groups,
+}
+
+
+@pytest.mark.parametrize("inner", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_peer_alone_and_then_with_a_joiner_equals_plain_pytorch(team, learner, inner):
+    hub, a = team("a", inner=inner)
+    assert_same(a.train(5), Learner(inner=inner).train(5))
+    b = learner(hub, "b", inner=inner, seed=1)
+    steps = train_until_in(b, a)
+    assert_same(a, b, Learner(inner=inner).train(steps))
+
+
+def test_a_fresh_adam_that_joins_at_step_50_has_the_groups_moments_at_once(team, learner):
+    hub, a, b = team("ab", {"drift_steps": 1, "drift_tolerance": 0}, own_data=True, model=normed)
+    train([a, b], 50)
+    c = learner(hub, "c", own_data=True, model=normed, seed=1)
+    steps = train_until_in(c, a, b)
+    assert_same(a, b, c)
+    assert {slots["step"].item() for slots in c.optimizer.state.values()} == {steps}
+    assert (hub.stats()["state_transfers"], hub.stats()["repairs"]) == (1, 0)
+
+
+def test_a_joiner_keeps_state_that_is_wider_than_its_parameters(team, learner):
+    options = {"model": lambda: mlp().bfloat16(), "inner": optim.NAdam}
+    hub, a = team("a", **options)
+    a.train(3)
+    b = learner(hub, "b", **options)
+    train_until_in(b, a)
+    assert_same(a, b)
+    assert hub.stats()["repairs"] == 0
+
+
+def test_a_joiner_keeps_its_groups_and_the_tensor_of_its_learning_rate(team, learner):
+    hub, a = team("a", inner=OPTIMIZERS["tensor_lr"])
+    a.train(2)
+    rate = torch.tensor(0.5)
+    b = learner(hub, "b", inner=partial(optim.Adam, lr=rate))
+    (group,) = b.optimizer.param_groups
+    train_until_in(b, a)
+    assert b.optimizer.param_groups[0] is group
+    assert group["lr"] is rate
+    assert rate == torch.tensor(0.01)
+
+
+def test_founders_with_other_weights_start_from_the_first_ones(coordinator, learner):
+    hub = coordinator(start_peers=2)
+    a, b = learner(hub, "a"), learner(hub, "b", seed=1)
+    train([a, b], 3)
+    assert_same(a, b, Learner().train(3))
+
+
+def test_all_peers_use_one_peers_settings_and_the_others_are_warned(coordinator, learner, caplog):
+    hub = coordinator(start_peers=2)
+    a, b = learner(hub, "a", inner=sgd), learner(hub, "b", inner=partial(sgd, lr=1, nesterov=True))
+    train([a, b], 3)
+    assert_same(a, b, Learner(inner=sgd).train(3))
+    assert b.optimizer.param_groups[0]["lr"] == 1
+    assert caplog.text.count("another peer's learning rate") == 1
+
+
+def test_a_group_that_is_added_later_is_trained(team):
+    def last_layer(parameters):
+        return sgd(list(parameters)[2:])
+
+    def work(learner):
+        learner.train(2).model.zero_grad()
+        learner.optimizer.add_param_group({"params": learner.model[0].parameters(), "lr": 0.2})
+        return learner.train(5)
+
+    _, a, b = team("ab", inner=last_layer)
+    assert_same(*each([a, b], work), work(Learner(inner=last_layer)))
+
+
+def test_a_parameter_outside_the_model_is_trained_too(team):
+    def with_offset(parameters):
+        return sgd([*parameters, nn.Parameter(torch.zeros(()))], lr=1.0)
+
+    def work(learner):
+        offset = learner.optimizer.param_groups[0]["params"][-1]
+        (offset * {"a": 1, "b": 3}[learner.name]).backward()
+        learner.optimizer.step()
+        return offset.item()
+
+    assert each(team("ab", inner=with_offset)[1:], work) == [-2, -2]
+
+
+def test_step_hooks_run_once_for_each_update_also_a_missed_one(team):
+    _, a, b = team("ab")
+    train([a, b], 1)
+    calls = []
+    b.optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    handle = b.optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    with b.optimizer.away():
+        a.train(3)
+    handle.remove()
+    train([a, b], 4)
+    assert calls == ["before", "after", "before", "after", "before"]
+
+
+def test_a_closure_is_called_once_with_gradients_on_and_its_loss_returned(team):
+    hub, a = team("a")
+    losses = []
+
+    def closure():
+        a.optimizer.zero_grad()
+        losses.append(loss_of(a.model, batch(0, "")))
+        losses[0].backward()
+        return losses[0]
+
+    with torch.no_grad():
+        assert [a.optimizer.step(closure, scalars={"rate": torch.tensor(0.5)})] == losses
+    assert_same(a, Learner().train(1))
+    assert hub.get("/steps/1")["scalars"] == {"rate": 0.5}
+
+
+def test_add_weight_counts_the_batches_for_a_step_that_a_framework_calls(team):
+    hub, a = team("a")
+    for weight in (3, torch.tensor(4)):
+        a.backward()
+        a.optimizer.add_weight(weight)
+    a.optimizer.step()
+    assert hub.get("/steps/1")["weight"] == 7
+
+
+def test_a_compiled_model_trains_beside_a_plain_one(coordinator, learner):
+    def compiled(optimizer, model, url, name):
+        return DistributedOptimizer(
+            optimizer, torch.compile(model, backend="eager"), url, name=name
+        )
+
+    hub = coordinator(start_peers=2)
+    a, b = learner(hub, "a"), learner(hub, "b", wrap=compiled)
+    train([a, b], 2)
+    assert_same(a, b, Learner().train(2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inner": sgd}, "the optimizer is SGD on this peer, but Adam in the run"),
+        ({"inner": lambda p: optim.Adam(list(p)[::-1])}, "entry 0 of parameter group 0"),
+        ({"model": partial(mlp, 9)}, r"'0.weight' is torch.float32 \(9, 4\) on this peer"),
+        ({"wrap": partial(DiLoCo, local_steps=1)}, "the wrapper is DiLoCo on this peer"),
+    ],
+    ids=["optimizer", "order", "shape", "diloco"],
+)
+def test_a_joiner_that_is_built_otherwise_is_told_how(team, learner, options, message):
+    hub, a = team("a")
+    a.train(1)
+    joining = background(learner(hub, "b", **options).step)
+    until(lambda: a.step() or joining.done())
+    with pytest.raises(StateError, match=message):
+        joining.result()
+    assert_same(a, Learner().train(a.global_step))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inner": optim.LBFGS}, "LBFGS"),
+        ({"inner": list}, "takes an optimizer, and then its model"),
+        ({"model": lambda: nn.LazyLinear(2)}, "lazy"),
+        ({"max_grad_norm": 0}, "max_grad_norm"),
+        ({"accumulation_steps": 1.5}, "accumulation_steps"),
+        ({"state": {}}, "track"),
+        ({"wrap": DiLoCo, "local_steps": 0}, "local_steps"),
+        ({"wrap": DiLoCo, "local_steps": 2, "outer_momentum": 1.5}, "outer_momentum"),
+    ],
+)
+def test_bad_arguments_are_refused_before_joining(coordinator, options, message):
+    hub = coordinator()
+    with pytest.raises(gradnet.ConfigError, match=message):
+        Learner(hub, **options)
+    assert not hub.get("/peers")
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"weight": -1}, {"weight": float("nan")}, {"scalars": {"loss": "low"}}]
+)
+def test_a_step_with_bad_arguments_leaves_no_trace(team, arguments):
+    _, a = team("a")
+    with pytest.raises(gradnet.GradientError):
+        a.optimizer.step(**arguments)
+    assert_same(a.train(2), Learner().train(2))
+
+
+def test_misuse_is_named(team):
+    hub, a = team("a")
+    with pytest.raises(gradnet.ConfigError, match="peer already"):
+        DistributedOptimizer(a.optimizer, a.model, hub.url)
+    with pytest.raises(gradnet.ConfigError, match="needs state_dict"):
+        a.optimizer.track(count=3)
+    odd = torch.optim.lr_scheduler.StepLR(a.optimizer, 1)
+    odd.log = print
+    with pytest.raises(StateError, match=r"odd\.log"):
+        a.optimizer.track(odd=odd)
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(a.optimizer)
+    a.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(gradnet.ConfigError, match="must be in the model"):
+        a.step()
+
+
+def test_a_closed_optimizer_has_left_and_its_model_is_an_ordinary_one(team):
+    hub, a = team("a", model=normed)
+    twin = copy.deepcopy(a.train(1).model)
+    twin.load_state_dict(normed().state_dict())
+    assert_same(a.train(2), Learner(model=normed).train(2))
+    with a.optimizer:
+        pass
+    with pytest.raises(gradnet.DisconnectedError):
+        a.step()
+    assert b"gradnet" not in pickle.dumps(a.model)
+    assert hub.stats()["failed_steps"] == 0
+
+
+def test_importing_gradnet_does_not_import_torch(script):
+    process = script("import sys, gradnet; gradnet.connect; print('torch' in sys.modules)")
+    assert (process.wait(), process.stdout) == (0, "False\n")
+
+
+def test_without_torch_the_import_says_what_to_install(script):
+    process = script("import sys; sys.modules['torch'] = None; import gradnet.torch")
+    assert process.wait() == 1
+    assert 'pip install ".[torch]"' in process.stderr
