@@ -39,7 +39,7 @@ def set_hyper(optimizer: Optimizer, hyper: Hyper) -> None:
 
 @contextlib.contextmanager
 def using(optimizer: Optimizer, hyper: Hyper) -> Iterator[bool]:
-    """Gives whether the optimizer's own settings differ. Those come back: a scheduler needs them."""
+    """Gives whether the optimizer's own settings differ. Those come back, for its scheduler."""
     own = hyper_of(optimizer)
     if own == hyper:
         yield False
