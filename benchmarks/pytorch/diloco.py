@@ -27,8 +27,6 @@ METHODS = (
     Method("diloco", 50, OUTER),
     Method("diloco", 50),
     Method("diloco", 100, OUTER),
-    Method("diloco", 200, OUTER),
-    Method("diloco", 100),
 )
 """The first is the baseline."""
 FEWER_BYTES = 50

@@ -73,7 +73,7 @@ class Worker:
         """The loss is that on this worker's share of the held-out text."""
         share = self._held_out[self._rank :: PEERS][: len(self._held_out) // PEERS]
         self._model.eval()
-        total = sum(self._model(part.long()).item() * len(part) for part in share.split(128))
+        total = sum(self._model(part).item() * len(part) for part in torch.split(share.long(), 128))
         self._model.train()
         flat = self._flat()
         digest = hashlib.sha256(flat.numpy().tobytes()).hexdigest()
