@@ -42,6 +42,7 @@ class Calls:
         self._structure: tuple[Layout, Tree] | None = None
         self._resynced: Position | None = None  # Loaded, and the caller not yet told.
         self._absences = 0
+        self._reminded = False
         self._busy = False
 
     async def aggregate(self, handover: Handover) -> Result:
@@ -131,6 +132,13 @@ class Calls:
 
     async def _hand_in(self, handover: Handover) -> None:
         member, gradient, layout = self.member, handover.gradient, handover.gradient.layout
+        if member.loans.held and handover.weight and not handover.leases and not self._reminded:
+            self._reminded = True
+            log.warning(
+                "%s holds leases and hands in none, so its samples don't count towards the epoch; "
+                "pass leases= to aggregate",
+                member.name,
+            )
         if self._resynced is not None:
             member.loans.release(handover.leases)
             return  # The gradient may be from before the state changed.

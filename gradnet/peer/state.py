@@ -7,7 +7,7 @@ from gradnet.errors import StateError
 from gradnet.protocol.fields import Sketch
 from gradnet.tensors.checksum import checksum_of
 from gradnet.tensors.layout import Bytes
-from gradnet.tensors.sketch import sketch_of
+from gradnet.tensors.sketch import non_finite_in, sketch_of
 from gradnet.tensors.state import Flat, flatten_state, pack_state, unpack_state
 
 
@@ -27,7 +27,7 @@ class CallerState:
         # gradnet's own states hold things that may differ between peers, and say what must not.
         compared = self._read(getattr(self._state, "_compared_state", self._state.state_dict))
         exact, rigid, values, self.entries = sketch_of(compared)
-        return Sketch(exact, rigid, values)
+        return Sketch(exact, rigid, values, non_finite_in(compared))
 
     def snapshot(self) -> tuple[Bytes, int]:
         """A copy of the state as bytes, and their checksum."""

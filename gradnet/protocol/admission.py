@@ -34,6 +34,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         else:
             run.dismiss(earlier, "replaced", f"another peer joined under the name {name!r}")
     at = (sync != "wanting" and history.position_after(step)) or Position()
+    joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now
     welcome = m.Welcome(
         run_id=run.run_id,
         link=link,
@@ -48,12 +49,13 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         needs_state=sync == "wanting",
         drift_steps=config.drift_steps,
         target_weight=config.target_weight,
+        joined_at=joined_at,
         leases=run.lender.reclaim(hello),
     )
     out.send(link, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.
     near = step >= history.latest - bool(hello.run_id)
-    seat = Seat(name, link, address, now, now, "behind", hello.instance, sync, hello.profile)
+    seat = Seat(name, link, address, joined_at, now, "behind", hello.instance, sync, hello.profile)
     run.add(seat, hello, awaited=run.founding if sync == "wanting" else near)
     verb = "returned" if hello.run_id == run.run_id else "joined"
     out.log(INFO, f"{name} {verb} from {address}; members: {len(run.roster)}")

@@ -62,8 +62,10 @@ class Drift:
             if seat.name in step.contributions and (sketch := step.contributions[seat.name].sketch)
         }
         distinct = {sketch.exact: sketch for sketch in sketches.values()}.values()
-        # Of equally small minorities `min` takes the first, so a tie goes to the oldest member.
-        minority = min((self._unlike(one, sketches) for one in distinct), key=len, default={})
+        # Of equally small minorities `min` takes the first. So a tie goes to the oldest member,
+        # unless its state has turned to NaN.
+        soundest = sorted(distinct, key=lambda sketch: sketch.non_finite)
+        minority = min((self._unlike(one, sketches) for one in soundest), key=len, default={})
         for name, entry in minority.items():
             seat, reason = self._roster.members[name], "its state differs from the group's"
             seat.repairs += 1

@@ -88,3 +88,4 @@ class Sketch(NamedTuple):
     exact: Hash
     rigid: Hash
     values: StrictBytes
+    non_finite: Natural = 0

@@ -9,7 +9,7 @@ INBOX_BYTES = 256 * 2**20
 INBOX_STEPS = 10_000
 """How far ahead of its caller a peer collects results. Two fit, whatever their size."""
 JOINING_STEPS = 64
-"""So many fit while the peer downloads the group's state. What memory can't take goes to disk."""
+"""So many fit while the peer gets the group's state, or is away. Beyond memory they go to disk."""
 
 
 class Inbox:
@@ -22,6 +22,7 @@ class Inbox:
         self.latest = latest
         """The last step known to have committed."""
         self.joining = joining
+        self.away = False
         self.fetching = False
         self._deliveries: dict[int, Delivery] = {}
         self._largest = 1
@@ -55,7 +56,8 @@ class Inbox:
         self.fetching = False
 
     def has_room(self, step: int) -> bool:
-        return step - self.handed.step <= max(self._in_memory, JOINING_STEPS * self.joining)
+        patient = self.joining or self.away
+        return step - self.handed.step <= max(self._in_memory, JOINING_STEPS * patient)
 
     def fetch(self) -> Fetch | None:
         """The fetch to begin now, if any."""

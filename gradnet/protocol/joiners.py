@@ -133,6 +133,7 @@ class Joiners:
         """A donor is a peer that has handed in: it stands at a step boundary, and is waiting."""
         step, good = self._steps.open, self._roster.having("good")
         healthy = [seat for seat in good if seat.state == "active"]
+        healthy = [seat for seat in healthy if not seat.suspect] or healthy
         load = Counter(j.donor.name for j in self._joiners.values() if j.donor and j.handed is None)
         for joiner in self._joiners.values():
             if joiner.held is None and joiner.donor and joiner.donor not in healthy:

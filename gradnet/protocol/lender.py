@@ -27,6 +27,7 @@ class Lender:
         self._held: dict[str, Ranges] = {}
         self._requests: list[tuple[Seat, m.Borrow]] = []
         self._struck: list[Ranges] = [()] * MAX_STRIKES  # At least once, at least twice, ...
+        self._failed: dict[str, Ranges] = {}  # By each member that borrows: what it has struck.
 
     @property
     def position(self) -> DataPosition | None:
@@ -51,15 +52,18 @@ class Lender:
 
     def remove(self, name: str) -> None:
         self._held.pop(name, None)
+        self._failed.pop(name, None)
         self._requests = [request for request in self._requests if request[0].name != name]
 
     def borrow(self, seat: Seat, request: m.Borrow) -> None:
+        self._failed.setdefault(seat.name, ())
         self._requests.append((seat, request))
 
     def release(self, seat: Seat, release: m.Release) -> None:
         held = self._held.get(seat.name, ())
         if release.failed:
-            self._strike(common(held, release.leases))
+            seat.suspect = True
+            self._strike(seat.name, common(held, release.leases))
         self._held[seat.name] = without(held, release.leases)
 
     def contributed(self, seat: Seat, contribution: m.Contribute) -> None:
@@ -92,7 +96,7 @@ class Lender:
         if not (position := self.position):
             return None
         for name in sorted(step.non_finite):
-            self._strike(merged(step.contributions[name].leases))
+            self._strike(name, merged(step.contributions[name].leases))
         spent = [lease for used in (step.outcome or {}).values() for lease in used.leases]
         todo = without(position.todo, spent)
         if dropped := common(todo, self._struck[-1]):
@@ -102,6 +106,7 @@ class Lender:
             size = position.data_set.size
             todo = (((position.epoch + 1) * size, (position.epoch + 2) * size),)
             self._struck = [()] * MAX_STRIKES
+            self._failed = dict.fromkeys(self._failed, ())
         for name, held in self._held.items():
             used = step.contributions[name].leases if name in step.contributions else ()
             self._held[name] = common(without(held, used), todo)
@@ -142,6 +147,7 @@ class Lender:
         return without(self.position.todo, [*taken, *self._struck[-1]]) if self.position else ()
 
     def _lend(self, name: str, free: Ranges, size: int) -> Ranges:
+        free = without(free, self._not_for(name))
         lease = tuple((start, min(stop, start + size)) for start, stop in free[:1])
         self._held[name] = merged([*self._held.get(name, ()), *lease])
         return lease
@@ -150,7 +156,16 @@ class Lender:
         self._held.pop(seat.name, None)
         self._out.send(seat.link, m.Revoked())
 
-    def _strike(self, leases: Ranges) -> None:
+    def _not_for(self, name: str) -> Ranges:
+        """What the peer has struck and another has yet to try. The peer may be what is faulty."""
+        own = everywhere = self._failed.get(name, ())
+        for other, failed in self._failed.items() if own else ():
+            if self._roster.members[other].state != "away":
+                everywhere = common(everywhere, failed)
+        return without(own, everywhere)
+
+    def _strike(self, name: str, leases: Ranges) -> None:
+        self._failed[name] = merged([*self._failed.get(name, ()), *leases])
         for times in range(MAX_STRIKES):
             again = common(leases, self._struck[times])
             self._struck[times] = merged([*self._struck[times], *leases])

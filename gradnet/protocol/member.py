@@ -161,7 +161,7 @@ class Member:
         return True if stuck else self.pace.verdict()
 
     def set_away(self, away: bool) -> None:
-        self.away = away
+        self.away = self.inbox.away = away
         if away:
             self._tell(m.Away())
         else:
@@ -200,6 +200,7 @@ class Member:
             offered_to=self._offer.runs if self._offer else (),
             trusted=not self.sync.wanting,
             commit=None if self.sync.wanting else self.inbox.held_commit,
+            joined_at=self.welcome.joined_at,
             away=self.away,
             data_set=self.loans.data_set,
             leases=self.loans.held,
@@ -314,7 +315,7 @@ class Member:
         self.inbox.fetching = False
         self._fetch_failures += error is not None
         if isinstance(error, OutOfStepError) and self._hello.stateful:
-            self._act(Log(INFO, f"{self.name} has fallen behind the results, and needs the state"))
+            self._act(Log(WARNING, f"{self.name} has fallen behind; its next aggregate resyncs it"))
             self._want_state()
         elif error and (isinstance(error, OutOfStepError) or self._fetch_failures >= _MAX_FETCHES):
             self.fail(error)

@@ -111,6 +111,8 @@ class Hello:
     """Its state, if it has one, is the group's."""
     commit: Commit | None = None
     """That of `position`. It may be the only copy left."""
+    joined_at: Real | None = None
+    """As its last `Welcome` said, so that the oldest member stays so."""
     away: StrictBool = False
     data_set: DataSet | None = None
     leases: Leases = ()
@@ -273,6 +275,7 @@ class Welcome:
     """It stands nowhere, whatever `step` says, until it has loaded the group's state."""
     drift_steps: Ordinal | None = None
     target_weight: Weight | None = None
+    joined_at: Real | None = None
     leases: Leases = ()
     """Those of `Hello` that are still the peer's."""
 

@@ -29,6 +29,8 @@ class Seat:
     """The last step that went on without it."""
     last_number: int = 0
     """That of its last `Contribute`."""
+    suspect: bool = False
+    """Its last batch was non-finite, which its state may be to blame for."""
     contributions: int = 0
     failures: int = 0
     repairs: int = 0
@@ -52,8 +54,6 @@ class Roster:
         if earlier := self._departed.pop(seat.name, None):
             seat.contributions, seat.failures = earlier.contributions, earlier.failures
             seat.last_step, seat.repairs = earlier.last_step, earlier.repairs
-            if earlier.instance == seat.instance:
-                seat.joined_at = earlier.joined_at
         self.members[seat.name] = self.by_link[seat.link] = seat
 
     def remove(self, seat: Seat, reason: str | None) -> None:

@@ -52,6 +52,7 @@ class Run:
         self.held_by: list[str] = []
         """The joiners that keep a step from closing."""
         self._asked_at: float | None = None  # Since then peers wait for profiles or leases.
+        self._lost: dict[str, int] = {}  # Peers without a state: the step after which each was.
         self._out = out
         self._profiles: dict[str, bytes] = {}
         self._curious: list[Seat] = []  # They wait for the profiles.
@@ -64,6 +65,7 @@ class Run:
     def add(self, seat: Seat, hello: m.Hello, awaited: bool) -> None:
         """Seat a peer that has been welcomed."""
         self.roster.add(seat)
+        self._lost.pop(seat.name, None)
         self.steps.joined(seat.name)
         if hello.away:
             self.steps.excuse(seat)
@@ -126,6 +128,8 @@ class Run:
         self.roster.remove(seat, reason)
         self.steps.remove(seat.name, reason)
         self.steps.ledger.count(lost=reason is not None)
+        if reason and seat.sync == "stateless":
+            self._lost[seat.name] = self.steps.history.latest
         for part in (self.target, self.lender, self._joiners):
             part.remove(seat.name)
         self._curious = [other for other in self._curious if other is not seat]
@@ -202,10 +206,14 @@ class Run:
         commit = delivery.commit
         # Peers with a state can get it from those that hold the result. Only the rest would need
         # its bytes from the journal, which spares most steps that write.
-        wanted = contributions.keys() | (seat.name for seat in self.roster.having("stateless"))
+        history = self.steps.history
+        self._lost = {name: at for name, at in self._lost.items() if at + 1 >= history.oldest}
+        wanted = {*contributions, *self._lost, *(s.name for s in self.roster.having("stateless"))}
         keep = not holders or (wanted - holders and commit.nbytes <= self.config.retain_bytes)
         kept = delivery if keep else Delivery(commit, None)
-        self._out.add(RecordStep(kept, entry, self.steps.history.oldest))
+        self._out.add(RecordStep(kept, entry, history.oldest))
+        for name in contributions.keys() & self.roster.members.keys():
+            self.roster.members[name].suspect = False
         if self.founding:
             self._drift.end_founding()
             self._joiners.recall_outdated()

@@ -271,6 +271,7 @@ class Steps:
         for name in names:
             if name in step.contributions:
                 step.non_finite.add(name)
+                self._roster.members[name].suspect = True
                 self.rule_out(name, reason)
 
     def _drop_attempt(self, step: Step) -> None:

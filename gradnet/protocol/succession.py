@@ -44,6 +44,7 @@ class Succession:
         self._transfer_numbers = itertools.count(1)
         self._started_at = now
         self._retired: deque[str] = deque(maxlen=64)
+        self._overruled = ""  # The run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
         self._recorded: tuple[str, tuple[str, ...], int] | None = None
         self.run = Run(config, out, new_run_id(), Position(), self._transfer_numbers, now)
@@ -75,6 +76,8 @@ class Succession:
                 return wait
         elif hello.trusted and self._overrules(hello, now):
             self._rebuild(hello, now)
+        elif hello.stateful and hello.run_id == self._overruled:
+            hello = replace(hello, trusted=False)
         elif hello.run_id != self.run.run_id:
             grace = self._config.heartbeat_timeout
             if (
@@ -83,7 +86,10 @@ class Succession:
                 and now < applicant.since + grace
             ):
                 return f"waiting for a peer that holds the state of run {hello.run_id}"
-            reason = f"its run {hello.run_id} has ended; the coordinator serves another"
+            reason = (
+                f"its run {hello.run_id} has ended; the coordinator serves another. To keep this "
+                "peer's training, save a checkpoint with peer.position and resume from that"
+            )
             refuse(self._out, link, hello, "out_of_step", reason)
             return None
         self.run.absences.discard(hello.name)
@@ -136,7 +142,7 @@ class Succession:
         return None
 
     def _found(self, hello: m.Hello, now: float) -> None:
-        absences, start = self.run.absences, hello.claimed
+        absences, start, self._overruled = self.run.absences, hello.claimed, ""
         self._replace(self._new_run_id(), start, now)
         if absences.blind:
             self.run.absences = absences
@@ -147,8 +153,10 @@ class Succession:
         run = self.run
         if hello.run_id == run.run_id:
             return hello.claimed.step > run.steps.history.latest and not run.settled
-        if self._inherited or hello.run_id in self._retired:
+        if hello.run_id in self._retired:
             return False
+        if self._inherited:  # Only the journal of a job that had finished gives way.
+            return not (run.settled or run.roster or run.absences.names or run.absences.blind)
         # A newcomer that dialled a moment before the members must not cost them their run.
         young = now < self._started_at + self._config.heartbeat_timeout
         return run.founding or (young and hello.claimed.step >= run.steps.history.latest)
@@ -156,6 +164,8 @@ class Succession:
     def _rebuild(self, hello: m.Hello, now: float) -> None:
         old, commit, start = self.run, hello.commit, hello.claimed
         same = old.run_id == hello.run_id
+        if not same and not self._inherited:
+            self._overruled = old.run_id
         known = [*old.roster.members, *old.absences.names] if same else []
         deliveries = [Delivery(commit, commit.data)] if commit and commit.position == start else []
         self._inherit(hello.run_id, deliveries, start, now)

@@ -42,6 +42,13 @@ def sketch_of(flat: Flat) -> tuple[int, int, bytes, list[str]]:
     return exact.intdigest(), rigid.intdigest(), np.array(rows, "<f8").tobytes(), names
 
 
+def non_finite_in(flat: Flat) -> int:
+    """How many entries hold NaN or infinity."""
+    floats = (array for array in flat.arrays if array.dtype.kind in "fcV")  # bfloat16 is a "V".
+    with np.errstate(all="ignore"):
+        return sum(not np.isfinite(array).all() for array in floats)
+
+
 def first_difference(ours: bytes, theirs: bytes, tolerance: float) -> int | None:
     """The first entry that differs by more than `tolerance` times its norm."""
     width = 1 + _PROJECTIONS
