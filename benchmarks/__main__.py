@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from benchmarks import exchange, journal, load, loading, recovery, trainer, unequal
 from benchmarks.chaos.faults import chaos
 from benchmarks.figures import Figure, report
+from benchmarks.pytorch.step import step
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "shaped": exchange.shaped,
@@ -18,6 +19,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "unequal": unequal.unequal,
     "chaos": chaos,
     "trainer": trainer.trainer,
+    "step": step,
     "loading": loading.loading,
 }
 

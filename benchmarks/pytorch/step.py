@@ -19,7 +19,7 @@ TOLERANCE = 1e-3
 
 
 def step() -> Iterator[Figure]:
-    for batch, rounds, target in ((8, 5, 1.25), (32, 2, None)):
+    for batch, rounds, target in ((8, 6, 1.25), (32, 2, None)):
         title = f"training step, {PEER_RATE} Mbit/s peers, batch {batch}"
         recipe = Recipe(width=256, layers=4, batch=batch, steps=100, lr=1e-3)
         try:
@@ -42,16 +42,21 @@ def compare(recipe: Recipe, hub: Host, hosts: Sequence[Host], rounds: int) -> tu
             team(Method("gradnet"), recipe, path, daemon.url, hosts) as ours,
             team(Method("ddp"), recipe, path, f"file://{folder}/store", hosts) as theirs,
         ):
-            times = [(ours.step_seconds(STEPS), theirs.step_seconds(STEPS)) for _ in range(rounds)]
+            times = []
+            for number in range(rounds):
+                order = -1 if number % 2 else 1  # Each goes first in turn.
+                times.append(
+                    [group.step_seconds(STEPS) for group in (ours, theirs)[::order]][::order]
+                )
             own, reference = examine(ours), examine(theirs)
     apart = np.linalg.norm(np.subtract(own.moves, reference.moves)) / np.linalg.norm(own.moves)
     assert apart < TOLERANCE, f"the two models are {apart:.1e} of their way apart"
     assert abs(own.loss / reference.loss - 1) < TOLERANCE, "the two models' losses differ"
-    first, second = (milliseconds(median(column)) for column in zip(*times, strict=True))
+    first, second = (median(column) for column in zip(*times, strict=True))
     ratios = [b / a for a, b in times]
     measured = (
-        f"{first}, DDP {second}: {median(ratios):.2f}x DDP's speed "
+        f"{milliseconds(first)}, DDP {milliseconds(second)}: {second / first:.2f}x DDP's speed "
         f"({min(ratios):.2f} to {max(ratios):.2f} over {rounds} rounds); "
         f"{own.parameters * 4 / MIB:.1f} MiB gradient, models {apart:.0e} of their way apart"
     )
-    return measured, median(ratios)
+    return measured, second / first
