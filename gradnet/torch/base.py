@@ -1,6 +1,8 @@
 """What `DistributedOptimizer` and `DiLoCo` share: being an optimizer, and being a peer."""
 
 import contextlib
+import logging
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, SupportsFloat
@@ -14,9 +16,12 @@ from gradnet.peer.arguments import check_scalars, check_weight
 from gradnet.peer.lease import Lease
 from gradnet.peer.position import restored
 from gradnet.peer.state import Stateful
+from gradnet.torch.lifetime import Lifetime, end_earlier
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session, Update
 from gradnet.torch.tracked import Tracked
+
+log = logging.getLogger("gradnet.torch")
 
 VERSION = 1
 """Of the "gradnet" entry in `state_dict()`, which docs/pytorch.md describes."""
@@ -40,6 +45,7 @@ class _Tally:
     weight: float = 0.0
     calls: int = 0
     overflows: int = 0
+    warned_behind: bool = False
 
 
 class GroupOptimizer(Optimizer):
@@ -63,14 +69,20 @@ class GroupOptimizer(Optimizer):
             raise ConfigError("this optimizer is a peer already")
         self._inner = optimizer
         self._tally = _Tally()
-        tracked = Tracked(optimizer, lambda: self.global_step)
+        # The peer holds the replica, and that must not hold this wrapper, nor its schedulers.
+        ref = weakref.ref(self)
+        self._tracked = Tracked(optimizer, lambda: getattr(ref(), "global_step", 0))
         # Compiling is each machine's own choice, and mustn't change the parameters' names.
-        self._replica = make_replica(optimizer, getattr(model, "_orig_mod", model), tracked)
+        model = getattr(model, "_orig_mod", model)
+        end_earlier(model)
+        self._replica = make_replica(optimizer, model, weakref.proxy(self._tracked))
         try:
             self._session = Session(self._replica, url, options)
         except BaseException:
             self._replica.hook.remove()
             raise
+        seat = url, options.get("name")
+        self._lifetime = Lifetime(self, model, seat, self._session.close)
 
     # Being a peer
 
@@ -105,15 +117,25 @@ class GroupOptimizer(Optimizer):
 
     @contextlib.contextmanager
     def away(self) -> Iterator[None]:
-        """Let the group go on while this peer evaluates or saves. It catches up afterwards."""
+        """Let the group go on while this peer evaluates or saves. It catches up afterwards.
+
+        Not so before its first `step`, or in a loop that calls `synchronize`: there the following
+        steps do that.
+        """
         with self._session.peer.away():
             yield
         self._catch_up()
+        able = self._may_sit_out and self._session.exchanged
+        if not (able or self._session.current or self._tally.warned_behind):
+            self._tally.warned_behind = True
+            log.warning(
+                "the model is still behind the group's after away(). Before the first step, and "
+                "in a loop that calls synchronize(), it catches up only in the steps that follow"
+            )
 
     def close(self) -> None:
         """Leave the run in good order. Closing again does nothing."""
-        self._replica.hook.remove()
-        self._session.peer.close()
+        self._lifetime.end()
 
     def __enter__(self) -> Self:
         return self
@@ -134,10 +156,13 @@ class GroupOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint. Load the model's as well, before the next `step`."""
+        self._succeed()
         ours = state_dict.get("gradnet")
         if ours is not None:
             _check_saved(ours)
+            _check_counting(ours.get("local_steps"), self._saved().get("local_steps"))
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gradnet"})
+        self._replica.buffers.expect_checkpoint()
         if ours is not None:
             self._replica.tracked.load_state_dict(ours["tracked"])
             self._session.resume(ours["position"])
@@ -180,6 +205,11 @@ class GroupOptimizer(Optimizer):
         """Whether steps may be applied without the caller's loop seeing them."""
         return True
 
+    def _succeed(self) -> None:
+        """Join again if a predecessor has left: it may have been the last to hold the state."""
+        if self._lifetime.sweep():
+            self._session.rejoin()
+
     def _catch_up(self) -> None:
         for update in self._session.missed():
             self._apply(update)
@@ -197,9 +227,10 @@ class GroupOptimizer(Optimizer):
             k: v.detach() if isinstance(v, Tensor) else v for k, v in (scalars or {}).items()
         }
         numbers = check_scalars(detached)
-        if weight is not None:
-            self.add_weight(weight)
+        self._succeed()
         total, calls = self._tally.weight, self._tally.calls
+        if weight is not None:
+            total, calls = check_weight(weight), calls or 1
         self._tally.weight, self._tally.calls = 0.0, 0
         if self._session.take_padding():
             return Batch(0.0, [], {}, padding=True)
@@ -240,6 +271,19 @@ def _check_saved(saved: object) -> None:
         if not isinstance(saved.get(key), Mapping):
             raise StateError(f"the checkpoint is damaged: it lacks {key!r}")
     restored(saved["position"])
+
+
+def _check_counting(saved: int | None, ours: int | None) -> None:
+    """A step of the run is `local_steps` of `global_step`, so another count would move that."""
+    if saved != ours:
+        there, here = (
+            f"DiLoCo with local_steps={steps}" if steps else "DistributedOptimizer"
+            for steps in (saved, ours)
+        )
+        raise StateError(
+            f"the checkpoint is from {there}, which counts steps otherwise than {here}. Resume "
+            'with the same, or delete its "gradnet" entry to begin a new run from it at step 0'
+        )
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:

@@ -22,12 +22,29 @@ class Buffers:
         self.agreed: dict[str, Tensor] = {}
         """The group's values after the last step."""
         self._resumed = False
+        self._sealed = False
+        self._loaded = False
         self.adopt()
 
     def adopt(self) -> None:
-        """Take the model's present values for the group's, unless a checkpoint has named those."""
-        if not self._resumed:
+        """Take the model's present values for the group's, unless a checkpoint has named those.
+
+        Once training has begun, what is loaded into the model alone may hold this peer's own
+        changes, as when weights are swapped out and back. It then counts as such a change.
+        """
+        self._loaded = True
+        if not (self._resumed or self._sealed):
             self.agreed = {name: self._own(name).detach().clone() for name in self._homes}
+
+    def seal(self) -> None:
+        """Training goes on from here."""
+        self._sealed, self._loaded = True, False
+
+    def expect_checkpoint(self) -> None:
+        """The optimizer's is being loaded. Adopt the model's, whether it came first or follows."""
+        self._sealed = self._resumed = False
+        if self._loaded:
+            self.adopt()
 
     def resume(self, agreed: Mapping[str, Tensor]) -> None:
         """Take the group's values from a checkpoint whose model has moved on from them."""
@@ -67,6 +84,7 @@ class Buffers:
         self.restore()
 
     def restore(self) -> None:
+        self.seal()
         self._resumed = False
         for name, home in self._homes.items():
             own, agreed = self._pair(name)

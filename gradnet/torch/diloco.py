@@ -1,6 +1,8 @@
 """DiLoCo (Douillard et al., 2023): many local steps for each exchange."""
 
+import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, SupportsFloat
 
 import torch
@@ -15,12 +17,17 @@ from gradnet.torch.session import Update
 from gradnet.torch.staging import all_finite, gradient_for
 from gradnet.torch.tracked import Tracked
 
+log = logging.getLogger("gradnet.torch")
+
 
 class _AnchoredReplica(Replica):
     """Between exchanges the parameters are this peer's own, and the anchors the group's."""
 
-    def __init__(self, optimizer: Optimizer, model: nn.Module, tracked: Tracked) -> None:
+    def __init__(
+        self, optimizer: Optimizer, model: nn.Module, tracked: Tracked, local_steps: int
+    ) -> None:
         super().__init__(optimizer, model, tracked)
+        self._local_steps = local_steps
         self.anchors: dict[str, Tensor] = {}
         """At least float32, beside each parameter that is or was trained."""
         self.momenta: dict[str, Tensor] = {}
@@ -70,7 +77,7 @@ class _AnchoredReplica(Replica):
         self.load_outer(state["anchors"], state["momenta"])
 
     def _build(self) -> dict[str, str]:
-        return super()._build() | {"the wrapper": "DiLoCo"}
+        return super()._build() | {"the wrapper": "DiLoCo", "local_steps": str(self._local_steps)}
 
     def _compared_state(self) -> dict[str, Any]:
         """The inner optimizer's state is each peer's own, though a joiner starts from a donor's."""
@@ -127,7 +134,8 @@ class DiLoCo(GroupOptimizer):
             outer_momentum=outer_momentum,
             max_grad_norm=max_grad_norm,
         )
-        super().__init__(optimizer, model, _AnchoredReplica, url, options)
+        replica = partial(_AnchoredReplica, local_steps=self._config.local_steps)
+        super().__init__(optimizer, model, replica, url, options)
 
     @property
     def global_step(self) -> int:
@@ -166,6 +174,17 @@ class DiLoCo(GroupOptimizer):
         replica.tracked.follow()
         return loss
 
+    def close(self) -> None:
+        """Leave the run. The local steps of an unfinished round stay in this model alone."""
+        if self._session.batches and not self._lifetime.ended:
+            log.warning(
+                "the last %d local steps were never shared, so this model differs from the "
+                "group's. Stop where global_step is a multiple of local_steps=%d",
+                self._session.batches,
+                self._config.local_steps,
+            )
+        super().close()
+
     def _hand_in(self) -> Update:
         self._replica.anchor()
         note = {"lr": self._config.outer_lr, "momentum": self._config.outer_momentum}
@@ -186,6 +205,7 @@ class DiLoCo(GroupOptimizer):
 
     def _saved(self) -> dict[str, Any]:
         return {
+            "local_steps": self._config.local_steps,
             "anchors": self._replica.anchors,
             "momenta": self._replica.momenta,
             "buffers": self._replica.buffers.agreed,

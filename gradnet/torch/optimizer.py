@@ -1,7 +1,6 @@
 """Any optimizer, fed the group's gradient."""
 
 import logging
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
@@ -26,8 +25,8 @@ log = logging.getLogger("gradnet.torch")
 class _Progress:
     sum: WeightedSum = field(default_factory=WeightedSum)
     sparse: set[str] = field(default_factory=set)
-    shown: list[Tensor | None] | None = None
-    """Between `synchronize` and `step`: what that left in each `.grad`."""
+    shown: bool = False
+    """Between `synchronize` and `step`."""
     update: Update | None = None
     """The one whose gradient is in `.grad`."""
     by_hand: bool | None = None
@@ -82,17 +81,18 @@ class DistributedOptimizer(GroupOptimizer):
 
         Args:
             closure: Called once, first. Its value is returned.
-            weight: The samples or tokens over which the loss is a mean. By default what
-                `add_weight` was given, else the size of the sampler's batch, else 1.
+            weight: The samples or tokens over which the loss is a mean. It replaces what
+                `add_weight` was given. By default that, else the size of the sampler's batch,
+                else 1.
             scalars: Numbers such as the loss, whose means appear in the step's record.
         """
         loss, progress = evaluate(closure), self._progress
-        if progress.shown is None:
+        if not progress.shown:
             progress.by_hand = False
             self._fetch(weight, scalars)
         elif vars(self).get("grad_scale") is not None:
             raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
-        update, progress.update, progress.shown = progress.update, None, None
+        update, progress.update, progress.shown = progress.update, None, False
         if update:
             self._make(update)
         if update or not self._session.current:
@@ -110,23 +110,19 @@ class DistributedOptimizer(GroupOptimizer):
         False, and `.grad` is `None`, if that `step` will make no update. What the caller does to
         the gradient must be the same on all peers, and so must a choice to leave out `step`. A
         peer that is behind can't do that to missed steps unseen, so it is given them one for each
-        call, while the group waits for it.
+        call, while the group waits for it. Every call hands in anew, so make one for each batch.
         """
         progress = self._progress
-        if progress.shown is None or not all(map(operator.is_, progress.shown, self._gradients())):
-            progress.by_hand, progress.update, progress.shown = True, None, None
-            self._fetch(weight, scalars)
-            if not progress.update:
-                self._inner.zero_grad()
-            progress.shown = self._gradients()
+        progress.by_hand, progress.update, progress.shown = True, None, False
+        self._fetch(weight, scalars)
+        if not progress.update:
+            self._inner.zero_grad()
+        progress.shown = True
         return progress.update is not None and not progress.update.result.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._progress.update = self._progress.shown = None  # The caller has left out `step`.
+        self._progress.update, self._progress.shown = None, False  # `step` may have been left out.
         super().zero_grad(set_to_none)
-
-    def _gradients(self) -> list[Tensor | None]:
-        return [parameter.grad for parameter in self._replica.parameters.values()]
 
     def _fetch(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None

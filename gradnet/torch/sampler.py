@@ -1,5 +1,7 @@
 """A `DataLoader`'s batches, leased from the coordinator."""
 
+import math
+import multiprocessing
 from collections.abc import Iterator, Sized
 
 from torch.utils.data import Sampler
@@ -39,13 +41,36 @@ class LeaseSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         optimizer, session = self._optimizer, self._optimizer._session
+        optimizer._succeed()
         if optimizer._tally.calls:
             raise ConfigError(
                 "batches that add_weight() counted in the last pass over the LeaseSampler have had "
                 "no step(); call it at the end of each pass, or accumulate with accumulation_steps="
             )
+        left, too_many, session.too_many_lent = len(session.lent), session.too_many_lent, None
         session.release(session.lent)  # The caller broke off the last pass.
         session.lent.clear()
+        if too_many and left >= too_many:
+            raise ConfigError(
+                f"the last pass over the LeaseSampler gave {left} more batches than were counted. "
+                "Call step() or add_weight() once for every batch: add_weight(n) for each of "
+                "several in one step(), and add_weight(0) for one that is passed over"
+            )
+        # A loader that draws ahead ends this pass early, and its caller may still break off. It
+        # stays ahead by a fixed number of batches, while a loop that miscounts falls further back.
+        lead, uncounted = math.inf, 0
+        for given, indices in enumerate(self._pass(), 1):
+            yield indices
+            uncounted = len(session.lent) - optimizer._tally.calls
+            if lead == math.inf and uncounted < given:
+                lead = uncounted
+        if uncounted > lead:
+            session.too_many_lent = 1
+        elif not multiprocessing.active_children():  # No workers: the last batch was handed over.
+            session.too_many_lent = max(uncounted, 1)
+
+    def _pass(self) -> Iterator[list[int]]:
+        optimizer, session = self._optimizer, self._optimizer._session
         epoch, began = optimizer.epoch, False
         while optimizer.epoch == epoch:
             lease = session.peer.lease(

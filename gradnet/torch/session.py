@@ -43,6 +43,9 @@ class Session:
         self.peer = connect(url, state=replica, **options)
         self.lent: deque[Lease] = deque()
         """What a sampler has handed out, and the caller has not yet trained on. Empty: padding."""
+        self.too_many_lent: int | None = None
+        """If so many are still `lent` at the next pass, the caller has miscounted its batches."""
+        self.exchanged = False
         self.batches = 0
         self.weight = 0.0
         self._leases: list[Lease] = []
@@ -85,6 +88,7 @@ class Session:
             self.peer.release([replace(lease, _places=places) for places in rest])
 
     def add(self, weight: float, leases: list[Lease], scalars: Mapping[str, SupportsFloat]) -> None:
+        self._replica.buffers.seal()
         self.batches += 1
         self.weight += weight
         self._leases += leases
@@ -100,7 +104,7 @@ class Session:
 
     def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Update:
         """Hand in what was added, as `tensors`, and return the next result."""
-        gradients = None
+        gradients, self.exchanged = None, True
         if self.batches:
             moves, others = self._replica.buffers.changes()
             if not self.weight:  # It counts for nothing, and may not even be finite.
@@ -122,6 +126,16 @@ class Session:
         if self._leases:
             self.peer.release(self._leases)
         self.batches, self.weight, self._leases, self._scalars = 0, 0.0, [], {}
+
+    def close(self) -> None:
+        self._replica.hook.remove()
+        self.peer.close()
+
+    def rejoin(self) -> None:
+        """Leave and join, before any step. If nobody else is there, that begins a new run."""
+        self.peer.close()
+        options: dict[str, Any] = self._options | {"name": self.peer.name}
+        self.peer = connect(self._url, state=self._replica, **options)
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""

@@ -65,14 +65,18 @@ def test_a_peer_that_synchronizes_and_is_left_out_gets_back_in(team):
     assert_same(a, b, Learner(inner=sgd, by_hand=clip).train(steps))
 
 
-def test_synchronizing_twice_hands_in_once(team):
-    _, a = team("a")
-    a.backward()
-    assert a.optimizer.synchronize()
-    assert a.optimizer.synchronize()
-    a.optimizer.step()
-    assert a.global_step == 1
-    assert_same(a, Learner().train(1))
+def test_a_gradient_that_is_zeroed_in_place_after_a_left_out_step_is_exchanged(team):
+    def work(peer):
+        for number in range(4):
+            peer.backward()
+            if peer.optimizer.synchronize() and number != 1:
+                peer.optimizer.step()
+            peer.model.zero_grad(set_to_none=False)
+        return peer.global_step
+
+    _, a, b = team("ab", own_data=True)
+    assert each([a, b], work) == [4, 4]
+    assert_same(a, b)
 
 
 @pytest.mark.parametrize("cleared_by", ["model", "optimizer"])

@@ -1,0 +1,130 @@
+"""Loops that stray from the documented ones get the right result, an error or a warning."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+
+import gradnet
+from gradnet.errors import StateError
+from gradnet.torch import DiLoCo, DistributedOptimizer
+from tests.pytorch.counting import SAMPLES, Counter
+from tests.pytorch.support import Learner, background, each, normed, sgd, train
+from tests.support.waiting import PATIENCE, until
+
+
+def diloco(local_steps):
+    return {"wrap": DiLoCo, "local_steps": local_steps}
+
+
+@pytest.mark.parametrize(
+    ("counted", "workers"),
+    [(range(3, 21, 4), 0), (range(3, 21, 4), 1), (range(1, 21), 0), (range(20), 0), ((), 0)],
+)
+def test_a_pass_with_uncounted_batches_is_an_error(coordinator, stopped_later, counted, workers):
+    a = stopped_later(Counter(coordinator().url, "a", loading={"num_workers": workers}))
+    for number, rows in enumerate(a.loader):
+        if number in counted:
+            a.step(rows)
+    with pytest.raises(gradnet.ConfigError, match="once for every batch"):
+        next(iter(a.loader))
+
+
+@pytest.mark.parametrize("batches", [19, 20])
+def test_a_pass_may_be_broken_off_after_workers_have_drawn_all(coordinator, stopped_later, batches):
+    hub = coordinator(aggregation="sum")
+    a = stopped_later(Counter(hub.url, "a", loading={"num_workers": 1}))
+    for rows in itertools.islice(a.loader, batches):
+        a.step(rows)
+    assert a.train(1).counts.tolist() == [1] * SAMPLES
+
+
+def test_a_steps_weight_replaces_what_add_weight_was_given(team):
+    hub, a = team("a")
+    a.optimizer.add_weight(3)
+    a.step()
+    assert hub.get("/steps/1")["weight"] == 8
+
+
+@pytest.mark.parametrize(("old", "new"), [({}, diloco(2)), (diloco(2), {}), (diloco(2), diloco(4))])
+def test_a_checkpoint_that_counts_steps_otherwise_loads_only_as_a_plain_one(team, old, new):
+    saved = team("a", **old)[1].train(2).optimizer.state_dict()
+    _, a = team("a", **new)
+    with pytest.raises(StateError, match='delete its "gradnet" entry'):
+        a.optimizer.load_state_dict(saved)
+    del saved["gradnet"]
+    a.optimizer.load_state_dict(saved)
+    assert a.global_step == 0
+
+
+@pytest.mark.parametrize("schedule", [None, torch.optim.lr_scheduler.LinearLR])
+def test_a_wrapper_that_is_dropped_makes_way_for_the_next(coordinator, schedule):
+    hub = coordinator()
+    peer = Learner(hub, None, schedule=schedule).train(2)
+    peer = Learner(hub, None, schedule=schedule)
+    background(peer.train, 3).result(PATIENCE)
+    assert list(hub.get("/steps")[-1]["peers"]) == [peer.optimizer.name]
+    peer.stop()
+
+
+def test_wrapping_a_model_again_closes_its_earlier_wrapper(team):
+    hub, a = team("a")
+    earlier = a.train(2).optimizer
+    a.optimizer = DistributedOptimizer(sgd(a.model.parameters()), a.model, hub.url)
+    background(a.train, 3).result(PATIENCE)
+    with pytest.raises(gradnet.DisconnectedError):
+        earlier.step()
+
+
+@pytest.mark.parametrize("steps", [0, 1], ids=["before_the_first_step", "synchronize"])
+def test_an_absence_that_leaves_the_model_behind_warns(team, caplog, steps):
+    _, a, b = team("ab", by_hand=list)
+    train([a, b], steps)
+    with b.optimizer.away():
+        a.train(4)
+        until(lambda: not b.optimizer._session.current)
+    assert "still behind" in caplog.text
+
+
+@pytest.mark.parametrize("options", [diloco(3), {"accumulation_steps": 3}])
+@pytest.mark.parametrize("at", [1, 4])
+def test_weights_that_are_swapped_back_in_keep_the_buffers_equal(team, options, at):
+    def work(peer):
+        for number in range(6):
+            if number == at:
+                peer.model.load_state_dict(copy.deepcopy(peer.model.state_dict()))
+            peer.step()
+        return peer.model.state_dict()
+
+    _, *peers = team("ab", model=normed, own_data=True, **options)
+    torch.testing.assert_close(*each(peers, work), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("order", [("model", "optimizer"), ("optimizer", "model")], ids="-".join)
+def test_a_checkpoint_that_is_loaded_after_training_brings_its_buffers(team, tmp_path, order):
+    _, first = team("a", model=normed)
+    first.train(3).save(tmp_path / "run")
+    _, a = team("a", model=normed, seed=1, accumulation_steps=2)
+    a.step()
+    a.load(tmp_path / "run", order)
+    a.step(torch.full((8, 4), torch.nan))  # Back to the group's values.
+    torch.testing.assert_close(a.model[1].running_var, first.model[1].running_var, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("steps", "warnings"), [(3, 0), (5, 1)])
+def test_closing_in_mid_round_warns_once(team, caplog, steps, warnings):
+    _, a = team("a", **diloco(3))
+    a.train(steps).stop()
+    a.stop()
+    assert caplog.text.count("2 local steps were never shared") == warnings
+
+
+def test_a_founder_with_other_local_steps_is_told(coordinator, learner):
+    hub = coordinator(start_peers=2)
+    a, b = learner(hub, "a", **diloco(2)), learner(hub, "b", **diloco(3))
+    founder = background(a.train, 6)
+    with pytest.raises(StateError, match="local_steps is 3 on this peer, but 2 in the run"):
+        b.train(6)
+    b.stop()
+    founder.result(PATIENCE)
