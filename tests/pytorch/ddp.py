@@ -1,6 +1,7 @@
 """`python -m tests.pytorch.ddp FOLDER` trains with DistributedDataParallel on Gloo."""
 
 import multiprocessing
+import os
 import sys
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def shares(case, step):
     return batch(step, size=32).split(SIZES[case])
 
 
-def _rank(rank, folder):
+def _rank(rank, folder, done):
     store = (folder / "store").as_uri()
     distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=4)
     for case in SIZES:
@@ -29,13 +30,15 @@ def _rank(rank, folder):
             learner.step(shares(case, step)[rank])
         if rank == 0:
             torch.save(learner.model.module.state_dict(), folder / case)
-    distributed.destroy_process_group()
+    done.wait()
+    os._exit(0)  # No orderly end: Gloo can hang in one while another rank is already gone.
 
 
 if __name__ == "__main__":
     Learner()  # What an optimizer imports is then imported once, not on each rank.
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=_rank, args=(rank, Path(sys.argv[1]))) for rank in range(4)]
+    shared = Path(sys.argv[1]), fork.Barrier(4)
+    ranks = [fork.Process(target=_rank, args=(rank, *shared)) for rank in range(4)]
     for process in ranks:
         process.start()
     for process in ranks:
