@@ -17,7 +17,7 @@ from gradnet.coordinator.relay import Relay
 from gradnet.coordinator.results import send_results
 from gradnet.errors import JournalError, ProtocolError
 from gradnet.protocol import actions
-from gradnet.protocol.events import AttemptEvent
+from gradnet.protocol.events import AttemptEvent, Uploading
 from gradnet.protocol.machine import Machine
 from gradnet.protocol.status import stats_of
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES
@@ -171,7 +171,8 @@ class Coordinator:
 
     def _report(self, order: actions.Reduce, event: AttemptEvent) -> None:
         self.machine.report(order, event, self.now())
-        self._act()
+        if not isinstance(event, Uploading):  # That comes with every chunk, and leads to nothing.
+            self._act()
 
     def _act(self) -> None:
         if self._acting:  # An action led to an event. The loop below sees to its consequences.

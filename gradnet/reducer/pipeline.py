@@ -1,7 +1,8 @@
 """Reduces uploads while they arrive, and hands out the result while it grows.
 
-A shard is whatever whole blocks every contributor has delivered. So it is one block on a slow
-link, where latency counts, and a whole window on a fast one, where the cost per call does.
+A shard is whatever whole blocks every contributor has delivered, once that is a hundredth of the
+gradient. So it is small on a slow link, where latency counts, and a whole window on a fast one,
+where the cost per call does.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 import numpy as np
 
 from gradnet.protocol.actions import Reduce
-from gradnet.protocol.events import NonFinite, Reduced
+from gradnet.protocol.events import NoMemory, NonFinite, Reduced
 from gradnet.reducer.summation import Summation
 from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.layout import BLOCK
@@ -33,7 +34,7 @@ class Pipeline:
     def __init__(
         self,
         order: Reduce,
-        report: Callable[[Reduced | NonFinite], None],
+        report: Callable[[Reduced | NonFinite | NoMemory], None],
         buffers: Buffers | None = None,
     ) -> None:
         self.order = order
@@ -45,7 +46,11 @@ class Pipeline:
         # Byte n of an upload waits for the other copies at n modulo the window.
         self._rings = {name: np.empty(self._window, np.uint8) for name in names}
         self._received = dict.fromkeys(names, 0)
-        self._summation = Summation(order.layout, order.rule, buffers)
+        self._shard = max(1, min(self._size // 100, self._window // 4) // BLOCK) * BLOCK
+        self._buffers = buffers
+        # Made with the first shard: by then a dropped attempt's streams have let go of its memory.
+        self._summation: Summation | None = None
+        self._done = 0
         self._grown = asyncio.Event()
         self._ended = False
 
@@ -55,8 +60,8 @@ class Pipeline:
         return self._size + self._window * len(self._rings)
 
     def starved(self) -> set[str]:
-        """The peers whose copy of the next block is missing. The others wait for them."""
-        needed = min(self._summation.done + BLOCK, self._size)
+        """The peers whose copy of the next shard is missing. The others wait for them."""
+        needed = min(self._done + self._shard, self._size)
         return {name for name, received in self._received.items() if received < needed}
 
     def has_all(self, name: str) -> bool:
@@ -69,7 +74,7 @@ class Pipeline:
             self._check()
             position = self._received[name]
             offset = position % self._window
-            room = min(self._window - offset, self._summation.done + self._window - position)
+            room = min(self._window - offset, self._done + self._window - position)
             if not room:
                 await self._grown.wait()
                 continue
@@ -77,7 +82,7 @@ class Pipeline:
             ring[offset : offset + count] = rest[:count]
             rest = rest[count:]
             self._received[name] = position + count
-            if position < self._summation.done + BLOCK:  # Else it can't be the one that lagged.
+            if position < self._done + self._shard:  # Else it can't be the one that lagged.
                 self._reduce()
 
     async def shards(self) -> AsyncIterator[memoryview]:
@@ -85,8 +90,8 @@ class Pipeline:
         sent = 0
         while sent < self._size:
             self._check()
-            stop = min(self._summation.done, sent + _WRITE_BYTES)
-            if stop == sent:
+            stop = min(self._done, sent + _WRITE_BYTES)
+            if stop == sent or not self._summation:
                 await self._grown.wait()
             else:
                 yield self._summation.flat.data[sent:stop]
@@ -102,20 +107,28 @@ class Pipeline:
             raise AttemptEndedError
 
     def _reduce(self) -> None:
-        summation, ready = self._summation, min(self._received.values())
+        ready = min(self._received.values())
         if ready < self._size:
             ready -= ready % BLOCK
-        if ready == summation.done:
+        if ready < min(self._done + self._shard, self._size):
             return
         try:
+            summation = self._summation = self._summation or Summation(
+                self.order.layout, self.order.rule, self._buffers
+            )
             while summation.done < ready:
                 offset = summation.done % self._window
                 stop = min(offset + ready - summation.done, self._window)
                 summation.add([ring[offset:stop] for ring in self._rings.values()])
+        except MemoryError:
+            self.end()
+            self._report(NoMemory())
+            return
         except NonFiniteError as error:
             self.end()
             self._report(NonFinite(self.order.names(error.positions)))
             return
+        self._done = ready
         self._grown.set()
         self._grown.clear()
         if ready == self._size:
