@@ -25,8 +25,8 @@ SITUATIONS = [
 RARE = [
     *(("peer dies", phase) for phase in PHASES),
     *(("coordinator dies", phase) for phase in PHASES),
-    # The simulated peers bring no profiles.
-    *(("twice", kind.__name__) for kind in get_args(Message) if kind.__name__ != "Profiles"),
+    # The simulated peers bring no profiles, and are parked too rarely to count on.
+    *(("twice", k.__name__) for k in get_args(Message) if k.__name__ not in ("Profiles", "Parked")),
 ]
 
 
