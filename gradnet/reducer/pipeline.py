@@ -100,6 +100,7 @@ class Pipeline:
     def end(self) -> None:
         """Make every waiting `feed` and `shards` raise `AttemptEndedError`."""
         self._ended = True
+        self._summation = None  # A stream's traceback may keep this object until it is collected.
         self._grown.set()
 
     def _check(self) -> None:

@@ -1,6 +1,7 @@
 """A peer's end of the shard streams. They carry raw bytes, whose length the layout gives."""
 
 import asyncio
+import traceback
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import partial
 from http import HTTPStatus
@@ -111,7 +112,13 @@ class Streams:
         async with self._session.get(url, headers=self._headers) as response:
             await expect_success(response)
             flat = self._buffers.take(plan.layout.nbytes)
-            return await self._read(response.content, flat), flat
+            try:
+                return await self._read(response.content, flat), flat
+            except BaseException as error:
+                # The next attempt needs this memory, and aiohttp's errors end up in cycles.
+                traceback.clear_frames(error.__traceback__)
+                del flat
+                raise
 
     async def _read(self, content: aiohttp.StreamReader, flat: Bytes) -> int:
         """Fill `flat`, and return its checksum."""

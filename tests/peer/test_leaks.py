@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import gradnet
+from gradnet.tensors.buffers import Buffers
 from tests.support.group import STREAMED, begin, full, handed_in, step
 from tests.support.waiting import until, until_async
 
@@ -107,3 +108,24 @@ async def test_a_slow_fetch_keeps_no_dropped_result_in_memory(group, join, relay
     stall.release()
     with pytest.raises(gradnet.OutOfStepError, match="fell too far behind"):
         await b.missed()
+
+
+async def test_a_dropped_attempt_keeps_no_result_in_memory(coordinator, join, relay, monkeypatch):
+    taken, take = [], Buffers.take
+
+    def note(self, nbytes):
+        taken.append(weakref.ref(flat := take(self, nbytes)))
+        return flat
+
+    monkeypatch.setattr(Buffers, "take", note)
+    hub = coordinator(min_peers=2)
+    link = relay(hub.url)
+    link.stall("upload", after=2 * STREAMED)
+    a, b = await join(hub.url, "a"), await join(link.url, "b")
+    calls = [begin(peer, full(STREAMED, 1)) for peer in (a, b)]
+    await until_async(lambda: len(taken) == 3)
+    await b.close()
+    await until_async(lambda: all(ref() is None for ref in taken))
+    await a.close()
+    errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert all(isinstance(error, gradnet.DisconnectedError) for error in errors)
