@@ -29,6 +29,8 @@ def audit(work: str, reports: Sequence[Report], injuries: Sequence[Injury]) -> I
     discarded = sum(_survived(report, injuries) for report in lost)
     survivors = sum(_survived(report, injuries) for report in offers)
     measured = f"{discarded} of {survivors}; of struck peers, {len(lost) - discarded}"
+    for report in (report for report in lost if _survived(report, injuries)):
+        measured += f"; {report.name}'s at step {report.step}"
     yield Figure(f"{work}, survivors' contributions discarded", measured, "0", not discarded)
     forks = _forks(reports)
     measured = f"{forks} in {len(reports)} results, {sum(r.resynced for r in reports)} with state"

@@ -36,7 +36,7 @@ async def dial(
         return channel, await _answer(channel, hello().name, silence)
 
     while True:
-        channel, answer = await keep_trying(introduce, config, seconds, known=before is not None)
+        channel, answer = await keep_trying(introduce, config, seconds, grace=silence)
         if isinstance(answer, m.Parked):
             log.warning("%s", answer.reason)
         try:

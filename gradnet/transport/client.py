@@ -77,11 +77,12 @@ async def keep_trying(
     config: ClientConfig,
     seconds: float,
     retry: bool = True,
-    known: bool = False,
+    grace: float | None = None,
 ) -> T:
     """Make a first request, repeating it for `seconds` while the coordinator may be starting.
 
-    With `known`, a coordinator has answered at this URL before, so any error status may pass.
+    With `grace`, a coordinator has answered at this URL before, so any error status may pass. The
+    next one waits for its members for so many seconds, and the pauses stay well below that.
     """
     last: BaseException = TimeoutError()
     pause = 0.02
@@ -96,11 +97,11 @@ async def keep_trying(
                     last = error
                 # A server that has said no won't change its mind, but a proxy's 5xx may pass.
                 status = getattr(last, "status", HTTPStatus.INTERNAL_SERVER_ERROR)
-                passing = known or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+                passing = grace or status >= HTTPStatus.INTERNAL_SERVER_ERROR
                 if not retry or not passing or status == HTTPStatus.UNAUTHORIZED:
                     break
                 await asyncio.sleep(random.uniform(pause / 2, pause))
-                pause = min(pause * 1.5, 0.5)
+                pause = min(pause * 1.5, 0.5, grace / 5 if grace else 0.5)
     except TimeoutError:
         pass
     raise _failure(config, last) from None
