@@ -16,6 +16,7 @@ import numpy as np
 
 from gradnet.errors import StateError
 from gradnet.tensors.layout import DTYPES, Array, Bytes
+from gradnet.tensors.torch_views import as_array, as_tensor
 
 _ALIGNMENT = 64
 _MAX_DEPTH = 64
@@ -121,9 +122,7 @@ def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
     try:
         if torch and isinstance(node, torch.Tensor):
             tensor = node.detach().cpu().resolve_conj()
-            if tensor.dtype == torch.bfloat16:
-                return "tensor", tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
-            return "tensor", tensor.numpy()
+            return "tensor", as_array(tensor)
         for kind, types in (("array", np.ndarray), ("scalar", np.generic), ("float", float)):
             if isinstance(node, types):
                 array = np.asarray(node)
@@ -149,8 +148,6 @@ def _build(outline: Any, arrays: list[Array]) -> Any:
         return array
     if kind != "tensor":
         return array.item() if kind == "float" else array[()]
-    if not (torch := sys.modules.get("torch")):
+    if not sys.modules.get("torch"):
         raise StateError("the group's state holds PyTorch tensors, and this peer's does not")
-    if array.dtype == DTYPES["bfloat16"]:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    return as_tensor(array)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from gradnet.tensors.layout import Array
+from gradnet.tensors.torch_views import as_tensor
 from gradnet.tensors.tree import Beside
-from gradnet.torch.staging import as_tensor
 
 
 class Buffers:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gradnet.tensors.layout import DTYPES, Array
+from gradnet.tensors.layout import Array
+from gradnet.tensors.torch_views import as_array, as_tensor
 
 
 class Staging:
@@ -20,7 +20,7 @@ class Staging:
         hosted = {name: t if t is None else self._host(name, t) for name, t in tensors.items()}
         for device in {t.device for t in tensors.values() if t is not None and t.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        return {name: t if t is None else _as_array(t) for name, t in hosted.items()}
+        return {name: t if t is None else as_array(t) for name, t in hosted.items()}
 
     def _host(self, name: str, tensor: Tensor) -> Tensor:
         tensor = tensor.detach().to_dense()
@@ -34,13 +34,6 @@ class Staging:
                 tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
             )
         return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-
-
-def as_tensor(array: Array) -> Tensor:
-    """A CPU tensor on the array's memory."""
-    if array.dtype == DTYPES["bfloat16"]:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def gradient_for(parameter: Tensor, array: Array) -> Tensor:
@@ -63,9 +56,3 @@ def all_finite(tensors: list[Tensor]) -> bool:
     dense = (t.coalesce().values() if t.is_sparse else t for t in tensors)
     flags = [torch.isfinite(tensor).all() for tensor in dense]
     return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
-
-
-def _as_array(tensor: Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
-    return tensor.numpy()
