@@ -14,8 +14,8 @@ from gradnet.tensors.sketch import first_difference
 
 class Drift:
     def __init__(self, config: CoordinatorConfig, roster: Roster, steps: Steps, out: Outbox):
-        self.origin: int | None = None
-        """The hash of the state that the run starts from."""
+        self.origin: int | str | None = None
+        """The hash of the state that the run starts from, or else the link of its one holder."""
         self._tolerance = config.drift_tolerance
         self._roster = roster
         self._steps = steps
@@ -26,9 +26,16 @@ class Drift:
         step, founders = self._steps.open, self._roster.having("unverified")
         if not (step and founders and self._steps.started):
             return
-        hashes = {name: c.sketch.exact for name, c in step.contributions.items() if c.sketch}
+        hashes: dict[str, int | str] = {
+            name: c.sketch.exact for name, c in step.contributions.items() if c.sketch
+        }
         if not self._roster.having("good"):
             first = next((s for s in founders if s.name in hashes or s.name in step.pending), None)
+            # A founder that was waiting for a state when the run was founded anew hands in no
+            # sketch. If only such are left, the peers that need a state must still have a donor.
+            if not first and self._roster.having("wanting"):
+                first = next((s for s in founders if s.name in step.contributions), None)
+                hashes = {first.name: first.link} if first else {}
             if not first or first.name not in hashes:
                 return
             self.origin = hashes[first.name]

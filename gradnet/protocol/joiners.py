@@ -29,7 +29,7 @@ class _Joiner:
     seat: Seat
     transfer: int = 0
     donor: Seat | None = None
-    origin: int | None = None
+    origin: int | str | None = None
     """`Drift.origin` when the donor was chosen."""
     last_donor: Seat | None = None
     breaks: int = 0

@@ -6,6 +6,7 @@ import pytest
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
 from gradnet.protocol.member import Member
+from gradnet.tensors.layout import NOTHING
 from tests.protocol.scene import Scene
 
 
@@ -66,6 +67,16 @@ def test_a_founder_hears_at_once_that_the_state_which_it_is_taking_is_no_longer_
     scene.crash("a")
     scene.hand_in("c", sketch=sketch(2.0))
     assert len(scene.got("b", m.Resync)) == 2
+
+
+def test_a_founder_that_handed_in_no_sketch_gives_its_state_if_nobody_else_can():
+    scene = Scene(min_peers=3)
+    scene.join("a", "b", stateful=True, position=Position(3, "three"))
+    scene.join("j", stateful=True)
+    scene.say("j", m.NeedState())
+    scene.hand_in("a", "b", weight=0.0, layout=NOTHING, data=b"")
+    assert scene.got("a", m.Donate)
+    assert scene.stats.needing_state == ["b", "j"]  # Nothing shows that "b" is like "a".
 
 
 def test_steps_go_on_while_a_joiner_downloads_and_await_it_once_it_has_caught_up():
