@@ -60,6 +60,7 @@ class Member:
         self._last_fetched = 0
         self._unanswered = 0  # `CaughtUp` messages.
         self._following: m.Following | None = None  # The last one sent.
+        self._last_transfer = 0  # On this link. A `Snapshot` that comes again is void.
         self._redial = False
         self.welcomed(welcome)
 
@@ -237,7 +238,7 @@ class Member:
         if self.linked and not self.error:
             self.linked, self._redial = False, True
             self.waiting = f"dialling the coordinator again: {reason}"
-            self._unanswered = self._fetch_failures = 0
+            self._unanswered = self._fetch_failures = self._last_transfer = 0
             self._following = None
             self.inbox.forget_beyond_held()
             self.inbox.joining = False
@@ -272,7 +273,10 @@ class Member:
                 self._want_state()
             case m.Donate(transfer) if self._hello.stateful:
                 self.sync.requests += [] if self.sync.wanting else [transfer]
-            case m.Snapshot() if self.sync.wanting:
+            case m.Snapshot(transfer) if transfer <= self._last_transfer:
+                pass
+            case m.Snapshot(transfer) if self.sync.wanting:
+                self._last_transfer = transfer
                 self._act(Fetch(range(0)))
                 self.inbox = Inbox(message.position, self.inbox.latest, joining=True)
                 self.sync.offered(message)

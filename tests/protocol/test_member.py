@@ -8,6 +8,7 @@ from gradnet import errors
 from gradnet.protocol import inbox
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Fetch, Log, Tell
+from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.member import Member
 from tests.protocol.scene import LARGE, Scene
@@ -167,3 +168,16 @@ def test_a_repeated_refusal_does_not_hit_the_next_contribution():
     member.contribute(1.0, LARGE, None, {})
     member.receive(refusal)
     assert member.take() is None
+
+
+def test_a_repeated_snapshot_does_not_displace_a_later_one_but_a_new_link_counts_anew():
+    member = Member(m.Hello("j", stateful=True), welcome(needs_state=True))
+    first, second = (m.Snapshot(transfer, Position(), 8, 0) for transfer in (1, 2))
+    for snapshot in (first, second, first):
+        member.receive(snapshot)
+    assert member.sync.snapshot == second
+
+    member.disconnected("cut")
+    member.welcomed(welcome(needs_state=True))
+    member.receive(first)
+    assert member.sync.snapshot == first
