@@ -153,6 +153,7 @@ class World:
         calm_since = max([self._calm_at, *(peer.hindered_until for peer in living)])
         return (
             len(living) >= self.size
+            and len({peer.name for peer in living}) == len(living)  # Else one is yet to be told.
             and all(peer in included and included[peer].began_at > calm_since for peer in living)
             and len({peer.model.drift for peer in living if peer.model}) <= 1
             and self.coordinator.spare()
