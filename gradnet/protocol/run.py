@@ -209,6 +209,8 @@ class Run:
         history = self.steps.history
         self._lost = {name: at for name, at in self._lost.items() if at + 1 >= history.oldest}
         wanted = {*contributions, *self._lost, *(s.name for s in self.roster.having("stateless"))}
+        if not any(seat.name in holders for seat in self.roster.having("good")):
+            wanted.update(self.roster.members, self.absences.names)  # No holder has one to give.
         keep = not holders or (wanted - holders and commit.nbytes <= self.config.retain_bytes)
         kept = delivery if keep else Delivery(commit, None)
         self._out.add(RecordStep(kept, entry, history.oldest))

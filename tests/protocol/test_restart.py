@@ -2,9 +2,10 @@
 
 import pytest
 
+from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import Position
-from tests.protocol.scene import Scene
+from gradnet.protocol.fields import Position, Sketch
+from tests.protocol.scene import LARGE, Scene
 
 with_and_without_journal = pytest.mark.parametrize("journal", [True, False])
 
@@ -139,6 +140,17 @@ def test_a_large_result_is_journaled_only_if_a_contributor_lacks_it(downloads, j
     scene.download(*downloads)
     for name in sorted({"a", "b"} - set(downloads)):
         scene.crash(name)
+    assert scene.journal.read().deliveries[-1].payload == journaled
+
+
+@pytest.mark.parametrize(("donor", "journaled"), [(True, None), (False, b"result")])
+def test_a_large_result_is_journaled_for_a_peer_that_no_holder_can_give_a_state(donor, journaled):
+    scene = Scene()
+    scene.join("a", stateful=donor)
+    scene.join("b", stateful=True)
+    scene.hand_in("a", "b", layout=LARGE, data=None, sketch=Sketch(0, 0, b""))
+    scene.report(events.NonFinite(["b"]))
+    scene.finish()
     assert scene.journal.read().deliveries[-1].payload == journaled
 
 
