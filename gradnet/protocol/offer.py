@@ -14,10 +14,14 @@ class Offer:
         """Those that it went to. If another's commit names this peer, it means a namesake."""
         self.provisional: tuple[int, Any] | None = None
         """The checksum and payload of an attempt's result."""
+        self._earlier: dict[int, Any] = {}  # Those of earlier channels, by checksum.
 
     def renew(self, run_id: str, previous: str) -> Contribute:
         """What to hand in on a new control channel."""
         self.runs = tuple(dict.fromkeys((*self.runs, run_id)))
+        if self.provisional:  # An earlier coordinator may have committed it, unknown to this one.
+            self._earlier.setdefault(*self.provisional)
+            self.provisional = None
         self.contribution = replace(self.contribution, previous=previous)
         return self.contribution
 
@@ -25,4 +29,6 @@ class Offer:
         """The provisional result, if `commit` vouches for it."""
         if self.provisional and self.provisional[0] == commit.checksum:
             return Delivery(commit, self.provisional[1])
+        if commit.checksum in self._earlier:
+            return Delivery(commit, self._earlier[commit.checksum])
         return None

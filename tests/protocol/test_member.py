@@ -145,6 +145,20 @@ def test_a_provisional_result_outlives_the_link_and_the_welcome_commits_it(commi
     assert told(member, m.Contribute) == []
 
 
+def test_a_provisional_result_outlives_an_attempt_of_a_coordinator_that_missed_its_commit(commits):
+    member, commit = joined("a"), replace(commits[0], data=None)
+    plan = m.Plan(1, 1, commit.layout)
+    member.contribute(1.0, commit.layout, None, {})
+    member.downloaded(plan, commit.checksum, b"committed")
+    member.disconnected("the coordinator died")
+    member.welcomed(welcome())
+    member.receive(plan)
+    member.downloaded(plan, commit.checksum + 1, b"made anew")
+    member.disconnected("a peer has brought the commit")
+    member.welcomed(welcome(1, commit=commit))
+    assert member.take() == (Delivery(commit, b"committed"), True)
+
+
 def test_a_caller_that_waits_for_a_state_which_is_no_longer_needed_is_not_left_hanging():
     member = joined("a", stateful=True)
     member.contribute(1.0, LARGE, None, {})
