@@ -35,6 +35,9 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
             run.dismiss(earlier, "replaced", f"another peer joined under the name {name!r}")
     at = (sync != "wanting" and history.position_after(step)) or Position()
     joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now
+    commit = history.commit(step + 1) if hello.run_id and sync != "wanting" else None
+    if sync == "wanting" or (step == history.latest and not hello.commit):
+        commit = history.commit(history.latest)
     welcome = m.Welcome(
         run_id=run.run_id,
         link=link,
@@ -44,7 +47,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         heartbeat_interval=min(config.heartbeat_timeout, config.timeout) / 5,
         heartbeat_timeout=config.heartbeat_timeout,
         data_position=at.data,
-        commit=history.commit(step + 1) if hello.run_id and sync != "wanting" else None,
+        commit=commit,
         founding=run.founding,
         needs_state=sync == "wanting",
         drift_steps=config.drift_steps,

@@ -54,6 +54,7 @@ class Member:
             self._founder = Position(welcome.step, welcome.digest, welcome.data_position), None
         self._offer: Offer | None = None
         self._offers = 0
+        self._last_commit: m.Commit | None = None
         self._expecting = False  # The caller has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
         self._fetch_failures = 0
@@ -192,6 +193,8 @@ class Member:
     def hello(self) -> m.Hello:
         """What to say on a new control channel."""
         position, from_step = (self.inbox.held, None) if self._bound else self._founder
+        last = self._last_commit  # It may stand at a step whose result it was never handed.
+        commit = last if last and last.position == position else self.inbox.held_commit
         return replace(
             self._hello,
             position=position,
@@ -200,7 +203,7 @@ class Member:
             bound=self._bound,
             offered_to=self._offer.runs if self._offer else (),
             trusted=not self.sync.wanting,
-            commit=None if self.sync.wanting else self.inbox.held_commit,
+            commit=None if self.sync.wanting else commit,
             joined_at=self.welcome.joined_at,
             away=self.away,
             data_set=self.loans.data_set,
@@ -221,7 +224,7 @@ class Member:
         self.inbox.latest, self.sync.wanting = welcome.latest, False
         if welcome.needs_state:
             self._want_state()
-        elif welcome.commit:
+        if welcome.commit:
             self._commit(welcome.commit)
         if self._offer and self.current:
             self.turnout.offered = self._offer.contribution.step
@@ -356,7 +359,7 @@ class Member:
             reason = f"malformed Commit: it carries {len(commit.data)} bytes, not {commit.nbytes}"
             self.fail(ProtocolError(reason))
             return
-        self._bound = True
+        self._bound, self._last_commit = True, commit
         self.inbox.learn(commit)
         if self.sync.wanting and not self.sync.snapshot:
             pass

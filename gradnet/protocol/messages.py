@@ -268,7 +268,11 @@ class Welcome:
     heartbeat_timeout: Seconds
     data_position: DataPosition | None = None
     commit: Commit | None = None
-    """That of the step after `step`, whose provisional result the peer may hold."""
+    """That of the step after `step`, whose provisional result the peer may hold.
+
+    Or the latest, for a peer that will stand there without having been handed it: a run may be
+    rebuilt from that peer, and the others may lack the commit.
+    """
     founding: StrictBool = False
     """The run has no commit yet. Contributions carry a sketch, so that all start alike."""
     needs_state: StrictBool = False

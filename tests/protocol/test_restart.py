@@ -5,6 +5,7 @@ import pytest
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
+from gradnet.protocol.member import Member
 from tests.protocol.scene import LARGE, Scene
 
 with_and_without_journal = pytest.mark.parametrize("journal", [True, False])
@@ -56,6 +57,17 @@ def test_a_commit_that_only_one_peer_has_reaches_the_other_and_is_not_made_again
 
     scene.redial("b", holding=first)
     assert scene.last("b", m.Welcome).commit == second
+
+
+def test_a_run_rebuilt_from_a_newcomer_has_the_commit_at_which_that_joined():
+    scene, (first, second) = two_steps("a")
+    scene.join("new", from_step="latest")
+    newcomer = Member(scene.hellos["new"], scene.last("new", m.Welcome))
+    scene.restart(journal=False)
+    scene.connect("new")
+    scene.say("new", newcomer.hello())
+    scene.redial("a", holding=first)
+    assert scene.last("a", m.Welcome).commit == second
 
 
 @pytest.mark.parametrize("stateful", [True, False])
