@@ -43,9 +43,8 @@ class Lender:
         history, name = self._steps.history, hello.name
         missed = history.commit(hello.claimed.step + 1)
         # If a step went on without it, its leases may be another's who has yet to return.
-        current = (
-            hello.claimed.step + bool(missed and name in missed.contributors) >= history.latest
-        )
+        included = bool(missed and missed.includes(name, hello.instance))
+        current = hello.claimed.step + included >= history.latest
         if hello.data_set and self._declare(hello.data_set) == hello.data_set and current:
             self._held[name] = common(self._free(name), hello.leases)
         return self._held.get(name, ())

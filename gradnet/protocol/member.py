@@ -40,7 +40,7 @@ class Member:
         self.drift: m.Resync | None = None
         """Set when the state is found to have drifted, for the driver to say where."""
         self._actions: list[PeerAction] = []
-        self.turnout = Turnout(self.name, self._act)
+        self.turnout = Turnout(self.name, hello.instance, self._act)
         self.sync = StateSync(self._act)
         self.loans = Loans(self._tell)
         self.pace = Pace(self._tell)
@@ -368,7 +368,8 @@ class Member:
         elif self._offer and (delivery := self._offer.delivery(commit)):
             self.inbox.store(delivery)
         if self.contribution and self.contribution.step <= commit.step:
-            used = self.contribution.leases if self.name in commit.contributors else ()
+            included = commit.includes(self.name, self._hello.instance)
+            used = self.contribution.leases if included else ()
             self.loans.settled(used, commit.data_position)
             self._end_contribution()
 

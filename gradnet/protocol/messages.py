@@ -72,6 +72,13 @@ class Commit:
     """The other members. A coordinator that has only this commit waits for them as well."""
     note: StrictBytes = b""
     """That of the first contributor with any weight."""
+    instances: tuple[Id, ...] = ()
+    """The contributors' `Hello.instance`. A name alone may mean a namesake."""
+
+    def includes(self, name: str, instance: str) -> bool:
+        """Whether that very peer is a contributor. Where instances are unknown, the name counts."""
+        known = instance and self.instances
+        return name in self.contributors and (not known or instance in self.instances)
 
     @property
     def position(self) -> Position:

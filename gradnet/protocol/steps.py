@@ -235,6 +235,8 @@ class Steps:
         entry = self.ledger.enter(step, commit, now)
         others = tuple(name for name in self._roster.members if name not in contributions)
         commit = replace(commit, data_position=data, totals=self.ledger.totals, bystanders=others)
+        seats = filter(None, map(self._roster.last_named, contributions))
+        commit = replace(commit, instances=tuple(seat.instance for seat in seats))
         delivery = Delivery(
             commit, attempt.reduced.payload if attempt and attempt.reduced else None
         )

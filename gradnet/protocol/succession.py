@@ -113,7 +113,7 @@ class Succession:
         if hello.bound or self.run.run_id not in hello.offered_to:
             return False
         commit = self.run.steps.history.commit(hello.claimed.step + 1)
-        return commit is not None and hello.name in commit.contributors
+        return commit is not None and commit.includes(hello.name, hello.instance)
 
     def _make_way(self, hello: m.Hello, now: float) -> str | None:
         """Found a new run if this newcomer calls for one, or return why that has to wait."""

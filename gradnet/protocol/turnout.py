@@ -10,7 +10,7 @@ _WARN_AT = (3, 30, 300, 3000)
 
 
 class Turnout:
-    def __init__(self, name: str, log: Callable[[Log], None]) -> None:
+    def __init__(self, name: str, instance: str, log: Callable[[Log], None]) -> None:
         self.included = 0
         self.missed = 0
         self.offered = 0
@@ -18,6 +18,7 @@ class Turnout:
         self.excused = 0
         """A step whose contribution, if it is unused, wasn't so for being late."""
         self._name = name
+        self._instance = instance
         self._log = log
         self._wasted = 0  # Gradients in a row that came too late.
 
@@ -28,7 +29,7 @@ class Turnout:
     def handed(self, commit: Commit) -> bool:
         """Count a result, and return whether the peer's contribution is in it."""
         offered = self.offered == commit.step
-        if offered and self._name in commit.contributors:
+        if offered and commit.includes(self._name, self._instance):
             self.included += 1
             self._wasted = 0
             return True

@@ -130,6 +130,35 @@ def test_a_replaced_peer_that_dials_again_does_not_evict_its_namesake(namesake_l
     assert (scene.dismissal("a").code, scene.members) == ("replaced", members)
 
 
+def test_a_replaced_peer_does_not_take_its_namesakes_contribution_for_its_own():
+    scene = Scene("a")
+    replaced = Member(scene.hellos["a"], scene.last("a", m.Welcome))
+    replaced.contribute(1.0, LARGE, None, {})
+    replaced.disconnected("cut")
+    scene.join("a")
+    scene.hand_in("a")
+    commit = scene.last("a")
+    scene.restart()
+    scene.connect("a")
+    scene.say("a", replaced.hello())
+    replaced.welcomed(scene.last("a", m.Welcome))
+    delivery, included = replaced.take()
+    assert (delivery.commit, included) == (commit, False)
+
+
+def test_a_replaced_founder_was_never_compared_and_so_takes_the_groups_state():
+    scene = Scene()
+    scene.join("a", "b", stateful=True)
+    first_hello = scene.hellos["a"]
+    scene.join("a", stateful=True)
+    scene.hand_in("a", "b", sketch=Sketch(0, 0, b""))
+    commit, scene.hellos["a"] = scene.last("b"), first_hello
+    scene.restart()
+    scene.redial("b", holding=commit)
+    scene.redial("a", offered_to=("run-1",))
+    assert scene.last("a", m.Welcome).needs_state
+
+
 def test_peers_that_hung_up_on_a_frozen_coordinator_are_waited_for_even_after_a_commit():
     scene, (_, second) = two_steps("a", "b")
     scene.now += 60

@@ -43,7 +43,7 @@ MESSAGES = [
     m.Heartbeat(2**40),
     m.Welcome("run", "link-_", 0, "", 3, 1.0, 5.0),
     m.Plan(1, 1, LAYOUT),
-    replace(COMMIT, data_position=POSITION.data, bystanders=("c",)),
+    replace(COMMIT, data_position=POSITION.data, bystanders=("c",), instances=("1", "2")),
     m.Hello("a", position=POSITION, commit=COMMIT, offered_to=("run",), leases=LEASES),
     m.Welcome("run", "link", 0, "", 1, 1.0, 5.0, POSITION.data, COMMIT, leases=LEASES),
     m.Parked("why", 5.0),
