@@ -3,15 +3,17 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from benchmarks import exchange, journal, load, loading, recovery, trainer, unequal
+from benchmarks import crowd, exchange, journal, load, loading, recovery, trainer, unequal
 from benchmarks.chaos.faults import chaos
 from benchmarks.figures import Figure, report
 from benchmarks.pytorch.step import step
+from benchmarks.rows import TABLES
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
-    "shaped": exchange.shaped,
-    "loopback": exchange.loopback,
+    **{name: partial(exchange.table, name) for name in TABLES},
+    "crowd": crowd.crowd,
     "memory": load.memory,
     "health": load.health,
     "recovery": recovery.recovery,

@@ -1,55 +1,155 @@
-"""The time to average a vector until every peer has the result, beside Gloo."""
+"""The time to average a vector until every peer has the result, beside Gloo.
 
-from collections.abc import Iterator, Sequence
+`python -m benchmarks.exchange ROW ...` runs single rows.
+"""
 
-from benchmarks.figures import KIB, MIB, Figure, milliseconds, size
-from benchmarks.groups import coordinator, gloo_group, gradnet_group, take_turns
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+from benchmarks import costs
+from benchmarks.figures import Figure, milliseconds, report
+from benchmarks.groups import (
+    Group,
+    coordinator,
+    gloo_group,
+    gradnet_group,
+    spare_reducers,
+    take_turns,
+)
 from benchmarks.network import LOOPBACK, Host, NoNamespacesError, shaped_hosts
-from benchmarks.worker import Work
+from benchmarks.rows import ROWS, TABLES, Row
 
-PEERS = 4
 ROUNDS = 5
+WARM_UP_STEPS = 4
+"""Untimed, in both groups. gradnet measures its links during the first steps."""
+
+Plan = dict[str, Any]
+"""As in `/stats`."""
 
 
-def shaped() -> Iterator[Figure]:
-    for peer_rate, coordinator_rate, nbytes, steps, target in (
-        (100, 1000, 4 * MIB, 4, 1.35),
-        (1000, 10_000, 16 * MIB, 8, 1.25),
-        (100, 100, 4 * MIB, 2, None),
-    ):
-        title = f"{peer_rate} Mbit/s peers, {coordinator_rate} Mbit/s coordinator, {size(nbytes)}"
+class Options(NamedTuple):
+    rounds: int = ROUNDS
+    alone: bool = False
+    show_plan: bool = False
+
+
+def table(name: str) -> Iterator[Figure]:
+    return _figures(TABLES[name].values(), Options())
+
+
+def _figures(rows: Iterable[Row], options: Options) -> Iterator[Figure]:
+    for row in rows:
         try:
-            with shaped_hosts([coordinator_rate] + [peer_rate] * PEERS) as (hub, *hosts):
-                yield _compare(title, hub, hosts, Work(nbytes), steps, target)
+            with _hosts(row) as hosts:
+                figure = _measure(row, hosts, options)
         except NoNamespacesError as error:
-            yield Figure(title, f"not run, as shaped links need network namespaces: {error}")
+            figure = Figure(str(row), f"not run, as shaped links need network namespaces: {error}")
+        yield figure
 
 
-def loopback() -> Iterator[Figure]:
-    for work, steps, target in (
-        (Work(4 * KIB), 300, 3),
-        (Work(4 * MIB), 30, None),
-        (Work(4 * MIB, tensors=300, weighted=True), 30, None),
-        (Work(100 * MIB), 4, 1 / 2.5),
-    ):
-        title = f"loopback, {size(work.nbytes)}"
-        title += f" in {work.tensors} tensors, unequal weights" if work.weighted else ""
-        yield _compare(title, LOOPBACK, [LOOPBACK] * PEERS, work, steps, target)
+def _hosts(row: Row) -> contextlib.AbstractContextManager[list[Host]]:
+    if row.shaped:
+        return shaped_hosts(row.megabits, row.round_trip)
+    return contextlib.nullcontext([LOOPBACK] * len(row.megabits))
 
 
-def _compare(
-    title: str, hub: Host, hosts: Sequence[Host], work: Work, steps: int, target: float | None
-) -> Figure:
+def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
+    hub, peers, spares = hosts[0], hosts[1 : 1 + len(row.peers)], hosts[1 + len(row.peers) :]
+    work = row.work._replace(listen=[f"{host.address}:0" for host in peers[: row.listeners]])
+    flags = [f"--compression={work.compression}"] if work.compression != "none" else []
     with (
-        coordinator(hub) as daemon,
-        gradnet_group(daemon.url, hosts, work) as ours,
-        gloo_group(hosts, work) as theirs,
+        coordinator(hub, *flags) as daemon,
+        spare_reducers(daemon.url, spares),
+        gradnet_group(daemon.url, peers, work) as ours,
     ):
-        turns = take_turns(ours, theirs, steps, ROUNDS)
+        _warm_up(ours)
+        figure = (_alone if options.alone else _beside_gloo)(row, ours, peers, options.rounds)
+        stats = daemon.stats()
+    notes = _notes(row, stats.get("plan"))
+    if options.show_plan:
+        notes.append(f"plan: {json.dumps(stats.get('plan'))}")
+    return figure._replace(measured="; ".join([figure.measured, *notes]))
+
+
+def _warm_up(group: Group) -> None:
+    group.run(WARM_UP_STEPS - 1)  # Workers add one step, to check its result.
+
+
+def _alone(row: Row, ours: Group, peers: Sequence[Host], rounds: int) -> Figure:
+    times = [ours.step_seconds(row.steps) for _ in range(rounds)]
+    each = ", ".join(map(milliseconds, times))
+    return Figure(str(row), f"{milliseconds(median(times))} ({each})")
+
+
+def _beside_gloo(row: Row, ours: Group, peers: Sequence[Host], rounds: int) -> Figure:
+    with gloo_group(peers, row.work._replace(compression="none")) as theirs:
+        _warm_up(theirs)
+        turns = take_turns(ours, theirs, row.steps, rounds, row.gloo_steps)
     measured = (
         f"{milliseconds(turns.first)}, Gloo {milliseconds(turns.second)}: "
         f"{turns.ratio:.2f}x Gloo's speed {turns.spread}"
     )
-    if target is None:
-        return Figure(title, measured)
-    return Figure(title, measured, f"at least {target:g}x", turns.ratio >= target)
+    if row.target is None:
+        return Figure(str(row), measured)
+    return Figure(str(row), measured, f"at least {row.target:.3g}x", turns.ratio >= row.target)
+
+
+def _notes(row: Row, plan: Plan | None) -> list[str]:
+    """The coordinator's share, and what the cost model predicts."""
+    fractions = _fractions(row, plan)
+    notes = [f"coordinator's share {fractions[0]:.0%}"]
+    if row.shaped:
+        links = [
+            costs.Link(rate, peer=0 <= rank < len(row.peers))
+            for rank, rate in enumerate(row.megabits, -1)
+        ]
+        for at in range(1 + row.listeners, 1 + len(row.peers)):
+            links[at] = links[at]._replace(reduces=False)
+        nbytes = costs.wire_bytes(row.work.nbytes, row.work.compression)
+        latency = costs.ROUND_TRIPS * row.round_trip
+        planned = milliseconds(costs.plan_seconds(links, fractions, nbytes) + latency)
+        best = milliseconds(costs.best_seconds(links, nbytes) + latency)
+        ring = milliseconds(costs.ring_seconds(links, row.work.nbytes, row.round_trip))
+        notes.append(f"model: {planned} for this plan, {best} for the best, {ring} for a ring")
+    return notes
+
+
+def _fractions(row: Row, plan: Plan | None) -> list[float]:
+    """What each host reduces, in the order of `Row.megabits`."""
+    fractions = [0.0] * len(row.megabits)
+    spares = iter(range(1 + len(row.peers), len(fractions)))
+    for share in (plan and plan["shares"]) or [{"role": "coordinator", "fraction": 1.0}]:
+        match share["role"]:
+            case "coordinator":
+                fractions[0] = share["fraction"]
+            case "peer":
+                fractions[1 + int(share["name"])] = share["fraction"]
+            case "reducer":
+                fractions[next(spares)] = share["fraction"]
+    return fractions
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.exchange",
+        epilog="\n".join(f"{name:15} {row}" for name, row in ROWS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("rows", nargs="+", metavar="ROW", choices=list(ROWS), help="see below")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--alone", action="store_true", help="leave Gloo out")
+    parser.add_argument("--plan", action="store_true", help="print the plan from /stats")
+    words = parser.parse_args()
+    if words.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    options = Options(words.rounds, words.alone, words.plan)
+    return report(_figures([ROWS[name] for name in words.rows], options))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

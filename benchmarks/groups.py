@@ -26,6 +26,7 @@ class Process:
     """A Python module that runs on `host` until the `with` block ends."""
 
     def __init__(self, host: Host, *words: object) -> None:
+        self.host = host
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.popen = subprocess.Popen(
             [*host.prefix, sys.executable, "-m", *map(str, words)],
@@ -60,7 +61,13 @@ class Coordinator(NamedTuple):
     process: Process
     url: str
 
+    def stats(self) -> Any:
+        """`/stats`, asked for on the coordinator's own host."""
+        with Process(self.process.host, "gradnet", "stats", self.url, "--json") as asker:
+            return json.loads("".join([asker.line(), *(asker.popen.stdout or ())]))
+
     def get(self, path: str) -> Any:
+        assert not self.process.host.prefix, "a namespace can't be reached from outside"
         headers = {"Authorization": f"Bearer {ENVIRONMENT['GRADNET_TOKEN']}"}
         with contextlib.closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
             connection.request("GET", path, headers=headers)
@@ -74,6 +81,20 @@ def coordinator(host: Host, *flags: str, port: int = 0) -> Iterator[Coordinator]
     listen = f"--listen={host.address}:{port}"
     with Process(host, "gradnet", "coordinator", listen, *flags) as process:
         yield Coordinator(process, process.line().split()[-1])
+
+
+@contextlib.contextmanager
+def spare_reducers(url: str, hosts: Sequence[Host]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(
+                Process(host, "gradnet", "reducer", url, f"--listen={host.address}:0")
+            )
+            for host in hosts
+        ]
+        for process in processes:
+            process.line()
+        yield
 
 
 class Group(NamedTuple):
@@ -98,6 +119,11 @@ class Turns(NamedTuple):
     ratios: list[float]
     """The second's time over the first's, in each round."""
 
+    @classmethod
+    def of(cls, times: Sequence[tuple[float, float]]) -> "Turns":
+        firsts, seconds = zip(*times, strict=True)
+        return cls(median(firsts), median(seconds), [b / a for a, b in times])
+
     @property
     def ratio(self) -> float:
         return median(self.ratios)
@@ -107,11 +133,14 @@ class Turns(NamedTuple):
         return f"({min(self.ratios):.2f} to {max(self.ratios):.2f} over {len(self.ratios)} rounds)"
 
 
-def take_turns(first: Group, second: Group, steps: int, rounds: int) -> Turns:
+def take_turns(
+    first: Group, second: Group, steps: int, rounds: int, second_steps: int | None = None
+) -> Turns:
     """Time two groups by turns, so that a machine's drift touches both alike."""
-    times = [(first.step_seconds(steps), second.step_seconds(steps)) for _ in range(rounds)]
-    firsts, seconds = zip(*times, strict=True)
-    return Turns(median(firsts), median(seconds), [b / a for a, b in times])
+    counts = steps, second_steps or steps
+    return Turns.of(
+        [(first.step_seconds(counts[0]), second.step_seconds(counts[1])) for _ in range(rounds)]
+    )
 
 
 @contextlib.contextmanager

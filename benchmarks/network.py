@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -15,6 +18,8 @@ class Host(NamedTuple):
 
 
 LOOPBACK = Host("127.0.0.1", "lo", ())
+_ROUTER = "10.77.1.1"
+_DELAYED = 7
 
 
 class NoNamespacesError(Exception):
@@ -22,8 +27,11 @@ class NoNamespacesError(Exception):
 
 
 @contextlib.contextmanager
-def shaped_hosts(megabits: Sequence[int]) -> Iterator[list[Host]]:
-    """A host for each rate, limited to it both ways, on a bridge that has no route out."""
+def shaped_hosts(megabits: Sequence[int], round_trip: float = 0) -> Iterator[list[Host]]:
+    """A host for each rate, limited to it both ways, on a switch that has no route out.
+
+    Any two of them are `round_trip` seconds apart.
+    """
     switch = f"gradnet{os.getpid()}"
     with contextlib.ExitStack() as stack:
 
@@ -32,16 +40,28 @@ def shaped_hosts(megabits: Sequence[int]) -> Iterator[list[Host]]:
             stack.callback(_run, f"ip netns delete {name}")
 
         namespace(switch)
-        _run(f"ip -n {switch} link add name br0 up type bridge")
+        if round_trip:
+            stack.enter_context(_delay_line(switch, round_trip / 2))
+        else:
+            _run(f"ip -n {switch} link add name br0 up type bridge")
         hosts = []
         for number, rate in enumerate(megabits, 1):
             name, port, address = f"{switch}-{number}", f"p{number}", f"10.77.0.{number}"
             namespace(name)
             _run(f"ip -n {switch} link add name {port} type veth peer name eth0 netns {name}")
-            _run(f"ip -n {switch} link set {port} master br0 up")
-            _run(f"ip -n {name} addr add {address}/24 dev eth0")
+            _run(f"ip -n {switch} link set {port} up")
             _run(f"ip -n {name} link set eth0 up")
             _run(f"ip -n {name} link set lo up")
+            if round_trip:
+                # tbf would cut a run longer than its burst into segments, and swamp the line.
+                _run(f"ip -n {name} link set eth0 gso_max_size 24000")
+                _run(f"ip -n {name} addr add {address} peer {_ROUTER} dev eth0")
+                _run(f"ip -n {name} route add 10.77.0.0/24 via {_ROUTER}")
+                _run(f"ip -n {switch} addr add {_ROUTER} peer {address} dev {port}")
+                _run(f"ip -n {switch} rule add iif {port} table {_DELAYED}")
+            else:
+                _run(f"ip -n {name} addr add {address}/24 dev eth0")
+                _run(f"ip -n {switch} link set {port} master br0")
             burst = "32kb" if rate <= 100 else "256kb"
             for where, device in ((name, "eth0"), (switch, port)):
                 shape = f"tbf rate {rate}mbit burst {burst} latency 20ms"
@@ -50,10 +70,31 @@ def shaped_hosts(megabits: Sequence[int]) -> Iterator[list[Host]]:
         yield hosts
 
 
+@contextlib.contextmanager
+def _delay_line(switch: str, seconds: float) -> Iterator[None]:
+    """Make `switch` a router, whose table `_DELAYED` holds each packet up for `seconds`."""
+    inside = f"ip netns exec {switch}"
+    unfiltered = "net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0"
+    _run(f"{inside} sysctl net.ipv4.ip_forward=1 {unfiltered}")
+    _run(f"ip -n {switch} tuntap add name line mode tun")
+    _run(f"ip -n {switch} link set line up txqueuelen 10000")
+    _run(f"ip -n {switch} route add default dev line table {_DELAYED}")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(Path(__file__).with_name("delay.c"), folder)
+        _run(f"cc -O2 -o {folder}/delay {folder}/delay.c")
+        # A wire doesn't wait for a core, so the line goes before the processes that are timed.
+        command = f"{inside} nice -n -20 {folder}/delay line {seconds * 1e6:.0f}".split()
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as line:
+            if not (line.stdout and line.stdout.readline()):
+                raise NoNamespacesError("the delay line can't use a TUN device")
+            yield
+
+
 def _run(command: str) -> None:
+    words = command.split()
     try:
-        subprocess.run(command.split(), check=True, capture_output=True, text=True)
+        subprocess.run(words, check=True, capture_output=True, text=True)
     except FileNotFoundError:
-        raise NoNamespacesError("iproute2 is not installed") from None
+        raise NoNamespacesError(f"`{words[0]}` is not installed") from None
     except subprocess.CalledProcessError as error:
         raise NoNamespacesError(f"`{command}` failed: {error.stderr.strip()}") from None

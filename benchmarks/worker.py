@@ -18,12 +18,20 @@ Average = Callable[[float], tuple[Sequence[Vector], Sequence[int]]]
 
 _PERIOD = 100_003  # Prime, so that a shard in the wrong place shows.
 _MARKS = 4
+_ERRORS = {"none": 1e-5, "fp16": 0.01, "bf16": 0.08, "int8": 0.08}
+"""For elements below 5: two roundings, up and down, each with the residual of the one before."""
+_SPIKE = 2048  # Far above any residual of the patterns, so that top-k has to pick it.
+_SPIKE_GAP = 397
 
 
 class Work(NamedTuple):
     nbytes: int
     tensors: int = 1
     weighted: bool = False
+    compression: str = "none"
+    """The coordinator's. It decides how results are checked."""
+    listen: Sequence[str] = ()
+    """Where the first ranks listen."""
 
     def weight(self, rank: int) -> float:
         return 1 + 3 * rank if self.weighted else 1
@@ -31,6 +39,8 @@ class Work(NamedTuple):
 
 class Gradient:
     """Tensors of unequal sizes that are views of one buffer, as in a DDP bucket."""
+
+    _mark_error = 0.01
 
     def __init__(self, work: Work, rank: int) -> None:
         length = work.nbytes // 4
@@ -48,22 +58,79 @@ class Gradient:
 
     def mark(self, step: int) -> None:
         """Change a few elements, so that no other step's result can pass for this one's."""
-        self.buffer[self._marks] = step % 1000 + self._rank
+        self.buffer[self._marks] = self._mark(step, self._rank)
 
     def check_marks(self, mean: Sequence[Vector], ranks: Sequence[int], step: int) -> None:
         weight = self._work.weight
-        expected = step % 1000 + sum(weight(r) * r for r in ranks) / sum(map(weight, ranks))
+        expected = sum(weight(r) * self._mark(step, r) for r in ranks) / sum(map(weight, ranks))
         for tensor, index in self._places:
-            assert abs(mean[tensor].item(index) - expected) < 0.01, "the result is stale"
+            assert abs(mean[tensor].item(index) - expected) < self._mark_error, (
+                "the result is stale"
+            )
+
+    def probe(self, average: Average) -> tuple[Sequence[Vector], Sequence[int]]:
+        """Take one more step, for `check_rest`."""
+        return average(self._work.weight(self._rank))
 
     def check_rest(self, mean: Sequence[Vector], ranks: Sequence[int]) -> None:
-        patterns = np.array([_pattern(rank) for rank in ranks], np.float64)
-        expected = np.average(patterns, axis=0, weights=[self._work.weight(r) for r in ranks])
+        expected = self._mean(_pattern, ranks)
         flat = np.concatenate(mean) if len(mean) > 1 else mean[0]
         flat[self._marks] = expected[self._marks % _PERIOD]
         for start in range(0, len(flat), _PERIOD):
             part = flat[start : start + _PERIOD]
-            assert np.abs(part - expected[: len(part)]).max() < 1e-5, "the result is wrong"
+            error = np.abs(part - expected[: len(part)]).max()
+            assert error < _ERRORS[self._work.compression], "the result is wrong"
+
+    def _mark(self, step: int, rank: int) -> float:
+        return step % 1000 + rank
+
+    def _mean(self, part: Callable[[int], Vector], ranks: Sequence[int]) -> NDArray[np.float64]:
+        parts = np.array([part(rank) for rank in ranks], np.float64)
+        return np.asarray(np.average(parts, axis=0, weights=[self._work.weight(r) for r in ranks]))
+
+
+class RoundedGradient(Gradient):
+    """For codecs that round. Its marks are no larger than their neighbours, who share a scale."""
+
+    _mark_error = 1 / 6
+
+    def _mark(self, step: int, rank: int) -> float:
+        return (1 + step % 13) * 2 * self._mark_error
+
+
+class SparseGradient(RoundedGradient):
+    """For top-k, under which only large elements are sure to arrive in their own step.
+
+    So the marks are large, and the untimed step adds a spike to every 397th element. Those must
+    arrive with the right mean. The rest must be sparse, and lean the way of the true mean.
+    """
+
+    _mark_error = _SPIKE / 2
+
+    def probe(self, average: Average) -> tuple[Sequence[Vector], Sequence[int]]:
+        self.buffer[:-1:_SPIKE_GAP] = self._spikes(self._rank)
+        return super().probe(average)
+
+    def check_rest(self, mean: Sequence[Vector], ranks: Sequence[int]) -> None:
+        flat = np.concatenate(mean)
+        fraction = float(self._work.compression.removeprefix("topk:"))
+        assert np.count_nonzero(flat) < 1.1 * fraction * len(flat), "the result is not sparse"
+        error = np.abs(flat[::_SPIKE_GAP] - self._mean(self._spikes, ranks)).max()
+        assert error < _SPIKE / 2, "the result is wrong"
+        flat[::_SPIKE_GAP] = flat[self._marks] = 0
+        expected = self._mean(_pattern, ranks)
+        for start in range(0, len(flat) - _PERIOD + 1, _PERIOD):
+            assert flat[start : start + _PERIOD] @ expected > 0, "the result is wrong"
+
+    def _spikes(self, rank: int) -> Vector:
+        count = len(self.buffer[:-1:_SPIKE_GAP])
+        return _SPIKE * (2 + 14 * np.random.default_rng(rank).random(count, np.float32))
+
+
+def gradient_for(work: Work, rank: int) -> Gradient:
+    if work.compression == "none":
+        return Gradient(work, rank)
+    return (RoundedGradient if work.compression in _ERRORS else SparseGradient)(work, rank)
 
 
 def with_gradnet(peer: gradnet.Peer, gradient: Gradient) -> Average:
@@ -101,9 +168,10 @@ def _pattern(rank: int) -> Vector:
 def main() -> None:
     system, rendezvous, rank, count, fields = json.loads(sys.argv[1])
     work = Work(*fields)
-    gradient, weight, steps = Gradient(work, rank), work.weight(rank), itertools.count()
+    gradient, weight, steps = gradient_for(work, rank), work.weight(rank), itertools.count()
     if system == "gradnet":
-        average = with_gradnet(gradnet.connect(rendezvous, name=str(rank)), gradient)
+        options = {"listen": work.listen[rank]} if rank < len(work.listen) else {}
+        average = with_gradnet(gradnet.connect(rendezvous, name=str(rank), **options), gradient)
     else:
         average = with_gloo(rendezvous, rank, count, gradient, work.weighted)
     print(json.dumps("ready"), flush=True)
@@ -114,8 +182,8 @@ def main() -> None:
             mean, ranks = average(weight)
             ends.append(time.monotonic())
             gradient.check_marks(mean, ranks, step)
-        average(weight)  # Untimed: checking must not take a core from a worker that is behind.
-        gradient.check_rest(mean, ranks)
+        # Untimed: checking must not take a core from a worker that is behind.
+        gradient.check_rest(*gradient.probe(average))
         gradient.refill()
         print(json.dumps(ends), flush=True)
 
