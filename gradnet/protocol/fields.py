@@ -13,7 +13,8 @@ MAX_PROFILE_BYTES = 4 * 2**20
 
 
 def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text[:MAX_TEXT])
+    text = text[:MAX_TEXT]
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
 def _not_empty(ranges: Ranges) -> Ranges:

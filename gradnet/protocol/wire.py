@@ -11,7 +11,7 @@ from pydantic import Field, StrictBool, StrictInt, StrictStr, TypeAdapter, Valid
 
 from gradnet.errors import ProtocolError
 from gradnet.protocol.fields import Natural
-from gradnet.protocol.messages import VERSION, Hello, Message
+from gradnet.protocol.messages import VERSION, Commit, Hello, Message
 from gradnet.tensors.layout import Layout, TensorSpec
 from gradnet.tensors.tree import MAX_DEPTH, MAX_TENSORS
 
@@ -21,6 +21,8 @@ MAX_LAYOUT_BYTES = 2**40
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS.values()}
 _VALIDATORS: dict[str, TypeAdapter[Message]] = {n: TypeAdapter(k) for n, k in _KINDS.items()}
+_ROLLS = ("contributors", "bystanders", "instances")
+"""The fields of a commit that grow with the group. Every peer would read them in every step."""
 
 
 class _Spec(NamedTuple):
@@ -37,10 +39,14 @@ _SPECS: TypeAdapter[list[_Spec]] = TypeAdapter(
 
 
 class Encoder:
-    """Encodes one direction of one connection. A layout is sent only when it changes."""
+    """Encodes one direction of one connection.
+
+    A layout, and each of a commit's lists of peers, is sent only when it changes.
+    """
 
     def __init__(self) -> None:
         self._layout: Layout | None = None
+        self._rolls: dict[str, tuple[str, ...]] = {}
 
     def encode(self, message: Message) -> bytes:
         kind = type(message).__name__
@@ -53,6 +59,10 @@ class Encoder:
         if layout := fields.get("layout"):
             fields["layout"] = None if layout == self._layout else layout.specs
             self._layout = layout
+        for name in _ROLLS if isinstance(message, Commit) else ():
+            before, self._rolls[name] = self._rolls.get(name), fields[name]
+            if fields[name] == before:
+                fields[name] = None
         return fields
 
 
@@ -61,6 +71,7 @@ class Decoder:
 
     def __init__(self) -> None:
         self._layout: Layout | None = None
+        self._rolls: dict[str, tuple[str, ...]] = {}
 
     def decode(self, data: bytes) -> Message:
         try:
@@ -93,7 +104,16 @@ class Decoder:
             if fields.get("layout") is not None:
                 self._layout = layout_from(fields["layout"])
             fields["layout"] = self._layout
+        if _KINDS[kind] is Commit:
+            return self._commit(fields)
         return _VALIDATORS[kind].validate_python(fields)
+
+    def _commit(self, fields: dict[str, Any]) -> Message:
+        known: dict[str, Any] = {k: v for k, v in self._rolls.items() if fields.get(k, ()) is None}
+        commit = _VALIDATORS["Commit"].validate_python(fields | dict.fromkeys(known, ()))
+        commit = dataclasses.replace(commit, **known)  # They were checked when they came.
+        self._rolls = {name: getattr(commit, name) for name in _ROLLS}
+        return commit
 
 
 def layout_from(raw: object) -> Layout:

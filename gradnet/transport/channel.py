@@ -12,7 +12,7 @@ from collections.abc import Callable
 from aiohttp import ClientError, ClientWebSocketResponse, WebSocketError, WSMsgType, web
 
 from gradnet.errors import ProtocolError
-from gradnet.protocol.messages import Message
+from gradnet.protocol.messages import Commit, Message
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES, Decoder, Encoder
 from gradnet.transport.loop import cancel
 
@@ -30,6 +30,7 @@ class Channel:
         self._encoder, self._decoder = Encoder(), Decoder()
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
+        self._commit: Commit | None = None  # After the backlog, and not yet encoded.
         self._wake = asyncio.Event()
         self._closing = False
         self._writer = asyncio.create_task(self._write())
@@ -38,10 +39,13 @@ class Channel:
         """Queue `message`. False means that the other end has long stopped reading."""
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
             return False
-        data = self._encoder.encode(message)
-        for frame in [data] if len(data) <= _PIECE_BYTES else _pieces(data):
-            self._backlog.append(frame)
-            self._backlog_bytes += len(frame)
+        self._queue_commit()
+        if isinstance(message, Commit):
+            # It goes to every member at once. Encoding each copy only when it is written spares
+            # holding them all, in memory that would be faulted in anew for every step.
+            self._commit = message
+        else:
+            self._queue(message)
         self._wake.set()
         return True
 
@@ -73,9 +77,21 @@ class Channel:
         finally:
             await cancel(self._writer)
 
+    def _queue(self, message: Message) -> None:
+        data = self._encoder.encode(message)
+        for frame in [data] if len(data) <= _PIECE_BYTES else _pieces(data):
+            self._backlog.append(frame)
+            self._backlog_bytes += len(frame)
+
+    def _queue_commit(self) -> None:
+        commit, self._commit = self._commit, None
+        if commit:
+            self._queue(commit)
+
     async def _write(self) -> None:
         with contextlib.suppress(OSError, ClientError):  # `receive` reports the loss.
-            while self._backlog or not self._closing:
+            while self._backlog or self._commit or not self._closing:
+                self._queue_commit()
                 if self._backlog:
                     self._backlog_bytes -= len(self._backlog[0])
                     await self._socket.send_bytes(self._backlog.popleft())
