@@ -1,0 +1,128 @@
+"""Error feedback: what a codec has left out of a peer's gradients goes into its later ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.framing import Framing, Piece
+from gradnet.tensors.layout import Array, Bytes, Span, TensorSpec, overlapping, wide
+from gradnet.tensors.packing import Packed
+
+_MAX_RATIO = 1024.0
+
+
+class _Owed(NamedTuple):
+    """The group is owed `values` times `coefficient`."""
+
+    values: Array
+    coefficient: float
+
+
+class Residual:
+    """It changes only in `settle`, so an attempt that comes to nothing leaves no trace."""
+
+    def __init__(self) -> None:
+        self._owed: dict[TensorSpec, _Owed] = {}
+        self._buffers = Buffers()
+
+    def draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
+        """For a step whose result will hold this peer's gradient times `coefficient`."""
+        # What is owed would swamp a contribution that counts for next to nothing, and so it waits.
+        due = all(owed.coefficient < coefficient * _MAX_RATIO for owed in self._owed.values())
+        owed = self._owed if due else None
+        return Draft(framing, gradient, coefficient, owed, self._buffers)
+
+    def settle(self, draft: "Draft", result: Bytes) -> None:
+        """The contribution that `draft` encoded is in `result`, given as it travelled."""
+        if draft.owed is None or not draft.coefficient:
+            return
+        now = draft.remainder(result)
+        for spec, owed in self._owed.items():
+            if spec not in now:  # Nobody had this tensor. As a view it would keep all the others.
+                now[spec] = owed._replace(values=np.require(owed.values, requirements="O"))
+        self._owed = now
+
+    def clear(self) -> None:
+        self._owed = {}
+
+
+class Draft:
+    """One attempt's encoding of a gradient with its residual, made shard by shard."""
+
+    def __init__(
+        self,
+        framing: Framing,
+        gradient: Packed,
+        coefficient: float,
+        owed: dict[TensorSpec, _Owed] | None,
+        buffers: Buffers,
+    ) -> None:
+        self.coefficient = coefficient
+        self.owed = owed
+        self._framing = framing
+        self._gradient = gradient
+        self._wire = np.empty(framing.nbytes, np.uint8)
+        self._encoded = 0
+        segments = [s for s in framing.layout.segments if not framing.layout.specs[s.tensor].beside]
+        sizes = [(s.stop - s.start) // s.dtype.itemsize * wide(s.dtype).itemsize for s in segments]
+        parts = np.split(buffers.take(sum(sizes)), np.cumsum(sizes[:-1], dtype=int))
+        self._left = {
+            segment.dtype: (segment.start, part.view(wide(segment.dtype)))
+            for segment, part in zip(segments, parts, strict=False)
+        }
+
+    @property
+    def complete(self) -> bool:
+        return self._encoded == len(self._framing.blocks)
+
+    def encode(self, blocks: range) -> list[memoryview]:
+        """The bytes to send for `blocks`, each of which is asked for once."""
+        framing = self._framing
+        for piece in framing.pieces(blocks):
+            data = piece.data(self._wire)
+            if piece.codec:
+                with np.errstate(all="ignore"):
+                    rows, sent = self._corrected(piece), piece.scratch()
+                    piece.codec.encode(rows, data)
+                    piece.codec.decode(data, sent)
+                    rows -= sent
+            else:
+                raw = self._gradient.read(framing.layout, piece.start, piece.stop)
+                data[:] = np.frombuffer(raw, np.uint8).reshape(data.shape)
+        self._encoded += len(blocks)
+        return [self._wire.data[framing.offsets[blocks.start] : framing.offsets[blocks.stop]]]
+
+    def remainder(self, result: Bytes) -> dict[TensorSpec, _Owed]:
+        """What the group is owed, given the result that holds this contribution."""
+        layout, compressed = self._framing.layout, set()
+        for piece in self._framing.pieces(self._framing.blocks):
+            if piece.codec:
+                compressed.add(piece.dtype)
+                piece.codec.give_back(self._rows(piece), piece.data(self._wire), piece.data(result))
+        return {
+            layout.specs[span.tensor]: _Owed(self._part(span), self.coefficient)
+            for span in layout.spans
+            if span.dtype in compressed and not layout.specs[span.tensor].beside
+        }
+
+    def _corrected(self, piece: Piece) -> Array:
+        layout = self._framing.layout
+        for span in overlapping(layout.spans, piece.start, piece.stop):
+            (view,) = self._gradient.views(layout, span.start, span.stop)
+            gradient, out = np.frombuffer(view, span.dtype), self._part(span)
+            if owed := (self.owed or {}).get(layout.specs[span.tensor]):
+                first = (span.start - layout.offsets[span.tensor]) // span.dtype.itemsize
+                values, ratio = owed.values[first:][: len(out)], owed.coefficient / self.coefficient
+                np.add(gradient, values if ratio == 1 else values * ratio, out=out, dtype=out.dtype)
+            else:
+                out[:] = gradient
+        return self._rows(piece)
+
+    def _rows(self, piece: Piece) -> Array:
+        return self._part(piece).reshape(piece.rows, piece.length)
+
+    def _part(self, span: Span | Piece) -> Array:
+        origin, values = self._left[span.dtype]
+        itemsize = span.dtype.itemsize
+        return values[(span.start - origin) // itemsize : (span.stop - origin) // itemsize]
