@@ -3,16 +3,21 @@
 A field's docstring is its help text on the command line.
 """
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
 from gradnet.settings import Settings
 from gradnet.values import (
     DEFAULT_PORT,
+    HOST_PATTERN,
     Address,
     AnyCase,
+    Bandwidth,
+    Compression,
     Count,
     Duration,
     Listen,
@@ -42,6 +47,8 @@ class BackwardPassConfig(Settings):
     """How long one peer may keep a step waiting, as 60, 1.5s, 500ms or 2m."""
     gradient_clipping: Annotated[Positive | None, OrNone] = None
     """Bound on the L2 norm of the aggregate, over all tensors."""
+    compression: Compression = "none"
+    """How gradients and results travel: none (exact), bf16, fp16, int8 or topk:FRACTION."""
     min_peers: Count = 1
     """Fewest members with which a step closes. Below it the run pauses."""
     start_peers: Count = Field(default_factory=lambda values: values["min_peers"])
@@ -78,6 +85,8 @@ class ServerConfig(TokenConfig):
 
     insecure: bool = False
     """Allow listening beyond loopback without a token."""
+    bandwidth: Annotated[Bandwidth | None, OrNone] = None
+    """This machine's link in its slower direction, as 100Mbit. Measured if not given."""
 
 
 class CoordinatorConfig(ServerConfig, BackwardPassConfig):
@@ -100,14 +109,41 @@ class ClientConfig(TokenConfig):
     """The coordinator's URL."""
 
 
-class PeerConfig(ServerConfig, ClientConfig):
-    """A peer's connection."""
+class NodeConfig(ServerConfig, ClientConfig):
+    """What peers and dedicated reducers share."""
 
     name: Name | None = None
-    """This peer's name, unique in the run. Made up if not given."""
+    """This node's name, unique in the run. Made up if not given."""
     listen: Listen | None = None
-    """HOST:PORT on which the peer serves its own /stats and /healthz."""
+    """HOST:PORT on which to reduce a share of each step, and to serve /stats and /healthz."""
+    advertise: Listen | None = None
+    """HOST:PORT at which others reach that port, if not where the coordinator sees this node."""
     connect_timeout: Duration = 10.0
     """How long to wait for a coordinator that is still starting."""
     reconnect_timeout: Duration = 300.0
     """How long to keep dialling a coordinator that was lost."""
+
+    @model_validator(mode="after")
+    def _check_advertise(self) -> Self:
+        if self.advertise and not self.listen:
+            raise ValueError("advertise needs listen, which opens the port")
+        if self.advertise and not re.fullmatch(HOST_PATTERN, self.advertise.host):
+            raise ValueError(f"advertise has no valid host: {self.advertise.host!r}")
+        return self
+
+
+class PeerConfig(NodeConfig):
+    """A peer's connection."""
+
+
+class ReducerConfig(NodeConfig):
+    """`gradnet reducer`."""
+
+    listen: Listen = Field(default_factory=lambda values: _free_port(values["coordinator"]))
+    """HOST:PORT on which peers reach it. By default a free port: on loopback if the coordinator
+    is there, and else on all interfaces."""
+
+
+def _free_port(coordinator: str) -> Address:
+    local = re.fullmatch(r"localhost|127\.[\d.]+|::1", urlsplit(coordinator).hostname or "")
+    return Address("127.0.0.1" if local else "0.0.0.0", 0)

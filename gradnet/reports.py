@@ -23,6 +23,32 @@ class Wait(Report):
     seconds: float
 
 
+class ShareReport(Report):
+    name: str
+    role: Literal["coordinator", "peer", "reducer"]
+    fraction: float
+    """Of the gradient, which this node reduces."""
+    bandwidth: float | None
+    """Its link in bits a second, as stated or measured."""
+
+
+class Unreachable(Report):
+    """A node that listens, and gets no share because some contributors can't reach it."""
+
+    name: str
+    by: list[str]
+    reason: str
+
+
+class PlanReport(Report):
+    """How the last streamed attempt was shared out."""
+
+    shares: list[ShareReport]
+    unreachable: list[Unreachable]
+    bottleneck: str | None
+    """Set while the coordinator's link is what slows the steps. It says what to do."""
+
+
 class BackwardPassStats(Report):
     """`GET /stats` on the coordinator. The counters cover the whole run."""
 
@@ -74,7 +100,10 @@ class BackwardPassStats(Report):
     step_seconds: float | None = None
     """From the last committed step's first contribution to its commit."""
     bytes_received: int = 0
-    """Bytes of gradients from peers."""
+    """Bytes of gradients from peers, at all reducers and as compressed."""
+    plan: PlanReport | None = None
+    reducers: list[str] = []
+    """The dedicated reducers that are connected."""
     retained_from: int = 1
     """The oldest step from which a peer can be replayed."""
     retained_bytes: int = 0
@@ -150,3 +179,13 @@ class NodeStats(Report):
     missed_steps: int
     bytes_sent: int
     bytes_received: int
+    shares_reduced: int
+
+
+class ReducerStats(Report):
+    """`GET /stats` on a dedicated reducer."""
+
+    name: str
+    coordinator: str
+    connected: bool
+    shares_reduced: int

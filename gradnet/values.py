@@ -1,5 +1,6 @@
 """The kinds of value that settings take, as people type them."""
 
+import contextlib
 import math
 import re
 from typing import Annotated, NamedTuple
@@ -10,8 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+_BITS = {"": 1, "kbit": 10**3, "mbit": 10**6, "gbit": 10**9}
+_BITS |= {"kbps": 10**3, "mbps": 10**6, "gbps": 10**9}
 _QUANTITY = re.compile(r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*([a-z]*)\s*")
 DEFAULT_PORT = 7700
+HOST_PATTERN = r"^[A-Za-z0-9_.:%-]{1,253}$"
 
 
 def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str) -> float:
@@ -42,6 +46,28 @@ def _bytes(value: object) -> object:
     if isinstance(value, str):
         return round(_quantity(value, _BYTES, "a size such as 64MiB or 2GB"))
     return _not_a_switch(value)
+
+
+def _bits_per_second(value: object) -> object:
+    expected = "a rate such as 100Mbit or 1.5Gbit"
+    if isinstance(value, str):
+        value = _quantity(value.strip().lower().removesuffix("/s"), _BITS, expected)
+    if isinstance(value, int | float) and not 10**4 < value <= 10**15:
+        raise ValueError(f"expected {expected}; a bare number is bits a second")
+    return value
+
+
+def _compression(value: object) -> object:
+    if value is None:
+        return "none"
+    text = str(value).strip().lower()
+    name, _, fraction = text.partition(":")
+    with contextlib.suppress(ValueError):
+        if name == "topk" and 0 < float(fraction) <= 1:
+            return f"topk:{float(fraction)}"
+    if text not in ("none", "bf16", "fp16", "int8"):
+        raise ValueError("expected none, bf16, fp16, int8 or topk:FRACTION, as in topk:0.01")
+    return text
 
 
 def _choice(value: object) -> object:
@@ -131,6 +157,9 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_switch)]
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
 Size = Annotated[int, Field(ge=0), BeforeValidator(_bytes)]
+Bandwidth = Annotated[float, BeforeValidator(_bits_per_second)]
+Compression = Annotated[str, BeforeValidator(_compression)]
+Host = Annotated[str, Field(strict=True, pattern=HOST_PATTERN)]
 Name = Annotated[str, Field(strict=True), AfterValidator(_name)]
 Token = Annotated[str, AfterValidator(_token)]
 Url = Annotated[str, AfterValidator(_url)]

@@ -20,6 +20,7 @@ COMMANDS = {
     "coordinator": "Run the daemon that peers dial.",
     "peer": "Run one worker of the built-in trainer.",
     "launch": "Run N workers on this machine: built-in ones, or your own COMMAND.",
+    "reducer": "Lend this machine's bandwidth to a run, without training.",
     "predict": "Apply a saved model to a table, and print the predictions as CSV.",
     "stats": "Show how a run is going.",
     "demo": "Train on handwritten digits with 4 workers, killing one and bringing it back.",

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig
+from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig, ReducerConfig
 from gradnet.settings import Settings
 from gradnet.train.config import JobConfig
 from gradnet.values import Address, Count, Duration, Listen, Url
@@ -43,5 +43,6 @@ BY_COMMAND: dict[str, type[Settings]] = {
     "coordinator": CoordinatorConfig,
     "peer": WorkerConfig,
     "launch": LaunchConfig,
+    "reducer": ReducerConfig,
     "stats": ClientConfig,
 }

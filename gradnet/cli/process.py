@@ -26,7 +26,7 @@ def log_to_stderr(pattern: str = "%(asctime)s %(levelname)s %(message)s") -> Non
     logging.getLogger("gradnet").setLevel(logging.INFO)
 
 
-def on_signals(numbers: list[int], handler: Callable[[int], None]) -> None:
+def on_signals(numbers: list[int], handler: Callable[[int], object]) -> None:
     """Have the running event loop call `handler(number)`."""
     loop = asyncio.get_running_loop()
 

@@ -8,7 +8,7 @@ from gradnet.reports import BackwardPassStats, PeerReport
 
 
 def stats_table(stats: BackwardPassStats) -> Table:
-    wait, target = stats.waiting, stats.config.target_weight
+    wait, target, plan = stats.waiting, stats.config.target_weight, stats.plan
     rows = {
         "run": f"{stats.run_id}, {stats.state}",
         "now": wait and f"step {wait.step}, for {wait.seconds:.1f} s: {wait.reason}",
@@ -34,6 +34,10 @@ def stats_table(stats: BackwardPassStats) -> Table:
         "last step": stats.step,
         "last step took": None if stats.step_seconds is None else f"{stats.step_seconds:.3g} s",
         "last gradient norm": None if stats.grad_norm is None else f"{stats.grad_norm:.4g}",
+        "compression": None if stats.config.compression == "none" else stats.config.compression,
+        "plan": plan and _listed([f"{s.name} {s.fraction:.0%}" for s in plan.shares if s.fraction]),
+        "unreachable": plan and _listed([f"{u.name} ({u.reason})" for u in plan.unreachable]),
+        "bottleneck": plan and plan.bottleneck,
         "gradients received": decimal(stats.bytes_received),
         "gradients held now": decimal(stats.total_gradient_bytes),
     }
@@ -54,3 +58,7 @@ def peers_table(peers: list[PeerReport]) -> Table:
         cells = (peer.name, state, peer.contributions, peer.failures, peer.repairs, peer.address)
         table.add_row(*(Text(str(cell)) for cell in cells))  # As text, never as markup.
     return table
+
+
+def _listed(items: list[str]) -> str | None:
+    return ", ".join(items[:8]) + (f" and {len(items) - 8} more" if items[8:] else "") or None

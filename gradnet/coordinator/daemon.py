@@ -5,23 +5,29 @@ import contextlib
 import logging
 import secrets
 import time
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
 
 from aiohttp import web
 
 from gradnet.config import CoordinatorConfig
+from gradnet.coordinator.collector import Collector
 from gradnet.coordinator.journal import Journal
 from gradnet.coordinator.monitoring import Monitoring
 from gradnet.coordinator.relay import Relay
 from gradnet.coordinator.results import send_results
+from gradnet.coordinator.shards import Shards
 from gradnet.errors import JournalError, ProtocolError
 from gradnet.protocol import actions
-from gradnet.protocol.events import AttemptEvent, Uploading
+from gradnet.protocol.events import AttemptEvent, Collecting, Uploading
 from gradnet.protocol.machine import Machine
 from gradnet.protocol.status import stats_of
+from gradnet.protocol.timing import patience
+from gradnet.protocol.traffic import Assign
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES
 from gradnet.reducer.host import Reducer
+from gradnet.reducer.summation import reduce_inline
 from gradnet.reports import BackwardPassStats
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
@@ -37,7 +43,7 @@ class _Link:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.closed = asyncio.Event()
-        self.fetches: dict[int, web.Request] = {}
+        self.requests: dict[int, web.Request] = {}
 
 
 class Coordinator:
@@ -61,7 +67,9 @@ class Coordinator:
         """Set if it can't go on. Leaving `async with` then raises the reason."""
         self._failure: Exception | None = None
         self._relay = Relay()
-        self._reducer = Reducer(self._identify, self._report)
+        self._reducer = Reducer(self._report)
+        self._collector = Collector(self._reducer, self._report)
+        self._shards = Shards(self._reducer, self._member, patience(config))
         self._links: dict[str, _Link] = {}
         self._acting = False
         self._ticker: asyncio.Task[None] | None = None
@@ -71,14 +79,15 @@ class Coordinator:
         return self._epoch + time.monotonic()
 
     def stats(self) -> BackwardPassStats:
-        return stats_of(self.machine.run, self._reducer.nbytes, self.now())
+        return stats_of(self.machine.run, self._reducer.nbytes + self._collector.nbytes, self.now())
 
     async def __aenter__(self) -> Self:
         await self.server.start(
             [
                 web.get(routes.CONTROL, self._control),
                 web.get(routes.RESULTS, self._results, allow_head=False),
-                *self._reducer.routes(),
+                *self._shards.routes(),
+                *self._collector.routes(),
                 *self._relay.routes(),
                 *Monitoring(self.machine, self.stats, self.now).routes(),
             ]
@@ -129,8 +138,8 @@ class Coordinator:
         try:
             await link.closed.wait()
             await cancel(reader)
-            for fetch in link.fetches.values():
-                cut(fetch)
+            for other in link.requests.values():
+                cut(other)
             await link.channel.close()
         finally:
             del self._links[key]
@@ -155,23 +164,30 @@ class Coordinator:
             self._act()
 
     async def _results(self, request: web.Request) -> web.StreamResponse:
-        self._identify(request)
-        fetches = self._links[request.headers[routes.LINK_HEADER]].fetches
-        fetches[id(request)] = request
-        try:
+        with self._member(request):
             return await send_results(request, self.machine.run.steps.history)
-        finally:
-            del fetches[id(request)]
 
-    def _identify(self, request: web.Request) -> str:
+    @contextlib.contextmanager
+    def _member(self, request: web.Request) -> Iterator[str]:
+        """The name of the peer behind a request, which is cut if its control channel closes."""
         seat = self.machine.run.roster.by_link.get(request.headers.get(routes.LINK_HEADER, ""))
         if seat is None:
             raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
-        return seat.name
+        requests = self._links[seat.link].requests
+        requests[id(request)] = request
+        try:
+            yield seat.name
+        finally:
+            del requests[id(request)]
 
-    def _report(self, order: actions.Reduce, event: AttemptEvent) -> None:
+    def _report(
+        self, order: actions.Reduce | actions.Collect | Assign, event: AttemptEvent
+    ) -> None:
+        if isinstance(order, Assign) and not self._reducer.is_current(order):
+            return  # Another run may be at the same step and attempt.
         self.machine.report(order, event, self.now())
-        if not isinstance(event, Uploading):  # That comes with every chunk, and leads to nothing.
+        bytes_alone = isinstance(event, Collecting) and not (event.done or event.failure)
+        if not (bytes_alone or isinstance(event, Uploading)):  # Those lead to nothing.
             self._act()
 
     def _act(self) -> None:
@@ -192,10 +208,15 @@ class Coordinator:
                     self.machine.malformed(key, "it has stopped reading its messages")
             case actions.Close(key):
                 self._links[key].closed.set()
+            case actions.Reduce(inline=True):
+                self._report(action, reduce_inline(action))
             case actions.Reduce():
-                self._reducer.begin(action)
+                self._reducer.begin(action.assignment)
+            case actions.Collect():
+                self._collector.begin(action)
             case actions.EndAttempt():
                 self._reducer.end()
+                self._collector.end()
             case actions.OpenRelay():
                 self._relay.open(action)
             case actions.EndRelay(transfer):

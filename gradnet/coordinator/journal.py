@@ -35,7 +35,8 @@ _APPLICATION_ID = int.from_bytes(b"grad")
 _TABLES = ("run", "layouts", "steps", "results")
 _COMMIT_FIELDS = (
     *("step", "attempt", "contributors", "weight", "grad_norm", "scale", "skipped", "checksum"),
-    *("previous", "digest", "scalars", "data_position", "totals", "note"),
+    *("previous", "digest", "scalars", "data_position", "totals", "note", "compression"),
+    "instances",
 )
 _COMMITS = TypeAdapter(Commit)
 _MAX_RESULT_BYTES = 2**29  # SQLite refuses a value of 10**9 bytes.

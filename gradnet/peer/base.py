@@ -38,7 +38,7 @@ class PeerBase:
 
     @property
     def listen_url(self) -> str | None:
-        """Where the node serves `/stats` and `/healthz`, if `listen` was given."""
+        """Where the node listens, if `listen` was given."""
         return self._calls.node.listen_url
 
     @property

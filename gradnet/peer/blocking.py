@@ -164,6 +164,8 @@ def connect(
     position: Mapping[str, Any] | None = None,
     from_step: FromStep = None,
     listen: str | None = None,
+    advertise: str | None = None,
+    bandwidth: float | str | None = None,
     insecure: bool = False,
     connect_timeout: float | str | None = None,
     reconnect_timeout: float | str | None = None,
@@ -179,7 +181,11 @@ def connect(
         position: What `peer.position` gave when the checkpoint that is now loaded was saved.
         from_step: The first step whose result this peer needs, or `"latest"` for whichever
             commits next. By default a joiner is replayed from step 1.
-        listen: `"HOST:PORT"` on which to serve this node's `/stats` and `/healthz`.
+        listen: `"HOST:PORT"` on which to reduce a share of each step, and to serve this node's
+            `/stats` and `/healthz`. `"0.0.0.0:0"` takes any free port.
+        advertise: `"HOST:PORT"` at which others reach that port. By default the listening port, at
+            the address from which the coordinator sees this peer.
+        bandwidth: This machine's link in its slower direction, as `"100Mbit"`. Measured by default.
         insecure: Allow `listen` beyond loopback without a token.
         connect_timeout: How long to wait for a coordinator that is starting; 10 s by default.
         reconnect_timeout: How long to wait for one that was lost; 5 minutes by default.
@@ -189,6 +195,8 @@ def connect(
         name=name,
         token=token,
         listen=listen,
+        advertise=advertise,
+        bandwidth=bandwidth,
         insecure=insecure,
         connect_timeout=connect_timeout,
         reconnect_timeout=reconnect_timeout,

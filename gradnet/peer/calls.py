@@ -12,8 +12,10 @@ from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
 from gradnet.peer.state import CallerState
 from gradnet.protocol.fields import DataSet, Position
+from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import INLINE_BYTES
 from gradnet.protocol.ranges import Ranges
+from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.tensors.tree import Tree
 from gradnet.transport.loop import in_thread
@@ -74,6 +76,7 @@ class Calls:
                         gradient.detach()
                     else:
                         await in_thread(gradient.detach)
+                    self.node.exchanger.let_go()
 
     @property
     def caught_up(self) -> bool:
@@ -85,7 +88,7 @@ class Calls:
             while not self.caught_up:
                 if taken := self.member.take():
                     self.node.act()
-                    return make_result(*taken, self._structure)
+                    return self._result(*taken)
                 await self.node.change()
             return None
 
@@ -145,7 +148,8 @@ class Calls:
         sketch = (
             await in_thread(self._state.sketch) if self._state and member.wants_sketch else None
         )
-        data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= INLINE_BYTES else None
+        room = INLINE_BYTES if member.welcome.compression == EXACT else 0
+        data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= room else None
         if member.contribute(
             handover.weight, layout, data, handover.scalars, handover.leases, sketch, handover.note
         ):
@@ -169,7 +173,11 @@ class Calls:
         if self.member.linked and not self.member.error:
             sync.ask()
         taken = self.member.take(layout)
-        return make_result(*taken, self._structure) if taken else None
+        return self._result(*taken) if taken else None
+
+    def _result(self, delivery: Delivery, included: bool) -> Result:
+        decoded = self.node.exchanger.conclude(delivery, included)
+        return make_result(delivery, included, self._structure, decoded)
 
     async def _donate(self, state: CallerState) -> None:
         self.node.act()
@@ -193,6 +201,7 @@ class Calls:
         finally:  # Also if the call is cancelled: the state has changed all the same.
             if loaded:
                 self._resynced = self.member.loaded()
+                self.node.exchanger.residual.clear()  # It stems from another model.
             else:
                 self.node.fail(StateError(f"{self.member.name} couldn't load the group's state"))
 

@@ -4,36 +4,32 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Coroutine
-from typing import Any
+from dataclasses import replace
 
 import aiohttp
 from aiohttp import web
 
 from gradnet.config import PeerConfig
-from gradnet.errors import (
-    DisconnectedError,
-    GradnetError,
-    OutOfStepError,
-    ProtocolError,
-    UnreachableError,
-)
-from gradnet.peer.dial import dial
+from gradnet.errors import DisconnectedError, GradnetError, OutOfStepError
+from gradnet.peer.donations import Donations
+from gradnet.peer.exchange import Exchanger
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
 from gradnet.protocol.member import Member
+from gradnet.protocol.traffic import ToReducer
+from gradnet.reducer.deputy import Deputy
 from gradnet.reports import NodeStats
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
 from gradnet.transport.channel import CLOSE_SECONDS, Channel
-from gradnet.transport.client import NETWORK_ERRORS, cause_of, open_session
-from gradnet.transport.loop import cancel
+from gradnet.transport.client import bearer, cause_of, open_session
+from gradnet.transport.dial import contact_of, dial, redial
+from gradnet.transport.paths import Paths
+from gradnet.transport.roles import Roles
 from gradnet.transport.server import Server, json_response
-from gradnet.transport.streams import Streams
+from gradnet.transport.streams import STREAM_ERRORS, Streams
 
 log = logging.getLogger("gradnet.peer")
-
-_STREAM_ERRORS = (*NETWORK_ERRORS, ProtocolError)
 
 
 class Node:
@@ -45,12 +41,14 @@ class Node:
             server = Server(config.listen, config) if config.listen else None
             if server:
                 resources.push_async_callback(server.stop)
-            session = await resources.enter_async_context(open_session(config))
+            session = await resources.enter_async_context(open_session())
+            hello = replace(hello, contact=contact_of(config, server.address if server else None))
             channel, welcome = await dial(session, config, lambda: hello)
             node = cls(config, Member(hello, welcome), session, channel)
             resources.push_async_callback(node._leave)
             if server:
-                await server.start([web.get("/stats", node._serve_stats)])
+                ticketed = [*node._deputy.routes(), *node._donations.routes()]
+                await server.start([web.get("/stats", node._serve_stats)], ticketed)
                 node.listen_url = server.url
             node._resources = resources.pop_all()
             return node
@@ -64,14 +62,17 @@ class Node:
         """That of `member.contribution`."""
         self._config = config
         self._session = session
-        self._streams = Streams(session, config.coordinator)
+        self._roles = Roles(self._crashed)
+        self._streams = Streams(session, config.coordinator, bearer(config))
+        self._paths = Paths(config)
+        self._deputy = Deputy(self._streams, self._tell, self._roles.run)
+        self._donations = Donations(self._deputy.caller_of)
+        self.exchanger = Exchanger(self._streams, self._paths, self._deputy)
         self._resources = contextlib.AsyncExitStack()
         self._inline_sent = self._inline_received = 0
         self._reconnects = 0
         self._changed = asyncio.Event()
         self._silent_beats = 0
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._roles: dict[str, asyncio.Task[None]] = {}  # The one task of each kind.
         self._use(channel)
 
     async def change(self) -> None:
@@ -88,23 +89,27 @@ class Node:
                     self._channel.send(message)
                 case actions.Transfer(plan):
                     gradient = self.gradient
-                    self._run("step", self._exchange(plan, gradient) if plan and gradient else None)
+                    self._roles.run(
+                        "step", self._exchange(plan, gradient) if plan and gradient else None
+                    )
                 case actions.Fetch(steps):
-                    self._run("fetch", self._fetch(steps) if steps else None)
+                    self._roles.run("fetch", self._fetch(steps) if steps else None)
+                case actions.UploadState(transfer, payload) if transfer in self._donations.joiners:
+                    self._donations.offer(transfer, payload, self.member.welcome.patience)
                 case actions.UploadState(transfer, payload):
-                    self._run(f"donation {transfer}", self._upload_state(transfer, payload))
+                    self._roles.run(f"donation {transfer}", self._upload_state(transfer, payload))
                 case actions.DownloadState(snapshot):
-                    self._run("state", self._download_state(snapshot) if snapshot else None)
+                    self._roles.run("state", self._download_state(snapshot) if snapshot else None)
                 case actions.Reconnect():
-                    for role in list(self._roles):
-                        self._run(role, None)
-                    self._run("dial", self._reconnect())
+                    self._roles.cancel_all()
+                    self._forget_others()
+                    self._roles.run("dial", self._reconnect())
                 case actions.Log(level, text):
                     log.log(level, "%s", text)
         if not self.member.contribution:
             self.gradient = None
         if self.member.error:  # Else steps would wait for a peer that returned only to be silent.
-            self._run("dial", None)
+            self._roles.run("dial", None)
         self._changed.set()
 
     def fail(self, error: GradnetError) -> None:
@@ -120,44 +125,37 @@ class Node:
             if reader := self._roles.get("read"):  # It sees `Leave` answered.
                 await asyncio.wait([reader], timeout=CLOSE_SECONDS)
         finally:
-            await cancel(*self._tasks)
+            await self._roles.close()
+            self._forget_others()
             await self._channel.close()
 
     def _use(self, channel: Channel) -> None:
         self._channel, self._silent_beats = channel, 0
-        self._streams.use(self.member.welcome)
-        self._run("read", self._read())
-        self._run("beat", self._beat())
+        for part in (self._streams, self._paths, self._deputy):
+            part.use(self.member.welcome)
+        self._roles.run("read", self._read())
+        self._roles.run("beat", self._beat())
         self.act()
 
-    def _run(self, role: str, work: Coroutine[Any, Any, None] | None) -> None:
-        """Cancel the task in this role, and give the role to `work`."""
-        if before := self._roles.pop(role, None):
-            before.cancel()
-        if work:
-            task = self._roles[role] = asyncio.create_task(work, name=role)
-            self._tasks.add(task)
-            task.add_done_callback(self._ended)
+    def _forget_others(self) -> None:
+        """What the coordinator said of other nodes ends with the control channel."""
+        self._deputy.use(None)
+        self._donations.clear()
+        self._paths.close()
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.remove(task)
-        if self._roles.get(task.get_name()) is task:
-            del self._roles[task.get_name()]
-        if not task.cancelled() and (cause := task.exception()):
-            error = DisconnectedError(f"{self.member.name} can't go on: {cause!r}")
-            error.__cause__ = cause
-            self.fail(cause if isinstance(cause, GradnetError) else error)
+    def _tell(self, message: m.FromPeer) -> None:
+        if self.member.linked and not self.member.error:
+            self._channel.send(message)
+
+    def _crashed(self, cause: BaseException) -> None:
+        error = DisconnectedError(f"{self.member.name} can't go on: {cause!r}")
+        error.__cause__ = cause
+        self.fail(cause if isinstance(cause, GradnetError) else error)
 
     async def _reconnect(self) -> None:
         member, config = self.member, self._config
         await self._channel.close(wait=False)
-        try:
-            channel, welcome = await dial(self._session, config, member.hello, member.welcome)
-        except UnreachableError as error:
-            raise DisconnectedError(
-                f"lost the coordinator, and gave up after {config.reconnect_timeout:g} s "
-                f"(reconnect_timeout): {error}"
-            ) from None
+        channel, welcome = await redial(self._session, config, member.hello, member.welcome)
         self._reconnects += 1
         log.info("%s is back in run %s", member.name, welcome.run_id)
         member.welcomed(welcome)
@@ -166,12 +164,22 @@ class Node:
     async def _read(self) -> None:
         while self.member.linked and (message := await self._channel.receive(self._heard)):
             self._heard(0)
-            if isinstance(message, m.Commit):
-                self._inline_received += len(message.data or b"")
-            self.member.receive(message)
-            self.act()
+            self._receive(message)
         self.member.disconnected("the connection closed")
         self.act()
+
+    def _receive(self, message: m.Message) -> None:
+        if isinstance(message, ToReducer):
+            self._deputy.receive(message)
+        elif isinstance(message, m.Probe):
+            self._roles.run(f"probe {message.number}", self._probe(message))
+        else:
+            if isinstance(message, m.Commit):
+                self._inline_received += len(message.data or b"")
+            elif isinstance(message, m.Donate) and message.joiner:
+                self._donations.joiners[message.transfer] = message.joiner
+            self.member.receive(message)
+            self.act()
 
     def _heard(self, nbytes: int) -> None:
         self._silent_beats = 0
@@ -191,12 +199,17 @@ class Node:
             self.member.heartbeat(downloaded)
             self.act()
 
+    async def _probe(self, probe: m.Probe) -> None:
+        self._tell(await self._paths.probe(probe))
+
     async def _exchange(self, plan: m.Plan, gradient: Packed) -> None:
-        try:
-            self.member.downloaded(plan, *await self._streams.exchange(plan, gradient))
-        except _STREAM_ERRORS as error:
-            self.member.interrupted(plan, cause_of(error))
-        self.act()
+        def on_break(reason: str, node: int) -> None:
+            self.member.interrupted(plan, reason, node)
+            self.act()
+
+        if provisional := await self.exchanger.run(plan, gradient, on_break):
+            self.member.downloaded(plan, *provisional)
+            self.act()
 
     async def _fetch(self, steps: range) -> None:
         failure: GradnetError | None = None
@@ -210,20 +223,21 @@ class Node:
                         break
         except OutOfStepError as error:
             failure = error
-        except _STREAM_ERRORS as error:
+        except STREAM_ERRORS as error:
             failure = DisconnectedError(f"can't download step {steps[0]}: {cause_of(error)}")
             await asyncio.sleep(0.2)
         self.member.fetch_ended(failure)
         self.act()
 
     async def _upload_state(self, transfer: int, packed: Bytes) -> None:
-        with contextlib.suppress(*_STREAM_ERRORS):
+        with contextlib.suppress(*STREAM_ERRORS):
             await self._streams.upload_state(transfer, packed)
 
     async def _download_state(self, snapshot: m.Snapshot) -> None:
+        donor = self._paths.address_of(snapshot.route) if snapshot.route else None
         try:
-            self.member.sync.arrived(snapshot, await self._streams.download_state(snapshot))
-        except _STREAM_ERRORS as error:
+            self.member.sync.arrived(snapshot, await self._streams.download_state(snapshot, donor))
+        except STREAM_ERRORS as error:
             self.member.sync.broke(snapshot, cause_of(error))
         self.act()
 
@@ -242,5 +256,6 @@ class Node:
             missed_steps=member.turnout.missed,
             bytes_sent=self._streams.bytes_sent + self._inline_sent,
             bytes_received=self._streams.bytes_received + self._inline_received,
+            shares_reduced=self._deputy.shares_reduced,
         )
         return json_response(stats)

@@ -7,6 +7,7 @@ import numpy as np
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit
+from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import NOTHING, Bytes, Layout
 from gradnet.tensors.norms import scale_in_place
 from gradnet.tensors.tree import Tree, skeleton_of, unflatten
@@ -39,12 +40,25 @@ class Result:
     _commit: Commit | None = field(default=None, repr=False)
 
 
-def make_result(delivery: Delivery, included: bool, own: tuple[Layout, Tree] | None) -> Result:
-    """Turn a delivery into a result, using up its payload. `own` is the caller's last structure."""
+def make_result(
+    delivery: Delivery,
+    included: bool,
+    own: tuple[Layout, Tree] | None,
+    decoded: Bytes | None = None,
+) -> Result:
+    """Turn a delivery into a result, using up its payload, or what that was `decoded` to.
+
+    `own` is the caller's last structure.
+    """
     commit, payload = delivery
     layout = commit.layout
     if commit.skipped:
         flat = np.zeros(layout.nbytes, np.uint8)
+    elif decoded is not None:
+        flat = decoded
+    elif commit.compression != EXACT:
+        flat = np.empty(layout.nbytes, np.uint8)
+        commit.framing.decode(np.frombuffer(payload, np.uint8), flat, commit.framing.blocks)
     elif isinstance(payload, bytes):
         flat = np.frombuffer(payload, np.uint8).copy()
     else:

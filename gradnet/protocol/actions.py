@@ -6,6 +6,8 @@ from typing import Any
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.ledger import Entry
 from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan, Snapshot
+from gradnet.protocol.traffic import Assign, Share
+from gradnet.tensors.framing import Framing
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
 
@@ -38,7 +40,7 @@ class Close:
 
 @dataclass(frozen=True, slots=True)
 class Reduce:
-    """Reduce an attempt. Report how it goes with `Machine.report`."""
+    """Reduce the coordinator's share of an attempt. Report how it goes with `Machine.report`."""
 
     step: int
     attempt: int
@@ -48,10 +50,24 @@ class Reduce:
     rule: Rule
     inline: bool
     """Whether the contributions carry their bytes. If not, the peers upload them."""
+    share: Share
+    compression: str
 
-    def names(self, positions: list[int]) -> list[str]:
-        """Who stands at these positions in the sum."""
-        return [name for position, name in enumerate(self.contributions) if position in positions]
+    @property
+    def assignment(self) -> Assign:
+        key, names = (self.step, self.attempt, self.layout), (*self.contributions,)
+        return Assign(*key, self.share, names, self.rule, self.compression)
+
+
+@dataclass(frozen=True, slots=True)
+class Collect:
+    """Gather an attempt's whole result. Report how it goes with `Machine.report`."""
+
+    step: int
+    attempt: int
+    framing: Framing
+    shares: dict[str | None, Share]
+    """By the link of the reducer that uploads it. `None` is the coordinator's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +111,10 @@ class RecordStep:
 
 
 CoordinatorAction = (
-    Send | Close | Reduce | EndAttempt | OpenRelay | EndRelay | RecordRun | RecordStep | Log
+    (Send | Close | Log)
+    | (Reduce | Collect | EndAttempt)
+    | (OpenRelay | EndRelay)
+    | (RecordRun | RecordStep)
 )
 
 # For a peer
@@ -130,7 +149,7 @@ class Fetch:
 
 @dataclass(frozen=True, slots=True)
 class UploadState:
-    """Send a snapshot to the relay. A failure is for the joiner to report."""
+    """Send a snapshot to the relay, or serve it if `Donate` said so. The joiner reports failure."""
 
     transfer: int
     payload: Any

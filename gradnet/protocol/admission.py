@@ -7,6 +7,7 @@ from gradnet.protocol.fields import Position
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.roster import Seat, Sync
 from gradnet.protocol.run import Run
+from gradnet.protocol.timing import heartbeat_interval, patience
 
 
 def can_replay(run: Run, hello: m.Hello) -> bool:
@@ -44,7 +45,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         step=at.step,
         digest=at.digest,
         latest=history.latest,
-        heartbeat_interval=min(config.heartbeat_timeout, config.timeout) / 5,
+        heartbeat_interval=heartbeat_interval(config),
         heartbeat_timeout=config.heartbeat_timeout,
         data_position=at.data,
         commit=commit,
@@ -54,6 +55,8 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         target_weight=config.target_weight,
         joined_at=joined_at,
         leases=run.lender.reclaim(hello),
+        compression=config.compression,
+        patience=patience(config),
     )
     out.send(link, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradnet.tensors.norms import Norm
+from gradnet.tensors.norms import PackedNorms
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,7 @@ class Delivered:
     """A contributor holds all of the provisional result."""
 
     name: str
+    checksum: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +39,11 @@ class Broke:
 
 @dataclass(frozen=True, slots=True)
 class Reduced:
-    """The reducer has the whole result."""
+    """The reducer has the result of its share."""
 
     payload: Any
     checksum: int
-    layer_norms: tuple[Norm, ...]
+    norms: PackedNorms
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,4 +58,25 @@ class NoMemory:
     """The reducer can't allocate the result."""
 
 
-AttemptEvent = Uploading | Uploaded | Delivered | Broke | Reduced | NonFinite | NoMemory
+@dataclass(frozen=True, slots=True)
+class Collecting:
+    """News of the share that `node` is uploading to the coordinator."""
+
+    node: int
+    done: bool = False
+    failure: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """The coordinator has all shares."""
+
+    payload: Any
+    checksum: int
+
+
+AttemptEvent = (
+    (Uploading | Uploaded | Delivered | Broke)
+    | (Reduced | NonFinite | NoMemory)
+    | (Collecting | Collected)
+)

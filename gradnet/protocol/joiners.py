@@ -5,17 +5,20 @@ Steps go on meanwhile. They are held only for a joiner that would otherwise neve
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import EndRelay, OpenRelay
 from gradnet.protocol.drift import Drift
+from gradnet.protocol.mesh import Mesh
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.roster import Roster, Seat
 from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
+from gradnet.protocol.traffic import Route
+from gradnet.tensors.framing import framing_of
 
 MAX_BREAKS = 5
 """A joiner gets an error once this many transfers from living donors have broken."""
@@ -31,6 +34,8 @@ class _Joiner:
     donor: Seat | None = None
     origin: int | str | None = None
     """`Drift.origin` when the donor was chosen."""
+    route: Route | None = None
+    """To the donor, unless the coordinator relays the snapshot."""
     last_donor: Seat | None = None
     breaks: int = 0
     held: int | None = None
@@ -54,6 +59,7 @@ class Joiners:
         roster: Roster,
         steps: Steps,
         drift: Drift,
+        mesh: Mesh,
         out: Outbox,
         transfer_numbers: Iterator[int],
     ) -> None:
@@ -61,6 +67,7 @@ class Joiners:
         self._roster = roster
         self._steps = steps
         self._drift = drift
+        self._mesh = mesh
         self._out = out
         self._numbers = transfer_numbers
         self._joiners: dict[str, _Joiner] = {}
@@ -86,9 +93,10 @@ class Joiners:
             self._start_over(joiner)  # The run has left it behind already.
             return
         joiner.held, joiner.idle = step, 0.0
-        self._out.send(joiner.seat.link, snapshot)
+        self._out.send(joiner.seat.link, replace(snapshot, route=joiner.route))
         what = f"the state of step {step} ({snapshot.nbytes} bytes)"
-        self._out.log(INFO, f"{joiner.seat.name} downloads {what} from {donor.name}")
+        how = ", directly" if joiner.route else ""
+        self._out.log(INFO, f"{joiner.seat.name} downloads {what} from {donor.name}{how}")
 
     def broke(self, seat: Seat, report: m.TransferBroke) -> Seat | None:
         """Try another donor. Returns the joiner if it has had all its tries."""
@@ -142,18 +150,18 @@ class Joiners:
                 continue
             others = [seat for seat in healthy if seat is not joiner.last_donor] or healthy
             if ready := [seat for seat in others if seat.name in step.contributions]:
-                donor = joiner.donor = min(ready, key=lambda seat: load[seat.name])
+                direct = [seat for seat in ready if self._may_dial(joiner, seat)]
+                donor = min(ready, key=lambda seat: (load[seat.name], seat not in direct))
                 load[donor.name] += 1
-                joiner.transfer, joiner.origin = next(self._numbers), self._drift.origin
-                self._out.add(OpenRelay(joiner.transfer, donor.link, joiner.seat.link))
-                self._out.send(donor.link, m.Donate(joiner.transfer))
+                self._order(joiner, donor, donor in direct)
 
     def without_snapshot(self) -> list[Seat]:
         return [joiner.seat for joiner in self._joiners.values() if joiner.held is None]
 
     def holding(self, step: Step) -> list[str]:
         """The joiners for which `step` must wait. One that has stopped moving holds nothing."""
-        nbytes, history = step.layout.nbytes if step.layout else 0, self._steps.history
+        history, layout = self._steps.history, step.layout if self._joiners else None
+        nbytes = framing_of(layout, self._config.compression).nbytes if layout else 0
         return [
             name
             for name, joiner in self._joiners.items()
@@ -173,6 +181,22 @@ class Joiners:
                 self._judge(joiner, self._steps.history.latest - joiner.handed, now)
         limit = self._config.catch_up_timeout
         return [joiner.seat for joiner in self._joiners.values() if joiner.held_up >= limit]
+
+    def _may_dial(self, joiner: _Joiner, donor: Seat) -> bool:
+        """After one transfer has broken, the coordinator relays the next."""
+        caller, node = self._mesh.by_link[joiner.seat.link], self._mesh.by_link[donor.link]
+        untried = node.number not in caller.paths
+        return (
+            bool(node.contact.address) and not joiner.breaks and (untried or caller.reaches(node))
+        )
+
+    def _order(self, joiner: _Joiner, donor: Seat, direct: bool) -> None:
+        caller, node = self._mesh.by_link[joiner.seat.link], self._mesh.by_link[donor.link]
+        joiner.donor, joiner.route = donor, self._mesh.route(caller, node) if direct else None
+        joiner.transfer, joiner.origin = next(self._numbers), self._drift.origin
+        if not direct:
+            self._out.add(OpenRelay(joiner.transfer, donor.link, joiner.seat.link))
+        self._out.send(donor.link, m.Donate(joiner.transfer, caller.number if direct else None))
 
     def _announce(self, joiner: _Joiner, seconds: float) -> None:
         before, joiner.waited = joiner.waited, joiner.waited + seconds

@@ -9,10 +9,13 @@ from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import CoordinatorAction, Reduce
+from gradnet.protocol.actions import Collect, CoordinatorAction, Reduce
 from gradnet.protocol.events import AttemptEvent, Uploading
+from gradnet.protocol.mesh import Mesh
 from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.planner import Planner
 from gradnet.protocol.run import Run
+from gradnet.protocol.spares import Spares
 from gradnet.protocol.status import state_of, wait_of
 from gradnet.protocol.succession import Applicant, Past, Succession
 
@@ -30,7 +33,10 @@ class Machine:
     ) -> None:
         self._config = config
         self._out = Outbox()
-        self._succession = Succession(config, self._out, new_run_id, now)
+        mesh = Mesh(self._out, config.bandwidth and config.bandwidth / 8)
+        planner = Planner(mesh, self._out, config.heartbeat_timeout)
+        self._spares = Spares(config, mesh, self._out)
+        self._succession = Succession(config, self._out, planner, new_run_id, now)
         if past:
             self._succession.restore(past, now)
         self._strangers: dict[str, tuple[str, float]] = {}  # Address and time, until `Hello`.
@@ -55,8 +61,13 @@ class Machine:
     def receive(self, link: str, message: m.Message, now: float) -> None:
         if seat := self.run.roster.by_link.get(link):
             self.run.receive(seat, message, now)
+        elif link in self._spares.heard_at:
+            self._spares.receive(link, message, self.run.steps, now)
         elif link in self._strangers and isinstance(message, m.Hello):
             address, _ = self._strangers.pop(link)
+            if message.spare:
+                self._spares.admit(link, message, address, self.run.steps, now)
+                return
             self._applicants[link] = Applicant(link, message, address, now)
             self._place_applicants(now)
         else:
@@ -67,10 +78,12 @@ class Machine:
         """Part of a long message has come."""
         if seat := self.run.roster.by_link.get(link):
             self.run.hearing(seat, nbytes, now)
+        elif link in self._spares.heard_at:
+            self._spares.receive(link, m.Heartbeat(), self.run.steps, now)
         elif link in self._strangers:
             self._strangers[link] = (self._strangers[link][0], now)
 
-    def report(self, order: Reduce, event: AttemptEvent, now: float) -> None:
+    def report(self, order: Reduce | Collect | m.Assign, event: AttemptEvent, now: float) -> None:
         """Take the reducer's news of `order`."""
         if isinstance(event, Uploading) and (seat := self.run.roster.members.get(event.name)):
             seat.heard_at = now
@@ -80,6 +93,8 @@ class Machine:
         """What came on `link` can't be understood, so nothing after it can be trusted."""
         if seat := self.run.roster.by_link.get(link):
             self.run.dismiss(seat, "protocol", reason)
+        elif link in self._spares.heard_at:
+            self._spares.dismiss(link, "protocol", reason, self.run.steps)
         elif link in self._strangers:
             self._turn_away(link, "protocol", reason)
         elif self._forget(link):
@@ -91,6 +106,8 @@ class Machine:
         if seat := self.run.roster.by_link.get(link):
             self.run.remove(seat, "its connection closed")
             self.run.absences.add(seat.name, now)
+        elif link in self._spares.heard_at:
+            self._spares.remove(link, "its connection closed", self.run.steps)
 
     def tick(self, now: float, starved: set[str]) -> float:
         """Let time pass, and return when to call again.
@@ -104,10 +121,13 @@ class Machine:
         if deaf := elapsed - seconds:  # While the coordinator was held up, nobody could be heard.
             for seat in seats:
                 seat.heard_at = min(now, seat.heard_at + deaf)
+            for link, heard_at in self._spares.heard_at.items():
+                self._spares.heard_at[link] = min(now, heard_at + deaf)
         for link, (address, since) in list(self._strangers.items()):
             self._strangers[link] = (address, since + deaf)
             if now >= since + deaf + limit:
                 self._turn_away(link, "retry", f"no Hello within {limit:g} s")  # It may be frozen.
+        self._spares.tick(self.run.steps, now)
         self.run.tick(now, seconds, starved)
         self._announce_wait(now)
         return min([now + self._period, *(seat.heard_at + limit for seat in seats)])
@@ -121,6 +141,7 @@ class Machine:
         self._strangers.clear()
         self._applicants.clear()
         self.run.end(code, self._farewell.reason)
+        self._spares.end(code, self._farewell.reason)
 
     def actions(self, now: float) -> list[CoordinatorAction]:
         """Draw the consequences of the events so far, and hand them over."""

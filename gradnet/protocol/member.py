@@ -19,6 +19,7 @@ from gradnet.protocol.offer import Offer
 from gradnet.protocol.pace import Pace
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.sync import StateSync
+from gradnet.protocol.traffic import COORDINATOR
 from gradnet.protocol.turnout import Turnout
 from gradnet.tensors.layout import NOTHING, Layout
 
@@ -306,10 +307,10 @@ class Member:
     def downloaded(self, plan: m.Plan, checksum: int, payload: Any) -> None:
         if self._offer:
             self._offer.provisional = (checksum, payload)
-        self._tell(m.Downloaded(plan.step, plan.attempt))
+        self._tell(m.Downloaded(plan.step, plan.attempt, checksum))
 
-    def interrupted(self, plan: m.Plan, reason: str) -> None:
-        self._tell(m.Interrupted(plan.step, plan.attempt, reason))
+    def interrupted(self, plan: m.Plan, reason: str, node: int = COORDINATOR) -> None:
+        self._tell(m.Interrupted(plan.step, plan.attempt, reason, node))
 
     def fetched(self, delivery: Delivery) -> bool:
         """Take a result that `Fetch` asked for. Return whether there is room for another."""

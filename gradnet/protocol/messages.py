@@ -29,8 +29,21 @@ from gradnet.protocol.fields import (
     Totals,
     Weight,
 )
+from gradnet.protocol.traffic import Assign as Assign
+from gradnet.protocol.traffic import Contact, FromReducer, Route, ToReducer
+from gradnet.protocol.traffic import Downloaded as Downloaded
+from gradnet.protocol.traffic import Interrupted as Interrupted
+from gradnet.protocol.traffic import Members as Members
+from gradnet.protocol.traffic import Plan as Plan
+from gradnet.protocol.traffic import Probe as Probe
+from gradnet.protocol.traffic import Probed as Probed
+from gradnet.protocol.traffic import ShareFailed as ShareFailed
+from gradnet.protocol.traffic import ShareReduced as ShareReduced
+from gradnet.protocol.traffic import Surrender as Surrender
+from gradnet.protocol.traffic import Unassign as Unassign
+from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import NOTHING, Layout
-from gradnet.values import Name
+from gradnet.values import Compression, Name
 
 VERSION = 1
 
@@ -74,6 +87,7 @@ class Commit:
     """That of the first contributor with any weight."""
     instances: tuple[Id, ...] = ()
     """The contributors' `Hello.instance`. A name alone may mean a namesake."""
+    compression: Compression = EXACT
 
     def includes(self, name: str, instance: str) -> bool:
         """Whether that very peer is a contributor. Where instances are unknown, the name counts."""
@@ -85,9 +99,15 @@ class Commit:
         return Position(self.step, self.digest, self.data_position)
 
     @property
+    def framing(self) -> Framing:
+        return framing_of(self.layout, self.compression)
+
+    @property
     def nbytes(self) -> int:
-        """The size of the result's bytes; a skipped step has none."""
-        return 0 if self.skipped else self.layout.nbytes
+        """The size of the result as it travels; a skipped step has none."""
+        if self.skipped:
+            return 0
+        return self.layout.nbytes if self.compression == EXACT else self.framing.nbytes
 
 
 # From a peer
@@ -107,6 +127,9 @@ class Hello:
     """In place of `from_step`: where its checkpoint stands, or the last result that it holds."""
     profile: Profile | None = None
     """Something for the other peers to read before they start."""
+    contact: Contact = field(default_factory=Contact)
+    spare: StrictBool = False
+    """It is no peer, but a dedicated reducer."""
 
     # From a peer that was a member before
     run_id: Id = ""
@@ -156,23 +179,6 @@ class Contribute:
     def empty(self) -> bool:
         """The peer has nothing to give, and says so in order not to be waited for."""
         return not self.weight and self.layout == NOTHING
-
-
-@dataclass(frozen=True, slots=True)
-class Downloaded:
-    """The peer holds all of an attempt's provisional result."""
-
-    step: Ordinal
-    attempt: Ordinal
-
-
-@dataclass(frozen=True, slots=True)
-class Interrupted:
-    """One of the peer's shard streams broke."""
-
-    step: Ordinal
-    attempt: Ordinal
-    reason: Text
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,6 +246,8 @@ class Snapshot:
     position: Position
     nbytes: Natural
     checksum: Hash
+    route: Route | None = None
+    """To the donor. The coordinator sets it, unless it relays the snapshot."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -289,6 +297,9 @@ class Welcome:
     joined_at: Real | None = None
     leases: Leases = ()
     """Those of `Hello` that are still the peer's."""
+    compression: Compression = EXACT
+    patience: Seconds = 10.0
+    """How long a node bears with another whose bytes don't move."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,15 +315,6 @@ class Profiles:
     """The distinct profiles of the peers with which the run started."""
 
     by_name: dict[Name, Profile]
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """Starts an attempt, ending any earlier one: upload in `layout`, and download the result."""
-
-    step: Ordinal
-    attempt: Ordinal
-    layout: InstanceOf[Layout]
 
 
 @dataclass(frozen=True, slots=True)
@@ -358,6 +360,8 @@ class Donate:
     """Take a snapshot at the next step boundary, and upload it."""
 
     transfer: Ordinal
+    joiner: Ordinal | None = None
+    """Instead of uploading it, let this node fetch it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -392,11 +396,13 @@ FromPeer = (
     (Hello | Heartbeat | Leave | Away | CaughtUp)
     | (Contribute | Downloaded | Interrupted | Accumulated | Borrow | Release)
     | (NeedState | Snapshot | TransferBroke | Following)
+    | (Probed | FromReducer)
 )
 FromCoordinator = (
     (Welcome | Parked | Profiles | Heartbeat | Awaited | Notice | Dismissed)
     | (Plan | Commit | Refused | Tally | Lent | Revoked)
     | (Resync | Donate | Snapshot)
+    | (Probe | ToReducer)
 )
 Message = FromPeer | FromCoordinator
 

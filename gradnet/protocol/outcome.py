@@ -6,6 +6,7 @@ from gradnet.config import BackwardPassConfig
 from gradnet.protocol.messages import Commit, Contribute, chain_digest
 from gradnet.protocol.step import Step
 from gradnet.tensors import rules
+from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import Layout, largest_value
 from gradnet.tensors.norms import Norm
 
@@ -63,7 +64,8 @@ def make_commit(
         layout=layout,
         scalars=_mean_scalars(list(contributions.values())),
         note=next((c.note for c in contributions.values() if c.weight), b""),
-        data=reduced.payload if reduced and step.attempt and step.attempt.inline else None,
+        data=step.attempt.payload if step.attempt and step.attempt.inline else None,
+        compression=step.attempt.compression if step.attempt else EXACT,
     )
 
 

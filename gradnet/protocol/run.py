@@ -6,7 +6,7 @@ from logging import INFO, WARNING
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.absences import Absences
-from gradnet.protocol.actions import Close, EndAttempt, RecordStep
+from gradnet.protocol.actions import Close, RecordStep
 from gradnet.protocol.drift import Drift
 from gradnet.protocol.events import Broke, Delivered
 from gradnet.protocol.fields import Position
@@ -14,10 +14,12 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.joiners import Joiners
 from gradnet.protocol.lender import Lender
 from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.planner import Planner
 from gradnet.protocol.roster import Roster, Seat
 from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
 from gradnet.protocol.target import Target
+from gradnet.protocol.traffic import COORDINATOR
 
 
 class Run:
@@ -25,6 +27,7 @@ class Run:
         self,
         config: CoordinatorConfig,
         out: Outbox,
+        planner: Planner,
         run_id: str,
         start: Position,
         transfer_numbers: Iterator[int],
@@ -32,14 +35,17 @@ class Run:
     ) -> None:
         self.config = config
         self.run_id = run_id
+        self.planner = planner
         self.began_at = now
         self.roster = roster = Roster()
-        self.steps = steps = Steps(config, roster, out, start)
+        self.steps = steps = Steps(config, roster, planner, out, start)
         self.absences = Absences(config.heartbeat_timeout)
         self.target = Target(config.target_weight, roster, steps, out)
         self.lender = Lender(roster, steps, out)
         self._drift = Drift(config, roster, steps, out)
-        self._joiners = Joiners(config, roster, steps, self._drift, out, transfer_numbers)
+        self._joiners = Joiners(
+            config, roster, steps, self._drift, planner.mesh, out, transfer_numbers
+        )
         self.start_peers = config.start_peers
         self.founding = True
         """No step has committed yet."""
@@ -65,6 +71,7 @@ class Run:
     def add(self, seat: Seat, hello: m.Hello, awaited: bool) -> None:
         """Seat a peer that has been welcomed."""
         self.roster.add(seat)
+        self.planner.mesh.add("peer", seat.name, seat.link, seat.address, hello.contact)
         self._lost.pop(seat.name, None)
         self.steps.joined(seat.name)
         if hello.away:
@@ -79,12 +86,16 @@ class Run:
         match message:
             case m.Contribute():
                 self._contribute(seat, message, now)
-            case m.Downloaded(step, attempt):
-                self.steps.report(step, attempt, Delivered(seat.name), now)
+            case m.Downloaded(step, attempt, checksum):
+                self.steps.report(step, attempt, Delivered(seat.name, checksum), now)
                 if step == seat.left_out_of and seat.state == "behind" and not seat.needs_state:
                     self.steps.expect(seat)  # Its download was given up on, yet has ended.
-            case m.Interrupted(step, attempt, reason):
+            case m.Interrupted(step, attempt, reason, node) if node == COORDINATOR:
                 self.steps.report(step, attempt, Broke(seat.name, reason), now)
+            case m.Interrupted() | m.ShareReduced() | m.ShareFailed():
+                self.steps.hear(seat.link, message, now)
+            case m.Probed():
+                self.planner.survey.answered(self.planner.mesh.by_link[seat.link], message, now)
             case m.Heartbeat():
                 self._heartbeat(seat, message)
             case m.CaughtUp(step) if step <= self.steps.history.latest:
@@ -126,6 +137,7 @@ class Run:
     def remove(self, seat: Seat, reason: str | None) -> None:
         """A member is gone; without a reason, in good order."""
         self.roster.remove(seat, reason)
+        self.steps.lose_reducer(self.planner.mesh.remove(seat.link).number)
         self.steps.remove(seat.name, reason)
         self.steps.ledger.count(lost=reason is not None)
         if reason and seat.sync == "stateless":
@@ -145,12 +157,15 @@ class Run:
     def end(self, code: m.Code, reason: str) -> None:
         """Send every member off."""
         for seat in list(self.roster.members.values()):
+            self.planner.mesh.remove(seat.link)
             self._out.dismiss(seat.link, code, reason)
             self.roster.remove(seat, None)
             for part in (self.lender, self._joiners):
                 part.remove(seat.name)
+        if self.steps.open:
+            self.steps.attempts.drop(self.steps.open)
         self.steps.open, self._curious = None, []
-        self._out.add(EndAttempt())
+        self.planner.forget()
 
     def tick(self, now: float, seconds: float, starved: set[str]) -> None:
         """Let `seconds` pass, up to `now`."""
@@ -167,7 +182,7 @@ class Run:
             self.dismiss(seat, "out_of_step", reason)
         self.starved = starved
         if not self.absences.recovering or (self.steps.open and self.steps.open.attempt):
-            self.steps.run_clocks(seconds, starved)  # Else a peer may be waiting for a lease.
+            self.steps.run_clocks(seconds, starved, now)  # Else a peer may be waiting for a lease.
 
     def advance(self, now: float) -> None:
         """Draw the consequences of the events so far."""
@@ -179,7 +194,10 @@ class Run:
         if self.founding:
             self._drift.compare_founders()
             self._joiners.recall_outdated()
-        self.held_by = []
+        self.held_by, self.planner.surveying = [], []
+        awaited = bool(self._lost or self.absences.names)  # They may return for this result.
+        if steps.open:
+            steps.attempts.collect(steps.open, awaited)
         if not recovering and (step := steps.due()):
             self._drift.compare(step)
         if self._joiners:
@@ -188,7 +206,7 @@ class Run:
         if not recovering and (step := steps.due()):
             self.held_by = self._joiners.holding(step)
             if not self.held_by:
-                steps.close(step, now)
+                steps.close(step, awaited, now)
         if (step := steps.open) and step.outcome is not None:
             self._commit(step, now)
         self.lender.advance(hold=recovering or not steps.started)

@@ -33,9 +33,15 @@ def wait_of(run: Run, now: float) -> Wait | None:
         return None
     elif members < run.config.min_peers:
         reason = f"paused until peers join: {members} of min_peers={run.config.min_peers}"
+    elif step.attempt and step.attempt.reduced and not step.attempt.downloading:
+        peers = [step.attempt.reducers[node].name for node in step.attempt.uncollected or ()]
+        reason = f"waiting for {_listed(peers)} to send the coordinator their share of the result"
     elif step.attempt and step.attempt.reduced:
         peers = step.attempt.downloading
         reason = f"waiting for {_listed(peers)} to download the result"
+    elif step.attempt and not step.attempt.uploading:
+        peers = [node.name for node in step.attempt.summing]
+        reason = f"waiting for the uploads to {_listed(peers)}"
     elif step.attempt:
         peers = step.attempt.uploading & run.starved or step.attempt.uploading
         reason = f"waiting for {_listed(peers)} to upload"
@@ -44,6 +50,9 @@ def wait_of(run: Run, now: float) -> Wait | None:
         reason = f"waiting for {_listed(peers)} to hand in"
         if target := run.config.target_weight:
             reason += f": {run.target.total:g} of target_weight={target:g}"
+    elif run.planner.surveying:
+        peers = run.planner.surveying
+        reason = f"waiting for {_listed(set(peers))} to try the links to the reducers"
     elif run.held_by:
         peers = run.held_by
         reason = f"waiting for {_listed(peers)} to catch up, who can't while steps go on"
@@ -51,7 +60,7 @@ def wait_of(run: Run, now: float) -> Wait | None:
         peers = run.roster.members.keys() - step.contributions.keys()
         reason = f"waiting for {_listed(peers)} to catch up: min_peers={run.config.min_peers}"
     number = run.steps.history.latest + 1
-    return Wait(step=number, peers=sorted(peers), reason=reason, seconds=now - since)
+    return Wait(step=number, peers=sorted(set(peers)), reason=reason, seconds=now - since)
 
 
 def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
@@ -88,6 +97,8 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
         grad_norm=last.grad_norm if last else None,
         step_seconds=last.seconds if last else None,
         bytes_received=totals.bytes_received,
+        plan=run.planner.report(),
+        reducers=sorted(n.name for n in run.planner.mesh.by_link.values() if n.role == "reducer"),
         retained_from=history.oldest,
         retained_bytes=history.nbytes,
         run_seconds=now - run.began_at,

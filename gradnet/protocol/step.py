@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from gradnet.errors import LayoutError
-from gradnet.protocol.events import Reduced
+from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.messages import Contribute
+from gradnet.protocol.timing import MIN_RATE
 from gradnet.reports import PeerStatus
 from gradnet.tensors.layout import Layout
-
-MIN_RATE = 8 * 1024
-"""Bytes a second at which a peer that the step needs keeps its clock from running."""
 
 
 @dataclass(slots=True)
@@ -23,22 +21,6 @@ class Part:
     weight: float | None = None
     handed_in_after: float | None = None
     received_after: float | None = None
-
-
-@dataclass(slots=True)
-class Attempt:
-    """One try at summing a fixed set of contributions."""
-
-    number: int
-    began_at: float
-    layout: Layout
-    contributions: dict[str, Contribute]
-    inline: bool
-    uploading: set[str]
-    downloading: set[str]
-    reduced: Reduced | None = None
-    delivered: set[str] = field(default_factory=set)
-    """The contributors that hold the provisional result."""
 
 
 @dataclass(slots=True)
@@ -64,6 +46,8 @@ class Step:
     """Whether they disagree. That is possible only until the run's first commit."""
     attempt: Attempt | None = None
     attempts: int = 0
+    detours: int = 0
+    """How many of them failed at a reducer other than the coordinator."""
     weightless: dict[str, Contribute] | None = None
     """Once it has closed with nothing to sum: the usable contributions, which weigh nothing."""
     compared: bool = False
@@ -85,10 +69,10 @@ class Step:
     @property
     def outcome(self) -> dict[str, Contribute] | None:
         """The contributions that its result holds, once nothing is left to do but commit."""
-        # Committing only once the contributors hold the result means that losing the reducer
+        # Committing only once the result is with all who need it means that losing a reducer
         # can't lose a committed step.
         if attempt := self.attempt:
-            return attempt.contributions if attempt.reduced and not attempt.downloading else None
+            return attempt.contributions if attempt.finished else None
         return self.weightless
 
     def expect(self, name: str) -> None:

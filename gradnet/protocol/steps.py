@@ -1,19 +1,25 @@
 """A run's steps, one at a time: open, collect, attempt (again if a contributor is lost), commit."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from logging import DEBUG, INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import events
-from gradnet.protocol.actions import EndAttempt, Reduce
+from gradnet.protocol import messages as m
+from gradnet.protocol.attempt import Attempt
+from gradnet.protocol.attempts import Attempts
 from gradnet.protocol.fields import DataPosition, Position
 from gradnet.protocol.history import Delivery, History
 from gradnet.protocol.ledger import Entry, Ledger
-from gradnet.protocol.messages import INLINE_BYTES, Code, Contribute, Notice, Plan, Refused
+from gradnet.protocol.messages import Code, Contribute, Notice, Refused
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.outcome import fits_once_clipped, make_commit, rule_for
+from gradnet.protocol.planner import Planner
 from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Attempt, Part, Step, agree, union, vote
+from gradnet.protocol.step import Part, Step, agree, union, vote
+from gradnet.protocol.traffic import COORDINATOR, FromReducer
+from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import NOTHING, Layout
 
 MAX_BREAKS = 3
@@ -24,14 +30,21 @@ class Steps:
     """Decides when a step closes and with whom."""
 
     def __init__(
-        self, config: CoordinatorConfig, roster: Roster, out: Outbox, start: Position
+        self,
+        config: CoordinatorConfig,
+        roster: Roster,
+        planner: Planner,
+        out: Outbox,
+        start: Position,
     ) -> None:
         self.history = History(start, config.retain_steps, config.retain_bytes)
         self.ledger = Ledger(config.retain_steps)
         self.open: Step | None = None
         self.started = False
         """Whether `start_peers` members have been present."""
+        self.attempts = Attempts(config, roster, planner, out)
         self._config = config
+        self._planner = planner
         self._roster = roster
         self._out = out
         self._layout: Layout | None = None  # All that committed steps have shown of the tensors.
@@ -46,7 +59,7 @@ class Steps:
     def joined(self, name: str) -> None:
         """A commit that names a member must hold its contribution, not an earlier namesake's."""
         if (step := self.open) and step.attempt and name in step.attempt.contributions:
-            self._drop_attempt(step)
+            self.attempts.drop(step)
 
     def expect(self, seat: Seat) -> None:
         """Wait for this member from now on; during an attempt, from the next step on."""
@@ -87,12 +100,16 @@ class Steps:
             else:
                 del step.parts[name]
         step.withdraw(name, self._layout)
-        if step.attempt and name in step.attempt.uploading:
-            self._drop_attempt(step)
+        if step.attempt and step.attempt.needs(name):
+            self.attempts.drop(step)
         elif step.attempt:  # If its bytes are all in, the attempt is good without it.
             step.attempt.downloading.discard(name)
         elif not self._roster and not step.failed:
             self.open = None  # All have left in good order.
+
+    def lose_reducer(self, node: int) -> None:
+        if (step := self.open) and step.attempt and node in step.attempt.reducers:
+            self.attempts.drop(step)
 
     def excuse(self, seat: Seat) -> None:
         """Stop waiting for a member that is away. What it has handed in stands."""
@@ -118,36 +135,64 @@ class Steps:
 
     def report(self, number: int, tried: int, event: events.AttemptEvent, now: float) -> None:
         """Take news of attempt `tried` at step `number`. News of one that has ended is stale."""
-        step = self.open
-        if not (step and step.number == number and step.attempt and step.attempt.number == tried):
+        step, attempt = self.open, self._current(number, tried)
+        if not (step and attempt):
             return
-        attempt = step.attempt
         match event:
             case events.Uploading(name, nbytes):
                 self.ledger.count(bytes_received=nbytes)
                 step.credit(name, nbytes)
             case events.Uploaded(name) if name in attempt.uploading:
                 attempt.uploading.remove(name)
-                part = step.parts[name]
-                part.status, part.received_after = "received", now - step.opened_at
+                self._received(step, attempt, [name], now)
             case events.Broke(name, reason) if name in attempt.uploading:
                 self._upload_broke(step, name, reason)
-            case events.Delivered(name):
+            case events.Delivered(name, checksum):
                 attempt.downloading.discard(name)
-                attempt.delivered.add(name)
+                attempt.checksums[name] = checksum
             case events.Broke(name):
                 attempt.downloading.discard(name)  # If need be, it fetches after the commit.
             case events.Reduced():
-                attempt.reduced = event
+                attempt.add(COORDINATOR, event)
+            case events.Collecting():
+                self.attempts.collecting(step, attempt, event, now)
+            case events.Collected(payload, checksum):
+                attempt.payload, attempt.collected_checksum = payload, checksum
             case events.NonFinite(names):
                 self._non_finite(step, attempt, names)
             case events.NoMemory():
-                self._drop_attempt(step)
+                self.attempts.drop(step)
                 reason = f"the reducer has no memory for a result of {attempt.layout.nbytes} bytes"
                 for name in sorted(attempt.contributions.keys() & step.contributions.keys()):
                     self._refuse(step, name, "transfer", reason)
 
-    def run_clocks(self, seconds: float, starved: set[str]) -> None:
+    def hear(self, link: str, message: m.Interrupted | FromReducer, now: float) -> None:
+        """Take a node's word on the shares that others than the coordinator reduce."""
+        step, attempt = self.open, self._current(message.step, message.attempt)
+        mesh = self._planner.mesh
+        node = mesh.by_link[link]
+        if not (step and attempt):
+            return
+        match message:
+            case m.Interrupted(reason=reason, node=reducer):
+                if str(node.number) in attempt.peers:
+                    self.attempts.fail(step, node, reducer, reason, now)
+            case _ if node.number not in attempt.reducers:
+                pass
+            case m.ShareReduced(checksum=checksum, norms=norms):
+                if share := attempt.add(node.number, events.Reduced(None, checksum, norms)):
+                    size = framing_of(attempt.layout, attempt.compression).size(share.blocks)
+                    self.ledger.count(bytes_received=size * len(attempt.peers))
+                    self._received(step, attempt, attempt.contributions, now)
+            case m.ShareFailed(contributors=keys, reason=reason):
+                peers = [attempt.peers[key] for key in keys if key in attempt.peers]
+                if reason is None:
+                    self._non_finite(step, attempt, [peer.name for peer in peers])
+                else:
+                    caller = peers[0] if peers else mesh.coordinator
+                    self.attempts.fail(step, caller, node.number, reason, now)
+
+    def run_clocks(self, seconds: float, starved: set[str], now: float) -> None:
         """Let `seconds` pass. `starved` names the uploads for which the reducer is waiting."""
         if not (step := self.open):
             return
@@ -163,12 +208,13 @@ class Steps:
             elif attempt and step.handed_in > config.min_peers:
                 step.stalled.add(name)
                 self._leave_out(step, name, f"its upload stalled for {config.timeout:g} s")
-                self._drop_attempt(step)
+                self.attempts.drop(step)
             elif not attempt and len(step.contributions) >= config.min_peers:
                 self._leave_out(step, name, f"it handed in nothing for {config.timeout:g} s")
             else:
                 continue
             self._stop_awaiting(step, name)
+        self.attempts.check_collection(step, seconds, now)
 
     def due(self) -> Step | None:
         """The open step, if it has all that it needs in order to close."""
@@ -187,8 +233,8 @@ class Steps:
 
     # Moves
 
-    def close(self, step: Step, now: float) -> None:
-        """Begin an attempt at a step that is due."""
+    def close(self, step: Step, awaited: bool, now: float) -> None:
+        """Begin an attempt at a step that is due. `awaited` is as for `Attempts.begin`."""
         if step.handed_in < self._config.min_peers:
             for name in step.stalled:
                 self._roster.members[name].state = "active"
@@ -203,21 +249,8 @@ class Steps:
         layout = union(contributions.values())
         if rule is None or layout is None:
             step.weightless = contributions
-            return
-        inline = layout.nbytes <= INLINE_BYTES and all(
-            contribution.data is not None or not contribution.layout.nbytes
-            for contribution in contributions.values()
-        )
-        streamed = [] if inline else usable
-        step.attempts += 1
-        step.attempt = Attempt(
-            step.attempts, now, layout, contributions, inline, set(streamed), set(streamed)
-        )
-        self._out.add(Reduce(step.number, step.attempts, layout, contributions, rule, inline))
-        plan = Plan(step.number, step.attempts, layout)
-        for name in streamed:
-            step.parts[name].status, step.parts[name].received_after = "sending", None
-            self._out.send(self._roster.members[name].link, plan)
+        else:
+            self.attempts.begin(step, contributions, layout, rule, awaited, now)
 
     def commit(self, step: Step, data: DataPosition | None, now: float) -> tuple[Delivery, Entry]:
         """Commit a step that has its outcome. Telling the members is left to the caller."""
@@ -237,12 +270,12 @@ class Steps:
         commit = replace(commit, data_position=data, totals=self.ledger.totals, bystanders=others)
         seats = filter(None, map(self._roster.last_named, contributions))
         commit = replace(commit, instances=tuple(seat.instance for seat in seats))
-        delivery = Delivery(
-            commit, attempt.reduced.payload if attempt and attempt.reduced else None
-        )
+        delivery = Delivery(commit, attempt.payload if attempt else None)
+        if attempt and not attempt.inline:
+            self._planner.finished(now - attempt.began_at)
         self.history.append(delivery)
         self._learn(commit.layout)
-        self._drop_attempt(step)
+        self.attempts.drop(step)
         self.open = None
         if commit.skipped:
             level = INFO if len(empty) == len(step.contributions) else WARNING
@@ -251,19 +284,28 @@ class Steps:
             self._out.log(DEBUG, f"step {step.number} committed, from {len(contributions)} peers")
         return delivery, entry
 
+    def _current(self, number: int, tried: int) -> Attempt | None:
+        attempt = self.open.attempt if self.open and self.open.number == number else None
+        return attempt if attempt and attempt.number == tried else None
+
+    def _received(self, step: Step, attempt: Attempt, names: Iterable[str], now: float) -> None:
+        for name in names:
+            if not attempt.needs(name) and (part := step.parts[name]).status == "sending":
+                part.status, part.received_after = "received", now - step.opened_at
+
     def _learn(self, layout: Layout) -> None:
         if layout != NOTHING:
             self._layout = self._layout.union(layout) if self._layout else layout
 
     def _upload_broke(self, step: Step, name: str, reason: str) -> None:
         self._out.log(INFO, f"step {step.number}: the upload of {name} broke: {reason}")
-        self._drop_attempt(step)
+        self.attempts.drop(step)
         step.breaks[name] = step.breaks.get(name, 0) + 1
         if step.breaks[name] >= MAX_BREAKS:
             self._refuse(step, name, "transfer", f"its upload keeps breaking: {reason}")
 
     def _non_finite(self, step: Step, attempt: Attempt, names: list[str]) -> None:
-        self._drop_attempt(step)
+        self.attempts.drop(step)
         reason = "its gradient holds NaN or infinity"
         if not names:
             if step.headroom == 1 and fits_once_clipped(self._config, attempt.layout):
@@ -275,11 +317,6 @@ class Steps:
                 step.non_finite.add(name)
                 self._roster.members[name].suspect = True
                 self.rule_out(name, reason)
-
-    def _drop_attempt(self, step: Step) -> None:
-        if step.attempt:
-            step.attempt = None
-            self._out.add(EndAttempt())
 
     def _leave_out(self, step: Step, name: str, reason: str) -> None:
         step.fail(name, reason)

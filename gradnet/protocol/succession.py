@@ -15,6 +15,7 @@ from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.ledger import Entry
 from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.planner import Planner
 from gradnet.protocol.run import Run
 
 
@@ -36,7 +37,12 @@ class Applicant(NamedTuple):
 
 class Succession:
     def __init__(
-        self, config: CoordinatorConfig, out: Outbox, new_run_id: Callable[[], str], now: float
+        self,
+        config: CoordinatorConfig,
+        out: Outbox,
+        planner: Planner,
+        new_run_id: Callable[[], str],
+        now: float,
     ) -> None:
         self._config = config
         self._out = out
@@ -47,7 +53,7 @@ class Succession:
         self._overruled = ""  # The run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
         self._recorded: tuple[str, tuple[str, ...], int] | None = None
-        self.run = Run(config, out, new_run_id(), Position(), self._transfer_numbers, now)
+        self.run = Run(config, out, planner, new_run_id(), Position(), self._transfer_numbers, now)
 
     def restore(self, past: Past, now: float) -> None:
         self._inherit(past.run.run_id, past.deliveries, Position(), now)
@@ -199,5 +205,7 @@ class Succession:
         old.end("retry", f"the coordinator turns to run {run_id}, after step {start.step}")
         if old.run_id != run_id:
             self._retired.append(old.run_id)
-        self.run = Run(self._config, self._out, run_id, start, self._transfer_numbers, now)
+        self.run = Run(
+            self._config, self._out, old.planner, run_id, start, self._transfer_numbers, now
+        )
         self.run.start_peers = old.start_peers

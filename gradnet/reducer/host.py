@@ -1,112 +1,160 @@
-"""A reducer as a node hosts it: the attempt under way, and the routes of its shard streams."""
+"""A reducer as any node hosts it: the share under way, and the streams that serve it."""
 
+import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
-
 from gradnet.protocol import events
-from gradnet.protocol.actions import Reduce
-from gradnet.reducer.pipeline import AttemptEndedError, Pipeline
-from gradnet.reducer.summation import reduce_inline
+from gradnet.protocol.survey import MAX_ECHO_SECONDS
+from gradnet.protocol.traffic import Assign
+from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.buffers import Buffers
-from gradnet.tensors.rules import NonFiniteError
-from gradnet.transport import routes
-from gradnet.transport.server import cut, http_error, whole_number
+from gradnet.transport.bodies import ReadInto
+from gradnet.transport.loop import together
+from gradnet.transport.pipe import HEADER, Pipe
+from gradnet.transport.streams import Chunks
+
+_ECHO_BYTES = 256 * 1024
+
+
+class StreamRefusedError(ConnectionError):
+    """The stream has no part in the attempt under way."""
 
 
 class Reducer:
-    """`identify` names the member behind a request, or raises an HTTP error."""
+    """It knows a contributor by a `key`, which its home vouches for."""
 
-    def __init__(
-        self,
-        identify: Callable[[web.Request], str],
-        report: Callable[[Reduce, events.AttemptEvent], None],
-    ) -> None:
-        self._identify = identify
-        self._report = report
+    def __init__(self, report: Callable[[Assign, events.AttemptEvent], None]) -> None:
+        self.pipeline: Pipeline | None = None
+        self.report = report
+        self._order: Assign | None = None
         self._buffers = Buffers()
-        self._pipeline: Pipeline | None = None
-        # Each stream of the attempt that was ever opened, with its request while it lasts.
-        self._streams: dict[tuple[str, str], web.Request | None] = {}
-
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post(routes.CONTRIBUTION, self._upload),
-            web.get(routes.PROVISIONAL, self._download, allow_head=False),
-        ]
+        self._begun = asyncio.Event()
+        # Each stream of the attempt that was ever opened, with the way to cut it while it lasts.
+        self._streams: dict[tuple[str, str], Callable[[], None] | None] = {}
 
     @property
     def nbytes(self) -> int:
-        return self._pipeline.nbytes if self._pipeline else 0
+        return self.pipeline.nbytes if self.pipeline else 0
 
     def starved(self) -> set[str]:
-        return self._pipeline.starved() if self._pipeline else set()
+        return self.pipeline.starved() if self.pipeline else set()
 
-    def begin(self, order: Reduce) -> None:
+    def under_way(self, step: int, attempt: int) -> Pipeline | None:
+        order = self.pipeline.order if self.pipeline else None
+        return self.pipeline if order and (order.step, order.attempt) == (step, attempt) else None
+
+    def is_current(self, order: Assign) -> bool:
+        return order is self._order
+
+    def begin(self, order: Assign) -> None:
+        self.end()
+        self._order = order
         try:
-            if order.inline:
-                self._report(order, reduce_inline(order))
-            else:
-                self._pipeline = Pipeline(order, partial(self._report, order), self._buffers)
-        except NonFiniteError as error:
-            self._report(order, events.NonFinite(order.names(error.positions)))
+            self.pipeline = Pipeline(order, partial(self.report, order), self._buffers)
         except MemoryError:
-            self._report(order, events.NoMemory())
+            self.report(order, events.NoMemory())
+        self._begun.set()
+        self._begun.clear()
 
     def end(self) -> None:
-        if self._pipeline:
-            self._pipeline.end()
-        for request in self._streams.values():
-            if request is not None:
-                cut(request)
-        self._pipeline, self._streams = None, {}
-
-    async def _upload(self, request: web.Request) -> web.Response:
-        with self._stream(request, "upload") as (pipeline, name):
-            order, missing = pipeline.order, pipeline.order.layout.nbytes
-            if request.content_length != missing:
-                reason = f"its Content-Length is {request.content_length}, not {missing}"
-                self._streams[name, "upload"] = None  # Not to be cut: it should get the answer.
-                self._report(order, events.Broke(name, reason))
-                raise http_error(web.HTTPBadRequest, f"the upload is refused: {reason}")
-            with contextlib.suppress(OSError, HttpProcessingError, AttemptEndedError):
-                while missing and (data := (await request.content.readchunk())[0]):
-                    missing -= len(data)
-                    self._report(order, events.Uploading(name, len(data)))
-                    await pipeline.feed(name, data)
-            if not pipeline.has_all(name):
-                self._report(order, events.Broke(name, f"it ended {missing} bytes short"))
-                raise http_error(web.HTTPConflict, "the attempt has ended")
-        self._report(order, events.Uploaded(name))
-        return web.Response(status=204)
-
-    async def _download(self, request: web.Request) -> web.StreamResponse:
-        with self._stream(request, "download") as (pipeline, _):
-            response = web.StreamResponse()
-            response.content_length = pipeline.order.layout.nbytes
-            try:
-                await response.prepare(request)
-                async for shard in pipeline.shards():
-                    await response.write(shard)
-            except (OSError, AttemptEndedError):
-                cut(request)
-            return response
+        if self.pipeline:
+            self.pipeline.end()
+        for cut in filter(None, self._streams.values()):
+            cut()
+        self.pipeline, self._order, self._streams = None, None, {}
 
     @contextlib.contextmanager
-    def _stream(self, request: web.Request, kind: str) -> Iterator[tuple[Pipeline, str]]:
-        name, pipeline, streams = self._identify(request), self._pipeline, self._streams
-        step, attempt = (whole_number(request.match_info[key], key) for key in ("step", "attempt"))
-        if not pipeline or (pipeline.order.step, pipeline.order.attempt) != (step, attempt):
-            raise http_error(web.HTTPConflict, f"attempt {attempt} at step {step} is not under way")
-        if name not in pipeline.order.contributions:
-            raise http_error(web.HTTPConflict, f"{name} is not a contributor to this attempt")
-        if (name, kind) in streams:
-            raise http_error(web.HTTPConflict, f"a second {kind} by {name}; the first one stands")
-        streams[name, kind] = request
+    def stream(
+        self, step: int, attempt: int, key: str, cut: Callable[[], None], *kinds: str
+    ) -> Iterator[Pipeline]:
+        """Admit an upload, a download or both. Raises `StreamRefusedError`."""
+        pipeline, streams = self.under_way(step, attempt), self._streams
+        if not pipeline:
+            raise StreamRefusedError(f"attempt {attempt} at step {step} is not under way")
+        if key not in pipeline.received:
+            raise StreamRefusedError(f"{key} is not a contributor to this attempt")
+        for kind in kinds:
+            if (key, kind) in streams:
+                raise StreamRefusedError(f"a second {kind} by {key}; the first one stands")
+        streams |= {(key, kind): cut for kind in kinds}
         try:
-            yield pipeline, name
+            yield pipeline
         finally:
-            streams[name, kind] = None
+            streams |= {(key, kind): None for kind in kinds}
+
+    async def take_upload(self, pipeline: Pipeline, key: str, read_into: ReadInto) -> None:
+        """Raises `OSError` if it breaks, having reported that."""
+        order = pipeline.order
+        try:
+            while pipeline.received[key] < pipeline.size:
+                if not (count := await read_into(await pipeline.room(key))):
+                    raise ConnectionResetError("the connection closed")
+                self.report(order, events.Uploading(key, count))
+                pipeline.filled(key, count)
+        finally:
+            missing = pipeline.size - pipeline.received[key]
+            broke = events.Broke(key, f"it ended {missing} bytes short")
+            self.report(order, broke if missing else events.Uploaded(key))
+
+    async def serve(self, pipe: Pipe, key: str, patience: float) -> None:
+        """Answer a member's requests on `pipe`, until it ends."""
+        try:
+            with contextlib.suppress(OSError):
+                while header := await pipe.read_exactly(HEADER.size):
+                    step, attempt = HEADER.unpack(header)
+                    if not step:
+                        await _echo(pipe)
+                        return
+                    async with asyncio.timeout(patience):  # A plan may outrun the reducer's order.
+                        while not self.under_way(step, attempt):
+                            await self._begun.wait()
+                    await self._exchange(pipe, key, step, attempt)
+        finally:
+            pipe.abort()
+
+    async def _exchange(self, pipe: Pipe, key: str, step: int, attempt: int) -> None:
+        with self.stream(step, attempt, key, pipe.abort, "upload", "download") as pipeline:
+            upload = self.take_upload(pipeline, key, pipe.read_into)
+            await together(upload, pipe.send(pipeline.shards()))
+
+
+class OwnStream:
+    """The stream between a peer and the reducer that it hosts."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._read = 0
+        self._unfed: deque[memoryview] = deque()
+
+    async def send(self, chunks: Chunks) -> None:
+        pipeline, key = self._pipeline, str(self._pipeline.order.share.node)
+        async for pieces in chunks:
+            self._unfed += pieces
+            while self._unfed:
+                room = await pipeline.room(key)
+                piece = self._unfed.popleft()
+                if len(piece) > len(room):
+                    self._unfed.appendleft(piece[len(room) :])
+                count = min(len(piece), len(room))
+                room[:count] = piece[:count]
+                pipeline.filled(key, count)
+            await asyncio.sleep(0)
+
+    async def read_into(self, view: memoryview) -> int:
+        shard = (await self._pipeline.result(self._read))[: len(view)]
+        view[: len(shard)] = shard
+        self._read += len(shard)
+        return len(shard)
+
+    def let_go(self) -> None:
+        self._unfed = deque(memoryview(bytes(piece)) for piece in self._unfed)
+
+
+async def _echo(pipe: Pipe) -> None:
+    view = memoryview(bytearray(_ECHO_BYTES))
+    async with asyncio.timeout(2 * MAX_ECHO_SECONDS):
+        while count := await pipe.read_into(view):
+            await pipe.write(view[:count])

@@ -1,6 +1,8 @@
 """L2 norms that neither overflow nor underflow, and clipping by them."""
 
+import itertools
 import math
+import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,6 +12,9 @@ from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, pro
 
 _UNIT = 2.0**24
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, a float32 sum of squares lost nothing that counts.
+
+PackedNorms = tuple[tuple[int, bytes], ...]
+"""For each tensor of a share: its number, and its blocks' norms in units as float64."""
 
 
 class Norm(NamedTuple):
@@ -34,25 +39,33 @@ class Norm(NamedTuple):
         return 1.0 if bound is None or self.value <= bound else bound / _UNIT / self.units
 
 
-class LayerNorms:
-    """Each tensor's norm, gathered shard by shard. Give it the shards in order."""
+class BlockNorms:
+    """The norm of each tensor's part of each block of a share. Give it the shards in order."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._blocks: list[list[float]] = [[] for _ in layout.specs]
+        self._blocks: dict[int, list[float]] = {}
 
-    def add(self, flat: Bytes, start: int, stop: int) -> None:
-        """Take in the shard `flat[start:stop]`."""
+    def add(self, shard: Bytes, start: int) -> None:
+        """Take in the bytes of the flat form from `start` on."""
+        spans = overlapping(self._layout.spans, start, start + len(shard))
         with np.errstate(all="ignore"):
-            for first, last, dtype, tensor in overlapping(self._layout.spans, start, stop):
-                if self._layout.specs[tensor].beside:
-                    continue
-                lead = -first % BLOCK // dtype.itemsize
-                self._blocks[tensor] += _block_norms(flat[first:last].view(dtype), lead)
+            for first, last, dtype, tensor in spans:
+                if not self._layout.specs[tensor].beside:
+                    values = shard[first - start : last - start].view(dtype)
+                    lead = -first % BLOCK // dtype.itemsize
+                    self._blocks.setdefault(tensor, []).extend(_block_norms(values, lead))
 
-    def result(self) -> tuple[Norm, ...]:
-        """In the order of the layout's `specs`."""
-        return tuple(Norm(math.hypot(*blocks)) for blocks in self._blocks)
+    def result(self) -> PackedNorms:
+        return tuple((t, struct.pack(f"<{len(b)}d", *b)) for t, b in self._blocks.items())
+
+
+def layer_norms(layout: Layout, shares: Iterable[PackedNorms]) -> tuple[Norm, ...]:
+    """Each tensor's norm, in the order of the layout's `specs`, from the shares in order."""
+    blocks: dict[int, list[float]] = {}
+    for tensor, packed in itertools.chain(*shares):
+        blocks.setdefault(tensor, []).extend(struct.unpack(f"<{len(packed) // 8}d", packed))
+    return tuple(Norm(math.hypot(*blocks.get(t, ()))) for t in range(len(layout.specs)))
 
 
 def scale_in_place(values: Array, factor: float) -> None:
@@ -72,7 +85,8 @@ def _block_norms(values: Array, lead: int) -> list[float]:
     norms = []
     for rows in (values[None, :lead], values[lead:tail].reshape(-1, size), values[None, tail:]):
         if rows.size:
-            for row, squares in enumerate(np.vecdot(rows, rows).tolist()):
+            # Not BLAS, whose order of summing depends on the CPU: any machine must get these bits.
+            for row, squares in enumerate(np.square(rows).sum(axis=1).tolist()):
                 safe = _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1]
                 norms.append(math.sqrt(squares) / _UNIT if safe else _careful_norm(rows[row]))
     return norms
@@ -83,4 +97,4 @@ def _careful_norm(values: Array) -> float:
     if largest == 0 or not math.isfinite(largest):
         return largest
     shrunk = values.astype(np.float64) / largest
-    return largest / _UNIT * math.sqrt(shrunk @ shrunk)
+    return largest / _UNIT * math.sqrt(np.square(shrunk).sum())

@@ -25,17 +25,21 @@ class Packed:
         layout = _layout_of(specs)
         return cls(layout, [leaves[spec] for spec in layout.specs]), skeleton
 
-    def read(self, layout: Layout, start: int, stop: int) -> bytes:
+    def views(self, layout: Layout, start: int, stop: int) -> list[memoryview]:
         """Bytes `start` to `stop` in `layout`, which may have tensors that count as zeros here."""
-        pieces: list[bytes | memoryview] = []
+        pieces = []
         for span in overlapping(layout.spans, start, stop):
             source = self._bytes[span.tensor]
             if source is None:
-                pieces.append(bytes(span.stop - span.start))
+                pieces.append(memoryview(bytes(span.stop - span.start)))
             else:
                 offset = layout.offsets[span.tensor]
                 pieces.append(source.data[span.start - offset : span.stop - offset])
-        return b"".join(pieces)
+        return pieces
+
+    def read(self, layout: Layout, start: int, stop: int) -> bytes:
+        """A copy of `views`, in one piece."""
+        return b"".join(self.views(layout, start, stop))
 
     def detach(self) -> None:
         """Copy the arrays, so that the caller may change its own."""

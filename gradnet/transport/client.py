@@ -21,17 +21,21 @@ T = TypeVar("T")
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 
 
-def open_session(config: ClientConfig) -> aiohttp.ClientSession:
+def open_session() -> aiohttp.ClientSession:
     """A session without time limits: a transfer may take as long as it makes progress."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, socket_factory=_socket),
-        headers={"Authorization": f"Bearer {config.token}"} if config.token else {},
+        connector=aiohttp.TCPConnector(limit=0, socket_factory=private_socket),
         skip_auto_headers=("Accept", "Accept-Encoding"),
         timeout=aiohttp.ClientTimeout(),
         read_bufsize=READ_BUFFER_BYTES,
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),
     )
+
+
+def bearer(config: ClientConfig) -> dict[str, str]:
+    """The headers for the coordinator. No other node ever gets the token."""
+    return {"Authorization": f"Bearer {config.token}"} if config.token else {}
 
 
 def cause_of(error: BaseException) -> str:
@@ -113,7 +117,8 @@ async def get_json(
     """Ask one of the monitoring routes."""
 
     async def request() -> Any:
-        async with open_session(config) as session, session.get(config.coordinator + path) as reply:
+        url = config.coordinator + path
+        async with open_session() as session, session.get(url, headers=bearer(config)) as reply:
             await expect_success(reply)
             try:
                 return json.loads(await reply.read())
@@ -123,5 +128,5 @@ async def get_json(
     return await keep_trying(request, config, seconds, retry)
 
 
-def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def private_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return forks.private(socket.socket(*address[:3]))

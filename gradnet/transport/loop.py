@@ -17,19 +17,19 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     except ImportError:  # It doesn't exist for Windows.
         return asyncio.new_event_loop()
     loop = uvloop.new_event_loop()
-    loop.getaddrinfo = _getaddrinfo  # type: ignore[method-assign]
+    loop.getaddrinfo = resolve  # type: ignore[method-assign]
     return loop
 
 
-async def _getaddrinfo(host: Any, port: Any, *, flags: int = 0, **hints: int) -> Any:
+async def resolve(host: Any, port: Any, *, flags: int = 0, **hints: int) -> Any:
     """Resolve without libuv's thread pool: once that has started, a forked child crashes when it
     exits, joining threads that it doesn't have."""
-    resolve = partial(socket.getaddrinfo, host, port, **hints)
+    look_up = partial(socket.getaddrinfo, host, port, **hints)
     with contextlib.suppress(socket.gaierror):
-        return resolve(flags=flags | socket.AI_NUMERICHOST)
+        return look_up(flags=flags | socket.AI_NUMERICHOST)
     pool = ThreadPoolExecutor(1)  # Not the loop's own, for which closing the loop would wait.
     try:
-        return await asyncio.wrap_future(pool.submit(resolve, flags=flags))
+        return await asyncio.wrap_future(pool.submit(look_up, flags=flags))
     finally:
         pool.shutdown(wait=False)
 
@@ -43,6 +43,16 @@ async def cancel(*tasks: "asyncio.Task[Any] | None") -> None:
     """Cancel the tasks and wait until they have ended."""
     if running := [task for task in tasks if task and task.cancel()]:
         await asyncio.wait(running)
+
+
+async def together(*work: Coroutine[Any, Any, None]) -> None:
+    """Run all at once. The first error cancels the rest, and is raised once they have ended."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+        tasks.clear()  # An error refers to this frame: the cycle would keep the tasks' buffers.
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -5,7 +5,7 @@ import ipaddress
 import json
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -37,9 +37,13 @@ class Server:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address.host, self.address.host)
         return f"http://{self.address._replace(host=host)}"
 
-    async def start(self, routes: Iterable[web.RouteDef]) -> None:
-        app = web.Application(middlewares=[_require(self._token)] if self._token else [])
-        app.add_routes([web.get("/healthz", _healthz), *routes])
+    async def start(
+        self, routes: Iterable[web.RouteDef], ticketed: Sequence[web.RouteDef] = ()
+    ) -> None:
+        """The `ticketed` routes are for other nodes, and check a ticket in place of the token."""
+        exempt = [_healthz, *(route.handler for route in ticketed)]
+        app = web.Application(middlewares=[_require(self._token, exempt)] if self._token else [])
+        app.add_routes([web.get("/healthz", _healthz), *routes, *ticketed])
         self._runner = web.AppRunner(
             app,
             access_log=None,
@@ -73,6 +77,12 @@ def whole_number(text: str, what: str) -> int:
     return int(text)
 
 
+def attempt_in(request: web.Request) -> tuple[int, int]:
+    """The step and the attempt in a request's path."""
+    step, attempt = (whole_number(request.match_info[key], key) for key in ("step", "attempt"))
+    return step, attempt
+
+
 def cut(request: web.Request) -> None:
     """Drop a request's connection, with whatever is still unsent or unread."""
     if request.transport:
@@ -83,12 +93,14 @@ async def _healthz(request: web.Request) -> web.Response:
     return json_response({"status": "ok"})
 
 
-def _require(token: str) -> Middleware:
+def _require(token: str, exempt: Sequence[object]) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
-        if request.path != "/healthz" and not (matches and scheme.lower() == "bearer"):
+        if request.match_info.handler not in exempt and not (
+            matches and scheme.lower() == "bearer"
+        ):
             error = http_error(web.HTTPUnauthorized, "the token is missing or wrong")
             error.headers["WWW-Authenticate"] = "Bearer"
             raise error

@@ -1,9 +1,8 @@
-"""A peer's end of the shard streams. They carry raw bytes, whose length the layout gives."""
+"""A node's HTTP requests for bulk bytes, whose length it always knows beforehand."""
 
 import asyncio
-import traceback
+import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from functools import partial
 from http import HTTPStatus
 
 import aiohttp
@@ -14,43 +13,57 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit, Plan, Snapshot, Welcome
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES, Decoder
 from gradnet.tensors.buffers import Buffers, on_disk
-from gradnet.tensors.checksum import Checksum
-from gradnet.tensors.layout import BLOCK, Bytes
-from gradnet.tensors.packing import Packed
+from gradnet.tensors.checksum import checksum_of
+from gradnet.tensors.layout import Bytes
 from gradnet.transport import routes
-from gradnet.transport.client import expect_success
-from gradnet.transport.loop import cancel
+from gradnet.transport.bodies import Body, fill
+from gradnet.transport.client import NETWORK_ERRORS, expect_success
+from gradnet.values import Address
 
+STREAM_ERRORS = (*NETWORK_ERRORS, ProtocolError)
 _WRITE_BYTES = 256 * 1024
+
+Chunks = AsyncIterator[list[memoryview]]
 
 
 class Streams:
-    """The methods raise `NETWORK_ERRORS`, or `ProtocolError` if the answer makes no sense."""
+    """The methods raise `STREAM_ERRORS`."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: dict[str, str]) -> None:
         self.bytes_sent = 0
         self.bytes_received = 0
+        self.buffers = Buffers()
+        """For results."""
         self._session = session
         self._url = url
-        self._buffers = Buffers()
+        self._token = token
         self._headers: dict[str, str] = {}
         self._limit = aiohttp.ClientTimeout()
 
     def use(self, welcome: Welcome) -> None:
         """Speak for this membership from now on."""
-        self._headers = {routes.LINK_HEADER: welcome.link}
+        self._headers = {routes.LINK_HEADER: welcome.link, **self._token}
         # For the streams that no step waits for, which therefore have to time themselves out.
         silence = welcome.heartbeat_timeout
         self._limit = aiohttp.ClientTimeout(sock_connect=silence, sock_read=silence)
 
-    async def exchange(self, plan: Plan, gradient: Packed) -> tuple[int, Bytes]:
-        """Upload `gradient` while downloading the provisional result: its checksum and bytes."""
-        download = asyncio.create_task(self._download(plan))
-        upload = asyncio.create_task(self._upload(plan, gradient))
-        try:
-            return (await asyncio.gather(download, upload))[0]
-        finally:
-            await cancel(download, upload)
+    @contextlib.asynccontextmanager
+    async def request(self, plan: Plan, nbytes: int) -> AsyncIterator["RequestPair"]:
+        """The coordinator's share of an attempt, where no pipe gets through."""
+        key = {"step": plan.step, "attempt": plan.attempt}
+        url = self._url + routes.PROVISIONAL.format(**key)
+        async with self._session.get(url, headers=self._headers) as response:
+            await expect_success(response)
+            yield RequestPair(self, routes.CONTRIBUTION.format(**key), nbytes, response.content)
+
+    async def post(self, path: str, size: int, chunks: Chunks) -> None:
+        async def body() -> AsyncIterator[bytes]:
+            async for pieces in chunks:
+                yield b"".join(pieces)  # A copy, so that no socket holds on to a caller's arrays.
+
+        headers = {**self._headers, "Content-Length": str(size)}
+        async with self._session.post(self._url + path, data=body(), headers=headers) as response:
+            await expect_success(response)
 
     async def fetch(self, steps: range, crowded: Callable[[], bool]) -> AsyncGenerator[Delivery]:
         """Committed results, in order: all, or as many as are still held.
@@ -73,65 +86,56 @@ class Streams:
                 commit = decoder.decode(await content.readexactly(length))
                 if not isinstance(commit, Commit):
                     raise ProtocolError(f"{type(commit).__name__} is out of turn among results")
-                flat = (on_disk if crowded() else self._buffers.take)(commit.nbytes)
-                if await self._read(content, flat) != commit.checksum:
+                wire = (on_disk if crowded() else self.buffers.take)(commit.nbytes)
+                await fill(wire.data, Body(content).read_into, self.count_received)
+                blocks = range(0) if commit.skipped else commit.framing.blocks
+                if commit.framing.checksum(wire, blocks) != commit.checksum:
                     raise ProtocolError(f"the result of step {commit.step} was damaged on the way")
-                yield Delivery(commit, flat)
+                yield Delivery(commit, wire)
 
     async def upload_state(self, transfer: int, packed: Bytes) -> None:
-        url = self._url + routes.STATE.format(transfer=transfer)
-        await self._post(url, len(packed), lambda start, stop: packed[start:stop].tobytes())
+        async def chunks() -> Chunks:
+            for start in range(0, len(packed), _WRITE_BYTES):
+                piece = packed.data[start : start + _WRITE_BYTES]
+                self.bytes_sent += len(piece)
+                yield [piece]
 
-    async def download_state(self, snapshot: Snapshot) -> Bytes:
-        url = self._url + routes.STATE.format(transfer=snapshot.transfer)
+        await self.post(routes.STATE.format(transfer=transfer), len(packed), chunks())
+
+    async def download_state(self, snapshot: Snapshot, donor: Address | None) -> Bytes:
+        """From the coordinator's relay, unless the snapshot has a route to `donor`."""
+        url, headers = self._url, self._headers
+        if snapshot.route:
+            url, headers = f"http://{donor}", {routes.TICKET_HEADER: snapshot.route.ticket}
+        url += routes.STATE.format(transfer=snapshot.transfer)
         packed = np.empty(snapshot.nbytes, np.uint8)
-        async with self._session.get(url, headers=self._headers, timeout=self._limit) as response:
+        async with self._session.get(
+            url, headers=headers, timeout=self._limit, allow_redirects=False
+        ) as response:
             await expect_success(response)
-            if await self._read(response.content, packed) != snapshot.checksum:
-                raise ProtocolError("the state was damaged on the way")
+            await fill(packed.data, Body(response.content).read_into, self.count_received)
+        if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
+            raise ProtocolError("the state was damaged on the way")
         return packed
 
-    async def _upload(self, plan: Plan, gradient: Packed) -> None:
-        url = self._url + routes.CONTRIBUTION.format(step=plan.step, attempt=plan.attempt)
-        await self._post(url, plan.layout.nbytes, partial(gradient.read, plan.layout))
+    def count_received(self, nbytes: int) -> None:
+        self.bytes_received += nbytes
 
-    async def _post(self, url: str, size: int, read: Callable[[int, int], bytes]) -> None:
-        async def body() -> AsyncIterator[bytes]:
-            # Each piece is a copy, so no socket ever holds on to the caller's arrays.
-            for start in range(0, size, _WRITE_BYTES):
-                piece = read(start, min(start + _WRITE_BYTES, size))
-                self.bytes_sent += len(piece)
-                yield piece
 
-        headers = {**self._headers, "Content-Length": str(size)}
-        async with self._session.post(url, data=body(), headers=headers) as response:
-            await expect_success(response)
+class RequestPair:
+    """A share's stream as two requests, since proxies don't carry one both ways at once."""
 
-    async def _download(self, plan: Plan) -> tuple[int, Bytes]:
-        url = self._url + routes.PROVISIONAL.format(step=plan.step, attempt=plan.attempt)
-        async with self._session.get(url, headers=self._headers) as response:
-            await expect_success(response)
-            flat = self._buffers.take(plan.layout.nbytes)
-            try:
-                return await self._read(response.content, flat), flat
-            except BaseException as error:
-                # The next attempt needs this memory, and aiohttp's errors end up in cycles.
-                traceback.clear_frames(error.__traceback__)
-                del flat
-                raise
+    def __init__(self, streams: Streams, path: str, size: int, result: aiohttp.StreamReader):
+        self._streams = streams
+        self._path = path
+        self._size = size
+        self._result = Body(result)
 
-    async def _read(self, content: aiohttp.StreamReader, flat: Bytes) -> int:
-        """Fill `flat`, and return its checksum."""
-        size, checksum = len(flat), Checksum()
-        view, filled, summed = flat.data, 0, 0
-        while filled < size:
-            piece = await content.read(min(size - filled, routes.READ_BUFFER_BYTES))
-            if not piece:
-                raise ProtocolError(f"the stream ended after {filled} of {size} bytes")
-            view[filled : filled + len(piece)] = piece
-            filled += len(piece)
-            self.bytes_received += len(piece)
-            whole = filled if filled == size else filled - filled % BLOCK
-            checksum.add(flat, summed, whole)  # While the bytes are still in the cache.
-            summed = whole
-        return checksum.value
+    async def send(self, chunks: Chunks) -> None:
+        await self._streams.post(self._path, self._size, chunks)
+
+    async def read_into(self, view: memoryview) -> int:
+        return await self._result.read_into(view)
+
+    def let_go(self) -> None:
+        """It sends copies."""

@@ -13,7 +13,6 @@ from gradnet.protocol.machine import Machine
 from gradnet.reducer.summation import reduce_inline
 from gradnet.tensors.layout import Layout, TensorSpec
 from gradnet.tensors.packing import Packed
-from gradnet.tensors.rules import NonFiniteError
 from tests.simulation.journal import Journal
 
 
@@ -186,11 +185,7 @@ class Scene:
             case actions.Close(link):
                 self.closed.add(link)
             case actions.Reduce(inline=True):
-                try:
-                    outcome = reduce_inline(action)
-                except NonFiniteError as error:
-                    outcome = events.NonFinite(action.names(error.positions))
-                self.machine.report(action, outcome, self.now)
+                self.machine.report(action, reduce_inline(action), self.now)
             case actions.Reduce():
                 self.order = action
             case actions.EndAttempt():

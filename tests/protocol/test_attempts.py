@@ -5,6 +5,7 @@ import pytest
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.steps import MAX_BREAKS
+from gradnet.protocol.traffic import Share
 from tests.protocol.scene import LARGE, Scene, layout_of
 
 
@@ -18,7 +19,7 @@ def scene():
 
 def test_the_commit_waits_until_every_contributor_holds_the_result(scene):
     assert list(scene.order.contributions) == ["a", "b", "c"]
-    assert scene.got("a", m.Plan) == [m.Plan(1, 1, LARGE)]
+    assert scene.got("a", m.Plan) == [m.Plan(1, 1, LARGE, (Share(0, 0, 16),), coefficient=1 / 3)]
     scene.reduce()
     scene.download("a", "b")
     assert scene.results("a") == []
@@ -149,7 +150,7 @@ def test_small_gradients_are_streamed_when_their_union_is_large():
     scene, size = Scene("a", "b"), m.INLINE_BYTES // 4
     scene.hand_in("a", layout=layout_of(v=(size,), w=None), data=bytes(m.INLINE_BYTES))
     scene.hand_in("b", layout=layout_of(v=None, w=(size,)), data=bytes(m.INLINE_BYTES))
-    assert scene.got("a", m.Plan) == [m.Plan(1, 1, layout_of(v=(size,), w=(size,)))]
+    assert [plan.layout for plan in scene.got("a", m.Plan)] == [layout_of(v=(size,), w=(size,))]
 
 
 def test_a_gradient_of_no_bytes_needs_no_upload():

@@ -70,7 +70,9 @@ def test_an_impossible_contribution_dismisses_only_its_sender(fields, code):
     assert scene.results("a") == ["a"]
 
 
-@pytest.mark.parametrize("message", [m.Hello("b"), m.CaughtUp(1), m.Awaited(), m.Plan(1, 1, LARGE)])
+@pytest.mark.parametrize(
+    "message", [m.Hello("b"), m.CaughtUp(1), m.Awaited(), m.Plan(1, 1, LARGE, ())]
+)
 def test_a_message_out_of_turn_dismisses_only_its_sender(message):
     scene = Scene("a", "b")
     scene.hand_in("a")

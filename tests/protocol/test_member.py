@@ -68,7 +68,7 @@ def test_results_beyond_the_inbox_are_fetched_once_there_is_room(commits, monkey
 def test_a_provisional_result_that_the_commit_does_not_vouch_for_is_fetched_again(commits):
     member, commit = joined("a"), replace(commits[0], data=None)
     member.contribute(1.0, commit.layout, None, {})
-    member.downloaded(m.Plan(1, 1, commit.layout), commit.checksum + 1, b"of a dropped attempt")
+    member.downloaded(m.Plan(1, 1, commit.layout, ()), commit.checksum + 1, b"of a dropped attempt")
     member.receive(commit)
     assert member.take() is None
     assert Fetch(range(1, 2)) in member.actions()
@@ -138,7 +138,7 @@ def test_a_contribution_goes_again_on_the_next_link(commits):
 def test_a_provisional_result_outlives_the_link_and_the_welcome_commits_it(commits):
     member, commit = joined("a"), replace(commits[0], data=None)
     member.contribute(1.0, commit.layout, None, {})
-    member.downloaded(m.Plan(1, 1, commit.layout), commit.checksum, b"bytes")
+    member.downloaded(m.Plan(1, 1, commit.layout, ()), commit.checksum, b"bytes")
     member.disconnected("cut")
     member.welcomed(welcome(1, commit=commit))
     assert member.take() == (Delivery(commit, b"bytes"), True)
@@ -147,7 +147,7 @@ def test_a_provisional_result_outlives_the_link_and_the_welcome_commits_it(commi
 
 def test_a_provisional_result_outlives_an_attempt_of_a_coordinator_that_missed_its_commit(commits):
     member, commit = joined("a"), replace(commits[0], data=None)
-    plan = m.Plan(1, 1, commit.layout)
+    plan = m.Plan(1, 1, commit.layout, ())
     member.contribute(1.0, commit.layout, None, {})
     member.downloaded(plan, commit.checksum, b"committed")
     member.disconnected("the coordinator died")

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from gradnet.errors import ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import MAX_SCALARS, MAX_TEXT, DataPosition, DataSet, Position, Sketch
+from gradnet.protocol.traffic import Contact, Finding, Route, Share
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.tensors.layout import Layout, TensorSpec
+from gradnet.tensors.rules import Rule
 from tests.protocol.scene import LARGE
 
 LAYOUT = Layout(
@@ -42,7 +44,16 @@ MESSAGES = [
     m.Leave(),
     m.Heartbeat(2**40),
     m.Welcome("run", "link-_", 0, "", 3, 1.0, 5.0),
-    m.Plan(1, 1, LAYOUT),
+    m.Plan(1, 1, LAYOUT, (Share(0, 0, 1), Share(3, 1, 2, 4)), "topk:0.01", 0.5),
+    m.Hello("r", contact=Contact(("::1", 7700), 1e6), spare=True),
+    m.Probe(1, (Route(0), Route(3, "host", 80, "2-ticket", "proof")), 2.0, 0.2),
+    m.Probed(1, (Finding(0, "refused"), Finding(3, None, True, 0.01, 1e6))),
+    m.Assign(1, 1, LAYOUT, Share(3, 0, 1), ("2", "3"), Rule((1.0, 0.5), 1.5), "int8"),
+    m.ShareReduced(1, 1, 2**64 - 1, ((0, bytes(16)),)),
+    m.ShareFailed(1, 1, ("2",), None),
+    m.Surrender(1, 1),
+    m.Unassign(),
+    m.Members((2, 3), 4),
     replace(COMMIT, data_position=POSITION.data, bystanders=("c",), instances=("1", "2")),
     m.Hello("a", position=POSITION, commit=COMMIT, offered_to=("run",), leases=LEASES),
     m.Welcome("run", "link", 0, "", 1, 1.0, 5.0, POSITION.data, COMMIT, leases=LEASES),

@@ -125,6 +125,8 @@ class Relay:
     async def _pump(self, reader, writer, flow, answers=None):
         with contextlib.suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
             while data := await reader.read(_THROTTLED_CHUNK if self._rates else _CHUNK):
+                if re.match(rb"GET \S*/v1/pipe", data):
+                    return  # Like a proxy that passes no upgrade but a WebSocket's.
                 for pattern, (up, down) in _REQUESTS.items():
                     if answers and re.match(pattern, data):
                         flow.begin(up)

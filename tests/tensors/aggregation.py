@@ -9,7 +9,7 @@ from gradnet.peer.result import make_result
 from gradnet.protocol.events import NonFinite
 from gradnet.protocol.history import Delivery
 from gradnet.reducer.pipeline import AttemptEndedError, Pipeline
-from gradnet.reducer.summation import Summation
+from gradnet.reducer.summation import Summation, failure_of
 from gradnet.tensors.layout import BLOCK
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError
@@ -46,14 +46,14 @@ def in_shards(blocks):
     """A reducer that cuts shards of these many blocks, in turn."""
 
     def reducer(order, uploads):
-        summation, sizes = Summation(order.layout, order.rule), itertools.cycle(blocks)
+        summation, sizes = Summation(order.assignment), itertools.cycle(blocks)
         copies = [np.frombuffer(upload, np.uint8) for upload in uploads.values()]
         try:
-            while summation.done < order.layout.nbytes:
-                shard = slice(summation.done, summation.done + next(sizes) * BLOCK)
-                summation.add([copy[shard] for copy in copies])
+            while summation.done < order.share.stop:
+                stop = min(summation.done + next(sizes), order.share.stop)
+                summation.add([copy[summation.done * BLOCK :] for copy in copies], stop)
         except NonFiniteError as error:
-            return NonFinite(order.names(error.positions))
+            return failure_of(order.assignment, error)
         return summation.result()
 
     return reducer
@@ -65,18 +65,26 @@ def pipelined(random):
     async def upload(pipeline, name, data):
         largest = random.choice([BLOCK // 3, BLOCK, 5 * BLOCK])
         while data:
-            size = random.randint(1, largest)
-            await pipeline.feed(name, data[:size])
+            room = await pipeline.room(name)
+            size = min(random.randint(1, largest), len(room))
+            room[:size] = data[:size]
+            pipeline.filled(name, size)
             data = data[size:]
             for _ in range(random.randrange(3)):
                 await asyncio.sleep(0)
 
     async def download(pipeline):
-        return b"".join([bytes(shard) async for shard in pipeline.shards()])
+        return b"".join([bytes(shard) async for (shard,) in pipeline.shards()])
 
     async def run(order, uploads):
         outcomes = []
-        pipeline = Pipeline(order, outcomes.append)
+
+        def report(outcome):
+            outcomes.append(outcome)
+            if isinstance(outcome, NonFinite):
+                pipeline.end()
+
+        pipeline = Pipeline(order.assignment, report)
         streams = [download(pipeline), *(upload(pipeline, *item) for item in uploads.items())]
         downloaded, *_ = await asyncio.gather(*streams, return_exceptions=True)
         (outcome,) = outcomes

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradnet.reducer import pipeline
-from gradnet.tensors.checksum import Checksum
-from gradnet.tensors.layout import BLOCK, wide
+from gradnet.tensors.framing import framing_of
+from gradnet.tensors.layout import BLOCK, Layout, TensorSpec, wide
 from tests.tensors.aggregation import RULES, aggregate, in_shards, pipelined
 from tests.tensors.strategies import generators, groups, weights_of
 
@@ -90,13 +90,10 @@ def test_with_only_non_finite_contributions_the_result_is_zero_and_skipped():
 @settings(max_examples=10)
 @given(generators)
 def test_the_checksum_notices_a_changed_bit_and_swapped_blocks(rng):
-    flat = rng.integers(0, 256, 2 * BLOCK + 5, np.uint8)
+    flat = rng.integers(0, 256, 2 * BLOCK + 4, np.uint8)
     flipped = flat.copy()
     flipped[rng.integers(len(flat))] ^= 1
     swapped = np.concatenate([flat[BLOCK : 2 * BLOCK], flat[:BLOCK], flat[2 * BLOCK :]])
-    values = set()
-    for variant in (flat, flipped, swapped):
-        checksum = Checksum()
-        checksum.add(variant, 0, len(variant))
-        values.add(checksum.value)
+    framing = framing_of(Layout([TensorSpec((), "", "float32", (len(flat) // 4,))]), "none")
+    values = {framing.checksum(variant, framing.blocks) for variant in (flat, flipped, swapped)}
     assert len(values) == 3

@@ -50,7 +50,7 @@ def test_a_lone_peer_gets_its_own_tree_back(tree):
 @given(trees, st.integers(1, 50))
 def test_the_layout_and_the_bytes_in_any_pieces_are_enough_to_rebuild_a_tree(tree, piece):
     packed, _ = Packed.from_tree(tree)
-    layout = Decoder().decode(Encoder().encode(Plan(1, 1, packed.layout))).layout
+    layout = Decoder().decode(Encoder().encode(Plan(1, 1, packed.layout, ()))).layout
     pieces = [packed.read(layout, at, at + piece) for at in range(0, layout.nbytes, piece)]
     views = layout.views(np.frombuffer(b"".join(pieces), np.uint8))
     rebuilt = unflatten(skeleton_of(layout), dict(zip(layout.paths, views, strict=True)).get)

@@ -1,4 +1,4 @@
-"""Becoming a member, for the first time or again."""
+"""Joining a coordinator, for the first time or again."""
 
 import asyncio
 import logging
@@ -6,20 +6,30 @@ from collections.abc import Callable
 
 import aiohttp
 
-from gradnet.config import PeerConfig
-from gradnet.errors import ProtocolError
+from gradnet.config import NodeConfig
+from gradnet.errors import DisconnectedError, ProtocolError, UnreachableError
 from gradnet.protocol import messages as m
+from gradnet.protocol.traffic import Contact
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
-from gradnet.transport.client import keep_trying
+from gradnet.transport.client import bearer, keep_trying
+from gradnet.values import Address
 
 log = logging.getLogger("gradnet.peer")
 
 
+def contact_of(config: NodeConfig, bound: Address | None) -> Contact:
+    """What to tell the coordinator of a node that listens on `bound`, if at all."""
+    address = config.advertise or bound
+    if address and bound:
+        address = Address(address.host.encode("idna").decode(), address.port or bound.port)
+    return Contact(address, config.bandwidth and config.bandwidth / 8)
+
+
 async def dial(
     session: aiohttp.ClientSession,
-    config: PeerConfig,
+    config: NodeConfig,
     hello: Callable[[], m.Hello],
     before: m.Welcome | None = None,
 ) -> tuple[Channel, m.Welcome]:
@@ -31,7 +41,10 @@ async def dial(
         # A lost coordinator's address may swallow a connection, where a new one would get through.
         async with asyncio.timeout(silence and 2 * silence):
             url = config.coordinator + routes.CONTROL
-            channel = Channel(await session.ws_connect(url, max_msg_size=MAX_MESSAGE_BYTES))
+            opening = session.ws_connect(
+                url, max_msg_size=MAX_MESSAGE_BYTES, headers=bearer(config)
+            )
+            channel = Channel(await opening)
         channel.send(hello())
         return channel, await _answer(channel, hello().name, silence)
 
@@ -45,6 +58,21 @@ async def dial(
         except (TimeoutError, aiohttp.ServerDisconnectedError):
             continue
         return channel, answer
+
+
+async def redial(
+    session: aiohttp.ClientSession,
+    config: NodeConfig,
+    hello: Callable[[], m.Hello],
+    before: m.Welcome,
+) -> tuple[Channel, m.Welcome]:
+    try:
+        return await dial(session, config, hello, before)
+    except UnreachableError as error:
+        raise DisconnectedError(
+            f"lost the coordinator, and gave up after {config.reconnect_timeout:g} s "
+            f"(reconnect_timeout): {error}"
+        ) from None
 
 
 async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.Parked:

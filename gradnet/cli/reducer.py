@@ -1,0 +1,29 @@
+"""`gradnet reducer`."""
+
+import asyncio
+import contextlib
+
+from gradnet.cli.options import load
+from gradnet.cli.parser import Parser
+from gradnet.cli.process import STOP_SIGNALS, log_to_stderr, on_signals
+from gradnet.config import ReducerConfig
+from gradnet.peer.arguments import made_up_name
+from gradnet.reducer.spare import lend
+from gradnet.transport import loop
+
+
+def main(parser: Parser, arguments: list[str]) -> int:
+    config = load(parser, ReducerConfig, arguments, url=True).config
+    log_to_stderr()
+    loop.run(_serve(config))
+    return 0
+
+
+async def _serve(config: ReducerConfig) -> None:
+    def announce(url: str) -> None:
+        print(f"listening on {url}", flush=True)
+
+    task = asyncio.create_task(lend(config, config.name or made_up_name(), announce))
+    on_signals(STOP_SIGNALS, lambda _: task.cancelling() or task.cancel())
+    with contextlib.suppress(asyncio.CancelledError):
+        await task

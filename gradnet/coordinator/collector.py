@@ -1,0 +1,97 @@
+"""Gathers the result of a shared-out attempt, for the peers that will fetch it here."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiohttp import web
+
+from gradnet.errors import ProtocolError
+from gradnet.protocol import events
+from gradnet.protocol.actions import Collect
+from gradnet.protocol.traffic import Share
+from gradnet.reducer.host import OwnStream, Reducer
+from gradnet.tensors.buffers import Buffers
+from gradnet.transport import routes
+from gradnet.transport.bodies import Body, ReadInto, fill
+from gradnet.transport.client import cause_of
+from gradnet.transport.server import attempt_in, cut, http_error
+
+
+class _Collection:
+    def __init__(self, order: Collect, buffers: Buffers) -> None:
+        self.order = order
+        self.wire = buffers.take(order.framing.nbytes)
+        self.unclaimed = dict(order.shares)
+        self.checksums: list[int] = []
+        self.requests: dict[int, web.Request] = {}
+        self.own: asyncio.Task[None] | None = None
+
+
+class Collector:
+    def __init__(
+        self, reducer: Reducer, report: Callable[[Collect, events.AttemptEvent], None]
+    ) -> None:
+        self._reducer = reducer
+        self._report = report
+        self._buffers = Buffers()
+        self._current: _Collection | None = None
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post(routes.SHARE, self._upload)]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._current.wire) if self._current else 0
+
+    def begin(self, order: Collect) -> None:
+        try:
+            current = self._current = _Collection(order, self._buffers)
+        except MemoryError:
+            self._report(order, events.NoMemory())
+            return
+        if (share := current.unclaimed.pop(None, None)) and (pipeline := self._reducer.pipeline):
+            read_into = OwnStream(pipeline).read_into
+            current.own = asyncio.create_task(self._take(current, share, read_into))
+
+    def end(self) -> None:
+        if current := self._current:
+            self._current = None
+            for request in current.requests.values():
+                cut(request)
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        current, link = self._current, request.headers.get(routes.LINK_HEADER, "")
+        wanted = current and (current.order.step, current.order.attempt) == attempt_in(request)
+        if not (current and wanted and (share := current.unclaimed.pop(link, None))):
+            raise http_error(web.HTTPConflict, "no such share is awaited from this node")
+        await self._take(current, share, Body(request.content).read_into, request)
+        return web.Response(status=204)
+
+    async def _take(
+        self,
+        current: _Collection,
+        share: Share,
+        read_into: ReadInto,
+        request: web.Request | None = None,
+    ) -> None:
+        order, framing = current.order, current.order.framing
+        view = current.wire.data[framing.offsets[share.start] : framing.offsets[share.stop]]
+        if request is not None:
+            current.requests[share.node] = request
+        try:
+            await fill(
+                view, read_into, lambda _: self._report(order, events.Collecting(share.node))
+            )
+        except (OSError, ProtocolError) as error:
+            self._tell(current, events.Collecting(share.node, failure=cause_of(error)))
+            return
+        finally:
+            current.requests.pop(share.node, None)
+        current.checksums.append(framing.checksum(current.wire, share.blocks))
+        self._tell(current, events.Collecting(share.node, done=True))
+        if len(current.checksums) == len(order.shares):
+            self._tell(current, events.Collected(current.wire, sum(current.checksums) % 2**64))
+
+    def _tell(self, collection: _Collection, event: events.AttemptEvent) -> None:
+        if collection is self._current:
+            self._report(collection.order, event)

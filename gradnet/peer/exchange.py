@@ -1,0 +1,174 @@
+"""A contributor's part in an attempt: each share up to its reducer, and its result down."""
+
+import asyncio
+import contextlib
+import os
+import traceback
+from collections.abc import AsyncIterator, Callable
+from typing import Protocol
+
+import numpy as np
+
+from gradnet.errors import ProtocolError
+from gradnet.protocol.history import Delivery
+from gradnet.protocol.traffic import COORDINATOR, Plan, Share
+from gradnet.reducer.deputy import Deputy
+from gradnet.reducer.host import OwnStream
+from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.feedback import Draft, Residual
+from gradnet.tensors.framing import framing_of
+from gradnet.tensors.layout import Bytes
+from gradnet.tensors.packing import Packed
+from gradnet.transport.client import cause_of
+from gradnet.transport.loop import together
+from gradnet.transport.paths import Paths
+from gradnet.transport.streams import STREAM_ERRORS, Chunks, Streams
+
+_CHUNK_BLOCKS = int(os.environ.get("XCHUNK", 16))
+_READ_BYTES = 2**20  # So that they are still in the cache when they are hashed and decoded.
+
+
+class Stream(Protocol):
+    """One share's way to its reducer and back."""
+
+    async def send(self, chunks: Chunks) -> None: ...
+
+    async def read_into(self, view: memoryview) -> int: ...
+
+    def let_go(self) -> None:
+        """Send no more from the memory of chunks that were already handed over."""
+
+
+class Exchanger:
+    """Carries out a peer's plans, and keeps what compression carries over from step to step."""
+
+    def __init__(self, streams: Streams, paths: Paths, deputy: Deputy) -> None:
+        self.residual = Residual()
+        self._streams = streams
+        self._paths = paths
+        self._deputy = deputy
+        self._decoded = Buffers()
+        self._open: set[Stream] = set()
+        self._last: _Exchange | None = None  # If it was lossy, until its result is handed out.
+
+    async def run(
+        self, plan: Plan, gradient: Packed, on_break: Callable[[str, int], object]
+    ) -> tuple[int, Bytes] | None:
+        """The checksum and bytes of the provisional result, unless a share's stream breaks.
+
+        The other streams then go on. If they broke too, their reducers might be blamed instead.
+        """
+        self._last = None
+        exchange = _Exchange(plan, gradient, self._streams)
+        if exchange.framing.lossy:
+            exchange.draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
+            exchange.flat, self._last = self._decoded.take(plan.layout.nbytes), exchange
+
+        async def carry(share: Share) -> None:
+            try:
+                async with self._stream(plan, share, exchange.framing.size(share.blocks)) as stream:
+                    self._open.add(stream)
+                    try:
+                        await exchange.carry(share, stream, not isinstance(stream, OwnStream))
+                    finally:
+                        self._open.discard(stream)
+            except STREAM_ERRORS as error:
+                # The next attempt needs this memory, and aiohttp's errors end up in cycles.
+                traceback.clear_frames(error.__traceback__)
+                on_break(cause_of(error), share.node)
+
+        try:
+            await together(*map(carry, plan.shares))
+            whole = exchange.received == len(exchange.framing.blocks)
+            return (exchange.checksum % 2**64, exchange.wire) if whole else None
+        finally:
+            if not exchange.draft:
+                del exchange.wire
+
+    def let_go(self) -> None:
+        """The caller's arrays have been copied, and may change from now on."""
+        for stream in self._open:
+            stream.let_go()
+
+    def conclude(self, delivery: Delivery, included: bool) -> Bytes | None:
+        """A result is being handed out. Returns its flat form, if that was decoded on arrival."""
+        last, commit = self._last, delivery.commit
+        if last and last.plan.step > commit.step:
+            return None
+        self._last = None
+        if included and not commit.skipped:
+            draft = last.draft if last and last.plan.attempt == commit.attempt else None
+            if draft and draft.complete and last and last.framing.nbytes == commit.nbytes:
+                self.residual.settle(draft, np.frombuffer(delivery.payload, np.uint8))
+            else:  # What went into it is unknown. Rather lose the rest than count it twice.
+                self.residual.clear()
+        return last.flat if last and last.wire is delivery.payload else None
+
+    @contextlib.asynccontextmanager
+    async def _stream(self, plan: Plan, share: Share, nbytes: int) -> AsyncIterator[Stream]:
+        if own := self._deputy.own_stream(plan, share.node):
+            yield own
+        elif share.node != COORDINATOR or await self._paths.reaches_coordinator():
+            async with self._paths.request(share.node, plan.step, plan.attempt) as pipe:
+                yield pipe
+        else:
+            async with self._streams.request(plan, nbytes) as pair:
+                yield pair
+
+
+class _Exchange:
+    def __init__(self, plan: Plan, gradient: Packed, streams: Streams) -> None:
+        self.plan = plan
+        self.framing = framing = framing_of(plan.layout, plan.compression)
+        bounds = [0, *(bound for share in plan.shares for bound in (share.start, share.stop))]
+        if bounds != sorted(bounds) or bounds[::2] != [*bounds[1::2], len(framing.blocks)]:
+            raise ProtocolError("malformed Plan: its shares don't cover the gradient")
+        self.wire = streams.buffers.take(framing.nbytes)
+        self.flat: Bytes | None = None
+        self.draft: Draft | None = None
+        self.received = self.checksum = 0
+        self._gradient = gradient
+        self._streams = streams
+
+    async def carry(self, share: Share, stream: Stream, counted: bool) -> None:
+        framing, streams = self.framing, self._streams
+        back, moved = share.start, asyncio.Event()  # The first block that has yet to come back.
+
+        async def chunks() -> Chunks:
+            sent = share.start
+            while sent < share.stop:
+                limit = min(share.stop, back + share.window) if share.window else share.stop
+                if blocks := range(sent, min(limit, sent + _CHUNK_BLOCKS)):
+                    sent = blocks.stop
+                    streams.bytes_sent += counted * framing.size(blocks)
+                    yield self._encode(blocks)
+                else:
+                    moved.clear()
+                    await moved.wait()
+
+        async def download() -> None:
+            nonlocal back
+            at, end = framing.offsets[share.start], framing.offsets[share.stop]
+            while at < end:
+                count = await stream.read_into(self.wire.data[at : min(at + _READ_BYTES, end)])
+                if not count:
+                    raise ProtocolError(f"the stream ended {end - at} bytes short")
+                at += count
+                streams.bytes_received += counted * count
+                if blocks := range(back, framing.blocks_in(at)):
+                    back = blocks.stop
+                    moved.set()
+                    self._take(blocks)
+
+        await together(stream.send(chunks()), download())
+
+    def _encode(self, blocks: range) -> list[memoryview]:
+        if self.draft:
+            return self.draft.encode(blocks)
+        return self._gradient.views(self.plan.layout, *self.framing.flat_bounds(blocks))
+
+    def _take(self, blocks: range) -> None:
+        self.received += len(blocks)
+        self.checksum += self.framing.checksum(self.wire, blocks)
+        if self.flat is not None:
+            self.framing.decode(self.wire, self.flat, blocks)

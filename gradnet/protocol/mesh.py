@@ -1,0 +1,93 @@
+"""The nodes that are connected, their tickets for one another, and the paths that have failed."""
+
+import ipaddress
+import itertools
+from logging import INFO, WARNING
+
+from gradnet.protocol.nodes import Node, Path, Role
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.tickets import proof_for, ticket_for
+from gradnet.protocol.traffic import COORDINATOR, Contact, Members, Route
+
+_RETRY_SECONDS = (0.0, 15.0, 60.0, 300.0)  # After a path's first failure, its second, and so on.
+_FORGIVEN_SECONDS = 600.0
+
+
+class Mesh:
+    """It outlives runs, as dedicated reducers do."""
+
+    def __init__(self, out: Outbox, rate: float | None) -> None:
+        self.coordinator = Node(
+            COORDINATOR, "coordinator", "coordinator", "", "", Contact(None, rate)
+        )
+        self.by_link: dict[str, Node] = {}
+        self.listeners: dict[int, Node] = {}
+        self._out = out
+        self._numbers = itertools.count(1)
+        self._newest = 0
+
+    def add(self, role: Role, name: str, link: str, address: str, contact: Contact) -> Node:
+        self._newest = next(self._numbers)
+        node = self.by_link[link] = Node(self._newest, role, name, link, address, contact)
+        if contact.address:
+            self.listeners[node.number] = node
+        return node
+
+    def remove(self, link: str) -> Node:
+        node = self.by_link.pop(link)
+        if self.listeners.pop(node.number, None):
+            for other in (self.coordinator, *self.by_link.values()):
+                other.paths.pop(node.number, None)
+        for listener in self.listeners.values():
+            if node.number in listener.callers:
+                listener.callers.remove(node.number)
+                self._out.send(listener.link, Members(self._present(), self._newest))
+        return node
+
+    def route(self, caller: Node, to: Node) -> Route:
+        """Give `caller` a ticket for `to`."""
+        if not to.contact.address:
+            return Route(to.number)
+        to.callers.add(caller.number)
+        host, port = to.contact.address
+        if host in ("0.0.0.0", "::"):
+            host = "" if _is_loopback(to.address) else to.address
+        ticket, proof = ticket_for(to.link, caller.number), proof_for(to.link, caller.number)
+        return Route(to.number, host, port, ticket, proof)
+
+    def fail(self, caller: Node, number: int, reason: str, now: float) -> None:
+        """Plans do without this path until a survey finds it well again."""
+        if not (to := self.listeners.get(number)) and number != COORDINATOR:
+            return
+        path = caller.paths.setdefault(number, Path())
+        if now > path.retry_at + _FORGIVEN_SECONDS:
+            path.failures = 0
+        path.retry_at = now + _RETRY_SECONDS[min(path.failures, len(_RETRY_SECONDS) - 1)]
+        path.failure, path.failures = reason, path.failures + 1
+        if to and path.failures <= 2:
+            text = f"{to.name} gets no share while its path with {caller.name} fails: {reason}"
+            self._out.log(INFO if path.failures == 1 else WARNING, text)
+
+    def reducers_for(self, peers: list[Node]) -> list[Node]:
+        """The listeners that could reduce for `peers`. Other peers may be busy computing."""
+        contributing = {peer.number for peer in peers}
+        return [
+            node
+            for node in self.listeners.values()
+            if node.role == "reducer" or node.number in contributing
+        ]
+
+    def usable(self, reducer: Node, peers: list[Node], now: float) -> bool:
+        # The coordinator dials nobody: its path stands for the reducer's own failures.
+        own = self.coordinator.paths.get(reducer.number)
+        return (not own or now > own.retry_at) and all(peer.reaches(reducer) for peer in peers)
+
+    def _present(self) -> tuple[int, ...]:
+        return tuple(node.number for node in self.by_link.values() if node.role == "peer")
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,42 @@
+"""A node as the coordinator sees it: where it listens, and which others it reaches."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradnet.protocol.traffic import Contact
+
+Role = Literal["coordinator", "peer", "reducer"]
+
+
+@dataclass(slots=True)
+class Path:
+    """From one node to another, as far as it is known."""
+
+    failure: str | None = "it has not answered yet"
+    local: bool = False
+    round_trip: float = 0.0
+    failures: int = 0
+    retry_at: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    number: int
+    role: Role
+    name: str
+    link: str
+    address: str
+    """From which it dials."""
+    contact: Contact
+    paths: dict[int, Path] = field(default_factory=dict)
+    callers: set[int] = field(default_factory=set)
+    """The nodes that have a ticket for it."""
+
+    def reaches(self, other: "Node") -> bool:
+        path = self.paths.get(other.number)
+        return other is self or (path is not None and path.failure is None)
+
+    def is_beside(self, other: "Node") -> bool:
+        """Whether the two are on one machine."""
+        path = self.paths.get(other.number)
+        return other is self or (path is not None and path.local)

@@ -1,0 +1,187 @@
+"""Which node reduces which blocks of an attempt."""
+
+from logging import WARNING
+from statistics import median
+from typing import NamedTuple
+
+from gradnet.protocol.division import Link, divide, evenly, link_of
+from gradnet.protocol.mesh import Mesh
+from gradnet.protocol.messages import INLINE_BYTES
+from gradnet.protocol.nodes import Node
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.survey import BUDGET_SECONDS, Survey
+from gradnet.protocol.traffic import COORDINATOR, Share
+from gradnet.reports import PlanReport, ShareReport, Unreachable
+from gradnet.tensors.framing import Framing
+
+_ALIKE = 1.3  # Measured rates within this factor of their median count as equal to it.
+_QUEUE_SECONDS = 0.01  # What a contributor may have under way beyond two round trips' worth.
+_SLOW_SECONDS = 0.5  # After so long a transfer, even a star is worth a survey.
+_WORTH_TELLING = 1.5
+
+
+class _Machine(NamedTuple):
+    """Nodes that share a link."""
+
+    contributors: list[Node]
+    nodes: list[Node]
+
+    @property
+    def reducers(self) -> list[Node]:
+        """The coordinator has other work, so it reduces only where no other node can."""
+        return [node for node in self.nodes if node.number != COORDINATOR] or self.nodes
+
+
+class Planner:
+    def __init__(self, mesh: Mesh, out: Outbox, heartbeat_timeout: float) -> None:
+        self.mesh = mesh
+        self.survey = Survey(mesh, out, heartbeat_timeout)
+        self.surveying: list[str] = []
+        """The peers whose answers the next plan is waiting for."""
+        self._out = out
+        self._held_since: float | None = None
+        self._curious = False
+        self._last: tuple[list[Node], list[tuple[Node, float]]] | None = None
+        self._forecast = (0.0, 0.0)  # Seconds for the coordinator's link, and with enough reducers.
+        self._bottleneck: str | None = None
+
+    def plan(
+        self, peers: list[Node], framing: Framing, collected: bool, star: bool, now: float
+    ) -> tuple[Share, ...] | None:
+        """The shares, in order, or `None` if the step must wait for a survey."""
+        mesh, self._forecast = self.mesh, (0.0, 0.0)
+        star = star or len(peers) < 2 or framing.layout.nbytes <= INLINE_BYTES
+        reducers = [] if star else mesh.reducers_for(peers)
+        if star or not (reducers or self._curious):
+            self._held_since = None
+            self._last = (peers, [(mesh.coordinator, 1.0)])
+            return (Share(COORDINATOR, 0, len(framing.blocks)),)
+        if self._holding(now):
+            return None
+        self.survey.check_paths(peers, [mesh.coordinator, *reducers], now)
+        if self._holding(now):
+            return None
+        usable = [node for node in reducers if mesh.usable(node, peers, now)]
+        machines = _machines(peers, [mesh.coordinator, *usable])
+        if self._measure(peers, machines, now) and self._holding(now):
+            return None
+        self._held_since = None
+        return self._divide(peers, machines, framing, collected)
+
+    def finished(self, seconds: float) -> None:
+        """The attempt that was planned last has committed, after so long."""
+        self._curious |= seconds >= _SLOW_SECONDS
+        ours, ideal = self._forecast
+        if not ours or ours < _WORTH_TELLING * ideal:
+            self._bottleneck = None
+        elif not self._bottleneck and ours / _ALIKE <= seconds <= _WORTH_TELLING * ours:
+            megabits = 8e-6 * (self.survey.rate_of(self.mesh.coordinator) or 0)
+            self._bottleneck = (
+                f"the coordinator's link ({megabits:.0f} Mbit/s) is the bottleneck: a transfer "
+                f"takes {seconds:.2g} s, and the peers' links would allow {ideal:.2g} s. Give the "
+                "peers a port that the others can reach (listen=, --listen), or run gradnet "
+                "reducer on spare machines"
+            )
+            self._out.log(WARNING, self._bottleneck)
+
+    def forget(self) -> None:
+        """The run has ended."""
+        self._last = self._bottleneck = self._held_since = None
+        self._curious = False
+
+    def report(self) -> PlanReport | None:
+        if not self._last:
+            return None
+        peers, fractions = self._last
+        rates = [self.survey.rate_of(node) for node, _ in fractions]
+        shares = [
+            ShareReport(name=node.name, role=node.role, fraction=part, bandwidth=rate and 8 * rate)
+            for (node, part), rate in zip(fractions, rates, strict=True)
+        ]
+        unreachable = []
+        for node in self.mesh.reducers_for(peers):
+            paths = ((peer, peer.paths.get(node.number)) for peer in peers)
+            if failures := {
+                peer.name: path.failure for peer, path in paths if path and path.failure
+            }:
+                reason = next(iter(failures.values()))
+                unreachable.append(Unreachable(name=node.name, by=[*failures], reason=reason))
+        return PlanReport(shares=shares, unreachable=unreachable, bottleneck=self._bottleneck)
+
+    def _holding(self, now: float) -> bool:
+        self.surveying = self.survey.holding(now)
+        if self.surveying and self._held_since is None:
+            self._held_since = now
+        return bool(self.surveying)
+
+    def _measure(self, peers: list[Node], machines: list[_Machine], now: float) -> bool:
+        """Begin to measure a link whose rate the plan needs, if there is one, and time for it."""
+        spent = 0.0 if self._held_since is None else now - self._held_since
+        if spent >= BUDGET_SECONDS or any(len(m.contributors) == len(peers) for m in machines):
+            return False
+        for machine in machines:
+            node = machine.reducers[0]
+            callers = [peer for peer in peers if peer not in machine.contributors]
+            if self.survey.measure(node, callers, node, now):
+                return True
+        if any(machine.contributors for machine in machines):
+            return False
+        sample = next((peer for peer in peers if self.survey.rate_of(peer)), peers[0])
+        return self.survey.measure(sample, [sample], self.mesh.coordinator, now)
+
+    def _divide(
+        self, peers: list[Node], machines: list[_Machine], framing: Framing, collected: bool
+    ) -> tuple[Share, ...]:
+        count, blocks = len(peers), len(framing.blocks)
+        rates = self._rates([machine.reducers[0] for machine in machines])
+        links = tuple(
+            link_of(rate, len(machine.contributors), count, collected, machine is machines[0])
+            for machine, rate in zip(machines, rates, strict=True)
+        )
+        counts = divide(links, blocks)
+        sizes = [
+            pair
+            for machine, total in zip(machines, counts, strict=True)
+            for pair in zip(machine.reducers, evenly(total, len(machine.reducers)), strict=True)
+        ]
+        self._last = (peers, [(node, size / blocks) for node, size in sizes])
+        known = [rate for peer in peers if (rate := self.survey.rate_of(peer))]
+        if known and self.survey.rate_of(self.mesh.coordinator) and not machines[0].contributors:
+            self._predict(links[0], counts[0] / blocks, min(known), count, framing.nbytes)
+        used = [(node, size) for node, size in sizes if size]
+        under_way = self._under_way(peers, used, min(known)) if known and len(used) > 1 else 0
+        shares, start = [], 0
+        for node, size in used:
+            window = max(2, round(size * under_way / framing.nbytes)) if under_way else 0
+            shares.append(Share(node.number, start, start + size, window))
+            start += size
+        return tuple(shares)
+
+    def _rates(self, nodes: list[Node]) -> list[float]:
+        rates = [self.survey.rate_of(node) for node in nodes]
+        usual = median(filter(None, rates)) if any(rates) else 1.0
+        return [
+            node.contact.rate
+            or (rate if rate and not 1 / _ALIKE < rate / usual < _ALIKE else usual)
+            for node, rate in zip(nodes, rates, strict=True)
+        ]
+
+    def _predict(self, ours: Link, fraction: float, rate: float, count: int, nbytes: int) -> None:
+        ideal = max(1, 2 * (count - 1) / count) / rate
+        self._forecast = (nbytes * ours.seconds(fraction), nbytes * ideal)
+
+    def _under_way(self, peers: list[Node], used: list[tuple[Node, int]], rate: float) -> float:
+        """The bytes that keep a contributor's link busy, and overflow no queue on the way."""
+        paths = (peer.paths.get(node.number) for peer in peers for node, _ in used)
+        return rate * (2 * max(path.round_trip for path in paths if path) + _QUEUE_SECONDS)
+
+
+def _machines(peers: list[Node], reducers: list[Node]) -> list[_Machine]:
+    """The coordinator's comes first. A node that states its rate has a link of its own."""
+    machines: dict[tuple[int, ...] | int, _Machine] = {}
+    for node in reducers:
+        stated = node.contact.rate is not None
+        here = [peer for peer in peers if (peer is node if stated else peer.is_beside(node))]
+        key = tuple(peer.number for peer in here) or node.number
+        machines.setdefault(key, _Machine(here, [])).nodes.append(node)
+    return list(machines.values())

@@ -1,0 +1,69 @@
+"""Dedicated reducers. They are members of no run, and serve each that the coordinator has."""
+
+from logging import INFO, WARNING
+
+from gradnet.config import CoordinatorConfig
+from gradnet.protocol import messages as m
+from gradnet.protocol.actions import Close
+from gradnet.protocol.mesh import Mesh
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.steps import Steps
+from gradnet.protocol.timing import heartbeat_interval, patience
+
+
+class Spares:
+    def __init__(self, config: CoordinatorConfig, mesh: Mesh, out: Outbox) -> None:
+        self.heard_at: dict[str, float] = {}
+        """By link."""
+        self._config = config
+        self._mesh = mesh
+        self._out = out
+
+    def admit(self, link: str, hello: m.Hello, address: str, steps: Steps, now: float) -> None:
+        for other in list(self.heard_at):
+            if self._mesh.by_link[other].name == hello.name:
+                self.dismiss(other, "replaced", "another reducer took its name", steps)
+        self.heard_at[link] = now
+        self._mesh.add("reducer", hello.name, link, address, hello.contact)
+        config = self._config
+        interval, timeout = heartbeat_interval(config), config.heartbeat_timeout
+        welcome = m.Welcome("", link, 0, "", 0, interval, timeout, patience=patience(config))
+        self._out.send(link, welcome)
+        self._out.log(INFO, f"reducer {hello.name} joined from {address}")
+
+    def receive(self, link: str, message: m.Message, steps: Steps, now: float) -> None:
+        self.heard_at[link] = now
+        match message:
+            case m.Heartbeat():
+                self._out.send(link, message)
+            case m.ShareReduced() | m.ShareFailed():
+                steps.hear(link, message, now)
+            case m.Leave():
+                self.remove(link, None, steps)
+                self._out.add(Close(link))
+            case _:
+                self.dismiss(link, "protocol", f"{type(message).__name__} is out of turn", steps)
+
+    def tick(self, steps: Steps, now: float) -> None:
+        limit = self._config.heartbeat_timeout
+        for link in [link for link, at in self.heard_at.items() if now >= at + limit]:
+            reason = f"no sign of life for {limit:g} s (heartbeat_timeout)"
+            self.dismiss(link, "retry", reason, steps)
+
+    def remove(self, link: str, reason: str | None, steps: Steps) -> None:
+        """Without a reason it left in good order."""
+        del self.heard_at[link]
+        node = self._mesh.remove(link)
+        steps.lose_reducer(node.number)
+        what = f"is lost: {reason}" if reason else "left"
+        self._out.log(WARNING if reason else INFO, f"reducer {node.name} {what}")
+
+    def dismiss(self, link: str, code: m.Code, reason: str, steps: Steps) -> None:
+        self.remove(link, reason, steps)
+        self._out.dismiss(link, code, reason)
+
+    def end(self, code: m.Code, reason: str) -> None:
+        for link in self.heard_at:
+            self._mesh.remove(link)
+            self._out.dismiss(link, code, reason)
+        self.heard_at.clear()

@@ -1,0 +1,146 @@
+"""A reducer away from the coordinator, in a peer or on its own: it takes orders by message."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from aiohttp import web
+
+from gradnet.errors import ProtocolError
+from gradnet.protocol import events
+from gradnet.protocol import messages as m
+from gradnet.protocol.tickets import bearer_of, proof_for
+from gradnet.protocol.timing import MIN_RATE
+from gradnet.protocol.traffic import FromReducer, ToReducer
+from gradnet.reducer.host import OwnStream, Reducer
+from gradnet.reducer.pipeline import Pipeline
+from gradnet.transport import routes
+from gradnet.transport.client import cause_of
+from gradnet.transport.pipe import Pipe, accept_pipe
+from gradnet.transport.server import http_error
+from gradnet.transport.streams import STREAM_ERRORS, Streams
+
+_LOOKS = 5  # A stall is counted in looks, so that time for which this process stood still isn't.
+
+Run = Callable[[str, Coroutine[Any, Any, None] | None], None]
+
+
+class Deputy:
+    """`run(role, work)` cancels the task in that role, and gives the role to `work`."""
+
+    def __init__(self, streams: Streams, tell: Callable[[FromReducer], object], run: Run) -> None:
+        self.shares_reduced = 0
+        self._streams = streams
+        self._tell = tell
+        self._run = run
+        self._reducer = Reducer(self._report)
+        self._welcome: m.Welcome | None = None
+        self._members = m.Members((), 0)
+        self._pipes: dict[Pipe, int] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get(routes.PIPE, self._pipe, allow_head=False)]
+
+    def use(self, welcome: m.Welcome | None) -> None:
+        """Serve this membership from now on, or none."""
+        self._end()
+        self._welcome, self._members = welcome, m.Members((), 0)
+        for pipe in self._pipes:
+            pipe.abort()
+
+    def receive(self, message: ToReducer) -> None:
+        match message:
+            case m.Assign():
+                self._end()
+                self._begin(message)
+            case m.Surrender(step, attempt):
+                if pipeline := self._reducer.under_way(step, attempt):
+                    self._run("surrender", self._surrender(pipeline))
+            case m.Unassign():
+                self._end()
+            case m.Members():
+                self._members = message
+                for pipe, caller in self._pipes.items():
+                    if not self._admits(caller):
+                        pipe.abort()
+
+    def own_stream(self, plan: m.Plan, node: int) -> OwnStream | None:
+        """If `node` is this one."""
+        pipeline = self._reducer.under_way(plan.step, plan.attempt)
+        return OwnStream(pipeline) if pipeline and pipeline.order.share.node == node else None
+
+    def caller_of(self, request: web.Request) -> int:
+        """The member behind a request. Raises an HTTP error if it is none."""
+        ticket = request.headers.get(routes.TICKET_HEADER, "")
+        caller = bearer_of(self._welcome.link, ticket) if self._welcome else None
+        if caller is None or not self._admits(caller):
+            raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
+        return caller
+
+    async def _pipe(self, request: web.Request) -> web.Response:
+        caller, welcome = self.caller_of(request), self._welcome
+        assert welcome
+        pipe = accept_pipe(request, proof_for(welcome.link, caller))
+        self._pipes[pipe] = caller
+        try:
+            await self._reducer.serve(pipe, str(caller), welcome.patience)
+        finally:
+            del self._pipes[pipe]
+        return web.Response()
+
+    def _admits(self, caller: int) -> bool:
+        return caller > self._members.newest or caller in self._members.nodes
+
+    def _begin(self, order: m.Assign) -> None:
+        share, count = order.share, len(set(order.contributors))
+        rules = filter(None, (order.rule, order.rule.beside))
+        if not share.start < share.stop <= len(order.framing.blocks) or any(
+            len(rule.factors) != count or not any(rule.factors) for rule in rules
+        ):
+            raise ProtocolError("malformed Assign: its share or its rule doesn't fit")
+        self._reducer.begin(order)
+        if self._reducer.pipeline and self._welcome:
+            self._run("watch", self._watch(self._reducer.pipeline, self._welcome.patience))
+
+    def _end(self) -> None:
+        self._run("watch", None)
+        self._run("surrender", None)
+        self._reducer.end()
+
+    def _report(self, order: m.Assign, event: events.AttemptEvent) -> None:
+        if isinstance(event, events.Uploading) or not self._reducer.is_current(order):
+            return
+        key = (order.step, order.attempt)
+        match event:
+            case events.Reduced(_, checksum, norms):
+                self.shares_reduced += 1
+                self._tell(m.ShareReduced(*key, checksum, norms))
+            case events.NonFinite(contributors):
+                self._tell(m.ShareFailed(*key, (*contributors,), None))
+            case events.Broke(contributor, reason):
+                self._tell(m.ShareFailed(*key, (contributor,), f"an upload broke: {reason}"))
+            case events.NoMemory():
+                self._tell(m.ShareFailed(*key, (), "it has no memory for its share"))
+
+    async def _watch(self, pipeline: Pipeline, patience: float) -> None:
+        """Report an upload that the share needs, and that has all but stopped."""
+        order, stalls = pipeline.order, dict[str, int]()
+        least = MIN_RATE * patience / _LOOKS * pipeline.size / order.framing.nbytes
+        while max(stalls.values(), default=0) < _LOOKS:
+            before = dict(pipeline.received)
+            await asyncio.sleep(patience / _LOOKS)
+            slow = (
+                key for key in pipeline.starved() if pipeline.received[key] - before[key] < least
+            )
+            stalls = {key: stalls.get(key, 0) + 1 for key in slow}
+        worst = max(sorted(stalls), key=stalls.__getitem__)
+        self._report(order, events.Broke(worst, f"it stalled for {patience:g} s"))
+
+    async def _surrender(self, pipeline: Pipeline) -> None:
+        order = pipeline.order
+        path = routes.SHARE.format(step=order.step, attempt=order.attempt)
+        try:
+            await self._streams.post(path, pipeline.size, pipeline.shards())
+        except STREAM_ERRORS as error:
+            reason = f"its share can't be sent to the coordinator: {cause_of(error)}"
+            self._tell(m.ShareFailed(order.step, order.attempt, (), reason))

@@ -1,0 +1,122 @@
+"""A dedicated reducer: it lends a machine's link to a coordinator's runs, and trains nothing."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+import aiohttp
+from aiohttp import web
+
+from gradnet.config import ReducerConfig
+from gradnet.errors import ProtocolError
+from gradnet.protocol import messages as m
+from gradnet.protocol.traffic import ToReducer
+from gradnet.reducer.deputy import Deputy
+from gradnet.reports import ReducerStats
+from gradnet.transport.channel import Channel
+from gradnet.transport.client import bearer, open_session
+from gradnet.transport.dial import contact_of, dial, redial
+from gradnet.transport.roles import Roles
+from gradnet.transport.server import Server, json_response
+from gradnet.transport.streams import Streams
+
+log = logging.getLogger("gradnet.reducer")
+
+
+async def lend(config: ReducerConfig, name: str, on_ready: Callable[[str], object]) -> None:
+    """Serve until cancelled, or until the coordinator is stopped for good."""
+    server = Server(config.listen, config)
+    async with contextlib.AsyncExitStack() as resources:
+        resources.push_async_callback(server.stop)
+        session = await resources.enter_async_context(open_session())
+        hello = m.Hello(name, contact=contact_of(config, server.address), spare=True)
+        spare = _Spare(config, hello, session)
+        await server.start([web.get("/stats", spare.stats)], spare.deputy.routes())
+        channel, welcome = await dial(session, config, lambda: hello)
+        on_ready(server.url)
+        while reason := await spare.serve(channel, welcome):
+            log.warning("%s is dialling the coordinator again: %s", name, reason)
+            channel, welcome = await redial(session, config, lambda: hello, welcome)
+        log.info("the coordinator was stopped")
+
+
+class _Spare:
+    def __init__(self, config: ReducerConfig, hello: m.Hello, session: aiohttp.ClientSession):
+        self._config = config
+        self._name = hello.name
+        self._channel: Channel | None = None
+        self._silent_beats = 0
+        self._roles = Roles(self._end)
+        self._streams = Streams(session, config.coordinator, bearer(config))
+        self.deputy = Deputy(self._streams, self._tell, self._roles.run)
+
+    async def serve(self, channel: Channel, welcome: m.Welcome) -> str | None:
+        """Serve one control channel. Returns why it must dial again, unless its work is over."""
+        self._channel, self._silent_beats = channel, 0
+        self._ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._streams.use(welcome)
+        self.deputy.use(welcome)
+        self._roles.run("read", self._read(channel))
+        self._roles.run("beat", self._beat(welcome))
+        try:
+            return await self._ended
+        except asyncio.CancelledError:
+            self._tell(m.Leave())
+            raise
+        finally:
+            self._channel = None
+            self.deputy.use(None)
+            await self._roles.close()
+            await channel.close()
+
+    async def stats(self, request: web.Request) -> web.Response:
+        stats = ReducerStats(
+            name=self._name,
+            coordinator=self._config.coordinator,
+            connected=self._channel is not None,
+            shares_reduced=self.deputy.shares_reduced,
+        )
+        return json_response(stats)
+
+    async def _read(self, channel: Channel) -> None:
+        while message := await channel.receive(self._heard):
+            self._heard(0)
+            match message:
+                case m.Dismissed("retry", reason):
+                    return self._end(reason)
+                case m.Dismissed("stopped"):
+                    return self._end(None)
+                case m.Dismissed(code, reason):
+                    raise m.ERRORS[code](f"{self._name} was dismissed: {reason}")
+                case _ if isinstance(message, ToReducer):
+                    self.deputy.receive(message)
+                case m.Heartbeat():
+                    pass
+                case _:
+                    raise ProtocolError(
+                        f"the coordinator's {type(message).__name__} is out of turn"
+                    )
+        return self._end("the connection closed")
+
+    async def _beat(self, welcome: m.Welcome) -> None:
+        while self._silent_beats * welcome.heartbeat_interval <= welcome.heartbeat_timeout:
+            await asyncio.sleep(welcome.heartbeat_interval)
+            self._silent_beats += 1
+            self._tell(m.Heartbeat())
+        self._end(f"it was silent for {welcome.heartbeat_timeout:g} s")
+
+    def _heard(self, nbytes: int) -> None:
+        self._silent_beats = 0
+
+    def _tell(self, message: m.FromPeer) -> None:
+        if self._channel:
+            self._channel.send(message)
+
+    def _end(self, outcome: str | BaseException | None) -> None:
+        if self._ended.done():
+            pass
+        elif isinstance(outcome, BaseException):
+            self._ended.set_exception(outcome)
+        else:
+            self._ended.set_result(outcome)

@@ -1,0 +1,35 @@
+"""Reading an HTTP body as a pipe is read."""
+
+from collections.abc import Awaitable, Callable
+
+import aiohttp
+from aiohttp.http_exceptions import HttpProcessingError
+
+from gradnet.errors import ProtocolError
+from gradnet.transport.routes import READ_BUFFER_BYTES
+
+ReadInto = Callable[[memoryview], Awaitable[int]]
+"""Fills some of the view, and returns how much. 0 is the end."""
+
+
+class Body:
+    def __init__(self, content: aiohttp.StreamReader) -> None:
+        self._content = content
+
+    async def read_into(self, view: memoryview) -> int:
+        try:
+            piece = await self._content.read(min(len(view), READ_BUFFER_BYTES))
+        except HttpProcessingError as error:
+            raise ConnectionResetError(error.message) from None
+        view[: len(piece)] = piece
+        return len(piece)
+
+
+async def fill(view: memoryview, read_into: ReadInto, on_bytes: Callable[[int], object]) -> None:
+    """Fill all of `view`, telling `on_bytes` of each piece."""
+    filled = 0
+    while filled < len(view):
+        if not (count := await read_into(view[filled:])):
+            raise ProtocolError(f"the stream ended after {filled} of {len(view)} bytes")
+        filled += count
+        on_bytes(count)

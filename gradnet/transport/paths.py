@@ -1,0 +1,139 @@
+"""A peer's pipes to the reducers: dialled when the coordinator asks, and kept between steps."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
+
+from gradnet.config import ClientConfig
+from gradnet.errors import ProtocolError
+from gradnet.protocol.messages import Welcome
+from gradnet.protocol.traffic import COORDINATOR, Finding, Probe, Probed, Route
+from gradnet.transport import routes
+from gradnet.transport.client import bearer, cause_of
+from gradnet.transport.loop import together
+from gradnet.transport.pipe import HEADER, Pipe, dial_pipe
+from gradnet.values import Address
+
+_MAX_ROUTES = 4096
+_ECHO_BYTES = 64 * 1024
+_WARM_UP = 0.4  # This part of an echo is left to TCP's slow start, and to shapers' bursts.
+
+
+class Paths:
+    def __init__(self, config: ClientConfig) -> None:
+        self._config = config
+        self._coordinator = urlsplit(config.coordinator)
+        self._routes: dict[int, Route] = {}
+        self._idle: dict[int, Pipe] = {}
+        self._link = ""
+        self._limit = 0.0
+
+    def use(self, welcome: Welcome) -> None:
+        """Speak for this membership from now on."""
+        self.close()
+        self._link, self._limit = welcome.link, welcome.heartbeat_timeout
+        if self._coordinator.scheme == "http":
+            self._routes[COORDINATOR] = Route(COORDINATOR)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1].abort()
+        self._routes = {}
+
+    def address_of(self, route: Route) -> Address:
+        return Address(route.host or self._coordinator.hostname or "", route.port)
+
+    async def reaches_coordinator(self) -> bool:
+        """Whether a pipe gets through. A proxy may pass nothing but HTTP and WebSockets."""
+        try:
+            self._keep(COORDINATOR, await self._take(COORDINATOR, self._limit))
+        except (OSError, ProtocolError):
+            self._routes.pop(COORDINATOR, None)
+        return COORDINATOR in self._routes
+
+    @contextlib.asynccontextmanager
+    async def request(self, node: int, step: int, attempt: int) -> AsyncIterator[Pipe]:
+        """A pipe to `node` for one attempt. Raises `OSError` or `ProtocolError`."""
+        pipe = await self._take(node, self._limit)
+        try:
+            await pipe.write(HEADER.pack(step, attempt))
+            yield pipe
+        except BaseException:
+            pipe.abort()
+            raise
+        self._keep(node, pipe)
+
+    async def probe(self, probe: Probe) -> Probed:
+        self._routes |= {route.node: route for route in probe.routes if route.node != COORDINATOR}
+        for node in [node for node in self._routes if node != COORDINATOR][:-_MAX_ROUTES]:
+            del self._routes[node]
+        self._idle = {node: pipe for node, pipe in self._idle.items() if not pipe.closed}
+        findings = await asyncio.gather(*(self._examine(route, probe) for route in probe.routes))
+        return Probed(probe.number, tuple(findings))
+
+    async def _examine(self, route: Route, probe: Probe) -> Finding:
+        try:
+            if not probe.seconds and (old := self._idle.pop(route.node, None)):
+                old.abort()  # It would tell nothing of the path as it is now.
+            pipe = await self._take(route.node, probe.limit)
+            try:
+                rate = await _echo(pipe, probe.seconds) if probe.seconds else 0.0
+                finding = Finding(route.node, None, pipe.is_local, pipe.round_trip, rate)
+            except BaseException:
+                pipe.abort()
+                raise
+        except (OSError, ProtocolError) as error:
+            return Finding(route.node, f"{self.address_of(route)}: {cause_of(error)}")
+        if probe.seconds:
+            pipe.abort()
+        else:
+            self._keep(route.node, pipe)
+        return finding
+
+    async def _take(self, node: int, limit: float) -> Pipe:
+        if (pipe := self._idle.pop(node, None)) and not pipe.closed:
+            return pipe
+        if not (route := self._routes.get(node)):
+            raise ProtocolError("there is no way to dial it")
+        async with asyncio.timeout(limit):
+            if node != COORDINATOR:
+                headers = {routes.TICKET_HEADER: route.ticket}
+                return await dial_pipe(*self.address_of(route), "", headers, route.proof)
+            url, headers = (
+                self._coordinator,
+                {routes.LINK_HEADER: self._link, **bearer(self._config)},
+            )
+            return await dial_pipe(
+                url.hostname or "", url.port or 80, url.path, headers, routes.NO_PROOF
+            )
+
+    def _keep(self, node: int, pipe: Pipe) -> None:
+        if other := self._idle.get(node):
+            other.abort()
+        self._idle[node] = pipe
+        pipe.rest()
+
+
+async def _echo(pipe: Pipe, seconds: float) -> float:
+    """The bytes a second that come back."""
+    began, counted = time.monotonic(), 0
+
+    async def send() -> None:
+        await pipe.write(HEADER.pack(0, 0))
+        zeros = bytes(_ECHO_BYTES)
+        while True:
+            await pipe.write(zeros)
+
+    async def receive() -> None:
+        nonlocal counted
+        view = memoryview(bytearray(4 * _ECHO_BYTES))
+        while count := await pipe.read_into(view):
+            counted += count * (time.monotonic() > began + _WARM_UP * seconds)
+        raise ConnectionResetError("the connection closed")
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await together(send(), receive())
+    return counted / max(time.monotonic() - began - _WARM_UP * seconds, 1e-3)

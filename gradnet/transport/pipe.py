@@ -1,0 +1,205 @@
+"""A connection that has left HTTP behind, and reads straight into the memory that wants the bytes.
+
+aiohttp copies each byte of a body twice more, which makes a large step on a fast link take half as
+long again. A pipe begins as an HTTP upgrade on the node's one port. Then it carries one request
+after another: a `HEADER`, and raw bytes both ways at once.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import ipaddress
+import socket
+import struct
+import time
+from collections.abc import AsyncIterator
+from typing import Any, cast
+
+import aiohappyeyeballs
+from aiohttp import web
+
+from gradnet.errors import ProtocolError
+from gradnet.transport import routes
+from gradnet.transport.client import private_socket
+from gradnet.transport.loop import resolve
+from gradnet.transport.server import http_error
+
+HEADER = struct.Struct("!QQ")
+"""The step and the attempt. Two zeros ask for an echo, until the caller hangs up."""
+
+_PROTOCOL = "gradnet-pipe"
+_MAX_HEAD_BYTES = 8192
+_KEEPALIVE_SECONDS = 15  # So that a NAT doesn't forget a pipe between two steps.
+
+
+class Pipe(asyncio.BufferedProtocol):
+    """One task may read while another writes. Writing to a closed pipe raises `OSError`."""
+
+    def __init__(self, before: asyncio.BaseProtocol | None = None) -> None:
+        self.closed = False
+        self.round_trip = 0.0
+        """The seconds that its upgrade took."""
+        self._before = before  # It still has to hear of the end.
+        self._wanted = memoryview(b"")  # What is left of the reader's memory.
+        self._spare = memoryview(bytearray(1024))
+        self._early = bytearray()  # What came while nobody was reading.
+        self._readable = asyncio.Event()
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the other end is on this machine."""
+        here, there = (self._transport.get_extra_info(n)[0] for n in ("sockname", "peername"))
+        return bool(here == there or ipaddress.ip_address(there).is_loopback)
+
+    async def read_into(self, view: memoryview) -> int:
+        """Fill some of `view`, and return how much. 0 is the end."""
+        if count := min(len(self._early), len(view)):
+            view[:count] = self._early[:count]
+            del self._early[:count]
+            return count
+        if self.closed:
+            return 0
+        self._wanted = view
+        self._readable.clear()
+        self._transport.resume_reading()
+        try:
+            await self._readable.wait()
+            return len(view) - len(self._wanted)
+        finally:
+            self._wanted = memoryview(b"")
+
+    async def read_exactly(self, count: int) -> bytes | None:
+        view, filled = memoryview(bytearray(count)), 0
+        while filled < count and (more := await self.read_into(view[filled:])):
+            filled += more
+        return bytes(view) if filled == count else None
+
+    async def write(self, *pieces: bytes | memoryview) -> None:
+        """Returns once the kernel has them all."""
+        if not self._transport.is_closing():
+            self._transport.writelines(pieces)
+            await (asyncio.sleep(0) if self._writable.is_set() else self._writable.wait())
+        if self._transport.is_closing():
+            raise ConnectionResetError("the connection closed")
+
+    async def send(self, chunks: AsyncIterator[list[memoryview]]) -> None:
+        async for pieces in chunks:
+            await self.write(*pieces)
+
+    def let_go(self) -> None:
+        """The memory that is being written may change from now on. Rather break than send that."""
+        if not self.closed and self._transport.get_write_buffer_size():
+            self.abort()
+
+    def rest(self) -> None:
+        """Between requests: notice it if the other end hangs up."""
+        if not self.closed:
+            self._transport.resume_reading()
+
+    def abort(self) -> None:
+        """Close, and drop what is unsent: the link has better things to carry."""
+        if not self._transport.is_closing():
+            self._set(socket.SOL_SOCKET, "SO_LINGER", struct.pack("ii", 1, 0))
+        self._transport.abort()
+
+    # For the event loop
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(0)
+        self._set(socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
+        self._set(socket.IPPROTO_TCP, "TCP_KEEPIDLE", _KEEPALIVE_SECONDS)
+        import os
+
+        if cc := os.environ.get("XCC"):
+            self._set(socket.IPPROTO_TCP, "TCP_CONGESTION", cc.encode())
+        if cc := os.environ.get("XLOWAT"):
+            self._set(socket.IPPROTO_TCP, "TCP_NOTSENT_LOWAT", int(cc))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._wanted or self._spare
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._wanted:
+            self._wanted = self._wanted[nbytes:]
+            self._readable.set()
+        else:
+            self._early += self._spare[:nbytes]
+        if not self._wanted:
+            self._transport.pause_reading()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._readable.set()
+        self._writable.set()
+        if self._before:
+            self._before.connection_lost(exc)
+
+    def _set(self, level: int, option: str, value: Any) -> None:
+        with contextlib.suppress(OSError, AttributeError):  # Not every system has every option.
+            self._transport.get_extra_info("socket").setsockopt(
+                level, getattr(socket, option), value
+            )
+
+
+async def dial_pipe(host: str, port: int, prefix: str, headers: dict[str, str], proof: str) -> Pipe:
+    """Raises `OSError`, or `ProtocolError` if what answers is not the node that has `proof`."""
+    loop = asyncio.get_running_loop()
+    addresses = await resolve(host, port, type=socket.SOCK_STREAM)
+    sock = await aiohappyeyeballs.start_connection(
+        addresses, happy_eyeballs_delay=0.25, socket_factory=private_socket
+    )
+    _, pipe = await loop.create_connection(Pipe, sock=sock)
+    try:
+        named = f"[{host}]" if ":" in host else host
+        headers = {"Host": f"{named}:{port}", "Connection": "Upgrade", **headers}
+        began = time.monotonic()
+        await pipe.write(_head(f"GET {prefix}{routes.PIPE} HTTP/1.1", headers))
+        status, *lines = (await _read_head(pipe)).split("\r\n")
+        pipe.round_trip = time.monotonic() - began
+        if status.split()[1:2] != ["101"]:
+            raise ProtocolError(f"it answers {status[:40]!r}")
+        fields = {k.lower(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
+        if not hmac.compare_digest(fields.get(routes.PROOF_HEADER.lower(), "?"), proof):
+            raise ProtocolError("another program answers at that address")
+    except BaseException:
+        pipe.abort()
+        raise
+    return pipe
+
+
+def accept_pipe(request: web.Request, proof: str) -> Pipe:
+    """Take the connection from aiohttp. Abort the pipe before the handler returns."""
+    transport = request.transport
+    if request.headers.get("Upgrade", "").lower() != _PROTOCOL or not transport:
+        raise http_error(web.HTTPUpgradeRequired, f"this route needs Upgrade: {_PROTOCOL}")
+    pipe = Pipe(transport.get_protocol())
+    transport.pause_reading()
+    transport.set_protocol(pipe)
+    pipe.connection_made(transport)
+    headers = {"Connection": "Upgrade", routes.PROOF_HEADER: proof}
+    transport.write(_head("HTTP/1.1 101 Switching Protocols", headers))
+    return pipe
+
+
+def _head(first: str, headers: dict[str, str]) -> bytes:
+    lines = (f"{name}: {value}" for name, value in {"Upgrade": _PROTOCOL, **headers}.items())
+    return "\r\n".join((first, *lines, "", "")).encode()
+
+
+async def _read_head(pipe: Pipe) -> str:
+    """A node sends nothing after it until it is asked."""
+    view, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
+    while b"\r\n\r\n" not in bytes(view[:filled]):
+        if filled == len(view) or not (count := await pipe.read_into(view[filled:])):
+            raise ProtocolError("what answers at that address is no gradnet node")
+        filled += count
+    return bytes(view[:filled]).decode("ascii", "backslashreplace")
