@@ -8,6 +8,7 @@ from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
 from gradnet.protocol.member import Member
+from gradnet.protocol.traffic import Finding, Probed
 from tests.simulation.batches import PIECES
 from tests.simulation.control import Control
 from tests.simulation.network import Process
@@ -70,7 +71,10 @@ class Node(Process):
     def _receive(self, message):
         self._silent_beats = 0
         if not self._dialling:
-            if self.member.linked:
+            if self.member.linked and isinstance(message, m.Probe):
+                findings = tuple(Finding(route.node, local=True) for route in message.routes)
+                self.control.send(Probed(message.number, findings))
+            elif self.member.linked:
                 self.member.receive(message)
             return
         match message:
