@@ -3,10 +3,11 @@
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -21,13 +22,32 @@ BLOCK = 32 * 1024
 """Norms and checksums work on blocks of this many bytes, and a shard is a run of whole blocks.
 That is why the size of shards never changes a bit of a result."""
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    # Widest first: laid out in this order, every tensor is aligned without padding.
-    "float64": np.dtype(np.float64),
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
+_NAMES = ("float64", "float32", "float16", "bfloat16")
+"""Widest first: laid out in this order, every tensor is aligned without padding."""
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name not in _NAMES:
+            raise KeyError(name)
+        if name == "bfloat16":
+            import_module("ml_dtypes")  # Only now: it takes as long as all other imports together.
+        return np.dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+DTYPES = _Dtypes()
+
+
+@lru_cache(maxsize=64)
+def gradient_dtype(dtype: np.dtype[Any]) -> str | None:
+    """Its name, if it is one of `DTYPES`."""
+    return dtype.name if dtype.name in _NAMES and dtype.isnative else None
 
 
 def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -41,7 +61,7 @@ def product_dtype(dtype: np.dtype[Any], factor: float) -> np.dtype[Any]:
 
 
 def largest_value(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return 2.0**128 - 2.0**120 if dtype.name == "bfloat16" else float(np.finfo(dtype).max)
 
 
 def name_of(path: Path) -> str:
@@ -81,10 +101,11 @@ class Layout:
         self.segments: list[Span] = []
         """One for each dtype among the gradients, and among what travels beside them."""
         self.nbytes = 0
-        for (name, dtype), beside in itertools.product(DTYPES.items(), (False, True)):
+        for name, beside in itertools.product(DTYPES, (False, True)):
             first = len(self.spans)
             for index, spec in enumerate(self.specs):
                 if spec.dtype == name and spec.beside == beside:
+                    dtype = DTYPES[name]
                     stop = self.nbytes + math.prod(spec.shape) * dtype.itemsize
                     self.spans.append(Span(self.nbytes, stop, dtype, index))
                     self.nbytes = stop

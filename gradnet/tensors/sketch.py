@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from gradnet.tensors.layout import DTYPES, Array
+from gradnet.tensors.layout import Array, gradient_dtype
 from gradnet.tensors.state import Flat, dtype_name, encoded
 
 _PROJECTIONS = 3
@@ -32,7 +32,7 @@ def sketch_of(flat: Flat) -> tuple[int, int, bytes, list[str]]:
         values = np.ascontiguousarray(array).reshape(-1)
         if values.dtype.kind == "c":
             values = values.view(values.real.dtype)
-        if values.dtype.kind == "f" or values.dtype == DTYPES["bfloat16"]:
+        if values.dtype.kind == "f" or gradient_dtype(values.dtype):
             exact.update(values.view(np.uint8).data)
             rows.append(_numbers(values, rigid.update))
             names.append(name)

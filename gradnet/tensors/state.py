@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 
 from gradnet.errors import StateError
-from gradnet.tensors.layout import DTYPES, Array, Bytes
+from gradnet.tensors.layout import DTYPES, Array, Bytes, gradient_dtype
 from gradnet.tensors.torch_views import as_array, as_tensor
 
 _ALIGNMENT = 64
@@ -73,7 +73,7 @@ def encoded(plain: object) -> bytes:
 
 
 def dtype_name(array: Array) -> str:
-    return "bfloat16" if array.dtype == DTYPES["bfloat16"] else array.dtype.str
+    return "bfloat16" if gradient_dtype(array.dtype) == "bfloat16" else array.dtype.str
 
 
 def _dtype(name: str) -> np.dtype[Any]:

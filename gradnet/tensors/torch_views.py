@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gradnet.tensors.layout import DTYPES, Array
+from gradnet.tensors.layout import DTYPES, Array, gradient_dtype
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +19,6 @@ def as_array(tensor: "Tensor") -> Array:
 
 
 def as_tensor(array: Array) -> "Tensor":
-    torch, is_bfloat16 = sys.modules["torch"], array.dtype == DTYPES["bfloat16"]
+    torch, is_bfloat16 = sys.modules["torch"], gradient_dtype(array.dtype) == "bfloat16"
     tensor: Tensor = torch.from_numpy(array.view(np.int16) if is_bfloat16 else array)
     return tensor.view(torch.bfloat16) if is_bfloat16 else tensor

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from gradnet.errors import GradientError
-from gradnet.tensors.layout import DTYPES, Array, Layout, Path, TensorSpec, name_of
+from gradnet.tensors.layout import Array, Layout, Path, TensorSpec, gradient_dtype, name_of
 
 Tree = Any
 """An array or `None`, or dicts, lists and tuples of trees."""
 
 MAX_DEPTH = 32
 MAX_TENSORS = 100_000
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Beside:
@@ -77,7 +76,8 @@ def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Arr
         leaves[TensorSpec(path, containers, None, (), beside)] = None
     else:
         array = _array(node, path)
-        leaves[TensorSpec(path, containers, _DTYPE_NAMES[array.dtype], array.shape, beside)] = array
+        dtype = gradient_dtype(array.dtype)
+        leaves[TensorSpec(path, containers, dtype, array.shape, beside)] = array
     return _Leaf(path)
 
 
@@ -113,7 +113,7 @@ def _array(leaf: object, path: Path) -> Array:
         raise GradientError(f"tensor {name_of(path)!r} can't be read: {error}") from error
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype not in _DTYPE_NAMES:
+    if not gradient_dtype(array.dtype):
         raise GradientError(
             f"tensor {name_of(path)!r} has dtype {array.dtype}; "
             "gradients must be float16, bfloat16, float32 or float64"
