@@ -9,7 +9,7 @@ from tests.simulation.seeds import run_seeds
 from tests.simulation.world import World
 
 _DULL = {"layout", "data", "totals", "checksum", "grad_norm", "scale", "version", "sketch", "link"}
-_SETTINGS = ("harmless", "size", "stateful", "streamed", "data_set", "bad_place")
+_SETTINGS = ("harmless", "meshed", "size", "stateful", "streamed", "data_set", "bad_place")
 
 
 def main():

@@ -68,3 +68,14 @@ def payload_of(numbers):
 
 def numbers_in(payload):
     return [number for number in array("I", payload or b"") if number]
+
+
+def checksum_of(payload, blocks):
+    """Like the real one, it adds up over the shares in the same way however they are cut."""
+    return zlib.crc32(payload) * len(blocks)
+
+
+def assemble(parts):
+    """The checksum and payload of a result, from its shares'. It is junk if they differ."""
+    checksum = sum(checksum_of(payload, share.blocks) for share, payload in parts.items())
+    return checksum, b"".join(dict.fromkeys(parts.values()))

@@ -8,6 +8,7 @@ from gradnet.protocol.actions import Log, RecordStep, Reduce, Send
 from gradnet.protocol.status import stats_of, wait_of
 from tests.simulation.batches import Batch, Checkpoint, numbers_in, places_in
 from tests.simulation.chain import Chain, Link
+from tests.simulation.sharing import Sharing
 
 
 class Checks:
@@ -16,6 +17,7 @@ class Checks:
         self.chain = Chain()
         self.seen = Counter()
         """The situations that came up, to show that the seeds reach them."""
+        self.sharing = Sharing(world, self)
         self.last_included = {}
         """By peer, its last batch that a step took, even if it was empty."""
         self.checkpoints = []
@@ -79,6 +81,7 @@ class Checks:
             assert peer in self.echoing, f"in turn: {error}"
             return
         assert isinstance(error, OutOfStepError | DisconnectedError), f"a clear error: {error!r}"
+        self.sharing.peer_failed(peer, error)
         if peer.name in self.namesakes or peer.hindered_until >= 0:
             return
         # Only the coordinator's memory had the bytes of a large result that it took no part in.
@@ -104,13 +107,16 @@ class Checks:
         run = coordinator.machine.run
         for action in actions:
             match action:
+                case Send(_, m.Heartbeat()):
+                    pass
                 case Send(link, message):
+                    self.sharing.told(run, coordinator.peers[link], message)
                     self._told(coordinator.peers[link], message)
                 case Reduce():
                     handed_in = len(run.steps.open.contributions)
                     assert handed_in >= run.config.min_peers, "no step closes below min_peers"
                 case RecordStep(delivery, entry) if entry:
-                    self._committed(run, run.steps.history.get(delivery.commit.step), actions)
+                    self._committed(run, self.sharing.committed(run, delivery.commit), actions)
                     self._note_turnout(coordinator, entry.record)
                 case Log(_, text):
                     self.seen["rebuilt"] += "rebuilt" in text
@@ -123,7 +129,8 @@ class Checks:
         if not run.absences.recovering:
             for_joiners = not run.steps.started or len(run.roster) < run.config.min_peers
             assert for_joiners or wait.peers, "no silent wait: it says for whom"
-            assert run.roster.members.keys() >= set(wait.peers), "no wait for the departed"
+            present = {node.name for node in run.planner.mesh.by_link.values()}
+            assert present.issuperset(wait.peers), "no wait for the departed"
 
     def check_statistics(self, run):
         stats = stats_of(run, 0, self._clock.now)

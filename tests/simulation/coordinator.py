@@ -3,8 +3,9 @@
 import itertools
 from functools import partial
 
-from gradnet.protocol import actions
+from gradnet.protocol import actions, events
 from gradnet.protocol.machine import Machine
+from tests.simulation.collector import Collector
 from tests.simulation.control import Control
 from tests.simulation.network import Process
 from tests.simulation.reducer import FakeReducer
@@ -18,7 +19,9 @@ class Coordinator(Process):
         super().__init__(world.clock, "coordinator")
         past = world.journal.read() if world.journal else None
         self.machine = Machine(world.config, world.new_run_id, self.clock.now, past)
-        self.reducer = FakeReducer(world.checks.batches, self._report)
+        self.reducer = FakeReducer(world, self, self._report)
+        self.collector = Collector(world, self._report)
+        self.site = world.topology.coordinator
         self.relay = Relay()
         self.peers = {}
         """By link."""
@@ -48,10 +51,14 @@ class Coordinator(Process):
         self.peers[link] = peer
         on_message, on_close = partial(self._receive, link), partial(self._disconnected, link)
         self._controls[link] = Control(self._world, end, peer, on_message, on_close)
-        self.machine.connected(link, "simulated", self.clock.now)
+        self.machine.connected(link, f"10.0.0.{peer.site.machine}", self.clock.now)
 
     def accept_stream(self, end, link, plan):
         self.reducer.accept(end, self._name_of(link), plan)
+
+    def accept_pipe(self, end, link, plan):
+        """For a probe."""
+        end.send("") if self._name_of(link) else end.close()
 
     def accept_fetch(self, end, link, steps):
         """Send each delivery and then "end", or "gone" if the first isn't held."""
@@ -88,8 +95,12 @@ class Coordinator(Process):
             case actions.Close(link):
                 self._controls.pop(link).end.close()
             case actions.Reduce():
-                self.reducer.begin(action)
+                self.reducer.begin(action.assignment, action.inline and action.contributions)
+            case actions.Collect():
+                self.collector.begin(action)
+                self.collector.take_own(self.reducer.result)
             case actions.EndAttempt():
+                self.collector.end()
                 self.reducer.end()
             case actions.OpenRelay():
                 self.relay.open(action)
@@ -113,6 +124,8 @@ class Coordinator(Process):
 
     def _report(self, order, event):
         self.machine.report(order, event, self.clock.now)
+        if isinstance(event, events.Reduced):
+            self.collector.take_own(event.payload)
 
     def _name_of(self, link):
         seat = self.machine.run.roster.by_link.get(link)

@@ -17,6 +17,10 @@ def _hinder_a_while(world, peer):
     return seconds
 
 
+def _streams_of(peer):
+    return [*peer.streams.values(), *peer.paths.shares]
+
+
 # Processes
 
 
@@ -99,7 +103,7 @@ def reset_streams(world, peer):
     """Perhaps again and again for a while, so that retries break too."""
 
     def reset():
-        for stream in peer.streams.values():
+        for stream in _streams_of(peer):
             if stream.open:
                 stream.reset()
 
@@ -112,7 +116,7 @@ def reset_streams(world, peer):
 @fault
 def stall_streams(world, peer):
     seconds = _hinder_a_while(world, peer)
-    for stream in peer.streams.values():
+    for stream in _streams_of(peer):
         stream.stall(seconds)
 
 

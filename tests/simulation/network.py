@@ -44,8 +44,13 @@ class Process:
         self.clock.at(self.clock.now + seconds, self.run, call, *arguments)
 
     def run(self, call, *arguments):
-        self._held.append((call, arguments))
-        self._drain()
+        if self._held or self.clock.now < self._thaws_at:
+            self._held.append((call, arguments))
+            self._drain()
+        elif self.alive:
+            call(*arguments)
+            if self.alive:
+                self.act()
 
     def freeze(self, seconds):
         self._thaws_at = max(self._thaws_at, self.clock.now + seconds)
@@ -132,11 +137,13 @@ class Network:
     def delay(self):
         return (0.05 + 0.95 * self._random()) * self._longest_delay
 
-    def connect(self, client, server, accept, *request):
+    def connect(self, client, server, accept, *request, not_before=0.0):
         """Return the client's end. The server is called with `accept(its_end, *request)`."""
         ours, theirs = End(self, client), End(self, server)
         ours.other, theirs.other = theirs, ours
-        if server.alive:
+        if not_before:
+            ours.stall(not_before - client.clock.now)
+        if server.alive or not_before > client.clock.now:
             ours._carry(accept, theirs, *request)
         else:
             ours.reset()

@@ -1,36 +1,40 @@
 """Drives a real `Member` as the node does, over the simulated network."""
 
-import math
-import zlib
+from dataclasses import replace
 from functools import partial
 
 from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
 from gradnet.protocol.member import Member
-from gradnet.protocol.traffic import Finding, Probed
 from tests.simulation.batches import PIECES
-from tests.simulation.control import Control
-from tests.simulation.network import Process
+from tests.simulation.client import Client
+from tests.simulation.paths import Paths
 
 
-class Node(Process):
+class Node(Client):
     """The network's side of a peer."""
 
     def __init__(self, world, hello):
-        super().__init__(world.clock, hello.name)
-        self.world = world
-        self.hello = hello
-        self.member = self.control = self.refusal = None
+        super().__init__(world, hello.name, world.random.random() < world.topology.listening)
+        self.hello = replace(hello, contact=self.site.contact)
+        self.member = self.refusal = None
         self.offered = None
         """The last batch that was handed in."""
         self.streams = {}
         """By role, the one connection of each kind."""
-        self.echo_until = 0.0
-        """Until then, messages from and to it may come twice."""
-        self._silent_beats = self._downloaded = 0
-        self._dialling = False
-        self.after(0, self._dial)
+        self.paths = Paths(world, self)
+        self._joiners = {}  # By transfer, who will fetch a snapshot here.
+        self._snapshots = {}
+
+    @property
+    def linked(self):
+        return not self.dialling and self.member.linked and not self.member.error
+
+    def holds(self, commit):
+        """Whether it could hand out that result without a download."""
+        offer = self.member._offer
+        return bool(offer and offer.delivery(commit))
 
     def act(self):
         for action in self.member.actions() if self.member else ():
@@ -38,87 +42,68 @@ class Node(Process):
                 case actions.Tell(message):
                     self.control.send(message)
                 case actions.Transfer(plan):
-                    self._begin("step", self._exchange, plan)
+                    self.paths.exchange(plan)
                 case actions.Fetch(steps):
                     self._begin("fetch", self._fetch, steps)
+                case actions.UploadState(transfer, payload) if transfer in self._joiners:
+                    self._snapshots[transfer] = (self._joiners.pop(transfer), payload)
+                    self.after(self.member.welcome.patience, self._snapshots.pop, transfer, None)
                 case actions.UploadState(transfer, payload):
                     self._upload_state(transfer, payload)
                 case actions.DownloadState(snapshot):
                     self._begin("state", self._download_state, snapshot)
                 case actions.Reconnect():
-                    self._redial()
+                    self.paths, self._joiners, self._snapshots = Paths(self.world, self), {}, {}
+                    self.redial()
 
     # The control channel
 
-    def _dial(self):
-        end = self._connect(self.world.coordinator.accept_control, self)
-        self.control = Control(self.world, end, self, self._receive, self._closed)
-        self._dialling, self._silent_beats = True, 0
-        self.after(0.001, self.control.send, self.member.hello() if self.member else self.hello)
-        self._beat(self.control)
+    def greeting(self):
+        return self.member.hello() if self.member else self.hello
 
-    def _redial(self):
-        for end in list(self.connections.values()):
-            end.close()
-        self.after(self.world.random.uniform(0.02, 0.25), self._dial)
-
-    def _closed(self):
-        if self._dialling:
-            self._redial()
-        else:
-            self.member.disconnected("the connection closed")
-
-    def _receive(self, message):
-        self._silent_beats = 0
-        if not self._dialling:
-            if self.member.linked and isinstance(message, m.Probe):
-                findings = tuple(Finding(route.node, local=True) for route in message.routes)
-                self.control.send(Probed(message.number, findings))
-            elif self.member.linked:
-                self.member.receive(message)
-            return
-        match message:
-            case m.Welcome():
-                self._dialling = False
-                if self.member:
-                    self.member.welcomed(message)
-                else:
-                    self.member = Member(self.hello, message)
-            case m.Parked():
-                pass
-            case m.Dismissed("stopped" | "retry"):
-                self._redial()
-            case m.Dismissed(code, reason):
-                self._refused(m.ERRORS[code](reason))
-            case _:
-                self._refused(ProtocolError(f"{message} is out of turn"))
-
-    def _refused(self, error):
-        self.control.end.close()
-        self.refusal = error
+    def welcomed(self, welcome):
         if self.member:
-            self.member.fail(error)
+            self.member.welcomed(welcome)
+        else:
+            self.member = Member(self.hello, welcome)
 
-    def _beat(self, control):
-        if not control.end.open:
+    def refused(self, message):
+        self.control.end.close()
+        self.refusal = ProtocolError(f"{message} is out of turn")
+        if isinstance(message, m.Dismissed):
+            self.refusal = m.ERRORS[message.code](message.reason)
+        if self.member:
+            self.member.fail(self.refusal)
+
+    def handle(self, message):
+        if not self.member.linked:
             return
-        config = self.world.config
-        interval = min(config.timeout, config.heartbeat_timeout) / 5
-        self.after(interval, self._beat, control)
-        self._silent_beats = 0 if self._downloaded else self._silent_beats + 1
-        if self._silent_beats > math.ceil(config.heartbeat_timeout / interval) + 1:
-            self._closed()
-        elif not self._dialling:
-            self.member.heartbeat(self._downloaded)
-        self._downloaded = 0
+        if isinstance(message, m.Probe):
+            self.paths.probe(message)
+            return
+        if isinstance(message, m.Donate) and message.joiner:
+            self._joiners[message.transfer] = message.joiner
+        self.member.receive(message)
+
+    def lost(self, reason):
+        self.member.disconnected(reason)
+
+    def pulse(self):
+        self.member.heartbeat(self.downloaded)
 
     # Streams
 
-    def _connect(self, route, *request):
-        return self.world.network.connect(self, self.world.coordinator, route, *request)
+    def request(self, accept, what):
+        link = self.member.welcome.link
+        return self.world.network.connect(self, self.world.coordinator, accept, link, what)
 
-    def _request(self, route, what):
-        return self._connect(route, self.member.welcome.link, what)
+    def accept_state(self, end, ticket, transfer):
+        joiner, payload = self._snapshots.get(transfer, (0, None))
+        if joiner == self.deputy.caller_of(ticket):
+            del self._snapshots[transfer]
+            self._send_state(end, payload)
+        else:
+            end.close()
 
     def _begin(self, role, start, what):
         if before := self.streams.pop(role, None):
@@ -126,7 +111,7 @@ class Node(Process):
         if what:
             self.streams[role] = start(what)
 
-    def _trickle(self, stream, item, pause):
+    def trickle(self, stream, item, pause):
         for piece in range(PIECES):
             self.clock.at(self.clock.now + piece * pause, self.run, stream.send, item)
 
@@ -136,7 +121,7 @@ class Node(Process):
 
         def received(item):
             nonlocal count
-            count, self._downloaded = count + 1, self._downloaded + 1
+            count, self.downloaded = count + 1, self.downloaded + 1
             on_data(item)
 
         def watch(count_before):
@@ -150,17 +135,6 @@ class Node(Process):
         watch(None)
         return stream
 
-    def _exchange(self, plan):
-        def downloaded(payload):
-            stream.close()
-            self.member.downloaded(plan, zlib.crc32(payload), payload)
-
-        stream = self._request(self.world.coordinator.accept_stream, plan)
-        stream.on_data = downloaded
-        stream.on_close = partial(self.member.interrupted, plan, "the stream closed")
-        self._trickle(stream, self.offered.number, self.world.network.delay())
-        return stream
-
     def _fetch(self, steps):
         def received(item):
             if isinstance(item, str) or not self.member.fetched(item):
@@ -171,14 +145,17 @@ class Node(Process):
             if self.streams.get("fetch") is stream and self.control is control and control.end.open:
                 self.member.fetch_ended(DisconnectedError("the fetch broke"))
 
-        stream, control = self._request(self.world.coordinator.accept_fetch, steps), self.control
+        stream, control = self.request(self.world.coordinator.accept_fetch, steps), self.control
         return self._read(stream, received, partial(self.after, 0.2, ended))
 
     def _upload_state(self, transfer, payload):
         route = self.world.coordinator.relay.accept_upload
-        stream = self.streams["donation"] = self._request(route, transfer)
+        self._send_state(self.request(route, transfer), payload)
+
+    def _send_state(self, stream, payload):
+        self.streams["donation"] = stream
         pause = self.world.random.choice([0.01, 0.05, 0.3])
-        self._trickle(stream, payload, pause)
+        self.trickle(stream, payload, pause)
         self.after(PIECES * pause, stream.close)
 
     def _download_state(self, snapshot):
@@ -190,5 +167,9 @@ class Node(Process):
                 stream.close()
                 self.member.sync.arrived(snapshot, payload)
 
-        stream = self._request(self.world.coordinator.relay.accept_download, snapshot.transfer)
+        if route := snapshot.route:
+            request = ("accept_state", route.ticket, snapshot.transfer)
+            stream = self.world.topology.dial(self, route, *request)
+        else:
+            stream = self.request(self.world.coordinator.relay.accept_download, snapshot.transfer)
         return self._read(stream, received, partial(self.member.sync.broke, snapshot, "it broke"))

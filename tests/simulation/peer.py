@@ -17,8 +17,6 @@ _STREAM_PHASES = {"state": "downloading state", "donation": "donating", "fetch":
 class Peer(Calls):
     def __init__(self, world, hello, model):
         super().__init__(world, hello, model)
-        self.hindered_until = -1.0
-        """When the last fault that hit this peer ended. Until then little is promised to it."""
         self.layouts = list(world.layouts)
         """It uses the first, and changes over when that is refused."""
         self.forgetful_until = 0.0
@@ -29,21 +27,18 @@ class Peer(Calls):
         self._loop = self._train()
         self._busy = False
 
-    def __repr__(self):
-        return self.name
-
     @property
     def phase(self):
-        if (stream := self.streams.get("step")) and stream.open:
-            return "downloading" if self.world.coordinator.reducer.reduced else "uploading"
+        if any(stream.open for stream in self.paths.shares):
+            step = self.world.coordinator.machine.run.steps.open
+            return "downloading" if step and step.attempt and step.attempt.reduced else "uploading"
+        if self.paths.probes:
+            return "surveying"
         if self.doing != "taking a snapshot":
             for role, stream in self.streams.items():
                 if stream.open:
                     return _STREAM_PHASES[role]
         return "redialling" if self.member and not self.member.linked else self.doing
-
-    def hinder(self, seconds=0.0):
-        self.hindered_until = max(self.hindered_until, self.clock.now + seconds)
 
     def leave(self):
         if self.member:

@@ -1,78 +1,112 @@
 """A reducer that notes which contributions it was given, where the real one would sum them."""
 
-import zlib
 from functools import partial
 
 from gradnet.protocol import events
-from tests.simulation.batches import PIECES, numbers_in, payload_of
+from gradnet.protocol.timing import patience
+from tests.simulation.batches import PIECES, checksum_of, numbers_in, payload_of
 
 
 class FakeReducer:
-    def __init__(self, batches, report):
-        self.order = None
-        self.reduced = False
+    """Reduces one share at a time, in any process. `report` takes the order and an event."""
+
+    def __init__(self, world, process, report):
+        self.order = self.result = None
         self.out_of_memory = False
         """Whether the next attempt fails for want of memory."""
-        self._batches = batches
+        self.pieces = {}
+        self._world = world
+        self._process = process
         self._report = report
-        self._pieces = {}
-        self._streams = []
+        self._streams = {}
+        self._early = []  # A plan may outrun the reducer's order.
+        self._failed = False
 
     def starved(self):
-        if not self.order or self.reduced:
+        if not self.order or self.result or self._failed:
             return set()
-        done = min(map(len, self._pieces.values()))
-        return {name for name, pieces in self._pieces.items() if len(pieces) == done}
+        done = min(map(len, self.pieces.values()))
+        return {key for key, pieces in self.pieces.items() if len(pieces) == done}
 
-    def begin(self, order):
+    def under_way(self, step, attempt):
+        return self.order and (self.order.step, self.order.attempt) == (step, attempt)
+
+    def begin(self, order, inline=None):
         assert self.order is None, "two attempts at once"
-        self.order, self.reduced = order, False
-        self._pieces = {name: [] for name in order.contributions}
+        self.order, self.pieces = order, {key: [] for key in order.contributors}
         if self.out_of_memory:
             self.out_of_memory = False
-            self._report(order, events.NoMemory())
-        elif order.inline:
-            for name, contribution in order.contributions.items():
-                self._pieces[name] = numbers_in(contribution.data) * PIECES
+            self._fail(events.NoMemory())
+        elif inline:
+            self.pieces = {key: numbers_in(c.data) * PIECES for key, c in inline.items()}
             self._reduce()
+        early, self._early = self._early, []
+        for request in early:
+            self._admit(*request)
 
     def end(self):
-        for stream in self._streams:
+        for stream in self._streams.values():
             stream.close()
-        self.order, self._streams = None, []
+        self.order, self.result, self._streams, self._failed = None, None, {}, False
 
-    def accept(self, stream, name, plan):
-        """Serve a peer's upload and download, which share one connection here."""
-        order = self.order
-        under_way = order and (order.step, order.attempt) == (plan.step, plan.attempt)
-        if not under_way or name not in order.contributions:
+    def accept(self, stream, key, plan):
+        """Serve a peer's upload and download, which share one connection."""
+        unread = []
+        stream.on_data = unread.append
+        self._admit(stream, key, plan, unread)
+        if not self.under_way(plan.step, plan.attempt):
+            self._process.after(patience(self._world.config), self._give_up, stream)
+
+    def _give_up(self, stream):
+        if stream not in self._streams.values():
             stream.close()
+
+    def _admit(self, stream, key, plan, unread):
+        if not stream.open:
             return
-        self._streams.append(stream)
-        stream.on_data = partial(self._piece, order, name)
-        stream.on_close = partial(self._stream_closed, order, name)
+        if not self.under_way(plan.step, plan.attempt):
+            self._early.append((stream, key, plan, unread))
+        elif key not in self.pieces or key in self._streams:
+            stream.close()
+        else:
+            self._streams[key] = stream
+            stream.on_data = partial(self._piece, key)
+            stream.on_close = partial(self._stream_closed, key)
+            for number in unread:
+                self._piece(key, number)
 
-    def _piece(self, order, name, number):
-        self._pieces[name].append(number)
-        self._report(order, events.Uploading(name, order.layout.nbytes // PIECES))
+    def _piece(self, key, number):
+        if self._failed:
+            return
+        self.pieces[key].append(number)
+        self._report(self.order, events.Uploading(key, self.order.layout.nbytes // PIECES))
         self._reduce()
-        if len(self._pieces[name]) == PIECES:
-            self._report(order, events.Uploaded(name))
+        if len(self.pieces[key]) == PIECES:
+            self._report(self.order, events.Uploaded(key))
 
-    def _stream_closed(self, order, name):
-        if len(self._pieces[name]) < PIECES:
-            self._report(order, events.Broke(name, "it ended short"))
+    def _stream_closed(self, key):
+        if len(self.pieces[key]) < PIECES:
+            self._report(self.order, events.Broke(key, "it ended short"))
+
+    def _fail(self, event):
+        self._failed = True
+        self._report(self.order, event)
 
     def _reduce(self):
-        done = min(map(len, self._pieces.values()))
-        if done < PIECES - 1:  # Non-finite values lie in the middle.
+        done, order, checks = min(map(len, self.pieces.values())), self.order, self._world.checks
+        if done < PIECES - 1:  # Non-finite values lie in the middle of a share.
             return
-        numbers = {name: pieces[0] for name, pieces in self._pieces.items()}
-        if culprits := [name for name, n in numbers.items() if not self._batches[n].finite]:
-            self._report(self.order, events.NonFinite(culprits))
+        batches = {key: checks.batches[pieces[0]] for key, pieces in self.pieces.items()}
+        blocks = len(order.framing.blocks)
+        if culprits := [
+            key
+            for key, batch in batches.items()
+            if not batch.finite and batch.number % blocks in order.share.blocks
+        ]:
+            self._fail(events.NonFinite(culprits))
         elif done == PIECES:
-            self.reduced = True
-            payload = payload_of(numbers.values())
-            for stream in self._streams:
-                stream.send(payload)
-            self._report(self.order, events.Reduced(payload, zlib.crc32(payload), ()))
+            self.result = result = payload_of(batch.number for batch in batches.values())
+            checks.sharing.sums[checksum_of(result, range(blocks))] = result
+            self._report(order, events.Reduced(result, checksum_of(result, order.share.blocks), ()))
+            for stream in self._streams.values():
+                stream.send(result)

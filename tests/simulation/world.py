@@ -7,13 +7,16 @@ import random
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import DataSet
-from tests.simulation.batches import LARGE_LAYOUTS, SMALL_LAYOUTS, Model
+from tests.simulation.batches import LARGE_LAYOUTS, SMALL_LAYOUTS, Model, payload_of
 from tests.simulation.checks import Checks
 from tests.simulation.coordinator import Coordinator
 from tests.simulation.faults import FAULTS, HARMLESS
 from tests.simulation.journal import Journal
+from tests.simulation.mesh_faults import MESH_FAULTS
 from tests.simulation.network import Clock, Network
 from tests.simulation.peer import Peer
+from tests.simulation.spare import Spare
+from tests.simulation.topology import Topology
 
 STORM_SECONDS = 2.5
 RECOVERY_SECONDS = 30.0
@@ -27,7 +30,10 @@ class World:
         choose = self.random.choice
         self.harmless = self.random.random() < 0.2
         """All peers start together, and the only fault is one of the coordinator's."""
-        self.size = choose([1, 2, 2, 3, 3, 4])
+        self.meshed = self.random.random() < 0.5
+        """Peers may listen, and there may be dedicated reducers."""
+        self.topology = Topology(self, self.meshed)
+        self.size = choose([2, 3, 3, 4] if self.meshed else [1, 2, 2, 3, 3, 4])
         """How many peers a supervisor keeps alive."""
         self.config = CoordinatorConfig(
             min_peers=min(self.size, choose([1, 1, 1, 2, 3])),
@@ -38,9 +44,12 @@ class World:
             target_weight=choose([None, None, 2.0 * self.size + 1]),
             catch_up_timeout=choose([1.5, 300.0]),
             drift_steps=choose([None, 1, 3]),
+            bandwidth=(rate := self.topology.coordinator.contact.rate) and 8 * rate,
         )
-        self.stateful = choose([[True], [True], [True], [False], [True, False]])
-        self.streamed = choose([False, True])
+        self.stateful = choose(
+            [[True], [True], [True], [False], [True, False]] + self.meshed * [[False]]
+        )
+        self.streamed = self.meshed or choose([False, False, True])
         self.encoded = self.random.random() < 0.1
         self.layouts = LARGE_LAYOUTS if self.streamed else SMALL_LAYOUTS
         self.data_set = choose([None, DataSet(4 * self.size + choose([0, 1, 5]), 0)])
@@ -49,6 +58,11 @@ class World:
         self.clock = Clock()
         self.network = Network(self.random, longest_delay=choose([0.02, 0.05]))
         self.peers = []
+        self.traps = {}
+        """By phase, what happens to the next reducer that reaches it."""
+        self.damages = 0
+        """So many of the next shares of results are changed on their way."""
+        self._spares = []
         self.checks = Checks(self)
         self._numbers = itertools.count(1)
         self._events = 0
@@ -59,6 +73,10 @@ class World:
     @property
     def living(self):
         return [peer for peer in self.peers if peer.alive]
+
+    @property
+    def spares(self):
+        return [spare for spare in self._spares if spare.alive]
 
     def new_run_id(self):
         return f"run-{next(self._numbers)}"
@@ -81,6 +99,18 @@ class World:
             model, position = choose(self.checks.checkpoints[-6:])
         hello = m.Hello(name, from_step, m.VERSION, f"i{next(self._numbers)}", stateful, position)
         self.peers.append(Peer(self, hello, model if stateful else None))
+
+    def add_spare(self, name=None):
+        if name:
+            self.checks.namesakes.add(name)
+        self._spares.append(Spare(self, name or f"r{next(self._numbers)}"))
+
+    def perhaps_damaged(self, payload):
+        if not self.damages:
+            return payload
+        self.damages -= 1
+        self.checks.seen["damaged"] += 1
+        return payload_of([self.random.getrandbits(32)])
 
     def disturb(self, seconds):
         self._calm_at = max(self._calm_at, self.clock.now + seconds)
@@ -113,11 +143,15 @@ class World:
         else:
             kinds = self.random.sample(FAULTS, self.random.randint(2, 10)) + HARMLESS[:1]
             faults = self.random.choices(kinds, k=self.random.randint(2, 12))
+            faults += self.random.choices(MESH_FAULTS, k=self.meshed * self.random.randint(1, 6))
+            if self.meshed and self.random.random() < 0.3:  # Nothing else then excuses a loss.
+                faults = [fault for fault in faults if fault in MESH_FAULTS]
         for fault in faults:
             self.clock.at(self.random.uniform(0.001, STORM_SECONDS), self._strike, fault)
         self._until(lambda: self.clock.now >= STORM_SECONDS, "time passes")
 
     def _recover(self):
+        self.traps, self.damages = {}, 0
         for peer in self.peers:
             peer.extra_compute, peer.time_away, peer.poisoned = 0.0, 0.0, False
         self._until(self._all_take_part, "the run goes on once the faults stop")
@@ -184,5 +218,7 @@ class World:
         if self._goal is None:
             for _ in range(self.size - len(self.living)):
                 self.add_peer()
+            if len(self.spares) < self.topology.spares:
+                self.add_spare()
             self.checks.check_statistics(self.coordinator.machine.run)
             self.clock.at(self.clock.now + self.random.uniform(0.2, 0.8), self._supervise)

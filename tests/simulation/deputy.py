@@ -1,0 +1,112 @@
+"""A reducer away from the coordinator, which takes its orders as `gradnet.reducer.deputy` does."""
+
+from gradnet.protocol import events
+from gradnet.protocol import messages as m
+from gradnet.protocol.tickets import bearer_of, proof_for
+from tests.simulation.reducer import FakeReducer
+
+PHASES = ("assigned", "summing", "reduced", "surrendering", "dismissed")
+"""The last follows a commit, as a rule, and comes before the reducer has heard of that."""
+
+
+class Deputy:
+    def __init__(self, world, node):
+        self.reducer = FakeReducer(world, node, self._report)
+        self.upload = None
+        """That of its share's result to the coordinator."""
+        self._world = world
+        self._node = node
+        self._welcome = None
+        self._members = m.Members((), 0)
+        self._pipes = {}
+
+    def use(self, welcome):
+        self._end()
+        self._welcome, self._members = welcome, m.Members((), 0)
+
+    def receive(self, message):
+        match message:
+            case m.Assign():
+                self._end()
+                self.reducer.begin(message)
+                self._watch(message, {})
+                self._reach("assigned")
+            case m.Surrender(step, attempt) if self.reducer.under_way(step, attempt):
+                self._surrender(self.reducer.order)
+            case m.Unassign():
+                self._end()
+                self._reach("dismissed")
+            case m.Members():
+                self._members = message
+                self._pipes = {pipe: caller for pipe, caller in self._pipes.items() if pipe.open}
+                for pipe, caller in self._pipes.items():
+                    if not self._admits(caller):
+                        pipe.reset()
+
+    def caller_of(self, ticket):
+        caller = bearer_of(self._welcome.link, ticket) if self._welcome else None
+        return caller if caller is not None and self._admits(caller) else None
+
+    def accept_pipe(self, end, ticket, plan):
+        """Without a plan it is a probe."""
+        if (caller := self.caller_of(ticket)) is None:
+            end.close()
+            return
+        end.send(proof_for(self._welcome.link, caller))
+        if plan:
+            self._pipes[end] = caller
+            self.reducer.accept(end, str(caller), plan)
+
+    def _admits(self, caller):
+        return caller > self._members.newest or caller in self._members.nodes
+
+    def _reach(self, phase):
+        if trap := self._world.traps.pop(phase, None):
+            trap(self._node)
+
+    def _end(self):
+        if self.upload:
+            self.upload.close()
+        self.upload = None
+        self.reducer.end()
+
+    def _report(self, order, event):
+        key, tell = (order.step, order.attempt), self._node.tell
+        match event:
+            case events.Uploading():
+                self._reach("summing")
+            case events.Reduced(payload, checksum, norms):
+                self._reach("reduced")
+                tell(m.ShareReduced(*key, checksum, norms))
+                if self.upload:
+                    self.upload.send(payload)
+            case events.NonFinite(contributors):
+                tell(m.ShareFailed(*key, (*contributors,), None))
+            case events.Broke(contributor, reason):
+                tell(m.ShareFailed(*key, (contributor,), reason))
+            case events.NoMemory():
+                tell(m.ShareFailed(*key, (), "it has no memory for its share"))
+
+    def _watch(self, order, before):
+        reducer = self.reducer
+        if reducer.order is not order or not (starved := reducer.starved()):
+            return
+        counts = {key: len(reducer.pieces[key]) for key in sorted(starved)}
+        if stalled := [key for key, count in counts.items() if before.get(key) == count]:
+            self._report(order, events.Broke(stalled[0], "it stalled"))
+        else:
+            self._node.after(self._welcome.patience, self._watch, order, counts)
+
+    def _surrender(self, order):
+        if self.upload:
+            self.upload.close()
+        coordinator, key = self._world.coordinator, (order.step, order.attempt)
+        accept, link = coordinator.collector.accept, self._welcome.link
+        upload = self.upload = self._world.network.connect(
+            self._node, coordinator, accept, link, key
+        )
+        upload.on_data = lambda _: upload.close()
+        upload.on_close = lambda: self._node.tell(m.ShareFailed(*key, (), "it can't be sent"))
+        self._reach("surrendering")
+        if self.reducer.result:
+            upload.send(self.reducer.result)
