@@ -17,6 +17,7 @@ from gradnet.protocol.messages import INLINE_BYTES
 from gradnet.protocol.ranges import Ranges
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import NOTHING, Layout
+from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
 from gradnet.transport.loop import in_thread
 
@@ -72,11 +73,7 @@ class Calls:
             finally:
                 self.node.act()
                 if self.node.gradient is gradient:  # It is still needed, but the caller moves on.
-                    if gradient.layout.nbytes <= _QUICK_COPY_BYTES:
-                        gradient.detach()
-                    else:
-                        await in_thread(gradient.detach)
-                    self.node.exchanger.let_go()
+                    await self._detach(gradient)
 
     @property
     def caught_up(self) -> bool:
@@ -154,6 +151,15 @@ class Calls:
             handover.weight, layout, data, handover.scalars, handover.leases, sketch, handover.note
         ):
             self.node.gradient = gradient
+
+    async def _detach(self, gradient: Packed) -> None:
+        try:
+            if gradient.layout.nbytes <= _QUICK_COPY_BYTES:
+                gradient.detach()
+            else:
+                await in_thread(gradient.detach)
+        finally:  # A cancellation comes out of `in_thread` with the copy made.
+            self.node.exchanger.let_go()
 
     async def _serve(self, layout: Layout) -> Result | None:
         """Do what needs the caller's state. Return the result that is next, if it is here."""
