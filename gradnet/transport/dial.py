@@ -7,7 +7,7 @@ from collections.abc import Callable
 import aiohttp
 
 from gradnet.config import NodeConfig
-from gradnet.errors import DisconnectedError, ProtocolError, UnreachableError
+from gradnet.errors import ConfigError, DisconnectedError, ProtocolError, UnreachableError
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import Contact
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES
@@ -23,7 +23,10 @@ def contact_of(config: NodeConfig, bound: Address | None) -> Contact:
     """What to tell the coordinator of a node that listens on `bound`, if at all."""
     address = config.advertise or bound
     if address and bound:
-        address = Address(address.host.encode("idna").decode(), address.port or bound.port)
+        try:
+            address = Address(address.host.encode("idna").decode(), address.port or bound.port)
+        except UnicodeError:
+            raise ConfigError(f"advertise has no valid host: {address.host!r}") from None
     return Contact(address, config.bandwidth and config.bandwidth / 8)
 
 
