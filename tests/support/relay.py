@@ -1,8 +1,8 @@
-"""A loopback TCP relay between a peer and its coordinator, with faults at exact byte counts.
+"""A loopback TCP relay in front of a node, with faults at exact byte counts.
 
-A fault applies to one kind of stream: `upload`, `donation` and `control` (what the peer sends), or
-`download`, `fetch`, `state` and `replies` (the provisional result, retained results, the group's
-state and control messages that it gets).
+A fault applies to one kind of stream: `upload`, `donation`, `share` and `control` (what the caller
+sends), or `download`, `fetch`, `state` and `replies` (the provisional result, retained results, the
+group's state and control messages that it gets). A pipe is one long `upload` and `download`.
 `after` counts the bytes of one request or response, headers included, since the fault was set.
 """
 
@@ -15,10 +15,13 @@ from urllib.parse import urlsplit
 
 from gradnet.peer.thread import LoopThread
 
+_PIPE = rb"GET \S*/v1/pipe"
 _REQUESTS = {  # The stream's name on the way up, and on the way down.
     rb"GET /v1/control": ("control", "replies"),
     rb"POST /v1/\S+/contribution": ("upload", None),
     rb"GET /v1/\S+/result ": (None, "download"),
+    _PIPE: ("upload", "download"),
+    rb"POST /v1/\S+/share": ("share", None),
     rb"GET /v1/results/": (None, "fetch"),
     rb"POST /v1/transfers/": ("donation", None),
     rb"GET /v1/transfers/": (None, "state"),
@@ -51,18 +54,28 @@ class _Flow:
 
 
 class Relay:
-    """Give a peer `url` instead of the coordinator's. Faults may be set from any thread."""
+    """Give callers `url` instead of the target's. Faults may be set from any thread.
 
-    def __init__(self, target):
-        parts = urlsplit(target)
-        self._target = (parts.hostname, parts.port)
+    Without `pipes` it is like a proxy that passes no upgrade but a WebSocket's.
+    """
+
+    def __init__(self, target=None, pipes=False):
+        self.target = target
+        """A URL. It may be set later, for a node that is to advertise the relay."""
+        self.requests = []
+        """How each request began."""
+        self.refused = [] if pipes else [_PIPE]
+        """A request that one of these patterns is found in is hung up on."""
+        self.frozen = False
+        """While set, nothing passes and no connection ends."""
         self._faults = {}
         self._rates = {}
         self._connections = set()
         self._plugged = True
         self._thread = LoopThread()
         self._server = self._thread.call(asyncio.start_server(self._serve, "127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.url = f"http://{self.address}"
 
     def stall(self, stream, after=0):
         """Stop reading until the fault is released."""
@@ -111,7 +124,8 @@ class Relay:
             ends.callback(to_peer.close)
             if not self._plugged:
                 return
-            from_target, to_target = await asyncio.open_connection(*self._target)
+            target = urlsplit(self.target)
+            from_target, to_target = await asyncio.open_connection(target.hostname, target.port)
             ends.callback(to_target.close)
             up, down = _Flow(), _Flow()
             pumps = [
@@ -121,14 +135,21 @@ class Relay:
             for pump in pumps:
                 ends.callback(pump.cancel)
             await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+            await self._thaw()
+
+    async def _thaw(self):
+        while self.frozen:
+            await asyncio.sleep(0.005)
 
     async def _pump(self, reader, writer, flow, answers=None):
         with contextlib.suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
             while data := await reader.read(_THROTTLED_CHUNK if self._rates else _CHUNK):
-                if re.match(rb"GET \S*/v1/pipe", data):
-                    return  # Like a proxy that passes no upgrade but a WebSocket's.
+                await self._thaw()
                 for pattern, (up, down) in _REQUESTS.items():
                     if answers and re.match(pattern, data):
+                        self.requests.append(head := data.partition(b"\r\n\r\n")[0])
+                        if any(re.search(refused, head) for refused in self.refused):
+                            return
                         flow.begin(up)
                         answers.begin(down)
                 if rate := self._rates.get(flow.stream):
@@ -152,6 +173,7 @@ class Relay:
         if fault.action == "stall":
             while not fault.released.is_set():
                 await asyncio.sleep(0.005)
+            await self._thaw()
             return data[position:]
         while fault.action == "swallow" and await reader.read(_CHUNK):
             pass
