@@ -139,7 +139,9 @@ class TopK(Codec):
 
     def decode(self, data: Bytes, out: Array) -> None:
         values, places = self._fields(data, out)
-        out[:] = 0 if places.max() < out.shape[1] else np.nan
+        out[:] = 0
+        if places.max() >= out.shape[1]:
+            out[places.max(axis=1) >= out.shape[1]] = np.nan
         out[_row_numbers(out), np.minimum(places, out.shape[1] - 1)] = values
 
     def give_back(self, rows: Array, sent: Bytes, delivered: Bytes) -> None:

@@ -6,10 +6,12 @@ import numpy as np
 
 from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.framing import Framing, Piece
-from gradnet.tensors.layout import Array, Bytes, Span, TensorSpec, overlapping, wide
+from gradnet.tensors.layout import Array, Bytes, Span, TensorSpec, largest_value, overlapping, wide
 from gradnet.tensors.packing import Packed
 
 _MAX_RATIO = 1024.0
+"""A contribution that counts for next to nothing carries at most so many times the residual's
+values, and the rest waits."""
 
 
 class _Owed(NamedTuple):
@@ -28,14 +30,12 @@ class Residual:
 
     def draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
         """For a step whose result will hold this peer's gradient times `coefficient`."""
-        # What is owed would swamp a contribution that counts for next to nothing, and so it waits.
-        due = all(owed.coefficient < coefficient * _MAX_RATIO for owed in self._owed.values())
-        owed = self._owed if due else None
+        owed = self._owed if coefficient else {}
         return Draft(framing, gradient, coefficient, owed, self._buffers)
 
     def settle(self, draft: "Draft", result: Bytes) -> None:
         """The contribution that `draft` encoded is in `result`, given as it travelled."""
-        if draft.owed is None or not draft.coefficient:
+        if not draft.coefficient:
             return
         now = draft.remainder(result)
         for spec, owed in self._owed.items():
@@ -55,11 +55,11 @@ class Draft:
         framing: Framing,
         gradient: Packed,
         coefficient: float,
-        owed: dict[TensorSpec, _Owed] | None,
+        owed: dict[TensorSpec, _Owed],
         buffers: Buffers,
     ) -> None:
         self.coefficient = coefficient
-        self.owed = owed
+        self._owed = owed
         self._framing = framing
         self._gradient = gradient
         self._wire = np.empty(framing.nbytes, np.uint8)
@@ -101,20 +101,31 @@ class Draft:
                 compressed.add(piece.dtype)
                 piece.codec.give_back(self._rows(piece), piece.data(self._wire), piece.data(result))
         return {
-            layout.specs[span.tensor]: _Owed(self._part(span), self.coefficient)
+            layout.specs[span.tensor]: self._owed_on(span)
             for span in layout.spans
             if span.dtype in compressed and not layout.specs[span.tensor].beside
         }
+
+    def _owed_on(self, span: Span) -> _Owed:
+        """What this contribution left out of a tensor, and what it had no room to carry."""
+        left, before = self._part(span), self._owed.get(self._framing.layout.specs[span.tensor])
+        if not before or (waiting := before.coefficient - self.coefficient * _MAX_RATIO) <= 0:
+            return _Owed(left, self.coefficient)
+        coefficient = self.coefficient + waiting
+        with np.errstate(all="ignore"):
+            left *= self.coefficient / coefficient
+            left += before.values * (waiting / coefficient)
+        return _Owed(left, coefficient)
 
     def _corrected(self, piece: Piece) -> Array:
         layout = self._framing.layout
         for span in overlapping(layout.spans, piece.start, piece.stop):
             (view,) = self._gradient.views(layout, span.start, span.stop)
             gradient, out = np.frombuffer(view, span.dtype), self._part(span)
-            if owed := (self.owed or {}).get(layout.specs[span.tensor]):
+            if owed := self._owed.get(layout.specs[span.tensor]):
                 first = (span.start - layout.offsets[span.tensor]) // span.dtype.itemsize
-                values, ratio = owed.values[first:][: len(out)], owed.coefficient / self.coefficient
-                np.add(gradient, values if ratio == 1 else values * ratio, out=out, dtype=out.dtype)
+                ratio = min(owed.coefficient / self.coefficient, _MAX_RATIO)
+                _add_within_range(gradient, owed.values[first:][: len(out)], ratio, out)
             else:
                 out[:] = gradient
         return self._rows(piece)
@@ -126,3 +137,17 @@ class Draft:
         origin, values = self._left[span.dtype]
         itemsize = span.dtype.itemsize
         return values[(span.start - origin) // itemsize : (span.stop - origin) // itemsize]
+
+
+def _add_within_range(gradient: Array, owed: Array, ratio: float, out: Array) -> None:
+    """gradient + ratio * owed, but no finite gradient is taken beyond the range of its dtype.
+
+    Such a contribution would be refused with its residual unchanged, and so would every later one.
+    """
+    overflows: list[object] = []
+    with np.errstate(over="call", call=lambda *event: overflows.append(event)):
+        np.add(gradient, owed if ratio == 1 else owed * ratio, out=out, dtype=out.dtype)
+    if overflows or gradient.dtype != out.dtype:
+        limit = largest_value(gradient.dtype)
+        if not -limit <= out.min() <= out.max() <= limit:
+            np.clip(out, -limit, limit, out=out, where=np.isfinite(gradient))

@@ -1,0 +1,138 @@
+"""Each codec against a reference in float64 that shares no code with it."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from gradnet.tensors.codecs import codec_for, noise_for
+from tests.compression.support import CODECS, QUANTIZERS
+
+LENGTHS = [1, 2, 255, 256, 257, 1001, 8192]
+BITS = {"bf16": 8, "fp16": 11}
+
+pytestmark = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+def encode(name, rows, noise=None):
+    codec = codec_for(name, rows.dtype)
+    data = np.empty((len(rows), codec.size(rows.shape[1], rows.itemsize)), np.uint8)
+    with np.errstate(all="ignore"):
+        codec.encode(rows, data, noise)
+    return data
+
+
+def decode(name, data, like):
+    out = np.full_like(like, 7)
+    with np.errstate(all="ignore"):
+        codec_for(name, like.dtype).decode(data, out)
+    return out
+
+
+def round_trip(name, rows, noise=None):
+    return decode(name, encode(name, rows, noise), rows)
+
+
+def sample(dtype, length, largest=1.0, rows=3):
+    """Magnitudes over several powers of ten, up to `largest`."""
+    rng = np.random.default_rng(length)
+    values = rng.standard_normal((rows, length)) * 10 ** rng.uniform(-3, 0, (rows, length))
+    return (values / np.abs(values).max() * float(largest)).astype(dtype)
+
+
+def spacing(name, row):
+    """The distance between the codec's levels at each value of a float64 row."""
+    if name == "int8":
+        groups = np.split(np.abs(row), range(256, len(row), 256))
+        return np.concatenate([np.full(len(group), group.max() / 127) for group in groups])
+    exponents = np.frexp(row)[1]
+    if name == "fp16":  # Below its normal numbers, the levels are evenly spaced.
+        exponents = np.maximum(exponents, math.frexp(np.abs(row).max())[1] - 28)
+    return np.ldexp(1.0, exponents - BITS[name])
+
+
+def largest_of(row, fraction):
+    kept = np.argsort(np.abs(row))[-math.ceil(fraction * len(row)) :]
+    return np.where(np.isin(np.arange(len(row)), kept), row, 0)
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
+@pytest.mark.parametrize("noise", [None, noise_for(5)], ids=["nearest", "dithered"])
+def test_a_quantizer_errs_by_half_a_level_or_with_noise_by_one(name, noise, dtype):
+    info = np.finfo(dtype)
+    for length in LENGTHS:
+        for largest in (1.0, 3e-20, 7e20, info.tiny * 1e13, info.max):
+            rows = sample(dtype, length, largest)
+            found = round_trip(name, rows, noise)
+            for row, back in zip(rows.astype(np.float64), found, strict=True):
+                levels = np.abs(back - row) / spacing(name, row)
+                # A row's largest value is never rounded up to a power of two, which might overflow.
+                top = np.abs(row) > np.abs(row).max() * (1 - 2.0 ** -BITS.get(name, 60))
+                assert (levels <= np.where(top | (noise is not None), 1.001, 0.501)).all()
+
+
+@pytest.mark.parametrize(("name", "half"), [("bf16", ml_dtypes.bfloat16), ("fp16", np.float16)])
+def test_values_that_the_short_type_has_arrive_unchanged(name, half, dtype):
+    rows = sample(dtype, 1001).astype(half).astype(dtype)
+    for noise in (None, noise_for(3)):
+        np.testing.assert_array_equal(round_trip(name, rows, noise), rows)
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_dithered_errors_cancel_over_the_steps(name, dtype):
+    rows = sample(dtype, 1001, 0.7, rows=1)
+    mean = np.mean([round_trip(name, rows, noise_for(s)) for s in range(300)], 0, np.float64)
+    assert (np.abs(mean - rows) < spacing(name, rows[0].astype(np.float64)) / 50).all()
+
+
+@pytest.mark.parametrize("fraction", [1e-9, 0.01, 0.3, 1.0])
+def test_topk_keeps_the_largest_values_exactly(fraction, dtype):
+    for length in LENGTHS:
+        for largest in (1.0, np.finfo(dtype).tiny * 1e9, np.finfo(dtype).max):
+            rows = sample(dtype, length, largest)
+            for row, back in zip(rows, round_trip(f"topk:{fraction}", rows), strict=True):
+                np.testing.assert_array_equal(back[back != 0], row[back != 0])
+                found, best = (np.sort(np.abs(v)) for v in (back, largest_of(row, fraction)))
+                np.testing.assert_allclose(found, best, rtol=2**-9)  # Near ties go by place.
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_zeros_stay_zero_and_the_tiniest_values_stay_tiny(name, dtype):
+    info = np.finfo(dtype)
+    for noise in (None, noise_for(1)):
+        assert not round_trip(name, np.zeros((2, 300), dtype), noise).any()
+        for largest in (info.smallest_subnormal, info.smallest_subnormal * 100, info.tiny):
+            rows = sample(dtype, 300, largest)
+            assert np.abs(round_trip(name, rows, noise) - rows).max() <= largest
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_shows_in_its_row_alone(name, bad, dtype):
+    for length in LENGTHS:
+        for largest in (1.0, np.finfo(dtype).max):
+            rows = sample(dtype, length, largest)
+            rows[1, length // 3] = bad
+            assert np.isfinite(round_trip(name, rows)).all(axis=1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a_row_gets_the_same_bytes_whatever_rows_are_beside_it(name, dtype):
+    for length in LENGTHS:
+        rows = sample(dtype, length, rows=4)
+        rows[2] = 1  # All ties.
+        before = rows.copy()
+        alone = [encode(name, row[None], noise_for(2))[0] for row in rows]
+        np.testing.assert_array_equal(encode(name, rows, noise_for(2)), alone)
+        np.testing.assert_array_equal(rows, before)
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_any_bytes_decode_and_each_row_by_itself(name, dtype):
+    for length in LENGTHS:
+        rows = sample(dtype, length)
+        data, expected = encode(name, rows), round_trip(name, rows)
+        for seed in range(10):
+            data[1] = np.random.default_rng(seed).integers(256, size=data.shape[1])
+            np.testing.assert_array_equal(decode(name, data, rows)[::2], expected[::2])
