@@ -1,4 +1,4 @@
-"""A coordinator and its peers as processes that can be struck, and all that the peers report.
+"""A coordinator and its nodes as processes that can be struck, and all that the peers report.
 
 They come from a fork server, so that a restart takes milliseconds and not a second of imports.
 """
@@ -16,21 +16,37 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.chaos.relay import Relay
+from benchmarks.chaos.seat import Seat
 from benchmarks.chaos.trainee import Report, train
 from benchmarks.groups import ENVIRONMENT
 from benchmarks.network import LOOPBACK
 from gradnet.cli.main import main as gradnet_command
+from gradnet.config import ReducerConfig
+from gradnet.reducer.spare import lend
+from gradnet.transport.loop import run
 
 PEERS = ("a", "b", "c", "d")
+SPARE = "r"
+LISTENERS = (*PEERS[:-1], SPARE)
+"""In a sharded run. The last peer only dials out."""
 HEARTBEAT_TIMEOUT = 0.5
+_BANDWIDTH = "1Gbit"  # Stated, so that each node counts as a machine and all get a share.
 _COORDINATOR = "coordinator"
 _STUCK_SECONDS = 20
 _FORKS = multiprocessing.get_context("forkserver")
+
+
+class Setup(NamedTuple):
+    hidden: int
+    sharded: bool = False
+    compression: str = "none"
 
 
 @dataclass
@@ -47,14 +63,19 @@ class Injury:
 
 
 class Cluster:
-    def __init__(self, hidden: int, state_dir: Path, log: Path) -> None:
+    def __init__(self, setup: Setup, state_dir: Path, log: Path) -> None:
         self.reports: list[Report] = []
         self.latest: dict[str, Report] = {}
         self.injuries: list[Injury] = []
         self.hurt: dict[str, Injury] = {}
-        self.relays = {name: Relay(lambda: self._port) for name in PEERS}
-        self._hidden, self._state_dir, self._log = hidden, state_dir, log
-        self._port: int | None = None
+        self.spare_is_down = False
+        nodes, listeners = ((*PEERS, SPARE), LISTENERS) if setup.sharded else (PEERS, ())
+        self._ports = {name: _FORKS.RawValue(ctypes.c_int, 0) for name in (*nodes, _COORDINATOR)}
+        self.relays = {name: Relay(partial(self._port_of, _COORDINATOR)) for name in nodes}
+        """Each node's link to the coordinator."""
+        self.fronts = {name: Relay(partial(self._port_of, name)) for name in listeners}
+        """The paths from all others to each node that listens."""
+        self._setup, self._state_dir, self._log = setup, state_dir, log
         self._processes: dict[str, BaseProcess] = {}
         self._epochs = _FORKS.RawValue(ctypes.c_int, 2**30)
         self._inbox, self._outbox = _FORKS.Pipe(duplex=False)
@@ -71,10 +92,11 @@ class Cluster:
             stack.callback(loop.remove_reader, self._inbox)
             stack.callback(self._kill_all)
             await self._start_coordinator()
-            for name, relay in self.relays.items():
+            for relay in (*self.relays.values(), *self.fronts.values()):
                 await relay.start()
                 stack.callback(relay.close)
-                self.start_peer(name)
+            for name in self.relays:
+                self.start_node(name)
             yield
 
     async def finish(self) -> None:
@@ -113,9 +135,16 @@ class Cluster:
         with self._log.open("a") as log:
             print(f"{time.time():.3f} chaos {text}", file=log)
 
-    def start_peer(self, name: str) -> None:
-        url = self.relays[name].url
-        self._start(name, train, url, name, self._hidden, self._epochs, self._outbox)
+    def start_node(self, name: str) -> None:
+        options = {}
+        if front := self.fronts.get(name):
+            listen = f"{LOOPBACK.address}:0"
+            options = {"listen": listen, "advertise": front.address, "bandwidth": _BANDWIDTH}
+        seat = Seat(name, f"http://{self.relays[name].address}", options, self._ports[name])
+        if name == SPARE:
+            self._start(name, _lend, seat)
+        else:
+            self._start(name, train, seat, self._setup.hidden, self._epochs, self._outbox)
 
     def signal(self, name: str, number: signal.Signals) -> None:
         pid = self._processes[name].pid
@@ -126,10 +155,10 @@ class Cluster:
         process = self._processes.pop(name)
         process.kill()
         process.join()
+        self._ports[name].value = 0
         process.close()
 
     async def restart_coordinator(self, keep_journal: bool) -> None:
-        self._port = None
         self.kill(_COORDINATOR)
         if not keep_journal:
             shutil.rmtree(self._state_dir)
@@ -141,12 +170,17 @@ class Cluster:
             f"--state-dir={self._state_dir}",
             f"--start-peers={len(PEERS)}",
             f"--heartbeat-timeout={HEARTBEAT_TIMEOUT}",
+            f"--compression={self._setup.compression}",
+            f"--bandwidth={_BANDWIDTH}",
         ]
         ours, stdout = _FORKS.Pipe(duplex=False)
         with ours, stdout:
             self._start(_COORDINATOR, _coordinate, flags, stdout)
             await self.until(ours.poll, "the coordinator to listen")
-            self._port = int(os.read(ours.fileno(), 1024).split(b":")[-1])
+            self._ports[_COORDINATOR].value = int(os.read(ours.fileno(), 1024).split(b":")[-1])
+
+    def _port_of(self, name: str) -> int:
+        return int(self._ports[name].value)
 
     def _start(self, name: str, work: Callable[..., None], *arguments: object) -> None:
         process = _FORKS.Process(target=_run, args=(name, ENVIRONMENT, self._log, work, arguments))
@@ -171,6 +205,11 @@ def _run(
         os.dup2(file.fileno(), sys.stderr.fileno())
     logging.basicConfig(format=f"%(created).3f {name} %(levelname)s %(message)s")
     work(*arguments)
+
+
+def _lend(seat: Seat) -> None:
+    config = ReducerConfig(coordinator=seat.url, token=os.environ["GRADNET_TOKEN"], **seat.options)
+    run(lend(config, seat.name, seat.announce))
 
 
 def _coordinate(flags: list[str], stdout: "Connection") -> None:

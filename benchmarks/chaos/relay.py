@@ -1,4 +1,4 @@
-"""A peer's link to the coordinator: a TCP relay on loopback that can be cut."""
+"""A link to a node: a TCP relay on loopback that can be cut."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,10 @@ from benchmarks.network import LOOPBACK
 
 
 class Relay:
-    def __init__(self, port: Callable[[], int | None]) -> None:
-        """`port` tells where the coordinator listens, or `None` while it is down."""
+    def __init__(self, port: Callable[[], int]) -> None:
+        """`port` tells where the node listens, or 0 while it is down."""
+        self.carried = 0
+        """Bytes, both ways."""
         self._port = port
         self._silent = False
         self._live: set[asyncio.StreamWriter] = set()
@@ -18,7 +20,7 @@ class Relay:
 
     async def start(self) -> None:
         self._server = await asyncio.start_server(self._serve, LOOPBACK.address, 0, limit=MIB)
-        self.url = f"http://{LOOPBACK.address}:{self._server.sockets[0].getsockname()[1]}"
+        self.address = f"{LOOPBACK.address}:{self._server.sockets[0].getsockname()[1]}"
 
     def reset(self) -> None:
         """Break every connection, so that both ends see it."""
@@ -62,6 +64,7 @@ class Relay:
         with contextlib.suppress(OSError):
             while (data := await reader.read(MIB)) and not writer.is_closing():
                 if writer not in self._swallowed:
+                    self.carried += len(data)
                     writer.write(data)
                     await writer.drain()
         if writer not in self._swallowed:

@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 import gradnet
+from benchmarks.chaos.seat import Seat
 
 SAMPLES = 2003  # No multiple of a batch, so that every epoch has a ragged tail.
 BATCH = 16
@@ -87,7 +88,7 @@ def gradient_bytes(hidden: int) -> int:
     return 4 * ((FEATURES + CLASSES) * hidden + SAMPLES)
 
 
-def train(url: str, name: str, hidden: int, epochs: ctypes.c_int, reports: "Connection") -> None:
+def train(seat: Seat, hidden: int, epochs: ctypes.c_int, reports: "Connection") -> None:
     """Train until `epochs`, a number in shared memory, are complete."""
     logging.getLogger("gradnet").setLevel(logging.INFO)
     rng = np.random.default_rng(0)
@@ -102,12 +103,14 @@ def train(url: str, name: str, hidden: int, epochs: ctypes.c_int, reports: "Conn
             counts = np.rint(result.gradients["seen"] * result.weight).astype(int)
             samples = np.repeat(np.arange(SAMPLES), counts).tolist()
         report = Report(
-            *(name, began, ended, offered, result.included, result.resynced, result.step),
+            *(seat.name, began, ended, offered, result.included, result.resynced, result.step),
             *(peer.epoch, result.digest, model.hash(), samples, result.scalars.get("loss")),
         )
         reports.send(report)  # Shorter than PIPE_BUF, so whole or not at all.
 
-    with gradnet.connect(url, name=name, state=model) as peer:
+    with gradnet.connect(seat.url, name=seat.name, state=model, **seat.options) as peer:
+        if peer.listen_url:
+            seat.announce(peer.listen_url)
         while peer.epoch < epochs.value:
             began = time.monotonic()
             if lease := peer.lease(SAMPLES, BATCH):
