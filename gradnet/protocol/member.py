@@ -12,6 +12,7 @@ from gradnet.errors import GradnetError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Fetch, Log, PeerAction, Reconnect, Tell, Transfer
 from gradnet.protocol.fields import Position, Sketch
+from gradnet.protocol.greeting import Greeting
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.inbox import Inbox
 from gradnet.protocol.loans import Loans
@@ -49,13 +50,9 @@ class Member:
         """Where the caller stands."""
         self.inbox = Inbox(self.position, 0)
         self._hello = hello
-        self._bound = False
-        self._founder = hello.position, hello.from_step  # Where it stands until it is bound.
-        if hello.from_step == "latest":  # Said again, it would skip what has committed since.
-            self._founder = Position(welcome.step, welcome.digest, welcome.data_position), None
+        self._greeting = Greeting(hello, welcome)
         self._offer: Offer | None = None
         self._offers = 0
-        self._last_commit: m.Commit | None = None
         self._expecting = False  # The caller has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
         self._fetch_failures = 0
@@ -82,7 +79,7 @@ class Member:
     def wants_sketch(self) -> bool:
         """Whether the next contribution should tell of the caller's state."""
         every = self.welcome.drift_steps
-        due = not self._bound or (every and (self.inbox.handed.step + 1) % every == 0)
+        due = not self._greeting.bound or (every and (self.inbox.handed.step + 1) % every == 0)
         return bool(due and self._hello.stateful and self.current and not self.contribution)
 
     @property
@@ -182,7 +179,8 @@ class Member:
         snapshot, self.sync.loading = self.sync.loading, None
         assert snapshot
         self.turnout.offered, self._expecting = 0, False
-        self.position, self._founder = snapshot.position, (snapshot.position, None)
+        self.position = snapshot.position
+        self._greeting.loaded(snapshot.position)
         if snapshot is self.sync.snapshot:
             self.sync.wanting, self.sync.snapshot = False, None
             self._report_progress()
@@ -193,19 +191,9 @@ class Member:
 
     def hello(self) -> m.Hello:
         """What to say on a new control channel."""
-        position, from_step = (self.inbox.held, None) if self._bound else self._founder
-        last = self._last_commit  # It may stand at a step whose result it was never handed.
-        commit = last if last and last.position == position else self.inbox.held_commit
         return replace(
-            self._hello,
-            position=position,
-            from_step=from_step,
-            run_id=self.welcome.run_id,
-            bound=self._bound,
+            self._greeting.again(self.welcome, self.inbox, trusted=not self.sync.wanting),
             offered_to=self._offer.runs if self._offer else (),
-            trusted=not self.sync.wanting,
-            commit=None if self.sync.wanting else commit,
-            joined_at=self.welcome.joined_at,
             away=self.away,
             data_set=self.loans.data_set,
             leases=self.loans.held,
@@ -218,10 +206,10 @@ class Member:
         self.welcome, self.linked, self.waiting = welcome, True, None
         self.loans.keep(welcome.leases)
         self.pace.target = welcome.target_weight
-        if not self._bound and not welcome.needs_state:
+        if not self._greeting.bound and not welcome.needs_state:
             self.position = Position(welcome.step, welcome.digest, welcome.data_position)
             self.inbox = Inbox(self.position, 0)
-        self._bound = self._bound or not welcome.founding
+        self._greeting.bound |= not welcome.founding
         self.inbox.latest, self.sync.wanting = welcome.latest, False
         if welcome.needs_state:
             self._want_state()
@@ -250,15 +238,16 @@ class Member:
             self.loans.disconnected()
             self.pace.disconnected()
             self._actions = [action for action in self._actions if isinstance(action, Log)]
-            self._act(Log(WARNING if self._bound else INFO, f"{self.name} is {self.waiting}"))
+            self._act(
+                Log(WARNING if self._greeting.bound else INFO, f"{self.name} is {self.waiting}")
+            )
 
     def receive(self, message: m.Message) -> None:
         ours = self.contribution.step if self.contribution else None
         match message:
             case m.Commit():
                 self._commit(message)
-            case m.Plan(step) if self._offer and step == ours:
-                self._offer.provisional = None
+            case m.Plan() if self._offer and self._offer.follow(message):
                 self._act(Transfer(message))
             case m.Refused(step, code, reason, self._offers) if ours and code != "protocol":
                 self._end_contribution()
@@ -360,7 +349,7 @@ class Member:
             reason = f"malformed Commit: it carries {len(commit.data)} bytes, not {commit.nbytes}"
             self.fail(ProtocolError(reason))
             return
-        self._bound, self._last_commit = True, commit
+        self._greeting.committed(commit)
         self.inbox.learn(commit)
         if self.sync.wanting and not self.sync.snapshot:
             pass

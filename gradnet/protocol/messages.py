@@ -29,8 +29,14 @@ from gradnet.protocol.fields import (
     Totals,
     Weight,
 )
+from gradnet.protocol.handover import Donate as Donate
+from gradnet.protocol.handover import Following as Following
+from gradnet.protocol.handover import NeedState as NeedState
+from gradnet.protocol.handover import Resync as Resync
+from gradnet.protocol.handover import Snapshot as Snapshot
+from gradnet.protocol.handover import TransferBroke as TransferBroke
 from gradnet.protocol.traffic import Assign as Assign
-from gradnet.protocol.traffic import Contact, FromReducer, Route, ToReducer
+from gradnet.protocol.traffic import Contact, FromReducer, ToReducer
 from gradnet.protocol.traffic import Downloaded as Downloaded
 from gradnet.protocol.traffic import Interrupted as Interrupted
 from gradnet.protocol.traffic import Members as Members
@@ -233,39 +239,6 @@ class Release:
     failed: StrictBool = False
 
 
-@dataclass(frozen=True, slots=True)
-class NeedState:
-    """The caller is ready to load the group's state."""
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    """A donor's answer to `Donate`, which the coordinator passes on to the joiner."""
-
-    transfer: Ordinal
-    position: Position
-    nbytes: Natural
-    checksum: Hash
-    route: Route | None = None
-    """To the donor. The coordinator sets it, unless it relays the snapshot."""
-
-
-@dataclass(frozen=True, slots=True)
-class TransferBroke:
-    """A donor or joiner can't go on with a state transfer."""
-
-    transfer: Ordinal
-    reason: Text
-
-
-@dataclass(frozen=True, slots=True)
-class Following:
-    """A joiner's progress. It holds the results up to `held`; `handed` once it has the state."""
-
-    held: Natural
-    handed: Natural | None
-
-
 # From the coordinator
 
 
@@ -344,24 +317,6 @@ class Lent:
 @dataclass(frozen=True, slots=True)
 class Revoked:
     """The peer's leases may go to others."""
-
-
-@dataclass(frozen=True, slots=True)
-class Resync:
-    """The peer's state is not the group's. Its contribution won't be used."""
-
-    drifted: StrictBool = False
-    entry: Natural | None = None
-    """The first entry of its sketch that differs."""
-
-
-@dataclass(frozen=True, slots=True)
-class Donate:
-    """Take a snapshot at the next step boundary, and upload it."""
-
-    transfer: Ordinal
-    joiner: Ordinal | None = None
-    """Instead of uploading it, let this node fetch it."""
 
 
 @dataclass(frozen=True, slots=True)

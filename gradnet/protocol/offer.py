@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.messages import Commit, Contribute
+from gradnet.protocol.messages import Commit, Contribute, Plan
 
 
 class Offer:
@@ -14,6 +14,7 @@ class Offer:
         """Those that it went to. If another's commit names this peer, it means a namesake."""
         self.provisional: tuple[int, Any] | None = None
         """The checksum and payload of an attempt's result."""
+        self._attempt = 0  # The last one on this channel.
         self._earlier: dict[int, Any] = {}  # Those of earlier channels, by checksum.
 
     def renew(self, run_id: str, previous: str) -> Contribute:
@@ -22,8 +23,16 @@ class Offer:
         if self.provisional:  # An earlier coordinator may have committed it, unknown to this one.
             self._earlier.setdefault(*self.provisional)
             self.provisional = None
+        self._attempt = 0
         self.contribution = replace(self.contribution, previous=previous)
         return self.contribution
+
+    def follow(self, plan: Plan) -> bool:
+        """Whether `plan` is news. A repeat must not void a result that nobody could give again."""
+        if plan.step != self.contribution.step or plan.attempt <= self._attempt:
+            return False
+        self._attempt, self.provisional = plan.attempt, None
+        return True
 
     def delivery(self, commit: Commit) -> Delivery | None:
         """The provisional result, if `commit` vouches for it."""

@@ -21,7 +21,12 @@ class Spares:
 
     def admit(self, link: str, hello: m.Hello, address: str, steps: Steps, now: float) -> None:
         for other in list(self.heard_at):
-            if self._mesh.by_link[other].name == hello.name:
+            if (node := self._mesh.by_link[other]).name != hello.name:
+                continue
+            # A reducer's `Hello` may come late, on a channel that it has given up for this other.
+            if (node.address, node.contact) == (address, hello.contact):
+                self.dismiss(other, "retry", "it has dialled again", steps)
+            else:
                 self.dismiss(other, "replaced", "another reducer took its name", steps)
         self.heard_at[link] = now
         self._mesh.add("reducer", hello.name, link, address, hello.contact)

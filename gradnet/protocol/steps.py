@@ -205,6 +205,8 @@ class Steps:
             if attempt and attempt.reduced:
                 attempt.downloading.remove(name)  # Its contribution counts, as it is all in.
                 self._out.log(WARNING, f"step {step.number}: the download of {name} has stalled")
+                if attempt.reducers:  # One of those may be to blame, so it is still awaited.
+                    continue
             elif attempt and step.handed_in > config.min_peers:
                 step.stalled.add(name)
                 self._leave_out(step, name, f"its upload stalled for {config.timeout:g} s")

@@ -195,3 +195,16 @@ def test_a_repeated_snapshot_does_not_displace_a_later_one_but_a_new_link_counts
     member.welcomed(welcome(needs_state=True))
     member.receive(first)
     assert member.sync.snapshot == first
+
+
+def test_a_plan_that_comes_again_does_not_void_the_provisional_result():
+    scene = Scene("a")
+    scene.hand_in_large("a")
+    scene.finish()
+    member, plan = joined("a"), scene.last("a", m.Plan)
+    member.contribute(1.0, LARGE, None, {})
+    member.receive(plan)
+    member.downloaded(plan, 7, b"result")
+    member.receive(plan)
+    member.receive(scene.last("a"))
+    assert drain(member) == [1]

@@ -1,0 +1,115 @@
+"""A scene whose peers may listen, on a network that answers surveys."""
+
+from collections import defaultdict
+
+from gradnet.protocol import actions, events
+from gradnet.protocol import messages as m
+from gradnet.protocol.traffic import COORDINATOR, Contact, Finding
+from tests.protocol.scene import Scene, layout_of
+
+RATE = 1e7
+"""Of each link, in bytes a second, unless a test gives another."""
+GRADIENT = layout_of(w=(2**23,))
+
+
+class MeshScene(Scene):
+    """Each node has a machine of its own. The `listening` and `outbound` ones are peers."""
+
+    def __init__(self, listening="", outbound="", spares=(), stated=None, **settings):
+        self.rates = defaultdict(lambda: RATE)
+        self.machines = {}
+        self.blocked = set()
+        """(caller, callee)"""
+        self.mute = set()
+        """They answer no probe."""
+        self.plan = self.collection = None
+        self.spares = set(spares)
+        self._stated = stated or {}
+        self._names = {0: "coordinator"}  # By port.
+        self._probes = []
+        super().__init__(**settings)
+        for name in (*listening, *spares):
+            self._names[port := len(self._names)] = name
+            contact = Contact(("0.0.0.0", port), self._stated.get(name))
+            self.join(name, contact=contact, spare=name in spares)
+        for name in outbound:
+            self.join(name, contact=Contact(None, self._stated.get(name)))
+
+    @property
+    def members(self):
+        """Dedicated reducers send heartbeats too."""
+        return {node.name for node in self.machine.run.planner.mesh.by_link.values()}
+
+    @property
+    def fractions(self):
+        """By name, how much of the attempt under way each node reduces."""
+        blocks = self.plan.shares[-1].stop
+        return {self._name_of(share.node): len(share.blocks) / blocks for share in self.plan.shares}
+
+    def begin(self, *names):
+        """Hand in, and let any survey run its course."""
+        self.hand_in(*names, layout=GRADIENT, data=None)
+        while self._probes:
+            probes, self._probes = self._probes, []
+            self.now += max(probe.seconds for _, probe in probes)
+            self.wait(0.1)
+            for name, probe in probes:
+                findings = (self._find(name, route, len(probes)) for route in probe.routes)
+                self.say(name, m.Probed(probe.number, tuple(findings)))
+
+    def reduce(self):
+        plan = self.plan
+        for name in self.fractions:
+            if name == "coordinator":
+                super().reduce()
+            else:
+                self.say(name, m.ShareReduced(plan.step, plan.attempt, 7, ()))
+
+    def download(self, *names, damaged=False):
+        checksum = 7 * len(self.plan.shares) + damaged
+        for name in names:
+            self.say(name, m.Downloaded(self.plan.step, self.plan.attempt, checksum))
+
+    def collect(self, damaged=False):
+        order = self.collection
+        for share in order.shares.values():
+            self.report(events.Collecting(share.node, done=True), order)
+        self.report(events.Collected(b"result", 7 * len(order.shares) + damaged), order)
+
+    def run_step(self, *names, seconds=0.0):
+        """Returns the fractions."""
+        self.begin(*names)
+        fractions = self.fractions
+        self.wait(seconds)
+        self.reduce()
+        self.download(*names)
+        return fractions
+
+    def interrupt(self, caller, reducer):
+        (node,) = (s.node for s in self.plan.shares if self._name_of(s.node) == reducer)
+        self.say(caller, m.Interrupted(self.plan.step, self.plan.attempt, "it broke", node))
+
+    def _name_of(self, number):
+        listeners = self.machine.run.planner.mesh.listeners
+        return "coordinator" if number == COORDINATOR else listeners[number].name
+
+    def _find(self, caller, route, callers):
+        callee = self._names[route.port]
+        if (caller, callee) in self.blocked:
+            return Finding(route.node, "refused")
+        local = self.machines.get(caller, caller) == self.machines.get(callee, callee)
+        rate = min(self.rates[caller], self.rates[callee] / callers)
+        return Finding(route.node, None, local, 0.001, rate)
+
+    def _do(self, action):
+        super()._do(action)
+        match action:
+            case actions.Send(link, m.Probe() as probe):
+                (name,) = (name for name in self.links if self.links[name] == link)
+                self._probes += [] if name in self.mute else [(name, probe)]
+            case actions.Send(_, m.Plan() as plan):
+                self.plan = plan
+            case actions.Collect():
+                self.collection = action
+            case actions.EndAttempt():
+                self.plan = self.collection = None

@@ -1,0 +1,114 @@
+"""Losing a reducer costs an attempt before the commit, and nothing after it."""
+
+import pytest
+
+from gradnet.protocol import messages as m
+from gradnet.protocol.attempts import MAX_DETOURS
+from gradnet.protocol.traffic import Contact
+from tests.protocol.mesh_scene import RATE, MeshScene
+
+
+def under_way(spares="r", **settings):
+    """Two peers upload to the coordinator and to dedicated reducers."""
+    stated = dict.fromkeys([*spares, *"ab"], RATE)
+    scene = MeshScene("", "ab", spares, stated, bandwidth=8 * RATE, timeout=2, **settings)
+    scene.begin("a", "b")
+    assert scene.fractions.keys() == {"coordinator", *spares}
+    return scene
+
+
+def retained(scene, step):
+    return scene.machine.run.steps.history.get(step) is not None
+
+
+def finish(scene):
+    scene.reduce()
+    scene.download("a", "b")
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_a_reducer_lost_before_the_commit_costs_an_attempt_and_no_contribution(reduced):
+    scene = under_way()
+    if reduced:
+        scene.reduce()
+        scene.download("a")
+    scene.crash("r")
+    assert scene.fractions == {"coordinator": 1}
+    finish(scene)
+    assert (scene.results("b"), scene.last("b").attempt) == (["ab"], 2)
+    assert scene.stats.failed_steps == 0
+
+
+def test_a_result_that_all_members_hold_is_not_collected():
+    scene = under_way()
+    finish(scene)
+    assert scene.results("a") == ["ab"]
+    assert not scene.got("r", m.Surrender)
+    assert not retained(scene, 1)
+
+
+def test_a_step_commits_only_once_a_member_without_the_result_can_fetch_it():
+    scene = under_way()
+    scene.join("c")
+    finish(scene)
+    assert scene.results("a") == []
+    assert scene.stats.waiting.peers == ["r"]
+    scene.collect()
+    assert scene.results("c") == ["ab"]
+    assert retained(scene, 1)
+
+
+def test_results_are_collected_for_a_vanished_peer_that_has_no_state():
+    scene = under_way()
+    scene.join("c")
+    scene.crash("c")
+    scene.wait(scene.config.heartbeat_timeout + 1)
+    finish(scene)
+    scene.collect()
+    scene.begin("a", "b")
+    assert scene.collection
+
+
+def test_a_damaged_download_is_fetched_and_a_damaged_collection_is_made_anew():
+    scene = under_way()
+    scene.reduce()
+    scene.download("a")
+    scene.download("b", damaged=True)
+    scene.collect(damaged=True)
+    assert (scene.results("a"), scene.plan.attempt) == ([], 2)
+
+
+def test_a_share_that_never_reaches_the_coordinator_costs_its_reducer_the_next_attempt():
+    scene = under_way()
+    scene.join("c")
+    finish(scene)
+    scene.wait(2.1)
+    assert scene.fractions == {"coordinator": 1}
+
+
+def test_after_some_failures_at_reducers_the_coordinator_does_the_step_alone():
+    scene = under_way("rstuv")
+    for reducer in "rstuv"[:MAX_DETOURS]:
+        scene.interrupt("a", reducer)
+    assert scene.fractions == {"coordinator": 1}
+    finish(scene)
+    assert scene.results("a") == ["ab"]
+
+
+def test_a_peer_whose_download_from_a_reducer_stalls_is_awaited_in_the_next_step():
+    scene = under_way()
+    scene.reduce()
+    scene.download("a")
+    scene.wait(2.2)
+    scene.collect()
+    scene.begin("a")
+    assert scene.stats.waiting.reason == "waiting for b to hand in"
+
+
+def test_a_reducer_is_not_replaced_by_its_own_late_hello_but_is_by_a_namesake():
+    scene = MeshScene(spares="r")
+    links = [scene.links["r"]]
+    for contact in (scene.hellos["r"].contact, Contact(("0.0.0.0", 99))):
+        scene.join("r", contact=contact, spare=True)
+        links.append(scene.links["r"])
+    assert [scene.sent[link][-1].code for link in links[:2]] == ["retry", "replaced"]
