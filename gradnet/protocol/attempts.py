@@ -139,6 +139,9 @@ class Attempts:
         if attempt := step.attempt:
             step.attempt = None
             self._out.add(EndAttempt())
+            if attempt.reducers and attempt.reduced:  # One of them may have held up the downloads.
+                for name in attempt.contributions:
+                    step.reset_clock(name)
             for node in attempt.reducers.values():
                 if node.link in self._mesh.by_link:
                     self._out.send(node.link, m.Unassign())

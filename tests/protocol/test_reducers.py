@@ -39,6 +39,16 @@ def test_a_reducer_lost_before_the_commit_costs_an_attempt_and_no_contribution(r
     assert scene.stats.failed_steps == 0
 
 
+def test_a_frozen_reducer_is_named_and_holds_the_step_for_heartbeat_timeout():
+    scene = under_way()
+    scene.upload("a", "b")
+    scene.wait(4.8, silent="r")
+    assert scene.stats.waiting.reason == "waiting for the uploads to r"
+    scene.wait(0.4, silent="r")
+    assert scene.dismissal("r").code == "retry"
+    assert scene.fractions == {"coordinator": 1}
+
+
 def test_a_result_that_all_members_hold_is_not_collected():
     scene = under_way()
     finish(scene)
@@ -103,6 +113,16 @@ def test_a_peer_whose_download_from_a_reducer_stalls_is_awaited_in_the_next_step
     scene.collect()
     scene.begin("a")
     assert scene.stats.waiting.reason == "waiting for b to hand in"
+
+
+def test_time_spent_waiting_for_a_reducer_that_is_then_lost_counts_against_no_peer():
+    scene = under_way()
+    scene.reduce()
+    scene.wait(1.9)
+    scene.crash("r")
+    scene.wait(1, starved="b")
+    finish(scene)
+    assert scene.results("a") == ["ab"]
 
 
 def test_a_reducer_is_not_replaced_by_its_own_late_hello_but_is_by_a_namesake():
