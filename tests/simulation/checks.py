@@ -110,7 +110,7 @@ class Checks:
                 case Send(_, m.Heartbeat()):
                     pass
                 case Send(link, message):
-                    self.sharing.told(run, coordinator.peers[link], message)
+                    self.sharing.told(run, link, message)
                     self._told(coordinator.peers[link], message)
                 case Reduce():
                     handed_in = len(run.steps.open.contributions)
@@ -222,6 +222,8 @@ class Checks:
             return
         if (peer, commit.step) in self._excused or peer.name in self.namesakes:
             return
+        if self._losses and self.sharing.lacking & {(peer, before.step), (peer, commit.step)}:
+            return  # The only copy for it may have died with the coordinator.
         batch = peer.offered
         assert batch.step == commit.step, f"a healthy {peer} is awaited"
         if batch.finite and batch.weight:

@@ -61,8 +61,8 @@ class Deputy:
         return caller > self._members.newest or caller in self._members.nodes
 
     def _reach(self, phase):
-        if trap := self._world.traps.pop(phase, None):
-            trap(self._node)
+        if traps := self._world.traps[phase]:
+            traps.pop()(self._node)
 
     def _end(self):
         if self.upload:

@@ -11,6 +11,12 @@ _OF_A_PROCESS = [
 ]
 
 
+def _hang(world, node):
+    """For good, and its connections stay open."""
+    node.hinder()
+    node.alive = False
+
+
 def _reducers(world):
     return [node for node in world.living + world.spares if node.control and node.site.contact[0]]
 
@@ -24,7 +30,7 @@ def _set_trap(world, strike):
         world.checks.seen["reducer is hit", type(node).__name__, phase] += 1
         strike(node)
 
-    world.traps[phase] = sprung
+    world.traps[phase].append(sprung)
 
 
 def _block(world, callee):
@@ -38,7 +44,7 @@ def _block(world, callee):
 
 def reducer_fails(world, peer):
     def strike(node):
-        way, delay = world.random.choice(_OF_A_PROCESS), world.random.choice([0.0, 0.02])
+        way, delay = world.random.choice([*_OF_A_PROCESS, _hang]), world.random.choice([0.0, 0.02])
         world.clock.at(world.clock.now + delay, lambda: node.alive and way(world, node))
 
     _set_trap(world, strike)
@@ -46,7 +52,7 @@ def reducer_fails(world, peer):
 
 def idle_reducer_fails(world, peer):
     if reducers := _reducers(world):
-        world.random.choice(_OF_A_PROCESS)(world, world.random.choice(reducers))
+        world.random.choice([*_OF_A_PROCESS, _hang])(world, world.random.choice(reducers))
 
 
 def path_fails(world, peer):
@@ -63,7 +69,7 @@ def share_does_not_reach_the_coordinator(world, peer):
         upload = node.deputy.upload
         upload.reset() if world.random.random() < 0.5 else upload.stall(math.inf)
 
-    world.traps["surrendering"] = strike
+    world.traps["surrendering"].append(strike)
 
 
 def share_is_damaged(world, peer):

@@ -34,7 +34,7 @@ class Node(Client):
     def holds(self, commit):
         """Whether it could hand out that result without a download."""
         offer = self.member._offer
-        return bool(offer and offer.delivery(commit))
+        return commit.data is not None or bool(offer and offer.delivery(commit))
 
     def act(self):
         for action in self.member.actions() if self.member else ():

@@ -10,18 +10,25 @@ class Sharing:
     def __init__(self, world, checks):
         self.sums = {}
         """By checksum: each result that there would be if all its shares were like one of them."""
+        self.lacking = set()
+        """(peer, step): at the commit, this contributor had yet to fetch the result."""
         self._world = world
         self._checks = checks
         self._seen = checks.seen
         self._followers = {}  # By peer: the `Run` that it has been in from the start, if just one.
 
-    def told(self, run, peer, message):
+    def told(self, run, link, message):
+        peer = self._world.coordinator.peers[link]
         match message:
             case m.Welcome():
                 self._followers[peer] = run if self._followers.get(peer, run) is run else None
             case m.Plan(layout=layout, shares=shares):
                 blocks = [block for share in shares for block in share.blocks]
                 assert blocks == list(range(len(blocks))), "each block has one reducer"
+                mesh = run.planner.mesh
+                caller = mesh.by_link.get(link)
+                for reducer in filter(None, (mesh.listeners.get(share.node) for share in shares)):
+                    assert not caller or caller.reaches(reducer), "a plan uses only paths that work"
                 self._seen["sharded"] += any(share.node != COORDINATOR for share in shares)
                 self._seen["no share for the coordinator"] += all(share.node for share in shares)
                 assert layout.nbytes > m.INLINE_BYTES or len(shares) == 1, "small ones stay whole"
@@ -31,6 +38,9 @@ class Sharing:
                 self._seen["measured" if seconds else "probed"] += 1
             case m.Surrender():
                 self._seen["collected"] += 1
+            case m.Dismissed(reason=reason) if "keeps failing to come" in reason:
+                hindered = any(other.hindered_until >= 0 for other in self._world.peers)
+                assert hindered, "a path's failure keeps no joiner from the state"
             case m.Donate(joiner=joiner):
                 self._seen["state fetched directly" if joiner else "state relayed"] += 1
 
@@ -43,10 +53,12 @@ class Sharing:
         payload = self.sums[commit.checksum]
         assert not kept or kept.payload == payload, "one answer: the coordinator's copy is right"
         self._seen["held by the peers alone"] += not kept
-        for link in () if kept else run.roster.by_link:
+        for link in run.roster.by_link:
             peer = self._world.coordinator.peers[link]
-            if peer.alive and peer.member and not peer.model and not peer.member.error:
-                assert peer.holds(commit), f"a result is within reach of {peer}"
+            if peer.alive and peer.member and not peer.member.error and not peer.holds(commit):
+                if peer.name in commit.contributors:
+                    self.lacking.add((peer, commit.step))
+                assert kept or peer.model, f"a result is within reach of {peer}"
         return Delivery(commit, payload)
 
     def peer_failed(self, peer, error):

@@ -2,15 +2,20 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.absences import Absences
+from gradnet.protocol.attempt import Attempt
+from gradnet.protocol.attempts import Attempts
 from gradnet.protocol.drift import Drift
 from gradnet.protocol.history import History
+from gradnet.protocol.joiners import Joiners
 from gradnet.protocol.lender import Lender
 from gradnet.protocol.member import Member
+from gradnet.protocol.mesh import Mesh
 from gradnet.protocol.pace import Pace
 from gradnet.protocol.run import Run
 from gradnet.protocol.step import Step
@@ -22,8 +27,8 @@ from tests.simulation.test_promises import SEEDS
 from tests.simulation.world import World
 
 
-def failures():
-    for seed in SEEDS:
+def failures(seeds):
+    for seed in seeds:
         try:
             World(seed).run()
         except AssertionError as error:
@@ -98,6 +103,44 @@ def hand_in_at_once(real, pace):
     return True
 
 
+def collect_for_members_only(real, attempts, step, awaited):
+    real(attempts, step, False)
+
+
+def collect_unchecked(real, attempts, step, awaited):
+    if step.attempt:
+        step.attempt.collected_checksum = None
+    real(attempts, step, awaited)
+
+
+def believe_any_download(real, attempt):
+    return set(attempt.checksums)
+
+
+def commit_once_reduced(real, attempt):
+    return attempt.reduced is not None
+
+
+def blame_the_caller(real, attempts, step, caller, *failure):
+    real(attempts, step, caller, *failure)
+    if caller.name in step.contributions:
+        step.unusable.add(caller.name)
+
+
+def always_dial_the_donor(real, joiners, joiner, donor):
+    return bool(joiners._mesh.by_link[donor.link].contact.address)
+
+
+def keep_quiet_about_collection(real, attempts, step, attempt, event, now):
+    real(attempts, step, attempt, event, now)
+    if event.done and attempt.uncollected:
+        attempt.uncollected.clear()
+
+
+def trust_every_path(real, mesh, reducer, peers, now):
+    return True
+
+
 BUGS = [
     (Run, "_contribute", accept_stale_contributions, "nothing stale"),
     (Steps, "remove", drop_a_bystander_with_the_lost_peer, "only its own batch"),
@@ -122,18 +165,36 @@ BUGS = [
     (Lender, "_strike", do_nothing, "the run goes on|the run ends|nothing spins"),
     (Pace, "verdict", hand_in_at_once, "target_weight"),
 ]
+SHARING_BUGS = [
+    (Attempts, "collect", do_nothing, "within reach"),
+    (Attempts, "collect", collect_for_members_only, "no gap in what is retained"),
+    (Attempts, "collect", collect_unchecked, "the coordinator's copy is right"),
+    (Attempt, "delivered", believe_any_download, "within reach"),
+    (Attempt, "finished", commit_once_reduced, "within reach"),
+    (Attempts, "fail", blame_the_caller, "only its own batch"),
+    (Attempts, "fail", do_nothing, "the run goes on"),
+    (Attempts, "check_collection", do_nothing, "the run goes on"),
+    (Attempts, "collecting", keep_quiet_about_collection, "no silent wait"),
+    (Steps, "lose_reducer", do_nothing, "no wait for the departed"),
+    (Joiners, "_may_dial", always_dial_the_donor, "a path's failure"),
+    (Mesh, "usable", trust_every_path, "a plan uses only"),
+]
+CASES = [(*bug, SEEDS) for bug in BUGS] + [(*bug, SEEDS[1::2]) for bug in SHARING_BUGS]
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "bug", "broken_promise"),
-    BUGS,
-    ids=[f"{owner.__name__}.{method}" for owner, method, *_ in BUGS],
+    ("owner", "method", "bug", "broken_promise", "seeds"),
+    CASES,
+    ids=[f"{owner.__name__}.{method}-{bug.__name__}" for owner, method, bug, *_ in CASES],
 )
 def test_a_planted_bug_is_caught_and_its_seed_named(
-    monkeypatch, owner, method, bug, broken_promise
+    monkeypatch, owner, method, bug, broken_promise, seeds
 ):
     real = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *arguments: bug(real, *arguments))
-    caught = next((e for e in failures() if re.search(broken_promise, str(e))), None)
+    if isinstance(real, property):
+        monkeypatch.setattr(owner, method, property(partial(bug, real.fget)))
+    else:
+        monkeypatch.setattr(owner, method, lambda *arguments: bug(real, *arguments))
+    caught = next((e for e in failures(seeds) if re.search(broken_promise, str(e))), None)
     assert caught, "no seed shows the bug"
     assert "python -m tests.simulation --seed" in caught.__notes__[0]

@@ -8,19 +8,23 @@ from typing import get_args
 import pytest
 
 from gradnet.protocol.messages import Message
+from tests.simulation import deputy
 from tests.simulation.seeds import run_seeds
 from tests.simulation.world import World
 
 SEEDS = range(2000)
 PHASES = [
     *("joining", "leasing", "computing", "aggregating", "uploading", "downloading", "fetching"),
-    *("redialling", "taking a snapshot", "donating", "downloading state"),
+    *("redialling", "taking a snapshot", "donating", "downloading state", "surveying"),
 ]
 SITUATIONS = [
     *("idle", "starting", "paused", "parked", "skipped", "retried", "dropped", "next job"),
     *("state loaded", "repaired", "rebuilt", "OutOfStepError", "refused: layout"),
     *("refused: transfer", "dismissed: retry", "dismissed: replaced"),
     *(("journal", kind) for kind in ("whole", "short", "none")),
+    *("probed", "measured", "sharded", "no share for the coordinator", "damaged"),
+    *("collected", "held by the peers alone", "state fetched directly", "state relayed"),
+    *(("reducer is hit", kind, phase) for kind in ("Peer", "Spare") for phase in deputy.PHASES),
 ]
 RARE = [
     *(("peer dies", phase) for phase in PHASES),

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import defaultdict
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
@@ -28,9 +29,9 @@ class World:
         self.seed = seed
         self.random = random.Random(seed)
         choose = self.random.choice
-        self.harmless = self.random.random() < 0.2
+        self.harmless = self.random.random() < (0.1 if seed % 2 else 0.2)
         """All peers start together, and the only fault is one of the coordinator's."""
-        self.meshed = self.random.random() < 0.5
+        self.meshed = seed % 2 == 1
         """Peers may listen, and there may be dedicated reducers."""
         self.topology = Topology(self, self.meshed)
         self.size = choose([2, 3, 3, 4] if self.meshed else [1, 2, 2, 3, 3, 4])
@@ -58,8 +59,8 @@ class World:
         self.clock = Clock()
         self.network = Network(self.random, longest_delay=choose([0.02, 0.05]))
         self.peers = []
-        self.traps = {}
-        """By phase, what happens to the next reducer that reaches it."""
+        self.traps = defaultdict(list)
+        """By phase, what happens to the next reducers that reach it."""
         self.damages = 0
         """So many of the next shares of results are changed on their way."""
         self._spares = []
@@ -67,7 +68,7 @@ class World:
         self._numbers = itertools.count(1)
         self._events = 0
         self._goal = None
-        self._calm_at = STORM_SECONDS
+        self._calm_at = 0.0
         self.coordinator = Coordinator(self)
 
     @property
@@ -138,20 +139,25 @@ class World:
         return self
 
     def _storm(self):
+        if self.meshed and self.random.random() < 0.6:  # Else surveys would take most of it.
+            self._until(lambda: self.checks.chain.last, "the run starts")
+        began_at = self.clock.now
+        self.disturb(STORM_SECONDS)
         if self.harmless:
             faults = [self.random.choice(HARMLESS)]
         else:
             kinds = self.random.sample(FAULTS, self.random.randint(2, 10)) + HARMLESS[:1]
             faults = self.random.choices(kinds, k=self.random.randint(2, 12))
-            faults += self.random.choices(MESH_FAULTS, k=self.meshed * self.random.randint(1, 6))
-            if self.meshed and self.random.random() < 0.3:  # Nothing else then excuses a loss.
+            faults += self.random.choices(MESH_FAULTS, k=self.meshed * self.random.randint(2, 8))
+            if self.meshed and self.random.random() < 0.4:  # Nothing else then excuses a loss.
                 faults = [fault for fault in faults if fault in MESH_FAULTS]
         for fault in faults:
-            self.clock.at(self.random.uniform(0.001, STORM_SECONDS), self._strike, fault)
-        self._until(lambda: self.clock.now >= STORM_SECONDS, "time passes")
+            self.clock.at(began_at + self.random.uniform(0.001, STORM_SECONDS), self._strike, fault)
+        self._until(lambda: self.clock.now >= began_at + STORM_SECONDS, "time passes")
 
     def _recover(self):
-        self.traps, self.damages = {}, 0
+        self.traps.clear()
+        self.damages = 0
         for peer in self.peers:
             peer.extra_compute, peer.time_away, peer.poisoned = 0.0, 0.0, False
         self._until(self._all_take_part, "the run goes on once the faults stop")
