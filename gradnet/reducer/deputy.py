@@ -16,7 +16,7 @@ from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.transport import routes
 from gradnet.transport.client import cause_of
-from gradnet.transport.pipe import Pipe, accept_pipe
+from gradnet.transport.pipe import accept_pipe
 from gradnet.transport.server import http_error
 from gradnet.transport.streams import STREAM_ERRORS, Streams
 
@@ -36,7 +36,7 @@ class Deputy:
         self._reducer = Reducer(self._report)
         self._welcome: m.Welcome | None = None
         self._members = m.Members((), 0)
-        self._pipes: dict[Pipe, int] = {}
+        self._callers: dict[asyncio.Task[Any], int] = {}  # By the task that serves each pipe.
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get(routes.PIPE, self._pipe, allow_head=False)]
@@ -45,8 +45,8 @@ class Deputy:
         """Serve this membership from now on, or none."""
         self._end()
         self._welcome, self._members = welcome, m.Members((), 0)
-        for pipe in self._pipes:
-            pipe.abort()
+        for task in self._callers:
+            task.cancel()
 
     def receive(self, message: ToReducer) -> None:
         match message:
@@ -60,9 +60,9 @@ class Deputy:
                 self._end()
             case m.Members():
                 self._members = message
-                for pipe, caller in self._pipes.items():
+                for task, caller in self._callers.items():
                     if not self._admits(caller):
-                        pipe.abort()
+                        task.cancel()
 
     def own_stream(self, plan: m.Plan, node: int) -> OwnStream | None:
         """If `node` is this one."""
@@ -78,14 +78,15 @@ class Deputy:
         return caller
 
     async def _pipe(self, request: web.Request) -> web.Response:
-        caller, welcome = self.caller_of(request), self._welcome
+        caller, welcome, task = self.caller_of(request), self._welcome, asyncio.current_task()
         assert welcome
+        assert task
         pipe = accept_pipe(request, proof_for(welcome.link, caller))
-        self._pipes[pipe] = caller
+        self._callers[task] = caller
         try:
             await self._reducer.serve(pipe, str(caller), welcome.patience)
         finally:
-            del self._pipes[pipe]
+            del self._callers[task]
         return web.Response()
 
     def _admits(self, caller: int) -> bool:
