@@ -129,7 +129,10 @@ class Coordinator:
 
     async def _control(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(compress=False, max_msg_size=MAX_MESSAGE_BYTES)
-        await socket.prepare(request)
+        try:
+            await socket.prepare(request)
+        except ConnectionError:  # The caller has hung up already.
+            return web.Response()
         key = secrets.token_urlsafe(16)
         link = self._links[key] = _Link(Channel(socket))
         self.machine.connected(key, request.remote or "", self.now())
