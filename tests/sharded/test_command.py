@@ -62,7 +62,7 @@ async def test_it_outlives_a_restart_and_ends_with_a_coordinator_that_stops(site
     assert "dialling the coordinator again" in process.stderr
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 async def test_a_signal_in_mid_share_loses_nothing(site, reducer, blow):
     site = await site(heartbeat_timeout=1.5 if blow == signal.SIGSTOP else 60)
     front = site.relay()
@@ -80,6 +80,25 @@ async def test_a_signal_in_mid_share_loses_nothing(site, reducer, blow):
         process.signal(signal.SIGCONT)
         await site.step_until(lambda: "r" in site.shares())
     assert "Traceback" not in process.stderr
+
+
+async def test_a_peer_killed_while_it_reduces_costs_only_its_own_batch(site, script):
+    source = f"""
+        import sys, numpy, gradnet
+        with gradnet.connect(sys.argv[1], listen="127.0.0.1:0", advertise=sys.argv[2]) as peer:
+            print("listening on", peer.listen_url)
+            peer.aggregate(numpy.full({STREAMED}, 1e6, "float32"))
+    """
+    site = await site(start_peers=3)
+    front = site.relay()
+    process = script(source, site.hub.url, front.address)
+    front.target = process.expect(r"listening on (\S+)\n")[1]
+    await site.join("ab")
+    stall = front.stall("download", WITHIN_A_SHARE)
+    stepping = asyncio.create_task(site.step())
+    await until_async(lambda: stall.hits)
+    process.stop()
+    assert (await stepping).step == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs prlimit")

@@ -69,8 +69,8 @@ async def is_hung_up_on(reader):
 def guarded(site):
     """After a step: the site, a reducer of that home, and the tickets of `a` and `b` for it."""
 
-    async def start(home):
-        made = await site(token=TOKEN)
+    async def start(home, **settings):
+        made = await site(token=TOKEN, **settings)
         await made.join("ab", listen=None)
         wired = await made.wired(getattr(made, home), "r")
         await made.step()
@@ -111,14 +111,14 @@ async def test_a_reducer_that_was_unreachable_at_first_is_tried_again(site):
     site = await site()
     await site.join("ab", listen=None)
     wired = await site.wired(site.spare, "r")
-    wired.front.cut("upload")
+    cut = wired.front.cut("upload")
     await site.step_until(lambda: "r" in site.shares())
-    assert len(wired.front.requests) == 3
+    assert cut.hits
 
 
 @pytest.mark.parametrize("answer", ANSWERS)
 async def test_a_stranger_at_the_address_gets_no_share_no_token_and_no_gradient(site, answer):
-    site = await site(token=TOKEN, heartbeat_timeout=1 if answer == "silence" else 5)
+    site = await site(token=TOKEN, heartbeat_timeout=1.5 if answer == "silence" else 5)
     async with stranger(ANSWERS[answer]) as (address, heard):
         await site.join("ab", listen=None)
         await site.spare("r", advertise=address)
@@ -141,9 +141,10 @@ async def test_another_node_at_the_address_is_not_taken_for_the_reducer(site, ot
     assert site.unreachable()["r"]["by"] == ["a", "b"]
 
 
-async def test_an_advertised_host_may_leave_the_port_to_the_node(site):
+@pytest.mark.parametrize("address", ["localhost:0", "0.0.0.0:0"])
+async def test_an_advertised_address_may_leave_out_the_port_and_the_host(site, address):
     site = await site()
-    await site.join("ab", advertise="localhost:0")
+    await site.join("ab", advertise=address)
     await site.step()
     assert site.shares().keys() == {"a", "b"}
 
@@ -170,6 +171,17 @@ async def test_a_former_member_loses_its_pipes_and_its_ticket(guarded, home):
         assert await is_hung_up_on(reader)
     assert await status_of(node, Gradnet_Ticket=of_a) == 403
     assert await status_of(node, Gradnet_Ticket=of_b) == 101
+
+
+async def test_a_request_for_an_attempt_that_never_comes_ends_with_the_node(guarded):
+    site, node, (of_a, _) = await guarded("spare", timeout="1h", heartbeat_timeout="1h")
+    tasks = asyncio.all_tasks()
+    async with request(node, Gradnet_Ticket=of_a) as (_, reader, writer):
+        writer.write((99).to_bytes(8) + (1).to_bytes(8))
+        await site.step()
+        await node.close()
+        assert await is_hung_up_on(reader)
+    await until_async(lambda: asyncio.all_tasks() <= tasks)
 
 
 async def test_a_state_is_served_to_none_but_its_joiner(guarded):

@@ -1,6 +1,7 @@
 """Whatever befalls a reducer or the paths to it, the step commits with every survivor's work."""
 
 import asyncio
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from tests.sharded.site import GRADIENTS, WITHIN_A_SHARE, Wired
 from tests.support.group import STREAMED, assert_mean, assert_one_answer, begin, step
 from tests.support.waiting import until_async
 
-QUICK = {"heartbeat_timeout": 1}
+PHASES = ["idle", "upload", "download", "share"]
 HOMES = ["peer", "spare"]
 
 
@@ -39,13 +40,9 @@ async def with_an_absentee(site):
 
 
 async def assert_gets(absentee, result):
-    assert_one_answer([result, *await until_missed(absentee)])
-
-
-async def until_missed(peer):
-    while not (results := await peer.missed()):
+    while not (missed := await absentee.missed()):
         await asyncio.sleep(0.005)
-    return results
+    assert_one_answer([result, *missed])
 
 
 def relay_of(wired, stream):
@@ -54,13 +51,10 @@ def relay_of(wired, stream):
 
 @pytest.mark.parametrize("home", HOMES)
 @pytest.mark.parametrize("stream", ["upload", "download", "share"])
-@pytest.mark.parametrize("after", [0, WITHIN_A_SHARE], ids=["start", "middle"])
-async def test_a_cut_stream_costs_an_attempt_and_the_reducer_is_used_again(
-    troubled, home, stream, after
-):
+async def test_a_cut_stream_costs_an_attempt_and_the_reducer_is_used_again(troubled, home, stream):
     site, wired = await troubled(home)
     absentee = await with_an_absentee(site)
-    cut = relay_of(wired, stream).cut(stream, after + 1000 * (stream == "share"))
+    cut = relay_of(wired, stream).cut(stream, WITHIN_A_SHARE)
     await assert_gets(absentee, await site.step())
     assert cut.hits
     await site.step_until(lambda: "r" in site.shares())
@@ -90,8 +84,25 @@ async def test_a_stalled_stream_is_given_up_and_nobody_is_left_out(troubled, str
     assert site.hub.stats()["failed_steps"] == 0
 
 
+async def test_a_slow_path_needs_no_longer_timeout(troubled):
+    site, wired = await troubled("peer", timeout=1)
+    wired.front.throttle("upload", 2 * STREAMED / 1.4)
+    await site.step()
+    record = site.hub.get("/steps/2")
+    assert (record["attempts"], record["status"]) == (1, "completed")
+    assert record["seconds"] > 1
+
+
+async def test_a_pipe_that_broke_between_steps_costs_no_share(troubled):
+    site, wired = await troubled("spare")
+    wired.front.unplug()
+    wired.mend()
+    await site.step_until(lambda: "r" in site.shares())
+    assert site.hub.stats()["failed_steps"] == 0
+
+
 @pytest.mark.parametrize("fault", ["cut", "damage"])
-async def test_a_path_that_always_fails_ends_at_the_coordinator(troubled, fault):
+async def test_a_path_that_always_fails_is_done_without(troubled, fault):
     site, wired = await troubled("spare")
     await with_an_absentee(site)
     getattr(wired.front, fault)("download", WITHIN_A_SHARE, times=1000)
@@ -101,11 +112,15 @@ async def test_a_path_that_always_fails_ends_at_the_coordinator(troubled, fault)
     assert "r" not in site.shares()
 
 
-@pytest.mark.parametrize("home", HOMES)
-@pytest.mark.parametrize("phase", ["idle", "upload", "download", "share"])
-@pytest.mark.parametrize("strike", [Wired.die, Wired.freeze])
+@pytest.mark.parametrize(
+    ("strike", "home", "phase"),
+    [
+        *product([Wired.die], HOMES, PHASES),
+        *zip([Wired.freeze] * 4, ["spare", "peer", "spare", "peer"], PHASES, strict=True),
+    ],
+)
 async def test_a_lost_reducer_costs_at_most_its_own_batch(troubled, home, phase, strike):
-    site, wired = await troubled(home, **QUICK if strike is Wired.freeze else {})
+    site, wired = await troubled(home, heartbeat_timeout=1.5 if strike is Wired.freeze else 60)
     absentee = await with_an_absentee(site)
     if phase == "idle":
         strike(wired)

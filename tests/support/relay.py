@@ -11,6 +11,7 @@ import collections
 import contextlib
 import re
 import threading
+import time
 from urllib.parse import urlsplit
 
 from gradnet.peer.thread import LoopThread
@@ -46,7 +47,14 @@ class _Flow:
     """One direction of one connection."""
 
     def __init__(self):
+        self._owed = 0.0
         self.begin(None)
+
+    async def take(self, seconds):
+        """Sleep for so long, less what earlier sleeps overran."""
+        began, self._owed = time.monotonic(), self._owed + seconds
+        await asyncio.sleep(max(self._owed, 0))
+        self._owed -= time.monotonic() - began
 
     def begin(self, stream):
         self.stream = stream
@@ -153,7 +161,7 @@ class Relay:
                         flow.begin(up)
                         answers.begin(down)
                 if rate := self._rates.get(flow.stream):
-                    await asyncio.sleep(len(data) / rate)
+                    await flow.take(len(data) / rate)
                 writer.write(await self._apply_fault(flow, data, reader, writer))
                 await writer.drain()
 
