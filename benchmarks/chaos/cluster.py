@@ -40,6 +40,7 @@ HEARTBEAT_TIMEOUT = 0.5
 _BANDWIDTH = "1Gbit"  # Stated, so that each node counts as a machine and all get a share.
 _COORDINATOR = "coordinator"
 _STUCK_SECONDS = 20
+_IMPORTED_LATE = ("gradnet.cli.coordinator", "gradnet.peer.blocking", "numpy.random", "ml_dtypes")
 _FORKS = multiprocessing.get_context("forkserver")
 
 
@@ -83,9 +84,7 @@ class Cluster:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         os.environ["OMP_NUM_THREADS"] = "1"  # The fork server reads it when it imports NumPy.
-        _FORKS.set_forkserver_preload(
-            [__name__, "gradnet.cli.coordinator", "gradnet.peer.blocking", "numpy.random"]
-        )
+        _FORKS.set_forkserver_preload([__name__, *_IMPORTED_LATE])
         loop = asyncio.get_running_loop()
         loop.add_reader(self._inbox, self.read_reports)
         with self._inbox, self._outbox, contextlib.ExitStack() as stack:
