@@ -115,12 +115,13 @@ async def test_a_peer_that_is_away_keeps_more_results_than_its_memory_takes(
 ):
     monkeypatch.setattr("gradnet.protocol.inbox.INBOX_BYTES", 0)
     hub = coordinator(retain_steps=2)
-    a, b = [await learner(hub.url, name, STREAMED, listen="127.0.0.1:0") for name in "ab"]
+    a = await learner(hub.url, "a", STREAMED, listen="127.0.0.1:0")  # It sums step 1 itself.
+    b = await learner(hub.url, "b", STREAMED)
     await train([a, b], 1)
     async with a.peer.away():
         for step in range(2, 10):
             await train([b], step)
-            await a.reaches_stats(lambda s, n=step: s["bytes_received"] >= n * 4 * STREAMED)
+            await a.reaches_stats(lambda s, n=step - 1: s["bytes_received"] >= n * 4 * STREAMED)
         await b.peer.close()
     await a.catch_up()
     assert_one_model([b, a])
