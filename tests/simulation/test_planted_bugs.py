@@ -23,7 +23,6 @@ from gradnet.protocol.steps import Steps
 from gradnet.protocol.succession import Succession
 from gradnet.protocol.sync import StateSync
 from gradnet.protocol.turnout import Turnout
-from tests.simulation.test_promises import SEEDS
 from tests.simulation.world import World
 
 
@@ -179,6 +178,8 @@ SHARING_BUGS = [
     (Joiners, "_may_dial", always_dial_the_donor, "a path's failure"),
     (Mesh, "usable", trust_every_path, "a plan uses only"),
 ]
+SEEDS = range(8000)
+"""More than are needed, since any change to the messages or the plans reshuffles them."""
 CASES = [(*bug, SEEDS) for bug in BUGS] + [(*bug, SEEDS[1::2]) for bug in SHARING_BUGS]
 
 
