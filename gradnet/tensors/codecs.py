@@ -35,11 +35,14 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, rows: Array, out: Bytes, noise: Noise | None = None) -> None:
-        """Fill `out`, rounding to the nearest value unless there is `noise`."""
+        """Fill `out` with a contribution, rounded to the nearest, or with `noise` a result."""
 
     @abstractmethod
     def decode(self, data: Bytes, out: Array) -> None:
-        """Fill `out`, whatever the bytes are."""
+        """Fill `out` from a contribution, whatever the bytes are."""
+
+    def decode_result(self, data: Bytes, out: Array) -> None:
+        self.decode(data, out)
 
     def give_back(self, rows: Array, sent: Bytes, delivered: Bytes) -> None:  # noqa: B027
         """Add to `rows` what a contributor `sent` and the reducer left out of the result."""
@@ -88,14 +91,8 @@ class Int8(Codec):
         groups = self._grouped(rows)
         largest = _largest(groups)
         levels = (groups / np.where(largest == 0, 1, largest)).reshape(len(rows), -1)[:, :count]
-        levels *= 127
-        if noise is None:
-            np.rint(levels, out=levels)
-        else:
-            levels += (noise[:count] + np.float32(0.5)) / 2**16
-            np.floor(levels, out=levels)
         head, body = _split(out, rows.dtype, self._groups(count), np.dtype(np.int8))
-        head[:], body[:] = largest[..., 0], levels
+        head[:], body[:] = largest[..., 0], _levels(levels, noise)
 
     def decode(self, data: Bytes, out: Array) -> None:
         count = out.shape[1]
@@ -117,7 +114,13 @@ class Int8(Codec):
 
 
 class TopK(Codec):
-    """The largest values of the row as they are, and then their places."""
+    """A contribution has the largest values of the row as they are, and then their places.
+
+    Contributors choose different places. A result with no more than one of them has would leave out
+    most of what they sent, and so delay each value several times as long. So it fits nearly three
+    times as many into the same bytes: the largest magnitude, each value in 127ths of that, the low
+    byte of each place, and the high bytes as a bit at (high byte + index), after Elias and Fano.
+    """
 
     def __init__(self, fraction: float) -> None:
         self._fraction = fraction
@@ -126,35 +129,104 @@ class TopK(Codec):
         return self._kept(count) * (itemsize + 2)
 
     def encode(self, rows: Array, out: Bytes, noise: Noise | None = None) -> None:
-        count = rows.shape[1]
-        # A key is a magnitude whose last bits are replaced by its place, so no two are equal.
-        keys = rows.view(f"u{rows.itemsize}") << 1
-        keys &= ~keys.dtype.type(_LONGEST_ROW - 1)
-        keys |= _PLACES[:count]
-        first = count - self._kept(count)
-        keys.partition(first, axis=1)
-        values, places = self._fields(out, rows)
-        places[:] = np.sort(keys[:, first:] & (_LONGEST_ROW - 1), axis=1)
-        values[:] = rows[_row_numbers(rows), places]
+        if noise is None or not (kept := self._in_result(rows)):
+            values, places = self._fields(out, rows)
+            places[:] = _places_of_largest(rows, places.shape[1])
+            values[:] = rows.take(_flat(places, rows))
+            return
+        largest, levels, low, high = _result_fields(out, rows, kept)
+        found = _places_of_largest(rows, kept)
+        values = rows.take(_flat(found, rows))
+        largest[:] = scale = _largest(values)
+        levels[:], low[:] = _levels(values / np.where(scale == 0, 1, scale), noise), found
+        bits = np.zeros((len(rows), 8 * high.shape[1]), bool)
+        bits.put(_flat((found >> 8) + _PLACES[:kept], bits), True)
+        high[:] = np.packbits(bits, axis=1)
 
     def decode(self, data: Bytes, out: Array) -> None:
-        values, places = self._fields(data, out)
-        out[:] = 0
-        if places.max() >= out.shape[1]:
-            out[places.max(axis=1) >= out.shape[1]] = np.nan
-        out[_row_numbers(out), np.minimum(places, out.shape[1] - 1)] = values
+        _scatter(*self._fields(data, out), out)
+
+    def decode_result(self, data: Bytes, out: Array) -> None:
+        if kept := self._in_result(out):
+            largest, levels, _, _ = _result_fields(data, out, kept)
+            values = np.divide(levels, 127, dtype=out.dtype) * largest
+        else:
+            values, _ = self._fields(data, out)
+        _scatter(values, self._result_places(data, out), out)
 
     def give_back(self, rows: Array, sent: Bytes, delivered: Bytes) -> None:
-        (values, places), (_, arrived) = self._fields(sent, rows), self._fields(delivered, rows)
-        numbers, in_result = _row_numbers(rows), np.zeros(rows.shape, bool)
-        in_result[numbers, np.minimum(arrived, rows.shape[1] - 1)] = True
-        rows[numbers, places] += np.where(in_result[numbers, places], 0, values)
+        values, places = self._fields(sent, rows)
+        arrived = np.minimum(self._result_places(delivered, rows), rows.shape[1] - 1)
+        at, in_result = _flat(places, rows), np.zeros(rows.size, bool)
+        in_result[_flat(arrived, rows)] = True
+        rows.put(at, rows.take(at) + np.where(in_result[at], 0, values))
 
     def _kept(self, count: int) -> int:
         return math.ceil(count * self._fraction)
 
+    def _in_result(self, like: Array) -> int:
+        """How many values a result's row has, or 0 if too few more to pay for rounding them."""
+        count = like.shape[1]
+        bits = 8 * (self.size(count, like.itemsize) - like.itemsize) - (count - 1) // 256
+        kept = min(count, bits // 17)
+        return kept if kept >= 2 * self._kept(count) else 0
+
     def _fields(self, data: Bytes, like: Array) -> tuple[Array, Array]:
         return _split(data, like.dtype, self._kept(like.shape[1]), np.dtype(np.uint16))
+
+    def _result_places(self, data: Bytes, like: Array) -> Array:
+        if not (kept := self._in_result(like)):
+            return self._fields(data, like)[1]
+        _, _, low, high = _result_fields(data, like, kept)
+        bits = np.unpackbits(high, axis=1).view(bool)
+        broken = np.bitwise_count(high).sum(axis=1) != kept
+        if broken.any():
+            bits[broken] = np.arange(bits.shape[1]) < kept
+        places: Array = np.flatnonzero(bits).reshape(-1, kept) - _flat(_PLACES[:kept], bits)
+        places <<= 8
+        places |= low
+        places[broken] = like.shape[1]
+        return places
+
+
+def _places_of_largest(rows: Array, kept: int) -> Array:
+    """In order. A key is a magnitude whose last bits are replaced by its place, so none tie."""
+    count = rows.shape[1]
+    keys = rows.view(f"u{rows.itemsize}") << 1
+    keys &= ~keys.dtype.type(_LONGEST_ROW - 1)
+    keys |= _PLACES[:count]
+    keys.partition(count - kept, axis=1)
+    return np.sort((keys[:, count - kept :] & (_LONGEST_ROW - 1)).astype(np.int32), axis=1)
+
+
+def _result_fields(data: Bytes, like: Array, kept: int) -> list[Array]:
+    largest, body = _split(data, like.dtype, 1, data.dtype)
+    return [largest, body[:, :kept].view(np.int8), body[:, kept : 2 * kept], body[:, 2 * kept :]]
+
+
+def _scatter(values: Array, places: Array, out: Array) -> None:
+    """A row with a place beyond its end becomes NaN."""
+    out[:] = 0
+    if places.max() >= out.shape[1]:
+        out[places.max(axis=1) >= out.shape[1]] = np.nan
+        places = np.minimum(places, out.shape[1] - 1)
+    out.put(_flat(places, out), values)
+
+
+def _flat(places: Array, rows: Array) -> Array:
+    flat: Array = places + np.arange(0, rows.size, rows.shape[1])[:, None]
+    return flat
+
+
+def _levels(fractions: Array, noise: Noise | None) -> Array:
+    """Turn values from -1 to 1 into whole 127ths, in place."""
+    fractions *= 127
+    if noise is None:
+        np.rint(fractions, out=fractions)
+    else:
+        fractions += (noise[: fractions.shape[1]] + np.float32(0.5)) / 2**16
+        np.floor(fractions, out=fractions)
+    return fractions
 
 
 def codec_for(compression: str, dtype: np.dtype[Any]) -> Codec | None:
@@ -188,7 +260,3 @@ def _split(
     """Each row of `data` as `count` values of `head`, and the rest as values of `body`."""
     cut = count * head.itemsize
     return data[:, :cut].view(head), data[:, cut:].view(body)
-
-
-def _row_numbers(rows: Array) -> Array:
-    return np.arange(len(rows))[:, None]

@@ -51,12 +51,13 @@ class Piece(NamedTuple):
         return np.empty((self.rows, self.length), wide(self.dtype))
 
     def decode(self, data: Bytes, out: Array) -> None:
+        """Fill `out` from the bytes of a result."""
         if not self.codec:
             out[:] = data.view(self.dtype)
             return
         with np.errstate(all="ignore"):
             room = out if out.dtype == wide(self.dtype) else self.scratch()
-            self.codec.decode(data, room)
+            self.codec.decode_result(data, room)
             if room is not out:
                 out[:] = room
 

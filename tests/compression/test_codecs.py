@@ -23,15 +23,15 @@ def encode(name, rows, noise=None):
     return data
 
 
-def decode(name, data, like):
-    out = np.full_like(like, 7)
+def decode(name, data, like, noise=None):
+    codec, out = codec_for(name, like.dtype), np.full_like(like, 7)
     with np.errstate(all="ignore"):
-        codec_for(name, like.dtype).decode(data, out)
+        (codec.decode if noise is None else codec.decode_result)(data, out)
     return out
 
 
 def round_trip(name, rows, noise=None):
-    return decode(name, encode(name, rows, noise), rows)
+    return decode(name, encode(name, rows, noise), rows, noise)
 
 
 def sample(dtype, length, largest=1.0, rows=3):
@@ -97,6 +97,25 @@ def test_topk_keeps_the_largest_values_exactly(fraction, dtype):
                 np.testing.assert_allclose(found, best, rtol=2**-9)  # Near ties go by place.
 
 
+@pytest.mark.parametrize("fraction", [1e-9, 0.002, 0.01, 0.3, 1.0])
+def test_a_topk_result_has_the_largest_values_within_a_level_and_gives_back_the_rest(
+    fraction, dtype
+):
+    name = f"topk:{fraction}"
+    for length in LENGTHS:
+        for largest in (1.0, np.finfo(dtype).tiny * 1e9, np.finfo(dtype).max):
+            rows = sample(dtype, length, largest)
+            data = encode(name, rows, noise_for(4))
+            found, returned = decode(name, data, rows, noise_for(4)), np.zeros_like(rows)
+            sent = encode(name, rows[:, ::-1].copy())
+            codec_for(name, rows.dtype).give_back(returned, sent, data)
+            assert not returned[found != 0].any()
+            share = 2.5 * fraction if length == 8192 and fraction == 0.01 else fraction
+            for row, back in zip(rows.astype(np.float64), found, strict=True):
+                due = (largest_of(row, share) != 0) | (back != 0)
+                assert np.abs(back - row)[due].max() <= np.abs(row).max() / 126.9
+
+
 @pytest.mark.parametrize("name", CODECS)
 def test_zeros_stay_zero_and_the_tiniest_values_stay_tiny(name, dtype):
     info = np.finfo(dtype)
@@ -129,10 +148,11 @@ def test_a_row_gets_the_same_bytes_whatever_rows_are_beside_it(name, dtype):
 
 
 @pytest.mark.parametrize("name", CODECS)
-def test_any_bytes_decode_and_each_row_by_itself(name, dtype):
+@pytest.mark.parametrize("noise", [None, noise_for(5)], ids=["contribution", "result"])
+def test_any_bytes_decode_and_each_row_by_itself(name, noise, dtype):
     for length in LENGTHS:
         rows = sample(dtype, length)
-        data, expected = encode(name, rows), round_trip(name, rows)
+        data, expected = encode(name, rows, noise), round_trip(name, rows, noise)
         for seed in range(10):
             data[1] = np.random.default_rng(seed).integers(256, size=data.shape[1])
-            np.testing.assert_array_equal(decode(name, data, rows)[::2], expected[::2])
+            np.testing.assert_array_equal(decode(name, data, rows, noise)[::2], expected[::2])

@@ -11,8 +11,8 @@ from tests.compression.support import CODECS, ERROR, QUANTIZERS, RAGGED, flushed
 from tests.support.group import STREAMED, begin, handed_in, noise, step
 from tests.support.waiting import until_async
 
-TOPK = "topk:0.25"
-"""It delivers values exactly, so the accounts must balance up to float32 rounding."""
+TOPK = "topk:0.55"
+"""So large a fraction is delivered unrounded, so the accounts balance up to float32 rounding."""
 
 
 def mean(gradients, weights=None):
@@ -46,8 +46,18 @@ async def test_all_arrives_though_the_weights_are_unequal_and_change(group, aggr
         results.append((await step(peers, gradients, weights))[0])
         true = mean(gradients, weights if aggregation == "fedavg" else None)
         expected += true * (3 if aggregation == "sum" else 1)
-    assert np.count_nonzero(results[0].gradients) == pytest.approx(RAGGED / 4, abs=3)
+    assert np.count_nonzero(results[0].gradients) == pytest.approx(RAGGED * 0.55, abs=3)
     await assert_balanced(peers, results, expected)
+
+
+async def test_all_arrives_within_rounding_when_a_result_has_more_values_than_each_sent(group):
+    _, *peers = await group("abcd", compression="topk:0.1")
+    gradients, weights = [noise(RAGGED, seed) for seed in range(4)], [2, 3, 3, 4]
+    first, *_ = await step(peers, gradients, weights)
+    assert 0.25 * RAGGED < np.count_nonzero(first.gradients) < 0.3 * RAGGED
+    errors = first.gradients + await flushed(peers, gradients[0]) - mean(gradients, weights)
+    assert np.abs(errors).max() < 0.05
+    assert abs(errors.mean()) < 3e-4
 
 
 @pytest.mark.parametrize("slight", [0, 1e-5, 1e-40])

@@ -101,7 +101,7 @@ async def test_the_flag_is_checked_and_takes_effect(daemon, join):
     refused, hub = daemon(compression="topk:2"), daemon(compression="TopK:.5")
     peer = await join(hub.url, "a")
     result = await peer.aggregate(np.array([1.0, -4.0, 3.0, 2.0]))
-    assert result.gradients.tolist() == [0, -4, 3, 0]
+    assert result.gradients.tolist() == pytest.approx([0, -4, 3, 0], abs=4 / 127)
     assert refused.wait() == 2
     assert "topk:FRACTION" in refused.stderr
     assert "Traceback" not in refused.stderr
