@@ -54,6 +54,7 @@ class Calls:
             self._must_be_present("aggregate")
             if gradient.layout != NOTHING:
                 self._structure = (gradient.layout, handover.skeleton)
+            self.node.exchanger.cautious |= handover.timeout is not None
             now = asyncio.get_running_loop().time()
             deadline = None if handover.timeout is None else now + handover.timeout
             try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import traceback
 from collections.abc import AsyncIterator, Callable
 from typing import Protocol
@@ -10,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from gradnet.errors import ProtocolError
+from gradnet.peer.lockstep import Lockstep
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.traffic import COORDINATOR, Plan, Share
 from gradnet.reducer.deputy import Deputy
@@ -24,7 +24,7 @@ from gradnet.transport.loop import together
 from gradnet.transport.paths import Paths
 from gradnet.transport.streams import STREAM_ERRORS, Chunks, Streams
 
-_CHUNK_BLOCKS = int(os.environ.get("XCHUNK", 16))
+_CHUNK_BLOCKS = 32
 _READ_BYTES = 2**20  # So that they are still in the cache when they are hashed and decoded.
 
 
@@ -44,6 +44,8 @@ class Exchanger:
 
     def __init__(self, streams: Streams, paths: Paths, deputy: Deputy) -> None:
         self.residual = Residual()
+        self.cautious = False
+        """The caller may stop waiting in mid-upload. Send copies, so no stream has to break."""
         self._streams = streams
         self._paths = paths
         self._deputy = deputy
@@ -59,15 +61,18 @@ class Exchanger:
         The other streams then go on. If they broke too, their reducers might be blamed instead.
         """
         self._last = None
-        exchange = _Exchange(plan, gradient, self._streams)
+        exchange = _Exchange(plan, gradient, self._streams, self.cautious)
         if exchange.framing.lossy:
             exchange.draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
             exchange.flat, self._last = self._decoded.take(plan.layout.nbytes), exchange
 
+        borrowing = not (self.cautious or exchange.draft)
+
         async def carry(share: Share) -> None:
             try:
                 async with self._stream(plan, share, exchange.framing.size(share.blocks)) as stream:
-                    self._open.add(stream)
+                    if borrowing:
+                        self._open.add(stream)
                     try:
                         await exchange.carry(share, stream, not isinstance(stream, OwnStream))
                     finally:
@@ -82,11 +87,13 @@ class Exchanger:
             whole = exchange.received == len(exchange.framing.blocks)
             return (exchange.checksum % 2**64, exchange.wire) if whole else None
         finally:
+            exchange.lockstep.close()
             if not exchange.draft:
                 del exchange.wire
 
     def let_go(self) -> None:
         """The caller's arrays have been copied, and may change from now on."""
+        self.cautious = True
         for stream in self._open:
             stream.let_go()
 
@@ -96,7 +103,7 @@ class Exchanger:
         if last and last.plan.step > commit.step:
             return None
         self._last = None
-        if included and not commit.skipped:
+        if included and not commit.skipped and commit.framing.lossy:
             draft = last.draft if last and last.plan.attempt == commit.attempt else None
             if draft and draft.complete and last and last.framing.nbytes == commit.nbytes:
                 self.residual.settle(draft, np.frombuffer(delivery.payload, np.uint8))
@@ -117,55 +124,60 @@ class Exchanger:
 
 
 class _Exchange:
-    def __init__(self, plan: Plan, gradient: Packed, streams: Streams) -> None:
+    def __init__(self, plan: Plan, gradient: Packed, streams: Streams, copy: bool) -> None:
         self.plan = plan
         self.framing = framing = framing_of(plan.layout, plan.compression)
         bounds = [0, *(bound for share in plan.shares for bound in (share.start, share.stop))]
-        if bounds != sorted(bounds) or bounds[::2] != [*bounds[1::2], len(framing.blocks)]:
+        filled = all(share.blocks for share in plan.shares)
+        if not filled or bounds[::2] != [*bounds[1::2], len(framing.blocks)]:
             raise ProtocolError("malformed Plan: its shares don't cover the gradient")
         self.wire = streams.buffers.take(framing.nbytes)
         self.flat: Bytes | None = None
         self.draft: Draft | None = None
         self.received = self.checksum = 0
+        self.lockstep = Lockstep({share: framing.size(share.blocks) for share in plan.shares})
         self._gradient = gradient
+        self._copy = copy
         self._streams = streams
 
     async def carry(self, share: Share, stream: Stream, counted: bool) -> None:
-        framing, streams = self.framing, self._streams
-        back, moved = share.start, asyncio.Event()  # The first block that has yet to come back.
+        upload = stream.send(self._chunks(share, counted))
+        await together(upload, self._download(share, stream, counted))
 
-        async def chunks() -> Chunks:
-            sent = share.start
-            while sent < share.stop:
-                limit = min(share.stop, back + share.window) if share.window else share.stop
-                if blocks := range(sent, min(limit, sent + _CHUNK_BLOCKS)):
-                    sent = blocks.stop
-                    streams.bytes_sent += counted * framing.size(blocks)
-                    yield self._encode(blocks)
-                else:
-                    moved.clear()
-                    await moved.wait()
+    async def _chunks(self, share: Share, counted: bool) -> Chunks:
+        framing, offsets = self.framing, self.framing.offsets
+        origin = at = offsets[share.start]
+        encoded, lane = share.start, self.lockstep.lanes[share]
+        while at < offsets[share.stop]:
+            most = offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, share.stop)]
+            stop = min(most, origin + await self.lockstep.allowance(lane, at - origin))
+            self._streams.bytes_sent += counted * (stop - at)
+            if self.draft:
+                blocks = range(encoded, framing.blocks_in(stop - 1) + 1)
+                encoded = blocks.stop
+                self.draft.encode(blocks)
+                yield [self.draft.wire.data[at:stop]]
+            elif self._copy:
+                yield [memoryview(self._gradient.read(self.plan.layout, at, stop))]
+            else:
+                yield self._gradient.views(self.plan.layout, at, stop)
+            if (at := stop) == most:  # Else the window is full, and it waits in any case.
+                await asyncio.sleep(0)
 
-        async def download() -> None:
-            nonlocal back
-            at, end = framing.offsets[share.start], framing.offsets[share.stop]
-            while at < end:
-                count = await stream.read_into(self.wire.data[at : min(at + _READ_BYTES, end)])
-                if not count:
-                    raise ProtocolError(f"the stream ended {end - at} bytes short")
-                at += count
-                streams.bytes_received += counted * count
-                if blocks := range(back, framing.blocks_in(at)):
-                    back = blocks.stop
-                    moved.set()
-                    self._take(blocks)
-
-        await together(stream.send(chunks()), download())
-
-    def _encode(self, blocks: range) -> list[memoryview]:
-        if self.draft:
-            return self.draft.encode(blocks)
-        return self._gradient.views(self.plan.layout, *self.framing.flat_bounds(blocks))
+    async def _download(self, share: Share, stream: Stream, counted: bool) -> None:
+        framing, taken, lane = self.framing, share.start, self.lockstep.lanes[share]
+        origin = at = framing.offsets[share.start]
+        end = framing.offsets[share.stop]
+        while at < end:
+            count = await stream.read_into(self.wire.data[at : min(at + _READ_BYTES, end)])
+            if not count:
+                raise ProtocolError(f"the stream ended {end - at} bytes short")
+            at += count
+            self._streams.bytes_received += counted * count
+            self.lockstep.came_back(lane, at - origin)
+            if blocks := range(taken, framing.blocks_in(at)):
+                taken = blocks.stop
+                self._take(blocks)
 
     def _take(self, blocks: range) -> None:
         self.received += len(blocks)

@@ -1,7 +1,8 @@
 """Which node reduces which blocks of an attempt."""
 
+import math
 from logging import WARNING
-from statistics import median
+from statistics import median, median_high
 from typing import NamedTuple
 
 from gradnet.protocol.division import Link, divide, evenly, link_of
@@ -15,9 +16,12 @@ from gradnet.reports import PlanReport, ShareReport, Unreachable
 from gradnet.tensors.framing import Framing
 
 _ALIKE = 1.3  # Measured rates within this factor of their median count as equal to it.
-_QUEUE_SECONDS = 0.01  # What a contributor may have under way beyond two round trips' worth.
+_LEAST_SHARD, _LARGEST_SHARD = 8 * 1024, 256 * 1024
+_QUEUE_SECONDS = 0.005  # What a contributor may have under way beyond two round trips' worth.
 _SLOW_SECONDS = 0.5  # After so long a transfer, even a star is worth a survey.
 _WORTH_TELLING = 1.5
+_MAX_SLACK = 64.0
+_BUSY = 0.88  # A link without contributors idles until the first shards are in, and after the last.
 
 
 class _Machine(NamedTuple):
@@ -41,6 +45,8 @@ class Planner:
         self._out = out
         self._held_since: float | None = None
         self._curious = False
+        self._slack = 1.0  # Grows if windows prove too small, as when round trips get longer.
+        self._expected = 0.0  # Seconds for the last attempt, if it had windows.
         self._last: tuple[list[Node], list[tuple[Node, float]]] | None = None
         self._forecast = (0.0, 0.0)  # Seconds for the coordinator's link, and with enough reducers.
         self._bottleneck: str | None = None
@@ -49,13 +55,13 @@ class Planner:
         self, peers: list[Node], framing: Framing, collected: bool, star: bool, now: float
     ) -> tuple[Share, ...] | None:
         """The shares, in order, or `None` if the step must wait for a survey."""
-        mesh, self._forecast = self.mesh, (0.0, 0.0)
+        mesh, self._forecast, self._expected = self.mesh, (0.0, 0.0), 0.0
         star = star or len(peers) < 2 or framing.layout.nbytes <= INLINE_BYTES
         reducers = [] if star else mesh.reducers_for(peers)
         if star or not (reducers or self._curious):
             self._held_since = None
             self._last = (peers, [(mesh.coordinator, 1.0)])
-            return (Share(COORDINATOR, 0, len(framing.blocks)),)
+            return _shares([(COORDINATOR, len(framing.blocks))], framing, 0)
         if self._holding(now):
             return None
         self.survey.check_paths(peers, [mesh.coordinator, *reducers], now)
@@ -71,6 +77,9 @@ class Planner:
     def finished(self, seconds: float) -> None:
         """The attempt that was planned last has committed, after so long."""
         self._curious |= seconds >= _SLOW_SECONDS
+        if self._expected:
+            slow = seconds > _WORTH_TELLING * self._expected
+            self._slack = min(max(1, self._slack * (2 if slow else 0.9)), _MAX_SLACK)
         ours, ideal = self._forecast
         if not ours or ours < _WORTH_TELLING * ideal:
             self._bottleneck = None
@@ -119,15 +128,17 @@ class Planner:
         spent = 0.0 if self._held_since is None else now - self._held_since
         if spent >= BUDGET_SECONDS or any(len(m.contributors) == len(peers) for m in machines):
             return False
-        for machine in machines:
-            node = machine.reducers[0]
-            callers = [peer for peer in peers if peer not in machine.contributors]
-            if self.survey.measure(node, callers, node, now):
-                return True
+        rates = [rate for m in machines if (rate := self.survey.rate_of(m.reducers[0]))]
+        for low in (0.0, median_high(rates or [0.0]) / math.sqrt(_ALIKE)):
+            for machine in machines:
+                node = machine.reducers[0]
+                callers = [peer for peer in peers if peer not in machine.contributors]
+                if self.survey.measure(node, callers, node, low, now):
+                    return True
         if any(machine.contributors for machine in machines):
             return False
         sample = next((peer for peer in peers if self.survey.rate_of(peer)), peers[0])
-        return self.survey.measure(sample, [sample], self.mesh.coordinator, now)
+        return self.survey.measure(sample, [sample], self.mesh.coordinator, 0.0, now)
 
     def _divide(
         self, peers: list[Node], machines: list[_Machine], framing: Framing, collected: bool
@@ -135,7 +146,13 @@ class Planner:
         count, blocks = len(peers), len(framing.blocks)
         rates = self._rates([machine.reducers[0] for machine in machines])
         links = tuple(
-            link_of(rate, len(machine.contributors), count, collected, machine is machines[0])
+            link_of(
+                rate * (1 if machine.contributors else _BUSY),
+                len(machine.contributors),
+                count,
+                collected,
+                machine is machines[0],
+            )
             for machine, rate in zip(machines, rates, strict=True)
         )
         counts = divide(links, blocks)
@@ -149,13 +166,14 @@ class Planner:
         if known and self.survey.rate_of(self.mesh.coordinator) and not machines[0].contributors:
             self._predict(links[0], counts[0] / blocks, min(known), count, framing.nbytes)
         used = [(node, size) for node, size in sizes if size]
-        under_way = self._under_way(peers, used, min(known)) if known and len(used) > 1 else 0
-        shares, start = [], 0
-        for node, size in used:
-            window = max(2, round(size * under_way / framing.nbytes)) if under_way else 0
-            shares.append(Share(node.number, start, start + size, window))
-            start += size
-        return tuple(shares)
+        under_way = 0.0
+        if known and len(used) > 1:
+            paths = (peer.paths.get(node.number) for peer in peers for node, _ in used)
+            round_trip = max(path.round_trip for path in paths if path)
+            under_way = self._slack * min(known) * (2 * round_trip + _QUEUE_SECONDS)
+            longest = max(link.seconds(n / blocks) for link, n in zip(links, counts, strict=True))
+            self._expected = framing.nbytes * max(longest, 1 / min(known)) + 3 * round_trip
+        return _shares([(node.number, size) for node, size in used], framing, under_way)
 
     def _rates(self, nodes: list[Node]) -> list[float]:
         rates = [self.survey.rate_of(node) for node in nodes]
@@ -170,10 +188,20 @@ class Planner:
         ideal = max(1, 2 * (count - 1) / count) / rate
         self._forecast = (nbytes * ours.seconds(fraction), nbytes * ideal)
 
-    def _under_way(self, peers: list[Node], used: list[tuple[Node, int]], rate: float) -> float:
-        """The bytes that keep a contributor's link busy, and overflow no queue on the way."""
-        paths = (peer.paths.get(node.number) for peer in peers for node, _ in used)
-        return rate * (2 * max(path.round_trip for path in paths if path) + _QUEUE_SECONDS)
+
+def _shares(sizes: list[tuple[int, int]], framing: Framing, under_way: float) -> tuple[Share, ...]:
+    """For nodes and their numbers of blocks. A contributor may have so many bytes `under_way`."""
+    least = max(_LEAST_SHARD, framing.grain)
+    usual = median(size for _, size in sizes) / len(framing.blocks) * framing.nbytes
+    ahead = max(under_way / framing.nbytes, 2 * least / usual)
+    shares, start = [], 0
+    for node, size in sizes:
+        nbytes = framing.size(range(start, start + size))
+        window = max(round(nbytes * ahead), 2 * least) if under_way else 0
+        shard = min(max(window // 6 or framing.nbytes // 100, least), _LARGEST_SHARD)
+        shares.append(Share(node, start, start + size, window, shard))
+        start += size
+    return tuple(shares)
 
 
 def _machines(peers: list[Node], reducers: list[Node]) -> list[_Machine]:

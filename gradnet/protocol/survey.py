@@ -22,12 +22,14 @@ BUDGET_SECONDS = 2.0
 """No further link is measured once a step has been held for so long."""
 _LIFETIME_SECONDS = 600.0
 _REMEMBERED = 2048
+_TRIES = 3
 
 
 class _Measurement(NamedTuple):
     rate: float
     callers: int
     at: float
+    tries: int
 
 
 class _Question(NamedTuple):
@@ -41,6 +43,7 @@ class _Question(NamedTuple):
 class _Echo:
     node: Node
     questions: list[int]
+    doubted: _Measurement | None
     rates: list[float] = field(default_factory=list)
 
 
@@ -65,9 +68,7 @@ class Survey:
         names = [question.caller.name for question in self._questions.values() if question.holds]
         if (echo := self._echo) and not names:
             self._echo = None
-            # Too low a figure is worse than none, so a caller that failed voids it.
-            whole = len(echo.rates) == len(echo.questions)
-            self._note(echo.node, max(sum(echo.rates), MIN_RATE) * whole, len(echo.questions), now)
+            self._note(echo, now)
         return names
 
     def rate_of(self, node: Node) -> float | None:
@@ -90,16 +91,24 @@ class Survey:
                     for node in nodes:
                         peer.paths.setdefault(node.number, Path()).retry_at = deadline
 
-    def measure(self, node: Node, callers: list[Node], to: Node, now: float) -> bool:
-        """Take what `callers` and `to` exchange for the rate of `node`, unless that is known."""
+    def measure(self, node: Node, callers: list[Node], to: Node, low: float, now: float) -> bool:
+        """Take what `callers` and `to` exchange for the rate of `node`, unless that is known.
+
+        A rate below `low` is checked again.
+        """
         known, lifetime = self._measured.get(_key(node)), _LIFETIME_SECONDS
         lifetime *= max(1, len(self._mesh.listeners) / 30)  # Measuring stays below 1% of the time.
         fresh = known and now < known.at + lifetime and len(callers) < 2 * known.callers
-        if fresh or node.contact.rate or not callers or not all(c.reaches(to) for c in callers):
+        # A busy moment can make a link look slow, and never fast.
+        doubted = known if fresh and known and known.tries < _TRIES and known.rate < low else None
+        if (fresh and not doubted) or node.contact.rate:
+            return False
+        if not callers or not all(c.reaches(to) for c in callers):
             return False
         round_trip = max(caller.paths[to.number].round_trip for caller in callers)
         seconds = min(max(ECHO_SECONDS, 10 * round_trip), MAX_ECHO_SECONDS)
-        self._echo = _Echo(node, [self._ask(c, [to], seconds, True, now) for c in callers])
+        questions = [self._ask(caller, [to], seconds, True, now) for caller in callers]
+        self._echo = _Echo(node, questions, doubted)
         return True
 
     def answered(self, caller: Node, answer: Probed, now: float) -> None:
@@ -126,9 +135,14 @@ class Survey:
         self._questions[number] = _Question(caller, [n.number for n in nodes], deadline, holds)
         return number
 
-    def _note(self, node: Node, rate: float, callers: int, now: float) -> None:
-        self._measured.pop(_key(node), None)
-        self._measured[_key(node)] = _Measurement(rate, callers, now)
+    def _note(self, echo: _Echo, now: float) -> None:
+        # Too low a figure is worse than none, so a caller that failed voids it.
+        rate = max(sum(echo.rates), MIN_RATE) * (len(echo.rates) == len(echo.questions))
+        before, key = echo.doubted or _Measurement(0.0, 0, now, 0), _key(echo.node)
+        self._measured.pop(key, None)
+        self._measured[key] = _Measurement(
+            max(rate, before.rate), len(echo.questions), now, before.tries + 1
+        )
         if len(self._measured) > _REMEMBERED:
             del self._measured[next(iter(self._measured))]
 

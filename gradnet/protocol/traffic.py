@@ -66,7 +66,9 @@ class Share(NamedTuple):
     start: Natural
     stop: Natural
     window: Natural = 0
-    """By how many blocks an upload may run ahead of the result. With 0 that is left to TCP."""
+    """By how many bytes an upload may run ahead of the result. With 0 that is left to TCP."""
+    shard: Ordinal = 1
+    """The fewest bytes that are worth sending or reducing at a time."""
 
     @property
     def blocks(self) -> range:

@@ -109,8 +109,10 @@ class Reducer:
                         await _echo(pipe)
                         return
                     async with asyncio.timeout(patience):  # A plan may outrun the reducer's order.
-                        while not self.under_way(step, attempt):
+                        while not (self.under_way(step, attempt) or pipe.closed):
                             await self._begun.wait()
+                    if pipe.closed:
+                        return
                     await self._exchange(pipe, key, step, attempt)
         finally:
             pipe.abort()
@@ -141,7 +143,6 @@ class OwnStream:
                 count = min(len(piece), len(room))
                 room[:count] = piece[:count]
                 pipeline.filled(key, count)
-            await asyncio.sleep(0)
 
     async def read_into(self, view: memoryview) -> int:
         shard = (await self._pipeline.result(self._read))[: len(view)]

@@ -1,10 +1,12 @@
 """Reduces the uploads of a share while they arrive, and hands out its result while that grows.
 
-A shard is whatever whole blocks every contributor has delivered, once there are enough to be worth
+A shard is whatever every contributor has delivered, once that is as much as the plan finds worth
 a call. So it is small on a slow link, where latency counts, and a whole lap on a fast one.
 """
 
 import asyncio
+import itertools
+from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable
 
 import numpy as np
@@ -50,15 +52,15 @@ class Pipeline:
         """The bytes of each upload so far."""
         # An upload waits for the other copies in a ring, which each lap of blocks fills anew.
         window = min(WINDOW_BYTES, ALL_WINDOWS_BYTES // len(self.received))
-        self._lap = max(2, min(window // BLOCK, len(share.blocks)))
-        self._ring_bytes = max(framing.size(self._lap_of(b)) for b in share.blocks[:: self._lap])
+        starts = share.blocks[:: max(2, window // BLOCK)]
+        self._laps = [framing.offsets[block] - self._origin for block in (*starts, share.stop)]
+        self._ring_bytes = max(stop - start for start, stop in itertools.pairwise(self._laps))
         self._rings = {key: np.empty(self._ring_bytes, np.uint8) for key in self.received}
-        least = share.window // 4 if share.window else len(framing.blocks) // 100
-        self._shard = max(1, min(least, self._lap // 4))
         self._buffers = buffers
         # Made with the first shard: by then a dropped attempt's streams have let go of its memory.
         self._summation: Summation | None = None
-        self._done = share.start
+        self._done = 0
+        self._needed = self._next_shard()
         self._grown = asyncio.Event()
         self._failed = self._ended = False
 
@@ -69,27 +71,26 @@ class Pipeline:
 
     def starved(self) -> set[str]:
         """The peers whose copy of the next shard is missing. The others wait for them."""
-        needed = 0 if self._failed else self._needed()
+        needed = 0 if self._failed else self._needed
         return {key for key, received in self.received.items() if received < needed}
 
     async def room(self, key: str) -> memoryview:
         """Where the next bytes of an unfinished upload go. It waits while that is a lap ahead."""
-        offsets, at = self._framing.offsets, self._origin + self.received[key]
-        lap = self._lap_of(self._framing.blocks_in(at))
-        start, stop = at - offsets[lap.start], self._framing.size(lap)
+        at = self.received[key]
+        lap = self._lap_at(at)
         while True:
             self._check()
-            free = stop
+            free = len(lap)
             if self._done < lap.start:
-                free = min(stop, offsets[self._done] - offsets[lap.start - self._lap])
-            if free > start and not self._failed:
-                return self._rings[key].data[start:free]
+                free = min(free, self._done - self._lap_at(self._done).start)
+            if free > at - lap.start and not self._failed:
+                return self._rings[key].data[at - lap.start : free]
             await self._grown.wait()
 
     def filled(self, key: str, count: int) -> None:
         """So many bytes of the last `room` are in."""
         self._check()
-        lagged = self.received[key] < self._needed()
+        lagged = self.received[key] < self._needed
         self.received[key] += count
         if lagged and not self._failed:
             self._reduce()
@@ -98,9 +99,8 @@ class Pipeline:
         """Some of the result's bytes from `start` on, once they are final."""
         while True:
             self._check()
-            final = self._framing.offsets[self._done] - self._origin
-            if final > start and self._summation:
-                return self._summation.wire.data[start : min(final, start + _WRITE_BYTES)]
+            if self._done > start and self._summation:
+                return self._summation.wire.data[start : min(self._done, start + _WRITE_BYTES)]
             await self._grown.wait()
 
     async def shards(self) -> AsyncIterator[list[memoryview]]:
@@ -120,32 +120,34 @@ class Pipeline:
         if self._ended:
             raise AttemptEndedError("the attempt has ended")
 
-    def _lap_of(self, block: int) -> range:
-        start = block - (block - self._share.start) % self._lap
-        return range(start, min(start + self._lap, self._share.stop))
+    def _lap_at(self, position: int) -> range:
+        following = min(bisect_right(self._laps, position), len(self._laps) - 1)
+        return range(self._laps[following - 1], self._laps[following])
 
-    def _needed(self) -> int:
-        """The bytes of an upload up to the end of the next shard. No shard crosses a lap's end."""
-        stop = min(self._done + self._shard, self._lap_of(self._done).stop)
-        return self._framing.offsets[stop] - self._origin
+    def _next_shard(self) -> int:
+        """Where it ends at the least. No shard waits for bytes that a full ring has no room for."""
+        wanted = self._done + max(self._share.shard, self._framing.grain)
+        stop = min(wanted, self._lap_at(self._done).stop)
+        return self._framing.reducible(self._origin + stop) - self._origin
 
     def _reduce(self) -> None:
-        framing, least = self._framing, min(self.received.values())
-        if least < self._needed():
+        origin, least = self._origin, min(self.received.values())
+        if least < self._needed:
             return
-        ready = framing.blocks_in(self._origin + least)
+        ready = self._framing.reducible(origin + least) - origin
         try:
             summation = self._summation = self._summation or Summation(self.order, self._buffers)
-            while summation.done < ready:
-                lap = self._lap_of(summation.done)
-                start = framing.size(range(lap.start, summation.done))
-                summation.add([ring[start:] for ring in self._rings.values()], min(ready, lap.stop))
+            while self._done < ready:
+                lap = self._lap_at(self._done)
+                copies = [ring[self._done - lap.start :] for ring in self._rings.values()]
+                summation.add(copies, origin + min(ready, lap.stop))
+                self._done = summation.done - origin
         except (NonFiniteError, MemoryError) as error:
             self._failed, self._summation = True, None
             self._report(failure_of(self.order, error))
             return
-        self._done = ready
+        self._needed = self._next_shard()
         self._grown.set()
         self._grown.clear()
-        if ready == self._share.stop:
+        if ready == self.size:
             self._report(summation.result())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from gradnet.protocol.actions import Reduce
 from gradnet.protocol.events import NoMemory, NonFinite, Reduced
 from gradnet.protocol.traffic import Assign
 from gradnet.tensors.buffers import Buffers
-from gradnet.tensors.codecs import Codec, noise_for
+from gradnet.tensors.codecs import noise_for
 from gradnet.tensors.framing import Piece
-from gradnet.tensors.layout import Array, Bytes
+from gradnet.tensors.layout import Array, Bytes, overlapping
 from gradnet.tensors.norms import BlockNorms
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError, combine
@@ -24,34 +25,48 @@ class Summation:
         self._origin = framing.offsets[order.share.start]
         self.wire = (buffers or Buffers()).take(framing.size(order.share.blocks))
         """The share's result, as it travels."""
-        self.done = order.share.start
-        """The first block that isn't final."""
+        self.done = self._origin
+        """Up to this byte of the whole result, the share's are final."""
         self._norms = BlockNorms(order.layout)
         self._checksum = 0
         self._noise = noise_for(order.step) if framing.lossy else None
 
     def add(self, copies: Sequence[Bytes], stop: int) -> None:
-        """Reduce the blocks up to `stop` from every contributor's copy. Raises `NonFiniteError`."""
-        framing, blocks, rule = self._framing, range(self.done, stop), self._order.rule
-        start = framing.offsets[self.done]
-        for piece in framing.pieces(blocks):
-            parts = [piece.data(copy, start) for copy in copies]
-            out = piece.data(self.wire, self._origin)
-            if piece.codec:
-                values = self._recode(piece, piece.codec, parts, out)
-            else:
-                values = out.reshape(-1).view(piece.dtype)
-                vectors = [part.reshape(-1).view(piece.dtype) for part in parts]
-                combine((rule.beside if piece.beside else None) or rule, vectors, values)
-            self._norms.add(values.reshape(-1).view(np.uint8), piece.start)
-        self._checksum += framing.checksum(self.wire, blocks, self._origin)
+        """Reduce every contributor's copy of the bytes from `done` to `stop`.
+
+        `Framing.reducible` says where that may be. Raises `NonFiniteError`.
+        """
+        framing, origin, start = self._framing, self._origin, self.done
+        completed = range(framing.blocks_in(start), framing.blocks_in(stop))
+        if framing.lossy:
+            for piece in framing.pieces(completed):
+                parts = [piece.data(copy, start) for copy in copies]
+                values = self._reduce(piece, parts, piece.data(self.wire, origin))
+                self._norms.add(values.reshape(-1).view(np.uint8), piece.start)
+        else:
+            for first, last, dtype, tensor in overlapping(framing.layout.segments, start, stop):
+                parts = [copy[first - start : last - start] for copy in copies]
+                beside = framing.layout.specs[tensor].beside
+                self._combine(parts, self.wire[first - origin : last - origin], dtype, beside)
+            first, last = framing.flat_bounds(completed)
+            self._norms.add(self.wire[first - origin : last - origin], first)
+        self._checksum += framing.checksum(self.wire, completed, origin)
         self.done = stop
 
     def result(self) -> Reduced:
         return Reduced(self.wire, self._checksum % 2**64, self._norms.result())
 
-    def _recode(self, piece: Piece, codec: Codec, parts: list[Bytes], out: Bytes) -> Array:
+    def _combine(self, parts: list[Bytes], out: Bytes, dtype: np.dtype[Any], beside: bool) -> None:
+        rule = (self._order.rule.beside if beside else None) or self._order.rule
+        combine(rule, [part.view(dtype) for part in parts], out.view(dtype))
+
+    def _reduce(self, piece: Piece, parts: list[Bytes], out: Bytes) -> Array:
         """Returns the values that peers will find in `out`: the clip bound must hold on those."""
+        if not (codec := piece.codec):
+            self._combine(
+                [p.reshape(-1) for p in parts], out.reshape(-1), piece.dtype, piece.beside
+            )
+            return out
         total, decoded = piece.scratch(), [piece.scratch() for _ in parts]
         with np.errstate(all="ignore"):
             for part, room in zip(parts, decoded, strict=True):
@@ -82,7 +97,7 @@ def reduce_inline(order: Reduce) -> Reduced | NonFinite | NoMemory:
         copies.append(copy)
     try:
         summation = Summation(assignment)
-        summation.add(copies, order.share.stop)
+        summation.add(copies, layout.nbytes)
     except (NonFiniteError, MemoryError) as error:
         return failure_of(assignment, error)
     return replace(summation.result(), payload=summation.wire.tobytes())

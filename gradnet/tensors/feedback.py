@@ -62,7 +62,7 @@ class Draft:
         self._owed = owed
         self._framing = framing
         self._gradient = gradient
-        self._wire = np.empty(framing.nbytes, np.uint8)
+        self.wire = np.empty(framing.nbytes, np.uint8)
         self._encoded = 0
         segments = [s for s in framing.layout.segments if not framing.layout.specs[s.tensor].beside]
         sizes = [(s.stop - s.start) // s.dtype.itemsize * wide(s.dtype).itemsize for s in segments]
@@ -76,11 +76,11 @@ class Draft:
     def complete(self) -> bool:
         return self._encoded == len(self._framing.blocks)
 
-    def encode(self, blocks: range) -> list[memoryview]:
-        """The bytes to send for `blocks`, each of which is asked for once."""
+    def encode(self, blocks: range) -> None:
+        """Fill `wire` for `blocks`, each of which is asked for once."""
         framing = self._framing
         for piece in framing.pieces(blocks):
-            data = piece.data(self._wire)
+            data = piece.data(self.wire)
             if piece.codec:
                 with np.errstate(all="ignore"):
                     rows, sent = self._corrected(piece), piece.scratch()
@@ -91,7 +91,6 @@ class Draft:
                 raw = self._gradient.read(framing.layout, piece.start, piece.stop)
                 data[:] = np.frombuffer(raw, np.uint8).reshape(data.shape)
         self._encoded += len(blocks)
-        return [self._wire.data[framing.offsets[blocks.start] : framing.offsets[blocks.stop]]]
 
     def remainder(self, result: Bytes) -> dict[TensorSpec, _Owed]:
         """What the group is owed, given the result that holds this contribution."""
@@ -99,7 +98,7 @@ class Draft:
         for piece in self._framing.pieces(self._framing.blocks):
             if piece.codec:
                 compressed.add(piece.dtype)
-                piece.codec.give_back(self._rows(piece), piece.data(self._wire), piece.data(result))
+                piece.codec.give_back(self._rows(piece), piece.data(self.wire), piece.data(result))
         return {
             layout.specs[span.tensor]: self._owed_on(span)
             for span in layout.spans

@@ -12,6 +12,7 @@ from gradnet.tensors.codecs import Codec, codec_for
 from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, wide
 
 EXACT = "none"
+_WIDEST = 8
 CACHED_BLOCKS = 16
 """Work on so many blocks at a time stays within a core's cache."""
 
@@ -79,6 +80,8 @@ class Framing:
         self.offsets: list[int] = [0, *np.cumsum(sizes).tolist()]
         """Where each block begins in the bytes that travel, and where the last one ends."""
         self.nbytes = self.offsets[-1]
+        self.grain = int(sizes.max()) if self.lossy else _WIDEST
+        """The longest run of bytes that can only be reduced together."""
 
     def size(self, blocks: range) -> int:
         return self.offsets[blocks.stop] - self.offsets[blocks.start]
@@ -86,6 +89,12 @@ class Framing:
     def blocks_in(self, nbytes: int) -> int:
         """How many whole blocks the first `nbytes` hold."""
         return bisect_right(self.offsets, nbytes) - 1
+
+    def reducible(self, nbytes: int) -> int:
+        """How many of the first `nbytes` can be reduced without the rest."""
+        if self.lossy or nbytes == self.nbytes:
+            return self.offsets[self.blocks_in(nbytes)]
+        return nbytes - nbytes % _WIDEST
 
     def flat_bounds(self, blocks: range) -> tuple[int, int]:
         return blocks.start * BLOCK, min(blocks.stop * BLOCK, self.layout.nbytes)

@@ -17,6 +17,7 @@ from gradnet.transport.pipe import HEADER, Pipe, dial_pipe
 from gradnet.values import Address
 
 _MAX_ROUTES = 4096
+_MAX_FAILURES = 2
 _ECHO_BYTES = 64 * 1024
 _WARM_UP = 0.4  # This part of an echo is left to TCP's slow start, and to shapers' bursts.
 
@@ -29,10 +30,12 @@ class Paths:
         self._idle: dict[int, Pipe] = {}
         self._link = ""
         self._limit = 0.0
+        self._failures = 0  # In a row, of pipes to the coordinator.
 
     def use(self, welcome: Welcome) -> None:
         """Speak for this membership from now on."""
         self.close()
+        self._failures = 0
         self._link, self._limit = welcome.link, welcome.heartbeat_timeout
         if self._coordinator.scheme == "http":
             self._routes[COORDINATOR] = Route(COORDINATOR)
@@ -49,9 +52,13 @@ class Paths:
         """Whether a pipe gets through. A proxy may pass nothing but HTTP and WebSockets."""
         try:
             self._keep(COORDINATOR, await self._take(COORDINATOR, self._limit))
-        except (OSError, ProtocolError):
-            self._routes.pop(COORDINATOR, None)
-        return COORDINATOR in self._routes
+        except (OSError, ProtocolError) as error:
+            self._failures += 1
+            if isinstance(error, ProtocolError) or self._failures >= _MAX_FAILURES:
+                self._routes.pop(COORDINATOR, None)
+            return False
+        self._failures = 0
+        return True
 
     @contextlib.asynccontextmanager
     async def request(self, node: int, step: int, attempt: int) -> AsyncIterator[Pipe]:
@@ -125,6 +132,7 @@ async def _echo(pipe: Pipe, seconds: float) -> float:
         zeros = bytes(_ECHO_BYTES)
         while True:
             await pipe.write(zeros)
+            await asyncio.sleep(0)
 
     async def receive() -> None:
         nonlocal counted

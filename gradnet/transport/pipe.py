@@ -1,25 +1,24 @@
 """A connection that has left HTTP behind, and reads straight into the memory that wants the bytes.
 
-aiohttp copies each byte of a body twice more, which makes a large step on a fast link take half as
-long again. A pipe begins as an HTTP upgrade on the node's one port. Then it carries one request
+aiohttp copies each byte of a body twice more, which docs/performance.md shows the cost of.
+A pipe begins as an HTTP upgrade on the node's one port. Then it carries one request
 after another: a `HEADER`, and raw bytes both ways at once.
 """
 
 import asyncio
-import contextlib
 import hmac
 import ipaddress
 import socket
 import struct
 import time
 from collections.abc import AsyncIterator
-from typing import Any, cast
+from typing import cast
 
 import aiohappyeyeballs
 from aiohttp import web
 
 from gradnet.errors import ProtocolError
-from gradnet.transport import routes
+from gradnet.transport import routes, sockets
 from gradnet.transport.client import private_socket
 from gradnet.transport.loop import resolve
 from gradnet.transport.server import http_error
@@ -29,7 +28,6 @@ HEADER = struct.Struct("!QQ")
 
 _PROTOCOL = "gradnet-pipe"
 _MAX_HEAD_BYTES = 8192
-_KEEPALIVE_SECONDS = 15  # So that a NAT doesn't forget a pipe between two steps.
 
 
 class Pipe(asyncio.BufferedProtocol):
@@ -39,11 +37,12 @@ class Pipe(asyncio.BufferedProtocol):
         self.closed = False
         self.round_trip = 0.0
         """The seconds that its upgrade took."""
+        self._loop = asyncio.get_running_loop()
         self._before = before  # It still has to hear of the end.
         self._wanted = memoryview(b"")  # What is left of the reader's memory.
         self._spare = memoryview(bytearray(1024))
         self._early = bytearray()  # What came while nobody was reading.
-        self._readable = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None
         self._writable = asyncio.Event()
         self._writable.set()
 
@@ -62,10 +61,10 @@ class Pipe(asyncio.BufferedProtocol):
         if self.closed:
             return 0
         self._wanted = view
-        self._readable.clear()
+        self._reader = self._loop.create_future()
         self._transport.resume_reading()
         try:
-            await self._readable.wait()
+            await self._reader
             return len(view) - len(self._wanted)
         finally:
             self._wanted = memoryview(b"")
@@ -77,10 +76,10 @@ class Pipe(asyncio.BufferedProtocol):
         return bytes(view) if filled == count else None
 
     async def write(self, *pieces: bytes | memoryview) -> None:
-        """Returns once the kernel has them all."""
+        """Returns once the kernel has them all, perhaps without letting other tasks run."""
         if not self._transport.is_closing():
             self._transport.writelines(pieces)
-            await (asyncio.sleep(0) if self._writable.is_set() else self._writable.wait())
+            await self._writable.wait()
         if self._transport.is_closing():
             raise ConnectionResetError("the connection closed")
 
@@ -101,7 +100,7 @@ class Pipe(asyncio.BufferedProtocol):
     def abort(self) -> None:
         """Close, and drop what is unsent: the link has better things to carry."""
         if not self._transport.is_closing():
-            self._set(socket.SOL_SOCKET, "SO_LINGER", struct.pack("ii", 1, 0))
+            sockets.discard_on_close(self._transport.get_extra_info("socket"))
         self._transport.abort()
 
     # For the event loop
@@ -109,14 +108,7 @@ class Pipe(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(0)
-        self._set(socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
-        self._set(socket.IPPROTO_TCP, "TCP_KEEPIDLE", _KEEPALIVE_SECONDS)
-        import os
-
-        if cc := os.environ.get("XCC"):
-            self._set(socket.IPPROTO_TCP, "TCP_CONGESTION", cc.encode())
-        if cc := os.environ.get("XLOWAT"):
-            self._set(socket.IPPROTO_TCP, "TCP_NOTSENT_LOWAT", int(cc))
+        sockets.tune(transport.get_extra_info("socket"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._wanted or self._spare
@@ -124,7 +116,7 @@ class Pipe(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._wanted:
             self._wanted = self._wanted[nbytes:]
-            self._readable.set()
+            self._wake()
         else:
             self._early += self._spare[:nbytes]
         if not self._wanted:
@@ -138,16 +130,14 @@ class Pipe(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
-        self._readable.set()
+        self._wake()
         self._writable.set()
         if self._before:
             self._before.connection_lost(exc)
 
-    def _set(self, level: int, option: str, value: Any) -> None:
-        with contextlib.suppress(OSError, AttributeError):  # Not every system has every option.
-            self._transport.get_extra_info("socket").setsockopt(
-                level, getattr(socket, option), value
-            )
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
 
 async def dial_pipe(host: str, port: int, prefix: str, headers: dict[str, str], proof: str) -> Pipe:
@@ -200,6 +190,8 @@ async def _read_head(pipe: Pipe) -> str:
     view, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
     while b"\r\n\r\n" not in bytes(view[:filled]):
         if filled == len(view) or not (count := await pipe.read_into(view[filled:])):
+            if not filled:
+                raise ConnectionResetError("the connection closed")
             raise ProtocolError("what answers at that address is no gradnet node")
         filled += count
     return bytes(view[:filled]).decode("ascii", "backslashreplace")

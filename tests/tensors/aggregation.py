@@ -49,9 +49,9 @@ def in_shards(blocks):
         summation, sizes = Summation(order.assignment), itertools.cycle(blocks)
         copies = [np.frombuffer(upload, np.uint8) for upload in uploads.values()]
         try:
-            while summation.done < order.share.stop:
-                stop = min(summation.done + next(sizes), order.share.stop)
-                summation.add([copy[summation.done * BLOCK :] for copy in copies], stop)
+            while summation.done < order.layout.nbytes:
+                stop = min(summation.done + next(sizes) * BLOCK, order.layout.nbytes)
+                summation.add([copy[summation.done :] for copy in copies], stop)
         except NonFiniteError as error:
             return failure_of(order.assignment, error)
         return summation.result()

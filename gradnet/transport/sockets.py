@@ -1,0 +1,32 @@
+"""Options for the sockets that carry shards. A system that lacks one does without."""
+
+import contextlib
+import socket
+import struct
+from typing import Any
+
+_KEEPALIVE_SECONDS = 15  # So that a NAT doesn't forget a connection between two steps.
+_NEAR_MICROSECONDS = 5000
+_TCP_INFO_RTT = struct.Struct("68xI")
+
+
+def tune(sock: Any) -> None:
+    _set(sock, socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
+    _set(sock, socket.IPPROTO_TCP, "TCP_KEEPIDLE", _KEEPALIVE_SECONDS)
+    # On a short path, BBR's pacing costs a sixth of the speed and misjudges streams that come and
+    # go. On a long one, whatever the machine's owner has chosen stays.
+    with contextlib.suppress(OSError, AttributeError, struct.error):
+        about = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_RTT.size)
+        paced = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr")
+        if paced and _TCP_INFO_RTT.unpack(about)[0] < _NEAR_MICROSECONDS:
+            for name in (b"reno", b"cubic"):  # Only the first is open to every user.
+                _set(sock, socket.IPPROTO_TCP, "TCP_CONGESTION", name)
+
+
+def discard_on_close(sock: Any) -> None:
+    _set(sock, socket.SOL_SOCKET, "SO_LINGER", struct.pack("ii", 1, 0))
+
+
+def _set(sock: Any, level: int, option: str, value: int | bytes) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        sock.setsockopt(level, getattr(socket, option), value)
