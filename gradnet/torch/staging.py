@@ -53,6 +53,10 @@ def laid_out_like(parameter: Tensor, tensor: Tensor, copy: bool) -> Tensor:
 
 
 def all_finite(tensors: list[Tensor]) -> bool:
-    dense = (t.coalesce().values() if t.is_sparse else t for t in tensors)
-    flags = [torch.isfinite(tensor).all() for tensor in dense]
+    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    # A finite sum has only finite terms, and takes far less time than a look at each.
+    return _all([t.sum().isfinite() for t in dense]) or _all([t.isfinite().all() for t in dense])
+
+
+def _all(flags: list[Tensor]) -> bool:
     return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())

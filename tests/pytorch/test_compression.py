@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from gradnet.torch.staging import all_finite
 from tests.pytorch.support import Learner, assert_same, batch, each, loss_of, normed, sgd, train
 from tests.pytorch.test_diloco import OPTIONS, H, Reference, assert_agreed
 from tests.pytorch.test_gradients import scaled_step
@@ -55,3 +56,9 @@ def test_batch_norm_statistics_travel_exactly(team):
     exact, lossy = (dict(peers[0].model.named_buffers()) for peers in teams)
     torch.testing.assert_close(lossy, exact, rtol=0, atol=0)
     assert distance(teams[0][0], teams[1][0]) > 0
+
+
+def test_a_gradient_whose_sum_overflows_still_counts_as_finite():
+    huge = torch.full((9,), 3e38)
+    assert all_finite([torch.ones(2), huge, huge.to_sparse()])
+    assert not all_finite([huge, torch.tensor([torch.inf, -torch.inf])])
