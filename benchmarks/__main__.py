@@ -10,6 +10,8 @@ from benchmarks.chaos.faults import chaos
 from benchmarks.figures import Figure, report
 from benchmarks.pytorch.step import step
 from benchmarks.rows import TABLES
+from benchmarks.training.accuracy import accuracy
+from benchmarks.training.race import race
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     **{name: partial(exchange.table, name) for name in TABLES},
@@ -22,6 +24,8 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "chaos": chaos,
     "trainer": trainer.trainer,
     "step": step,
+    "accuracy": accuracy,
+    "race": race,
     "loading": loading.loading,
 }
 

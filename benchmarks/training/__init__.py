@@ -1,0 +1,1 @@
+"""What compression does to training: the accuracy reached, and the time that it takes."""
