@@ -36,6 +36,8 @@ class _Joiner:
     """`Drift.origin` when the donor was chosen."""
     route: Route | None = None
     """To the donor, unless the coordinator relays the snapshot."""
+    grace: float = 0.0
+    """Seconds in which it will find out if that route fails. Its clock doesn't run in them."""
     last_donor: Seat | None = None
     breaks: int = 0
     held: int | None = None
@@ -93,6 +95,7 @@ class Joiners:
             self._start_over(joiner)  # The run has left it behind already.
             return
         joiner.held, joiner.idle = step, 0.0
+        joiner.grace = 2 * self._config.heartbeat_timeout if joiner.route else 0.0
         self._out.send(joiner.seat.link, replace(snapshot, route=joiner.route))
         what = f"the state of step {step} ({snapshot.nbytes} bytes)"
         how = ", directly" if joiner.route else ""
@@ -174,6 +177,9 @@ class Joiners:
         """Let `seconds` pass. Returns the joiners that have held the others for too long."""
         for name, joiner in self._joiners.items():
             joiner.idle += seconds
+            if joiner.grace > 0 and joiner.held is not None and joiner.handed is None:
+                joiner.grace -= seconds
+                self._steps.working(name)
             joiner.held_up += seconds if name in holding else 0
             if joiner.held is None:
                 self._announce(joiner, seconds)

@@ -4,8 +4,10 @@ import pytest
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.attempts import MAX_DETOURS
+from gradnet.protocol.fields import Position
 from gradnet.protocol.traffic import Contact
 from tests.protocol.mesh_scene import RATE, MeshScene
+from tests.simulation.batches import Model
 
 
 def under_way(spares="r", **settings):
@@ -123,6 +125,20 @@ def test_time_spent_waiting_for_a_reducer_that_is_then_lost_counts_against_no_pe
     scene.wait(1, starved="b")
     finish(scene)
     assert scene.results("a") == ["ab"]
+
+
+def test_a_founder_that_dials_its_donor_in_vain_is_still_awaited_and_gets_the_relay():
+    scene = MeshScene(start_peers=2, timeout=2)
+    scene.join("a", "b", stateful=True, contact=Contact(("0.0.0.0", 1)))
+    for number, name in enumerate("ab"):
+        scene.hand_in(name, sketch=Model(number).sketch())
+    scene.say("b", m.NeedState())
+    scene.say("a", m.Snapshot(1, Position(), 1, 0))
+    assert scene.last("b", m.Snapshot).route
+    scene.wait(scene.config.heartbeat_timeout)
+    scene.say("b", m.TransferBroke(1, "it timed out"))
+    assert scene.last("a", m.Donate) == m.Donate(2, joiner=None)
+    assert scene.stats.waiting.reason == "waiting for b to hand in"
 
 
 def test_a_reducer_is_not_replaced_by_its_own_late_hello_but_is_by_a_namesake():
