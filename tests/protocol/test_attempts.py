@@ -19,7 +19,8 @@ def scene():
 
 def test_the_commit_waits_until_every_contributor_holds_the_result(scene):
     assert list(scene.order.contributions) == ["a", "b", "c"]
-    assert scene.got("a", m.Plan) == [m.Plan(1, 1, LARGE, (Share(0, 0, 16),), coefficient=1 / 3)]
+    whole = Share(0, 0, 16, shard=scene.order.share.shard)
+    assert scene.got("a", m.Plan) == [m.Plan(1, 1, LARGE, (whole,), coefficient=1 / 3)]
     scene.reduce()
     scene.download("a", "b")
     assert scene.results("a") == []
