@@ -1,7 +1,7 @@
 """The time to the lowest held-out loss that DDP reaches, on equal 100 Mbit/s links.
 
-All have the same network, initial weights, batches and optimizer. Learning rates and the lengths of
-schedules were chosen on another seed, whose held-out digits are other ones.
+All have the same network, initial weights, batches and optimizer. The settings of DDP and gradnet
+were chosen on another seed, which holds out other digits. Those of PowerSGD are not tuned.
 """
 
 from collections.abc import Iterator
