@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
+from gradnet.limits import ConnectionLimits, MessageLimits
+from gradnet.security import AccessConfig, TrustConfig
 from gradnet.settings import Settings
 from gradnet.values import (
     DEFAULT_PORT,
@@ -27,8 +29,8 @@ from gradnet.values import (
     Pairs,
     Positive,
     Size,
-    Token,
     Url,
+    is_loopback,
 )
 
 DEFAULT_ADDRESS = Address("127.0.0.1", DEFAULT_PORT)
@@ -73,23 +75,14 @@ class BackwardPassConfig(Settings):
         return self
 
 
-class TokenConfig(Settings):
-    """What every node and client shares."""
-
-    token: Token | None = Field(default=None, repr=False)
-    """The run's bearer token. Prefer GRADNET_TOKEN: other users can see a flag."""
-
-
-class ServerConfig(TokenConfig):
+class ServerConfig(AccessConfig, ConnectionLimits):
     """What every node that may listen shares."""
 
-    insecure: bool = False
-    """Allow listening beyond loopback without a token."""
     bandwidth: Annotated[Bandwidth | None, OrNone] = None
     """This machine's link in its slower direction, as 100Mbit. Measured if not given."""
 
 
-class CoordinatorConfig(ServerConfig, BackwardPassConfig):
+class CoordinatorConfig(ServerConfig, MessageLimits, BackwardPassConfig):
     """The daemon."""
 
     listen: Listen = DEFAULT_ADDRESS
@@ -102,11 +95,22 @@ class CoordinatorConfig(ServerConfig, BackwardPassConfig):
     """Memory for results that peers may still need. The last two are kept in any case."""
 
 
-class ClientConfig(TokenConfig):
+class ClientConfig(TrustConfig):
     """Whoever dials a coordinator."""
 
     coordinator: Url = f"http://{DEFAULT_ADDRESS}"
     """The coordinator's URL."""
+
+    @property
+    def encrypted(self) -> bool:
+        return self.coordinator.startswith("https://")
+
+    @model_validator(mode="after")
+    def _check_trust(self) -> Self:
+        if (self.tls_ca or self.tls_fingerprint) and not self.encrypted:
+            key = "tls_ca" if self.tls_ca else "tls_fingerprint"
+            raise ValueError(f"{key} needs an https:// URL, not {self.coordinator}")
+        return self
 
 
 class NodeConfig(ServerConfig, ClientConfig):
@@ -145,5 +149,5 @@ class ReducerConfig(NodeConfig):
 
 
 def _free_port(coordinator: str) -> Address:
-    local = re.fullmatch(r"localhost|127\.[\d.]+|::1", urlsplit(coordinator).hostname or "")
+    local = is_loopback(urlsplit(coordinator).hostname or "")
     return Address("127.0.0.1" if local else "0.0.0.0", 0)

@@ -51,5 +51,8 @@ def _explain(model: type[Settings], error: ValidationError, origins: Mapping[str
     if problem["type"] in ("literal_error", "enum"):
         choices = re.findall(r"'([^']*)'", message)
         message += f"; did you mean {nearest(str(problem['input']), choices)}?"
-    shown = "" if key == "token" else f" {problem['input']!r}"
+    secret = key.endswith("token") or (
+        key == "coordinator" and re.search("[@?]", str(problem["input"]))
+    )
+    shown = "" if secret else f" {problem['input']!r}"
     return f"bad value{shown} for {origin}: {message}"

@@ -1,6 +1,7 @@
 """The kinds of value that settings take, as people type them."""
 
 import contextlib
+import ipaddress
 import math
 import re
 from typing import Annotated, NamedTuple
@@ -126,6 +127,23 @@ def _url(text: str) -> str:
     return f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
 
 
+def _fingerprint(text: str) -> str:
+    """Also as `openssl x509 -fingerprint -sha256` prints it."""
+    digits = re.sub(r"^sha256(:| fingerprint=)|:", "", text.strip().lower())
+    if not re.fullmatch(r"[0-9a-f]{64}", digits):
+        raise ValueError("expected sha256: and 64 hexadecimal digits")
+    return f"sha256:{digits}"
+
+
+def is_loopback(host: str) -> bool:
+    """As far as that can be told without looking the name up."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
 class Address(NamedTuple):
     """Where a node listens."""
 
@@ -162,5 +180,6 @@ Compression = Annotated[str, BeforeValidator(_compression)]
 Host = Annotated[str, Field(strict=True, pattern=HOST_PATTERN)]
 Name = Annotated[str, Field(strict=True), AfterValidator(_name)]
 Token = Annotated[str, AfterValidator(_token)]
+Fingerprint = Annotated[str, AfterValidator(_fingerprint)]
 Url = Annotated[str, AfterValidator(_url)]
 Listen = Annotated[Address, BeforeValidator(_address)]

@@ -4,15 +4,18 @@ import logging
 
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import STOP_SIGNALS, log_to_stderr, on_signals
+from gradnet.cli.process import STOP_SIGNALS, allow_many_files, log_to_stderr, on_signals
 from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.transport import loop
+
+log = logging.getLogger("gradnet.coordinator")
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
     config = load(parser, CoordinatorConfig, arguments).config
     log_to_stderr()
+    allow_many_files()
     loop.run(_serve(config))
     return 0
 
@@ -22,5 +25,9 @@ async def _serve(config: CoordinatorConfig) -> None:
     on_signals(STOP_SIGNALS, lambda _: coordinator.ended.set())
     async with coordinator:
         print(f"listening on {coordinator.server.url}", flush=True)
+        if tls := coordinator.server.tls:
+            print(f"fingerprint {tls.fingerprint}", flush=True)
+            if not tls.lasting:
+                log.warning("a restart will change the fingerprint; --state-dir would keep it")
         await coordinator.ended.wait()
-        logging.getLogger("gradnet.coordinator").info("stopping")
+        log.info("stopping")

@@ -59,7 +59,7 @@ async def _demo(console: Console) -> None:
         console.print(f"A coordinator at {url}, and {CONFIG.workers} worker processes.")
         environment = {
             variable: value
-            for variable, value in environment_for(CONFIG, url, builtin=True).items()
+            for variable, value in environment_for(CONFIG, coordinator.server, builtin=True).items()
             if not variable.startswith(ENV_PREFIX) or variable == f"{ENV_PREFIX}COORDINATOR"
         }
         with Workers(lambda name, line, _: _note(last_lines, name, line)) as workers:

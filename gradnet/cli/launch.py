@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from functools import partial
+from urllib.parse import urlsplit
 
 from rich.console import Console
 
@@ -18,7 +19,7 @@ from gradnet.cli.process import log_to_stderr
 from gradnet.cli.progress import ProgressDisplay, fraction_in
 from gradnet.cli.supervisor import Supervisor
 from gradnet.cli.workers import Workers, worker_environment
-from gradnet.config import ClientConfig, CoordinatorConfig
+from gradnet.config import ClientConfig, CoordinatorConfig, ServerConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import made_up_name
@@ -26,6 +27,7 @@ from gradnet.settings import ENV_PREFIX
 from gradnet.train.config import JobConfig
 from gradnet.transport import loop
 from gradnet.transport.client import get_json
+from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.launch")
 
@@ -73,18 +75,25 @@ def builtin_command(config: JobConfig) -> list[str]:
     return command
 
 
-def environment_for(config: LaunchConfig, url: str, builtin: bool) -> dict[str, str]:
+def environment_for(config: LaunchConfig, embedded: Server | None, builtin: bool) -> dict[str, str]:
     """The variables with which workers find the run."""
     environment = worker_environment(config.workers)
-    for meant_for_launch in ("LISTEN", "CONFIG"):
-        environment.pop(ENV_PREFIX + meant_for_launch, None)
-    environment[f"{ENV_PREFIX}COORDINATOR"] = url
+    for key in ("listen", "config", *ServerConfig.model_fields, *ClientConfig.model_fields):
+        environment.pop(ENV_PREFIX + key.upper(), None)
+    client = {key: getattr(config, key) for key in ClientConfig.model_fields} | {"token_file": None}
+    if embedded:
+        client["coordinator"] = embedded.local_url
+        client |= {"tls_ca": None, "tls_fingerprint": embedded.tls and embedded.tls.fingerprint}
+        if not config.tls_client_ca:  # Else they show the coordinator its own certificate.
+            client |= {"tls_cert": None, "tls_key": None}
+        for variable in {"no_proxy", "NO_PROXY"} & environment.keys() or {"NO_PROXY"}:
+            host = urlsplit(embedded.local_url).hostname
+            environment[variable] = ",".join(filter(None, (environment.get(variable), host)))
+    environment |= {ENV_PREFIX + key.upper(): str(value) for key, value in client.items() if value}
     for key in {"connect_timeout", "reconnect_timeout"} & config.model_fields_set:
         environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
     if builtin:  # Their lines are read as plain text.
         environment |= {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0"}
-    if config.token:
-        environment[f"{ENV_PREFIX}TOKEN"] = config.token
     return environment
 
 
@@ -122,18 +131,20 @@ async def _launch(config: LaunchConfig, command: list[str]) -> int:
     async with contextlib.AsyncExitStack() as stack:
         coordinator = None
         if config.coordinator:
-            url, prefix = config.coordinator, made_up_name()  # Other hosts launch workers too.
+            prefix = made_up_name()  # Other hosts launch workers too.
             await get_json(config.client, "/stats", config.connect_timeout, retry=True)
         else:
             coordinator = await stack.enter_async_context(Coordinator(config))
-            url, prefix = coordinator.server.local_url, "worker"
+            prefix = "worker"
             log.info("listening on %s", coordinator.server.url)
+            if tls := coordinator.server.tls:
+                log.info("fingerprint %s", tls.fingerprint)
         on_line: Callable[[str, str, bool], None] = _print_prefixed
         if builtin and (console := Console()).is_terminal:
             on_line = partial(_print_above, stack.enter_context(ProgressDisplay(console)))
             config = config.model_copy(update={"progress_interval": _BAR_SECONDS})
         workers = stack.enter_context(Workers(on_line))
-        environment = environment_for(config, url, builtin)
+        environment = environment_for(config, coordinator.server if coordinator else None, builtin)
 
         def start(name: str) -> None:
             workers.start(name, command or builtin_command(config), environment)

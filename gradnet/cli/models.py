@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig, ReducerConfig
+from gradnet.security import TrustConfig
 from gradnet.settings import Settings
 from gradnet.train.config import JobConfig
 from gradnet.values import Address, Count, Duration, Listen, Url
@@ -12,7 +13,7 @@ class WorkerConfig(JobConfig, PeerConfig):
     """`gradnet peer`."""
 
 
-class LaunchConfig(JobConfig, CoordinatorConfig):
+class LaunchConfig(JobConfig, CoordinatorConfig, TrustConfig):
     """`gradnet launch`."""
 
     workers: Count
@@ -36,7 +37,8 @@ class LaunchConfig(JobConfig, CoordinatorConfig):
     @property
     def client(self) -> ClientConfig:
         assert self.coordinator
-        return ClientConfig(coordinator=self.coordinator, token=self.token)
+        own = {key: getattr(self, key) for key in ClientConfig.model_fields.keys() - {"token_file"}}
+        return ClientConfig(**own)
 
 
 BY_COMMAND: dict[str, type[Settings]] = {

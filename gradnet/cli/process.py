@@ -1,4 +1,4 @@
-"""What a command sets up for its own process: the log, and signals."""
+"""What a command sets up for its own process: the log, limits and signals."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,17 @@ class _Stderr:
 def log_to_stderr(pattern: str = "%(asctime)s %(levelname)s %(message)s") -> None:
     logging.basicConfig(stream=_Stderr(), format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("gradnet").setLevel(logging.INFO)
+
+
+def allow_many_files() -> None:
+    """The usual soft limit of 1024 descriptors would come long before `max_connections`."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource  # Windows has none.
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def on_signals(numbers: list[int], handler: Callable[[int], object]) -> None:

@@ -5,7 +5,7 @@ import contextlib
 
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import STOP_SIGNALS, log_to_stderr, on_signals
+from gradnet.cli.process import STOP_SIGNALS, allow_many_files, log_to_stderr, on_signals
 from gradnet.config import ReducerConfig
 from gradnet.peer.arguments import made_up_name
 from gradnet.reducer.spare import lend
@@ -15,6 +15,7 @@ from gradnet.transport import loop
 def main(parser: Parser, arguments: list[str]) -> int:
     config = load(parser, ReducerConfig, arguments, url=True).config
     log_to_stderr()
+    allow_many_files()
     loop.run(_serve(config))
     return 0
 

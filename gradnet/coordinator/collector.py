@@ -13,8 +13,8 @@ from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.tensors.buffers import Buffers
 from gradnet.transport import routes
 from gradnet.transport.bodies import Body, ReadInto, fill
-from gradnet.transport.client import cause_of
-from gradnet.transport.server import attempt_in, cut, http_error
+from gradnet.transport.failures import cause_of
+from gradnet.transport.responses import attempt_in, cut, http_error
 
 
 class _Collection:

@@ -32,7 +32,8 @@ from gradnet.reports import BackwardPassStats
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.loop import cancel
-from gradnet.transport.server import Server, cut, http_error
+from gradnet.transport.responses import cut, http_error, origin_of
+from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.coordinator")
 
@@ -59,7 +60,7 @@ class Coordinator:
                 self._journal = Journal(config.state_dir, config.retain_steps)
                 undo.callback(self._journal.close)
             past = self._journal.read() if self._journal else None
-            self.server = Server(config.listen, config)
+            self.server = Server(config.listen, config, directory=config.state_dir)
             undo.pop_all()
         self._epoch = time.time() - time.monotonic()
         self.machine = Machine(config, lambda: secrets.token_hex(6), self.now(), past)
@@ -82,16 +83,16 @@ class Coordinator:
         return stats_of(self.machine.run, self._reducer.nbytes + self._collector.nbytes, self.now())
 
     async def __aenter__(self) -> Self:
-        await self.server.start(
-            [
-                web.get(routes.CONTROL, self._control),
-                web.get(routes.RESULTS, self._results, allow_head=False),
-                *self._shards.routes(),
-                *self._collector.routes(),
-                *self._relay.routes(),
-                *Monitoring(self.machine, self.stats, self.now).routes(),
-            ]
-        )
+        guard = self.server.guard
+        protocol = [
+            web.get(routes.CONTROL, self._control),
+            web.get(routes.RESULTS, self._results, allow_head=False),
+            *self._shards.routes(),
+            *self._collector.routes(),
+            *self._relay.routes(),
+        ]
+        monitoring = Monitoring(self.machine, self.stats, self.now).routes()
+        await self.server.start({guard.member: protocol, guard.monitor: monitoring})
         self._ticker = asyncio.create_task(self._tick())
         return self
 
@@ -135,7 +136,7 @@ class Coordinator:
             return web.Response()
         key = secrets.token_urlsafe(16)
         link = self._links[key] = _Link(Channel(socket))
-        self.machine.connected(key, request.remote or "", self.now())
+        self.machine.connected(key, origin_of(request), self.now())
         self._act()
         reader = asyncio.create_task(self._read(key, link))
         try:

@@ -7,7 +7,7 @@ from aiohttp import web
 from gradnet.protocol.machine import Machine
 from gradnet.protocol.status import recent_records, record_of
 from gradnet.reports import BackwardPassStats
-from gradnet.transport.server import http_error, json_response, whole_number
+from gradnet.transport.responses import http_error, json_response, whole_number
 
 
 class Monitoring:

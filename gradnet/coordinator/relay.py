@@ -10,7 +10,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from gradnet.protocol.actions import OpenRelay
 from gradnet.transport import routes
-from gradnet.transport.server import cut, http_error, whole_number
+from gradnet.transport.responses import cut, http_error, whole_number
 
 _CHUNKS = 4
 

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from gradnet.protocol.history import History
 from gradnet.protocol.wire import Encoder
-from gradnet.transport.server import cut, http_error, whole_number
+from gradnet.transport.responses import cut, http_error, whole_number
 
 _WRITE_BYTES = 2**20
 

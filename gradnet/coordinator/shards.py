@@ -12,7 +12,7 @@ from gradnet.reducer.pipeline import Pipeline
 from gradnet.transport import routes
 from gradnet.transport.bodies import Body
 from gradnet.transport.pipe import accept_pipe
-from gradnet.transport.server import attempt_in, cut, http_error
+from gradnet.transport.responses import attempt_in, cut, http_error
 
 Member = Callable[[web.Request], contextlib.AbstractContextManager[str]]
 

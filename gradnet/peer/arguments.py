@@ -5,7 +5,8 @@ import os
 import secrets
 import socket
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple, SupportsFloat
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, SupportsFloat, TypedDict
 
 from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, GradientError
@@ -44,16 +45,49 @@ class Handover(NamedTuple):
     note: bytes = b""
 
 
+class Options(TypedDict, total=False):
+    """The further keywords of `connect`: the settings of `gradnet peer` that concern its node."""
+
+    advertise: str | None
+    bandwidth: float | str | None
+    insecure: bool
+    connect_timeout: float | str | None
+    reconnect_timeout: float | str | None
+    token_file: str | Path | None
+    monitor_token: str | None
+    monitor_token_file: str | Path | None
+    tls_ca: str | Path | None
+    tls_fingerprint: str | None
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
+    tls_self_signed: bool
+    tls_client_ca: str | Path | None
+    max_connections: int
+    handshake_timeout: float | str
+
+
+_FROM_ENVIRONMENT = (
+    ("coordinator",),
+    ("name",),
+    ("connect_timeout",),
+    ("reconnect_timeout",),
+    ("token", "token_file"),
+    ("tls_ca", "tls_fingerprint"),
+    ("tls_cert", "tls_key"),
+)
+"""An argument overrules the variables of its whole group."""
+
+
 def peer_config(url: str | None, **given: Any) -> PeerConfig:
     """The settings for `connect`: its arguments, else the environment, else the defaults."""
     values = {
         key: value for key, value in {"coordinator": url, **given}.items() if value is not None
     }
     origins = {"coordinator": "url"}
-    for key in ("coordinator", "name", "token", "connect_timeout", "reconnect_timeout"):
-        variable = ENV_PREFIX + key.upper()
-        if key not in values and os.environ.get(variable):
-            values[key], origins[key] = os.environ[variable], variable
+    for group in [group for group in _FROM_ENVIRONMENT if not values.keys() & group]:
+        for key in group:
+            if value := os.environ.get(variable := ENV_PREFIX + key.upper()):
+                values[key], origins[key] = value, variable
     return PeerConfig._from_sources(values, origins)
 
 

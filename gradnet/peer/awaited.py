@@ -1,10 +1,10 @@
 """The peer for asyncio programs."""
 
 from collections.abc import AsyncIterator, Generator, Mapping
-from typing import Any, Self, SupportsFloat
+from typing import Any, Self, SupportsFloat, Unpack
 
 from gradnet.peer import arguments
-from gradnet.peer.arguments import FromStep, Joining, Leases
+from gradnet.peer.arguments import FromStep, Joining, Leases, Options
 from gradnet.peer.base import PeerBase
 from gradnet.peer.calls import Calls
 from gradnet.peer.lease import Lease
@@ -122,22 +122,8 @@ def connect_async(
     position: Mapping[str, Any] | None = None,
     from_step: FromStep = None,
     listen: str | None = None,
-    advertise: str | None = None,
-    bandwidth: float | str | None = None,
-    insecure: bool = False,
-    connect_timeout: float | str | None = None,
-    reconnect_timeout: float | str | None = None,
+    **options: Unpack[Options],
 ) -> _Connecting:
     """As `connect`. Use it with `async with`, or `await` it and close the peer yourself."""
-    config = arguments.peer_config(
-        url,
-        name=name,
-        token=token,
-        listen=listen,
-        advertise=advertise,
-        bandwidth=bandwidth,
-        insecure=insecure,
-        connect_timeout=connect_timeout,
-        reconnect_timeout=reconnect_timeout,
-    )
+    config = arguments.peer_config(url, name=name, token=token, listen=listen, **options)
     return _Connecting(arguments.check_joining(config, state, from_step, position))

@@ -4,11 +4,11 @@ import atexit
 import contextlib
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from functools import partial
-from typing import Any, Self, SupportsFloat, TypeVar
+from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from gradnet.errors import DisconnectedError
 from gradnet.peer import arguments
-from gradnet.peer.arguments import FromStep, Joining, Leases
+from gradnet.peer.arguments import FromStep, Joining, Leases, Options
 from gradnet.peer.base import PeerBase
 from gradnet.peer.calls import Calls
 from gradnet.peer.lease import Lease
@@ -164,11 +164,7 @@ def connect(
     position: Mapping[str, Any] | None = None,
     from_step: FromStep = None,
     listen: str | None = None,
-    advertise: str | None = None,
-    bandwidth: float | str | None = None,
-    insecure: bool = False,
-    connect_timeout: float | str | None = None,
-    reconnect_timeout: float | str | None = None,
+    **options: Unpack[Options],
 ) -> Peer:
     """Join a run, and return once this peer is a member. Use it with `with`, or close it.
 
@@ -183,22 +179,8 @@ def connect(
             commits next. By default a joiner is replayed from step 1.
         listen: `"HOST:PORT"` on which to reduce a share of each step, and to serve this node's
             `/stats` and `/healthz`. `"0.0.0.0:0"` takes any free port.
-        advertise: `"HOST:PORT"` at which others reach that port. By default the listening port, at
-            the address from which the coordinator sees this peer.
-        bandwidth: This machine's link in its slower direction, as `"100Mbit"`. Measured by default.
-        insecure: Allow `listen` beyond loopback without a token.
-        connect_timeout: How long to wait for a coordinator that is starting; 10 s by default.
-        reconnect_timeout: How long to wait for one that was lost; 5 minutes by default.
+        **options: `advertise`, `bandwidth`, `connect_timeout`, `tls_ca`, `tls_fingerprint` and the
+            other settings of a node, which docs/api.md lists.
     """
-    config = arguments.peer_config(
-        url,
-        name=name,
-        token=token,
-        listen=listen,
-        advertise=advertise,
-        bandwidth=bandwidth,
-        insecure=insecure,
-        connect_timeout=connect_timeout,
-        reconnect_timeout=reconnect_timeout,
-    )
+    config = arguments.peer_config(url, name=name, token=token, listen=listen, **options)
     return Peer(arguments.check_joining(config, state, from_step, position))

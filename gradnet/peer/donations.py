@@ -9,7 +9,7 @@ from aiohttp import web
 
 from gradnet.tensors.layout import Bytes
 from gradnet.transport import routes
-from gradnet.transport.server import cut, http_error, whole_number
+from gradnet.transport.responses import cut, http_error, whole_number
 
 _WRITE_BYTES = 64 * 1024
 

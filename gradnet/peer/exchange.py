@@ -19,7 +19,7 @@ from gradnet.tensors.feedback import Draft, Residual
 from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
-from gradnet.transport.client import cause_of
+from gradnet.transport.failures import cause_of
 from gradnet.transport.loop import together
 from gradnet.transport.paths import Paths
 from gradnet.transport.streams import STREAM_ERRORS, Chunks, Streams

@@ -6,7 +6,6 @@ import logging
 import math
 from dataclasses import replace
 
-import aiohttp
 from aiohttp import web
 
 from gradnet.config import PeerConfig
@@ -22,11 +21,13 @@ from gradnet.reports import NodeStats
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
 from gradnet.transport.channel import CLOSE_SECONDS, Channel
-from gradnet.transport.client import bearer, cause_of, open_session
+from gradnet.transport.client import Client
 from gradnet.transport.dial import contact_of, dial, redial
+from gradnet.transport.failures import cause_of
 from gradnet.transport.paths import Paths
+from gradnet.transport.responses import json_response
 from gradnet.transport.roles import Roles
-from gradnet.transport.server import Server, json_response
+from gradnet.transport.server import Server
 from gradnet.transport.streams import STREAM_ERRORS, Streams
 
 log = logging.getLogger("gradnet.peer")
@@ -38,33 +39,34 @@ class Node:
     @classmethod
     async def join(cls, config: PeerConfig, hello: m.Hello) -> "Node":
         async with contextlib.AsyncExitStack() as resources:
-            server = Server(config.listen, config) if config.listen else None
+            server = Server(config.listen, config, config.encrypted) if config.listen else None
             if server:
                 resources.push_async_callback(server.stop)
-            session = await resources.enter_async_context(open_session())
-            hello = replace(hello, contact=contact_of(config, server.address if server else None))
-            channel, welcome = await dial(session, config, lambda: hello)
-            node = cls(config, Member(hello, welcome), session, channel)
+            client = await resources.enter_async_context(Client(config))
+            hello = replace(hello, contact=contact_of(config, server))
+            channel, welcome = await dial(client, config, lambda: hello)
+            node = cls(config, Member(hello, welcome), client, channel)
             resources.push_async_callback(node._leave)
             if server:
                 ticketed = [*node._deputy.routes(), *node._donations.routes()]
-                await server.start([web.get("/stats", node._serve_stats)], ticketed)
+                stats = [web.get("/stats", node._serve_stats)]
+                await server.start({server.guard.monitor: stats, node._deputy.caller_of: ticketed})
                 node.listen_url = server.url
             node._resources = resources.pop_all()
             return node
 
     def __init__(
-        self, config: PeerConfig, member: Member, session: aiohttp.ClientSession, channel: Channel
+        self, config: PeerConfig, member: Member, client: Client, channel: Channel
     ) -> None:
         self.member = member
         self.listen_url: str | None = None
         self.gradient: Packed | None = None
         """That of `member.contribution`."""
         self._config = config
-        self._session = session
+        self._client = client
         self._roles = Roles(self._crashed)
-        self._streams = Streams(session, config.coordinator, bearer(config))
-        self._paths = Paths(config)
+        self._streams = Streams(client)
+        self._paths = Paths(client)
         self._deputy = Deputy(self._streams, self._tell, self._roles.run)
         self._donations = Donations(self._deputy.caller_of)
         self.exchanger = Exchanger(self._streams, self._paths, self._deputy)
@@ -155,7 +157,7 @@ class Node:
     async def _reconnect(self) -> None:
         member, config = self.member, self._config
         await self._channel.close(wait=False)
-        channel, welcome = await redial(self._session, config, member.hello, member.welcome)
+        channel, welcome = await redial(self._client, config, member.hello, member.welcome)
         self._reconnects += 1
         log.info("%s is back in run %s", member.name, welcome.run_id)
         member.welcomed(welcome)
@@ -234,8 +236,8 @@ class Node:
             await self._streams.upload_state(transfer, packed)
 
     async def _download_state(self, snapshot: m.Snapshot) -> None:
-        donor = self._paths.address_of(snapshot.route) if snapshot.route else None
         try:
+            donor = await self._paths.verify(snapshot.route) if snapshot.route else None
             self.member.sync.arrived(snapshot, await self._streams.download_state(snapshot, donor))
         except STREAM_ERRORS as error:
             self.member.sync.broke(snapshot, cause_of(error))

@@ -12,7 +12,7 @@ MAX_TEXT = 2000
 MAX_PROFILE_BYTES = 4 * 2**20
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     text = text[:MAX_TEXT]
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
@@ -29,7 +29,7 @@ Hash = Annotated[int, Field(strict=True, ge=0)]
 Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Real = Annotated[float, Field(strict=True)]
 Seconds = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
-Text = Annotated[str, Field(strict=True), AfterValidator(_printable)]
+Text = Annotated[str, Field(strict=True), AfterValidator(printable)]
 Id = Annotated[str, Field(strict=True, pattern=r"^[\w-]{0,64}$")]
 Scalars = Annotated[dict[Name, Real], Field(max_length=MAX_SCALARS)]
 Profile = Annotated[StrictBytes, Field(max_length=MAX_PROFILE_BYTES)]

@@ -1,6 +1,5 @@
 """The nodes that are connected, their tickets for one another, and the paths that have failed."""
 
-import ipaddress
 import itertools
 from logging import INFO, WARNING
 
@@ -8,6 +7,7 @@ from gradnet.protocol.nodes import Node, Path, Role
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.tickets import proof_for, ticket_for
 from gradnet.protocol.traffic import COORDINATOR, Contact, Members, Route
+from gradnet.values import is_loopback
 
 _RETRY_SECONDS = (0.0, 15.0, 60.0, 300.0)  # After a path's first failure, its second, and so on.
 _FORGIVEN_SECONDS = 600.0
@@ -51,9 +51,9 @@ class Mesh:
         to.callers.add(caller.number)
         host, port = to.contact.address
         if host in ("0.0.0.0", "::"):
-            host = "" if _is_loopback(to.address) else to.address
+            host = "" if is_loopback(to.address) else to.address
         ticket, proof = ticket_for(to.link, caller.number), proof_for(to.link, caller.number)
-        return Route(to.number, host, port, ticket, proof)
+        return Route(to.number, host, port, ticket, proof, to.contact.fingerprint)
 
     def fail(self, caller: Node, number: int, reason: str, now: float) -> None:
         """Plans do without this path until a survey finds it well again."""
@@ -84,10 +84,3 @@ class Mesh:
 
     def _present(self) -> tuple[int, ...]:
         return tuple(node.number for node in self.by_link.values() if node.role == "peer")
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return False

@@ -14,7 +14,7 @@ from gradnet.protocol.fields import Hash, Id, Natural, Ordinal, Seconds, Text, W
 from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
-from gradnet.values import Compression, Host
+from gradnet.values import Compression, Fingerprint, Host
 
 COORDINATOR = 0
 """The coordinator's number as a node."""
@@ -36,6 +36,8 @@ class Contact(NamedTuple):
     address: tuple[Host, Port] | None = None
     """Where it listens. A wildcard stands for the address from which it dials."""
     rate: Rate | None = None
+    fingerprint: Fingerprint | None = None
+    """Of its certificate, if it serves TLS. So no CA is needed between nodes."""
 
 
 class Route(NamedTuple):
@@ -48,6 +50,7 @@ class Route(NamedTuple):
     ticket: Id = ""
     proof: Id = ""
     """What the right node answers."""
+    fingerprint: Fingerprint | None = None
 
 
 class Finding(NamedTuple):

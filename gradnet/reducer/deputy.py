@@ -15,9 +15,9 @@ from gradnet.protocol.traffic import FromReducer, ToReducer
 from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.transport import routes
-from gradnet.transport.client import cause_of
+from gradnet.transport.failures import cause_of
 from gradnet.transport.pipe import accept_pipe
-from gradnet.transport.server import http_error
+from gradnet.transport.responses import http_error
 from gradnet.transport.streams import STREAM_ERRORS, Streams
 
 _LOOKS = 5  # A stall is counted in looks, so that time for which this process stood still isn't.

@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-import aiohttp
 from aiohttp import web
 
 from gradnet.config import ReducerConfig
@@ -15,10 +14,11 @@ from gradnet.protocol.traffic import ToReducer
 from gradnet.reducer.deputy import Deputy
 from gradnet.reports import ReducerStats
 from gradnet.transport.channel import Channel
-from gradnet.transport.client import bearer, open_session
+from gradnet.transport.client import Client
 from gradnet.transport.dial import contact_of, dial, redial
+from gradnet.transport.responses import json_response
 from gradnet.transport.roles import Roles
-from gradnet.transport.server import Server, json_response
+from gradnet.transport.server import Server
 from gradnet.transport.streams import Streams
 
 log = logging.getLogger("gradnet.reducer")
@@ -26,29 +26,30 @@ log = logging.getLogger("gradnet.reducer")
 
 async def lend(config: ReducerConfig, name: str, on_ready: Callable[[str], object]) -> None:
     """Serve until cancelled, or until the coordinator is stopped for good."""
-    server = Server(config.listen, config)
+    server = Server(config.listen, config, config.encrypted)
     async with contextlib.AsyncExitStack() as resources:
         resources.push_async_callback(server.stop)
-        session = await resources.enter_async_context(open_session())
-        hello = m.Hello(name, contact=contact_of(config, server.address), spare=True)
-        spare = _Spare(config, hello, session)
-        await server.start([web.get("/stats", spare.stats)], spare.deputy.routes())
-        channel, welcome = await dial(session, config, lambda: hello)
+        client = await resources.enter_async_context(Client(config))
+        hello = m.Hello(name, contact=contact_of(config, server), spare=True)
+        spare = _Spare(config, hello, client)
+        deputy, stats = spare.deputy, [web.get("/stats", spare.stats)]
+        await server.start({server.guard.monitor: stats, deputy.caller_of: deputy.routes()})
+        channel, welcome = await dial(client, config, lambda: hello)
         on_ready(server.url)
         while reason := await spare.serve(channel, welcome):
             log.warning("%s is dialling the coordinator again: %s", name, reason)
-            channel, welcome = await redial(session, config, lambda: hello, welcome)
+            channel, welcome = await redial(client, config, lambda: hello, welcome)
         log.info("the coordinator was stopped")
 
 
 class _Spare:
-    def __init__(self, config: ReducerConfig, hello: m.Hello, session: aiohttp.ClientSession):
+    def __init__(self, config: ReducerConfig, hello: m.Hello, client: Client):
         self._config = config
         self._name = hello.name
         self._channel: Channel | None = None
         self._silent_beats = 0
         self._roles = Roles(self._end)
-        self._streams = Streams(session, config.coordinator, bearer(config))
+        self._streams = Streams(client)
         self.deputy = Deputy(self._streams, self._tell, self._roles.run)
 
     async def serve(self, channel: Channel, welcome: m.Welcome) -> str | None:

@@ -1,132 +1,181 @@
-"""Dialling a coordinator."""
+"""Requests to a coordinator: with its token, over TLS if it has that, and through any proxy."""
 
 import asyncio
 import json
-import os
+import logging
 import random
-import socket
+import ssl
 from collections.abc import Awaitable, Callable
+from functools import cache
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 
 from gradnet.config import ClientConfig
 from gradnet.errors import AuthenticationError, GradnetError, UnreachableError
+from gradnet.protocol.fields import printable
 from gradnet.transport import forks
+from gradnet.transport.failures import NETWORK_ERRORS, cause_of, distrust_in
+from gradnet.transport.proxies import proxy_for, without_password
 from gradnet.transport.routes import READ_BUFFER_BYTES
+from gradnet.transport.tls import client_tls
+from gradnet.values import is_loopback
+
+log = logging.getLogger("gradnet.transport")
 
 T = TypeVar("T")
 
-NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
+_SCHEME = ". If it serves TLS, its URL begins with https://"
+_CLIENT_CERTIFICATE = ". If it wants a client certificate, give one of its CA with tls_cert"
 
 
-def open_session() -> aiohttp.ClientSession:
-    """A session without time limits: a transfer may take as long as it makes progress."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, socket_factory=private_socket),
-        skip_auto_headers=("Accept", "Accept-Encoding"),
-        timeout=aiohttp.ClientTimeout(),
-        read_bufsize=READ_BUFFER_BYTES,
-        auto_decompress=False,
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )
+class Client:
+    """Use it with `async with`. It sets no time limits: a transfer may take as long as it moves."""
 
-
-def bearer(config: ClientConfig) -> dict[str, str]:
-    """The headers for the coordinator. No other node ever gets the token."""
-    return {"Authorization": f"Bearer {config.token}"} if config.token else {}
-
-
-def cause_of(error: BaseException) -> str:
-    """A network error in a few words."""
-    if isinstance(error, aiohttp.ClientResponseError):
-        return f"HTTP {error.status} {error.message}"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return "no such host"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return f"TLS failed: {error.os_error}"
-    if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return os.strerror(error.errno).lower()
-    if isinstance(error, TimeoutError):
-        return "no answer"
-    return " ".join(str(error).split()) or type(error).__name__
-
-
-def _failure(config: ClientConfig, error: BaseException) -> GradnetError:
-    """What to raise when a first request to the coordinator has failed."""
-    url = config.coordinator
-    if not isinstance(error, aiohttp.ClientResponseError):
-        return UnreachableError(f"no coordinator at {url}: {cause_of(error)}")
-    if error.status != HTTPStatus.UNAUTHORIZED:
-        return UnreachableError(f"no coordinator at {url}: the answer was HTTP {error.status}")
-    what = "refused the token" if config.token else "needs a token; set GRADNET_TOKEN"
-    return AuthenticationError(f"the coordinator at {url} {what}")
-
-
-async def expect_success(response: aiohttp.ClientResponse) -> None:
-    """Raise `ClientResponseError` for an error status, with the reason that the node gave."""
-    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-        try:
-            reason = str(json.loads(await response.content.read(4096))["error"])
-        except (ValueError, KeyError, TypeError):
-            reason = response.reason or ""
-        raise aiohttp.ClientResponseError(
-            response.request_info, (), status=response.status, message=reason
+    def __init__(self, config: ClientConfig) -> None:
+        self.config = config
+        self.proxy = proxy_for(config.coordinator)
+        self.tls: ssl.SSLContext | None = None
+        if config.encrypted:
+            self.tls = client_tls(config, config.tls_ca, config.tls_fingerprint)
+        self.bearer = {"Authorization": f"Bearer {config.token}"} if config.token else {}
+        """For the coordinator. No other node ever gets the token."""
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=forks.private_socket),
+            skip_auto_headers=("Accept", "Accept-Encoding"),
+            timeout=aiohttp.ClientTimeout(),
+            read_bufsize=READ_BUFFER_BYTES,
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            middlewares=[_raise_refusals],
         )
 
+    async def __aenter__(self) -> Self:
+        if self.config.token and not self.tls:
+            _warn_if_remote(self.config.coordinator)
+        return self
 
-async def keep_trying(
-    request: Callable[[], Awaitable[T]],
-    config: ClientConfig,
-    seconds: float,
-    retry: bool = True,
-    grace: float | None = None,
-) -> T:
-    """Make a first request, repeating it for `seconds` while the coordinator may be starting.
+    async def __aexit__(self, *exception: object) -> None:
+        await self.session.close()
 
-    With `grace`, a coordinator has answered at this URL before, so any error status may pass. The
-    next one waits for its members for so many seconds, and the pauses stay well below that.
-    """
-    last: BaseException = TimeoutError()
-    pause = 0.02
-    try:
-        async with asyncio.timeout(seconds):
-            while True:
+    def options(self, headers: dict[str, str] | None = None) -> dict[str, Any]:
+        """The keywords for a request of `session` to the coordinator."""
+        return {
+            "headers": self.bearer | (headers or {}),
+            "ssl": self.tls or True,
+            "proxy": self.proxy,
+        }
+
+    async def get_json(self, path: str, seconds: float = 10, retry: bool = False) -> Any:
+        """Ask one of the monitoring routes."""
+
+        async def request() -> Any:
+            async with self.session.get(self.config.coordinator + path, **self.options()) as reply:
                 try:
-                    return await request()
-                except GradnetError:  # Some of these are also network errors.
-                    raise
-                except NETWORK_ERRORS as error:
-                    last = error
-                # A server that has said no won't change its mind, but a proxy's 5xx may pass.
-                status = getattr(last, "status", HTTPStatus.INTERNAL_SERVER_ERROR)
-                passing = grace or status >= HTTPStatus.INTERNAL_SERVER_ERROR
-                if not retry or not passing or status == HTTPStatus.UNAUTHORIZED:
-                    break
-                await asyncio.sleep(random.uniform(pause / 2, pause))
-                pause = min(pause * 1.5, 0.5, grace / 5 if grace else 0.5)
-    except TimeoutError:
-        pass
-    raise _failure(config, last) from None
+                    return json.loads(await reply.read())
+                except ValueError:
+                    raise self._failure(ValueError("the answer was not JSON")) from None
+
+        return await self.keep_trying(request, seconds, retry)
+
+    async def keep_trying(
+        self,
+        request: Callable[[], Awaitable[T]],
+        seconds: float,
+        retry: bool = True,
+        grace: float | None = None,
+    ) -> T:
+        """Make a first request, repeating it for `seconds` while the coordinator may be starting.
+
+        With `grace`, a coordinator has answered at this URL before, so any error status may pass.
+        The next one waits for its members for so many seconds, and the pauses stay well below that.
+        """
+        last: BaseException = TimeoutError()
+        pause = 0.02
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    try:
+                        return await request()
+                    except GradnetError:  # Some of these are also network errors.
+                        raise
+                    except NETWORK_ERRORS as error:
+                        last = error
+                    # A server that has said no won't change its mind, but a proxy's 5xx may pass.
+                    status = getattr(last, "status", HTTPStatus.INTERNAL_SERVER_ERROR)
+                    passing = grace or (status >= 500 and not distrust_in(last))
+                    if not retry or not passing or status == HTTPStatus.UNAUTHORIZED:
+                        break
+                    await asyncio.sleep(random.uniform(pause / 2, pause))
+                    pause = min(pause * 1.5, 0.5, grace / 5 if grace else 0.5)
+        except TimeoutError:
+            pass
+        raise self._failure(last) from None
+
+    def _failure(self, error: BaseException) -> GradnetError:
+        """What to raise when a first request has failed."""
+        config = self.config
+        url = config.coordinator + (f" by {without_password(self.proxy)}" if self.proxy else "")
+        if why := distrust_in(error):
+            cure = (
+                ""
+                if config.tls_fingerprint
+                else "; name its CA with tls_ca, or set tls_fingerprint"
+            )
+            return AuthenticationError(f"the certificate at {url} is not trusted: {why}{cure}")
+        if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
+            cause = f"the proxy failed: {cause_of(error)}. NO_PROXY names hosts to dial directly"
+        elif getattr(error, "status", None) == HTTPStatus.UNAUTHORIZED:
+            what = "refused the token" if config.token else "needs a token; set GRADNET_TOKEN"
+            return AuthenticationError(f"the coordinator at {url} {what}")
+        elif isinstance(error, RefusedError) and error.status == HTTPStatus.FORBIDDEN:
+            return AuthenticationError(f"the coordinator at {url} refuses: {error.message}")
+        elif isinstance(error, aiohttp.ClientResponseError):
+            cause = f"the answer was HTTP {error.status}"
+            cause += f": {error.message}" if isinstance(error, RefusedError) else ""
+        else:
+            cause = cause_of(error)
+            hung_up = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
+            if hung_up and not isinstance(error, aiohttp.ClientConnectorError):
+                cause += _CLIENT_CERTIFICATE if self.tls else _SCHEME
+        return UnreachableError(f"no coordinator at {url}: {cause}")
+
+
+class RefusedError(aiohttp.ClientResponseError):
+    """An error status, with the reason that a gradnet node gave."""
 
 
 async def get_json(
     config: ClientConfig, path: str, seconds: float = 10, retry: bool = False
 ) -> Any:
-    """Ask one of the monitoring routes."""
-
-    async def request() -> Any:
-        url = config.coordinator + path
-        async with open_session() as session, session.get(url, headers=bearer(config)) as reply:
-            await expect_success(reply)
-            try:
-                return json.loads(await reply.read())
-            except ValueError:
-                raise _failure(config, ValueError("the answer was not JSON")) from None
-
-    return await keep_trying(request, config, seconds, retry)
+    async with Client(config) as client:
+        return await client.get_json(path, seconds, retry)
 
 
-def private_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    return forks.private(socket.socket(*address[:3]))
+@cache  # Once is enough, also for `gradnet stats --watch`.
+def _warn_if_remote(url: str) -> None:
+    if not is_loopback(urlsplit(url).hostname or ""):
+        log.warning(
+            "the token travels unencrypted to %s. Unless that network is private, start the "
+            "coordinator with --tls-self-signed or --tls-cert",
+            url,
+        )
+
+
+async def _raise_refusals(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """A redirect counts as one, too: it would take the link's secret elsewhere."""
+    response = await send(request)
+    if response.status < HTTPStatus.MULTIPLE_CHOICES:
+        return response
+    kind: type[aiohttp.ClientResponseError]
+    try:
+        kind, reason = RefusedError, str(json.loads(await response.content.read(4096))["error"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        kind, reason = aiohttp.ClientResponseError, response.reason or ""
+    finally:
+        response.close()
+    raise kind(response.request_info, (), status=response.status, message=printable(reason))

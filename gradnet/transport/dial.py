@@ -13,25 +13,27 @@ from gradnet.protocol.traffic import Contact
 from gradnet.protocol.wire import MAX_MESSAGE_BYTES
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
-from gradnet.transport.client import bearer, keep_trying
-from gradnet.values import Address
+from gradnet.transport.client import Client
+from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.peer")
 
 
-def contact_of(config: NodeConfig, bound: Address | None) -> Contact:
-    """What to tell the coordinator of a node that listens on `bound`, if at all."""
-    address = config.advertise or bound
-    if address and bound:
-        try:
-            address = Address(address.host.encode("idna").decode(), address.port or bound.port)
-        except UnicodeError:
-            raise ConfigError(f"advertise has no valid host: {address.host!r}") from None
-    return Contact(address, config.bandwidth and config.bandwidth / 8)
+def contact_of(config: NodeConfig, server: Server | None) -> Contact:
+    """What to tell the coordinator of a node that has this server, if any."""
+    rate = config.bandwidth and config.bandwidth / 8
+    if not server:
+        return Contact(None, rate)
+    host, port = config.advertise or server.address
+    try:
+        address = (host.encode("idna").decode(), port or server.address.port)
+    except UnicodeError:
+        raise ConfigError(f"advertise has no valid host: {host!r}") from None
+    return Contact(address, rate, server.tls.fingerprint if server.tls else None)
 
 
 async def dial(
-    session: aiohttp.ClientSession,
+    client: Client,
     config: NodeConfig,
     hello: Callable[[], m.Hello],
     before: m.Welcome | None = None,
@@ -44,15 +46,15 @@ async def dial(
         # A lost coordinator's address may swallow a connection, where a new one would get through.
         async with asyncio.timeout(silence and 2 * silence):
             url = config.coordinator + routes.CONTROL
-            opening = session.ws_connect(
-                url, max_msg_size=MAX_MESSAGE_BYTES, headers=bearer(config)
+            opening = client.session.ws_connect(
+                url, max_msg_size=MAX_MESSAGE_BYTES, **client.options()
             )
             channel = Channel(await opening)
         channel.send(hello())
         return channel, await _answer(channel, hello().name, silence)
 
     while True:
-        channel, answer = await keep_trying(introduce, config, seconds, grace=silence)
+        channel, answer = await client.keep_trying(introduce, seconds, grace=silence)
         if isinstance(answer, m.Parked):
             log.warning("%s", answer.reason)
         try:
@@ -64,13 +66,13 @@ async def dial(
 
 
 async def redial(
-    session: aiohttp.ClientSession,
+    client: Client,
     config: NodeConfig,
     hello: Callable[[], m.Hello],
     before: m.Welcome,
 ) -> tuple[Channel, m.Welcome]:
     try:
-        return await dial(session, config, hello, before)
+        return await dial(client, config, hello, before)
     except UnreachableError as error:
         raise DisconnectedError(
             f"lost the coordinator, and gave up after {config.reconnect_timeout:g} s "

@@ -7,6 +7,7 @@ A child that held them would keep a killed peer's connections open, and the othe
 import os
 import socket
 import weakref
+from typing import Any
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -15,6 +16,11 @@ def private(sock: socket.socket) -> socket.socket:
     """Mark `sock` as one that a forked child must not hold."""
     _sockets.add(sock)
     return sock
+
+
+def private_socket(address: tuple[Any, ...]) -> socket.socket:
+    """A new one, for an entry of `getaddrinfo`."""
+    return private(socket.socket(*address[:3]))
 
 
 def _let_go() -> None:

@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import ssl
 import time
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from gradnet.config import ClientConfig
 from gradnet.errors import ProtocolError
 from gradnet.protocol.messages import Welcome
 from gradnet.protocol.traffic import COORDINATOR, Finding, Probe, Probed, Route
 from gradnet.transport import routes
-from gradnet.transport.client import bearer, cause_of
+from gradnet.transport.client import Client
+from gradnet.transport.failures import cause_of
+from gradnet.transport.handshake import Target, dial_pipe
 from gradnet.transport.loop import together
-from gradnet.transport.pipe import HEADER, Pipe, dial_pipe
+from gradnet.transport.pipe import HEADER, Pipe
+from gradnet.transport.tls import client_tls
 from gradnet.values import Address
 
 _MAX_ROUTES = 4096
@@ -22,10 +26,18 @@ _ECHO_BYTES = 64 * 1024
 _WARM_UP = 0.4  # This part of an echo is left to TCP's slow start, and to shapers' bursts.
 
 
+class Verified(NamedTuple):
+    """How to make a request of a node that has shown its proof."""
+
+    url: str
+    tls: ssl.SSLContext | None
+    headers: dict[str, str]
+
+
 class Paths:
-    def __init__(self, config: ClientConfig) -> None:
-        self._config = config
-        self._coordinator = urlsplit(config.coordinator)
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._coordinator = urlsplit(client.config.coordinator)
         self._routes: dict[int, Route] = {}
         self._idle: dict[int, Pipe] = {}
         self._link = ""
@@ -37,7 +49,7 @@ class Paths:
         self.close()
         self._failures = 0
         self._link, self._limit = welcome.link, welcome.heartbeat_timeout
-        if self._coordinator.scheme == "http":
+        if not self._client.proxy:
             self._routes[COORDINATOR] = Route(COORDINATOR)
 
     def close(self) -> None:
@@ -45,8 +57,18 @@ class Paths:
             self._idle.popitem()[1].abort()
         self._routes = {}
 
-    def address_of(self, route: Route) -> Address:
+    def _address_of(self, route: Route) -> Address:
         return Address(route.host or self._coordinator.hostname or "", route.port)
+
+    async def verify(self, route: Route) -> Verified:
+        """Raises `OSError` or `ProtocolError`."""
+        target = self._target(route)
+        async with asyncio.timeout(self._limit):
+            pipe = await dial_pipe(target)
+        pipe.abort()
+        # By number, as a name may lead elsewhere the second time.
+        url = f"{'https' if target.tls else 'http'}://{Address(pipe.far_host, route.port)}"
+        return Verified(url, target.tls, target.headers)
 
     async def reaches_coordinator(self) -> bool:
         """Whether a pipe gets through. A proxy may pass nothing but HTTP and WebSockets."""
@@ -92,7 +114,7 @@ class Paths:
                 pipe.abort()
                 raise
         except (OSError, ProtocolError) as error:
-            return Finding(route.node, f"{self.address_of(route)}: {cause_of(error)}")
+            return Finding(route.node, f"{self._address_of(route)}: {cause_of(error)}")
         if probe.seconds:
             pipe.abort()
         else:
@@ -105,16 +127,20 @@ class Paths:
         if not (route := self._routes.get(node)):
             raise ProtocolError("there is no way to dial it")
         async with asyncio.timeout(limit):
-            if node != COORDINATOR:
-                headers = {routes.TICKET_HEADER: route.ticket}
-                return await dial_pipe(*self.address_of(route), "", headers, route.proof)
-            url, headers = (
-                self._coordinator,
-                {routes.LINK_HEADER: self._link, **bearer(self._config)},
-            )
-            return await dial_pipe(
-                url.hostname or "", url.port or 80, url.path, headers, routes.NO_PROOF
-            )
+            return await dial_pipe(self._target(route))
+
+    def _target(self, route: Route) -> Target:
+        client, url = self._client, self._coordinator
+        if route.node == COORDINATOR:
+            address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
+            headers = {routes.LINK_HEADER: self._link, **client.bearer}
+            return Target(address, client.tls, headers, routes.NO_PROOF, url.path, claimed=False)
+        if client.tls and not route.fingerprint:
+            raise ProtocolError("it serves no TLS, and this peer needs that (tls_self_signed)")
+        tls = client_tls(client.config, None, route.fingerprint) if route.fingerprint else None
+        return Target(
+            self._address_of(route), tls, {routes.TICKET_HEADER: route.ticket}, route.proof
+        )
 
     def _keep(self, node: int, pipe: Pipe) -> None:
         if other := self._idle.get(node):

@@ -6,28 +6,20 @@ after another: a `HEADER`, and raw bytes both ways at once.
 """
 
 import asyncio
-import hmac
-import ipaddress
-import socket
 import struct
-import time
 from collections.abc import AsyncIterator
 from typing import cast
 
-import aiohappyeyeballs
 from aiohttp import web
 
-from gradnet.errors import ProtocolError
 from gradnet.transport import routes, sockets
-from gradnet.transport.client import private_socket
-from gradnet.transport.loop import resolve
-from gradnet.transport.server import http_error
+from gradnet.transport.responses import http_error
+from gradnet.values import is_loopback
 
 HEADER = struct.Struct("!QQ")
 """The step and the attempt. Two zeros ask for an echo, until the caller hangs up."""
 
 _PROTOCOL = "gradnet-pipe"
-_MAX_HEAD_BYTES = 8192
 
 
 class Pipe(asyncio.BufferedProtocol):
@@ -47,10 +39,13 @@ class Pipe(asyncio.BufferedProtocol):
         self._writable.set()
 
     @property
+    def far_host(self) -> str:
+        return str(self._ends[1][0])
+
+    @property
     def is_local(self) -> bool:
         """Whether the other end is on this machine."""
-        here, there = (self._transport.get_extra_info(n)[0] for n in ("sockname", "peername"))
-        return bool(here == there or ipaddress.ip_address(there).is_loopback)
+        return self._ends[0][0] == self.far_host or is_loopback(self.far_host)
 
     async def read_into(self, view: memoryview) -> int:
         """Fill some of `view`, and return how much. 0 is the end."""
@@ -107,6 +102,7 @@ class Pipe(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._ends = [transport.get_extra_info(end) or (end,) for end in ("sockname", "peername")]
         self._transport.set_write_buffer_limits(0)
         sockets.tune(transport.get_extra_info("socket"))
 
@@ -140,32 +136,6 @@ class Pipe(asyncio.BufferedProtocol):
             self._reader.set_result(None)
 
 
-async def dial_pipe(host: str, port: int, prefix: str, headers: dict[str, str], proof: str) -> Pipe:
-    """Raises `OSError`, or `ProtocolError` if what answers is not the node that has `proof`."""
-    loop = asyncio.get_running_loop()
-    addresses = await resolve(host, port, type=socket.SOCK_STREAM)
-    sock = await aiohappyeyeballs.start_connection(
-        addresses, happy_eyeballs_delay=0.25, socket_factory=private_socket
-    )
-    _, pipe = await loop.create_connection(Pipe, sock=sock)
-    try:
-        named = f"[{host}]" if ":" in host else host
-        headers = {"Host": f"{named}:{port}", "Connection": "Upgrade", **headers}
-        began = time.monotonic()
-        await pipe.write(_head(f"GET {prefix}{routes.PIPE} HTTP/1.1", headers))
-        status, *lines = (await _read_head(pipe)).split("\r\n")
-        pipe.round_trip = time.monotonic() - began
-        if status.split()[1:2] != ["101"]:
-            raise ProtocolError(f"it answers {status[:40]!r}")
-        fields = {k.lower(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
-        if not hmac.compare_digest(fields.get(routes.PROOF_HEADER.lower(), "?"), proof):
-            raise ProtocolError("another program answers at that address")
-    except BaseException:
-        pipe.abort()
-        raise
-    return pipe
-
-
 def accept_pipe(request: web.Request, proof: str) -> Pipe:
     """Take the connection from aiohttp. Abort the pipe before the handler returns."""
     transport = request.transport
@@ -176,22 +146,11 @@ def accept_pipe(request: web.Request, proof: str) -> Pipe:
     transport.set_protocol(pipe)
     pipe.connection_made(transport)
     headers = {"Connection": "Upgrade", routes.PROOF_HEADER: proof}
-    transport.write(_head("HTTP/1.1 101 Switching Protocols", headers))
+    transport.write(head("HTTP/1.1 101 Switching Protocols", headers))
     return pipe
 
 
-def _head(first: str, headers: dict[str, str]) -> bytes:
+def head(first: str, headers: dict[str, str]) -> bytes:
+    """Of the request for a pipe, or of its answer."""
     lines = (f"{name}: {value}" for name, value in {"Upgrade": _PROTOCOL, **headers}.items())
     return "\r\n".join((first, *lines, "", "")).encode()
-
-
-async def _read_head(pipe: Pipe) -> str:
-    """A node sends nothing after it until it is asked."""
-    view, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
-    while b"\r\n\r\n" not in bytes(view[:filled]):
-        if filled == len(view) or not (count := await pipe.read_into(view[filled:])):
-            if not filled:
-                raise ConnectionResetError("the connection closed")
-            raise ProtocolError("what answers at that address is no gradnet node")
-        filled += count
-    return bytes(view[:filled]).decode("ascii", "backslashreplace")

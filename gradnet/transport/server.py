@@ -1,112 +1,124 @@
-"""An HTTP server as every node runs it: one socket, a bearer token, and `/healthz`."""
+"""An HTTP server as every node runs it: one socket, TLS, a guard on each route, and `/healthz`."""
 
-import hmac
 import ipaddress
-import json
+import logging
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
-from pydantic_core import to_json
 
 from gradnet.config import ServerConfig
 from gradnet.errors import ConfigError
 from gradnet.transport import forks
+from gradnet.transport.door import Door
+from gradnet.transport.guard import Check, Guard
+from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.routes import READ_BUFFER_BYTES
+from gradnet.transport.tls import server_tls
 from gradnet.values import Address
+
+_IDLE_SECONDS = 75.0  # Between two requests on one connection.
 
 
 class Server:
-    """Binds at once, raising `ConfigError` if it can't, and serves from `start` to `stop`."""
+    """Binds at once, raising `ConfigError` if it can't, and serves from `start` to `stop`.
 
-    def __init__(self, address: Address, config: ServerConfig) -> None:
-        self._token = config.token
-        self._socket = forks.private(_bind(address, bool(config.token) or config.insecure))
+    With `encrypted` it serves TLS even if `config` doesn't ask for that. It keeps a certificate
+    that it has generated in `directory`.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        config: ServerConfig,
+        encrypted: bool = False,
+        directory: Path | None = None,
+    ) -> None:
+        self.tls = server_tls(config, encrypted, directory)
+        self.guard = Guard(config, address.host)
+        self._config = config
+        guarded = bool(config.token or config.tls_client_ca) or config.insecure
+        self._socket = forks.private(_bind(address, guarded))
         self.address = Address(address.host, self._socket.getsockname()[1])
+        self._scheme = "https" if self.tls else "http"
+        self._checks: dict[object, Check] = {}
         self._runner: web.AppRunner | None = None
+        self._door: Door | None = None
 
     @property
     def url(self) -> str:
-        return f"http://{self.address}"
+        return f"{self._scheme}://{self.address}"
 
     @property
     def local_url(self) -> str:
         """The URL by which this machine reaches the server."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address.host, self.address.host)
-        return f"http://{self.address._replace(host=host)}"
+        return f"{self._scheme}://{self.address._replace(host=host)}"
 
-    async def start(
-        self, routes: Iterable[web.RouteDef], ticketed: Sequence[web.RouteDef] = ()
-    ) -> None:
-        """The `ticketed` routes are for other nodes, and check a ticket in place of the token."""
-        exempt = [_healthz, *(route.handler for route in ticketed)]
-        app = web.Application(middlewares=[_require(self._token, exempt)] if self._token else [])
-        app.add_routes([web.get("/healthz", _healthz), *routes, *ticketed])
+    async def start(self, routes: Mapping[Check, Iterable[web.RouteDef]]) -> None:
+        """Serve each route to the requests that pass its check."""
+        self.app = web.Application(middlewares=[web.middleware(self._admit())])
+        self.app.router.add_get("/healthz", _healthz)
+        for check, group in routes.items():
+            self._checks |= dict.fromkeys(
+                (route.handler for route in self.app.add_routes(group)), check
+            )
         self._runner = web.AppRunner(
-            app,
+            self.app,
             access_log=None,
+            logger=_quiet,
             shutdown_timeout=0.5,
+            keepalive_timeout=_IDLE_SECONDS,
             read_bufsize=READ_BUFFER_BYTES,
             auto_decompress=False,
         )
         await self._runner.setup()
-        await web.SockSite(self._runner, self._socket, backlog=1024).start()
+        assert self._runner.server
+        context = self.tls.context if self.tls else None
+        self._door = Door(self._socket, self._runner.server, context, self._config)
 
     async def stop(self) -> None:
+        if self._door:
+            await self._door.close()
+        self._socket.close()
         if self._runner:
             await self._runner.cleanup()
-        self._socket.close()
 
+    def _admit(self) -> Middleware:
+        async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+            route = request.match_info.handler
+            if route is _healthz:
+                return await handler(request)
+            try:
+                self._checks.get(route, self.guard.monitor)(request)
+                if self._door and not self._door.vouch(request.protocol):
+                    reason = f"this node has its max_connections of {self._config.max_connections}"
+                    raise http_error(web.HTTPServiceUnavailable, reason)
+            except web.HTTPError as refusal:
+                refusal.force_close()
+                raise
+            return await handler(request)
 
-def json_response(value: object) -> web.Response:
-    """A response of pydantic models or plain data. Infinity and NaN become `null`."""
-    return web.Response(body=to_json(value, inf_nan_mode="null"), content_type="application/json")
-
-
-def http_error(kind: type[web.HTTPError], reason: str) -> web.HTTPError:
-    """An error to raise from a handler, with the body `{"error": reason}`."""
-    return kind(text=json.dumps({"error": reason}), content_type="application/json")
-
-
-def whole_number(text: str, what: str) -> int:
-    """A number from a URL."""
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise http_error(web.HTTPBadRequest, f"{what} must be a whole number, not {text[:40]!r}")
-    return int(text)
-
-
-def attempt_in(request: web.Request) -> tuple[int, int]:
-    """The step and the attempt in a request's path."""
-    step, attempt = (whole_number(request.match_info[key], key) for key in ("step", "attempt"))
-    return step, attempt
-
-
-def cut(request: web.Request) -> None:
-    """Drop a request's connection, with whatever is still unsent or unread."""
-    if request.transport:
-        request.transport.abort()
+        return admit
 
 
 async def _healthz(request: web.Request) -> web.Response:
-    return json_response({"status": "ok"})
+    response = json_response({"status": "ok"})
+    response.force_close()  # It shows no token, so its connection would soon be cut.
+    return response
 
 
-def _require(token: str, exempt: Sequence[object]) -> Middleware:
-    @web.middleware
-    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
-        if request.match_info.handler not in exempt and not (
-            matches and scheme.lower() == "bearer"
-        ):
-            error = http_error(web.HTTPUnauthorized, "the token is missing or wrong")
-            error.headers["WWW-Authenticate"] = "Bearer"
-            raise error
-        return await handler(request)
+def _worth_logging(record: logging.LogRecord) -> bool:
+    """Anyone can send a malformed request, and aiohttp would quote it, with any token in it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
-    return middleware
+
+_quiet = logging.getLogger("gradnet.transport.http")
+_quiet.addFilter(_worth_logging)
 
 
 def _bind(address: Address, may_be_public: bool) -> socket.socket:
@@ -122,7 +134,7 @@ def _bind(address: Address, may_be_public: bool) -> socket.socket:
         )
     both = address.host == "::" and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server(where, family=family, dualstack_ipv6=both)
+        return socket.create_server(where, family=family, backlog=1024, dualstack_ipv6=both)
     except OSError as error:
         cause = os.strerror(error.errno).lower() if error.errno else str(error)
         raise ConfigError(f"can't listen on {address}: {cause}") from None

@@ -17,8 +17,9 @@ from gradnet.tensors.checksum import checksum_of
 from gradnet.tensors.layout import Bytes
 from gradnet.transport import routes
 from gradnet.transport.bodies import Body, fill
-from gradnet.transport.client import NETWORK_ERRORS, expect_success
-from gradnet.values import Address
+from gradnet.transport.client import Client, RefusedError
+from gradnet.transport.failures import NETWORK_ERRORS
+from gradnet.transport.paths import Verified
 
 STREAM_ERRORS = (*NETWORK_ERRORS, ProtocolError)
 _WRITE_BYTES = 256 * 1024
@@ -29,20 +30,20 @@ Chunks = AsyncIterator[list[memoryview]]
 class Streams:
     """The methods raise `STREAM_ERRORS`."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, token: dict[str, str]) -> None:
+    def __init__(self, client: Client) -> None:
         self.bytes_sent = 0
         self.bytes_received = 0
         self.buffers = Buffers()
         """For results."""
-        self._session = session
-        self._url = url
-        self._token = token
-        self._headers: dict[str, str] = {}
+        self._client = client
+        self._session = client.session
+        self._url = client.config.coordinator
+        self._link: dict[str, str] = {}
         self._limit = aiohttp.ClientTimeout()
 
     def use(self, welcome: Welcome) -> None:
         """Speak for this membership from now on."""
-        self._headers = {routes.LINK_HEADER: welcome.link, **self._token}
+        self._link = {routes.LINK_HEADER: welcome.link}
         # For the streams that no step waits for, which therefore have to time themselves out.
         silence = welcome.heartbeat_timeout
         self._limit = aiohttp.ClientTimeout(sock_connect=silence, sock_read=silence)
@@ -52,8 +53,7 @@ class Streams:
         """The coordinator's share of an attempt, where no pipe gets through."""
         key = {"step": plan.step, "attempt": plan.attempt}
         url = self._url + routes.PROVISIONAL.format(**key)
-        async with self._session.get(url, headers=self._headers) as response:
-            await expect_success(response)
+        async with self._session.get(url, **self._client.options(self._link)) as response:
             yield RequestPair(self, routes.CONTRIBUTION.format(**key), nbytes, response.content)
 
     async def post(self, path: str, size: int, chunks: Chunks) -> None:
@@ -61,9 +61,9 @@ class Streams:
             async for pieces in chunks:
                 yield b"".join(pieces)  # A copy, so that no socket holds on to a caller's arrays.
 
-        headers = {**self._headers, "Content-Length": str(size)}
-        async with self._session.post(self._url + path, data=body(), headers=headers) as response:
-            await expect_success(response)
+        options = self._client.options({**self._link, "Content-Length": str(size)})
+        async with self._session.post(self._url + path, data=body(), **options):
+            pass
 
     async def fetch(self, steps: range, crowded: Callable[[], bool]) -> AsyncGenerator[Delivery]:
         """Committed results, in order: all, or as many as are still held.
@@ -72,13 +72,17 @@ class Streams:
         """
         first = steps[0]
         url = self._url + routes.RESULTS.format(first=first, last=steps[-1])
-        async with self._session.get(url, headers=self._headers, timeout=self._limit) as response:
-            if response.status == HTTPStatus.GONE:
-                raise OutOfStepError(
-                    f"this peer fell too far behind: the result of step {first} is gone. Pass "
-                    "state= to connect, or raise the coordinator's retain_bytes and retain_steps"
-                )
-            await expect_success(response)
+        try:
+            options = self._client.options(self._link)
+            response = await self._session.get(url, timeout=self._limit, **options)
+        except RefusedError as error:
+            if error.status != HTTPStatus.GONE:
+                raise
+            raise OutOfStepError(
+                f"this peer fell too far behind: the result of step {first} is gone. Pass "
+                "state= to connect, or raise the coordinator's retain_bytes and retain_steps"
+            ) from None
+        async with response:
             decoder, content = Decoder(), response.content
             while length := int.from_bytes(await content.readexactly(4)):
                 if length > MAX_MESSAGE_BYTES:
@@ -102,17 +106,14 @@ class Streams:
 
         await self.post(routes.STATE.format(transfer=transfer), len(packed), chunks())
 
-    async def download_state(self, snapshot: Snapshot, donor: Address | None) -> Bytes:
-        """From the coordinator's relay, unless the snapshot has a route to `donor`."""
-        url, headers = self._url, self._headers
-        if snapshot.route:
-            url, headers = f"http://{donor}", {routes.TICKET_HEADER: snapshot.route.ticket}
+    async def download_state(self, snapshot: Snapshot, donor: Verified | None) -> Bytes:
+        """From the coordinator's relay, unless there is a `donor`."""
+        url, options = self._url, self._client.options(self._link)
+        if donor:
+            url, options = donor.url, {"headers": donor.headers, "ssl": donor.tls or True}
         url += routes.STATE.format(transfer=snapshot.transfer)
         packed = np.empty(snapshot.nbytes, np.uint8)
-        async with self._session.get(
-            url, headers=headers, timeout=self._limit, allow_redirects=False
-        ) as response:
-            await expect_success(response)
+        async with self._session.get(url, timeout=self._limit, **options) as response:
             await fill(packed.data, Body(response.content).read_into, self.count_received)
         if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
             raise ProtocolError("the state was damaged on the way")

@@ -1,0 +1,108 @@
+"""Accepts a server's connections, and bounds how many there are and how long a stranger may stay.
+
+A connection is a stranger's until a request on it has shown a token or a ticket. Strangers have
+their own room, in which the newest displaces the oldest. So idle ones keep nobody out.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradnet.limits import ConnectionLimits
+from gradnet.transport import forks
+from gradnet.transport.loop import cancel
+
+log = logging.getLogger("gradnet.transport")
+
+MAX_STRANGERS = 1024
+
+
+class _Stranger(NamedTuple):
+    sock: socket.socket
+    expiry: asyncio.TimerHandle
+
+
+class Door:
+    def __init__(
+        self,
+        listener: socket.socket,
+        handlers: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+        limits: ConnectionLimits,
+    ) -> None:
+        self._listener = listener
+        self._handlers = handlers
+        self._tls = tls
+        self._limits = limits
+        self._strangers: dict[object, _Stranger] = {}  # By their handler, oldest first.
+        self._known: list[socket.socket] = []
+        self._prune_at = 0
+        self._loop = asyncio.get_running_loop()
+        self._tasks = {asyncio.create_task(self._accept())}
+
+    def vouch(self, handler: object) -> bool:
+        """A request of `handler` has credentials. False means that `max_connections` is reached."""
+        if handler not in self._strangers:
+            return True
+        if len(self._known) >= self._prune_at:
+            self._known = [sock for sock in self._known if sock.fileno() >= 0]
+            self._prune_at = min(2 * len(self._known) + 16, self._limits.max_connections)
+        if len(self._known) >= self._limits.max_connections:
+            return False
+        sock, expiry = self._strangers.pop(handler)
+        expiry.cancel()
+        self._known.append(sock)
+        return True
+
+    async def close(self) -> None:
+        await cancel(*self._tasks)
+        for handler in list(self._strangers):
+            self._turn_out(handler)
+
+    async def _accept(self) -> None:
+        self._listener.setblocking(False)
+        while True:
+            try:
+                sock, _ = await self._loop.sock_accept(self._listener)
+            except ConnectionError:
+                continue
+            except OSError as error:  # Most likely the process has run out of descriptors.
+                if not self._make_room(len(self._strangers) // 2):
+                    log.warning("can't accept connections: %s; see ulimit -n", error.strerror)
+                    await asyncio.sleep(1)
+                await asyncio.sleep(0.01)
+                continue
+            self._make_room(MAX_STRANGERS - 1)
+            handler = self._handlers()
+            expiry = self._loop.call_later(self._limits.handshake_timeout, self._turn_out, handler)
+            self._strangers[handler] = _Stranger(forks.private(sock), expiry)
+            task = asyncio.create_task(self._greet(sock, handler))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            await asyncio.sleep(0)
+
+    async def _greet(self, sock: socket.socket, handler: asyncio.Protocol) -> None:
+        limit = self._limits.handshake_timeout + 1 if self._tls else None
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: handler, sock, ssl=self._tls, ssl_handshake_timeout=limit
+            )
+        except OSError as error:
+            log.debug("a connection failed in its handshake: %s", error)
+
+    def _make_room(self, kept: int) -> bool:
+        """Turn out all but the newest strangers. Returns whether there were any to turn out."""
+        crowded = len(self._strangers) > kept
+        while len(self._strangers) > kept:
+            self._turn_out(next(iter(self._strangers)))
+        return crowded
+
+    def _turn_out(self, handler: object) -> None:
+        sock, expiry = self._strangers.pop(handler)
+        expiry.cancel()
+        with contextlib.suppress(OSError):  # The event loop sees the end, and closes the socket.
+            sock.shutdown(socket.SHUT_RDWR)

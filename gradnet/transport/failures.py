@@ -1,0 +1,42 @@
+"""What can go wrong on a connection, in a few words."""
+
+import asyncio
+import os
+import ssl
+
+import aiohttp
+
+NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
+
+
+def cause_of(error: BaseException) -> str:
+    """It never quotes a request, whose headers or proxy URL may hold a secret."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"HTTP {error.status} {error.message}"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "no such host"
+    if why := distrust_in(error):
+        return f"its certificate is not trusted: {why}"
+    if isinstance(inner := _inner(error), ssl.SSLError):
+        reason = (getattr(inner, "reason", None) or "no reason").lower().replace("_", " ")
+        plain = reason in ("wrong version number", "record layer failure")
+        return f"TLS failed: {'it answers without TLS' if plain else reason}"
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def distrust_in(error: BaseException) -> str | None:
+    """Why the other end's certificate was refused, if it was."""
+    inner = _inner(error)
+    if isinstance(inner, ssl.SSLCertVerificationError):
+        return str(getattr(inner, "verify_message", inner)).rstrip(".")
+    return None
+
+
+def _inner(error: BaseException) -> BaseException:
+    """aiohttp's errors wrap those of `ssl`, and some descend from them too."""
+    wraps = isinstance(error, aiohttp.ClientError) and isinstance(error.__cause__, ssl.SSLError)
+    return error.__cause__ if wraps and error.__cause__ else error

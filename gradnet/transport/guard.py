@@ -1,0 +1,71 @@
+"""Decides whether a request may reach its route. Every request to every kind of node comes here."""
+
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from gradnet.security import AccessConfig
+from gradnet.transport.responses import http_error
+from gradnet.values import is_loopback
+
+Check = Callable[[web.Request], object]
+"""Raises an HTTP error unless the request may pass."""
+
+
+class Guard:
+    """`host` is the one on which the node listens."""
+
+    def __init__(self, config: AccessConfig, host: str) -> None:
+        self._config = config
+        self._host = host.lower()
+
+    def member(self, request: web.Request) -> None:
+        """For the peers' protocol."""
+        if _shows(request, self._config.monitor_token):
+            raise http_error(web.HTTPForbidden, "the monitor token is good only for monitoring")
+        self.monitor(request)
+
+    def monitor(self, request: web.Request) -> None:
+        """For routes that change nothing."""
+        config = self._config
+        if not config.token:
+            self._keep_out_web_pages(request)
+        elif not (_shows(request, config.token) | _shows(request, config.monitor_token)):
+            error = http_error(web.HTTPUnauthorized, "the token is missing or wrong")
+            error.headers["WWW-Authenticate"] = "Bearer"
+            raise error
+
+    def _keep_out_web_pages(self, request: web.Request) -> None:
+        """Any page that the user opens can send requests to a port on their machine.
+
+        The browser then names the page in `Origin`. If the page has pointed its own name at this
+        machine, that name is in `Host`.
+        """
+        host, origin = request.headers.get("Host", "").lower(), request.headers.get("Origin")
+        if not (self._config.insecure or self._is_ours(host)):
+            reason = f"without a token, this node doesn't answer to the name {host[:80]!r}"
+            raise http_error(web.HTTPForbidden, reason)
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+            reason = "without a token, this node doesn't answer pages from another origin"
+            raise http_error(web.HTTPForbidden, reason)
+
+    def _is_ours(self, host: str) -> bool:
+        with contextlib.suppress(ValueError):
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in ("", self._host) or is_loopback(name) or bool(ipaddress.ip_address(name))
+        return False
+
+
+def _shows(request: web.Request, token: str | None) -> bool:
+    """Hashes are compared, so that the time tells not even the token's length."""
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    ours, theirs = (
+        hashlib.sha256(text.encode(errors="replace")).digest()
+        for text in (token or "", given.strip())
+    )
+    return hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer" and bool(token)

@@ -1,0 +1,90 @@
+"""Dialling a pipe. Until the other end has shown its proof, it is sent the request and no more."""
+
+import asyncio
+import hmac
+import ipaddress
+import socket
+import ssl
+import time
+from typing import NamedTuple
+
+import aiohappyeyeballs
+
+from gradnet.errors import ProtocolError
+from gradnet.transport import forks, routes
+from gradnet.transport.loop import resolve
+from gradnet.transport.pipe import Pipe, head
+from gradnet.values import Address
+
+_MAX_HEAD_BYTES = 8192
+# Clouds serve a machine's credentials at a link-local address, or at one of these.
+_METADATA = {ipaddress.ip_address(address) for address in ("fd00:ec2::254", "100.100.100.200")}
+
+
+class Target(NamedTuple):
+    address: Address
+    tls: ssl.SSLContext | None
+    headers: dict[str, str]
+    proof: str
+    prefix: str = ""
+    claimed: bool = True
+    """The address is another node's word, and not the user's."""
+
+
+async def dial_pipe(target: Target) -> Pipe:
+    """Raises `OSError`, or `ProtocolError` if what answers is not the node that has the proof."""
+    host, port = target.address
+    try:
+        found = await resolve(host, port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        raise ConnectionError("no such host") from None
+    if target.claimed and any(_is_off_limits(entry[4][0]) for entry in found):
+        raise ProtocolError("a link-local, multicast or metadata address is never dialled")
+    sock = await aiohappyeyeballs.start_connection(
+        found, happy_eyeballs_delay=0.25, socket_factory=forks.private_socket
+    )
+    _, pipe = await asyncio.get_running_loop().create_connection(
+        Pipe, sock=sock, ssl=target.tls, server_hostname=host if target.tls else None
+    )
+    try:
+        await _upgrade(pipe, target)
+    except BaseException:
+        pipe.abort()
+        raise
+    return pipe
+
+
+def _is_off_limits(text: str) -> bool:
+    address = ipaddress.ip_address(text.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    special = address.is_link_local or address.is_multicast or address.is_unspecified
+    return special or address in _METADATA
+
+
+async def _upgrade(pipe: Pipe, target: Target) -> None:
+    headers = {"Host": str(target.address), "Connection": "Upgrade", **target.headers}
+    began = time.monotonic()
+    await pipe.write(head(f"GET {target.prefix}{routes.PIPE} HTTP/1.1", headers))
+    status, *lines = (await _read_head(pipe)).split("\r\n")
+    pipe.round_trip = time.monotonic() - began
+    # Its words are not repeated: the claimant must not learn through us what else listens there.
+    code = status.partition(" ")[2][:3]
+    if not (status.startswith("HTTP/1.") and code.isdigit()):
+        raise ProtocolError("what answers at that address is no gradnet node")
+    if code != "101":
+        raise ProtocolError(f"it answers HTTP {code}")
+    fields = {k.lower(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
+    if not hmac.compare_digest(fields.get(routes.PROOF_HEADER.lower(), "?"), target.proof):
+        raise ProtocolError("another program answers at that address")
+
+
+async def _read_head(pipe: Pipe) -> str:
+    """A node sends nothing after it until it is asked."""
+    view, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
+    while b"\r\n\r\n" not in bytes(view[:filled]):
+        if filled == len(view) or not (count := await pipe.read_into(view[filled:])):
+            if not filled:
+                raise ConnectionResetError("the connection closed")
+            raise ProtocolError("what answers at that address is no gradnet node")
+        filled += count
+    return bytes(view[:filled]).decode("ascii", "backslashreplace")

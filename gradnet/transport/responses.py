@@ -1,0 +1,50 @@
+"""What handlers share: reading a request's path, and answering it."""
+
+import contextlib
+import ipaddress
+import json
+
+from aiohttp import web
+from pydantic_core import to_json
+
+
+def json_response(value: object) -> web.Response:
+    """A response of pydantic models or plain data. Infinity and NaN become `null`."""
+    return web.Response(body=to_json(value, inf_nan_mode="null"), content_type="application/json")
+
+
+def http_error(kind: type[web.HTTPError], reason: str) -> web.HTTPError:
+    """An error to raise from a handler, with the body `{"error": reason}`."""
+    return kind(text=json.dumps({"error": reason}), content_type="application/json")
+
+
+def whole_number(text: str, what: str) -> int:
+    """A number from a URL."""
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise http_error(web.HTTPBadRequest, f"{what} must be a whole number, not {text[:40]!r}")
+    return int(text)
+
+
+def attempt_in(request: web.Request) -> tuple[int, int]:
+    """The step and the attempt in a request's path."""
+    step, attempt = (whole_number(request.match_info[key], key) for key in ("step", "attempt"))
+    return step, attempt
+
+
+def origin_of(request: web.Request) -> str:
+    """The caller's address, as a reverse proxy tells it or else as seen.
+
+    A member that lies here gains nothing that it couldn't by advertising an address.
+    """
+    forwarded = request.headers.getall("X-Forwarded-For", [""])[-1].rpartition(",")[2]
+    for text in (forwarded.strip(), request.remote or ""):
+        with contextlib.suppress(ValueError):
+            address = ipaddress.ip_address(text.partition("%")[0])
+            return str(getattr(address, "ipv4_mapped", None) or address)
+    return ""
+
+
+def cut(request: web.Request) -> None:
+    """Drop a request's connection, with whatever is still unsent or unread."""
+    if request.transport:
+        request.transport.abort()
