@@ -35,6 +35,7 @@ def within(limits):
 @pytest.mark.parametrize("token", ["right", "wrong"])
 def test_a_blocking_peer_leaves_no_thread_or_descriptor(coordinator, size, token):
     hub = coordinator(token="right")
+    hub.stats()  # With its first connection, libuv opens a descriptor for good.
     before = in_use()
     for _ in range(3):
         with (
