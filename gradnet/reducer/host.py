@@ -30,7 +30,7 @@ class Reducer:
         self.pipeline: Pipeline | None = None
         self.report = report
         self._order: Assign | None = None
-        self._buffers = Buffers()
+        self._buffers = Buffers(), Buffers()  # For results, and for uploads.
         self._begun = asyncio.Event()
         # Each stream of the attempt that was ever opened, with the way to cut it while it lasts.
         self._streams: dict[tuple[str, str], Callable[[], None] | None] = {}
@@ -53,7 +53,7 @@ class Reducer:
         self.end()
         self._order = order
         try:
-            self.pipeline = Pipeline(order, partial(self.report, order), self._buffers)
+            self.pipeline = Pipeline(order, partial(self.report, order), *self._buffers)
         except MemoryError:
             self.report(order, events.NoMemory())
         self._begun.set()

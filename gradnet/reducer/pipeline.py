@@ -9,8 +9,6 @@ import itertools
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable
 
-import numpy as np
-
 from gradnet.protocol.events import NoMemory, NonFinite, Reduced
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.summation import Summation, failure_of
@@ -41,6 +39,7 @@ class Pipeline:
         order: Assign,
         report: Callable[[Reduced | NonFinite | NoMemory], None],
         buffers: Buffers | None = None,
+        rings: Buffers | None = None,
     ) -> None:
         self.order = order
         self._report = report
@@ -52,10 +51,13 @@ class Pipeline:
         """The bytes of each upload so far."""
         # An upload waits for the other copies in a ring, which each lap of blocks fills anew.
         window = min(WINDOW_BYTES, ALL_WINDOWS_BYTES // len(self.received))
+        window = min(window, 2 * share.window) if share.window and not framing.lossy else window
         starts = share.blocks[:: max(2, window // BLOCK)]
         self._laps = [framing.offsets[block] - self._origin for block in (*starts, share.stop)]
-        self._ring_bytes = max(stop - start for start, stop in itertools.pairwise(self._laps))
-        self._rings = {key: np.empty(self._ring_bytes, np.uint8) for key in self.received}
+        longest = max(stop - start for start, stop in itertools.pairwise(self._laps))
+        self._ring_bytes = longest + -longest % 64
+        memory = (rings or Buffers()).take(self._ring_bytes * len(self.received))
+        self._rings = dict(zip(self.received, memory.reshape(-1, self._ring_bytes), strict=True))
         self._buffers = buffers
         # Made with the first shard: by then a dropped attempt's streams have let go of its memory.
         self._summation: Summation | None = None
@@ -112,7 +114,7 @@ class Pipeline:
 
     def end(self) -> None:
         """Make whatever waits here raise `AttemptEndedError`."""
-        self._ended = True
+        self._ended, self._rings = True, {}
         self._summation = None  # A stream's traceback may keep this object until it is collected.
         self._grown.set()
 

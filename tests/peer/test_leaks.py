@@ -124,7 +124,7 @@ async def test_a_dropped_attempt_keeps_no_result_in_memory(coordinator, join, re
     link.stall("upload", after=2 * STREAMED)
     a, b = await join(hub.url, "a"), await join(link.url, "b")
     calls = [begin(peer, full(STREAMED, 1)) for peer in (a, b)]
-    await until_async(lambda: len(taken) == 3)
+    await until_async(lambda: len(taken) == 4)  # Two results, the rings and the sum.
     await b.close()
     await until_async(lambda: all(ref() is None for ref in taken))
     await a.close()
