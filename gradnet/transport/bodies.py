@@ -19,8 +19,11 @@ class Body:
     async def read_into(self, view: memoryview) -> int:
         try:
             piece = await self._content.read(min(len(view), READ_BUFFER_BYTES))
-        except HttpProcessingError as error:
-            raise ConnectionResetError(error.message) from None
+        except BaseException as error:
+            del view  # aiohttp's errors end up in cycles, which would keep its memory.
+            if isinstance(error, HttpProcessingError):
+                raise ConnectionResetError(error.message) from None
+            raise
         view[: len(piece)] = piece
         return len(piece)
 
