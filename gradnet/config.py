@@ -22,6 +22,7 @@ from gradnet.values import (
     Compression,
     Count,
     Duration,
+    Fraction,
     Listen,
     Name,
     NonNegative,
@@ -35,16 +36,26 @@ from gradnet.values import (
 
 DEFAULT_ADDRESS = Address("127.0.0.1", DEFAULT_PORT)
 
+Aggregation = Literal["fedavg", "mean", "sum", "weighted_mean", "median", "trimmed_mean"]
+_VOTES = ("median", "trimmed_mean")
+_TRIM_FRACTION = 0.25
+
 
 class BackwardPassConfig(Settings):
     """How the coordinator runs steps."""
 
     max_peers: Count = 8
     """How many peers are expected. More are admitted, with one warning."""
-    aggregation: Annotated[Literal["fedavg", "mean", "sum", "weighted_mean"], AnyCase] = "fedavg"
-    """How contributions are combined: fedavg, mean, sum or weighted_mean."""
+    aggregation: Annotated[Aggregation, AnyCase] = "fedavg"
+    """How contributions are combined: fedavg, mean, sum, weighted_mean, median or trimmed_mean."""
     peer_weights: Annotated[dict[Name, NonNegative], Pairs] = Field(default_factory=dict)
     """Fixed weights for weighted_mean, as a=2,b=1. A peer that isn't named weighs 1."""
+    trim_fraction: Annotated[Fraction, Field(lt=0.5)] = _TRIM_FRACTION
+    """The share of the peers that trimmed_mean drops at each end of a coordinate, rounded down."""
+    max_peer_weight: Annotated[Positive | None, OrNone] = None
+    """Bound on the weight of one contribution. A larger one counts as this much."""
+    max_peer_norm: Annotated[Positive | None, OrNone] = None
+    """Bound on the L2 norm of one contribution. A larger one is scaled down to it."""
     timeout: Duration = 60.0
     """How long one peer may keep a step waiting, as 60, 1.5s, 500ms or 2m."""
     gradient_clipping: Annotated[Positive | None, OrNone] = None
@@ -66,11 +77,25 @@ class BackwardPassConfig(Settings):
     drift_tolerance: NonNegative = 1e-4
     """By what share of its norm a tensor of the state may differ; 100 times as much in 16 bits."""
 
+    @property
+    def wary(self) -> bool:
+        """Whether peers may be faulty: their gradients are measured, and they reduce nothing."""
+        return self.aggregation in _VOTES or self.max_peer_norm is not None
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.peer_weights and self.aggregation != "weighted_mean":
             raise ValueError(
                 f"peer_weights needs aggregation weighted_mean, not {self.aggregation}"
+            )
+        if self.trim_fraction != _TRIM_FRACTION and self.aggregation != "trimmed_mean":
+            raise ValueError(
+                f"trim_fraction needs aggregation trimmed_mean, not {self.aggregation}"
+            )
+        if self.aggregation in _VOTES and self.compression.startswith("topk"):
+            raise ValueError(
+                f"aggregation {self.aggregation} can't be used with topk: peers send different "
+                "coordinates, so nearly all would be voted down to 0. Use int8, bf16 or fp16"
             )
         return self
 

@@ -128,6 +128,15 @@ class PeerReport(Report):
     needs_state: bool
     last_step: int | None
     """The last step that it contributed to."""
+    clipped: int = 0
+    """How many of its contributions were scaled down to `max_peer_norm`."""
+    distance: float | None = None
+    """Of its recent gradients from the results, where the group's median is 1. Measured only
+    under `median`, `trimmed_mean` or `max_peer_norm`."""
+    cosine: float | None = None
+    """Between its recent gradients and the results. Measured along with `distance`."""
+    outlier: bool = False
+    """Whether its `distance` is far above the group's, or its `cosine` far below."""
 
 
 class PeerRecord(Report):
@@ -138,6 +147,8 @@ class PeerRecord(Report):
     weight: float | None = None
     handed_in_after: float | None = None
     received_after: float | None = None
+    grad_norm: float | None = None
+    """As it was sent. Measured only under `median`, `trimmed_mean` or `max_peer_norm`."""
 
 
 class StepRecord(Report):

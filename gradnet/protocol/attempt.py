@@ -8,7 +8,9 @@ from gradnet.protocol.messages import Contribute
 from gradnet.protocol.nodes import Node
 from gradnet.protocol.traffic import COORDINATOR, Share
 from gradnet.tensors.layout import Layout
+from gradnet.tensors.measures import Measure, measures_of
 from gradnet.tensors.norms import Norm, layer_norms
+from gradnet.tensors.rules import Rule
 
 
 class Total(NamedTuple):
@@ -27,6 +29,7 @@ class Attempt:
     contributions: dict[str, Contribute]
     inline: bool
     shares: tuple[Share, ...]
+    rule: Rule
     peers: dict[str, Node] = field(default_factory=dict)
     """The contributors, by what their reducers call them."""
     reducers: dict[int, Node] = field(default_factory=dict)
@@ -37,6 +40,8 @@ class Attempt:
     checksums: dict[str, int | None] = field(default_factory=dict)
     """Of the provisional results that contributors hold."""
     reduced: Total | None = None
+    measures: dict[str, Measure] = field(default_factory=dict)
+    """Of the contributions that count, once it is reduced, if the rule asks for them."""
     payload: Any = None
     """The whole result, if the coordinator has it."""
     collected_checksum: int | None = None
@@ -63,6 +68,11 @@ class Attempt:
         """The other reducers that have yet to finish their share."""
         return [node for number, node in self.reducers.items() if number not in self._parts]
 
+    @property
+    def measures_due(self) -> int:
+        """How many measures the outcome of a share must have."""
+        return len(self.contributions) if self.rule.measured else 0
+
     def needs(self, name: str) -> bool:
         """Whether some of the contribution of `name` may have yet to reach its reducer."""
         return name in self.uploading or (name in self.contributions and bool(self.summing))
@@ -76,6 +86,10 @@ class Attempt:
             parts = [self._parts[share.node] for share in self.shares]
             norms = layer_norms(self.layout, (part.norms for part in parts))
             self.reduced = Total(sum(part.checksum for part in parts) % 2**64, norms)
+            if self.rule.measured:
+                measures = measures_of(part.measures for part in parts)
+                entries = zip(self.contributions, measures, self.rule.factors, strict=True)
+                self.measures = {name: measure for name, measure, factor in entries if factor}
             if not self.reducers:
                 self.payload = self._parts[COORDINATOR].payload
         return next(share for share in self.shares if share.node == node)

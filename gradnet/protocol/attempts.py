@@ -33,6 +33,7 @@ class Attempts:
         self._config = config
         self._roster = roster
         self._planner = planner
+        planner.peers_reduce = not config.wary
         self._mesh = planner.mesh
         self._out = out
 
@@ -59,7 +60,9 @@ class Attempts:
         if not shares:
             return
         step.attempts += 1
-        attempt = Attempt(step.attempts, now, layout, compression, contributions, inline, shares)
+        attempt = Attempt(
+            step.attempts, now, layout, compression, contributions, inline, shares, rule
+        )
         step.attempt, key = attempt, (step.number, step.attempts, layout)
         attempt.peers = {str(peer.number): peer for peer in peers}
         attempt.downloading = {peer.name for peer in peers}

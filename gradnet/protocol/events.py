@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gradnet.tensors.measures import PackedMeasures
 from gradnet.tensors.norms import PackedNorms
 
 
@@ -44,6 +45,7 @@ class Reduced:
     payload: Any
     checksum: int
     norms: PackedNorms
+    measures: PackedMeasures = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,12 @@
 """The arithmetic of closing a step: the rule for an attempt, and the commit for what it gave."""
 
 import math
+from collections import Counter
+
+import numpy as np
 
 from gradnet.config import BackwardPassConfig
+from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.messages import Commit, Contribute, chain_digest
 from gradnet.protocol.step import Step
 from gradnet.tensors import rules
@@ -12,9 +16,28 @@ from gradnet.tensors.norms import Norm
 
 
 def rule_for(
-    config: BackwardPassConfig, contributions: dict[str, Contribute], headroom: float
+    config: BackwardPassConfig, contributions: dict[str, Contribute], step: Step
 ) -> rules.Rule | None:
     """How to combine the contributions, or `None` if they weigh nothing."""
+    rule = _aggregation(config, contributions, step.headroom)
+    if not (rule and config.wary):
+        return rule
+    # Buffers are outside the norm, so only a vote keeps them from being a way round its bound.
+    beside = _vote(config, contributions)
+    scales = tuple(step.clip_factors.get(name, 1.0) for name in contributions)
+    return rule._replace(beside=beside, scales=scales, measured=True)
+
+
+def _vote(config: BackwardPassConfig, contributions: dict[str, Contribute]) -> rules.Rule:
+    """The trimmed mean if that is the aggregation, and else the median. Weight buys no votes."""
+    votes = [contribution.weight > 0 for contribution in contributions.values()]
+    fraction = config.trim_fraction if config.aggregation == "trimmed_mean" else 0.5
+    return rules.trimmed_mean(votes, int(fraction * sum(votes)))
+
+
+def _aggregation(
+    config: BackwardPassConfig, contributions: dict[str, Contribute], headroom: float
+) -> rules.Rule | None:
     weights = [contribution.weight for contribution in contributions.values()]
     if not any(weights):
         return None
@@ -22,6 +45,8 @@ def rule_for(
     match config.aggregation:
         case "fedavg":
             return by_samples
+        case "median" | "trimmed_mean":
+            return _vote(config, contributions)
         case "sum":
             return rules.plain_sum(len(weights))._replace(divisor=headroom, beside=by_samples)
         case "mean":
@@ -31,9 +56,11 @@ def rule_for(
     return rules.weighted_mean(weights)._replace(beside=by_samples) if any(weights) else None
 
 
-def fits_once_clipped(config: BackwardPassConfig, layout: Layout) -> bool:
+def fits_once_clipped(config: BackwardPassConfig, attempt: Attempt) -> bool:
     """Whether clipping brings any result within the range of the layout's dtypes."""
-    largest = min(largest_value(segment.dtype) for segment in layout.segments)
+    largest = min(largest_value(segment.dtype) for segment in attempt.layout.segments)
+    if config.max_peer_norm and config.max_peer_norm * len(attempt.contributions) <= largest:
+        return True
     return config.gradient_clipping is not None and config.gradient_clipping <= largest
 
 
@@ -50,6 +77,8 @@ def make_commit(
     scale = step.headroom * norm.clip_factor(config.gradient_clipping)
     checksum = reduced.checksum if reduced else 0
     contributors = tuple(contributions)
+    vote = step.attempt.rule.beside if step.attempt and config.wary else None
+    notes = [c.note for c in contributions.values() if c.weight] or [b""]
     return Commit(
         step=step.number,
         attempt=step.attempts,
@@ -62,15 +91,15 @@ def make_commit(
         previous=previous,
         digest=chain_digest(previous, step.number, contributors, checksum, scale),
         layout=layout,
-        scalars=_mean_scalars(list(contributions.values())),
-        note=next((c.note for c in contributions.values() if c.weight), b""),
+        scalars=_mean_scalars(list(contributions.values()), vote),
+        note=Counter(notes).most_common(1)[0][0] if vote else notes[0],
         data=step.attempt.payload if step.attempt and step.attempt.inline else None,
         compression=step.attempt.compression if step.attempt else EXACT,
     )
 
 
-def _mean_scalars(contributions: list[Contribute]) -> dict[str, float]:
-    """Each scalar's weighted mean over the peers that reported a finite value for it."""
+def _mean_scalars(contributions: list[Contribute], vote: rules.Rule | None) -> dict[str, float]:
+    """Each scalar's weighted mean, or `vote`, over the peers that reported a finite value."""
     reports: dict[str, list[tuple[float, float]]] = {}
     for contribution in contributions:
         for name, value in contribution.scalars.items():
@@ -79,6 +108,11 @@ def _mean_scalars(contributions: list[Contribute]) -> dict[str, float]:
     means = {}
     for name, pairs in sorted(reports.items()):
         weights, values = zip(*pairs, strict=True)
-        factors, divisor, _ = rules.weighted_mean(weights)
-        means[name] = sum(f / divisor * value for f, value in zip(factors, values, strict=True))
+        if vote:
+            rule, mean = rules.trimmed_mean([True] * len(values), vote.trim), np.empty(1)
+            rules.combine(rule, [np.array([value]) for value in values], mean)
+            means[name] = mean.item()
+        else:
+            factors, divisor, *_ = rules.weighted_mean(weights)
+            means[name] = sum(f / divisor * v for f, v in zip(factors, values, strict=True))
     return means

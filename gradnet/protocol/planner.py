@@ -42,6 +42,8 @@ class Planner:
         self.survey = Survey(mesh, out, heartbeat_timeout)
         self.surveying: list[str] = []
         """The peers whose answers the next plan is waiting for."""
+        self.peers_reduce = True
+        """Whether listening peers are trusted with shares."""
         self._out = out
         self._held_since: float | None = None
         self._curious = False
@@ -57,7 +59,7 @@ class Planner:
         """The shares, in order, or `None` if the step must wait for a survey."""
         mesh, self._forecast, self._expected = self.mesh, (0.0, 0.0), 0.0
         star = star or len(peers) < 2 or framing.layout.nbytes <= INLINE_BYTES
-        reducers = [] if star else mesh.reducers_for(peers)
+        reducers = [] if star else self._reducers_for(peers)
         if star or not (reducers or self._curious):
             self._held_since = None
             self._last = (peers, [(mesh.coordinator, 1.0)])
@@ -85,11 +87,11 @@ class Planner:
             self._bottleneck = None
         elif not self._bottleneck and ours / _ALIKE <= seconds <= _WORTH_TELLING * ours:
             megabits = 8e-6 * (self.survey.rate_of(self.mesh.coordinator) or 0)
+            ports = "Give the peers a port that the others can reach (listen=, --listen), or run"
             self._bottleneck = (
                 f"the coordinator's link ({megabits:.0f} Mbit/s) is the bottleneck: a transfer "
-                f"takes {seconds:.2g} s, and the peers' links would allow {ideal:.2g} s. Give the "
-                "peers a port that the others can reach (listen=, --listen), or run gradnet "
-                "reducer on spare machines"
+                f"takes {seconds:.2g} s, and the peers' links would allow {ideal:.2g} s. "
+                f"{ports if self.peers_reduce else 'Run'} gradnet reducer on spare machines"
             )
             self._out.log(WARNING, self._bottleneck)
 
@@ -108,7 +110,7 @@ class Planner:
             for (node, part), rate in zip(fractions, rates, strict=True)
         ]
         unreachable = []
-        for node in self.mesh.reducers_for(peers):
+        for node in self._reducers_for(peers):
             paths = ((peer, peer.paths.get(node.number)) for peer in peers)
             if failures := {
                 peer.name: path.failure for peer, path in paths if path and path.failure
@@ -116,6 +118,9 @@ class Planner:
                 reason = next(iter(failures.values()))
                 unreachable.append(Unreachable(name=node.name, by=[*failures], reason=reason))
         return PlanReport(shares=shares, unreachable=unreachable, bottleneck=self._bottleneck)
+
+    def _reducers_for(self, peers: list[Node]) -> list[Node]:
+        return self.mesh.reducers_for(peers if self.peers_reduce else [])
 
     def _holding(self, now: float) -> bool:
         self.surveying = self.survey.holding(now)

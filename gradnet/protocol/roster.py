@@ -1,8 +1,10 @@
 """Who is a member of a run, and who was."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Literal
 
+from gradnet.protocol.standing import Standing
 from gradnet.reports import PeerReport, PeerState
 
 _DEPARTED_KEPT = 256
@@ -35,10 +37,24 @@ class Seat:
     failures: int = 0
     repairs: int = 0
     last_step: int | None = None
+    clipped: int = 0
+    standing: Standing = field(default_factory=Standing)
 
     @property
     def needs_state(self) -> bool:
         return self.sync == "wanting"
+
+    @property
+    def distance(self) -> float | None:
+        return math.exp(self.standing.log_distance) if self.standing.steps else None
+
+    @property
+    def cosine(self) -> float | None:
+        return self.standing.cosine if self.standing.steps else None
+
+    @property
+    def outlier(self) -> bool:
+        return self.standing.outlier is not None
 
 
 class Roster:
@@ -54,6 +70,7 @@ class Roster:
         if earlier := self._departed.pop(seat.name, None):
             seat.contributions, seat.failures = earlier.contributions, earlier.failures
             seat.last_step, seat.repairs = earlier.last_step, earlier.repairs
+            seat.clipped, seat.standing = earlier.clipped, earlier.standing
         self.members[seat.name] = self.by_link[seat.link] = seat
 
     def remove(self, seat: Seat, reason: str | None) -> None:

@@ -1,6 +1,7 @@
 """One run: takes what its members say to the part that deals with it, and moves its steps on."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
@@ -16,6 +17,7 @@ from gradnet.protocol.lender import Lender
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.planner import Planner
 from gradnet.protocol.roster import Roster, Seat
+from gradnet.protocol.screening import Screening
 from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
 from gradnet.protocol.target import Target
@@ -43,6 +45,7 @@ class Run:
         self.target = Target(config.target_weight, roster, steps, out)
         self.lender = Lender(roster, steps, out)
         self._drift = Drift(config, roster, steps, out)
+        self._screening = Screening(config, roster, steps, out)
         self._joiners = Joiners(
             config, roster, steps, self._drift, planner.mesh, out, transfer_numbers
         )
@@ -197,6 +200,7 @@ class Run:
         self.held_by, self.planner.surveying = [], []
         awaited = bool(self._lost or self.absences.names)  # They may return for this result.
         if steps.open:
+            self._screening.enforce(steps.open)
             steps.attempts.collect(steps.open, awaited)
         if not recovering and (step := steps.due()):
             self._drift.compare(step)
@@ -220,6 +224,7 @@ class Run:
             step.outcome or {},
             step.attempt.delivered if step.attempt else set(),
         )
+        self._screening.review(step)
         delivery, entry = self.steps.commit(step, self.lender.settle(step), now)
         commit = delivery.commit
         # Peers with a state can get it from those that hold the result. Only the rest would need
@@ -249,6 +254,8 @@ class Run:
         if 0 < contribution.number <= seat.last_number:
             return
         seat.last_number = contribution.number
+        if (most := self.config.max_peer_weight) and contribution.weight > most:
+            contribution = replace(contribution, weight=most)
         if step <= history.latest or seat.needs_state:
             return  # Stale. The commit or `Resync` that crossed it tells the peer so.
         if step > history.latest + 1:

@@ -21,6 +21,7 @@ class Part:
     weight: float | None = None
     handed_in_after: float | None = None
     received_after: float | None = None
+    grad_norm: float | None = None
 
 
 @dataclass(slots=True)
@@ -54,6 +55,10 @@ class Step:
     """Whether the contributions' sketches have been compared."""
     headroom: float = 1.0
     """The power of two by which the reducer scales down a sum that fits only once clipped."""
+    clip_factors: dict[str, float] = field(default_factory=dict)
+    """For the contributions that an attempt found to be over `max_peer_norm`."""
+    clips: dict[str, int] = field(default_factory=dict)
+    """How many attempts each peer has cost in that way."""
     _waited: dict[str, float] = field(default_factory=dict)
     _needed: set[str] = field(default_factory=set)
 
@@ -108,6 +113,7 @@ class Step:
         self.non_finite.discard(name)
         self.unusable.discard(name)
         self.stalled.discard(name)
+        self.clip_factors.pop(name, None)
         if self.contributions.pop(name, None):
             self.layout, _ = agree(committed, self.contributions)
 

@@ -179,8 +179,12 @@ class Steps:
                     self.attempts.fail(step, node, reducer, reason, now)
             case _ if node.number not in attempt.reducers:
                 pass
-            case m.ShareReduced(checksum=checksum, norms=norms):
-                if share := attempt.add(node.number, events.Reduced(None, checksum, norms)):
+            case m.ShareReduced() if len(message.measures) != attempt.measures_due:
+                reason = "it didn't measure the contributions"
+                self.attempts.fail(step, mesh.coordinator, node.number, reason, now)
+            case m.ShareReduced(_, _, checksum, norms, measures):
+                part = events.Reduced(None, checksum, norms, measures)
+                if share := attempt.add(node.number, part):
                     size = framing_of(attempt.layout, attempt.compression).size(share.blocks)
                     self.ledger.count(bytes_received=size * len(attempt.peers))
                     self._received(step, attempt, attempt.contributions, now)
@@ -247,7 +251,7 @@ class Steps:
         for name in usable:
             if name not in step.parts or step.parts[name].status in ("pending", "failed"):
                 step.record_handing_in(name, now)
-        rule = rule_for(self._config, contributions, step.headroom)
+        rule = rule_for(self._config, contributions, step)
         layout = union(contributions.values())
         if rule is None or layout is None:
             step.weightless = contributions
@@ -310,7 +314,7 @@ class Steps:
         self.attempts.drop(step)
         reason = "its gradient holds NaN or infinity"
         if not names:
-            if step.headroom == 1 and fits_once_clipped(self._config, attempt.layout):
+            if step.headroom == 1 and fits_once_clipped(self._config, attempt):
                 step.headroom = 2.0 ** len(attempt.contributions).bit_length()
                 return
             names, reason = list(attempt.contributions), "the sum overflows the gradients' dtype"

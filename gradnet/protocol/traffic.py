@@ -22,6 +22,7 @@ COORDINATOR = 0
 Port = Annotated[int, Field(strict=True, ge=1, le=65535)]
 Rate = Annotated[float, Field(strict=True, gt=0, le=1e15)]
 """Bytes a second."""
+_Square = Annotated[StrictBytes, Field(max_length=1024)]
 
 
 def _norms(packed: bytes) -> bytes:
@@ -178,6 +179,8 @@ class ShareReduced:
     attempt: Ordinal
     checksum: Hash
     norms: tuple[tuple[Natural, Annotated[StrictBytes, AfterValidator(_norms)]], ...]
+    measures: tuple[tuple[_Square, _Square], ...] = ()
+    """Of each contribution, if the rule asks for them."""
 
 
 @dataclass(frozen=True, slots=True)

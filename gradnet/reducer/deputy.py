@@ -95,9 +95,8 @@ class Deputy:
     def _begin(self, order: m.Assign) -> None:
         share, count = order.share, len(set(order.contributors))
         rules = filter(None, (order.rule, order.rule.beside))
-        if not share.start < share.stop <= len(order.framing.blocks) or any(
-            len(rule.factors) != count or not any(rule.factors) for rule in rules
-        ):
+        inside = share.start < share.stop <= len(order.framing.blocks)
+        if not inside or not all(rule.fits(count) for rule in rules):
             raise ProtocolError("malformed Assign: its share or its rule doesn't fit")
         self._reducer.begin(order)
         if self._reducer.pipeline and self._welcome:
@@ -113,9 +112,9 @@ class Deputy:
             return
         key = (order.step, order.attempt)
         match event:
-            case events.Reduced(_, checksum, norms):
+            case events.Reduced(_, checksum, norms, measures):
                 self.shares_reduced += 1
-                self._tell(m.ShareReduced(*key, checksum, norms))
+                self._tell(m.ShareReduced(*key, checksum, norms, measures))
             case events.NonFinite(contributors):
                 self._tell(m.ShareFailed(*key, (*contributors,), None))
             case events.Broke(contributor, reason):

@@ -12,7 +12,8 @@ from gradnet.protocol.traffic import Assign
 from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.codecs import noise_for
 from gradnet.tensors.framing import Piece
-from gradnet.tensors.layout import Array, Bytes, overlapping
+from gradnet.tensors.layout import Array, Bytes, largest_value, overlapping
+from gradnet.tensors.measures import Gauge
 from gradnet.tensors.norms import BlockNorms
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError, combine
@@ -30,6 +31,9 @@ class Summation:
         self._norms = BlockNorms(order.layout)
         self._checksum = 0
         self._noise = noise_for(order.step) if framing.lossy else None
+        rule = order.rule
+        self._gauge = Gauge(len(rule.factors), rule.gain) if rule.measured else None
+        self._unmeasured: list[Bytes] = []  # Each copy of a block that has come only in part.
 
     def add(self, copies: Sequence[Bytes], stop: int) -> None:
         """Reduce every contributor's copy of the bytes from `done` to `stop`.
@@ -50,11 +54,27 @@ class Summation:
                 self._combine(parts, self.wire[first - origin : last - origin], dtype, beside)
             first, last = framing.flat_bounds(completed)
             self._norms.add(self.wire[first - origin : last - origin], first)
+            if self._gauge:
+                self._measure(self._gauge, [copy[: stop - start] for copy in copies], completed)
         self._checksum += framing.checksum(self.wire, completed, origin)
         self.done = stop
 
     def result(self) -> Reduced:
-        return Reduced(self.wire, self._checksum % 2**64, self._norms.result())
+        measures = self._gauge.result() if self._gauge else ()
+        return Reduced(self.wire, self._checksum % 2**64, self._norms.result(), measures)
+
+    def _measure(self, gauge: Gauge, copies: list[Bytes], completed: range) -> None:
+        """Measure whole blocks only, so that it makes no difference where shards end."""
+        if self._unmeasured:
+            copies = [np.concatenate(pair) for pair in zip(self._unmeasured, copies, strict=True)]
+        first, last = self._framing.flat_bounds(completed)
+        for piece in self._framing.pieces(completed):
+            if not piece.beside:
+                parts = [piece.values(copy, first) for copy in copies]
+                gauge.add(parts, piece.values(self.wire, self._origin))
+        self._unmeasured = [
+            copy[last - first :].copy() for copy in copies if last - first < len(copy)
+        ]
 
     def _combine(self, parts: list[Bytes], out: Bytes, dtype: np.dtype[Any], beside: bool) -> None:
         rule = (self._order.rule.beside if beside else None) or self._order.rule
@@ -66,6 +86,8 @@ class Summation:
             self._combine(
                 [p.reshape(-1) for p in parts], out.reshape(-1), piece.dtype, piece.beside
             )
+            if self._gauge and not piece.beside:
+                self._gauge.add([p.view(piece.dtype) for p in parts], out.view(piece.dtype))
             return out
         total, decoded = piece.scratch(), [piece.scratch() for _ in parts]
         with np.errstate(all="ignore"):
@@ -76,7 +98,11 @@ class Summation:
         delivered = total if total.dtype == piece.dtype else np.empty(total.shape, piece.dtype)
         piece.decode(out, delivered)
         if not np.isfinite(delivered).all():
-            raise NonFiniteError([])
+            # Bytes may decode to more than the dtype holds. No peer's own gradient does.
+            limit = largest_value(piece.dtype)
+            raise NonFiniteError([i for i, rows in enumerate(decoded) if abs(rows).max() > limit])
+        if self._gauge:
+            self._gauge.add(decoded, delivered)
         return delivered
 
 

@@ -76,6 +76,16 @@ def scale_in_place(values: Array, factor: float) -> None:
             np.multiply(values, factor, out=values, dtype=dtype, casting="unsafe")
 
 
+def row_norms(rows: Array) -> list[float]:
+    """The norm in units of each row, of float32 or float64. Call it with overflows ignored."""
+    norms = []
+    # Not BLAS, whose order of summing depends on the CPU: any machine must get these bits.
+    for row, squares in enumerate(np.square(rows).sum(axis=1).tolist()):
+        safe = _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1]
+        norms.append(math.sqrt(squares) / _UNIT if safe else _careful_norm(rows[row]))
+    return norms
+
+
 def _block_norms(values: Array, lead: int) -> list[float]:
     """The norm in units of each block of `values`, where the first boundary is at `lead`."""
     size = BLOCK // values.itemsize
@@ -85,10 +95,7 @@ def _block_norms(values: Array, lead: int) -> list[float]:
     norms = []
     for rows in (values[None, :lead], values[lead:tail].reshape(-1, size), values[None, tail:]):
         if rows.size:
-            # Not BLAS, whose order of summing depends on the CPU: any machine must get these bits.
-            for row, squares in enumerate(np.square(rows).sum(axis=1).tolist()):
-                safe = _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1]
-                norms.append(math.sqrt(squares) / _UNIT if safe else _careful_norm(rows[row]))
+            norms += row_norms(rows)
     return norms
 
 

@@ -1,4 +1,7 @@
-"""Aggregation rules. Each is Σ factorᵢ·gᵢ / divisor, summed in the order given."""
+"""Aggregation rules. Each is Σ factorᵢ·gᵢ / divisor, summed in the order given.
+
+A rule that trims takes, for each coordinate, the mean of the values that are left instead.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradnet.tensors.layout import Array, product_dtype
+from gradnet.tensors.layout import Array, product_dtype, wide
+from gradnet.tensors.norms import scale_in_place
+from gradnet.tensors.ranking import sort_columns
+
+_COLUMNS = 16 * 1024  # So many are sorted at a time, which keeps them in the cache.
 
 
 class Rule(NamedTuple):
@@ -16,6 +23,24 @@ class Rule(NamedTuple):
     divisor: float
     beside: "Rule | None" = None
     """For what travels beside the gradients, if that is another."""
+    trim: int = 0
+    """So many of each coordinate's lowest values are dropped, and as many of its highest. Only
+    contributions with a factor have a vote."""
+    scales: tuple[float, ...] = ()
+    """If there are any, each contribution is first multiplied by its own."""
+    measured: bool = False
+    """Whether the reducer reports each contribution's norm and its distance from the result."""
+
+    @property
+    def gain(self) -> float:
+        """The result of contributions that are all 1."""
+        return math.fsum(self.factors) / self.divisor
+
+    def fits(self, count: int) -> bool:
+        """Whether it can be applied to so many contributions."""
+        votes = sum(map(bool, self.factors))
+        sized = len(self.factors) == count and len(self.scales) in (0, count)
+        return sized and 0 <= 2 * self.trim < votes
 
 
 class NonFiniteError(Exception):
@@ -40,11 +65,27 @@ def weighted_mean(weights: Sequence[float]) -> Rule:
     return Rule(factors, math.fsum(factors))
 
 
+def trimmed_mean(votes: Sequence[bool], trim: int) -> Rule:
+    """The mean of the votes without the `trim` lowest and highest, as long as one is left.
+
+    So with a `trim` of half the votes or more it is their median.
+    """
+    count = sum(votes)
+    return Rule(tuple(map(float, votes)), float(count), trim=min(trim, (count - 1) // 2))
+
+
 def combine(rule: Rule, parts: Sequence[Array], out: Array) -> None:
     """Apply `rule` to equally long vectors, in at least float32. Raises `NonFiniteError`.
 
     Every element depends on its own column alone, so any split into shards gives the same bits.
     """
+    if rule.scales:
+        parts = list(map(_scaled, parts, rule.scales))
+    if rule.trim:
+        for start in range(0, len(out), _COLUMNS):
+            columns = slice(start, start + _COLUMNS)
+            _trim(rule, [part[columns] for part in parts], out[columns])
+        return
     dtype = product_dtype(out.dtype, min(filter(None, rule.factors)))
     total = out if dtype == out.dtype else np.empty(out.shape, dtype)
     with np.errstate(all="ignore"):
@@ -53,6 +94,28 @@ def combine(rule: Rule, parts: Sequence[Array], out: Array) -> None:
             out[:] = total
         if not np.isfinite(out).all():
             _redo_overflows(rule, parts, out)
+
+
+def _scaled(part: Array, scale: float) -> Array:
+    if scale != 1:
+        with np.errstate(invalid="ignore"):
+            part = part.astype(wide(part.dtype))
+            scale_in_place(part, scale)
+    return part
+
+
+def _trim(rule: Rule, parts: Sequence[Array], out: Array) -> None:
+    table = np.empty((len(parts), len(out)), wide(out.dtype))
+    with np.errstate(invalid="ignore"):
+        for row, part in zip(table, parts, strict=True):
+            row[:] = part
+        # Trimming would hide them, and their sender would never learn that it has diverged.
+        if not (finite := np.isfinite(table).all(axis=1)).all():
+            raise NonFiniteError(np.flatnonzero(~finite).tolist())
+    votes = table if all(rule.factors) else table[np.flatnonzero(rule.factors)]
+    kept = sort_columns(votes)[rule.trim : -rule.trim]
+    kept[0] += 0.0  # Machines differ in how they sort -0 and 0. Now neither sums to -0.
+    combine(weighted_mean([1.0] * len(kept)), kept, out)
 
 
 def _accumulate(rule: Rule, parts: Sequence[Array], total: Array) -> None:
