@@ -1,7 +1,31 @@
-"""The bounds on what others can make a node hold. docs/security.md lists them."""
+"""The bounds on what others can make a node hold. docs/limits.md lists them."""
+
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from gradnet.settings import Settings
-from gradnet.values import Count, Duration
+from gradnet.values import Count, Duration, Size
+
+
+class Limits(NamedTuple):
+    """What one end of a control channel accepts from the other."""
+
+    max_tensors: int
+    max_gradient_bytes: int
+    max_message_bytes: int
+
+
+CEILING = Limits(1_000_000, 2**40, 2**30)
+"""No setting goes higher. Nodes accept this much from their coordinator, so they need none."""
+
+
+def too_large(what: str, nbytes: int, limit: int) -> str:
+    """The refusal for the setting `max_<what>_bytes`."""
+    return (
+        f"the {what} is larger than the limit: {nbytes} bytes, and the coordinator's "
+        f"max_{what}_bytes is {limit}"
+    )
 
 
 class ConnectionLimits(Settings):
@@ -15,3 +39,21 @@ class ConnectionLimits(Settings):
 
 class MessageLimits(Settings):
     """Of what the coordinator accepts from peers."""
+
+    max_tensors: Annotated[Count, Field(le=CEILING.max_tensors)] = 100_000
+    """Most tensors in a peer's gradient."""
+    max_gradient_bytes: Annotated[Size, Field(ge=1, le=CEILING.max_gradient_bytes)] = 64 * 2**30
+    """Largest gradient of a peer, before compression."""
+    max_state_bytes: Annotated[Size, Field(ge=1)] = 256 * 2**30
+    """Largest state that a joiner is given: the model and its optimizer."""
+    max_message_bytes: Annotated[Size, Field(ge=2**20, le=CEILING.max_message_bytes)] = Field(
+        # A message may name every tensor, or hold a norm for every block of the gradient.
+        default_factory=lambda values: max(
+            32 * 2**20, 320 * values["max_tensors"], values["max_gradient_bytes"] // 2048
+        )
+    )
+    """Longest control message. If not given 32MiB, or more if the other limits call for it."""
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_tensors, self.max_gradient_bytes, self.max_message_bytes)

@@ -4,6 +4,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from gradnet.protocol.fields import printable
 from gradnet.reports import BackwardPassStats, PeerReport
 
 
@@ -44,7 +45,7 @@ def stats_table(stats: BackwardPassStats) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False)
     for label, value in rows.items():
         if value is not None:
-            table.add_row(Text(label, style="bold"), Text(str(value)))
+            table.add_row(Text(label, style="bold"), _plain(value))
     return table
 
 
@@ -56,8 +57,13 @@ def peers_table(peers: list[PeerReport]) -> Table:
         if peer.needs_state and peer.state not in ("left", "lost"):
             state += ", needs state"
         cells = (peer.name, state, peer.contributions, peer.failures, peer.repairs, peer.address)
-        table.add_row(*(Text(str(cell)) for cell in cells))  # As text, never as markup.
+        table.add_row(*map(_plain, cells))
     return table
+
+
+def _plain(value: object) -> Text:
+    """Neither rich nor the terminal finds a command in it."""
+    return Text(printable(str(value)))
 
 
 def _listed(items: list[str]) -> str | None:

@@ -21,11 +21,11 @@ from gradnet.coordinator.shards import Shards
 from gradnet.errors import JournalError, ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol.events import AttemptEvent, Collecting, Uploading
+from gradnet.protocol.fields import printable
 from gradnet.protocol.machine import Machine
 from gradnet.protocol.status import stats_of
 from gradnet.protocol.timing import patience
 from gradnet.protocol.traffic import Assign
-from gradnet.protocol.wire import MAX_MESSAGE_BYTES
 from gradnet.reducer.host import Reducer
 from gradnet.reducer.summation import reduce_inline
 from gradnet.reports import BackwardPassStats
@@ -67,6 +67,7 @@ class Coordinator:
         self.ended = asyncio.Event()
         """Set if it can't go on. Leaving `async with` then raises the reason."""
         self._failure: Exception | None = None
+        self._limits = config.limits
         self._relay = Relay()
         self._reducer = Reducer(self._report)
         self._collector = Collector(self._reducer, self._report)
@@ -129,13 +130,13 @@ class Coordinator:
         self.ended.set()
 
     async def _control(self, request: web.Request) -> web.StreamResponse:
-        socket = web.WebSocketResponse(compress=False, max_msg_size=MAX_MESSAGE_BYTES)
+        socket = web.WebSocketResponse(compress=False, max_msg_size=self._limits.max_message_bytes)
         try:
             await socket.prepare(request)
         except ConnectionError:  # The caller has hung up already.
             return web.Response()
         key = secrets.token_urlsafe(16)
-        link = self._links[key] = _Link(Channel(socket))
+        link = self._links[key] = _Link(Channel(socket, self._limits))
         self.machine.connected(key, origin_of(request), self.now())
         self._act()
         reader = asyncio.create_task(self._read(key, link))
@@ -232,4 +233,4 @@ class Coordinator:
                     # Peers may still be told of this commit: they bring it to the next coordinator.
                     self._give_up(error)
             case actions.Log(level, text):
-                log.log(level, "%s", text)
+                log.log(level, "%s", printable(text))

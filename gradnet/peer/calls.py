@@ -15,6 +15,7 @@ from gradnet.protocol.fields import DataSet, Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import INLINE_BYTES
 from gradnet.protocol.ranges import Ranges
+from gradnet.protocol.wire import check_contribution
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.tensors.packing import Packed
@@ -148,6 +149,8 @@ class Calls:
         )
         room = INLINE_BYTES if member.welcome.compression == EXACT else 0
         data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= room else None
+        carried = len(data or b"") + len(handover.note) + (len(sketch.values) if sketch else 0)
+        check_contribution(layout, carried, len(handover.leases), member.welcome.limits)
         if member.contribute(
             handover.weight, layout, data, handover.scalars, handover.leases, sketch, handover.note
         ):

@@ -4,18 +4,21 @@ Each sample counts once because of one check: a contribution is summed only if i
 still to do and nobody else's. Who holds what is mere planning, and isn't journaled.
 """
 
+from collections import deque
 from logging import WARNING
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import DataPosition, DataSet
 from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.ranges import Ranges, common, count, merged, without
+from gradnet.protocol.ranges import Range, Ranges, common, count, merged, without
 from gradnet.protocol.roster import Roster, Seat
 from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
 
 MAX_STRIKES = 3
 """Samples that were in this many non-finite batches are dropped from the epoch."""
+MAX_FRAGMENTS = 2**16
+"""No peer may cut the epoch into more pieces. Every commit lists them."""
 
 
 class Lender:
@@ -56,10 +59,14 @@ class Lender:
 
     def borrow(self, seat: Seat, request: m.Borrow) -> None:
         self._failed.setdefault(seat.name, ())
+        self._requests = [other for other in self._requests if other[0] is not seat]
         self._requests.append((seat, request))
 
     def release(self, seat: Seat, release: m.Release) -> None:
         held = self._held.get(seat.name, ())
+        if len(held) + len(release.leases) + len(self._struck[0]) > 2 * MAX_FRAGMENTS:
+            self._revoke(seat)
+            return
         if release.failed:
             seat.suspect = True
             self._strike(seat.name, common(held, release.leases))
@@ -69,8 +76,10 @@ class Lender:
         name, leases = seat.name, contribution.leases
         if contribution.empty:  # Whatever it holds, it has lost sight of.
             self._revoke(seat)
-        elif leases and count(common(self._free(name), leases)) != count(leases):
+        elif leases and count(common(free := self._free(name), leases)) != count(leases):
             self._steps.rule_out(name, "its leases are spent, or have gone to another peer")
+        elif leases and len(without(free, leases)) > max(len(free), MAX_FRAGMENTS):
+            self._steps.rule_out(name, f"its leases cut the epoch into over {MAX_FRAGMENTS} pieces")
 
     def advance(self, hold: bool) -> None:
         """Take leases from peers that steps don't wait for. Answer requests, unless told not to."""
@@ -118,17 +127,23 @@ class Lender:
             name: len(used.leases)
             for name, used in contributions.items()
             if used.lease_size and name in members and members[name].state == "active"
+            if not self._not_for(name)  # Such a one asks, and is steered round what it struck.
         }
-        lent: dict[str, Ranges] = dict.fromkeys(wanted, ())
-        free = self._free() if wanted else ()
-        for turn in range(max(wanted.values(), default=0)):
-            for name in (name for name, number in wanted.items() if turn < number and free):
-                lease = self._lend(name, free, contributions[name].lease_size)
-                lent[name] += lease
-                free = without(free, lease)
+        lent: dict[str, list[Range]] = {name: [] for name in wanted}
+        free = list(reversed(self._free())) if wanted else []
+        turns = deque(name for name, number in wanted.items() if number)
+        while turns and free:
+            name, (start, stop) = turns.popleft(), free.pop()
+            end = min(stop, start + contributions[name].lease_size)
+            lent[name].append((start, end))
+            if end < stop:
+                free.append((end, stop))
+            if len(lent[name]) < wanted[name]:
+                turns.append(name)
         for name, leases in lent.items():
             if leases:
-                self._out.send(members[name].link, m.Lent(leases, ahead=True))
+                self._held[name] = merged([*self._held.get(name, ()), *leases])
+                self._out.send(members[name].link, m.Lent(tuple(leases), ahead=True))
 
     def _declare(self, data_set: DataSet) -> DataSet:
         """The run's data set: the first that any peer named."""

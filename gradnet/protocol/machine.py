@@ -8,9 +8,12 @@ from collections.abc import Callable
 from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
+from gradnet.limits import too_large
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collect, CoordinatorAction, Reduce
+from gradnet.protocol.admission import flaw_in
 from gradnet.protocol.events import AttemptEvent, Uploading
+from gradnet.protocol.fields import printable
 from gradnet.protocol.mesh import Mesh
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.planner import Planner
@@ -60,10 +63,16 @@ class Machine:
 
     def receive(self, link: str, message: m.Message, now: float) -> None:
         if seat := self.run.roster.by_link.get(link):
+            if isinstance(message, m.Snapshot) and message.nbytes > self._config.max_state_bytes:
+                reason = too_large("state", message.nbytes, self._config.max_state_bytes)
+                message = m.TransferBroke(message.transfer, reason)  # Another donor may do.
             self.run.receive(seat, message, now)
         elif link in self._spares.heard_at:
             self._spares.receive(link, message, self.run.steps, now)
         elif link in self._strangers and isinstance(message, m.Hello):
+            if flaw := flaw_in(message):
+                self.malformed(link, f"malformed Hello: {flaw}")
+                return
             address, _ = self._strangers.pop(link)
             if message.spare:
                 self._spares.admit(link, message, address, self.run.steps, now)
@@ -91,6 +100,7 @@ class Machine:
 
     def malformed(self, link: str, reason: str) -> None:
         """What came on `link` can't be understood, so nothing after it can be trusted."""
+        reason = printable(reason)  # It may quote the message.
         if seat := self.run.roster.by_link.get(link):
             self.run.dismiss(seat, "protocol", reason)
         elif link in self._spares.heard_at:

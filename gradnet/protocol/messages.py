@@ -11,6 +11,7 @@ import xxhash
 from pydantic import InstanceOf, StrictBool, StrictBytes
 
 from gradnet import errors
+from gradnet.limits import CEILING, Limits
 from gradnet.protocol.fields import (
     DataPosition,
     DataSet,
@@ -273,6 +274,8 @@ class Welcome:
     compression: Compression = EXACT
     patience: Seconds = 10.0
     """How long a node bears with another whose bytes don't move."""
+    limits: Limits = CEILING
+    """So that the caller hears of one before anything is sent, and stays a member."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,38 +4,62 @@ import dataclasses
 import itertools
 import math
 import reprlib
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgpack
-from pydantic import Field, StrictBool, StrictInt, StrictStr, TypeAdapter, ValidationError
+from pydantic import Field, StrictBool, StrictInt, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
-from gradnet.errors import ProtocolError
-from gradnet.protocol.fields import Natural
+from gradnet.errors import GradientError, GradnetError, ProtocolError
+from gradnet.limits import CEILING, Limits, too_large
+from gradnet.protocol.fields import Natural, printable
 from gradnet.protocol.messages import VERSION, Commit, Hello, Message
-from gradnet.tensors.layout import Layout, TensorSpec
-from gradnet.tensors.tree import MAX_DEPTH, MAX_TENSORS
+from gradnet.tensors.layout import DTYPES, Layout, TensorSpec
+from gradnet.tensors.tree import MAX_DEPTH, MAX_KEY_LENGTH
+from gradnet.tensors.unpacking import TooManyValuesError, unpack
 
-MAX_MESSAGE_BYTES = 32 * 2**20
-MAX_LAYOUT_BYTES = 2**40
+_VALUES_PER_TENSOR = 16  # It takes six, and one for each key and each dimension.
+_OTHER_VALUES = 2**19
+_LIST_LENGTH = 100_000  # However low `max_tensors` is: there are also lists of leases and peers.
+_FIELD_BYTES = 64 * 1024  # A contribution's scalars and small fields fit in this.
+_LEASE_BYTES = 19
+
+
+def _failing_fast(schema: Any) -> Any:
+    """Otherwise pydantic reports on every bad item, at a thousand times the item's size."""
+    if isinstance(schema, list):
+        return [_failing_fast(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {key: _failing_fast(value) for key, value in schema.items()}
+    return copy | {"fail_fast": True} if schema.get("type") in ("list", "tuple") else copy
+
+
+def _validator(kind: Any) -> SchemaValidator:
+    return SchemaValidator(_failing_fast(TypeAdapter(kind).core_schema))
+
 
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS.values()}
-_VALIDATORS: dict[str, TypeAdapter[Message]] = {n: TypeAdapter(k) for n, k in _KINDS.items()}
+_VALIDATORS = {name: _validator(kind) for name, kind in _KINDS.items()}
 _ROLLS = ("contributors", "bystanders", "instances")
 """The fields of a commit that grow with the group. Every peer would read them in every step."""
 
 
+_Key = Annotated[str, Field(strict=True, max_length=MAX_KEY_LENGTH)]
+
+
 class _Spec(NamedTuple):
-    path: Annotated[tuple[StrictStr | StrictInt, ...], Field(max_length=MAX_DEPTH)]
+    path: Annotated[tuple[_Key | StrictInt, ...], Field(max_length=MAX_DEPTH)]
     containers: Annotated[str, Field(strict=True, pattern="^[dlt]*$")]
     dtype: Literal["float64", "float32", "float16", "bfloat16"] | None
     shape: Annotated[tuple[Natural, ...], Field(max_length=64)]
     beside: StrictBool = False
 
 
-_SPECS: TypeAdapter[list[_Spec]] = TypeAdapter(
-    Annotated[list[_Spec], Field(min_length=1, max_length=MAX_TENSORS)]
-)
+_SPECS = _validator(Annotated[list[_Spec], Field(min_length=1)])
 
 
 class Encoder:
@@ -69,14 +93,19 @@ class Encoder:
 class Decoder:
     """Decodes what one `Encoder` made. Anything else raises `ProtocolError`."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits = CEILING) -> None:
+        self._limits = limits
+        self._max_values = _VALUES_PER_TENSOR * limits.max_tensors + _OTHER_VALUES
+        self._max_length = max(limits.max_tensors, _LIST_LENGTH)
         self._layout: Layout | None = None
         self._rolls: dict[str, tuple[str, ...]] = {}
 
     def decode(self, data: bytes) -> Message:
         try:
-            unpacked = msgpack.unpackb(data, max_array_len=MAX_TENSORS, max_map_len=MAX_TENSORS)
-        except (ValueError, msgpack.UnpackException) as error:
+            unpacked = unpack(data, self._max_values, self._max_length)
+        except TooManyValuesError as error:
+            raise ProtocolError(f"the message holds {error}; max_tensors raises that") from None
+        except ValueError as error:
             cause = str(error) or type(error).__name__
             raise ProtocolError(f"malformed message: not valid msgpack ({cause})") from None
         match unpacked:
@@ -84,9 +113,7 @@ class Decoder:
                 try:
                     return self._validate(kind, fields)
                 except ValidationError as error:
-                    problem = error.errors()[0]
-                    where = ".".join(map(str, problem["loc"]))[:100]
-                    raise ProtocolError(f"malformed {kind}: {where}: {problem['msg']}") from None
+                    raise ProtocolError(f"malformed {kind}: {_explain(error)}") from None
             case [str(kind), dict()]:
                 raise ProtocolError(f"unknown message {kind[:40]!r}")
         raise ProtocolError("malformed message: expected [kind, fields]")
@@ -102,30 +129,69 @@ class Decoder:
             fields["commit"] = self._validate("Commit", fields["commit"])
         if "layout" in _FIELDS[_KINDS[kind]]:
             if fields.get("layout") is not None:
-                self._layout = layout_from(fields["layout"])
+                self._layout = layout_from(fields["layout"], self._limits)
             fields["layout"] = self._layout
         if _KINDS[kind] is Commit:
             return self._commit(fields)
-        return _VALIDATORS[kind].validate_python(fields)
+        message: Message = _VALIDATORS[kind].validate_python(fields)
+        return message
 
     def _commit(self, fields: dict[str, Any]) -> Message:
         known: dict[str, Any] = {k: v for k, v in self._rolls.items() if fields.get(k, ()) is None}
-        commit = _VALIDATORS["Commit"].validate_python(fields | dict.fromkeys(known, ()))
+        commit: Commit = _VALIDATORS["Commit"].validate_python(fields | dict.fromkeys(known, ()))
         commit = dataclasses.replace(commit, **known)  # They were checked when they came.
         self._rolls = {name: getattr(commit, name) for name in _ROLLS}
         return commit
 
 
-def layout_from(raw: object) -> Layout:
+def layout_from(raw: object, limits: Limits = CEILING) -> Layout:
     """The layout whose `specs` were unpacked as `raw`."""
-    layout = Layout(TensorSpec(*spec) for spec in _SPECS.validate_python(raw))
+    _check_count(len(raw) if isinstance(raw, list) else 0, limits, ProtocolError)
+    specs = [TensorSpec(*spec) for spec in _SPECS.validate_python(raw)]
+    _check_size(specs, limits, ProtocolError)
+    layout = Layout(specs)
     if any(len(spec.path) != len(spec.containers) for spec in layout.specs):
         raise ProtocolError("malformed layout: a path and its containers differ in length")
     for before, after in itertools.pairwise(layout.specs):
         if after.path[: len(before.path)] == before.path:
             raise ProtocolError("malformed layout: one tensor's name is, or is inside, another's")
-    # An empty tensor has no bytes, yet NumPy can't make one whose other sides are absurd.
-    extents = (math.prod(filter(None, spec.shape)) for spec in layout.specs)
-    if max(layout.nbytes, *extents) > MAX_LAYOUT_BYTES:
-        raise ProtocolError("the gradient is larger than the limit of 1 TiB")
     return layout
+
+
+def check_contribution(layout: Layout, carried: int, leases: int, limits: Limits) -> None:
+    """Raises `GradientError` if one with `carried` bytes of data, note and sketch is too large."""
+    nbytes = _checked_length(layout, limits) + carried + _LEASE_BYTES * leases + _FIELD_BYTES
+    if nbytes > limits.max_message_bytes:
+        raise GradientError(too_large("message", nbytes, limits.max_message_bytes))
+
+
+@lru_cache(maxsize=16)
+def _checked_length(layout: Layout, limits: Limits) -> int:
+    _check_count(len(layout.specs), limits, GradientError)
+    _check_size(layout.specs, limits, GradientError)
+    return len(msgpack.packb(layout.specs))
+
+
+def _check_count(tensors: int, limits: Limits, error: type[GradnetError]) -> None:
+    if tensors > limits.max_tensors:
+        raise error(
+            f"the gradient has {tensors} tensors, and the coordinator's max_tensors is "
+            f"{limits.max_tensors}"
+        )
+
+
+def _check_size(specs: Sequence[TensorSpec], limits: Limits, error: type[GradnetError]) -> None:
+    nbytes = sum(math.prod(s.shape) * DTYPES[s.dtype].itemsize for s in specs if s.dtype)
+    if nbytes > limits.max_gradient_bytes:
+        raise error(too_large("gradient", min(nbytes, 2**64), limits.max_gradient_bytes))
+    # An empty tensor has no bytes, yet NumPy can't make one whose other sides are absurd.
+    if any(math.prod(filter(None, spec.shape)) > CEILING.max_gradient_bytes for spec in specs):
+        raise error("an empty tensor has an impossible shape")
+
+
+def _explain(error: ValidationError) -> str:
+    if error.error_count() > 1000:  # Listing them would take far more memory than finding them.
+        return f"{error.error_count()} bad values"
+    problem = error.errors(include_url=False)[0]
+    where = ".".join(str(key)[:100] for key in problem["loc"])[:100]
+    return printable(f"{where}: {problem['msg']}")

@@ -1,7 +1,7 @@
 """Where each block of a layout lies in the bytes that travel, compressed or not."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -74,14 +74,16 @@ class Framing:
             for _, _, dtype, tensor in layout.segments
         }
         self.lossy = any(self._codecs.values())
-        sizes = np.zeros(len(self.blocks), np.int64)
+        offsets = np.zeros(len(self.blocks) + 1, np.int64)
+        sizes = offsets[1:]
         for piece in self._pieces(self.blocks, 0):
             sizes[piece.start // BLOCK :][: piece.rows] += piece.size
-        self.offsets: list[int] = [0, *np.cumsum(sizes).tolist()]
-        """Where each block begins in the bytes that travel, and where the last one ends."""
-        self.nbytes = self.offsets[-1]
         self.grain = int(sizes.max()) if self.lossy else _WIDEST
         """The longest run of bytes that can only be reduced together."""
+        # Not a list, which takes five times the memory for a layout that a peer merely claims.
+        self.offsets: Sequence[int] = np.cumsum(offsets, out=offsets).data
+        """Where each block begins in the bytes that travel, and where the last one ends."""
+        self.nbytes = self.offsets[-1]
 
     def size(self, blocks: range) -> int:
         return self.offsets[blocks.stop] - self.offsets[blocks.start]

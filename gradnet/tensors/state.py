@@ -17,6 +17,10 @@ import numpy as np
 from gradnet.errors import StateError
 from gradnet.tensors.layout import DTYPES, Array, Bytes, gradient_dtype
 from gradnet.tensors.torch_views import as_array, as_tensor
+from gradnet.tensors.unpacking import TooManyValuesError, unpack
+
+MAX_VALUES = 2**24
+"""In the header. An array counts about ten, whatever its size, and an integer three."""
 
 _ALIGNMENT = 64
 _MAX_DEPTH = 64
@@ -55,14 +59,17 @@ def unpack_state(packed: Bytes) -> Any:
     """The state, whose arrays are views of `packed`."""
     try:
         length = int.from_bytes(packed[:8].tobytes(), "little")
-        outline, listed = msgpack.unpackb(packed[8 : 8 + length].data, unicode_errors=_SURROGATES)
-        specs = [(_dtype(name), tuple(shape)) for name, shape in listed]
+        header = packed[8 : 8 + length].tobytes()
+        outline, listed = unpack(header, MAX_VALUES, MAX_VALUES, _SURROGATES)
+        specs = [(_dtype(name), _shape(shape)) for name, shape in listed]
         offsets = _offsets(length, [math.prod(shape) * dtype.itemsize for dtype, shape in specs])
         arrays: list[Array] = [
             np.ndarray(shape, dtype, packed, offset)
             for (dtype, shape), offset in zip(specs, offsets, strict=False)
         ]
-        return _build(outline, arrays)
+        return _build(outline, dict(enumerate(arrays)))
+    except TooManyValuesError as error:
+        raise StateError(f"the group's state holds {error}; keep long lists as arrays") from None
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise StateError(f"the group's state is malformed: {error}") from error
 
@@ -80,8 +87,14 @@ def _dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         return DTYPES[name]
     if not re.fullmatch(r"[<>|][biufcSU]\d+", name):  # NumPy would parse much more.
-        raise ValueError(f"dtype {name!r} can't be sent")
+        raise ValueError(f"dtype {name[:40]!r} can't be sent")
     return np.dtype(name)
+
+
+def _shape(sides: Any) -> tuple[int, ...]:
+    if len(sides) > 64 or not all(isinstance(side, int) and side >= 0 for side in sides):
+        raise ValueError("an array has an impossible shape")
+    return tuple(sides)
 
 
 def _offsets(header: int, sizes: list[int]) -> list[int]:
@@ -133,8 +146,9 @@ def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
     return None
 
 
-def _build(outline: Any, arrays: list[Array]) -> Any:
-    if not isinstance(outline, list):
+def _build(outline: Any, arrays: dict[int, Array]) -> Any:
+    """It uses each array up, or a short header could have a long one copied over and over."""
+    if outline is None or isinstance(outline, bool | str | bytes):
         return outline
     kind, content = outline
     if kind in _MAPPINGS:
@@ -143,7 +157,7 @@ def _build(outline: Any, arrays: list[Array]) -> Any:
         return _SEQUENCES[kind](_build(item, arrays) for item in content)
     if kind == "int":
         return int(content, 16)
-    array = arrays[content]
+    array = arrays.pop(content)
     if kind == "array":
         return array
     if kind != "tensor":

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from gradnet.errors import GradientError
+from gradnet.limits import CEILING
 from gradnet.tensors.layout import Array, Layout, Path, TensorSpec, gradient_dtype, name_of
 
 Tree = Any
 """An array or `None`, or dicts, lists and tuples of trees."""
 
 MAX_DEPTH = 32
-MAX_TENSORS = 100_000
+MAX_KEY_LENGTH = 1024
 
 
 class Beside:
@@ -68,8 +69,8 @@ def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Arr
     if isinstance(node, list | tuple):
         inner = containers + ("l" if isinstance(node, list) else "t")
         return _like(node, [_visit(item, (*path, i), inner, leaves) for i, item in enumerate(node)])
-    if len(leaves) == MAX_TENSORS:
-        raise GradientError(f"the gradients hold more than {MAX_TENSORS} tensors")
+    if len(leaves) == CEILING.max_tensors:
+        raise GradientError(f"the gradients hold more than {CEILING.max_tensors} tensors")
     if beside := isinstance(node, Beside):
         node = node.array
     if node is None:
@@ -96,6 +97,8 @@ def _like(sequence: list[Tree] | tuple[Tree, ...], items: list[Tree]) -> Tree:
 
 def _key(key: object, path: Path) -> str | int:
     if isinstance(key, str):
+        if len(key) > MAX_KEY_LENGTH:
+            raise GradientError(f"key {key[:40]!r}... has more than {MAX_KEY_LENGTH} characters")
         if not key.isascii() and any("\ud800" <= letter <= "\udfff" for letter in key):
             raise GradientError(f"key {key!r} in {name_of(path)!r} is not valid Unicode")
         return str.__str__(key)

@@ -9,15 +9,23 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 
-from aiohttp import ClientError, ClientWebSocketResponse, WebSocketError, WSMsgType, web
+from aiohttp import (
+    ClientError,
+    ClientWebSocketResponse,
+    WebSocketError,
+    WSCloseCode,
+    WSMsgType,
+    web,
+)
 
 from gradnet.errors import ProtocolError
+from gradnet.limits import CEILING, Limits
 from gradnet.protocol.messages import Commit, Message
-from gradnet.protocol.wire import MAX_MESSAGE_BYTES, Decoder, Encoder
+from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.transport.loop import cancel
 
 MAX_BACKLOG_BYTES = 64 * 2**20
-"""A channel whose other end has left this much unread is given up."""
+"""A channel whose other end has left this much unread, or two messages, is given up."""
 CLOSE_SECONDS = 1.0
 
 _PIECE_BYTES = 32 * 1024
@@ -25,9 +33,12 @@ _MORE, _LAST = b"\xc1\x00", b"\xc1\x01"
 
 
 class Channel:
-    def __init__(self, socket: web.WebSocketResponse | ClientWebSocketResponse) -> None:
+    def __init__(
+        self, socket: web.WebSocketResponse | ClientWebSocketResponse, limits: Limits = CEILING
+    ) -> None:
+        self._max_bytes = limits.max_message_bytes
         self._socket = socket
-        self._encoder, self._decoder = Encoder(), Decoder()
+        self._encoder, self._decoder = Encoder(), Decoder(limits)
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._commit: Commit | None = None  # After the backlog, and not yet encoded.
@@ -37,7 +48,7 @@ class Channel:
 
     def send(self, message: Message) -> bool:
         """Queue `message`. False means that the other end has long stopped reading."""
-        if self._backlog_bytes > MAX_BACKLOG_BYTES:
+        if self._backlog_bytes > MAX_BACKLOG_BYTES and self._backlog_bytes > 2 * self._max_bytes:
             return False
         self._queue_commit()
         if isinstance(message, Commit):
@@ -55,9 +66,9 @@ class Channel:
         while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
             if not begun and not frame.data.startswith((_MORE, _LAST)):
                 return self._decoder.decode(frame.data)
+            if len(begun) + len(frame.data) - 2 > self._max_bytes:
+                raise self._too_long()
             begun += memoryview(frame.data)[2:]
-            if len(begun) > MAX_MESSAGE_BYTES:
-                raise ProtocolError(f"malformed message: longer than {MAX_MESSAGE_BYTES} bytes")
             if not frame.data.startswith(_MORE):
                 return self._decoder.decode(bytes(begun))
             if on_piece:
@@ -65,6 +76,8 @@ class Channel:
         if frame.type is WSMsgType.TEXT:
             raise ProtocolError("malformed message: expected a binary frame, not text")
         if isinstance(frame.data, WebSocketError):
+            if frame.data.code == WSCloseCode.MESSAGE_TOO_BIG:
+                raise self._too_long()
             raise ProtocolError(f"malformed message: {frame.data}")
         return None
 
@@ -76,6 +89,9 @@ class Channel:
             await asyncio.wait([self._writer], timeout=CLOSE_SECONDS if wait else 0.01)
         finally:
             await cancel(self._writer)
+
+    def _too_long(self) -> ProtocolError:
+        return ProtocolError(f"the message is longer than max_message_bytes, {self._max_bytes}")
 
     def _queue(self, message: Message) -> None:
         data = self._encoder.encode(message)

@@ -8,9 +8,9 @@ import aiohttp
 
 from gradnet.config import NodeConfig
 from gradnet.errors import ConfigError, DisconnectedError, ProtocolError, UnreachableError
+from gradnet.limits import CEILING
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import Contact
-from gradnet.protocol.wire import MAX_MESSAGE_BYTES
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.client import Client
@@ -47,7 +47,7 @@ async def dial(
         async with asyncio.timeout(silence and 2 * silence):
             url = config.coordinator + routes.CONTROL
             opening = client.session.ws_connect(
-                url, max_msg_size=MAX_MESSAGE_BYTES, **client.options()
+                url, max_msg_size=CEILING.max_message_bytes, **client.options()
             )
             channel = Channel(await opening)
         channel.send(hello())

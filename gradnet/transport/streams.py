@@ -9,9 +9,10 @@ import aiohttp
 import numpy as np
 
 from gradnet.errors import OutOfStepError, ProtocolError
+from gradnet.limits import CEILING
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit, Plan, Snapshot, Welcome
-from gradnet.protocol.wire import MAX_MESSAGE_BYTES, Decoder
+from gradnet.protocol.wire import Decoder
 from gradnet.tensors.buffers import Buffers, on_disk
 from gradnet.tensors.checksum import checksum_of
 from gradnet.tensors.layout import Bytes
@@ -85,7 +86,7 @@ class Streams:
         async with response:
             decoder, content = Decoder(), response.content
             while length := int.from_bytes(await content.readexactly(4)):
-                if length > MAX_MESSAGE_BYTES:
+                if length > CEILING.max_message_bytes:
                     raise ProtocolError(f"malformed result: a commit of {length} bytes")
                 commit = decoder.decode(await content.readexactly(length))
                 if not isinstance(commit, Commit):
@@ -112,7 +113,10 @@ class Streams:
         if donor:
             url, options = donor.url, {"headers": donor.headers, "ssl": donor.tls or True}
         url += routes.STATE.format(transfer=snapshot.transfer)
-        packed = np.empty(snapshot.nbytes, np.uint8)
+        try:
+            packed = np.empty(snapshot.nbytes, np.uint8)
+        except MemoryError:  # The size is only the donor's word, and another's may be true.
+            raise ProtocolError(f"no memory for a state of {snapshot.nbytes} bytes") from None
         async with self._session.get(url, timeout=self._limit, **options) as response:
             await fill(packed.data, Body(response.content).read_into, self.count_received)
         if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
