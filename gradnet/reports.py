@@ -134,7 +134,7 @@ class PeerReport(Report):
     """Of its recent gradients from the results, where the group's median is 1. Measured only
     under `median`, `trimmed_mean` or `max_peer_norm`."""
     cosine: float | None = None
-    """Between its recent gradients and the results. Measured along with `distance`."""
+    """Between its gradients and the results, in recent steps in which the group agreed."""
     outlier: bool = False
     """Whether its `distance` is far above the group's, or its `cosine` far below."""
 

@@ -46,11 +46,12 @@ class Seat:
 
     @property
     def distance(self) -> float | None:
-        return math.exp(self.standing.log_distance) if self.standing.steps else None
+        mean = self.standing.log_distance
+        return math.exp(mean.value) if mean.steps else None
 
     @property
     def cosine(self) -> float | None:
-        return self.standing.cosine if self.standing.steps else None
+        return self.standing.cosine.value if self.standing.cosine.steps else None
 
     @property
     def outlier(self) -> bool:

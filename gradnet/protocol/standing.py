@@ -2,11 +2,11 @@
 
 Distance finds gradients that are too large. Where noise outweighs the signal, as with small
 batches, a flipped or random gradient is no further off than an honest one. Only its direction
-gives it away, and only over many steps.
+gives it away, and only in the steps in which the group has a direction.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
 from gradnet.tensors.measures import Measure
@@ -18,52 +18,59 @@ _FEWEST_PEERS = 3  # Of two that differ, neither is the odd one.
 _FEWEST_STEPS = 10
 _FAR = 3.0
 _ASTRAY = 0.5
+_AGREEMENT = 1.2  # Times 1/√peers, which is the cosine of pure noise with a mean that holds it.
 _RETURN = 0.8  # An outlier has to come back this far within a limit, so that the flag is steady.
 _WIDEST_RATIO = 1000.0  # So that one freak step is soon forgotten.
 _ROUNDING = 1e-3  # A distance below this share of the result's norm tells nothing.
 
 
 @dataclass(slots=True)
-class Standing:
+class RunningMean:
+    value: float = 0.0
     steps: int = 0
-    log_distance: float = 0.0
-    cosine: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.steps += 1
+        self.value += (value - self.value) / min(self.steps, MEMORY)
+
+
+@dataclass(slots=True)
+class Standing:
+    log_distance: RunningMean = field(default_factory=RunningMean)
+    """Each step's is relative to that step's median."""
+    cosine: RunningMean = field(default_factory=RunningMean)
+    usual_cosine: RunningMean = field(default_factory=RunningMean)
+    """The group's median, over the same steps."""
     outlier: str | None = None
     """Why it is one."""
 
-    def add(self, ratio: float, cosine: float) -> None:
-        self.steps += 1
-        rate = 1 / min(self.steps, MEMORY)
-        ratio = min(max(ratio, 1 / _WIDEST_RATIO), _WIDEST_RATIO)
-        self.log_distance += rate * (math.log(ratio) - self.log_distance)
-        self.cosine += rate * (cosine - self.cosine)
-
-    def verdict(self, usual_cosine: float) -> str | None:
-        if self.steps < _FEWEST_STEPS:
-            return None
-        slack, distance = _RETURN if self.outlier else 1.0, math.exp(self.log_distance)
-        if distance > _FAR * slack:
+    def verdict(self) -> str | None:
+        slack, distance = _RETURN if self.outlier else 1.0, math.exp(self.log_distance.value)
+        if self.log_distance.steps >= _FEWEST_STEPS and distance > _FAR * slack:
             return f"its gradients are {distance:.3g} times as far from the results as is usual"
-        if usual_cosine > 0 and self.cosine < usual_cosine * _ASTRAY / slack:
-            return (
-                f"its gradients' cosine with the results is {self.cosine:.2f}, "
-                f"where {usual_cosine:.2f} is usual"
-            )
+        cosine, usual = self.cosine.value, self.usual_cosine.value
+        if self.cosine.steps >= _FEWEST_STEPS and cosine < usual * _ASTRAY / slack:
+            return f"its gradients' cosine with the results is {cosine:.2f}; {usual:.2f} is usual"
         return None
 
 
 def judge(standings: dict[str, Standing], measures: dict[str, Measure], result: Norm) -> list[str]:
     """Take in one step. Returns the peers that have become outliers, or ceased to be."""
-    if len(standings) < _FEWEST_PEERS:
+    if len(measures) < _FEWEST_PEERS:
         return []
     usual = max(median(m.distance.units for m in measures.values()), _ROUNDING * result.units)
-    if not usual:
-        return []
+    cosines = {name: _cosine(measure, result) for name, measure in measures.items()}
+    usual_cosine, changed = median(cosines.values()), []
     for name, standing in standings.items():
-        standing.add(measures[name].distance.units / usual, _cosine(measures[name], result))
-    usual_cosine, changed = median(standing.cosine for standing in standings.values()), []
-    for name, standing in standings.items():
-        before, standing.outlier = standing.outlier, standing.verdict(usual_cosine)
+        if usual:
+            ratio = min(
+                max(measures[name].distance.units / usual, 1 / _WIDEST_RATIO), _WIDEST_RATIO
+            )
+            standing.log_distance.add(math.log(ratio))
+        if usual_cosine > _AGREEMENT / math.sqrt(len(measures)):
+            standing.cosine.add(cosines[name])
+            standing.usual_cosine.add(usual_cosine)
+        before, standing.outlier = standing.outlier, standing.verdict()
         if bool(before) != bool(standing.outlier):
             changed.append(name)
     return changed
