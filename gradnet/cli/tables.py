@@ -56,6 +56,8 @@ def peers_table(peers: list[PeerReport]) -> Table:
         state = f"{peer.state}: {peer.reason}" if peer.reason else peer.state
         if peer.needs_state and peer.state not in ("left", "lost"):
             state += ", needs state"
+        if peer.outlier:
+            state += ", outlier"
         cells = (peer.name, state, peer.contributions, peer.failures, peer.repairs, peer.address)
         table.add_row(*map(_plain, cells))
     return table
