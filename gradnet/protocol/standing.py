@@ -47,7 +47,7 @@ class Standing:
     def verdict(self) -> str | None:
         slack, distance = _RETURN if self.outlier else 1.0, math.exp(self.log_distance.value)
         if self.log_distance.steps >= _FEWEST_STEPS and distance > _FAR * slack:
-            return f"its gradients are {distance:.3g} times as far from the results as is usual"
+            return f"its gradients are {distance:.1f} times as far from the results as is usual"
         cosine, usual = self.cosine.value, self.usual_cosine.value
         if self.cosine.steps >= _FEWEST_STEPS and cosine < usual * _ASTRAY / slack:
             return f"its gradients' cosine with the results is {cosine:.2f}; {usual:.2f} is usual"
