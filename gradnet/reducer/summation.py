@@ -30,7 +30,6 @@ class Summation:
         """Up to this byte of the whole result, the share's are final."""
         self._norms = BlockNorms(order.layout)
         self._checksum = 0
-        self._noise = noise_for(order.step) if framing.lossy else None
         rule = order.rule
         self._gauge = Gauge(len(rule.factors), rule.gain) if rule.measured else None
         self._unmeasured: list[Bytes] = []  # Each copy of a block that has come only in part.
@@ -94,7 +93,8 @@ class Summation:
             for part, room in zip(parts, decoded, strict=True):
                 codec.decode(part, room)
             combine(self._order.rule, [room.reshape(-1) for room in decoded], total.reshape(-1))
-            codec.encode(total, out, self._noise)
+            terms = zip(self._order.rule.factors, decoded, strict=True)
+            codec.encode_result(total, out, noise_for(self._order.step), terms)
         delivered = total if total.dtype == piece.dtype else np.empty(total.shape, piece.dtype)
         piece.decode(out, delivered)
         if not np.isfinite(delivered).all():

@@ -6,6 +6,7 @@ machine's way of rounding or breaking ties.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 from gradnet.tensors.layout import BLOCK, DTYPES, Array, Bytes
 
 Noise = NDArray[np.uint16]
+Terms = Iterable[tuple[float, Array]]
+"""Contributions, each after its factor."""
 
 _LONGEST_ROW = BLOCK // 2
 _PLACES = np.arange(_LONGEST_ROW, dtype=np.uint32)
@@ -40,6 +43,10 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, data: Bytes, out: Array) -> None:
         """Fill `out` from a contribution, whatever the bytes are."""
+
+    def encode_result(self, rows: Array, out: Bytes, noise: Noise, terms: Terms) -> None:
+        """`rows` are the sum of `terms`, up to a factor."""
+        self.encode(rows, out, noise)
 
     def decode_result(self, data: Bytes, out: Array) -> None:
         self.decode(data, out)
@@ -129,13 +136,27 @@ class TopK(Codec):
         return self._kept(count) * (itemsize + 2)
 
     def encode(self, rows: Array, out: Bytes, noise: Noise | None = None) -> None:
+        self._encode(rows, rows, out, noise)
+
+    def encode_result(self, rows: Array, out: Bytes, noise: Noise, terms: Terms) -> None:
+        """It has the places to which most was sent, whatever their sums.
+
+        Values that cancel would else go back to their senders for ever, and grow there.
+        """
+        sent, room = np.zeros_like(rows), np.empty_like(rows)
+        for factor, term in terms:
+            np.abs(term, out=room)
+            sent += room if factor == 1 else np.multiply(room, factor, out=room)
+        self._encode(rows, sent, out, noise)
+
+    def _encode(self, rows: Array, ranks: Array, out: Bytes, noise: Noise | None) -> None:
         if noise is None or not (kept := self._in_result(rows)):
             values, places = self._fields(out, rows)
-            places[:] = _places_of_largest(rows, places.shape[1])
+            places[:] = _places_of_largest(ranks, places.shape[1])
             values[:] = rows.take(_flat(places, rows))
             return
         largest, levels, low, high = _result_fields(out, rows, kept)
-        found = _places_of_largest(rows, kept)
+        found = _places_of_largest(ranks, kept)
         values = rows.take(_flat(found, rows))
         largest[:] = scale = _largest(values)
         levels[:], low[:] = _levels(values / np.where(scale == 0, 1, scale), noise), found

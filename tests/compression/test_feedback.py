@@ -194,3 +194,13 @@ async def test_when_a_peer_is_lost_midway_the_others_residuals_hold(coordinator,
     second, _ = await calls
     assert second.contributors == ["a", "b"]
     await assert_balanced([a, b], [first, second], (2 / 3 + 1) * mean(gradients))
+
+
+async def test_values_that_cancel_between_peers_do_not_pile_up(group):
+    _, a, b = await group("ab", compression="topk:0.01")
+    opposed, common = np.zeros(8192, np.float32), np.full(8192, 0.05, np.float32)
+    opposed[:82], common[:82] = 5, 0  # As many as a contribution has room for.
+    results = [(await step([a, b], [common + opposed, common - opposed]))[0] for _ in range(300)]
+    assert np.mean([result.gradients for result in results]) > 0.01
+    await b.close()
+    assert np.abs((await a.aggregate(common + opposed)).gradients).max() < 50
