@@ -31,6 +31,7 @@ from gradnet.reducer.summation import reduce_inline
 from gradnet.reports import BackwardPassStats
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
+from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import cancel
 from gradnet.transport.responses import cut, http_error, origin_of
 from gradnet.transport.server import Server
@@ -63,7 +64,7 @@ class Coordinator:
             self.server = Server(config.listen, config, directory=config.state_dir)
             undo.pop_all()
         self._epoch = time.time() - time.monotonic()
-        self.machine = Machine(config, lambda: secrets.token_hex(6), self.now(), past)
+        self.machine = Machine(config, lambda: secrets.token_hex(6), self.now(), past, machine_id())
         self.ended = asyncio.Event()
         """Set if it can't go on. Leaving `async with` then raises the reason."""
         self._failure: Exception | None = None

@@ -21,6 +21,7 @@ from gradnet.protocol.run import Run
 from gradnet.protocol.spares import Spares
 from gradnet.protocol.status import state_of, wait_of
 from gradnet.protocol.succession import Applicant, Past, Succession
+from gradnet.protocol.traffic import Contact
 
 _FIRST_NOTICE = 2.0  # A wait is announced after this many seconds, and again each time it doubles.
 _WORRYING = 8.0
@@ -33,10 +34,12 @@ class Machine:
         new_run_id: Callable[[], str],
         now: float,
         past: Past | None = None,
+        host: str = "",
     ) -> None:
         self._config = config
         self._out = Outbox()
-        mesh = Mesh(self._out, config.bandwidth and config.bandwidth / 8)
+        rate = config.bandwidth and config.bandwidth / 8
+        mesh = Mesh(self._out, Contact(rate=rate, machine=host))
         planner = Planner(mesh, self._out, config.heartbeat_timeout)
         self._spares = Spares(config, mesh, self._out)
         self._succession = Succession(config, self._out, planner, new_run_id, now)

@@ -16,10 +16,8 @@ _FORGIVEN_SECONDS = 600.0
 class Mesh:
     """It outlives runs, as dedicated reducers do."""
 
-    def __init__(self, out: Outbox, rate: float | None) -> None:
-        self.coordinator = Node(
-            COORDINATOR, "coordinator", "coordinator", "", "", Contact(None, rate)
-        )
+    def __init__(self, out: Outbox, contact: Contact) -> None:
+        self.coordinator = Node(COORDINATOR, "coordinator", "coordinator", "", "", contact)
         self.by_link: dict[str, Node] = {}
         self.listeners: dict[int, Node] = {}
         self._out = out

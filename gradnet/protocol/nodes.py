@@ -13,7 +13,6 @@ class Path:
     """From one node to another, as far as it is known."""
 
     failure: str | None = "it has not answered yet"
-    local: bool = False
     round_trip: float = 0.0
     failures: int = 0
     retry_at: float = 0.0
@@ -36,7 +35,7 @@ class Node:
         path = self.paths.get(other.number)
         return other is self or (path is not None and path.failure is None)
 
-    def is_beside(self, other: "Node") -> bool:
-        """Whether the two are on one machine."""
-        path = self.paths.get(other.number)
-        return other is self or (path is not None and path.local)
+    @property
+    def machine(self) -> str | int:
+        """A node that states its rate has a link of its own."""
+        return (not self.contact.rate and self.contact.machine) or self.number

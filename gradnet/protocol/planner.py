@@ -1,7 +1,7 @@
 """Which node reduces which blocks of an attempt."""
 
 import math
-from logging import WARNING
+from logging import INFO, WARNING
 from statistics import median, median_high
 from typing import NamedTuple
 
@@ -12,15 +12,13 @@ from gradnet.protocol.nodes import Node
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.survey import BUDGET_SECONDS, Survey
 from gradnet.protocol.traffic import COORDINATOR, Share
+from gradnet.protocol.windows import Windows, shares_for
 from gradnet.reports import PlanReport, ShareReport, Unreachable
 from gradnet.tensors.framing import Framing
 
 _ALIKE = 1.3  # Measured rates within this factor of their median count as equal to it.
-_LEAST_SHARD, _LARGEST_SHARD = 8 * 1024, 256 * 1024
-_QUEUE_SECONDS = 0.005  # What a contributor may have under way beyond two round trips' worth.
 _SLOW_SECONDS = 0.5  # After so long a transfer, even a star is worth a survey.
 _WORTH_TELLING = 1.5
-_MAX_SLACK = 64.0
 _BUSY = 0.88  # A link without contributors idles until the first shards are in, and after the last.
 
 
@@ -47,8 +45,7 @@ class Planner:
         self._out = out
         self._held_since: float | None = None
         self._curious = False
-        self._slack = 1.0  # Grows if windows prove too small, as when round trips get longer.
-        self._expected = 0.0  # Seconds for the last attempt, if it had windows.
+        self._windows = Windows()
         self._last: tuple[list[Node], list[tuple[Node, float]]] | None = None
         self._forecast = (0.0, 0.0)  # Seconds for the coordinator's link, and with enough reducers.
         self._bottleneck: str | None = None
@@ -57,15 +54,18 @@ class Planner:
         self, peers: list[Node], framing: Framing, collected: bool, star: bool, now: float
     ) -> tuple[Share, ...] | None:
         """The shares, in order, or `None` if the step must wait for a survey."""
-        mesh, self._forecast, self._expected = self.mesh, (0.0, 0.0), 0.0
+        mesh, self._forecast, self._windows.expected = self.mesh, (0.0, 0.0), 0.0
         star = star or len(peers) < 2 or framing.layout.nbytes <= INLINE_BYTES
         reducers = [] if star else self._reducers_for(peers)
         if star or not (reducers or self._curious):
             self._held_since = None
             self._last = (peers, [(mesh.coordinator, 1.0)])
-            return _shares([(COORDINATOR, len(framing.blocks))], framing, 0)
+            return shares_for([(COORDINATOR, len(framing.blocks))], framing, 0)
         if self._holding(now):
             return None
+        if self._windows.doubts_the_rates(now):
+            self._out.log(INFO, "steps take longer than the links' rates explain; measuring again")
+            self.survey.doubt_all(now)
         self.survey.check_paths(peers, [mesh.coordinator, *reducers], now)
         if self._holding(now):
             return None
@@ -79,9 +79,7 @@ class Planner:
     def finished(self, seconds: float) -> None:
         """The attempt that was planned last has committed, after so long."""
         self._curious |= seconds >= _SLOW_SECONDS
-        if self._expected:
-            slow = seconds > _WORTH_TELLING * self._expected
-            self._slack = min(max(1, self._slack * (2 if slow else 0.9)), _MAX_SLACK)
+        self._windows.finished(seconds)
         ours, ideal = self._forecast
         if not ours or ours < _WORTH_TELLING * ideal:
             self._bottleneck = None
@@ -134,8 +132,9 @@ class Planner:
         if spent >= BUDGET_SECONDS or any(len(m.contributors) == len(peers) for m in machines):
             return False
         rates = [rate for m in machines if (rate := self.survey.rate_of(m.reducers[0]))]
+        oldest_first = sorted(machines, key=lambda m: self.survey.measured_at(m.reducers[0]))
         for low in (0.0, median_high(rates or [0.0]) / math.sqrt(_ALIKE)):
-            for machine in machines:
+            for machine in oldest_first:
                 node = machine.reducers[0]
                 callers = [peer for peer in peers if peer not in machine.contributors]
                 if self.survey.measure(node, callers, node, low, now):
@@ -143,7 +142,8 @@ class Planner:
         if any(machine.contributors for machine in machines):
             return False
         sample = next((peer for peer in peers if self.survey.rate_of(peer)), peers[0])
-        return self.survey.measure(sample, [sample], self.mesh.coordinator, 0.0, now)
+        widest = max((m.reducers[0] for m in machines), key=lambda n: self.survey.rate_of(n) or 0)
+        return self.survey.measure(sample, [sample], widest, 0.0, now)
 
     def _divide(
         self, peers: list[Node], machines: list[_Machine], framing: Framing, collected: bool
@@ -175,14 +175,16 @@ class Planner:
         if known and len(used) > 1:
             paths = (peer.paths.get(node.number) for peer in peers for node, _ in used)
             round_trip = max(path.round_trip for path in paths if path)
-            under_way = self._slack * min(known) * (2 * round_trip + _QUEUE_SECONDS)
+            under_way = self._windows.under_way(min(known), round_trip)
             longest = max(link.seconds(n / blocks) for link, n in zip(links, counts, strict=True))
-            self._expected = framing.nbytes * max(longest, 1 / min(known)) + 3 * round_trip
-        return _shares([(node.number, size) for node, size in used], framing, under_way)
+            self._windows.expected = framing.nbytes * max(longest, 1 / min(known)) + 3 * round_trip
+        return shares_for([(node.number, size) for node, size in used], framing, under_way)
 
     def _rates(self, nodes: list[Node]) -> list[float]:
         rates = [self.survey.rate_of(node) for node in nodes]
         usual = median(filter(None, rates)) if any(rates) else 1.0
+        if any(rates) and not rates[0] and nodes[0].number == COORDINATOR:
+            rates[0] = usual / 100  # No pipe reaches it. Better to waste its link than wait for it.
         return [
             node.contact.rate
             or (rate if rate and not 1 / _ALIKE < rate / usual < _ALIKE else usual)
@@ -194,27 +196,12 @@ class Planner:
         self._forecast = (nbytes * ours.seconds(fraction), nbytes * ideal)
 
 
-def _shares(sizes: list[tuple[int, int]], framing: Framing, under_way: float) -> tuple[Share, ...]:
-    """For nodes and their numbers of blocks. A contributor may have so many bytes `under_way`."""
-    least = max(_LEAST_SHARD, framing.grain)
-    usual = median(size for _, size in sizes) / len(framing.blocks) * framing.nbytes
-    ahead = max(under_way / framing.nbytes, 2 * least / usual)
-    shares, start = [], 0
-    for node, size in sizes:
-        nbytes = framing.size(range(start, start + size))
-        window = max(round(nbytes * ahead), 2 * least) if under_way else 0
-        shard = min(max(window // 6 or framing.nbytes // 100, least), _LARGEST_SHARD)
-        shares.append(Share(node, start, start + size, window, shard))
-        start += size
-    return tuple(shares)
-
-
 def _machines(peers: list[Node], reducers: list[Node]) -> list[_Machine]:
-    """The coordinator's comes first. A node that states its rate has a link of its own."""
-    machines: dict[tuple[int, ...] | int, _Machine] = {}
+    """The coordinator's comes first."""
+    machines: dict[str | int, _Machine] = {}
     for node in reducers:
-        stated = node.contact.rate is not None
-        here = [peer for peer in peers if (peer is node if stated else peer.is_beside(node))]
-        key = tuple(peer.number for peer in here) or node.number
-        machines.setdefault(key, _Machine(here, [])).nodes.append(node)
+        machines.setdefault(node.machine, _Machine([], [])).nodes.append(node)
+    for peer in peers:
+        if peer.machine in machines:
+            machines[peer.machine].contributors.append(peer)
     return list(machines.values())

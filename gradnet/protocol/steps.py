@@ -109,7 +109,7 @@ class Steps:
 
     def lose_reducer(self, node: int) -> None:
         if (step := self.open) and step.attempt and node in step.attempt.reducers:
-            self.attempts.drop(step)
+            self.attempts.detour(step)
 
     def excuse(self, seat: Seat) -> None:
         """Stop waiting for a member that is away. What it has handed in stands."""

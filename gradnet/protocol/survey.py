@@ -5,6 +5,7 @@ as a plan would use it: all contributors send to it at once, and it sends everyt
 """
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ _TRIES = 3
 
 class _Measurement(NamedTuple):
     rate: float
-    callers: int
+    ceiling: float
+    """What the other ends could have shown: their number, or the rate of the only one."""
     at: float
     tries: int
 
@@ -43,6 +45,7 @@ class _Question(NamedTuple):
 class _Echo:
     node: Node
     questions: list[int]
+    ceiling: float
     doubted: _Measurement | None
     rates: list[float] = field(default_factory=list)
 
@@ -55,6 +58,7 @@ class Survey:
         self._numbers = itertools.count(1)
         self._questions: dict[int, _Question] = {}
         self._echo: _Echo | None = None
+        self._outdated = -math.inf
         # By name and address, so that a node that dials again isn't measured again.
         self._measured: dict[tuple[str, str, str], _Measurement] = {}
 
@@ -76,6 +80,13 @@ class Survey:
         found = self._measured.get(_key(node))
         return node.contact.rate or (found.rate if found else None) or None
 
+    def measured_at(self, node: Node) -> float:
+        return found.at if (found := self._measured.get(_key(node))) else -math.inf
+
+    def doubt_all(self, now: float) -> None:
+        """Have every link measured again. Until then its figure stands."""
+        self._outdated = now
+
     def check_paths(self, peers: list[Node], reducers: list[Node], now: float) -> None:
         """Ask about those that are unknown, and about failed ones that are due another try."""
         for peer in peers:
@@ -96,19 +107,21 @@ class Survey:
 
         A rate below `low` is checked again.
         """
+        callers = [caller for caller in callers if caller.reaches(to)]
+        ceiling = len(callers) if to is node else self.rate_of(to) or 1.0
         known, lifetime = self._measured.get(_key(node)), _LIFETIME_SECONDS
         lifetime *= max(1, len(self._mesh.listeners) / 30)  # Measuring stays below 1% of the time.
-        fresh = known and now < known.at + lifetime and len(callers) < 2 * known.callers
+        fresh = known and self._outdated < known.at > now - lifetime and ceiling < 2 * known.ceiling
         # A busy moment can make a link look slow, and never fast.
         doubted = known if fresh and known and known.tries < _TRIES and known.rate < low else None
         if (fresh and not doubted) or node.contact.rate:
             return False
-        if not callers or not all(c.reaches(to) for c in callers):
+        if not callers:
             return False
         round_trip = max(caller.paths[to.number].round_trip for caller in callers)
         seconds = min(max(ECHO_SECONDS, 10 * round_trip), MAX_ECHO_SECONDS)
         questions = [self._ask(caller, [to], seconds, True, now) for caller in callers]
-        self._echo = _Echo(node, questions, doubted)
+        self._echo = _Echo(node, questions, ceiling, doubted)
         return True
 
     def answered(self, caller: Node, answer: Probed, now: float) -> None:
@@ -125,7 +138,7 @@ class Survey:
             elif self._echo and answer.number in self._echo.questions:
                 self._echo.rates.append(finding.rate)
             else:
-                path.failure, path.local, path.round_trip = None, finding.local, finding.round_trip
+                path.failure, path.round_trip = None, finding.round_trip
                 path.retry_at = now
 
     def _ask(self, caller: Node, nodes: list[Node], seconds: float, holds: bool, now: float) -> int:
@@ -141,7 +154,7 @@ class Survey:
         before, key = echo.doubted or _Measurement(0.0, 0, now, 0), _key(echo.node)
         self._measured.pop(key, None)
         self._measured[key] = _Measurement(
-            max(rate, before.rate), len(echo.questions), now, before.tries + 1
+            max(rate, before.rate), echo.ceiling, now, before.tries + 1
         )
         if len(self._measured) > _REMEMBERED:
             del self._measured[next(iter(self._measured))]

@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import AfterValidator, Field, InstanceOf, StrictBool, StrictBytes
+from pydantic import AfterValidator, Field, InstanceOf, StrictBytes
 
 from gradnet.protocol.fields import Hash, Id, Natural, Ordinal, Seconds, Text, Weight
 from gradnet.tensors.framing import EXACT, Framing, framing_of
@@ -39,6 +39,8 @@ class Contact(NamedTuple):
     rate: Rate | None = None
     fingerprint: Fingerprint | None = None
     """Of its certificate, if it serves TLS. So no CA is needed between nodes."""
+    machine: Id = ""
+    """The same for nodes that share a link."""
 
 
 class Route(NamedTuple):
@@ -57,8 +59,6 @@ class Route(NamedTuple):
 class Finding(NamedTuple):
     node: Natural
     failure: Text | None = None
-    local: StrictBool = False
-    """It is on the caller's machine."""
     round_trip: Weight = 0.0
     rate: Weight = 0.0
 

@@ -14,6 +14,7 @@ from gradnet.protocol.traffic import Contact
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.client import Client
+from gradnet.transport.identity import machine_id
 from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.peer")
@@ -23,13 +24,13 @@ def contact_of(config: NodeConfig, server: Server | None) -> Contact:
     """What to tell the coordinator of a node that has this server, if any."""
     rate = config.bandwidth and config.bandwidth / 8
     if not server:
-        return Contact(None, rate)
+        return Contact(None, rate, None, machine_id())
     host, port = config.advertise or server.address
     try:
         address = (host.encode("idna").decode(), port or server.address.port)
     except UnicodeError:
         raise ConfigError(f"advertise has no valid host: {host!r}") from None
-    return Contact(address, rate, server.tls.fingerprint if server.tls else None)
+    return Contact(address, rate, server.tls.fingerprint if server.tls else None, machine_id())
 
 
 async def dial(

@@ -109,7 +109,7 @@ class Paths:
             pipe = await self._take(route.node, probe.limit)
             try:
                 rate = await _echo(pipe, probe.seconds) if probe.seconds else 0.0
-                finding = Finding(route.node, None, pipe.is_local, pipe.round_trip, rate)
+                finding = Finding(route.node, None, pipe.round_trip, rate)
             except BaseException:
                 pipe.abort()
                 raise

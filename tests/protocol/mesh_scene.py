@@ -15,9 +15,12 @@ GRADIENT = layout_of(w=(2**23,))
 class MeshScene(Scene):
     """Each node has a machine of its own. The `listening` and `outbound` ones are peers."""
 
-    def __init__(self, listening="", outbound="", spares=(), stated=None, **settings):
+    def __init__(
+        self, listening="", outbound="", spares=(), stated=None, machines=None, **settings
+    ):
         self.rates = defaultdict(lambda: RATE)
-        self.machines = {}
+        self.round_trip = 0.001
+        machines = machines or {}
         self.blocked = set()
         """(caller, callee)"""
         self.mute = set()
@@ -30,10 +33,14 @@ class MeshScene(Scene):
         super().__init__(**settings)
         for name in (*listening, *spares):
             self._names[port := len(self._names)] = name
-            contact = Contact(("0.0.0.0", port), self._stated.get(name))
+            contact = Contact(
+                ("0.0.0.0", port), self._stated.get(name), None, machines.get(name, name)
+            )
             self.join(name, contact=contact, spare=name in spares)
         for name in outbound:
-            self.join(name, contact=Contact(None, self._stated.get(name)))
+            self.join(
+                name, contact=Contact(None, self._stated.get(name), None, machines.get(name, name))
+            )
 
     @property
     def members(self):
@@ -97,9 +104,8 @@ class MeshScene(Scene):
         callee = self._names[route.port]
         if (caller, callee) in self.blocked:
             return Finding(route.node, "refused")
-        local = self.machines.get(caller, caller) == self.machines.get(callee, callee)
         rate = min(self.rates[caller], self.rates[callee] / callers)
-        return Finding(route.node, None, local, 0.001, rate)
+        return Finding(route.node, None, self.round_trip, rate)
 
     def _do(self, action):
         super()._do(action)

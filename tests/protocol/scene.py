@@ -35,7 +35,7 @@ class Scene:
         self.config = CoordinatorConfig(**settings)
         self.journal = Journal(self.config.retain_steps)
         self._run_ids = (f"run-{number}" for number in itertools.count(1))
-        self.machine = Machine(self.config, self._run_ids.__next__, self.now)
+        self.machine = Machine(self.config, self._run_ids.__next__, self.now, None, "coordinator")
         self.hellos = {}
         self.links = {}
         """The newest link of each name."""
@@ -107,7 +107,7 @@ class Scene:
         """Kill the coordinator, and start another."""
         self.closed.update(self.links.values())
         past = self.journal.read() if journal else None
-        self.machine = Machine(self.config, self._run_ids.__next__, self.now, past)
+        self.machine = Machine(self.config, self._run_ids.__next__, self.now, past, "coordinator")
 
     def report(self, event, order=None):
         self.machine.report(order or self.order, event, self.now)

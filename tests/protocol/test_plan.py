@@ -33,7 +33,7 @@ def test_stated_rates_are_used_without_being_measured():
     scene.rates["s"] = RATE / 100
     assert scene.run_step(*"abcd") == about({"coordinator": 0.25, "r": 0.25, "s": 0.5})
     assert {s.name: s.bandwidth for s in scene.stats.plan.shares}["s"] == 16 * RATE
-    assert all(route.node == 0 for probe in echoes(scene) for route in probe.routes)
+    assert len(echoes(scene)) == 1  # One peer's own link, which sizes the windows.
 
 
 def test_a_peer_whose_link_is_measured_to_be_slow_gets_no_share():
@@ -44,16 +44,14 @@ def test_a_peer_whose_link_is_measured_to_be_slow_gets_no_share():
 
 
 def test_peers_on_one_machine_share_its_link_and_so_its_share():
-    scene = MeshScene("abcdef")
-    scene.machines = dict(zip("abcdef", "xxyyzz", strict=True))
+    scene = MeshScene("abcdef", machines=dict(zip("abcdef", "xxyyzz", strict=True)))
     fractions = scene.run_step(*"abcdef")
     # A machine carries 2 + 2s gradients, and the coordinator's 6s.
     assert fractions == about({"coordinator": 0.4} | dict.fromkeys("abcdef", 0.1))
 
 
 def test_a_group_on_one_machine_measures_nothing_and_reduces_there():
-    scene = MeshScene("abcd")
-    scene.machines = dict.fromkeys("abcd", "x")
+    scene = MeshScene("abcd", machines=dict.fromkeys("abcd", "x"))
     assert scene.run_step(*"abcd") == about(dict.fromkeys("abcd", 0.25))
     assert echoes(scene) == []
 

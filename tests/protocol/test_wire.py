@@ -47,7 +47,7 @@ MESSAGES = [
     m.Plan(1, 1, LAYOUT, (Share(0, 0, 1), Share(3, 1, 2, 4)), "topk:0.01", 0.5),
     m.Hello("r", contact=Contact(("::1", 7700), 1e6), spare=True),
     m.Probe(1, (Route(0), Route(3, "host", 80, "2-ticket", "proof")), 2.0, 0.2),
-    m.Probed(1, (Finding(0, "refused"), Finding(3, None, True, 0.01, 1e6))),
+    m.Probed(1, (Finding(0, "refused"), Finding(3, None, 0.01, 1e6))),
     m.Assign(1, 1, LAYOUT, Share(3, 0, 1), ("2", "3"), Rule((1.0, 0.5), 1.5), "int8"),
     m.ShareReduced(1, 1, 2**64 - 1, ((0, bytes(16)),)),
     m.ShareFailed(1, 1, ("2",), None),

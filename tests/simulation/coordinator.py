@@ -18,7 +18,13 @@ class Coordinator(Process):
     def __init__(self, world):
         super().__init__(world.clock, "coordinator")
         past = world.journal.read() if world.journal else None
-        self.machine = Machine(world.config, world.new_run_id, self.clock.now, past)
+        self.machine = Machine(
+            world.config,
+            world.new_run_id,
+            self.clock.now,
+            past,
+            world.topology.coordinator.contact.machine,
+        )
         self.reducer = FakeReducer(world, self, self._report)
         self.collector = Collector(world, self._report)
         self.site = world.topology.coordinator

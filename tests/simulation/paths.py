@@ -47,7 +47,7 @@ class Paths:
             self._kept.update(() if probe.seconds else [route.node])
             ours, theirs = self._node.site, self._world.topology.at(route).site
             rate = min(ours.rate, theirs.rate / max(1, self._world.size - 1)) * bool(probe.seconds)
-            finding = Finding(route.node, None, ours.machine == theirs.machine, 0.01, rate)
+            finding = Finding(route.node, None, 0.01, rate)
             self._node.after(probe.seconds, found, finding)
 
         def failed(reason):

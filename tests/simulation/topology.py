@@ -40,7 +40,7 @@ class Topology:
                 port = random.randint(1, port + 1)  # It claims another's address, or nobody's.
             address = (random.choice(["0.0.0.0", f"10.0.0.{machine}"]), port)
         stated = rate if random.random() < self._stating else None
-        return Site(machine, rate, Contact(address, stated))
+        return Site(machine, rate, Contact(address, stated, None, str(machine)))
 
     def at(self, route):
         return self._listeners.get(route.port) if route.port else self._world.coordinator

@@ -1,0 +1,53 @@
+"""Plans where a link is hard to measure, or doesn't stay as it was."""
+
+import pytest
+
+from tests.protocol.mesh_scene import RATE, MeshScene
+
+
+def test_reducers_on_the_coordinators_machine_add_no_link():
+    scene = MeshScene("abcd", spares="rs", machines=dict.fromkeys("rs", "coordinator"))
+    fractions = scene.run_step(*"abcd")
+    assert fractions["r"] + fractions["s"] == pytest.approx(1 / 3, abs=0.05)
+    assert "coordinator" not in fractions
+
+
+def test_a_narrow_coordinator_does_not_narrow_the_windows_to_other_reducers():
+    scene = MeshScene("", "abcd", "rst")
+    scene.rates["coordinator"], scene.round_trip = RATE / 100, 0.02
+    scene.run_step(*"abcd")
+    scene.begin(*"abcd")
+    assert sum(share.window for share in scene.plan.shares) >= RATE * scene.round_trip
+
+
+@pytest.mark.parametrize("without_pipes", ["a", "abcd"])
+def test_a_narrow_coordinator_gets_little_though_peers_reach_it_only_by_http(without_pipes):
+    scene = MeshScene("abcd")
+    scene.rates["coordinator"] = RATE / 20
+    scene.blocked = {(name, "coordinator") for name in without_pipes}
+    assert scene.run_step(*"abcd").get("coordinator", 0) < 0.03
+
+
+def test_all_links_get_measured_though_figures_expire_between_two_steps():
+    scene = MeshScene("abcdefgh", timeout=10_000, heartbeat_timeout=3000)
+    scene.rates["h"], scene.round_trip = RATE / 10, 0.05
+    for _ in range(4):
+        fractions = scene.run_step(*"abcdefgh")
+        scene.now += 700
+    assert "h" not in fractions
+
+
+def test_late_steps_widen_the_windows_and_then_have_the_links_measured_again():
+    scene = MeshScene("abcd", spares="r")
+    scene.run_step(*"abcd")
+    scene.rates["r"], windows = RATE / 10, []
+    for _ in range(3):
+        scene.begin(*"abcd")
+        assert scene.fractions["r"] > 0.2
+        windows.append(sum(share.window for share in scene.plan.shares))
+        scene.wait(10)
+        scene.reduce()
+        scene.download(*"abcd")
+    assert windows[-1] > 1.5 * windows[0]
+    assert scene.run_step(*"abcd")["r"] < 0.05
+    assert len(scene.logged("measuring again")) == 1
