@@ -98,6 +98,7 @@ class Peer(Calls):
                 if lease and world.random.random() < 0.5:  # The caller notices.
                     world.checks.non_finite_places.update(places)
                     self.member.loans.release(lease, failed=True)
+                    self.hinder()  # It reports no work, so several such batches outlast `timeout`.
                     continue
                 finite = False
             leases += lease
