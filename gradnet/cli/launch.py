@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from rich.console import Console
@@ -89,7 +90,10 @@ def environment_for(config: LaunchConfig, embedded: Server | None, builtin: bool
         for variable in {"no_proxy", "NO_PROXY"} & environment.keys() or {"NO_PROXY"}:
             host = urlsplit(embedded.local_url).hostname
             environment[variable] = ",".join(filter(None, (environment.get(variable), host)))
-    environment |= {ENV_PREFIX + key.upper(): str(value) for key, value in client.items() if value}
+    for key, value in client.items():
+        if value:  # A worker may change its directory.
+            text = str(value.absolute() if isinstance(value, Path) else value)
+            environment[ENV_PREFIX + key.upper()] = text
     for key in {"connect_timeout", "reconnect_timeout"} & config.model_fields_set:
         environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
     if builtin:  # Their lines are read as plain text.

@@ -19,6 +19,8 @@ from gradnet.values import Address
 
 S = TypeVar("S", bound=Settings)
 _SHORT = {"workers": ["-n"]}
+_TWINS = {key: f"{key}_file" for key in ("token", "monitor_token")}  # Each overrules the other.
+_TWINS |= {file: key for key, file in _TWINS.items()}
 _TYPO_LIKENESS = 0.8
 # Kubernetes describes a service called gradnet-coordinator in GRADNET_COORDINATOR_PORT and others.
 _KUBERNETES_LINK = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
@@ -43,10 +45,11 @@ def load(parser: Parser, model: type[S], arguments: list[str], url: bool = False
     found: dict[str, tuple[Any, str]] = {}
     if path := parsed.config or os.environ.get(f"{ENV_PREFIX}CONFIG"):
         found |= _from_file(Path(path), model)
-    found |= _from_environment(model)
-    for key in model.model_fields:
-        if (value := getattr(parsed, key)) is not None:
-            found[key] = (value, flag_of(key))
+    flags = {key: (getattr(parsed, key), flag_of(key)) for key in model.model_fields}
+    for source in (_from_environment(model), {k: v for k, v in flags.items() if v[0] is not None}):
+        for key in source.keys() & _TWINS.keys():
+            found.pop(_TWINS[key], None)
+        found |= source
     if url and parsed.url is not None:
         found["coordinator"] = (parsed.url, "URL")
     values = {key: value for key, (value, _) in found.items()}

@@ -47,7 +47,7 @@ class Guard:
         machine, that name is in `Host`.
         """
         host, origin = request.headers.get("Host", "").lower(), request.headers.get("Origin")
-        if not (self._config.insecure or self._is_ours(host)):
+        if not (self._config.insecure or self._config.tls_client_ca or self._is_ours(host)):
             reason = f"without a token, this node doesn't answer to the name {host[:80]!r}"
             raise http_error(web.HTTPForbidden, reason)
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):

@@ -103,7 +103,8 @@ class Pipe(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._ends = [transport.get_extra_info(end) or (end,) for end in ("sockname", "peername")]
-        self._transport.set_write_buffer_limits(0)
+        # TLS transports pause at their limit, and others above it: either way at one unsent byte.
+        self._transport.set_write_buffer_limits(1 if transport.get_extra_info("ssl_object") else 0)
         sockets.tune(transport.get_extra_info("socket"))
 
     def get_buffer(self, sizehint: int) -> memoryview:

@@ -80,14 +80,15 @@ def _load(context: ssl.SSLContext, cert: Path, key: Path | None) -> None:
     for name, path in (("tls_cert", cert), ("tls_key", key or cert)):
         with _explained(name, path):
             path.open("rb").close()
-    fingerprint_in(cert)
+    with _explained("tls_cert", cert):  # Loading both at once wouldn't tell which is at fault.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cert)
     try:
         context.load_cert_chain(cert, key, no_password)
     except ssl.SSLError as error:
         if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED", "KEY_TYPE_MISMATCH"):
             raise ConfigError(f"the key in {key or cert} is not that of tls_cert {cert}") from None
         hint = "" if key else "; name its file with tls_key"
-        what = (error.reason or "it holds no PEM key").lower().replace("_", " ")
+        what = error.reason.lower().replace("_", " ") if error.reason else "it holds no PEM key"
         raise ConfigError(f"can't use the key in {key or cert}: {what}{hint}") from None
 
 
