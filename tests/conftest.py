@@ -17,8 +17,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch):
-    for variable in [name for name in os.environ if name.startswith("GRADNET_")]:
-        monkeypatch.delenv(variable)
+    for variable in list(os.environ):
+        if variable.startswith("GRADNET_") or variable.lower().endswith("_proxy"):
+            monkeypatch.delenv(variable)
 
 
 @pytest.fixture

@@ -61,6 +61,8 @@ class Site:
         self._settings = settings
         self.hub = hub or self._stopped_later(Hosted(**settings))
         self.peers = []
+        self.options = {"token": self.hub.token}
+        """Every node's, unless it is given others."""
 
     async def __aenter__(self):
         return self
@@ -71,7 +73,7 @@ class Site:
 
     def restart(self):
         """Stop or kill the coordinator, and serve on its port from here."""
-        address = self.hub.url.removeprefix("http://")
+        address = self.hub.url.partition("://")[2]
         self.hub.stop()
         self.hub = self._stopped_later(Hosted(listen=address, **self._settings))
 
@@ -80,7 +82,7 @@ class Site:
 
     async def peer(self, name, url=None, listen=ANY_PORT, **options):
         joining = gradnet.connect_async(
-            url or self.hub.url, name=name, token=self.hub.token, listen=listen, **options
+            url or self.hub.url, name=name, listen=listen, **self.options | options
         )
         self.peers.append(await self._nodes.enter_async_context(joining))
         return self.peers[-1]
@@ -89,7 +91,7 @@ class Site:
         return [await self.peer(name, **options) for name in names]
 
     async def spare(self, name="spare", url=None, **options):
-        config = ReducerConfig(coordinator=url or self.hub.url, token=self.hub.token, **options)
+        config = ReducerConfig(coordinator=url or self.hub.url, **self.options | options)
         ready = []
         task = asyncio.create_task(lend(config, name, ready.append))
         self._nodes.push_async_callback(cancel, task)

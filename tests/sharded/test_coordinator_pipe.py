@@ -38,14 +38,14 @@ async def test_a_cut_pipe_is_unseen_by_the_callers(pair, after, retries):  # noq
     assert (cut.hits, hub.stats()["retries"]) == (1, retries)
 
 
-@pytest.mark.parametrize(("pipes", "uploads"), [(True, 0), (False, 3)])
-async def test_one_pipe_is_dialled_and_two_requests_stand_in_for_it(site, pipes, uploads):
+@pytest.mark.parametrize(("pipes", "dials", "uploads"), [(True, 1, 0), (False, 2, 3)])
+async def test_a_pipe_is_kept_or_tried_twice_and_replaced_by_requests(site, pipes, dials, uploads):
     site = await site()
     link = site.relay(site.hub.url, pipes)
     await site.peer("a", link.url, listen=None)
     for _ in range(3):
         await site.step()
-    assert (count(link, b"/v1/pipe"), count(link, b"/contribution")) == (1, uploads)
+    assert (count(link, b"/v1/pipe"), count(link, b"/contribution")) == (dials, uploads)
 
 
 async def test_a_cut_pipe_to_the_coordinator_takes_no_other_reducer_out(site):

@@ -8,6 +8,8 @@ from tests.sharded.site import ANY_PORT, GRADIENTS
 from tests.support.group import INLINE, assert_mean, noise, step
 
 A_BLOCK_OR_TWO = 0.03
+BUSY = 0.88
+"""A machine without contributors is planned at so much of its rate."""
 
 
 async def test_peers_that_do_not_listen_make_a_star(site):
@@ -53,8 +55,8 @@ async def test_equal_links_are_shared_as_in_the_byteps_optimum(site, spares):
     for number in range(spares):
         await site.spare(f"r{number}", bandwidth="100Mbit")
     await site.step()
-    n, k = 4, spares + 1  # The coordinator is a spare machine too.
-    optimum = {"peer": n - k, "reducer": 2 * (n - 1), "coordinator": 2 * (n - 1)}
+    n, k = 4, BUSY * (spares + 1)  # The coordinator is a spare machine too.
+    optimum = {"peer": n - k} | dict.fromkeys(["reducer", "coordinator"], BUSY * 2 * (n - 1))
     for share in site.hub.stats()["plan"]["shares"]:
         expected = optimum[share["role"]] / (n * n + k * n - 2 * k)
         assert share["fraction"] == pytest.approx(expected, abs=A_BLOCK_OR_TWO)

@@ -14,7 +14,8 @@ class Hosted:
         self._coordinator = Coordinator(CoordinatorConfig(listen=listen, **settings))
         self._thread = LoopThread()
         self._thread.call(self._coordinator.__aenter__())
-        self.url = self._coordinator.server.url
+        self.server = self._coordinator.server
+        self.url = self.server.url
 
     def get(self, path):
         return http.get(self.url + path, self.token)

@@ -1,10 +1,21 @@
 """Plain HTTP requests, by a client that shares no code with gradnet."""
 
 import json
+import ssl
 import urllib.error
 import urllib.request
 
-_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+def trusting():
+    """A TLS context that takes any certificate."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+_opener = urllib.request.build_opener(
+    urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting())
+)
 
 
 def request(url, token=None, method="GET", data=None, headers=None):
@@ -17,7 +28,7 @@ def request(url, token=None, method="GET", data=None, headers=None):
     with reply:
         body = reply.read()
         is_json = reply.headers.get_content_type() == "application/json"
-        return reply.status, json.loads(body) if is_json else body
+        return reply.status, json.loads(body) if is_json and body else body
 
 
 def get(url, token=None):

@@ -1,0 +1,73 @@
+"""Runs behind nginx, configured as docs/proxies.md says."""
+
+import asyncio
+
+import pytest
+
+from tests.resilience.learners import Learner, Model, assert_one_model, finish, train
+from tests.security.proxies import Nginx
+from tests.sharded.site import GRADIENTS
+from tests.support import http
+from tests.support.group import STREAMED, assert_mean, begin
+
+TOKEN = "a-secret-of-this-run"
+IDLE = 1.0
+
+
+@pytest.fixture(params=["pipes", "requests"])
+def behind(request, site, authority, stopped_later, tmp_path):
+    """`site, nginx = await behind(**settings)`, with and without pipes getting through."""
+
+    async def start(idle=60, **settings):
+        made = await site(token=TOKEN, **settings)
+        made.options["tls_ca"] = authority.path
+        made.upstream = made.relay(made.hub.url, pipes=request.param == "pipes")
+        return made, stopped_later(Nginx(tmp_path, made.upstream.url, authority.issue(), idle))
+
+    return start
+
+
+async def test_peers_train_and_a_joiner_gets_the_state(behind):
+    (site, nginx), learners = await behind(), []
+    for name in "abc":
+        model = Model(STREAMED, value=7) if name == "c" else Model(STREAMED)
+        learners.append(Learner(await site.peer(name, nginx.url, None, state=model), model))
+        if name == "b":
+            await train(learners, 2)
+    await finish([each.start() for each in learners])
+    assert_one_model(learners)
+    assert (model.loads, site.hub.stats()["retries"]) == (1, 0)
+    statuses = [http.request(nginx.url + "/stats", token)[0] for token in (None, TOKEN)]
+    assert statuses == [401, 200]
+
+
+async def test_listening_peers_share_the_steps(behind):
+    site, nginx = await behind()
+    await site.join("ab", url=nginx.url)
+    await site.step()
+    assert site.shares().keys() == {"a", "b"}
+
+
+async def test_a_peer_that_computes_for_longer_than_the_idle_limit_stays(behind):
+    site, nginx = await behind(IDLE, timeout=2.5 * IDLE, min_peers=2)
+    a, b = await site.join("ab", url=nginx.url, listen=None)
+    await site.step()
+    waiting = begin(a, GRADIENTS[0])
+    await asyncio.sleep(1.5 * IDLE)  # The computation of b.
+    for result in (await b.aggregate(GRADIENTS[1]), await waiting):
+        assert_mean(result, GRADIENTS[:2])
+    assert sum(b"/v1/control" in head for head in site.upstream.requests) == 2
+    assert site.hub.stats()["failed_steps"] == 0
+
+
+async def test_waiting_for_a_stalled_peer_past_many_idle_limits_costs_nobody_else(behind):
+    site, nginx = await behind(IDLE / 2, timeout=3.5 * IDLE, heartbeat_timeout=1.2)
+    link = site.relay(site.hub.url)
+    a = await site.peer("a", nginx.url, None)
+    b = await site.peer("b", link.url, None, tls_ca=None)
+    stall = link.stall("upload", STREAMED)
+    stall.times = 1000  # In every attempt.
+    late = begin(b, GRADIENTS[1])
+    result = await a.aggregate(GRADIENTS[0])
+    assert result.contributors == (await late).contributors == ["a"]
+    assert_mean(result, GRADIENTS[:1])
