@@ -63,9 +63,9 @@ async def train(fault, seed=0, split=False, steps=STEPS, **settings):
     return Outcome(100 * right.mean(), outliers)
 
 
-async def tabulate(rules, seeds, **options):
+async def tabulate(rules, faults, seeds, **options):
     for rule in rules:
-        for fault in FAULTS:
+        for fault in faults:
             runs = [await train(fault, seed, aggregation=rule, **options) for seed in range(seeds)]
             named = sum(run.outliers == ([] if fault == "clean" else FAULTY) for run in runs)
             each = [round(float(run.accuracy), 1) for run in runs]
@@ -76,6 +76,7 @@ async def tabulate(rules, seeds, **options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rules", nargs="+", default=["fedavg", "median", "trimmed_mean"])
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=[*FAULTS])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--split", action="store_true")
