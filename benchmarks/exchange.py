@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from benchmarks import costs
 from benchmarks.figures import Figure, milliseconds, report
 from benchmarks.groups import (
+    Coordinator,
     Group,
     coordinator,
     gloo_group,
@@ -58,17 +59,24 @@ def _hosts(row: Row) -> contextlib.AbstractContextManager[list[Host]]:
     return contextlib.nullcontext([LOOPBACK] * len(row.megabits))
 
 
-def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
+@contextlib.contextmanager
+def _gradnet(row: Row, hosts: Sequence[Host]) -> Iterator[tuple[Coordinator, Group]]:
     hub, peers, spares = hosts[0], hosts[1 : 1 + len(row.peers)], hosts[1 + len(row.peers) :]
     work = row.work._replace(listen=[f"{host.address}:0" for host in peers[: row.listeners]])
-    flags = [f"--compression={work.compression}"] if work.compression != "none" else []
+    flags = [f"--compression={work.compression}", *["--tls-self-signed"] * row.tls]
     with (
         coordinator(hub, *flags) as daemon,
         spare_reducers(daemon.url, spares),
-        gradnet_group(daemon.url, peers, work) as ours,
+        gradnet_group(daemon.url, peers, work._replace(fingerprint=daemon.fingerprint)) as group,
     ):
-        _warm_up(ours)
-        figure = (_alone if options.alone else _beside_gloo)(row, ours, peers, options.rounds)
+        _warm_up(group)
+        yield daemon, group
+
+
+def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
+    compare = _alone if options.alone else _beside_plain if row.tls else _beside_gloo
+    with _gradnet(row, hosts) as (daemon, ours):
+        figure = compare(row, ours, hosts, options.rounds)
         stats = daemon.stats()
     notes = _notes(row, stats.get("plan"))
     if options.show_plan:
@@ -80,13 +88,21 @@ def _warm_up(group: Group) -> None:
     group.run(WARM_UP_STEPS - 1)  # Workers add one step, to check its result.
 
 
-def _alone(row: Row, ours: Group, peers: Sequence[Host], rounds: int) -> Figure:
+def _alone(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
     times = [ours.step_seconds(row.steps) for _ in range(rounds)]
     each = ", ".join(map(milliseconds, times))
     return Figure(str(row), f"{milliseconds(median(times))} ({each})")
 
 
-def _beside_gloo(row: Row, ours: Group, peers: Sequence[Host], rounds: int) -> Figure:
+def _beside_plain(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
+    with _gradnet(row._replace(tls=False), hosts) as (_, plain):
+        turns = take_turns(ours, plain, row.steps, rounds)
+    times = f"{milliseconds(turns.first)}, without TLS {milliseconds(turns.second)}"
+    return Figure(str(row), f"{times}: {turns.ratio:.2f}x its speed {turns.spread}")
+
+
+def _beside_gloo(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
+    peers = hosts[1 : 1 + len(row.peers)]
     with gloo_group(peers, row.work._replace(compression="none")) as theirs:
         _warm_up(theirs)
         turns = take_turns(ours, theirs, row.steps, rounds, row.gloo_steps)
@@ -137,7 +153,7 @@ def _fractions(row: Row, plan: Plan | None) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.exchange",
-        epilog="\n".join(f"{name:15} {row}" for name, row in ROWS.items()),
+        epilog="\n".join(f"{name:16} {row}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("rows", nargs="+", metavar="ROW", choices=list(ROWS), help="see below")

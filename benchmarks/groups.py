@@ -17,6 +17,7 @@ from benchmarks.worker import Work
 
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if not name.startswith("GRADNET_")},
+    "no_proxy": "*",
     "OMP_NUM_THREADS": "1",
     "GRADNET_TOKEN": secrets.token_hex(16),
 }
@@ -60,10 +61,12 @@ class Process:
 class Coordinator(NamedTuple):
     process: Process
     url: str
+    fingerprint: str | None = None
 
     def stats(self) -> Any:
         """`/stats`, asked for on the coordinator's own host."""
-        with Process(self.process.host, "gradnet", "stats", self.url, "--json") as asker:
+        pin = [f"--tls-fingerprint={self.fingerprint}"] if self.fingerprint else []
+        with Process(self.process.host, "gradnet", "stats", self.url, "--json", *pin) as asker:
             return json.loads("".join([asker.line(), *(asker.popen.stdout or ())]))
 
     def get(self, path: str) -> Any:
@@ -80,7 +83,8 @@ class Coordinator(NamedTuple):
 def coordinator(host: Host, *flags: str, port: int = 0) -> Iterator[Coordinator]:
     listen = f"--listen={host.address}:{port}"
     with Process(host, "gradnet", "coordinator", listen, *flags) as process:
-        yield Coordinator(process, process.line().split()[-1])
+        url = process.line().split()[-1]
+        yield Coordinator(process, url, process.line().split()[-1] if "https:" in url else None)
 
 
 @contextlib.contextmanager

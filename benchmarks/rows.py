@@ -24,6 +24,8 @@ class Row(NamedTuple):
     round_trip: float = 0
     gloo_steps: int | None = None
     """In place of `steps`, where Gloo is far slower."""
+    tls: bool = False
+    """Time gradnet with TLS beside gradnet without, and leave Gloo out."""
 
     @property
     def shaped(self) -> bool:
@@ -51,6 +53,7 @@ class Row(NamedTuple):
             size(work.nbytes) + (f" in {work.tensors} tensors" if work.tensors > 1 else ""),
             work.weighted and "unequal weights",
             work.compression != "none" and work.compression,
+            self.tls and "TLS",
         ]
         return ", ".join(str(part) for part in parts if part)
 
@@ -93,5 +96,9 @@ TABLES: dict[str, dict[str, Row]] = {
         "int8": _compressed("int8", 4, 3.3),
         "topk": _compressed("topk:0.01", 12, 15),
     },
+}
+TABLES["tls"] = {
+    f"tls-{name}": TABLES[table][name]._replace(target=None, tls=True)
+    for table, name in (("sharded", "100m-4"), ("sharded", "1g-4"), ("loopback", "loop-100mib"))
 }
 ROWS = {name: row for table in TABLES.values() for name, row in table.items()}

@@ -32,6 +32,8 @@ class Work(NamedTuple):
     """The coordinator's. It decides how results are checked."""
     listen: Sequence[str] = ()
     """Where the first ranks listen."""
+    fingerprint: str | None = None
+    """The coordinator's, if it serves TLS."""
 
     def weight(self, rank: int) -> float:
         return 1 + 3 * rank if self.weighted else 1
@@ -170,8 +172,9 @@ def main() -> None:
     work = Work(*fields)
     gradient, weight, steps = gradient_for(work, rank), work.weight(rank), itertools.count()
     if system == "gradnet":
-        options = {"listen": work.listen[rank]} if rank < len(work.listen) else {}
-        average = with_gradnet(gradnet.connect(rendezvous, name=str(rank), **options), gradient)
+        listen, pin = work.listen[rank] if rank < len(work.listen) else None, work.fingerprint
+        peer = gradnet.connect(rendezvous, name=str(rank), listen=listen, tls_fingerprint=pin)
+        average = with_gradnet(peer, gradient)
     else:
         average = with_gloo(rendezvous, rank, count, gradient, work.weighted)
     print(json.dumps("ready"), flush=True)
