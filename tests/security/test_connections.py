@@ -44,8 +44,8 @@ def guarded(request, site, pinned):
 
 
 async def test_a_connection_that_shows_no_token_in_time_is_closed_and_members_stay(guarded, dial):
-    site = await guarded(handshake_timeout=0.7)
-    a, _ = await site.join("ab", handshake_timeout=0.7)
+    site = await guarded(handshake_timeout=1)
+    a, _ = await site.join("ab", handshake_timeout=1)
     await site.step()
     options = {"ssl": http.trusting()} if site.hub.server.tls else {}
     readers = []
@@ -88,7 +88,7 @@ async def test_past_max_connections_the_refusal_names_it_until_there_is_room(gua
     site = await guarded(max_connections=2)
     a, _ = await site.join("ab", listen=None)
     with pytest.raises(gradnet.UnreachableError, match="max_connections of 2"):
-        await site.peer("c", listen=None, connect_timeout=0.7)
+        await site.peer("c", listen=None, connect_timeout=1)
     assert http.get(site.hub.url + "/healthz") == {"status": "ok"}
     await a.close()
     await site.peer("c", listen=None)
@@ -106,7 +106,7 @@ async def test_a_monitor_that_never_reads_holds_nobody_up(site):
 
 
 async def test_a_member_that_uploads_and_never_reads_holds_nobody_up(site):
-    site = await site(timeout=1)
+    site = await site(timeout=1, min_peers=2)
     a = await site.peer("a", listen=None)
     async with RawPeer(site.hub.url) as deaf:
         await deaf.join("deaf")

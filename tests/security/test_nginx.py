@@ -49,7 +49,7 @@ async def test_listening_peers_share_the_steps(behind):
 
 
 async def test_a_peer_that_computes_for_longer_than_the_idle_limit_stays(behind):
-    site, nginx = await behind(IDLE, timeout=2.5 * IDLE, min_peers=2)
+    site, nginx = await behind(IDLE, timeout=IDLE, min_peers=2)  # Five heartbeats in that time.
     a, b = await site.join("ab", url=nginx.url, listen=None)
     await site.step()
     waiting = begin(a, GRADIENTS[0])

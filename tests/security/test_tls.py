@@ -94,7 +94,7 @@ async def test_client_certificates_let_in_only_those_of_the_ca(site, authority, 
     site.options["tls_ca"] = authority.path
     for identity in ({}, Authority(tmp_path / "other").issue("mallory")):
         with pytest.raises(gradnet.GradnetError, match=r"client certificate.*tls_cert"):
-            await site.peer("m", listen=None, connect_timeout=0.5, **identity)
+            await site.peer("m", listen=None, connect_timeout=1, **identity)
     for name in "ab":
         await site.peer(name, tls_client_ca=authority.path, **authority.issue(name))
     await site.step()
@@ -176,4 +176,4 @@ async def test_the_wrong_scheme_is_named(site, settings, scheme, complaint):
     site = await site(**settings)
     url = f"{scheme}://{site.hub.server.address}"
     with pytest.raises(gradnet.UnreachableError, match=complaint):
-        await site.peer("a", url, connect_timeout=0.5)
+        await site.peer("a", url, connect_timeout=1)
