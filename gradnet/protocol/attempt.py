@@ -36,6 +36,8 @@ class Attempt:
     """Those other than the coordinator."""
     uploading: set[str] = field(default_factory=set)
     """To the coordinator."""
+    broken: dict[str, str] = field(default_factory=dict)
+    """Uploads that broke while another one stalled, with the reason."""
     downloading: set[str] = field(default_factory=set)
     checksums: dict[str, int | None] = field(default_factory=dict)
     """Of the provisional results that contributors hold."""

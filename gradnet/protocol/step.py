@@ -126,6 +126,11 @@ class Step:
         if name in self._waited:
             self._waited[name] = max(0.0, self._waited[name] - nbytes / MIN_RATE)
 
+    def stalling(self, timeout: float) -> set[str]:
+        """Those who are needed now, and have kept the step waiting for more than a moment."""
+        moment = min(1.0, timeout / 20)
+        return {name for name in self._needed if self._waited.get(name, 0.0) >= moment}
+
     def run_clocks(self, needed: set[str], seconds: float, timeout: float) -> list[str]:
         """Charge `seconds` to those needed now and at the last call. Return who is overdue."""
         for name in needed & self._needed:

@@ -146,7 +146,8 @@ class Steps:
                 attempt.uploading.remove(name)
                 self._received(step, attempt, [name], now)
             case events.Broke(name, reason) if name in attempt.uploading:
-                self._upload_broke(step, name, reason)
+                attempt.broken.setdefault(name, reason)
+                self._retry_if_broken(step)
             case events.Delivered(name, checksum):
                 attempt.downloading.discard(name)
                 attempt.checksums[name] = checksum
@@ -220,6 +221,7 @@ class Steps:
             else:
                 continue
             self._stop_awaiting(step, name)
+        self._retry_if_broken(step)
         self.attempts.check_collection(step, seconds, now)
 
     def due(self) -> Step | None:
@@ -303,12 +305,19 @@ class Steps:
         if layout != NOTHING:
             self._layout = self._layout.union(layout) if self._layout else layout
 
-    def _upload_broke(self, step: Step, name: str, reason: str) -> None:
-        self._out.log(INFO, f"step {step.number}: the upload of {name} broke: {reason}")
+    def _retry_if_broken(self, step: Step) -> None:
+        """Not while another upload stalls: that idles the rest, and a proxy would cut them anew."""
+        if not (attempt := step.attempt) or not attempt.broken:
+            return
+        if step.stalling(self._config.timeout) & attempt.uploading - attempt.broken.keys():
+            return
         self.attempts.drop(step)
-        step.breaks[name] = step.breaks.get(name, 0) + 1
-        if step.breaks[name] >= MAX_BREAKS:
-            self._refuse(step, name, "transfer", f"its upload keeps breaking: {reason}")
+        for name in sorted(attempt.broken.keys() & step.contributions.keys()):
+            reason = attempt.broken[name]
+            self._out.log(INFO, f"step {step.number}: the upload of {name} broke: {reason}")
+            step.breaks[name] = step.breaks.get(name, 0) + 1
+            if step.breaks[name] >= MAX_BREAKS:
+                self._refuse(step, name, "transfer", f"its upload keeps breaking: {reason}")
 
     def _non_finite(self, step: Step, attempt: Attempt, names: list[str]) -> None:
         self.attempts.drop(step)
