@@ -22,7 +22,7 @@ class Delivery(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.commit.nbytes if self.whole else 0
+        return (self.commit.nbytes if self.whole else 0) + len(self.commit.note)
 
 
 class History:
@@ -80,7 +80,7 @@ class History:
         if not self.oldest <= step <= self.latest:
             return False
         count = self.latest - step + 2
-        return self._too_much(count, count * nbytes)
+        return self._too_much(count, count * (nbytes + len(self._kept[-1].commit.note)))
 
     def _find(self, step: int) -> Delivery | None:
         index = step - self._base.step - 1

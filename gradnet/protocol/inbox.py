@@ -41,7 +41,7 @@ class Inbox:
 
     def learn(self, commit: Commit) -> None:
         self.latest = max(self.latest, commit.step)
-        self._largest = max(self._largest, commit.nbytes)
+        self._largest = max(self._largest, commit.nbytes + len(commit.note))
 
     def store(self, delivery: Delivery) -> None:
         self.learn(delivery.commit)

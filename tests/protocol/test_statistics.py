@@ -87,3 +87,10 @@ def test_only_recent_records_are_kept_while_counters_cover_the_run():
     assert [record.step for record in records] == [8, 9, 10, 11]
     assert scene.record(7) is scene.record(12) is None
     assert counts(scene) == (10, 1, 0, 10)
+
+
+def test_notes_count_towards_retain_bytes():
+    scene = Scene("a", retain_bytes="4KiB")
+    for _ in range(10):
+        scene.hand_in("a", note=bytes(1020))
+    assert (scene.stats.retained_from, scene.stats.retained_bytes) == (7, 4096)
