@@ -87,8 +87,11 @@ class Checks:
         # Only the coordinator's memory had the bytes of a large result that it took no part in.
         if not peer.model and self._world.streamed and self._losses:
             return
-        if peer.member and peer.member.sync.wanting and not self._world.harmless:
-            return  # All that held the state may be gone.
+        if peer.member and peer.member.sync.wanting:
+            if not self._world.harmless:
+                return  # All that held the state may be gone.
+            if self._world.streamed and self._losses and not all(self._world.stateful):
+                return  # Or the last result is only with peers that have none to give.
         if "has ended" in str(error) and self._losses and not self._world.harmless:
             return  # The coordinator has restored the run before, or newcomers have got further.
         founder = self._world.harmless and peer in self._world.peers[: self._world.size]
