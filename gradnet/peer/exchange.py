@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from gradnet.errors import ProtocolError
+from gradnet.errors import LayoutError, ProtocolError
 from gradnet.peer.lockstep import Lockstep
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.traffic import COORDINATOR, Plan, Share
@@ -17,7 +17,7 @@ from gradnet.reducer.host import OwnStream
 from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.feedback import Draft, Residual
 from gradnet.tensors.framing import framing_of
-from gradnet.tensors.layout import Bytes
+from gradnet.tensors.layout import Bytes, Layout
 from gradnet.tensors.packing import Packed
 from gradnet.transport.failures import cause_of
 from gradnet.transport.loop import together
@@ -123,6 +123,13 @@ class Exchanger:
                 yield pair
 
 
+def _covers(layout: Layout, part: Layout) -> bool:
+    try:
+        return layout.union(part) == layout
+    except LayoutError:
+        return False
+
+
 class _Exchange:
     def __init__(self, plan: Plan, gradient: Packed, streams: Streams, copy: bool) -> None:
         self.plan = plan
@@ -131,6 +138,8 @@ class _Exchange:
         filled = all(share.blocks for share in plan.shares)
         if not filled or bounds[::2] != [*bounds[1::2], len(framing.blocks)]:
             raise ProtocolError("malformed Plan: its shares don't cover the gradient")
+        if not _covers(plan.layout, gradient.layout):
+            raise ProtocolError("malformed Plan: its layout doesn't fit the gradient")
         self.wire = streams.buffers.take(framing.nbytes)
         self.flat: Bytes | None = None
         self.draft: Draft | None = None

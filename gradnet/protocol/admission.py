@@ -9,20 +9,6 @@ from gradnet.protocol.roster import Seat, Sync
 from gradnet.protocol.run import Run
 from gradnet.protocol.timing import heartbeat_interval, patience
 
-_MAX_COUNT = 2**62  # Counting on from here never reaches what a message can't hold.
-
-
-def flaw_in(hello: m.Hello) -> str | None:
-    """Why no peer can have said this. A run that was built on it would fail all the others."""
-    commit = hello.commit
-    counts = [n for n in commit.totals if isinstance(n, int)] if commit else []
-    places = hello.claimed.data.todo if hello.claimed.data else ()
-    if max(hello.claimed.step, *counts, *(stop for _, stop in places), 0) >= _MAX_COUNT:
-        return "it counts further than any run"
-    if commit and commit.data is not None and len(commit.data) != commit.nbytes:
-        return f"its commit carries {len(commit.data)} bytes, not {commit.nbytes}"
-    return None
-
 
 def can_replay(run: Run, hello: m.Hello) -> bool:
     """Whether the run leads on from the peer's position, by results that are still to be had."""

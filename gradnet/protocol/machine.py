@@ -8,10 +8,9 @@ from collections.abc import Callable
 from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
-from gradnet.limits import too_large
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collect, CoordinatorAction, Reduce
-from gradnet.protocol.admission import flaw_in
+from gradnet.protocol.claims import bounded, flaw_in
 from gradnet.protocol.events import AttemptEvent, Uploading
 from gradnet.protocol.fields import printable
 from gradnet.protocol.mesh import Mesh
@@ -66,10 +65,7 @@ class Machine:
 
     def receive(self, link: str, message: m.Message, now: float) -> None:
         if seat := self.run.roster.by_link.get(link):
-            if isinstance(message, m.Snapshot) and message.nbytes > self._config.max_state_bytes:
-                reason = too_large("state", message.nbytes, self._config.max_state_bytes)
-                message = m.TransferBroke(message.transfer, reason)  # Another donor may do.
-            self.run.receive(seat, message, now)
+            self.run.receive(seat, bounded(message, self._config.max_state_bytes), now)
         elif link in self._spares.heard_at:
             self._spares.receive(link, message, self.run.steps, now)
         elif link in self._strangers and isinstance(message, m.Hello):

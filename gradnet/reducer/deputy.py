@@ -14,6 +14,7 @@ from gradnet.protocol.timing import MIN_RATE
 from gradnet.protocol.traffic import FromReducer, ToReducer
 from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.reducer.pipeline import Pipeline
+from gradnet.tensors.rules import Rule
 from gradnet.transport import routes
 from gradnet.transport.failures import cause_of
 from gradnet.transport.pipe import accept_pipe
@@ -96,7 +97,7 @@ class Deputy:
         share, count = order.share, len(set(order.contributors))
         rules = filter(None, (order.rule, order.rule.beside))
         inside = share.start < share.stop <= len(order.framing.blocks)
-        if not inside or not all(rule.fits(count) for rule in rules):
+        if not inside or not all(rule.fits(count) and _is_sound(rule) for rule in rules):
             raise ProtocolError("malformed Assign: its share or its rule doesn't fit")
         self._reducer.begin(order)
         if self._reducer.pipeline and self._welcome:
@@ -144,3 +145,9 @@ class Deputy:
         except STREAM_ERRORS as error:
             reason = f"its share can't be sent to the coordinator: {cause_of(error)}"
             self._tell(m.ShareFailed(order.step, order.attempt, (), reason))
+
+
+def _is_sound(rule: Rule) -> bool:
+    """Whether its numbers are such as a coordinator makes. NaN fails each comparison."""
+    fractions = all(0 <= number <= 1 for number in (*rule.factors, *rule.scales))
+    return fractions and rule.divisor > 0 and 2.0**-32 < rule.gain < 2.0**32

@@ -78,7 +78,7 @@ class Framing:
         sizes = offsets[1:]
         for piece in self._pieces(self.blocks, 0):
             sizes[piece.start // BLOCK :][: piece.rows] += piece.size
-        self.grain = int(sizes.max()) if self.lossy else _WIDEST
+        self.grain = int(sizes.max(initial=0)) if self.lossy else _WIDEST
         """The longest run of bytes that can only be reduced together."""
         # Not a list, which takes five times the memory for a layout that a peer merely claims.
         self.offsets: Sequence[int] = np.cumsum(offsets, out=offsets).data

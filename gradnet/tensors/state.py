@@ -67,6 +67,8 @@ def unpack_state(packed: Bytes) -> Any:
             np.ndarray(shape, dtype, packed, offset)
             for (dtype, shape), offset in zip(specs, offsets, strict=False)
         ]
+        if not all(_is_unicode(array) for array in arrays if array.dtype.kind == "U"):
+            raise ValueError("an array of strings is not Unicode")
         return _build(outline, dict(enumerate(arrays)))
     except TooManyValuesError as error:
         raise StateError(f"the group's state holds {error}; keep long lists as arrays") from None
@@ -95,6 +97,12 @@ def _shape(sides: Any) -> tuple[int, ...]:
     if len(sides) > 64 or not all(isinstance(side, int) and side >= 0 for side in sides):
         raise ValueError("an array has an impossible shape")
     return tuple(sides)
+
+
+def _is_unicode(strings: Array) -> bool:
+    """NumPy doesn't check, and then makes strings that Python can't hold."""
+    codes = np.frombuffer(strings.tobytes(), strings.dtype.str[0] + "u4")
+    return bool(codes.max(initial=0) <= sys.maxunicode)
 
 
 def _offsets(header: int, sizes: list[int]) -> list[int]:
