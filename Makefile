@@ -3,13 +3,14 @@ PYTHON ?= python3
 VENV := .venv
 RUN := $(VENV)/bin/python -m
 
-.PHONY: help demo test test-clients lint bench
+.PHONY: help demo test test-clients fuzz lint bench
 .NOTPARALLEL: # Two pips must not write to one environment.
 
 help:
 	@echo "make demo          train on handwritten digits with 4 workers, killing one on the way"
 	@echo "make test          run the tests"
 	@echo "make test-clients  test the PyTorch, Hugging Face and Lightning examples"
+	@echo "make fuzz          fuzz the parsers for about five minutes (Linux)"
 	@echo "make lint          check style, formatting and types"
 	@echo "make bench         compare speed with torch.distributed"
 
@@ -21,6 +22,9 @@ test: $(VENV)/.installed-dev
 
 test-clients: $(VENV)/.installed-clients
 	$(RUN) pytest tests/clients $(ARGS)
+
+fuzz: $(VENV)/.installed-fuzz
+	$(RUN) tests.fuzz $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check .
@@ -46,6 +50,10 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.created
 
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.created
 	$(RUN) pip install --quiet --editable '.[dev,reference]'
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-fuzz: pyproject.toml $(VENV)/.created
+	$(RUN) pip install --quiet --editable '.[dev,fuzz]'
 	@touch $@ $(VENV)/.installed
 
 # With `reference`, so that these packages take its torch and not the newest.

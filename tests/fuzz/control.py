@@ -1,0 +1,134 @@
+"""Control messages: into the decoder, the coordinator's state machine and a peer's."""
+
+import contextlib
+from collections import defaultdict
+
+import msgpack
+import numpy as np
+from pydantic_core import to_json
+
+from gradnet.errors import GradnetError, ProtocolError
+from gradnet.peer.result import make_result
+from gradnet.protocol import actions, status
+from gradnet.protocol import messages as m
+from gradnet.protocol.member import Member
+from gradnet.protocol.traffic import ToReducer
+from gradnet.protocol.wire import Decoder, Encoder
+from tests.fuzz.inputs import SMALL, items_in, message_in, plain
+from tests.fuzz.transcripts import SETTINGS, recordings
+from tests.protocol.scene import Scene, layout_of
+from tests.protocol.test_wire import MESSAGES
+
+
+def decoder_seeds():
+    return [Encoder().encode(message) for message in MESSAGES]
+
+
+def decoder(data):
+    """What is accepted is encoded and accepted again, the same. A refusal is plain text."""
+    try:
+        message = Decoder(SMALL).decode(data)
+    except ProtocolError as error:
+        refusal = str(error)
+    else:
+        refusal, encoded = "", Encoder().encode(message)
+        assert Encoder().encode(Decoder(SMALL).decode(encoded)) == encoded
+    assert refusal.isprintable()
+
+
+class _Checked(Scene):
+    """Whatever one peer has said, the others can read what they are sent."""
+
+    def __init__(self, **settings):
+        self._wires = defaultdict(lambda: (Encoder(), Decoder()))
+        super().__init__(**settings)
+
+    @property
+    def members(self):
+        """Those that send heartbeats. A changed `Hello` names one that never does."""
+        return super().members & self.links.keys()
+
+    def play(self, event):
+        match event:
+            case ["connect", str(name)]:
+                self.connect(name)
+            case ["say", str(name), raw] if name in self.links:
+                try:
+                    message = message_in(raw, self.config.limits)
+                except ProtocolError as error:
+                    self.machine.malformed(self.links[name], str(error))
+                    self.act()
+                else:
+                    self.say(name, message)
+            case ["crash", str(name)] if name in self.links:
+                self.crash(name)
+            case ["wait", float(seconds)] if seconds >= 0:
+                self.wait(min(seconds, 6))
+            case ["restart", bool(journal)]:
+                self.restart(journal)
+            case ["reduce"] if self.order and not self.order.rule.measured:
+                self.reduce()
+
+    def _do(self, action):
+        super()._do(action)
+        match action:
+            case actions.Send(link, message):
+                encoder, reader = self._wires[link]
+                reader.decode(encoder.encode(message))
+            case actions.Log(_, text):
+                assert text.isprintable()
+
+
+def machine_seeds():
+    return [msgpack.packb(scene.events) for scene in recordings()]
+
+
+def machine(data):
+    number, *events = items_in(data) or [None]
+    if not isinstance(number, int):
+        return
+    scene = _Checked(**SETTINGS[number % len(SETTINGS)], max_gradient_bytes="64MiB")
+    for event in events[:60]:
+        scene.play(event)
+    run = scene.machine.run
+    to_json((scene.stats, run.roster.report(), status.recent_records(run, 5, scene.now)))
+
+
+def member_seeds():
+    heard = (messages for scene in recordings() for messages in scene.sent.values())
+    welcome = m.Welcome("run", "link", 0, "", 0, 1.0, 5.0)
+    talks = [*heard, *([welcome, message] for message in MESSAGES)]
+    return [msgpack.packb([plain(message) for message in talk]) for talk in talks]
+
+
+def member(data):
+    """The caller hands in, takes results and loads states. All that it may get is our errors."""
+    with contextlib.suppress(GradnetError), np.errstate(all="ignore"):
+        peer = None
+        for raw in items_in(data)[:60]:
+            message = message_in(raw, SMALL._replace(max_gradient_bytes=2**25))
+            if isinstance(message, m.Welcome) and not (peer and peer.linked):
+                if peer:
+                    peer.welcomed(message)
+                peer = peer or Member(m.Hello("a", stateful=True), message)
+            elif peer and peer.linked and not isinstance(message, ToReducer | m.Probe):
+                peer.receive(message)
+            if peer:
+                _call(peer)
+
+
+def _call(peer):
+    if snapshot := peer.sync.snapshot:
+        peer.sync.arrived(snapshot, b"state")
+        peer.sync.begin_loading()
+        peer.loaded()
+    peer.sync.donate(peer.position, b"state", 5, 0)
+    peer.sync.ask()
+    while taken := peer.take():
+        make_result(*taken, None)
+    _ = peer.wants_sketch, peer.should_hand_in, peer.position.epoch
+    peer.contribute(1.0, layout_of(w=(1,)), bytes(4), {})
+    for action in peer.actions():
+        if isinstance(action, actions.Log):
+            assert action.text.isprintable()
+    Encoder().encode(peer.hello())

@@ -1,0 +1,205 @@
+"""Bulk traffic: a pipe's handshake and requests, plans, orders, and the stream of results."""
+
+import asyncio
+import contextlib
+import io
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import aiohttp
+import msgpack
+import numpy as np
+
+from gradnet.errors import ProtocolError
+from gradnet.peer.exchange import Exchanger
+from gradnet.peer.result import make_result
+from gradnet.protocol import messages as m
+from gradnet.protocol.traffic import Share
+from gradnet.reducer.deputy import Deputy
+from gradnet.tensors.framing import framing_of
+from gradnet.tensors.packing import Packed
+from gradnet.tensors.rules import Rule
+from gradnet.tensors.tree import Beside
+from gradnet.transport import routes
+from gradnet.transport.handshake import Target, _upgrade
+from gradnet.transport.pipe import HEADER, head
+from gradnet.transport.streams import STREAM_ERRORS, Streams
+from gradnet.values import Address
+from tests.fuzz.inputs import items_in, message_in, plain
+from tests.protocol.test_wire import COMMIT
+
+COMPRESSIONS = ("none", "bf16", "fp16", "int8", "topk:0.1", "topk:1.0")
+GRADIENT, _ = Packed.from_tree(
+    {"w": np.ones(9000, np.float32), "h": np.ones(3, np.float16), "b": Beside(np.ones(2))}
+)
+LAYOUT = GRADIENT.layout
+
+
+class _Pipe:
+    """It gives `data`, then as many more bytes of `filling` as `nbytes` asks, and then ends."""
+
+    closed = False
+
+    def __init__(self, data, filling=b"", nbytes=0):
+        self._bytes = io.BytesIO(data + repeated(filling, nbytes).tobytes())
+
+    async def read_into(self, view):
+        return self._bytes.readinto(view[:5000])
+
+    async def read_exactly(self, count):
+        return data if len(data := self._bytes.read(count)) == count else None
+
+    async def send(self, chunks):
+        async for _ in chunks:
+            pass
+
+    async def write(self, *pieces):
+        pass
+
+    def abort(self):
+        self.closed = True
+
+
+def repeated(filling, nbytes):
+    return np.resize(np.frombuffer(filling, np.uint8), nbytes)
+
+
+@cache
+def _loop():
+    return asyncio.new_event_loop()
+
+
+def _run(work, *allowed):
+    with contextlib.suppress(*allowed), np.errstate(all="ignore"):
+        _loop().run_until_complete(work)
+
+
+def handshake_seeds():
+    answers = ("HTTP/1.1 101 Switching Protocols", "HTTP/1.0 403 Forbidden", "SSH-2.0")
+    return [head(first, {routes.PROOF_HEADER: "proof"}) for first in answers]
+
+
+def handshake(data):
+    """Nothing passes without the proof."""
+
+    async def dial():
+        await _upgrade(_Pipe(data), Target(Address("127.0.0.1", 1), None, {}, "proof"))
+        assert b"proof" in data
+
+    _run(dial(), OSError, ProtocolError)
+
+
+def reducer_seeds():
+    mean = Rule((1.0, 0.5, 0.0), 1.5)
+    rules = mean, Rule((1.0, 1.0, 1.0), 3.0, mean, trim=1, scales=(1.0, 0.5, 0.0), measured=True)
+    orders = [
+        m.Assign(1, 1, LAYOUT, Share(3, 0, 2), ("1", "2", "4"), rule, compression)
+        for compression in COMPRESSIONS
+        for rule in rules
+    ]
+    return [msgpack.packb([plain(order), HEADER.pack(1, 1), b"\1\2\3\x3c"]) for order in orders]
+
+
+def reducer(data):
+    """An order, and then each contributor's pipe. What the reducer reports can be read."""
+
+    async def serve(order, header, filling):
+        deputy = Deputy(None, lambda report: message_in(plain(report)), lambda *_: None)
+        deputy.receive(order)
+        host = deputy._reducer
+        pipes = {key: _Pipe(header, filling, host.pipeline.size) for key in order.contributors[:9]}
+        tasks = [asyncio.create_task(host.serve(pipe, key, 0)) for key, pipe in pipes.items()]
+        for _ in range(20):  # After a failure the streams stand still, by design.
+            await asyncio.sleep(0)
+        deputy.receive(m.Unassign())
+        await asyncio.gather(*tasks)
+
+    match items_in(data):
+        case [raw, bytes(header), bytes(filling)] if order := _valid(raw, m.Assign):
+            _run(_unless_refused(serve(order, header, filling), "Assign"))
+
+
+def plan_seeds():
+    shares = (Share(1, 0, 1, 4096, 1024), Share(2, 1, 2))
+    plans = [m.Plan(1, 1, LAYOUT, shares, compression, 0.5) for compression in COMPRESSIONS]
+    return [msgpack.packb([plain(plan), b"\1\2\3\x3c"]) for plan in plans]
+
+
+def plan(data):
+    """A plan, and the bytes that its reducers send back."""
+
+    async def follow(order, filling):
+        @contextlib.asynccontextmanager
+        async def request(*_):
+            yield _Pipe(b"", filling, order.layout.nbytes * 2)
+
+        async def reaches_coordinator():
+            return True
+
+        paths = SimpleNamespace(request=request, reaches_coordinator=reaches_coordinator)
+        exchanger = Exchanger(_streams(None), paths, SimpleNamespace(own_stream=lambda *_: None))
+        await exchanger.run(order, GRADIENT, lambda *_: None)
+
+    match items_in(data):
+        case [raw, bytes(filling)] if order := _valid(raw, m.Plan):
+            _run(follow(order, filling), ProtocolError)
+
+
+def results_seeds():
+    seeds = []
+    for compression in COMPRESSIONS:
+        framing = framing_of(LAYOUT, compression)
+        checksum = framing.checksum(np.zeros(framing.nbytes, np.uint8), framing.blocks)
+        commit = replace(COMMIT, layout=LAYOUT, compression=compression, checksum=checksum)
+        skipped = replace(commit, step=2, skipped=True, checksum=0)
+        seeds.append(msgpack.packb([plain(commit), framing.nbytes, plain(skipped), bytes(4)]))
+    return seeds
+
+
+def results(data):
+    """The body is a list's items: bytes as they are, a number of zeros, or a framed message."""
+
+    async def fetch():
+        content = aiohttp.StreamReader(Mock(), 2**24)
+        for item in items_in(data)[:10]:
+            if isinstance(item, list):
+                _valid(item, m.Commit, strict=True)  # A node would trust a far larger layout.
+                item = len(encoded := msgpack.packb(item)).to_bytes(4) + encoded
+            if isinstance(item, bytes | int):
+                content.feed_data(item if isinstance(item, bytes) else bytes(item % 2**20))
+        content.feed_eof()
+        async with contextlib.aclosing(_streams(content).fetch(range(1, 3), bool)) as deliveries:
+            async for delivery in deliveries:
+                make_result(delivery, False, None)
+
+    _run(fetch(), *STREAM_ERRORS)
+
+
+class _Response(contextlib.nullcontext):
+    def __init__(self, content):
+        super().__init__()
+        self.content = content
+
+
+def _streams(content):
+    async def get(*_, **__):
+        return _Response(content)
+
+    session, config = SimpleNamespace(get=get), SimpleNamespace(coordinator="")
+    return Streams(SimpleNamespace(session=session, config=config, options=lambda _: {}))
+
+
+def _valid(raw, kind, strict=False):
+    with contextlib.suppress(*() if strict else (ProtocolError,)):
+        return message if isinstance(message := message_in(raw), kind) else None
+
+
+async def _unless_refused(work, kind):
+    """Any other `ProtocolError` is about what the node itself has said."""
+    try:
+        await work
+    except ProtocolError as error:
+        if not str(error).startswith(f"malformed {kind}"):
+            raise
