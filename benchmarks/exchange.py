@@ -22,7 +22,7 @@ from benchmarks.groups import (
     spare_reducers,
     take_turns,
 )
-from benchmarks.network import LOOPBACK, Host, NoNamespacesError, shaped_hosts
+from benchmarks.network import Host, NoNamespacesError, loopback_host, shaped_hosts
 from benchmarks.rows import ROWS, TABLES, Row
 
 ROUNDS = 5
@@ -53,10 +53,14 @@ def _figures(rows: Iterable[Row], options: Options) -> Iterator[Figure]:
         yield figure
 
 
-def _hosts(row: Row) -> contextlib.AbstractContextManager[list[Host]]:
+@contextlib.contextmanager
+def _hosts(row: Row) -> Iterator[list[Host]]:
     if row.shaped:
-        return shaped_hosts(row.megabits, row.round_trip)
-    return contextlib.nullcontext([LOOPBACK] * len(row.megabits))
+        with shaped_hosts(row.megabits, row.round_trip) as hosts:
+            yield hosts
+    else:
+        with loopback_host() as host:
+            yield [host] * len(row.megabits)
 
 
 @contextlib.contextmanager

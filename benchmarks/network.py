@@ -62,12 +62,35 @@ def shaped_hosts(megabits: Sequence[int], round_trip: float = 0) -> Iterator[lis
             else:
                 _run(f"ip -n {name} addr add {address}/24 dev eth0")
                 _run(f"ip -n {switch} link set {port} master br0")
+            _use_cubic(name, f"10.77.0.0/24 {f'via {_ROUTER}' if round_trip else 'dev eth0'}")
             burst = "32kb" if rate <= 100 else "256kb"
             for where, device in ((name, "eth0"), (switch, port)):
                 shape = f"tbf rate {rate}mbit burst {burst} latency 20ms"
                 _run(f"tc -n {where} qdisc replace dev {device} root {shape}")
             hosts.append(Host(address, "eth0", ("ip", "netns", "exec", name)))
         yield hosts
+
+
+@contextlib.contextmanager
+def loopback_host() -> Iterator[Host]:
+    """One with a loopback interface of its own, if this user can make namespaces."""
+    name = f"gradnet{os.getpid()}"
+    try:
+        _run(f"ip netns add {name}")
+    except NoNamespacesError:
+        yield LOOPBACK
+        return
+    try:
+        _run(f"ip -n {name} link set lo up")
+        _use_cubic(name, "local 127.0.0.1 dev lo table local")
+        yield LOOPBACK._replace(prefix=("ip", "netns", "exec", name))
+    finally:
+        _run(f"ip netns delete {name}")
+
+
+def _use_cubic(namespace: str, route: str) -> None:
+    """Linux's default. gradnet avoids BBR on short paths, and Gloo must not be left with it."""
+    _run(f"ip -n {namespace} route replace {route} congctl cubic")
 
 
 @contextlib.contextmanager

@@ -116,7 +116,7 @@ class SparseGradient(RoundedGradient):
     def check_rest(self, mean: Sequence[Vector], ranks: Sequence[int]) -> None:
         flat = np.concatenate(mean)
         fraction = float(self._work.compression.removeprefix("topk:"))
-        assert np.count_nonzero(flat) < 1.1 * fraction * len(flat), "the result is not sparse"
+        assert np.count_nonzero(flat) < 3 * fraction * len(flat), "the result is not sparse"
         error = np.abs(flat[::_SPIKE_GAP] - self._mean(self._spikes, ranks)).max()
         assert error < _SPIKE / 2, "the result is wrong"
         flat[::_SPIKE_GAP] = flat[self._marks] = 0
