@@ -14,7 +14,6 @@ from aiohttp import web
 
 from gradnet.transport import routes, sockets
 from gradnet.transport.responses import http_error
-from gradnet.values import is_loopback
 
 HEADER = struct.Struct("!QQ")
 """The step and the attempt. Two zeros ask for an echo, until the caller hangs up."""
@@ -40,12 +39,7 @@ class Pipe(asyncio.BufferedProtocol):
 
     @property
     def far_host(self) -> str:
-        return str(self._ends[1][0])
-
-    @property
-    def is_local(self) -> bool:
-        """Whether the other end is on this machine."""
-        return self._ends[0][0] == self.far_host or is_loopback(self.far_host)
+        return str(self._far_end[0])
 
     async def read_into(self, view: memoryview) -> int:
         """Fill some of `view`, and return how much. 0 is the end."""
@@ -102,7 +96,7 @@ class Pipe(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._ends = [transport.get_extra_info(end) or (end,) for end in ("sockname", "peername")]
+        self._far_end = transport.get_extra_info("peername") or ("",)
         # TLS transports pause at their limit, and others above it: either way at one unsent byte.
         self._transport.set_write_buffer_limits(1 if transport.get_extra_info("ssl_object") else 0)
         sockets.tune(transport.get_extra_info("socket"))
