@@ -8,7 +8,7 @@ from gradnet.protocol.ranges import merged
 from gradnet.protocol.traffic import Finding
 
 _MAX_COUNT = 2**62  # Counting on from here never reaches what a message can't hold.
-_MIN_RATE, _MAX_RATE, _MAX_ROUND_TRIP = 1.0, 1e15, 60.0
+_MIN_RATE, _MAX_RATE, _MAX_ROUND_TRIP = 1.0, 1e11, 10.0
 
 
 def flaw_in(hello: m.Hello) -> str | None:
