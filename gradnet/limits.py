@@ -7,6 +7,9 @@ from pydantic import Field
 from gradnet.settings import Settings
 from gradnet.values import Count, Duration, Size
 
+MAX_NESTING = 128
+MAX_KEY_LENGTH = 2**16
+
 
 class Limits(NamedTuple):
     """What one end of a control channel accepts from the other."""
@@ -14,9 +17,11 @@ class Limits(NamedTuple):
     max_tensors: int
     max_gradient_bytes: int
     max_message_bytes: int
+    max_nesting: int = 32
+    max_name_length: int = 1024
 
 
-CEILING = Limits(1_000_000, 2**40, 2**30)
+CEILING = Limits(1_000_000, 2**40, 2**30, MAX_NESTING, MAX_KEY_LENGTH)
 """No setting goes higher. Nodes accept this much from their coordinator, so they need none."""
 
 
@@ -53,7 +58,11 @@ class MessageLimits(Settings):
         )
     )
     """Longest control message. If not given 32MiB, or more if the other limits call for it."""
+    max_nesting: Annotated[Count, Field(le=MAX_NESTING)] = 32
+    """How deep the dicts, lists and tuples of a gradient may be."""
+    max_name_length: Annotated[Count, Field(le=MAX_KEY_LENGTH)] = 1024
+    """Most characters in a tensor's key, and in a node's name, which never has more than 128."""
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.max_tensors, self.max_gradient_bytes, self.max_message_bytes)
+        return Limits(*(getattr(self, key) for key in Limits._fields))

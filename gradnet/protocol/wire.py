@@ -13,11 +13,10 @@ from pydantic import Field, StrictBool, StrictInt, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
 
 from gradnet.errors import GradientError, GradnetError, ProtocolError
-from gradnet.limits import CEILING, Limits, too_large
+from gradnet.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits, too_large
 from gradnet.protocol.fields import Natural, printable
 from gradnet.protocol.messages import VERSION, Commit, Hello, Message
 from gradnet.tensors.layout import DTYPES, Layout, TensorSpec
-from gradnet.tensors.tree import MAX_DEPTH, MAX_KEY_LENGTH
 from gradnet.tensors.unpacking import TooManyValuesError, unpack
 
 _VALUES_PER_TENSOR = 16  # It takes six, and one for each key and each dimension.
@@ -52,7 +51,7 @@ _Key = Annotated[str, Field(strict=True, max_length=MAX_KEY_LENGTH)]
 
 
 class _Spec(NamedTuple):
-    path: Annotated[tuple[_Key | StrictInt, ...], Field(max_length=MAX_DEPTH)]
+    path: Annotated[tuple[_Key | StrictInt, ...], Field(max_length=MAX_NESTING)]
     containers: Annotated[str, Field(strict=True, pattern="^[dlt]*$")]
     dtype: Literal["float64", "float32", "float16", "bfloat16"] | None
     shape: Annotated[tuple[Natural, ...], Field(max_length=64)]
@@ -134,6 +133,8 @@ class Decoder:
         if _KINDS[kind] is Commit:
             return self._commit(fields)
         message: Message = _VALIDATORS[kind].validate_python(fields)
+        if isinstance(message, Hello):
+            _check_name("this node's name", message.name, self._limits, ProtocolError)
         return message
 
     def _commit(self, fields: dict[str, Any]) -> Message:
@@ -180,10 +181,25 @@ def _check_count(tensors: int, limits: Limits, error: type[GradnetError]) -> Non
         )
 
 
+def _check_name(what: str, name: str, limits: Limits, error: type[GradnetError]) -> None:
+    if len(name) > limits.max_name_length:
+        raise error(
+            f"{what} has {len(name)} characters, and the coordinator's max_name_length is "
+            f"{limits.max_name_length}"
+        )
+
+
 def _check_size(specs: Sequence[TensorSpec], limits: Limits, error: type[GradnetError]) -> None:
     nbytes = sum(math.prod(s.shape) * DTYPES[s.dtype].itemsize for s in specs if s.dtype)
     if nbytes > limits.max_gradient_bytes:
         raise error(too_large("gradient", min(nbytes, 2**64), limits.max_gradient_bytes))
+    if (depth := max(len(spec.path) for spec in specs)) > limits.max_nesting:
+        raise error(
+            f"the gradient is nested {depth} deep, and the coordinator's max_nesting is "
+            f"{limits.max_nesting}"
+        )
+    keys = (key for spec in specs for key in spec.path if isinstance(key, str))
+    _check_name("a tensor's key", max(keys, key=len, default=""), limits, error)
     # An empty tensor has no bytes, yet NumPy can't make one whose other sides are absurd.
     if any(math.prod(filter(None, spec.shape)) > CEILING.max_gradient_bytes for spec in specs):
         raise error("an empty tensor has an impossible shape")

@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 
 from gradnet.errors import GradientError
-from gradnet.limits import CEILING
+from gradnet.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING
 from gradnet.tensors.layout import Array, Layout, Path, TensorSpec, gradient_dtype, name_of
 
 Tree = Any
 """An array or `None`, or dicts, lists and tuples of trees."""
-
-MAX_DEPTH = 32
-MAX_KEY_LENGTH = 1024
 
 
 class Beside:
@@ -61,8 +58,8 @@ def skeleton_of(layout: Layout) -> Tree:
 
 def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Array | None]) -> Tree:
     # Not a closure: one that calls itself is a cycle, and would keep the caller's arrays alive.
-    if len(path) > MAX_DEPTH:
-        raise GradientError(f"the gradients are nested more than {MAX_DEPTH} deep")
+    if len(path) > MAX_NESTING:
+        raise GradientError(f"the gradients are nested more than {MAX_NESTING} deep")
     if isinstance(node, Mapping):
         inner = containers + "d"
         return {k: _visit(v, (*path, _key(k, path)), inner, leaves) for k, v in node.items()}

@@ -72,7 +72,7 @@ async def test_a_greeting_over_the_limit_fails_connect_at_once(coordinator):
 
 async def test_a_key_has_at_most_1024_characters(group):
     _, a = await group("a")
-    with pytest.raises(gradnet.GradientError, match="more than 1024 characters"):
+    with pytest.raises(gradnet.GradientError, match="max_name_length is 1024"):
         await a.aggregate({"é" * 1025: 1.0})
     assert (await a.aggregate({"é" * 1024: 1.0})).gradients == {"é" * 1024: 1.0}
 
@@ -93,3 +93,18 @@ async def test_a_state_over_the_limit_is_an_error_for_the_joiner_alone(coordinat
 
 def test_a_compressed_layout_of_empty_tensors_has_no_bytes():
     assert framing_of(layout_of(w=(0, 3)), "int8").nbytes == 0
+
+
+async def test_nesting_and_names_are_bounded_by_the_coordinators_settings(coordinator, join):
+    deep = {"k" * 2000: np.ones(1)}
+    for _ in range(39):
+        deep = [deep]
+    roomy = await join(coordinator(max_nesting=40, max_name_length=2000).url, "a")
+    assert (await roomy.aggregate(deep)).included
+    url = coordinator(max_nesting=2, max_name_length=5).url
+    with pytest.raises(gradnet.ProtocolError, match=r"6 characters.*max_name_length is 5"):
+        await join(url, "abcdef")
+    peer = await join(url, "abcde")
+    with pytest.raises(gradnet.GradientError, match=r"3 deep.*max_nesting is 2"):
+        await peer.aggregate([[[1.0]]])
+    assert (await peer.aggregate([[1.0]])).included

@@ -164,7 +164,7 @@ def test_a_bad_field_is_refused_by_name(field, value):
         [[["w"], "d", "float32", [0, 2**62]]],
         [[["w"], "dd", "float32", [1]]],
         [[["w"], "x", "float32", [1]]],
-        [[["w"] * 33, "d" * 33, "float32", [1]]],
+        [[["w"] * 129, "d" * 129, "float32", [1]]],
         [[["w"], "d", "float32", [1]], [["w"], "d", "float16", [1]]],
         [[["w"], "d", "float32", [1]], [["w", 0], "dl", "float32", [1]]],
     ],

@@ -180,7 +180,9 @@ SHARING_BUGS = [
 ]
 SEEDS = range(8000)
 """More than are needed, since any change to the messages or the plans reshuffles them."""
-CASES = [(*bug, SEEDS) for bug in BUGS] + [(*bug, SEEDS[1::2]) for bug in SHARING_BUGS]
+RARE = [3920]
+"""Seeds that showed a bug which few do. They are tried first, to save time while they still do."""
+CASES = [(*bug, [*RARE, *SEEDS]) for bug in BUGS] + [(*bug, SEEDS[1::2]) for bug in SHARING_BUGS]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +190,7 @@ CASES = [(*bug, SEEDS) for bug in BUGS] + [(*bug, SEEDS[1::2]) for bug in SHARIN
     CASES,
     ids=[f"{owner.__name__}.{method}-{bug.__name__}" for owner, method, bug, *_ in CASES],
 )
+@pytest.mark.timeout(600)
 def test_a_planted_bug_is_caught_and_its_seed_named(
     monkeypatch, owner, method, bug, broken_promise, seeds
 ):
