@@ -16,7 +16,7 @@ from rich.console import Console
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.options import as_text, flag_of, load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import log_to_stderr
+from gradnet.cli.process import allow_many_files, log_to_stderr
 from gradnet.cli.progress import ProgressDisplay, fraction_in
 from gradnet.cli.supervisor import Supervisor
 from gradnet.cli.workers import Workers, worker_environment
@@ -51,10 +51,13 @@ def main(parser: Parser, arguments: list[str]) -> int:
             f"a step needs {needed} peers, but -n is {config.workers}; "
             "to let others join, give the coordinator a port with --listen"
         )
+    if config.tls_client_ca and not config.tls_cert:
+        raise ConfigError("with tls_client_ca the workers need a certificate of that CA: tls_cert")
     if command and not shutil.which(command[0]):
         why = "it is not executable" if os.path.exists(command[0]) else "no such command"
         raise ConfigError(f"can't run {command[0]}: {why}")
     log_to_stderr("[launch] %(message)s")
+    allow_many_files()
     if not command and not _prepare(config):
         return 0
     return loop.run(_launch(config, command))

@@ -74,6 +74,8 @@ _FROM_ENVIRONMENT = (
     ("token", "token_file"),
     ("tls_ca", "tls_fingerprint"),
     ("tls_cert", "tls_key"),
+    ("tls_client_ca",),
+    ("monitor_token", "monitor_token_file"),
 )
 """An argument overrules the variables of its whole group."""
 

@@ -1,5 +1,6 @@
 """The open step: who has handed in, who is awaited, and for how long."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import reduce
@@ -44,7 +45,7 @@ class Step:
     layout: Layout | None = None
     """What the contributions agree on."""
     disputed: bool = False
-    """Whether they disagree. That is possible only until the run's first commit."""
+    """Whether they disagree. That is about tensors which no commit has settled."""
     attempt: Attempt | None = None
     attempts: int = 0
     detours: int = 0
@@ -164,3 +165,16 @@ def vote(contributions: dict[str, Contribute]) -> dict[str, str]:
     """The misfits under the layout that most contributions fit. A tie goes to the earliest."""
     candidates = dict.fromkeys(c.layout for c in contributions.values() if not c.empty)
     return min((agree(layout, contributions)[1] for layout in candidates), key=len, default={})
+
+
+def backed(layout: Layout, contributions: dict[str, Contribute]) -> Layout:
+    """`layout`, with `None` for each tensor that no more than half of the contributions have."""
+    layouts = Counter(contribution.layout for contribution in contributions.values())
+    if 2 * layouts[layout] > len(contributions):
+        return layout
+    return Layout(
+        spec
+        if 2 * sum(n for each, n in layouts.items() if each.specs[i].dtype) > len(contributions)
+        else spec._replace(dtype=None, shape=())
+        for i, spec in enumerate(layout.specs)
+    )

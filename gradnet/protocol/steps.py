@@ -17,7 +17,7 @@ from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.outcome import fits_once_clipped, make_commit, rule_for
 from gradnet.protocol.planner import Planner
 from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Part, Step, agree, union, vote
+from gradnet.protocol.step import Part, Step, agree, backed, union, vote
 from gradnet.protocol.traffic import COORDINATOR, FromReducer
 from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import NOTHING, Layout
@@ -80,7 +80,11 @@ class Steps:
             self._out.send(seat.link, Refused(step.number, "protocol", reason, seat.last_number))
             return False
         layout, misfits = agree(step.layout, {name: contribution})
-        if misfits and (self._layout or step.attempt):
+        # Where peers may be faulty, the first to fill in a `None` doesn't decide its shape.
+        debatable = not self._layout or (
+            self._config.wary and not agree(self._layout, {name: contribution})[1]
+        )
+        if misfits and (step.attempt or not debatable):
             self._refuse(step, name, "layout", misfits[name])
             return False
         step.disputed |= bool(misfits)
@@ -282,7 +286,8 @@ class Steps:
         if attempt and not attempt.inline:
             self._planner.finished(now - attempt.began_at)
         self.history.append(delivery)
-        self._learn(commit.layout)
+        wary = self._config.wary and attempt
+        self._learn(backed(commit.layout, contributions) if wary else commit.layout)
         self.attempts.drop(step)
         self.open = None
         if commit.skipped:

@@ -36,6 +36,8 @@ async def lend(config: ReducerConfig, name: str, on_ready: Callable[[str], objec
         await server.start({server.guard.monitor: stats, deputy.caller_of: deputy.routes()})
         channel, welcome = await dial(client, config, lambda: hello)
         on_ready(server.url)
+        if server.tls:
+            log.info("fingerprint %s", server.tls.fingerprint)
         while reason := await spare.serve(channel, welcome):
             log.warning("%s is dialling the coordinator again: %s", name, reason)
             channel, welcome = await redial(client, config, lambda: hello, welcome)

@@ -41,6 +41,7 @@ class Door:
         self._strangers: dict[object, _Stranger] = {}  # By their handler, oldest first.
         self._known: list[socket.socket] = []
         self._prune_at = 0
+        self._room = _room_for_strangers()
         self._loop = asyncio.get_running_loop()
         self._tasks = {asyncio.create_task(self._accept())}
 
@@ -76,7 +77,7 @@ class Door:
                     await asyncio.sleep(1)
                 await asyncio.sleep(0.01)
                 continue
-            self._make_room(MAX_STRANGERS - 1)
+            self._make_room(self._room - 1)
             handler = self._handlers()
             expiry = self._loop.call_later(self._limits.handshake_timeout, self._turn_out, handler)
             self._strangers[handler] = _Stranger(forks.private(sock), expiry)
@@ -106,3 +107,13 @@ class Door:
         expiry.cancel()
         with contextlib.suppress(OSError):  # The event loop sees the end, and closes the socket.
             sock.shutdown(socket.SHUT_RDWR)
+
+
+def _room_for_strangers() -> int:
+    """They must leave a training process the descriptors for its own files."""
+    try:
+        import resource
+    except ImportError:  # On Windows.
+        return MAX_STRANGERS
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MAX_STRANGERS if soft < 0 else min(MAX_STRANGERS, soft // 4)

@@ -13,6 +13,8 @@ def cause_of(error: BaseException) -> str:
     """It never quotes a request, whose headers or proxy URL may hold a secret."""
     if isinstance(error, aiohttp.ClientResponseError):
         return f"HTTP {error.status} {error.message}"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "the URL, or that of the proxy, is not valid"
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return "no such host"
     if why := distrust_in(error):

@@ -26,7 +26,7 @@ class Guard:
 
     def member(self, request: web.Request) -> None:
         """For the peers' protocol."""
-        if _shows(request, self._config.monitor_token):
+        if self.is_monitor(request):
             raise http_error(web.HTTPForbidden, "the monitor token is good only for monitoring")
         self.monitor(request)
 
@@ -35,10 +35,21 @@ class Guard:
         config = self._config
         if not config.token:
             self._keep_out_web_pages(request)
+            if "X-Forwarded-For" in request.headers and not (
+                config.insecure or config.tls_client_ca
+            ):
+                reason = (
+                    "a proxy has made this node public, and it has no token; set GRADNET_TOKEN "
+                    "there, or accept the risk with --insecure"
+                )
+                raise http_error(web.HTTPForbidden, reason)
         elif not (_shows(request, config.token) | _shows(request, config.monitor_token)):
             error = http_error(web.HTTPUnauthorized, "the token is missing or wrong")
             error.headers["WWW-Authenticate"] = "Bearer"
             raise error
+
+    def is_monitor(self, request: web.Request) -> bool:
+        return bool(self._config.monitor_token) and _shows(request, self._config.monitor_token)
 
     def _keep_out_web_pages(self, request: web.Request) -> None:
         """Any page that the user opens can send requests to a port on their machine.

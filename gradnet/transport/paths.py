@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from gradnet.errors import ProtocolError
+from gradnet.errors import ConfigError, ProtocolError
 from gradnet.protocol.messages import Welcome
 from gradnet.protocol.traffic import COORDINATOR, Finding, Probe, Probed, Route
 from gradnet.transport import routes
@@ -137,7 +137,10 @@ class Paths:
             return Target(address, client.tls, headers, routes.NO_PROOF, url.path, claimed=False)
         if client.tls and not route.fingerprint:
             raise ProtocolError("it serves no TLS, and this peer needs that (tls_self_signed)")
-        tls = client_tls(client.config, None, route.fingerprint) if route.fingerprint else None
+        try:
+            tls = client_tls(client.config, None, route.fingerprint) if route.fingerprint else None
+        except ConfigError as error:  # The file may be in the middle of being replaced.
+            raise ProtocolError(str(error)) from None
         return Target(
             self._address_of(route), tls, {routes.TICKET_HEADER: route.ticket}, route.proof
         )

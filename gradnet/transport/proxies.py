@@ -6,7 +6,7 @@ aiohttp's `trust_env` would also take credentials from `.netrc`, which clash wit
 import contextlib
 import ipaddress
 import urllib.request
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from gradnet.errors import ConfigError
 from gradnet.values import is_loopback
@@ -21,12 +21,20 @@ def proxy_for(url: str) -> str | None:
     exceptions = [entry.strip().lower() for entry in proxies.get("no", "").split(",")]
     if any(_covers(entry, host, parts.netloc.lower()) for entry in exceptions if entry):
         return None
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    scheme, _, rest = (proxy if "://" in proxy else f"http://{proxy}").partition("://")
+    login, _, address = rest.rpartition("@")
+    user, _, password = map(unquote, login.partition(":"))
     with contextlib.suppress(ValueError):
-        if (found := urlsplit(proxy)).scheme in ("http", "https") and found.hostname:
-            found.port  # noqa: B018  It raises if that is no number.
-            return proxy
-    raise ConfigError(f"{parts.scheme.upper()}_PROXY must be an http:// or https:// URL")
+        found = urlsplit(f"{scheme}://{address}")
+        if found.scheme in ("http", "https") and found.hostname and found.port != 0:
+            # People write a backslash or a slash there as it is, which no URL parser takes.
+            login = ":".join(quote(part, safe="") for part in (user, password))
+            if ":" not in user and max(user + password, default="") <= "\xff":
+                return f"{found.scheme}://{f'{login}@' if user else ''}{found.netloc}"
+    raise ConfigError(
+        f"{parts.scheme.upper()}_PROXY must be an http:// or https:// URL; a user and password "
+        "in it must be Latin-1, with no colon in the user"
+    )
 
 
 def without_password(proxy: str) -> str:

@@ -21,6 +21,7 @@ from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import server_tls
 from gradnet.values import Address
 
+_MAX_HEADERS, _MAX_HEADER_BYTES = 40, 4096  # Each stranger can make a node hold so much.
 _IDLE_SECONDS = 75.0  # Between two requests on one connection.
 
 
@@ -73,6 +74,8 @@ class Server:
             logger=_quiet,
             shutdown_timeout=0.5,
             keepalive_timeout=_IDLE_SECONDS,
+            max_headers=_MAX_HEADERS,
+            max_field_size=_MAX_HEADER_BYTES,
             read_bufsize=READ_BUFFER_BYTES,
             auto_decompress=False,
         )
@@ -95,13 +98,18 @@ class Server:
                 return await handler(request)
             try:
                 self._checks.get(route, self.guard.monitor)(request)
-                if self._door and not self._door.vouch(request.protocol):
+                # Monitors stay among the strangers, so that they can't take the members' room.
+                passing = self.guard.is_monitor(request)
+                if not passing and self._door and not self._door.vouch(request.protocol):
                     reason = f"this node has its max_connections of {self._config.max_connections}"
                     raise http_error(web.HTTPServiceUnavailable, reason)
             except web.HTTPError as refusal:
                 refusal.force_close()
                 raise
-            return await handler(request)
+            response = await handler(request)
+            if passing:
+                response.force_close()
+            return response
 
         return admit
 
@@ -114,7 +122,9 @@ async def _healthz(request: web.Request) -> web.Response:
 
 def _worth_logging(record: logging.LogRecord) -> bool:
     """Anyone can send a malformed request, and aiohttp would quote it, with any token in it."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | UnicodeError)
+    )
 
 
 _quiet = logging.getLogger("gradnet.transport.http")

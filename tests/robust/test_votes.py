@@ -7,7 +7,7 @@ import pytest
 from gradnet import BackwardPassConfig
 from gradnet.errors import ConfigError
 from gradnet.tensors.tree import Beside
-from tests.protocol.scene import Scene
+from tests.protocol.scene import Scene, layout_of
 from tests.robust.reference import VOTES, clipped, named, norm, vote
 from tests.support.group import noise
 from tests.tensors.aggregation import aggregate, in_shards
@@ -126,3 +126,17 @@ def test_scalars_and_the_note_are_put_to_the_vote(settings):
 def test_settings_that_make_no_sense_are_refused(settings, words):
     with pytest.raises(ConfigError, match=words):
         BackwardPassConfig(**settings)
+
+
+@each_wary_setting
+def test_one_peer_does_not_decide_the_shape_of_a_tensor_that_the_others_lack(settings):
+    scene = Scene(*"abcde", **settings)
+
+    def hand_in(names, late):
+        layout = layout_of(w=(1,), late=late)
+        scene.hand_in(*names, layout=layout, data=bytes(layout.nbytes))
+
+    for honest in (None, (4,)):
+        hand_in("a", (1,))
+        hand_in("bcde", honest)
+    assert scene.results("b") == ["abcde", "bcde"]

@@ -1,5 +1,7 @@
 """Peers whose only way out is a forward proxy, named by the environment."""
 
+import socket
+
 import pytest
 
 import gradnet
@@ -89,3 +91,16 @@ async def test_an_unusable_proxy_is_a_config_error(pinned, monkeypatch, value):
     monkeypatch.setenv("HTTPS_PROXY", value)
     with pytest.raises(gradnet.ConfigError, match=r"^HTTPS_PROXY must be an http:// or https:"):
         await site.peer("a")
+
+
+@pytest.mark.parametrize(
+    "login", [f"CORP\\ann:{PASSWORD}", f"ann:12/{PASSWORD}", f"ann:€{PASSWORD}"]
+)
+async def test_no_odd_login_puts_the_password_in_an_error(monkeypatch, login):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("HTTPS_PROXY", f"http://{login}@{address}")
+        with pytest.raises(gradnet.GradnetError, match=r"connection refused|Latin-1") as raised:
+            await gradnet.connect_async(f"https://{address}", connect_timeout=0.3)
+    assert PASSWORD not in str(raised.value)
