@@ -59,7 +59,7 @@ class Drift:
                 seat.state = "behind"
 
     def compare(self, step: Step) -> None:
-        """Leave out and repair the contributors whose state differs from most. Once a step."""
+        """Leave out and repair the contributors whose state differs from most."""
         if step.compared:
             return
         step.compared = True

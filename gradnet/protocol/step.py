@@ -91,6 +91,7 @@ class Step:
     def add(self, name: str, contribution: Contribute, now: float) -> None:
         self.pending.discard(name)
         self.contributions[name] = contribution
+        self.compared &= bool(self.attempts)  # It may come while a survey holds the step.
         if contribution.empty:
             self.unusable.add(name)
         self.reset_clock(name)

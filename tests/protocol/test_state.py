@@ -6,8 +6,9 @@ import pytest
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
 from gradnet.protocol.member import Member
+from gradnet.protocol.traffic import Contact
 from gradnet.tensors.layout import NOTHING
-from tests.protocol.scene import Scene
+from tests.protocol.scene import LARGE, Scene
 
 
 def sketch(value):
@@ -152,3 +153,16 @@ def test_a_peer_sends_a_sketch_at_the_start_and_every_drift_steps(drift_steps, s
         member.receive(commit)
         member.take()
     assert wanted == sketched
+
+
+def test_a_contribution_that_comes_during_a_survey_is_compared_too():
+    scene = Scene(drift_steps=1)
+    scene.join(*"abc", stateful=True)
+    scene.hand_in(*"abc", layout=LARGE, data=None, sketch=sketch(1.0))
+    scene.finish()
+    scene.join("r", spare=True, contact=Contact(("0.0.0.0", 1)))
+    scene.say("c", m.Away())
+    scene.hand_in("a", "b", layout=LARGE, data=None, sketch=sketch(1.0))
+    assert scene.got("a", m.Probe)
+    scene.hand_in("c", layout=LARGE, data=None, sketch=sketch(9.0))
+    assert scene.last("c", m.Resync).drifted
