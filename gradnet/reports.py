@@ -8,6 +8,21 @@ from gradnet.config import BackwardPassConfig
 
 PeerStatus = Literal["pending", "sending", "received", "aggregated", "failed"]
 PeerState = Literal["active", "behind", "away", "left", "lost"]
+Cause = Literal["compute", "network"]
+EventKind = Literal[
+    "started",
+    "restarted",
+    "paused",
+    "resumed",
+    "joined",
+    "left",
+    "lost",
+    "left_out",
+    "straggling",
+    "recovered",
+    "drifted",
+    "outlier",
+]
 
 
 class Report(BaseModel):
@@ -75,7 +90,11 @@ class BackwardPassStats(Report):
     run_id: str = ""
     state: Literal["idle", "starting", "running", "paused"] = "idle"
     """`idle` has no members, `starting` waits for `start_peers`, `paused` for `min_peers`."""
+    summary: str = ""
+    """One sentence on what the run is doing or waiting for."""
     waiting: Wait | None = None
+    stragglers: list[str] = []
+    """The members that slow the run, worst first."""
     members: int = 0
     lost_peers: int = 0
     """How often a member vanished or was dropped."""
@@ -97,6 +116,8 @@ class BackwardPassStats(Report):
     """The last committed step."""
     digest: str | None = None
     grad_norm: float | None = None
+    scalars: dict[str, float] = {}
+    """The means of what peers reported with the last committed step, such as the loss."""
     step_seconds: float | None = None
     """From the last committed step's first contribution to its commit."""
     bytes_received: int = 0
@@ -128,6 +149,14 @@ class PeerReport(Report):
     needs_state: bool
     last_step: int | None
     """The last step that it contributed to."""
+    weight: float | None = 0.0
+    """The samples or tokens in its contributions."""
+    compute_seconds: float | None = None
+    """From a commit until it handed in for the next step, the last time that it did."""
+    waited_for: float = 0.0
+    """The share of recent time in which the run waited for it, and not for most others."""
+    straggling: Cause | None = None
+    """Set while it slows the run: by handing in late, or by its link."""
     clipped: int = 0
     """How many of its contributions were scaled down to `max_peer_norm`."""
     distance: float | None = None
@@ -161,16 +190,62 @@ class StepRecord(Report):
     attempts: int
     peers: dict[str, PeerRecord]
     opened_at: float
+    compute_seconds: float | None = None
+    """From the commit before to the first contribution."""
     seconds: float
     """From the first contribution to the commit, or to now."""
     waiting_seconds: float
     """The part of `seconds` before the last attempt began."""
+    network_seconds: float = 0.0
+    """The rest of `seconds`: sending, summing and sending back."""
+    contributors: int = 0
+    """How many peers' gradients are in the result."""
+    gradient_bytes: int = 0
+    """The size of the result."""
+    wire_bytes: int = 0
+    """Its size as it travels, which is also that of a contribution."""
     weight: float | None = None
     grad_norm: float | None = None
     """Before clipping."""
     layer_norms: dict[str, float] = {}
     scalars: dict[str, float] = {}
     digest: str | None = None
+
+
+class HistoryPoint(Report):
+    """One entry of `GET /history`: the means of neighbouring steps' records."""
+
+    step: int
+    """The last of those steps."""
+    steps: int
+    """How many they are."""
+    time: float
+    """When the last one committed."""
+    compute_seconds: float | None = None
+    waiting_seconds: float | None = None
+    network_seconds: float | None = None
+    contributors: float | None = None
+    weight: float | None = None
+    grad_norm: float | None = None
+    gradient_bytes: float | None = None
+    wire_bytes: float | None = None
+    scalars: dict[str, float]
+
+
+class Event(Report):
+    """One entry of `GET /events`."""
+
+    number: int
+    """Counts the events since the coordinator started."""
+    time: float
+    run_id: str
+    step: int
+    """The step that was open, or next to open."""
+    kind: EventKind
+    peer: str | None
+    """The peer or dedicated reducer that it is about."""
+    text: str
+    """As in the log."""
 
 
 class NodeStats(Report):

@@ -21,7 +21,6 @@ from gradnet.coordinator.shards import Shards
 from gradnet.errors import JournalError, ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol.events import AttemptEvent, Collecting, Uploading
-from gradnet.protocol.fields import printable
 from gradnet.protocol.machine import Machine
 from gradnet.protocol.status import stats_of
 from gradnet.protocol.timing import patience
@@ -73,6 +72,7 @@ class Coordinator:
         self._reducer = Reducer(self._report)
         self._collector = Collector(self._reducer, self._report)
         self._shards = Shards(self._reducer, self._member, patience(config))
+        self._monitoring = Monitoring(self.machine, self.stats, self.now)
         self._links: dict[str, _Link] = {}
         self._acting = False
         self._ticker: asyncio.Task[None] | None = None
@@ -93,8 +93,7 @@ class Coordinator:
             *self._collector.routes(),
             *self._relay.routes(),
         ]
-        monitoring = Monitoring(self.machine, self.stats, self.now).routes()
-        await self.server.start({guard.member: protocol, guard.monitor: monitoring})
+        await self.server.start({guard.member: protocol, guard.monitor: self._monitoring.routes()})
         self._ticker = asyncio.create_task(self._tick())
         return self
 
@@ -233,5 +232,5 @@ class Coordinator:
                 except JournalError as error:
                     # Peers may still be told of this commit: they bring it to the next coordinator.
                     self._give_up(error)
-            case actions.Log(level, text):
-                log.log(level, "%s", printable(text))
+            case actions.Log():
+                self._monitoring.tell(action)

@@ -7,6 +7,7 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.ledger import Entry
 from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan, Snapshot
 from gradnet.protocol.traffic import Assign, Share
+from gradnet.reports import EventKind
 from gradnet.tensors.framing import Framing
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
@@ -14,10 +15,12 @@ from gradnet.tensors.rules import Rule
 
 @dataclass(frozen=True, slots=True)
 class Log:
-    """Write `text` to the log, at one of `logging`'s levels."""
+    """Write `text` to the log, at one of `logging`'s levels. With a `kind`, to the timeline too."""
 
     level: int
     text: str
+    kind: EventKind | None = None
+    peer: str | None = None
 
 
 # For the coordinator

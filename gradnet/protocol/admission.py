@@ -65,7 +65,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
     seat = Seat(name, link, address, joined_at, now, "behind", hello.instance, sync, hello.profile)
     run.add(seat, hello, awaited=run.founding if sync == "wanting" else near)
     verb = "returned" if hello.run_id == run.run_id else "joined"
-    out.log(INFO, f"{name} {verb} from {address}; members: {len(run.roster)}")
+    out.log(INFO, f"{name} {verb} from {address}; members: {len(run.roster)}", "joined", name)
     if len(run.roster) > config.max_peers and not run.crowded:
         run.crowded = True
         out.log(WARNING, f"more peers than max_peers={config.max_peers}; all are admitted")

@@ -77,7 +77,8 @@ class Drift:
             seat, reason = self._roster.members[name], "its state differs from the group's"
             seat.repairs += 1
             self._steps.ledger.count(repairs=1)
-            self._out.log(WARNING, f"step {step.number} leaves out {name} for repair: {reason}")
+            text = f"step {step.number} leaves out {name} for repair: {reason}"
+            self._out.log(WARNING, text, "drifted", name)
             self.resync(seat, Resync(True, entry), reason)
 
     def resync(self, seat: Seat, order: Resync, failure: str | None) -> None:

@@ -1,11 +1,13 @@
 """A run's counters, and the records of its recent steps."""
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradnet.protocol.fields import Totals
 from gradnet.protocol.messages import Commit
+from gradnet.protocol.series import Series
 from gradnet.protocol.step import Step
 from gradnet.reports import PeerRecord, StepRecord
 from gradnet.tensors.layout import Array, Layout, name_of
@@ -21,6 +23,7 @@ class Ledger:
     def __init__(self, kept: int) -> None:
         self.names: set[str] = set()
         self._counts: dict[str, Any] = Totals()._asdict()
+        self.series = Series()
         self._kept = kept
         self._entries: dict[int, Entry] = {}
 
@@ -32,6 +35,19 @@ class Ledger:
     def last(self) -> StepRecord | None:
         return next(reversed(self._entries.values())).record if self._entries else None
 
+    @property
+    def pace(self) -> float:
+        """The seconds between the last two commits."""
+        last = self.last
+        return last.seconds + (last.compute_seconds or 0.0) if last else 0.0
+
+    def since_commit(self, now: float) -> float | None:
+        last = self.last
+        return max(0.0, now - last.opened_at - last.seconds) if last else None
+
+    def recent(self, steps: int) -> list[StepRecord]:
+        return [entry.record for entry in islice(reversed(self._entries.values()), steps)][::-1]
+
     def count(self, **amounts: float) -> None:
         """Add to fields of `totals`."""
         for key, amount in amounts.items():
@@ -40,6 +56,7 @@ class Ledger:
     def keep(self, entry: Entry) -> None:
         self._entries[entry.record.step] = entry
         self._entries.pop(entry.record.step - self._kept, None)
+        self.series.add(entry.record)
 
     def enter(self, step: Step, commit: Commit, now: float) -> Entry:
         """Take in a step that has just committed."""
@@ -47,7 +64,9 @@ class Ledger:
         record.status = "failed" if step.failed else "completed"
         record.committed, record.skipped, record.digest = True, commit.skipped, commit.digest
         record.weight, record.grad_norm = commit.weight, commit.grad_norm
-        record.scalars = commit.scalars
+        record.scalars, record.contributors = commit.scalars, len(commit.contributors)
+        record.gradient_bytes = 0 if commit.skipped else commit.layout.nbytes
+        record.wire_bytes = commit.nbytes
         norms = step.attempt.reduced.layer_norms if step.attempt and step.attempt.reduced else ()
         values = np.array([norm.value * step.headroom for norm in norms])
         entry = Entry(record, commit.layout, values)
@@ -73,6 +92,7 @@ class Ledger:
 
 def open_record(step: Step, now: float) -> StepRecord:
     """The record of a step so far."""
+    sending_since = step.attempt.began_at if step.attempt else now
     return StepRecord(
         step=step.number,
         status="failed" if step.failed else "pending",
@@ -82,6 +102,8 @@ def open_record(step: Step, now: float) -> StepRecord:
             for name, part in sorted(step.parts.items())
         },
         opened_at=step.opened_at,
+        compute_seconds=step.compute_seconds,
         seconds=now - step.opened_at,
-        waiting_seconds=(step.attempt.began_at if step.attempt else now) - step.opened_at,
+        waiting_seconds=sending_since - step.opened_at,
+        network_seconds=now - sending_since,
     )

@@ -21,6 +21,7 @@ from gradnet.protocol.spares import Spares
 from gradnet.protocol.status import state_of, wait_of
 from gradnet.protocol.succession import Applicant, Past, Succession
 from gradnet.protocol.traffic import Contact
+from gradnet.reports import EventKind
 
 _FIRST_NOTICE = 2.0  # A wait is announced after this many seconds, and again each time it doubles.
 _WORRYING = 8.0
@@ -194,9 +195,9 @@ class Machine:
             self._paused = not self._paused
             count = f"{len(self.run.roster)} of min_peers={self._config.min_peers}"
             if state == "paused":
-                self._tell(WARNING, f"the run is paused until peers join: {count}")
+                self._tell(WARNING, f"the run is paused until peers join: {count}", "paused")
             elif state == "running":
-                self._tell(INFO, f"the run resumes: {count}")
+                self._tell(INFO, f"the run resumes: {count}", "resumed")
 
     def _announce_wait(self, now: float) -> None:
         if (since := self.run.waiting_since) is None:
@@ -209,7 +210,7 @@ class Machine:
             level = WARNING if wait.seconds >= _WORRYING and not moving else INFO
             self._tell(level, f"step {wait.step}, after {wait.seconds:.0f} s: {wait.reason}")
 
-    def _tell(self, level: int, text: str) -> None:
-        self._out.log(level, text)
+    def _tell(self, level: int, text: str, kind: EventKind | None = None) -> None:
+        self._out.log(level, text, kind)
         for link in self.run.roster.by_link:
             self._out.send(link, m.Notice(text, warning=level >= WARNING))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradnet.protocol.standing import Standing
-from gradnet.reports import PeerReport, PeerState
+from gradnet.protocol.step import Part
+from gradnet.reports import Cause, PeerReport, PeerState
 
 _DEPARTED_KEPT = 256
 
@@ -37,6 +38,12 @@ class Seat:
     failures: int = 0
     repairs: int = 0
     last_step: int | None = None
+    weight: float = 0.0
+    compute_seconds: float | None = None
+    delays: dict[Cause, float] = field(default_factory=dict)
+    """Recent seconds for which the run waited for it."""
+    waited_for: float = 0.0
+    straggling: Cause | None = None
     clipped: int = 0
     standing: Standing = field(default_factory=Standing)
 
@@ -72,12 +79,14 @@ class Roster:
             seat.contributions, seat.failures = earlier.contributions, earlier.failures
             seat.last_step, seat.repairs = earlier.last_step, earlier.repairs
             seat.clipped, seat.standing = earlier.clipped, earlier.standing
+            seat.weight = earlier.weight
         self.members[seat.name] = self.by_link[seat.link] = seat
 
     def remove(self, seat: Seat, reason: str | None) -> None:
         """Without a reason the peer left in good order."""
         del self.members[seat.name], self.by_link[seat.link]
         seat.state, seat.reason = ("lost" if reason else "left"), reason
+        seat.waited_for, seat.straggling = 0.0, None
         self._departed[seat.name] = seat
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
@@ -93,11 +102,12 @@ class Roster:
         seats = (seat for seat in self.members.values() if seat.sync in sync)
         return sorted(seats, key=lambda seat: seat.joined_at)
 
-    def credit(self, name: str, step: int, aggregated: bool) -> None:
+    def credit(self, name: str, step: int, part: Part) -> None:
         """Count a peer's part in a committed step."""
         if seat := self.last_named(name):
-            if aggregated:
+            if part.status == "aggregated":
                 seat.contributions += 1
+                seat.weight += part.weight or 0.0
                 seat.last_step = step
             else:
                 seat.failures += 1

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.absences import Absences
 from gradnet.protocol.actions import Close, RecordStep
+from gradnet.protocol.blame import Blame
 from gradnet.protocol.drift import Drift
 from gradnet.protocol.events import Broke, Delivered
 from gradnet.protocol.fields import Position
@@ -22,6 +22,7 @@ from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
 from gradnet.protocol.target import Target
 from gradnet.protocol.traffic import COORDINATOR
+from gradnet.reports import Cause
 
 
 class Run:
@@ -44,6 +45,7 @@ class Run:
         self.absences = Absences(config.heartbeat_timeout)
         self.target = Target(config.target_weight, roster, steps, out)
         self.lender = Lender(roster, steps, out)
+        self._blame = Blame(roster, out)
         self._drift = Drift(config, roster, steps, out)
         self._screening = Screening(config, roster, steps, out)
         self._joiners = Joiners(
@@ -148,10 +150,7 @@ class Run:
         for part in (self.target, self.lender, self._joiners):
             part.remove(seat.name)
         self._curious = [other for other in self._curious if other is not seat]
-        what = f"is lost: {reason}" if reason else "left"
-        self._out.log(
-            WARNING if reason else INFO, f"{seat.name} {what}; members: {len(self.roster)}"
-        )
+        self._out.gone(seat.name, seat.name, reason, f"; members: {len(self.roster)}")
 
     def dismiss(self, seat: Seat, code: m.Code, reason: str) -> None:
         self.remove(seat, reason)
@@ -184,6 +183,11 @@ class Run:
             )
             self.dismiss(seat, "out_of_step", reason)
         self.starved = starved
+        if self.steps.started and not self.absences.recovering:
+            step = self.steps.open
+            cause: Cause = "network" if step and step.attempt else "compute"
+            needed = step.needs(starved) if step else ()
+            self._blame.sample(needed, cause, seconds, self.steps.ledger.pace)
         if not self.absences.recovering or (self.steps.open and self.steps.open.attempt):
             self.steps.run_clocks(seconds, starved, now)  # Else a peer may be waiting for a lease.
 

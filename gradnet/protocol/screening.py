@@ -72,9 +72,10 @@ class Screening:
     def _tell_of_change(self, step: Step, name: str, standing: Standing) -> None:
         if standing.outlier:
             text = f"step {step.number}: {name} is an outlier: {standing.outlier}"
-            self._out.log(WARNING, text)
+            self._out.log(WARNING, text, "outlier", name)
         else:
-            self._out.log(INFO, f"step {step.number}: {name} is no longer an outlier")
+            text = f"step {step.number}: {name} is no longer an outlier"
+            self._out.log(INFO, text, "recovered", name)
 
 
 def _centre_of(attempt: Attempt) -> Norm:

@@ -1,6 +1,6 @@
 """Dedicated reducers. They are members of no run, and serve each that the coordinator has."""
 
-from logging import INFO, WARNING
+from logging import INFO
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
@@ -34,7 +34,7 @@ class Spares:
         interval, timeout = heartbeat_interval(config), config.heartbeat_timeout
         welcome = m.Welcome("", link, 0, "", 0, interval, timeout, patience=patience(config))
         self._out.send(link, welcome)
-        self._out.log(INFO, f"reducer {hello.name} joined from {address}")
+        self._out.log(INFO, f"reducer {hello.name} joined from {address}", "joined", hello.name)
 
     def receive(self, link: str, message: m.Message, steps: Steps, now: float) -> None:
         self.heard_at[link] = now
@@ -60,8 +60,7 @@ class Spares:
         del self.heard_at[link]
         node = self._mesh.remove(link)
         steps.lose_reducer(node.number)
-        what = f"is lost: {reason}" if reason else "left"
-        self._out.log(WARNING if reason else INFO, f"reducer {node.name} {what}")
+        self._out.gone(f"reducer {node.name}", node.name, reason)
 
     def dismiss(self, link: str, code: m.Code, reason: str, steps: Steps) -> None:
         self.remove(link, reason, steps)

@@ -1,13 +1,18 @@
 """A run, as told to people: what it waits for, its figures and its records."""
 
 from collections.abc import Iterable
+from statistics import median
 from typing import Literal
 
 from gradnet.config import BackwardPassConfig
+from gradnet.protocol.blame import complaint
 from gradnet.protocol.ledger import open_record
 from gradnet.protocol.ranges import count
+from gradnet.protocol.roster import Seat
 from gradnet.protocol.run import Run
 from gradnet.reports import BackwardPassStats, StepRecord, Wait
+
+_EMPTY = "Waiting for the first peer to join."
 
 
 def state_of(run: Run) -> Literal["idle", "starting", "running", "paused"]:
@@ -63,6 +68,38 @@ def wait_of(run: Run, now: float) -> Wait | None:
     return Wait(step=number, peers=sorted(set(peers)), reason=reason, seconds=now - since)
 
 
+def summary_of(run: Run, now: float) -> str:
+    """One sentence on what the run is doing or waiting for."""
+    ledger, latest, wait = run.steps.ledger, run.steps.history.latest, wait_of(run, now)
+    members, idle = len(run.roster), ledger.since_commit(now) or 0.0
+    peers = f"{members} peer" + "s" * (members != 1)
+    if not members:
+        if run.absences.recovering:
+            return "Waiting for the run's peers to find the coordinator again."
+        return f"No peer is connected; the last step was {latest}." if latest else _EMPTY
+    if state_of(run) == "starting":
+        return f"Waiting for peers to join: {members} of start_peers={run.start_peers}."
+    if state_of(run) == "paused":
+        return f"Paused until peers join: {members} of min_peers={run.config.min_peers}."
+    # A wait that every step has is told by the pace and the stragglers, which don't flicker.
+    unusual = max(2.0, 1.5 * ledger.pace)
+    if wait and (wait.seconds >= unusual or not ledger.last):
+        return f"Step {wait.step}, after {_duration(wait.seconds)}: {wait.reason}."
+    if not ledger.last:
+        return f"Waiting for the first gradient of step {latest + 1}, with {peers}."
+    if not wait and idle >= unusual:
+        return f"No gradient has come for {_duration(idle)}, since step {latest}, with {peers}."
+    recent = [record.seconds + (record.compute_seconds or 0.0) for record in ledger.recent(20)]
+    text = f"Training at step {latest + 1} with {peers}, {_duration(median(recent))} a step"
+    if len(slow := _stragglers(run)) > 1:
+        return f"{text}; {_listed(seat.name for seat in slow)} slow the run."
+    if slow:
+        return f"{text}; {complaint(slow[0])}."
+    if (plan := run.planner.report()) and plan.bottleneck:
+        return f"{text}; the coordinator's link slows the run."
+    return f"{text}."
+
+
 def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
     history, ledger, step = run.steps.history, run.steps.ledger, run.steps.open
     failing = step is not None and step.failed
@@ -82,7 +119,9 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
         total_weight=totals.weight,
         run_id=run.run_id,
         state=state_of(run),
+        summary=summary_of(run, now),
         waiting=wait_of(run, now),
+        stragglers=[seat.name for seat in _stragglers(run)],
         members=len(run.roster),
         lost_peers=totals.lost,
         needing_state=[seat.name for seat in run.roster.having("wanting")],
@@ -95,6 +134,7 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
         step=history.latest,
         digest=history.digest or None,
         grad_norm=last.grad_norm if last else None,
+        scalars=last.scalars if last else {},
         step_seconds=last.seconds if last else None,
         bytes_received=totals.bytes_received,
         plan=run.planner.report(),
@@ -121,6 +161,17 @@ def recent_records(run: Run, limit: int, now: float) -> list[StepRecord]:
     last = run.steps.history.latest + (run.steps.open is not None)
     numbers = range(last - min(limit, run.config.retain_steps + 1) + 1, last + 1)
     return [record for number in numbers if (record := record_of(run, number, now, False))]
+
+
+def _stragglers(run: Run) -> list[Seat]:
+    seats = (seat for seat in run.roster.members.values() if seat.straggling)
+    return sorted(seats, key=lambda seat: -seat.waited_for)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{1000 * seconds:.0f} ms"
+    return f"{seconds:.{int(seconds < 10)}f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
 def _listed(peers: Iterable[str]) -> str:

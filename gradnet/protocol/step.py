@@ -29,6 +29,7 @@ class Part:
 class Step:
     number: int
     opened_at: float
+    compute_seconds: float | None = None
     parts: dict[str, Part] = field(default_factory=dict)
     pending: set[str] = field(default_factory=set)
     """Awaited members that have not handed in."""
@@ -80,6 +81,12 @@ class Step:
         if attempt := self.attempt:
             return attempt.contributions if attempt.finished else None
         return self.weightless
+
+    def needs(self, starved: set[str]) -> set[str]:
+        """The peers that hold it up. `starved` names the uploads for which the reducer waits."""
+        if attempt := self.attempt:
+            return attempt.downloading if attempt.reduced else attempt.uploading & starved
+        return self.pending if self.contributions else set()
 
     def expect(self, name: str) -> None:
         """Wait for `name`, unless it has handed in."""

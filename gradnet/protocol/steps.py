@@ -71,7 +71,9 @@ class Steps:
         """Take a contribution to the step after the latest commit, unless it is refused."""
         name = seat.name
         if self.open is None:
-            self.open = Step(contribution.step, now, layout=self._layout)
+            self.open = Step(
+                contribution.step, now, self.ledger.since_commit(now), layout=self._layout
+            )
             for awaited in self._roster.active():
                 self.open.expect(awaited)
         step = self.open
@@ -90,7 +92,7 @@ class Steps:
         step.disputed |= bool(misfits)
         step.layout = layout
         step.add(name, contribution, now)
-        seat.state = "active"
+        seat.state, seat.compute_seconds = "active", self.ledger.since_commit(now)
         self.ledger.count(bytes_received=len(contribution.data or b""))
         return True
 
@@ -206,10 +208,7 @@ class Steps:
         if not (step := self.open):
             return
         config, attempt = self._config, step.attempt
-        if attempt:
-            needed = attempt.downloading if attempt.reduced else attempt.uploading & starved
-        else:
-            needed = step.pending if self.started and step.contributions else set()
+        needed = step.needs(starved) if attempt or self.started else set()
         for name in step.run_clocks(needed, seconds, config.timeout):
             if attempt and attempt.reduced:
                 attempt.downloading.remove(name)  # Its contribution counts, as it is all in.
@@ -276,7 +275,7 @@ class Steps:
             part = step.parts.setdefault(name, Part())  # It may have left once its bytes were in.
             part.status, part.reason, part.weight = "aggregated", None, contribution.weight
         for name, part in step.parts.items():
-            self._roster.credit(name, step.number, part.status == "aggregated")
+            self._roster.credit(name, step.number, part)
         entry = self.ledger.enter(step, commit, now)
         others = tuple(name for name in self._roster.members if name not in contributions)
         commit = replace(commit, data_position=data, totals=self.ledger.totals, bystanders=others)
@@ -341,7 +340,7 @@ class Steps:
     def _leave_out(self, step: Step, name: str, reason: str) -> None:
         step.fail(name, reason)
         text = f"step {step.number} leaves out {name}: {reason}"
-        self._out.log(WARNING, text)
+        self._out.log(WARNING, text, "left_out", name)
         unusable = step.number if name in step.unusable else 0
         self._out.send(self._roster.members[name].link, Notice(text, True, unusable))
 
@@ -350,7 +349,7 @@ class Steps:
         step.withdraw(name, self._layout)
         step.fail(name, reason)
         self._stop_awaiting(step, name)
-        self._out.log(WARNING, f"step {step.number} refuses {name}: {reason}")
+        self._out.log(WARNING, f"step {step.number} refuses {name}: {reason}", "left_out", name)
         seat = self._roster.members[name]
         self._out.send(seat.link, Refused(step.number, code, reason, seat.last_number))
 

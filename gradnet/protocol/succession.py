@@ -62,7 +62,8 @@ class Succession:
         for entry in past.entries:
             run.steps.ledger.keep(entry)
         run.absences.recover(past.run.members, now)
-        self._out.log(INFO, f"run {run.run_id} goes on after step {run.steps.history.latest}")
+        text = f"run {run.run_id} goes on after step {run.steps.history.latest}"
+        self._out.log(INFO, text, "restarted")
 
     def place(self, applicant: Applicant, now: float) -> str | None:
         """Admit or refuse a peer, or return why that has to wait."""
@@ -152,7 +153,8 @@ class Succession:
         self._replace(self._new_run_id(), start, now)
         if absences.blind:
             self.run.absences = absences
-        self._out.log(INFO, f"{hello.name} starts run {self.run.run_id} at step {start.step + 1}")
+        text = f"{hello.name} starts run {self.run.run_id} at step {start.step + 1}"
+        self._out.log(INFO, text, "started")
 
     def _overrules(self, hello: m.Hello, now: float) -> bool:
         """Whether a member of an earlier coordinator knows better than this one."""
@@ -183,7 +185,7 @@ class Succession:
         for delivery in deliveries:
             self._out.add(RecordStep(delivery, None, delivery.commit.step))
         text = f"run {run.run_id} is rebuilt from {hello.name}, which holds step {start.step}"
-        self._out.log(WARNING, text)
+        self._out.log(WARNING, text, "restarted")
 
     def _inherit(
         self, run_id: str, deliveries: list[Delivery], start: Position, now: float

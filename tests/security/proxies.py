@@ -1,14 +1,11 @@
 """Real proxies on loopback: nginx with the configuration from the docs, and tinyproxy."""
 
-import os
 import re
-import shutil
 import socket
 from pathlib import Path
 
-import pytest
-
 from tests.support.processes import Process
+from tests.support.programs import program
 from tests.support.waiting import until
 
 _DOCS = Path(__file__).parents[2] / "docs" / "proxies.md"
@@ -18,9 +15,8 @@ _TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 class _Proxy(Process):
     """`configure(port)` writes its configuration, and gives its arguments."""
 
-    def __init__(self, program, configure):
-        if not (path := shutil.which(program) or shutil.which(program, path="/usr/sbin")):
-            (pytest.fail if os.environ.get("REQUIRE_PROXIES") else pytest.skip)(f"needs {program}")
+    def __init__(self, name, configure):
+        path = program(name)
         with socket.socket() as reserved:  # Only a server that reuses addresses can take the port.
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reserved.bind(("127.0.0.1", 0))
