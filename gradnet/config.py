@@ -100,6 +100,15 @@ class BackwardPassConfig(Settings):
         return self
 
 
+class LogConfig(Settings):
+    """The log on stderr."""
+
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    """The least that is logged: debug, info, warning or error."""
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    """How the log is written to stderr: text, or json for one object a line."""
+
+
 class ServerConfig(AccessConfig, ConnectionLimits):
     """What every node that may listen shares."""
 
@@ -107,7 +116,7 @@ class ServerConfig(AccessConfig, ConnectionLimits):
     """This machine's link in its slower direction, as 100Mbit. Measured if not given."""
 
 
-class CoordinatorConfig(ServerConfig, MessageLimits, BackwardPassConfig):
+class CoordinatorConfig(LogConfig, ServerConfig, MessageLimits, BackwardPassConfig):
     """The daemon."""
 
     listen: Listen = DEFAULT_ADDRESS
@@ -138,7 +147,7 @@ class ClientConfig(TrustConfig):
         return self
 
 
-class NodeConfig(ServerConfig, ClientConfig):
+class NodeConfig(LogConfig, ServerConfig, ClientConfig):
     """What peers and dedicated reducers share."""
 
     name: Name | None = None

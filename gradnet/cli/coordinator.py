@@ -4,9 +4,10 @@ import logging
 
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import STOP_SIGNALS, allow_many_files, log_to_stderr, on_signals
+from gradnet.cli.process import STOP_SIGNALS, allow_many_files, on_signals
 from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.daemon import Coordinator
+from gradnet.logs import log_as_command
 from gradnet.transport import loop
 
 log = logging.getLogger("gradnet.coordinator")
@@ -14,7 +15,7 @@ log = logging.getLogger("gradnet.coordinator")
 
 def main(parser: Parser, arguments: list[str]) -> int:
     config = load(parser, CoordinatorConfig, arguments).config
-    log_to_stderr()
+    log_as_command(config)
     allow_many_files()
     loop.run(_serve(config))
     return 0

@@ -5,8 +5,9 @@ from rich.console import Console
 from gradnet.cli.models import WorkerConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import ExitOnSignals, log_to_stderr
+from gradnet.cli.process import ExitOnSignals
 from gradnet.cli.progress import ProgressDisplay, step_line
+from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
 from gradnet.train.job import Job
 from gradnet.train.state import Learner
@@ -17,7 +18,7 @@ from gradnet.train.work import Work
 def main(parser: Parser, arguments: list[str]) -> int:
     config = load(parser, WorkerConfig, arguments, url=True).config
     name = config.name or made_up_name()
-    log_to_stderr("%(message)s")
+    log_as_command(config, "%(message)s", name)
     signals = ExitOnSignals()
     job = Job(Work.load(config), name, signals.deferred)
     if job.finished:

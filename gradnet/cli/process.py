@@ -2,28 +2,19 @@
 
 import asyncio
 import contextlib
-import logging
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
+
+from gradnet.config import LogConfig
+from gradnet.logs import log_as_command
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
-class _Stderr:
-    """Whichever stream that is now. A progress bar replaces it, to keep lines above itself."""
-
-    def write(self, text: str) -> None:
-        sys.stderr.write(text)
-
-    def flush(self) -> None:
-        sys.stderr.flush()
-
-
-def log_to_stderr(pattern: str = "%(asctime)s %(levelname)s %(message)s") -> None:
-    logging.basicConfig(stream=_Stderr(), format=pattern, datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("gradnet").setLevel(logging.INFO)
+def log_to_stderr(pattern: str) -> None:
+    """For a command that has no settings for its log."""
+    log_as_command(LogConfig(), pattern)
 
 
 def allow_many_files() -> None:

@@ -5,8 +5,9 @@ import contextlib
 
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import STOP_SIGNALS, allow_many_files, log_to_stderr, on_signals
+from gradnet.cli.process import STOP_SIGNALS, allow_many_files, on_signals
 from gradnet.config import ReducerConfig
+from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
 from gradnet.reducer.spare import lend
 from gradnet.transport import loop
@@ -14,17 +15,18 @@ from gradnet.transport import loop
 
 def main(parser: Parser, arguments: list[str]) -> int:
     config = load(parser, ReducerConfig, arguments, url=True).config
-    log_to_stderr()
+    name = config.name or made_up_name()
+    log_as_command(config, node=name)
     allow_many_files()
-    loop.run(_serve(config))
+    loop.run(_serve(config, name))
     return 0
 
 
-async def _serve(config: ReducerConfig) -> None:
+async def _serve(config: ReducerConfig, name: str) -> None:
     def announce(url: str) -> None:
         print(f"listening on {url}", flush=True)
 
-    task = asyncio.create_task(lend(config, config.name or made_up_name(), announce))
+    task = asyncio.create_task(lend(config, name, announce))
     on_signals(STOP_SIGNALS, lambda _: task.cancelling() or task.cancel())
     with contextlib.suppress(asyncio.CancelledError):
         await task
