@@ -3,21 +3,25 @@
 import json
 import sys
 import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
-from rich.console import Console, Group
+from pydantic import ValidationError
+from rich.console import Console
 from rich.live import Live
 
 from gradnet.cli.options import load
+from gradnet.cli.overview import Snapshot, full_view, outage, screen_view
 from gradnet.cli.parser import Parser
-from gradnet.cli.tables import peers_table, stats_table
 from gradnet.config import ClientConfig
 from gradnet.errors import UnreachableError
-from gradnet.reports import BackwardPassStats, PeerReport
 from gradnet.transport import loop
-from gradnet.transport.client import get_json
+from gradnet.transport.client import Client, get_json
+
+T = TypeVar("T")
 
 WATCH_SECONDS = 1.0
+_ROUTES = {"stats": "/stats", "peers": "/peers", "history": "/history", "events": "/events"}
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -26,28 +30,45 @@ def main(parser: Parser, arguments: list[str]) -> int:
     config, _, flags = load(parser, ClientConfig, arguments, url=True)
     # Only a terminal has an edge at which names must be cut short.
     console = Console(width=None if sys.stdout.isatty() else 10_000)
-    if flags.watch and not flags.json and console.is_terminal:
-        with Live(_tables(config), console=console, auto_refresh=False) as live:
-            while True:
-                time.sleep(WATCH_SECONDS)
-                live.update(_tables(config), refresh=True)
-    while True:
-        if flags.json:
-            print(json.dumps(loop.run(get_json(config, "/stats"))), flush=True)
-        else:
-            console.print(_tables(config))
-        if not flags.watch:
-            return 0
+    if flags.json:
+        for answer in _answers(lambda: loop.run(get_json(config, "/stats")), flags.watch):
+            if isinstance(answer, UnreachableError):
+                print(f"gradnet stats: {answer}; trying on", file=sys.stderr)
+            else:
+                print(json.dumps(answer), flush=True)
+        return 0
+    snapshots = _answers(lambda: loop.run(_snapshot(config)), flags.watch)
+    if flags.watch and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for each in snapshots:
+                view = screen_view(each, console) if isinstance(each, Snapshot) else outage(each)
+                live.update(view, refresh=True)
+    for each in snapshots:
+        console.print(full_view(each) if isinstance(each, Snapshot) else outage(each))
+    return 0
+
+
+def _answers(ask: Callable[[], T], watch: bool) -> Iterator[T | UnreachableError]:
+    """The first failure raises. Later, a coordinator may be restarting: each outage comes once."""
+    yield ask()
+    reachable = True
+    while watch:
         time.sleep(WATCH_SECONDS)
+        try:
+            answer = ask()
+        except UnreachableError as error:
+            if reachable:
+                yield error
+            reachable = False
+        else:
+            reachable = True
+            yield answer
 
 
-def _tables(config: ClientConfig) -> Group:
-    stats, peers = (loop.run(get_json(config, path)) for path in ("/stats", "/peers"))
+async def _snapshot(config: ClientConfig) -> Snapshot:
+    async with Client(config) as client:
+        answers: dict[str, Any] = {key: await client.get_json(r) for key, r in _ROUTES.items()}
     try:
-        return Group(
-            stats_table(BackwardPassStats.model_validate(stats)),
-            "",
-            peers_table(TypeAdapter(list[PeerReport]).validate_python(peers)),
-        )
+        return Snapshot.model_validate(answers)
     except ValidationError:
         raise UnreachableError(f"{config.coordinator} doesn't answer as a coordinator") from None

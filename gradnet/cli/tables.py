@@ -1,10 +1,13 @@
 """A run's figures as tables for a terminal."""
 
+from collections.abc import Iterable
+
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from gradnet.protocol.fields import printable
+from gradnet.protocol.status import duration
 from gradnet.reports import BackwardPassStats, PeerReport
 
 
@@ -33,39 +36,67 @@ def stats_table(stats: BackwardPassStats) -> Table:
         "samples left in epoch": stats.samples_left,
         "dropped samples": None if stats.epoch is None else stats.dropped_samples,
         "last step": stats.step,
-        "last step took": None if stats.step_seconds is None else f"{stats.step_seconds:.3g} s",
-        "last gradient norm": None if stats.grad_norm is None else f"{stats.grad_norm:.4g}",
-        "compression": None if stats.config.compression == "none" else stats.config.compression,
         "plan": plan and _listed([f"{s.name} {s.fraction:.0%}" for s in plan.shares if s.fraction]),
         "unreachable": plan and _listed([f"{u.name} ({u.reason})" for u in plan.unreachable]),
-        "bottleneck": plan and plan.bottleneck,
         "gradients received": decimal(stats.bytes_received),
         "gradients held now": decimal(stats.total_gradient_bytes),
     }
-    table = Table(box=None, show_header=False, pad_edge=False)
-    for label, value in rows.items():
-        if value is not None:
-            table.add_row(Text(label, style="bold"), _plain(value))
-    return table
+    return labelled(rows.items())
 
 
-def peers_table(peers: list[PeerReport]) -> Table:
-    headers = ("peer", "state", "contributions", "failures", "repairs", "address")
-    table = Table(*headers, box=None, pad_edge=False)
-    for peer in peers:
+def peers_table(peers: list[PeerReport], room: int | None = None) -> Table:
+    """Members come first, those that the run waits for most on top.
+
+    With `room` it suits a screen: so many rows at most, of one line each, and fewer columns.
+    """
+    headers = ("peer", "state", "waited for", "compute", "steps", "failures", "repairs", "address")
+    table = Table(box=None, pad_edge=False, caption_justify="left")
+    shown = slice(None if room is None else -2)
+    for header in headers[shown]:
+        table.add_column(header, no_wrap=room is not None)
+    peers = sorted(peers, key=_rank)
+    for peer in peers[:room]:
+        gone = _gone(peer)
         state = f"{peer.state}: {peer.reason}" if peer.reason else peer.state
-        if peer.needs_state and peer.state not in ("left", "lost"):
+        if peer.straggling and not gone:
+            state += f", slow {peer.straggling}"
+        if peer.needs_state and not gone:
             state += ", needs state"
         if peer.outlier:
             state += ", outlier"
-        cells = (peer.name, state, peer.contributions, peer.failures, peer.repairs, peer.address)
-        table.add_row(*map(_plain, cells))
+        waited_for = "-" if gone else f"{peer.waited_for:.0%}"
+        compute = "-" if peer.compute_seconds is None else duration(peer.compute_seconds)
+        counts = (peer.contributions, peer.failures, peer.repairs)
+        cells = (peer.name, state, waited_for, compute, *counts, peer.address)
+        style = "dim" if gone else "yellow" if peer.straggling or peer.outlier else None
+        table.add_row(*map(plain, cells[shown]), style=style)
+    if more := len(peers) - table.row_count:
+        table.caption = f"and {more} more"
     return table
 
 
-def _plain(value: object) -> Text:
+def labelled(rows: Iterable[tuple[str, object]]) -> Table:
+    """Rows whose value is `None` are left out."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for label, value in rows:
+        if value is not None:
+            table.add_row(plain(label, "bold"), plain(value))
+    return table
+
+
+def plain(value: object, style: str = "") -> Text:
     """Neither rich nor the terminal finds a command in it."""
-    return Text(printable(str(value)))
+    return Text(printable(str(value)), style=style)
+
+
+def _gone(peer: PeerReport) -> bool:
+    return peer.state in ("left", "lost")
+
+
+def _rank(peer: PeerReport) -> tuple[bool, bool, float, str]:
+    """Shares of the time count in tenths, so that rows don't trade places every second."""
+    marked = bool(peer.straggling or peer.outlier)
+    return _gone(peer), not marked, -round(peer.waited_for, 1), peer.name
 
 
 def _listed(items: list[str]) -> str | None:

@@ -84,13 +84,13 @@ def summary_of(run: Run, now: float) -> str:
     # A wait that every step has is told by the pace and the stragglers, which don't flicker.
     unusual = max(2.0, 1.5 * ledger.pace)
     if wait and (wait.seconds >= unusual or not ledger.last):
-        return f"Step {wait.step}, after {_duration(wait.seconds)}: {wait.reason}."
+        return f"Step {wait.step}, after {duration(wait.seconds)}: {wait.reason}."
     if not ledger.last:
         return f"Waiting for the first gradient of step {latest + 1}, with {peers}."
     if not wait and idle >= unusual:
-        return f"No gradient has come for {_duration(idle)}, since step {latest}, with {peers}."
+        return f"No gradient has come for {duration(idle)}, since step {latest}, with {peers}."
     recent = [record.seconds + (record.compute_seconds or 0.0) for record in ledger.recent(20)]
-    text = f"Training at step {latest + 1} with {peers}, {_duration(median(recent))} a step"
+    text = f"Training at step {latest + 1} with {peers}, {duration(median(recent))} a step"
     if len(slow := _stragglers(run)) > 1:
         return f"{text}; {_listed(seat.name for seat in slow)} slow the run."
     if slow:
@@ -168,9 +168,9 @@ def _stragglers(run: Run) -> list[Seat]:
     return sorted(seats, key=lambda seat: -seat.waited_for)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 1:
-        return f"{1000 * seconds:.0f} ms"
+        return f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
     return f"{seconds:.{int(seconds < 10)}f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 

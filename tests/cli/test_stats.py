@@ -8,6 +8,24 @@ import numpy as np
 import gradnet
 from tests.support.waiting import until
 
+CROWD = """
+    import asyncio, contextlib, sys, numpy as np, gradnet
+
+    async def main():
+        async with contextlib.AsyncExitStack() as stack:
+            names = ["zz-slow", *(f"peer-{i}" for i in range(255))]
+            dials = [gradnet.connect_async(sys.argv[1], name=name) for name in names]
+            slow, *others = [await stack.enter_async_context(dial) for dial in dials]
+            await asyncio.gather(*(peer.aggregate(np.ones(2)) for peer in others))
+
+    asyncio.run(main())
+"""
+IN_TERMINAL = """
+    import os, pty, sys
+    os.environ.update(COLUMNS="80", LINES="24")
+    pty.spawn([sys.executable, "-m", "gradnet", *sys.argv[1:]])
+"""
+
 
 def after_steps(server, count, name="a"):
     with gradnet.connect(server.url, name=name) as peer:
@@ -28,8 +46,25 @@ def test_the_table_shows_the_runs_figures_and_each_peer(cli, coordinator):
     table = rows(stdout)
     assert table["total steps"] == table["completed steps"] == table["committed steps"] == ["3"]
     assert table["pending steps"] == table["failed steps"] == ["0"]
-    assert table["last gradient norm"] == ["5"]
-    assert table["a"] == ["left", "3", "0", "0", "127.0.0.1"]
+    assert table["gradient norm"][0] == "5"
+    assert table["gradient"] == ["16 bytes"]
+    assert table["a"][:2] + table["a"][3:] == ["left", "-", "3", "0", "0", "127.0.0.1"]
+    assert stdout.startswith("No peer is connected; the last step was 3.")
+    assert re.search(r"\d\d:\d\d:\d\d +a left", stdout)
+
+
+def test_it_shows_the_course_of_the_loss_the_clip_bound_and_the_compression(cli, coordinator):
+    server = coordinator(gradient_clipping=2, compression="int8")
+    with gradnet.connect(server.url) as peer:
+        for loss in (8, 1, 4):
+            scalars = {"loss": loss, "samples_per_weight": 1}
+            peer.aggregate(np.ones(10_000, np.float32), scalars=scalars)
+    table = rows(cli("stats", server.url).stdout)
+    assert table["loss"] == ["4", "█▁▄"]
+    assert table["gradient norm"][-1] == "clipped at 2"
+    assert re.fullmatch(r"40.0 kB, sent as 10.\d kB \(int8\)", table["gradient"][0])
+    assert re.fullmatch(r".*s: compute .*s, waiting .*s, network .*s", table["step time"][0])
+    assert "samples_per_weight" not in table
 
 
 def test_the_table_shows_the_place_in_the_data_and_what_is_accumulated(cli, coordinator):
@@ -83,11 +118,40 @@ def test_watch_follows_the_run_until_ctrl_c(command, coordinator):
     assert (watcher.wait(), watcher.stderr) == (130, "")
 
 
-def test_watch_prints_json_a_line_at_a_time_until_the_coordinator_goes(command, coordinator):
+def test_watch_outlasts_a_restart_of_the_coordinator(command, coordinator):
+    server = coordinator()
+    watcher = command("stats", server.url, "--watch")
+    watcher.expect("Waiting for the first peer")
+    server.stop()
+    watcher.expect("no coordinator at .*; trying on")
+    after_steps(coordinator(listen=str(server.server.address)), 2)
+    watcher.expect("the last step was 2")
+    assert watcher.stdout.count("no coordinator") == 1
+
+
+def test_watch_fails_at_once_on_a_wrong_url(cli, coordinator):
+    server = coordinator()
+    server.stop()
+    assert cli("stats", server.url, "--watch").status == 2
+
+
+def test_a_screen_has_room_for_the_straggler_among_256_peers(script, coordinator):
+    server = coordinator()
+    script(CROWD, server.url)
+    until(lambda: server.stats()["stragglers"])
+    watcher = script(IN_TERMINAL, "stats", server.url, "--watch", env={"TERM": "xterm"})
+    screen = watcher.expect(r"(?s)(.+?)\x1b\[1A")[1]  # Up to the first redrawing.
+    lines = re.sub(r"\x1b\[[\d;?]*\w", "", screen).strip().splitlines()
+    header = next(i for i, line in enumerate(lines) if line.startswith("peer "))
+    assert re.match(r"zz-slow +active, slow compute", lines[header + 1])
+    assert len(lines) < 24
+
+
+def test_watch_prints_json_a_line_at_a_time(command, coordinator):
     server = coordinator()
     watcher = command("stats", server.url, "--watch", "--json")
     until(lambda: watcher.stdout.count("\n") >= 2)
     server.stop()
-    assert watcher.wait() == 2
+    until(lambda: watcher.stderr.endswith("\n"))
     assert {json.loads(line)["state"] for line in watcher.stdout.splitlines()} == {"idle"}
     assert re.fullmatch(r"gradnet stats: no coordinator at .*\n", watcher.stderr)
