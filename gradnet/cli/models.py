@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from gradnet.cli.cluster.config import ClusterConfig
 from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig, ReducerConfig
 from gradnet.security import TrustConfig
 from gradnet.settings import Settings
@@ -13,7 +14,7 @@ class WorkerConfig(JobConfig, PeerConfig):
     """`gradnet peer`."""
 
 
-class LaunchConfig(JobConfig, CoordinatorConfig, TrustConfig):
+class LaunchConfig(ClusterConfig, JobConfig, CoordinatorConfig, TrustConfig):
     """`gradnet launch`."""
 
     workers: Count

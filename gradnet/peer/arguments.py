@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, SupportsFloat, TypedDict
 
 from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, GradientError
+from gradnet.logs import log_as_library
 from gradnet.peer.lease import Lease
 from gradnet.peer.position import restored
 from gradnet.peer.state import CallerState, Stateful
@@ -64,6 +65,8 @@ class Options(TypedDict, total=False):
     tls_client_ca: str | Path | None
     max_connections: int
     handshake_timeout: float | str
+    log_level: str | None
+    log_format: str | None
 
 
 _FROM_ENVIRONMENT = (
@@ -76,6 +79,8 @@ _FROM_ENVIRONMENT = (
     ("tls_cert", "tls_key"),
     ("tls_client_ca",),
     ("monitor_token", "monitor_token_file"),
+    ("log_level",),
+    ("log_format",),
 )
 """An argument overrules the variables of its whole group."""
 
@@ -117,6 +122,7 @@ def check_joining(
         position=None if position is None else restored(position),
         profile=profile,
     )
+    log_as_library(config, hello.name)
     return Joining(config, hello, None if state is None else CallerState(state))
 
 
