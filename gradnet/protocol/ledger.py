@@ -1,7 +1,7 @@
 """A run's counters, and the records of its recent steps."""
 
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,11 +19,20 @@ class Entry(NamedTuple):
     layer_norms: Array  # Named only when someone asks: a model may have thousands of tensors.
 
 
+class Meter(Protocol):
+    """Is told of what a ledger takes in."""
+
+    def counted(self, key: str, amount: float) -> None: ...
+
+    def committed(self, record: StepRecord) -> None: ...
+
+
 class Ledger:
     def __init__(self, kept: int) -> None:
         self.names: set[str] = set()
         self._counts: dict[str, Any] = Totals()._asdict()
         self.series = Series()
+        self.meter: Meter | None = None
         self._kept = kept
         self._entries: dict[int, Entry] = {}
 
@@ -52,6 +61,8 @@ class Ledger:
         """Add to fields of `totals`."""
         for key, amount in amounts.items():
             self._counts[key] += amount
+            if self.meter:
+                self.meter.counted(key, amount)
 
     def keep(self, entry: Entry) -> None:
         self._entries[entry.record.step] = entry
@@ -74,6 +85,8 @@ class Ledger:
         self.count(committed=1, failed=step.failed, skipped=commit.skipped, weight=commit.weight)
         self.count(retries=max(step.attempts - 1, 0))
         self.names.update(step.parts)
+        if self.meter:
+            self.meter.committed(record)
         return entry
 
     def record(self, number: int, layers: bool) -> StepRecord | None:

@@ -1,0 +1,1 @@
+from tests.support.group import group, join, size  # noqa: F401
