@@ -21,6 +21,7 @@ S = TypeVar("S", bound=Settings)
 _SHORT = {"workers": ["-n"]}
 _TWINS = {key: f"{key}_file" for key in ("token", "monitor_token")}  # Each overrules the other.
 _TWINS |= {file: key for key, file in _TWINS.items()}
+_TABLES = ("peer_weights", "class_weights", "resources_per_worker")
 _TYPO_LIKENESS = 0.8
 # Kubernetes describes a service called gradnet-coordinator in GRADNET_COORDINATOR_PORT and others.
 _KUBERNETES_LINK = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
@@ -99,7 +100,7 @@ def _from_file(path: Path, model: type[Settings]) -> dict[str, tuple[Any, str]]:
     found: dict[str, tuple[Any, str]] = {}
     for typed, value in table.items():
         key = typed.lower().replace("-", "_")
-        if isinstance(value, dict) and key not in ("peer_weights", "class_weights"):
+        if isinstance(value, dict) and key not in _TABLES:
             raise ConfigError(f"{path} has a table [{typed}]; settings go at the top level")
         if key in found:
             raise ConfigError(f"{path} sets {key} twice")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 
@@ -19,9 +20,11 @@ def log_to_stderr(pattern: str) -> None:
 
 def allow_many_files() -> None:
     """The usual soft limit of 1024 descriptors would come long before `max_connections`."""
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource  # Windows has none.
+    if sys.platform == "win32":
+        return
+    import resource
 
+    with contextlib.suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
         if 0 <= soft < wanted:
