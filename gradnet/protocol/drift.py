@@ -59,10 +59,14 @@ class Drift:
                 seat.state = "behind"
 
     def compare(self, step: Step) -> None:
-        """Leave out and repair the contributors whose state differs from most."""
-        if step.compared:
+        """Leave out and repair the contributors whose state differs from most.
+
+        A newcomer, as during a survey, is cause to compare again. A repaired peer is not: its
+        donor may have drifted since handing in, and it would be repaired for ever.
+        """
+        if step.attempts or step.compared.issuperset(step.contributions):
             return
-        step.compared = True
+        step.compared.update(step.contributions)
         sketches = {
             seat.name: sketch
             for seat in self._roster.having("good")

@@ -53,8 +53,8 @@ class Step:
     """How many of them failed at a reducer other than the coordinator."""
     weightless: dict[str, Contribute] | None = None
     """Once it has closed with nothing to sum: the usable contributions, which weigh nothing."""
-    compared: bool = False
-    """Whether the contributions' sketches have been compared."""
+    compared: set[str] = field(default_factory=set)
+    """The contributors whose sketches have been compared."""
     headroom: float = 1.0
     """The power of two by which the reducer scales down a sum that fits only once clipped."""
     clip_factors: dict[str, float] = field(default_factory=dict)
@@ -98,7 +98,6 @@ class Step:
     def add(self, name: str, contribution: Contribute, now: float) -> None:
         self.pending.discard(name)
         self.contributions[name] = contribution
-        self.compared &= bool(self.attempts)  # It may come while a survey holds the step.
         if contribution.empty:
             self.unusable.add(name)
         self.reset_clock(name)

@@ -166,3 +166,17 @@ def test_a_contribution_that_comes_during_a_survey_is_compared_too():
     assert scene.got("a", m.Probe)
     scene.hand_in("c", layout=LARGE, data=None, sketch=sketch(9.0))
     assert scene.last("c", m.Resync).drifted
+
+
+def test_a_peer_is_repaired_once_in_a_step_whatever_its_donor_gives_it():
+    scene = Scene(drift_steps=1, min_peers=3)
+    scene.join(*"abc", stateful=True)
+    scene.hand_in(*"abc", sketch=sketch(1.0))
+    scene.hand_in(*"ab", sketch=sketch(1.0))
+    scene.hand_in("c", sketch=sketch(9.0))
+    scene.say("c", m.NeedState())
+    donate(scene, "a")
+    scene.say("c", m.Following(1, 1))
+    scene.say("c", m.CaughtUp(1))
+    scene.hand_in("c", sketch=sketch(9.0))
+    assert (scene.stats.repairs, scene.results("a")) == (1, ["abc", "abc"])
