@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import sys
 import textwrap
 
@@ -9,10 +10,15 @@ from hypothesis import HealthCheck, settings
 from tests.support.hosted import Hosted
 from tests.support.processes import GRADNET, Daemon, Process
 
+pytest.register_assert_rewrite("tests.sharded.site")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+# A shell starts background jobs with SIGINT ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

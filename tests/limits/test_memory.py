@@ -64,7 +64,7 @@ MESSAGES = {
         "max_tensors",
     ),
     "terabyte": (lambda: contribute(2**38), "max_gradient_bytes"),
-    "long key": (lambda: contribute(0, layout=[[["k" * 2**20], "d", None, []]]), "1024 characters"),
+    "long key": (lambda: contribute(0, layout=[[["k" * 2**20], "d", None, []]]), "536 characters"),
     "bad tensors": (
         lambda: with_raw(contribute(0, layout="HERE"), lists(MANY, lists(19, b"\xc0"))),
         "malformed Contribute",

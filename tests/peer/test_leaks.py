@@ -48,7 +48,7 @@ def test_a_blocking_peer_leaves_no_thread_or_descriptor(coordinator, size, token
 
 
 async def test_a_peer_closed_in_mid_upload_leaves_no_task_or_descriptor(group, join, relay):
-    hub, a = await group("a")
+    hub, a = await group("a", aggregation="median")  # Else b would sum all, and upload nothing.
     link = relay(hub.url)
     tasks, before = asyncio.all_tasks(), in_use()
     b = await join(link.url, "b", listen="127.0.0.1:0")

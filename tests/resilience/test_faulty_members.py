@@ -31,7 +31,9 @@ async def test_the_oldest_member_stays_so_across_a_restart(daemon, restart, lear
     link.plug_in()
     await until_async(lambda: hub.stats()["members"] == 2)
     young.model.weights += 100
-    await finish([old.start(), young.start()])
+    old.start()
+    await young.start().reaches(lambda: old.resyncs or young.resyncs)
+    await finish([old, young])
     assert (old.resyncs, len(young.resyncs)) == ([], 1)
     assert_one_model([old, young])
 

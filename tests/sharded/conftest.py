@@ -3,9 +3,7 @@ import logging
 
 import pytest
 
-pytest.register_assert_rewrite("tests.sharded.site")
-
-from tests.sharded.site import Site  # noqa: E402
+from tests.sharded.site import Site
 
 
 @pytest.fixture

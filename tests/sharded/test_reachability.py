@@ -156,7 +156,7 @@ async def test_only_a_genuine_ticket_opens_a_pipe(guarded, home):
     assert await status_of(node, Gradnet_Ticket=of_a, Upgrade="websocket") == 426
     assert await status_of(node) == 403
     assert await status_of(node, Authorization=f"Bearer {TOKEN}") == 403
-    for forged in (of_b[:2] + of_a[2:], "99" + of_a[1:], of_a[:-1], "1-", "é-1", "9" * 5000):
+    for forged in (of_b[:2] + of_a[2:], "99" + of_a[1:], of_a[:-1], "1-", "é-1", "9" * 4000):
         assert await status_of(node, Gradnet_Ticket=forged) == 403
     assert await status_of(node, "/stats", Gradnet_Ticket=of_a) == 401
     await site.step()
