@@ -12,6 +12,7 @@ from gradnet.cli.models import LaunchConfig
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import STOP_SIGNALS, on_signals
 from gradnet.cli.progress import ProgressDisplay
+from gradnet.cli.supervisor import Embedded
 from gradnet.cli.tables import peers_table, stats_table
 from gradnet.cli.workers import Workers
 from gradnet.coordinator.daemon import Coordinator
@@ -55,22 +56,25 @@ async def _demo(console: Console) -> None:
         "Training on 1,797 handwritten digits (E. Alpaydin and C. Kaynak, UCI, CC BY 4.0)."
     )
     async with Coordinator(CONFIG) as coordinator:
-        url = coordinator.server.url
-        console.print(f"A coordinator at {url}, and {CONFIG.workers} worker processes.")
+        contact = Embedded(coordinator).contact
+        console.print(f"A coordinator at {contact.url}, and {CONFIG.workers} worker processes.")
         environment = {
             variable: value
-            for variable, value in environment_for(CONFIG, coordinator.server, builtin=True).items()
+            for variable, value in environment_for(CONFIG, contact, builtin=True).items()
             if not variable.startswith(ENV_PREFIX) or variable == f"{ENV_PREFIX}COORDINATOR"
         }
         with Workers(lambda name, line, _: _note(last_lines, name, line)) as workers:
             for number in range(1, CONFIG.workers + 1):
                 workers.start(f"worker-{number}", builtin_command(CONFIG), environment)
             with ProgressDisplay(console, seconds_between_lines=1) as progress:
-                watcher = asyncio.create_task(_watch(coordinator, workers, progress, console))
+                killed: set[str] = set()  # On Windows the status doesn't tell.
+                watch = _watch(coordinator, workers, killed, progress, console)
+                watcher = asyncio.create_task(watch)
                 try:
                     while workers.running:
                         ended = await workers.next_exit()
-                        if ended.name == VICTIM and ended.status < 0:
+                        if ended.name in killed:
+                            killed.clear()
                             console.print(f"Starting {VICTIM} again, with nothing but its name.")
                             workers.start(VICTIM, builtin_command(CONFIG), environment)
                         elif ended.status:
@@ -83,7 +87,11 @@ async def _demo(console: Console) -> None:
 
 
 async def _watch(
-    coordinator: Coordinator, workers: Workers, progress: ProgressDisplay, console: Console
+    coordinator: Coordinator,
+    workers: Workers,
+    killed: set[str],
+    progress: ProgressDisplay,
+    console: Console,
 ) -> None:
     """Show how far the run is, kill the victim early on, and see it back."""
 
@@ -101,6 +109,7 @@ async def _watch(
     await until(lambda: epoch() >= _KILL_AT)
     run = coordinator.machine.run
     console.print(f"Killing {VICTIM} at step {run.steps.history.latest}. The others carry on.")
+    killed.add(VICTIM)
     workers.running[VICTIM].kill()
     await until(lambda: coordinator.stats().lost_peers)
     await until(lambda: VICTIM in run.roster.members or epoch() >= _HOLD_AT)

@@ -29,6 +29,7 @@ def main() -> int:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # The worker would inherit SIG_IGN.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's actors block SIGINT.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphaned descendants become this process's children.
     with open(0, "rb", buffering=0, closefd=False) as orders:
         command = json.loads(orders.readline())

@@ -1,34 +1,43 @@
 """`gradnet launch`."""
 
 import contextlib
+import importlib.util
 import json
 import logging
 import os
+import secrets
 import shutil
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from rich.console import Console
 
+from gradnet.cli.cluster.config import ClusterConfig
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.options import as_text, flag_of, load
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import allow_many_files, log_to_stderr
+from gradnet.cli.process import allow_many_files
 from gradnet.cli.progress import ProgressDisplay, fraction_in
-from gradnet.cli.supervisor import Supervisor
-from gradnet.cli.workers import Workers, worker_environment
-from gradnet.config import ClientConfig, CoordinatorConfig, ServerConfig
+from gradnet.cli.supervisor import Contact, Embedded, OwnCoordinator, Supervisor
+from gradnet.cli.workers import (
+    Crew,
+    OnLine,
+    Workers,
+    bypass_proxy,
+    thread_limits,
+    worker_environment,
+)
+from gradnet.config import ClientConfig, CoordinatorConfig, LogConfig, ServerConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import ConfigError
+from gradnet.logs import log_as_command, worker_json
 from gradnet.peer.arguments import made_up_name
 from gradnet.settings import ENV_PREFIX
 from gradnet.train.config import JobConfig
 from gradnet.transport import loop
 from gradnet.transport.client import get_json
-from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.launch")
 
@@ -53,10 +62,12 @@ def main(parser: Parser, arguments: list[str]) -> int:
         )
     if config.tls_client_ca and not config.tls_cert:
         raise ConfigError("with tls_client_ca the workers need a certificate of that CA: tls_cert")
-    if command and not shutil.which(command[0]):
+    if config.ray:
+        config = _for_ray(config)
+    elif command and not shutil.which(command[0]):
         why = "it is not executable" if os.path.exists(command[0]) else "no such command"
         raise ConfigError(f"can't run {command[0]}: {why}")
-    log_to_stderr("[launch] %(message)s")
+    log_as_command(config, "[launch] %(message)s")
     allow_many_files()
     if not command and not _prepare(config):
         return 0
@@ -79,25 +90,28 @@ def builtin_command(config: JobConfig) -> list[str]:
     return command
 
 
-def environment_for(config: LaunchConfig, embedded: Server | None, builtin: bool) -> dict[str, str]:
-    """The variables with which workers find the run."""
-    environment = worker_environment(config.workers)
+def environment_for(config: LaunchConfig, own: Contact | None, builtin: bool) -> dict[str, str]:
+    """The variables with which workers find the run. On Ray they add to those of the node."""
+    if config.ray:
+        environment = {name: v for name, v in os.environ.items() if name.startswith(ENV_PREFIX)}
+        environment |= thread_limits(int(config.cpus_per_worker))
+    else:
+        environment = worker_environment(config.workers)
     for key in ("listen", "config", *ServerConfig.model_fields, *ClientConfig.model_fields):
         environment.pop(ENV_PREFIX + key.upper(), None)
     client = {key: getattr(config, key) for key in ClientConfig.model_fields} | {"token_file": None}
-    if embedded:
-        client["coordinator"] = embedded.local_url
-        client |= {"tls_ca": None, "tls_fingerprint": embedded.tls and embedded.tls.fingerprint}
+    if own:
+        client["coordinator"] = own.workers_url
+        client |= {"tls_ca": None, "tls_fingerprint": own.fingerprint}
         if not config.tls_client_ca:  # Else they show the coordinator its own certificate.
             client |= {"tls_cert": None, "tls_key": None}
-        for variable in {"no_proxy", "NO_PROXY"} & environment.keys() or {"NO_PROXY"}:
-            host = urlsplit(embedded.local_url).hostname
-            environment[variable] = ",".join(filter(None, (environment.get(variable), host)))
+        bypass_proxy(environment, urlsplit(own.workers_url).hostname or "")
     for key, value in client.items():
         if value:  # A worker may change its directory.
             text = str(value.absolute() if isinstance(value, Path) else value)
             environment[ENV_PREFIX + key.upper()] = text
-    for key in {"connect_timeout", "reconnect_timeout"} & config.model_fields_set:
+    inherited = {"connect_timeout", "reconnect_timeout", *LogConfig.model_fields}
+    for key in inherited & config.model_fields_set:
         environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
     if builtin:  # Their lines are read as plain text.
         environment |= {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0"}
@@ -106,14 +120,30 @@ def environment_for(config: LaunchConfig, embedded: Server | None, builtin: bool
 
 def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: bool) -> None:
     for key, origin in origins.items():
-        if origin.startswith(ENV_PREFIX) or key in ClientConfig.model_fields:
+        if (
+            origin.startswith(ENV_PREFIX)
+            or key in ClientConfig.model_fields | LogConfig.model_fields
+        ):
             continue
+        if not config.ray and key in ClusterConfig.model_fields:
+            raise ConfigError(f"{origin} needs --ray, the cluster's address")
         if own_command and key in JobConfig.model_fields:
             raise ConfigError(f"{origin} is for the built-in trainer, not for your own COMMAND")
         if config.coordinator and key in CoordinatorConfig.model_fields:
             raise ConfigError(
                 f"{origin} is for an embedded coordinator, not for {config.coordinator}"
             )
+
+
+def _for_ray(config: LaunchConfig) -> LaunchConfig:
+    """There the coordinator listens beyond loopback, so it needs a guard."""
+    if not importlib.util.find_spec("ray"):
+        raise ConfigError(
+            "--ray needs gradnet's ray extra; in a clone of gradnet, run: pip install '.[ray]'"
+        )
+    if config.coordinator or config.token or config.tls_client_ca or config.insecure:
+        return config
+    return config.model_copy(update={"token": secrets.token_urlsafe(32)})
 
 
 def _prepare(config: LaunchConfig) -> bool:
@@ -136,41 +166,75 @@ def _prepare(config: LaunchConfig) -> bool:
 async def _launch(config: LaunchConfig, command: list[str]) -> int:
     builtin = not command
     async with contextlib.AsyncExitStack() as stack:
-        coordinator = None
+        prefix = "worker"
         if config.coordinator:
             prefix = made_up_name()  # Other hosts launch workers too.
             await get_json(config.client, "/stats", config.connect_timeout, retry=True)
-        else:
-            coordinator = await stack.enter_async_context(Coordinator(config))
-            prefix = "worker"
-            log.info("listening on %s", coordinator.server.url)
-            if tls := coordinator.server.tls:
-                log.info("fingerprint %s", tls.fingerprint)
-        on_line: Callable[[str, str, bool], None] = _print_prefixed
+        names = [f"{prefix}-{number}" for number in range(1, config.workers + 1)]
+        if config.ray:
+            from gradnet.cli.cluster.connection import connected  # It imports Ray.
+
+            await stack.enter_async_context(connected(config))
+        coordinator = None if config.coordinator else await _own_coordinator(config, stack)
+        if contact := coordinator.contact if coordinator else None:
+            log.info("listening on %s", contact.url)
+            if contact.fingerprint:
+                log.info("fingerprint %s", contact.fingerprint)
+        on_line: OnLine = partial(_print_prefixed, config)
         if builtin and (console := Console()).is_terminal:
-            on_line = partial(_print_above, stack.enter_context(ProgressDisplay(console)))
+            on_line = partial(_print_above, config, stack.enter_context(ProgressDisplay(console)))
             config = config.model_copy(update={"progress_interval": _BAR_SECONDS})
-        workers = stack.enter_context(Workers(on_line))
-        environment = environment_for(config, coordinator.server if coordinator else None, builtin)
+        workers = await _crew(config, names, on_line, stack)
+        environment = environment_for(config, contact, builtin)
 
         def start(name: str) -> None:
             workers.start(name, command or builtin_command(config), environment)
 
         supervisor = Supervisor(config, workers, coordinator, start, builtin)
-        for number in range(1, config.workers + 1):
-            start(f"{prefix}-{number}")
+        for name in names:
+            start(name)
         return await supervisor.run()
 
 
-def _print_prefixed(name: str, line: str, is_stderr: bool) -> None:
+async def _own_coordinator(
+    config: LaunchConfig, stack: contextlib.AsyncExitStack
+) -> OwnCoordinator:
+    if config.ray:
+        from gradnet.cli.cluster.coordinator import RayCoordinator
+
+        return await stack.enter_async_context(RayCoordinator(config).serving())
+    return Embedded(await stack.enter_async_context(Coordinator(config)))
+
+
+async def _crew(
+    config: LaunchConfig, names: list[str], on_line: OnLine, stack: contextlib.AsyncExitStack
+) -> Crew:
+    if config.ray:
+        from gradnet.cli.cluster.workers import RayWorkers
+
+        return await stack.enter_async_context(RayWorkers(config, on_line).placed(names))
+    return stack.enter_context(Workers(on_line))
+
+
+def _labelled(config: LogConfig, name: str, line: str, is_stderr: bool) -> str:
+    return (
+        worker_json(name, line) if is_stderr and config.log_format == "json" else f"[{name}] {line}"
+    )
+
+
+def _print_prefixed(config: LogConfig, name: str, line: str, is_stderr: bool) -> None:
     stream = sys.stderr if is_stderr else sys.stdout
-    stream.buffer.write(f"[{name}] {line}\n".encode(stream.encoding, errors="replace"))
+    text = _labelled(config, name, line, is_stderr)
+    stream.buffer.write(f"{text}\n".encode(stream.encoding, errors="replace"))
     stream.buffer.flush()
 
 
-def _print_above(bar: ProgressDisplay, name: str, line: str, is_stderr: bool) -> None:
+def _print_above(
+    config: LogConfig, bar: ProgressDisplay, name: str, line: str, is_stderr: bool
+) -> None:
     """All workers' progress makes one bar."""
     if (fraction := fraction_in(line)) is not None:
         bar.update(fraction, line)
     else:
-        print(f"[{name}] {line}", file=sys.stderr if is_stderr else sys.stdout, flush=True)
+        text = _labelled(config, name, line, is_stderr)
+        print(text, file=sys.stderr if is_stderr else sys.stdout, flush=True)

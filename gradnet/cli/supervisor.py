@@ -5,12 +5,13 @@ import logging
 import signal
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.process import STOP_SIGNALS, on_signals
-from gradnet.cli.workers import Exit, Workers
+from gradnet.cli.workers import Crew, Exit
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
 from gradnet.reports import PeerReport
@@ -27,6 +28,53 @@ _FINAL = (0, 2, 126, 127)  # Success, a mistake, and a command that can't be run
 _POLL_SECONDS = 0.1
 
 
+class Contact(NamedTuple):
+    """How a coordinator is reached."""
+
+    url: str
+    workers_url: str
+    fingerprint: str | None
+
+
+class OwnCoordinator(Protocol):
+    """The one that launch has started, wherever it runs."""
+
+    @property
+    def contact(self) -> Contact: ...
+
+    @property
+    def failed(self) -> bool:
+        """Whether it has ended for good. Whoever started it raises the reason."""
+
+    def expect(self, start_peers: int, only_if_founding: bool) -> None: ...
+    async def waiting(self) -> bool: ...
+    async def peers(self) -> list[PeerReport]: ...
+
+
+class Embedded:
+    """An `OwnCoordinator` in this process."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        server = coordinator.server
+        self.contact = Contact(server.url, server.local_url, server.tls and server.tls.fingerprint)
+
+    @property
+    def failed(self) -> bool:
+        return self._coordinator.ended.is_set()
+
+    def expect(self, start_peers: int, only_if_founding: bool) -> None:
+        run = self._coordinator.machine.run
+        if run.founding or not only_if_founding:
+            run.start_peers = start_peers
+
+    async def waiting(self) -> bool:
+        return bool(self._coordinator.stats().waiting)
+
+    async def peers(self) -> list[PeerReport]:
+        return self._coordinator.machine.run.roster.report()
+
+
 class Supervisor:
     """A worker that fails doesn't stop the others.
 
@@ -38,8 +86,8 @@ class Supervisor:
     def __init__(
         self,
         config: LaunchConfig,
-        workers: Workers,
-        coordinator: Coordinator | None,
+        workers: Crew,
+        coordinator: OwnCoordinator | None,
         start: Callable[[str], None],
         builtin: bool,
     ) -> None:
@@ -75,6 +123,7 @@ class Supervisor:
             log.warning("%s, but the others have finished", ended)
         elif (
             ended.status in _FINAL
+            or ended.final
             or self._restarts[name] >= limit
             or (self._finished and not self._workers.running)
         ):
@@ -93,23 +142,27 @@ class Supervisor:
         """The first step must not wait for a worker that has ended."""
         if not self._coordinator:
             return
-        run, wanted = self._coordinator.machine.run, self._config.start_peers
-        if self._finished and not run.founding and (self._builtin or self._crashes):
-            return  # A latecomer is to wait until it is stopped, and not to train from the start.
+        wanted = self._config.start_peers
+        # A latecomer is to wait until it is stopped, and not to train from the start.
+        latecomers = bool(self._finished and (self._builtin or self._crashes))
         from_elsewhere = max(0, wanted - self._config.workers)
-        run.start_peers = min(wanted, len(self._workers.running) + from_elsewhere)
+        expected = min(wanted, len(self._workers.running) + from_elsewhere)
+        self._coordinator.expect(expected, only_if_founding=latecomers)
 
     async def _watch(self) -> None:
         while not self._stopping:
-            self._stop_if_stuck()
+            if self._coordinator and self._coordinator.failed:
+                self._stop(signal.SIGTERM)
+                return
+            await self._stop_if_stuck()
             await self._dismiss_latecomers()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _stop_if_stuck(self) -> None:
+    async def _stop_if_stuck(self) -> None:
         left, needed = len(self._workers.running), self._config.min_peers
         if not (self._coordinator and self._config.cut_off) or (self._builtin and self._finished):
             return
-        if 0 < left < needed and self._coordinator.stats().waiting:
+        if 0 < left < needed and await self._coordinator.waiting():
             log.error("the run can't go on: min_peers is %d, with %d left", needed, left)
             self._status = self._status or 1
             self._stop(signal.SIGTERM)
@@ -138,7 +191,7 @@ class Supervisor:
 
     async def _peers(self) -> dict[str, PeerReport]:
         if self._coordinator:
-            peers = self._coordinator.machine.run.roster.report()
+            peers = await self._coordinator.peers()
         else:
             try:
                 listed = await get_json(self._config.client, "/peers")

@@ -10,30 +10,66 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 from gradnet.errors import ConfigError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
 
+OnLine = Callable[[str, str, bool], None]
+"""Takes a worker's name, a line of its output, and whether that came on stderr."""
+
 
 class Exit(NamedTuple):
     name: str
     status: int
+    reason: str = ""
+    """What happened, if the command gave no status of its own."""
+    final: bool = False
+    """Whether a restart would be in vain, whatever the status."""
 
     def __str__(self) -> str:
+        if self.reason:
+            return f"{self.name} {self.reason}"
         if self.status >= 0:
             return f"{self.name} exited with status {self.status}"
         return f"{self.name} was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
 
 
+class Running(Protocol):
+    def send_signal(self, number: int) -> None: ...
+    def kill(self) -> None: ...
+
+
+class Crew(Running, Protocol):
+    """Workers, wherever they run. A signal goes to them all."""
+
+    @property
+    def running(self) -> Mapping[str, Running]: ...
+    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None: ...
+    async def next_exit(self) -> Exit: ...
+
+
 def worker_environment(count: int) -> dict[str, str]:
     """This process's variables, with the cores divided among `count` workers by default."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // count))
-    limits = {variable: os.environ.get(variable) or threads for variable in _THREAD_VARIABLES}
-    return {"PYTHONUNBUFFERED": "1", **os.environ, **limits}
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    return {"PYTHONUNBUFFERED": "1", **os.environ, **thread_limits(cores // count)}
+
+
+def thread_limits(cores: int) -> dict[str, str]:
+    """The variables that keep a worker to so many cores, unless the user has chosen."""
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores))
+    return {variable: os.environ.get(variable) or threads for variable in _THREAD_VARIABLES}
+
+
+def bypass_proxy(environment: dict[str, str], hosts: str) -> None:
+    """Add to the hosts that are dialled directly."""
+    for variable in {"no_proxy", "NO_PROXY"} & environment.keys() or {"NO_PROXY"}:
+        environment[variable] = ",".join(filter(None, (environment.get(variable), hosts)))
 
 
 class Worker:
@@ -78,10 +114,10 @@ class Worker:
 class Workers:
     """Leaving the `with` block kills what is left.
 
-    `on_line(name, line, is_stderr)` is called from other threads, one call at a time.
+    `on_line` is called from other threads, one call at a time.
     """
 
-    def __init__(self, on_line: Callable[[str, str, bool], None]) -> None:
+    def __init__(self, on_line: OnLine) -> None:
         self.running: dict[str, Worker] = {}
         self._on_line = on_line
         self._passing_on = threading.Lock()

@@ -1,0 +1,1 @@
+"""`gradnet launch --ray`. Only `config` may be imported without the `ray` extra."""

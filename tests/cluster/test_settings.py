@@ -1,0 +1,38 @@
+"""What `launch --ray` says before it has a cluster."""
+
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--ray local", "expected auto, or the head's HOST:PORT"),
+        ("--ray ray://127.0.0.1:10001", "run launch on a node of the cluster"),
+        ("--gpus-per-worker 1", "--gpus-per-worker needs --ray"),
+        ("--ray auto --gpus-per-worker 1.5", "a whole number, or a fraction"),
+        ("--ray auto --cpus-per-worker 0.00001", "a whole number, or a fraction"),
+        ("--ray auto --resources-per-worker GPU=1", "of its own, --gpus-per-worker"),
+        ("--ray auto --resources-per-worker memory=1", "not a custom resource"),
+        ("--ray auto --resources-per-worker ssd=0", "greater than 0"),
+    ],
+)
+def test_a_bad_setting_is_explained(refusal, monkeypatch, words, message):
+    monkeypatch.setitem(sys.modules, "ray", None)  # Whatever happens, no cluster is looked for.
+    assert message in refusal("launch", "-n1", *words.split(), "--", "true")
+
+
+def test_without_the_extra_it_says_how_to_get_it(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("GRADNET_RAY", "auto")
+    assert "pip install '.[ray]'" in refusal("launch", "-n1", "--", "true")
+
+
+def test_ray_is_imported_only_when_asked_for(script):
+    process = script("""
+        import sys
+        from gradnet.cli.main import main
+        print(main(["launch", "-n1", "--", "true"]), "ray" in sys.modules)
+    """)
+    assert (process.wait(), process.stdout) == (0, "0 False\n")
