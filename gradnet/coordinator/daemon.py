@@ -13,6 +13,7 @@ from aiohttp import web
 
 from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.collector import Collector
+from gradnet.coordinator.dashboard import Dashboard
 from gradnet.coordinator.journal import Journal
 from gradnet.coordinator.monitoring import Monitoring
 from gradnet.coordinator.relay import Relay
@@ -86,6 +87,7 @@ class Coordinator:
 
     async def __aenter__(self) -> Self:
         guard = self.server.guard
+        dashboard = Dashboard(guard)
         protocol = [
             web.get(routes.CONTROL, self._control),
             web.get(routes.RESULTS, self._results, allow_head=False),
@@ -93,7 +95,13 @@ class Coordinator:
             *self._collector.routes(),
             *self._relay.routes(),
         ]
-        await self.server.start({guard.member: protocol, guard.monitor: self._monitoring.routes()})
+        await self.server.start(
+            {
+                guard.member: protocol,
+                guard.monitor: self._monitoring.routes(),
+                dashboard.check: dashboard.routes(),
+            }
+        )
         self._ticker = asyncio.create_task(self._tick())
         return self
 

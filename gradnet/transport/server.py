@@ -2,7 +2,6 @@
 
 import ipaddress
 import logging
-import os
 import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from gradnet.config import ServerConfig
 from gradnet.errors import ConfigError
 from gradnet.transport import forks
 from gradnet.transport.door import Door
+from gradnet.transport.failures import cause_of
 from gradnet.transport.guard import Check, Guard
 from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.routes import READ_BUFFER_BYTES
@@ -146,5 +146,4 @@ def _bind(address: Address, may_be_public: bool) -> socket.socket:
     try:
         return socket.create_server(where, family=family, backlog=1024, dualstack_ipv6=both)
     except OSError as error:
-        cause = os.strerror(error.errno).lower() if error.errno else str(error)
-        raise ConfigError(f"can't listen on {address}: {cause}") from None
+        raise ConfigError(f"can't listen on {address}: {cause_of(error)}") from None

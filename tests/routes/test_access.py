@@ -9,6 +9,7 @@ from tests.support import http
 from tests.support.group import full
 
 GUARDED = ["/stats", "/peers", "/steps", "/steps/1", "/v1/control", "/v1/results/1/1", "/unknown"]
+GUARDED += ["/history", "/events", "/metrics", "/openapi.json"]
 
 
 def test_every_route_but_healthz_needs_the_token(coordinator):

@@ -30,7 +30,7 @@ async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkey
     site.options["monitor_token"] = MONITOR
     nodes = [await site.wired(site.peer, "b"), await site.wired(site.spare, "r")]
     await site.step()
-    walked = 0
+    walked = []
     for server, node in zip(servers, [None, *nodes], strict=True):
         credentials = {"none": {}, "wrong": {"token": WRONG}, "prefix": {"token": TOKEN[:-1]}}
         credentials |= {"monitor": {"token": MONITOR}, "token": {"token": TOKEN}}
@@ -56,9 +56,10 @@ async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkey
                     let_in.add(kind)
                 assert answer[0] < 500
             assert let_in == expected, (server.url, route)
-            walked += 1
+            walked.append((node, path))
         assert await status_of(server.url + "/no/such/route") == 401
-    assert walked > 25
+    assert len(walked) > 25
+    assert {"/", "/metrics", "/openapi.json"} <= {path for node, path in walked if not node}
     await site.step()
 
 
@@ -141,6 +142,7 @@ async def test_a_page_from_elsewhere_cannot_use_a_node_without_a_token(site, hea
     site = await site()
     for url in (site.hub.url, (await site.peer("a")).listen_url):
         assert await status_of(url + "/stats", **headers) == status
+    assert await status_of(site.hub.url + "/", **headers) == status
     assert (await status_of(site.hub.url + "/v1/control", **headers) == 403) == (status == 403)
 
 

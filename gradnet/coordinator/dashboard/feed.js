@@ -1,0 +1,94 @@
+// Reads the coordinator's routes, and keeps the token.
+
+const RECENT_STEPS = 100;
+const EVENTS_KEPT = 1000;
+const PATIENCE_MS = 8000;
+
+// The page is the coordinator's root, under whatever prefix a proxy gives it.
+const ROOT = location.origin + location.pathname.replace(/\/?$/, "/");
+const TOKEN_KEY = `gradnet token for ${ROOT}`;
+
+const isMember = (peer) => peer.state !== "left" && peer.state !== "lost";
+
+class Unauthorized extends Error {}
+
+class Feed {
+  #token = null;
+  #events = [];
+  #histories = { key: null };
+
+  constructor() {
+    try {
+      this.#token = sessionStorage.getItem(TOKEN_KEY);
+    } catch {
+      // The browser forbids storage, so a token lasts until the page is reloaded.
+    }
+  }
+
+  get token() {
+    return this.#token;
+  }
+
+  set token(token) {
+    this.#token = token;
+    try {
+      if (token) sessionStorage.setItem(TOKEN_KEY, token);
+      else sessionStorage.removeItem(TOKEN_KEY);
+    } catch {
+      // As above.
+    }
+  }
+
+  /** All that the page shows. `range` is "whole" or "recent". Throws an error fit to be shown. */
+  async read(range) {
+    const { body: stats, date } = await this.#request("stats");
+    const [peers, events, { recent, points }] = await Promise.all([
+      this.#get("peers"),
+      this.#readEvents(),
+      this.#readHistories(stats, range),
+    ]);
+    // The coordinator's clock may be far from the browser's, and from that of a proxy.
+    const heard = peers.filter(isMember).map((peer) => peer.heard_at);
+    const now = heard.length ? Math.max(...heard) : date;
+    return { stats, now, peers, events, recent, points };
+  }
+
+  async #readHistories(stats, range) {
+    const key = `${stats.run_id} ${stats.step} ${range}`;
+    if (key !== this.#histories.key) {
+      const [recent, all] = await Promise.all([
+        this.#get(`history?last=${RECENT_STEPS}`),
+        range === "whole" ? this.#get("history") : null,
+      ]);
+      this.#histories = { key, recent, points: all ?? recent };
+    }
+    return this.#histories;
+  }
+
+  async #readEvents() {
+    // A restarted coordinator counts from 1 again, which shows when our last event isn't its own.
+    const last = this.#events.at(-1);
+    const [first, ...news] = last ? await this.#get(`events?after=${last.number - 1}`) : [];
+    if (!last || first?.time !== last.time) this.#events = await this.#get("events");
+    else if (news.length) this.#events = [...this.#events, ...news].slice(-EVENTS_KEPT);
+    return this.#events;
+  }
+
+  async #get(route) {
+    return (await this.#request(route)).body;
+  }
+
+  async #request(route) {
+    const headers = this.#token ? { Authorization: `Bearer ${this.#token}` } : {};
+    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const options = { headers, signal, cache: "no-store", redirect: "error" };
+    const response = await fetch(ROOT + route, options).catch(() => null);
+    if (response?.status === 401) throw new Unauthorized();
+    const body = await response?.json().catch(() => null);
+    if (signal.aborted) throw new Error(`no answer in ${age(PATIENCE_MS / 1000)}`);
+    if (!response) throw new Error("no connection");
+    if (!response.ok) throw new Error(body?.error ?? `HTTP ${response.status}`);
+    if (!body) throw new Error("the answer is not JSON");
+    return { body, date: (Date.parse(response.headers.get("Date")) || Date.now()) / 1000 };
+  }
+}

@@ -1,0 +1,133 @@
+// What the four charts show.
+
+const INTERNAL_SCALARS = new Set(["samples_per_weight"]);
+const MARKED = { lost: "bad", restarted: "grey", straggling: "warn" };
+
+/** The scalars that peers reported, with the loss first. */
+function scalarNames(points) {
+  const names = new Set(points.flatMap((point) => Object.keys(point.scalars)));
+  const shown = [...names].filter((name) => !INTERNAL_SCALARS.has(name)).sort();
+  return shown.sort((a, b) => (b === "loss") - (a === "loss"));
+}
+
+/** The codec, and what it saves. */
+function compression(stats, points) {
+  const codec = stats.config.compression;
+  const last = points.findLast((point) => point.wire_bytes && point.gradient_bytes);
+  if (codec === "none") return "uncompressed";
+  if (!last) return codec;
+  const ratio = last.gradient_bytes / last.wire_bytes;
+  return ratio >= 1 ? `${codec}, ${ratio.toFixed(1)}× smaller` : `${codec}, no smaller`;
+}
+
+class Figures {
+  #charts = {};
+  #choice = find("#scalar select");
+  #chosen = null;
+  #pointed = null;
+  #view = null;
+
+  constructor() {
+    for (const id of ["scalar", "norm", "time", "bytes"]) {
+      this.#charts[id] = new Chart(find(`#${id}`), (step) => this.#point(step));
+    }
+    this.#choice.addEventListener("change", () => {
+      this.#chosen = this.#choice.value;
+      this.draw(this.#view);
+    });
+    addEventListener("resize", () => this.#view && this.draw(this.#view));
+  }
+
+  draw(view) {
+    this.#view = view;
+    const { stats, points, events } = view;
+    const steps = points.map((point) => point.step);
+    const common = {
+      steps,
+      empty: steps.length ? "No finite value." : "No step has committed yet.",
+    };
+    const series = (label, tone, read, dashed = false) => ({
+      label,
+      tone,
+      dashed,
+      values: points.map(read),
+    });
+    const draw = (id, content) => this.#charts[id].draw({ ...common, ...content });
+
+    const name = this.#chooseScalar(scalarNames(points));
+    draw("scalar", {
+      title: name ?? "Loss",
+      series: name === undefined ? [] : [series(name, "blue", (point) => point.scalars[name])],
+      format: number,
+      mayBeLog: true,
+      ...(steps.length &&
+        name === undefined && {
+          empty: 'Peers report none. Pass scalars={"loss": …} with each step.',
+        }),
+    });
+
+    const bound = stats.config.gradient_clipping;
+    draw("norm", {
+      title: "Gradient norm",
+      series: [
+        series(bound ? "before clipping" : "norm", "blue", (point) => point.grad_norm),
+        ...(bound ? [series("clip bound", "bad", () => bound, true)] : []),
+      ],
+      format: number,
+      mayBeLog: true,
+      remark: bound ? "" : "no clip bound",
+    });
+
+    draw("time", {
+      title: "Step time",
+      series: [
+        series("compute", "blue", (point) => point.compute_seconds),
+        series("waiting", "amber", (point) => point.waiting_seconds),
+        series("network", "teal", (point) => point.network_seconds),
+      ],
+      format: duration,
+      stacked: true,
+      marks: events
+        .filter((event) => event.run_id === stats.run_id && event.kind in MARKED)
+        .map(({ step, kind, text }) => ({ step, label: kind, text, tone: MARKED[kind] })),
+    });
+
+    const uploads = (size) => (point) => point[size] * point.contributors;
+    const raw = series("uncompressed", "grey", uploads("gradient_bytes"), true);
+    draw("bytes", {
+      title: "Uploads",
+      series: [
+        series("as sent", "teal", uploads("wire_bytes")),
+        ...(stats.config.compression === "none" ? [] : [raw]),
+      ],
+      format: bytes,
+      remark: compression(stats, points),
+    });
+    this.#point(this.#pointed);
+  }
+
+  #chooseScalar(names) {
+    const name = names.includes(this.#chosen) ? this.#chosen : names[0];
+    const heading = find("#scalar h2");
+    show(this.#choice, ...names.map((value) => element("option", { value }, value)));
+    if (this.#choice.value !== name) this.#choice.value = name;
+    heading.hidden = names.some((each) => each !== "loss");
+    this.#choice.hidden = !heading.hidden;
+    return name;
+  }
+
+  /** All legends tell of one point: the one under the pointer, or else the latest. */
+  #point(step) {
+    const { points } = this.#view;
+    const found = step === null ? -1 : points.findIndex((point) => point.step >= step);
+    const index = found < 0 ? points.length - 1 : found;
+    this.#pointed = step;
+    for (const chart of Object.values(this.#charts)) chart.point(index, found >= 0);
+    const point = points[index];
+    let text = point ? `Values at step ${whole(point.step)}` : "";
+    if (point?.steps > 1) {
+      text = `Means over steps ${whole(point.step - point.steps + 1)} to ${whole(point.step)}`;
+    }
+    show(find("#resolution"), text);
+  }
+}

@@ -1,0 +1,65 @@
+// Polls while the page is in view, and shows the run, an outage, or the form for the token.
+
+const POLL_MS = 1000;
+
+const feed = new Feed();
+const panels = [{ draw: drawOverview }, new Figures(), new PeerTable(), new Timeline()];
+let timer = null;
+let round = 0; // An answer to any round but the latest is dropped.
+let answeredAt = null;
+
+function showOnly(part) {
+  for (const each of ["main", "#login"]) find(each).hidden = each !== part;
+  find("#outage").hidden = true;
+  find("#forget").hidden = !feed.token;
+  find("main").classList.remove("stale");
+}
+
+function askForToken(complaint) {
+  round += 1;
+  clearTimeout(timer);
+  feed.token = answeredAt = null;
+  showOnly("#login");
+  find("#state").hidden = true;
+  show(find("#run"));
+  show(find("#refusal"), complaint);
+  find("#token").focus();
+}
+
+function showOutage(reason) {
+  const since = answeredAt ? ` This is the run as of ${clock(answeredAt)}.` : "";
+  show(find("#outage"), `Can't reach the coordinator (${reason}).${since} Still trying.`);
+  showState("unreachable", "bad");
+  find("#outage").hidden = false;
+  find("main").classList.add("stale");
+}
+
+async function poll() {
+  const ours = ++round;
+  clearTimeout(timer);
+  const view = await feed.read(find("#range").value).catch((error) => error);
+  if (ours !== round) return;
+  if (view instanceof Unauthorized) {
+    return askForToken(feed.token ? "The coordinator refused that token." : "");
+  }
+  if (!document.hidden) timer = setTimeout(poll, POLL_MS);
+  if (view instanceof Error) return showOutage(view.message);
+  answeredAt = Date.now() / 1000;
+  showOnly("main");
+  for (const panel of panels) panel.draw(view);
+}
+
+find("#login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const token = find("#token").value.trim();
+  find("#token").value = "";
+  if (!/^[!-~]+$/.test(token)) return askForToken("A token is printable ASCII without spaces.");
+  feed.token = token;
+  poll();
+});
+find("#forget").addEventListener("click", () => askForToken(""));
+find("#range").addEventListener("change", poll);
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && find("#login").hidden) poll();
+});
+poll();

@@ -1,0 +1,145 @@
+// The table of peers. Until a column is chosen, those that need attention come first.
+
+const byText = new Intl.Collator("en", { numeric: true }).compare;
+
+/** A peer's state as the table tells it. Lower ranks come first. */
+function standing(peer, held, { stats, now }) {
+  const as = (rank, label, tone, detail = "") => ({ rank, label, tone, detail });
+  if (peer.state === "lost")
+    return as(justLost(peer, now) ? 3 : 6, "lost", "bad", peer.reason ?? "");
+  if (peer.state === "left") return as(7, "left", "grey");
+  const silence = now - peer.heard_at;
+  if (silence > stats.config.heartbeat_timeout / 2)
+    return as(0, "silent", "warn", `for ${age(silence)}`);
+  if (held.has(peer.name)) return as(0, "awaited", "warn", "holds up the step");
+  if (peer.straggling) return as(1, "straggler", "warn", `slow ${peer.straggling}`);
+  if (peer.outlier)
+    return as(
+      2,
+      "outlier",
+      "bad",
+      `distance ${number(peer.distance)}, cosine ${number(peer.cosine)}`,
+    );
+  if (peer.state === "active" && !peer.needs_state) return as(5, "active", "good");
+  return as(4, peer.state, "blue", peer.needs_state ? "needs the state" : "");
+}
+
+const COLUMNS = [
+  {
+    title: "Peer",
+    key: (peer) => peer.name,
+    cell: (peer) => [peer.name],
+    hint: (peer) => peer.name,
+  },
+  {
+    title: "State",
+    key: (peer) => peer.rank,
+    cell: (peer) => [
+      badge(peer.label, peer.tone),
+      element("span", { class: "detail" }, peer.detail),
+    ],
+    hint: (peer) => peer.detail,
+  },
+  {
+    title: "Waited for",
+    help: "The share of recent time in which the run waited for it, and not for most others",
+    descending: true,
+    key: (peer) => (isMember(peer) ? peer.waited_for : null),
+    cell: (peer) =>
+      isMember(peer) ? [element("span", { class: "share" }), percent(peer.waited_for)] : [NONE],
+  },
+  ...[
+    ["Compute", "compute_seconds", duration, "From a commit until it handed in, the last time"],
+    ["Steps", "contributions", whole, "Committed steps that hold its contribution"],
+    ["Failures", "failures", whole, "Committed steps in which it failed"],
+    ["Samples", "weight", amount, "The sum of its contributions' weights"],
+  ].map(([title, field, format, help]) => ({
+    title,
+    help,
+    style: "number",
+    descending: true,
+    key: (peer) => peer[field],
+    cell: (peer) => [format(peer[field])],
+  })),
+  { title: "Address", key: (peer) => peer.address, cell: (peer) => [peer.address] },
+];
+
+/** The others stay in the order of their names, so that rows don't jump about. */
+function byAttention(a, b) {
+  const cost = (peer) => (peer.tone === "warn" ? Math.round(20 * peer.waited_for) : 0);
+  return a.rank - b.rank || cost(b) - cost(a) || byText(a.name, b.name);
+}
+
+class PeerTable {
+  #filter = find("#peers input");
+  #rows = new Map();
+  #sort = null;
+  #view = null;
+
+  constructor() {
+    for (const column of COLUMNS) {
+      const button = element("button", { title: column.help ?? "" }, column.title);
+      button.addEventListener("click", () => this.#sortBy(column));
+      find("#peers thead tr").append(
+        element("th", { scope: "col", class: column.style ?? "" }, button),
+      );
+    }
+    this.#filter.addEventListener("input", () => this.draw(this.#view));
+  }
+
+  draw(view) {
+    this.#view = view;
+    const held = new Set(holdingUp(view));
+    const wanted = this.#filter.value.trim().toLowerCase();
+    const peers = view.peers
+      .map((peer) => ({
+        ...peer,
+        ...standing(peer, held, view),
+      }))
+      .filter((peer) =>
+        [peer.name, peer.label, peer.address].some((text) => text.toLowerCase().includes(wanted)),
+      )
+      .sort((a, b) => this.#compare(a, b) || byAttention(a, b));
+    this.#rows = new Map(peers.map((peer) => [peer.name, this.#row(peer)]));
+    arrange(find("#peers tbody"), [...this.#rows.values()]);
+
+    const all = view.peers.length;
+    show(find("#peers small"), wanted ? `${peers.length} of ${all}` : `${all || ""}`);
+    show(find("#peers .empty"), all ? "No peer matches." : "No peer has joined yet.");
+    find("#peers .empty").hidden = peers.length > 0;
+  }
+
+  #row(peer) {
+    const cells = () => COLUMNS.map((column) => element("td", { class: column.style ?? "" }));
+    const row = this.#rows.get(peer.name) ?? element("tr", {}, ...cells());
+    row.className = isMember(peer) ? peer.tone : "gone";
+    row.style.setProperty("--share", percent(peer.waited_for));
+    COLUMNS.forEach((column, i) => {
+      show(row.cells[i], ...column.cell(peer));
+      if (column.hint) row.cells[i].title = column.hint(peer);
+    });
+    return row;
+  }
+
+  /** A click sorts, a second turns the order round, and a third ends the sorting. */
+  #sortBy(column) {
+    const first = column.descending ? -1 : 1;
+    if (this.#sort?.column !== column) this.#sort = { column, sign: first };
+    else this.#sort = this.#sort.sign === first ? { column, sign: -first } : null;
+    const headers = [...find("#peers thead tr").cells];
+    for (const header of headers) header.removeAttribute("aria-sort");
+    if (this.#sort) {
+      const order = this.#sort.sign > 0 ? "ascending" : "descending";
+      headers[COLUMNS.indexOf(column)].setAttribute("aria-sort", order);
+    }
+    this.draw(this.#view);
+  }
+
+  /** A missing value comes last, in either order. */
+  #compare(...peers) {
+    if (!this.#sort) return 0;
+    const [a, b] = peers.map(this.#sort.column.key);
+    if (a === null || b === null) return (a === null) - (b === null);
+    return this.#sort.sign * (typeof a === "string" ? byText(a, b) : a - b);
+  }
+}

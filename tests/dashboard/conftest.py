@@ -1,0 +1,35 @@
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.support.group import group, join, relay  # noqa: F401
+from tests.support.programs import program
+from tests.support.waiting import PATIENCE
+
+_ONLY_LOOPBACK = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+expect.set_options(timeout=1000 * PATIENCE)
+
+
+@pytest.fixture
+async def page():
+    """A tab of headless Chromium. The test fails if a script throws, or the browser complains."""
+    path, complaints = program("chromium"), []
+
+    def on_message(message):
+        if message.type in ("error", "warning") and "Failed to load resource" not in message.text:
+            complaints.append(message.text)
+
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=path, args=_ONLY_LOOPBACK)
+        context = await browser.new_context(ignore_https_errors=True)
+        context.set_default_timeout(1000 * PATIENCE)
+        tab = await context.new_page()
+        tab.on("pageerror", complaints.append)
+        tab.on("console", on_message)
+        yield tab
+        await browser.close()
+    assert not complaints
