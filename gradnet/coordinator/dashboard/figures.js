@@ -75,7 +75,6 @@ class Figures {
       ],
       format: number,
       mayBeLog: true,
-      remark: bound ? "" : "no clip bound",
     });
 
     draw("time", {
