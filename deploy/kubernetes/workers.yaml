@@ -1,0 +1,86 @@
+# Shared, so that a pod that starts after the end finds the model and starts no new run.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: gradnet-out
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 5Gi
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: gradnet-worker
+spec:
+  # Without `completions`, no pod is replaced once one has finished, and this can change in mid-run.
+  parallelism: 3
+  backoffLimit: 20
+  podFailurePolicy:
+    rules:
+      - action: Ignore # Evicted or preempted.
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      - action: Ignore # Left in good order, on SIGTERM.
+        onExitCodes: {containerName: worker, operator: In, values: [143]}
+      - action: FailJob # A mistake that another pod would repeat.
+        onExitCodes: {containerName: worker, operator: In, values: [2]}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: worker
+    spec:
+      restartPolicy: Never
+      enableServiceLinks: false # They would be GRADNET_* variables, as settings are.
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 60 # To write a checkpoint.
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        # No probes: a worker opens no port, and the coordinator drops one that hangs.
+        - name: worker
+          image: gradnet
+          args: [peer, --out, /out]
+          envFrom:
+            - configMapRef:
+                name: gradnet-settings
+          env:
+            - name: GRADNET_COORDINATOR
+              value: http://gradnet-coordinator:7700
+            - name: GRADNET_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: gradnet-tokens
+                  key: GRADNET_TOKEN
+            - name: GRADNET_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            - name: OMP_NUM_THREADS # Else it would count the node's cores.
+              valueFrom:
+                resourceFieldRef:
+                  resource: requests.cpu
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: out, mountPath: /out}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: out
+          persistentVolumeClaim:
+            claimName: gradnet-out
+        - name: tmp
+          emptyDir: {}
