@@ -67,7 +67,11 @@ class Pipe(asyncio.BufferedProtocol):
     async def write(self, *pieces: bytes | memoryview) -> None:
         """Returns once the kernel has them all, perhaps without letting other tasks run."""
         if not self._transport.is_closing():
-            self._transport.writelines(pieces)
+            # Python 3.12 and 3.13 have releases that never finish with an empty last piece, and
+            # some whose `writelines` forgets to pause. Setting the limit again makes up for that.
+            self._transport.writelines([piece for piece in pieces if piece])
+            if self._writable.is_set() and self._transport.get_write_buffer_size():
+                self._transport.set_write_buffer_limits(self._write_limit)
             await self._writable.wait()
         if self._transport.is_closing():
             raise ConnectionResetError("the connection closed")
@@ -98,7 +102,8 @@ class Pipe(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, transport)
         self._far_end = transport.get_extra_info("peername") or ("",)
         # TLS transports pause at their limit, and others above it: either way at one unsent byte.
-        self._transport.set_write_buffer_limits(1 if transport.get_extra_info("ssl_object") else 0)
+        self._write_limit = 1 if transport.get_extra_info("ssl_object") else 0
+        self._transport.set_write_buffer_limits(self._write_limit)
         sockets.tune(transport.get_extra_info("socket"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
