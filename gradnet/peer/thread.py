@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from gradnet.errors import GradnetError
@@ -15,10 +16,11 @@ T = TypeVar("T")
 class LoopThread:
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._loop = new_event_loop()
         self._stopping = asyncio.Event()
-        self._thread = threading.Thread(target=self._run, name="gradnet", daemon=True)
+        made: Future[asyncio.AbstractEventLoop] = Future()
+        self._thread = threading.Thread(target=self._run, args=[made], name="gradnet", daemon=True)
         self._thread.start()
+        self._loop = made.result()
 
     @property
     def forked(self) -> bool:
@@ -70,6 +72,13 @@ class LoopThread:
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
 
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+    def _run(self, made: Future[asyncio.AbstractEventLoop]) -> None:
+        # Made on the main thread, Windows' loop would take the program's signal wakeup for good.
+        try:
+            loop = new_event_loop()
+        except Exception as error:
+            made.set_exception(error)
+            return
+        made.set_result(loop)
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(self._stopping.wait())

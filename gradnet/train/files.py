@@ -6,9 +6,10 @@ docs/training.md describes the format. Change it only with a new `VERSION` and a
 import json
 import os
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
@@ -20,6 +21,9 @@ from gradnet.tensors.layout import Array
 
 VERSION = 1
 Header = dict[str, Any]
+T = TypeVar("T")
+
+_BUSY_SECONDS = 5.0
 
 
 def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Array]) -> None:
@@ -34,7 +38,7 @@ def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Array]) -
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        _when_free(lambda: temporary.replace(path))
     finally:
         temporary.unlink(missing_ok=True)
     if sys.platform != "win32":
@@ -48,7 +52,7 @@ def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Array]) -
 def read(path: Path, kind: str) -> tuple[Header, dict[str, Array]] | None:
     """`None` if there is no such file. Raises `ConfigError` if it isn't a sound one of `kind`."""
     try:
-        content = path.read_bytes()  # In one go: another peer may replace the file at any time.
+        content = _when_free(path.read_bytes)  # In one go: another peer may replace it at any time.
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -78,3 +82,15 @@ def checksum(tensors: Mapping[str, Array], text: str = "") -> str:
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
         digest.update(array.tobytes())
     return digest.hexdigest()
+
+
+def _when_free(action: Callable[[], T]) -> T:
+    """Windows can't replace a file that is being read, nor open one that is being replaced."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return action()
+        except PermissionError:
+            if sys.platform != "win32" or time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -111,9 +112,9 @@ class Door:
 
 def _room_for_strangers() -> int:
     """They must leave a training process the descriptors for its own files."""
-    try:
-        import resource
-    except ImportError:  # On Windows.
+    if sys.platform == "win32":
         return MAX_STRANGERS
+    import resource
+
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return MAX_STRANGERS if soft < 0 else min(MAX_STRANGERS, soft // 4)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import ssl
+import sys
 
 import aiohttp
 
@@ -24,6 +25,8 @@ def cause_of(error: BaseException) -> str:
         plain = reason in ("wrong version number", "record layer failure")
         return f"TLS failed: {'it answers without TLS' if plain else reason}"
     if isinstance(error, OSError) and error.errno and error.errno > 0:
+        if sys.platform == "win32":  # There `os.strerror` knows none of the sockets' numbers.
+            return str(error.strerror).rstrip(".").lower()
         return os.strerror(error.errno).lower()
     if isinstance(error, TimeoutError):
         return "no answer"

@@ -63,10 +63,10 @@ def _is_off_limits(text: str) -> bool:
 
 async def _upgrade(pipe: Pipe, target: Target) -> None:
     headers = {"Host": str(target.address), "Connection": "Upgrade", **target.headers}
-    began = time.monotonic()
+    began = time.perf_counter()  # On Windows, `monotonic` may tick only every 16 ms.
     await pipe.write(head(f"GET {target.prefix}{routes.PIPE} HTTP/1.1", headers))
     status, *lines = (await _read_head(pipe)).split("\r\n")
-    pipe.round_trip = time.monotonic() - began
+    pipe.round_trip = time.perf_counter() - began
     # Its words are not repeated: the claimant must not learn through us what else listens there.
     code = status.partition(" ")[2][:3]
     if not (status.startswith("HTTP/1.") and code.isdigit()):

@@ -11,7 +11,7 @@ def machine_id() -> str:
     """The same for processes with one network stack, and it gives nothing about that away."""
     try:
         facts = (
-            Path("/proc/sys/kernel/random/boot_id").read_text(),
+            Path("/proc/sys/kernel/random/boot_id").read_text("ascii"),
             os.readlink("/proc/self/ns/net"),
         )
     except OSError:

@@ -154,7 +154,7 @@ class Paths:
 
 async def _echo(pipe: Pipe, seconds: float) -> float:
     """The bytes a second that come back."""
-    began, counted = time.monotonic(), 0
+    began, counted = time.perf_counter(), 0
 
     async def send() -> None:
         await pipe.write(HEADER.pack(0, 0))
@@ -167,10 +167,10 @@ async def _echo(pipe: Pipe, seconds: float) -> float:
         nonlocal counted
         view = memoryview(bytearray(4 * _ECHO_BYTES))
         while count := await pipe.read_into(view):
-            counted += count * (time.monotonic() > began + _WARM_UP * seconds)
+            counted += count * (time.perf_counter() > began + _WARM_UP * seconds)
         raise ConnectionResetError("the connection closed")
 
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await together(send(), receive())
-    return counted / max(time.monotonic() - began - _WARM_UP * seconds, 1e-3)
+    return counted / max(time.perf_counter() - began - _WARM_UP * seconds, 1e-3)

@@ -3,16 +3,21 @@
 import contextlib
 import socket
 import struct
+import sys
 from typing import Any
 
 _KEEPALIVE_SECONDS = 15  # So that a NAT doesn't forget a connection between two steps.
 _NEAR_MICROSECONDS = 5000
 _TCP_INFO_RTT = struct.Struct("68xI")
+_KEEPIDLE = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
+_LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
 
 
 def tune(sock: Any) -> None:
     _set(sock, socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
-    _set(sock, socket.IPPROTO_TCP, "TCP_KEEPIDLE", _KEEPALIVE_SECONDS)
+    _set(sock, socket.IPPROTO_TCP, _KEEPIDLE, _KEEPALIVE_SECONDS)
+    if sys.platform != "linux":
+        return
     # On a short path, BBR's pacing costs a sixth of the speed and misjudges streams that come and
     # go. On a long one, whatever the machine's owner has chosen stays.
     with contextlib.suppress(OSError, AttributeError, struct.error):
@@ -24,7 +29,7 @@ def tune(sock: Any) -> None:
 
 
 def discard_on_close(sock: Any) -> None:
-    _set(sock, socket.SOL_SOCKET, "SO_LINGER", struct.pack("ii", 1, 0))
+    _set(sock, socket.SOL_SOCKET, "SO_LINGER", _LINGER.pack(1, 0))
 
 
 def _set(sock: Any, level: int, option: str, value: int | bytes) -> None:
