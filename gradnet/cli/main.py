@@ -19,7 +19,7 @@ from gradnet.errors import (
 COMMANDS = {
     "coordinator": "Run the daemon that peers dial.",
     "peer": "Run one worker of the built-in trainer.",
-    "launch": "Run N workers on this machine: built-in ones, or your own COMMAND.",
+    "launch": "Run N workers here or on a Ray cluster: built-in ones, or your own COMMAND.",
     "reducer": "Lend this machine's bandwidth to a run, without training.",
     "predict": "Apply a saved model to a table, and print the predictions as CSV.",
     "stats": "Show how a run is going.",
@@ -38,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = import_module(f"gradnet.cli.{command}").main(parser, arguments[1:])
         sys.stdout.flush()
     except GradnetError as error:
-        print(f"{program}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        from gradnet.logs import complain  # Only now, so that --help needn't wait for logging.
+
+        complain(f"{program}: {' '.join(str(error).splitlines())}")
         return 2 if isinstance(error, _MISTAKES) else 1
     except KeyboardInterrupt:
         return 130
