@@ -27,6 +27,7 @@ log = logging.getLogger("gradnet.transport")
 
 T = TypeVar("T")
 
+_QUIET_SECONDS = 12.0  # Above the default connect_timeout, whose error says as much.
 _SCHEME = ". If it serves TLS, its URL begins with https://"
 _CLIENT_CERTIFICATE = ". If it wants a client certificate, give one of its CA with tls_cert"
 
@@ -94,6 +95,11 @@ class Client:
         """
         last: BaseException = TimeoutError()
         pause = 0.02
+
+        def announce() -> None:
+            log.warning("%s; trying for up to %g s", self._failure(last), seconds)
+
+        announcement = asyncio.get_running_loop().call_later(_QUIET_SECONDS, announce)
         try:
             async with asyncio.timeout(seconds):
                 while True:
@@ -112,6 +118,8 @@ class Client:
                     pause = min(pause * 1.5, 0.5, grace / 5 if grace else 0.5)
         except TimeoutError:
             pass
+        finally:
+            announcement.cancel()
         raise self._failure(last) from None
 
     def _failure(self, error: BaseException) -> GradnetError:

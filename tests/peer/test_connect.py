@@ -7,7 +7,7 @@ import pytest
 
 import gradnet
 from tests.support.group import full
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, until
 
 
 @pytest.fixture
@@ -55,6 +55,18 @@ def test_the_wait_for_a_coordinator_is_bounded(reserved, mute):
         sock.listen()
     with pytest.raises(gradnet.UnreachableError, match=f"no coordinator at http://{address}"):
         gradnet.connect(address, connect_timeout="200ms")
+
+
+def test_a_long_wait_for_a_coordinator_is_announced(coordinator, reserved, caplog, monkeypatch):
+    monkeypatch.setattr("gradnet.transport.client._QUIET_SECONDS", 0.1)
+    sock, address = reserved
+    with ThreadPoolExecutor() as pool:
+        connecting = pool.submit(gradnet.connect, address, connect_timeout=PATIENCE)
+        until(lambda: f"no coordinator at http://{address}" in caplog.text)
+        sock.close()
+        coordinator(listen=address)
+        connecting.result().close()
+    assert caplog.text.count("; trying for up to 60 s") == 1
 
 
 def test_a_server_that_is_no_coordinator_is_not_waited_for(coordinator):
