@@ -89,10 +89,13 @@ def summary_of(run: Run, now: float) -> str:
         return f"Waiting for the first gradient of step {latest + 1}, with {peers}."
     if not wait and idle >= unusual:
         return f"No gradient has come for {duration(idle)}, since step {latest}, with {peers}."
-    recent = [record.seconds + (record.compute_seconds or 0.0) for record in ledger.recent(20)]
+    records = ledger.recent(20)
+    if len(records) > 1 and records[-1].skipped and records[-2].skipped:
+        return f"Steps are skipped: step {latest}, with {peers}, had no usable gradient."
+    recent = [record.seconds + (record.compute_seconds or 0.0) for record in records]
     text = f"Training at step {latest + 1} with {peers}, {duration(median(recent))} a step"
     if len(slow := _stragglers(run)) > 1:
-        return f"{text}; {_listed(seat.name for seat in slow)} slow the run."
+        return f"{text}; {_first_few([seat.name for seat in slow])} slow the run."
     if slow:
         return f"{text}; {complaint(slow[0])}."
     if (plan := run.planner.report()) and plan.bottleneck:
@@ -175,5 +178,8 @@ def duration(seconds: float) -> str:
 
 
 def _listed(peers: Iterable[str]) -> str:
-    names = sorted(peers)
+    return _first_few(sorted(peers))
+
+
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

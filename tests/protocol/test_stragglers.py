@@ -78,7 +78,7 @@ def test_several_stragglers_are_listed_worst_first():
     scene = Scene(*"abcdef")
     steps(scene, 20, b=0.6, e=1.0)
     assert scene.stats.stragglers == ["e", "b"]
-    assert scene.stats.summary.endswith("; b, e slow the run.")
+    assert scene.stats.summary.endswith("; e, b slow the run.")
 
 
 def test_a_straggler_is_announced_once_and_so_is_its_recovery():
@@ -128,3 +128,12 @@ def test_after_a_restart_the_summary_says_that_peers_are_awaited():
     steps(scene, 2)
     scene.restart()
     assert scene.stats.summary == "Waiting for the run's peers to find the coordinator again."
+
+
+def test_a_run_whose_steps_are_all_skipped_is_not_said_to_train():
+    scene = Scene("a")
+    for _ in range(2):
+        scene.hand_in("a", gradient=[float("nan")])
+    assert scene.stats.summary == "Steps are skipped: step 2, with 1 peer, had no usable gradient."
+    scene.hand_in("a")
+    assert scene.stats.summary.startswith("Training at step 4")
