@@ -15,10 +15,20 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     try:
         import uvloop
     except ImportError:  # It doesn't exist for Windows.
-        return asyncio.new_event_loop()
+        plain = asyncio.new_event_loop()
+        plain.set_exception_handler(_unless_already_reset)
+        return plain
     loop = uvloop.new_event_loop()
     loop.getaddrinfo = resolve  # type: ignore[method-assign]
     return loop
+
+
+def _unless_already_reset(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Windows' loop shuts down each socket that it closes, and logs it if the other end has reset
+    the connection, as pipes do."""
+    closing = "_ProactorBasePipeTransport._call_connection_lost" in context["message"]
+    if not (closing and isinstance(context.get("exception"), OSError)):
+        loop.default_exception_handler(context)
 
 
 async def resolve(host: Any, port: Any, *, flags: int = 0, **hints: int) -> Any:
