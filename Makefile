@@ -1,18 +1,25 @@
-# Each target sets up what it needs in .venv. `make PYTHON=python3.12 ...` picks the interpreter.
+# Each target sets up what it needs in .venv. `make PYTHON=python3.12 ...` picks the interpreter
+# for a new environment, and `VENV=.venv-3.12` its place.
 PYTHON ?= python3
 VENV := .venv
 RUN := $(VENV)/bin/python -m
+CORE_TESTS := $(addprefix tests/, cli compression data faults peer portability protocol routes \
+	tensors train resilience/test_joining.py resilience/test_journal.py security/test_tls.py \
+	sharded/test_equality.py sharded/test_lifetimes.py)
 
-.PHONY: help demo test test-clients fuzz lint bench
+.PHONY: help demo test test-core test-package test-clients fuzz lint bench dist
 .NOTPARALLEL: # Two pips must not write to one environment.
 
 help:
 	@echo "make demo          train on handwritten digits with 4 workers, killing one on the way"
 	@echo "make test          run the tests"
+	@echo "make test-core     run the core of them, without installing PyTorch or Ray"
+	@echo "make test-package  install the wheel and a git URL afresh, and run the demo from each"
 	@echo "make test-clients  test the PyTorch, Hugging Face and Lightning examples"
 	@echo "make fuzz          fuzz the parsers for about five minutes (Linux)"
 	@echo "make lint          check style, formatting and types"
 	@echo "make bench         compare speed with torch.distributed"
+	@echo "make dist          build the sdist and the wheel into dist/"
 
 demo: $(VENV)/.installed
 	$(RUN) gradnet demo
@@ -20,19 +27,31 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(RUN) pytest $(ARGS)
 
+test-core: $(VENV)/.installed-core
+	$(RUN) pytest $(CORE_TESTS) $(ARGS)
+
+test-package: $(VENV)/.installed-core
+	$(RUN) pytest tests/package $(ARGS)
+
 test-clients: $(VENV)/.installed-clients
 	$(RUN) pytest tests/clients $(ARGS)
 
 fuzz: $(VENV)/.installed-fuzz
 	$(RUN) tests.fuzz $(ARGS)
 
+# Checking the types as other systems see them finds a call that they lack. Windows has no keeper.
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) mypy --platform darwin --cache-dir .mypy_cache/darwin gradnet
+	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32 --exclude cli/keeper.py gradnet
 
 bench: $(VENV)/.installed-dev
 	$(RUN) benchmarks $(ARGS)
+
+dist: $(VENV)/.installed-core
+	$(RUN) build
 
 # Each stamp is written last, so a set-up that was interrupted is done again.
 $(VENV)/.created:
@@ -48,9 +67,13 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.created
 	$(RUN) pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml $(VENV)/.created
-	$(RUN) pip install --quiet --editable '.[dev,reference]'
+$(VENV)/.installed-core: pyproject.toml $(VENV)/.created
+	$(RUN) pip install --quiet --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-dev: pyproject.toml $(VENV)/.created
+	$(RUN) pip install --quiet --editable '.[dev,ray,reference]'
+	@touch $@ $(VENV)/.installed-core $(VENV)/.installed
 
 $(VENV)/.installed-fuzz: pyproject.toml $(VENV)/.created
 	$(RUN) pip install --quiet --editable '.[dev,fuzz]'
@@ -58,5 +81,5 @@ $(VENV)/.installed-fuzz: pyproject.toml $(VENV)/.created
 
 # With `reference`, so that these packages take its torch and not the newest.
 $(VENV)/.installed-clients: pyproject.toml $(VENV)/.created
-	$(RUN) pip install --quiet --editable '.[dev,reference,clients]'
-	@touch $@ $(VENV)/.installed-dev $(VENV)/.installed
+	$(RUN) pip install --quiet --editable '.[dev,ray,reference,clients]'
+	@touch $@ $(VENV)/.installed-dev $(VENV)/.installed-core $(VENV)/.installed

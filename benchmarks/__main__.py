@@ -8,6 +8,7 @@ from functools import partial
 from benchmarks import crowd, exchange, journal, load, loading, recovery, trainer, unequal
 from benchmarks.chaos.faults import chaos
 from benchmarks.figures import Figure, report
+from benchmarks.footprint import footprint
 from benchmarks.pytorch.step import step
 from benchmarks.rows import TABLES
 from benchmarks.training.accuracy import accuracy
@@ -27,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "accuracy": accuracy,
     "race": race,
     "loading": loading.loading,
+    "footprint": footprint,
 }
 
 
