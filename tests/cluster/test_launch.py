@@ -160,8 +160,15 @@ def test_what_cannot_run_is_refused(launch, words, message):
     assert message in process.stderr.splitlines()[-1]
 
 
+def test_ctrl_c_ends_a_wait_for_room(launch):
+    process = launch("-n1", "--gpus-per-worker=3", "--placement-timeout=1h", *shell("true"))
+    process.expect("worker-1 waits up to 3600 s for Ray to place it with 1 CPU and 3 GPU")
+    process.signal(signal.SIGINT)
+    assert process.wait() == 130
+
+
 def test_training_outlives_a_node(cluster, launch):
-    """The last test here, as the node stays away. `--min-peers` makes the others wait."""
+    """The node stays away for the next test. `--min-peers` makes the others wait."""
     process = launch("-n3", "--min-peers=3", "--epochs=12", address="auto")
     process.expect(r"step 1,")
     cluster.remove(OTHER)
@@ -174,3 +181,13 @@ def test_training_outlives_a_node(cluster, launch):
     assert process.wait() == 0, process.output
     hashes = re.findall(r"model hash (\w+)", process.stdout)
     assert (len(hashes), len(set(hashes))) == (3, 1)
+
+
+def test_losing_the_head_ends_the_launch(cluster, launch):
+    """The last test here. Ray dies on the coordinator's node, and launch itself lives on."""
+    impatient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "5"}
+    process = launch("-n1", *shell("echo up; sleep 600"), env=impatient)
+    process.expect(r"\] up")
+    cluster.remove(HEAD)
+    assert process.wait() == 1
+    assert "Failed to connect to GCS" in process.stderr

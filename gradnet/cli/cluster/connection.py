@@ -6,10 +6,12 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
+from typing import Any
 
 import ray
+from ray.exceptions import ActorUnavailableError
 
 from gradnet.cli.models import LaunchConfig
 from gradnet.errors import ConfigError, UnreachableError
@@ -31,6 +33,14 @@ async def connected(config: LaunchConfig) -> AsyncIterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+async def once_back(call: Callable[[], Any]) -> Any:
+    """Call an actor that Ray may be restarting. Its own retries would each print a line."""
+    while True:
+        with contextlib.suppress(ActorUnavailableError):
+            return await call()
+        await asyncio.sleep(0.2)
 
 
 def amounts(resources: Mapping[str, float]) -> str:

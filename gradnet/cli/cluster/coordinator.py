@@ -9,6 +9,7 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -18,7 +19,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gradnet.cli.cluster.actors import CoordinatorActor
-from gradnet.cli.cluster.connection import gist
+from gradnet.cli.cluster.connection import gist, once_back
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.supervisor import GRACE_SECONDS, Contact
 from gradnet.config import CoordinatorConfig
@@ -102,10 +103,10 @@ class RayCoordinator:
 
     async def _start(self) -> None:
         level = logging.getLogger("gradnet").getEffectiveLevel()
-        start = self._actor.start.options(max_task_retries=-1)  # It waits for Ray's restart.
+        start = partial(self._actor.start.remote, self._config, level)
         try:
             async with asyncio.timeout(_START_SECONDS):
-                contact: Contact = await start.remote(self._config, level)
+                contact: Contact = await once_back(start)
         except TimeoutError:
             raise GradnetError(
                 f"Ray has not started the coordinator within {_START_SECONDS:g} s"

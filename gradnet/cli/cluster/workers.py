@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from gradnet.cli.cluster.actors import Line, WorkerActor
-from gradnet.cli.cluster.connection import amounts, gist
+from gradnet.cli.cluster.connection import amounts, gist, once_back
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.process import STOP_SIGNALS
 from gradnet.cli.workers import Exit, OnLine
@@ -58,7 +58,7 @@ class _Place:
         notice = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._tell_of_wait)
         try:
             async with asyncio.timeout(seconds):
-                node = await self.actor.node.options(max_task_retries=-1).remote()
+                node = await once_back(self.actor.node.remote)
         finally:
             notice.cancel()
         if node != self._node:
