@@ -141,6 +141,9 @@ def _for_ray(config: LaunchConfig) -> LaunchConfig:
         raise ConfigError(
             "--ray needs gradnet's ray extra; in a clone of gradnet, run: pip install '.[ray]'"
         )
+    if config.ray == "auto" and "://" in os.environ.get("RAY_ADDRESS", ""):
+        raise ConfigError("--ray auto would follow RAY_ADDRESS, a URL; give the head's HOST:PORT")
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # It would upload this directory.
     if config.coordinator or config.token or config.tls_client_ca or config.insecure:
         return config
     return config.model_copy(update={"token": secrets.token_urlsafe(32)})

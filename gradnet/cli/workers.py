@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -77,6 +78,10 @@ class Worker:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         kept = sys.platform != "win32"
+        if sys.platform != "win32":
+            # Where it is ignored, as Ray may have it, every exit status reads as 0. The `signal`
+            # module would work only on the main thread.
+            ctypes.CDLL(None).signal(signal.SIGCHLD, None)
         try:
             self.process = subprocess.Popen(
                 _KEEPER if kept else command,

@@ -153,3 +153,13 @@ def test_a_script_without_an_interpreter_line_fails_the_launch(cli, tmp_path):
     status, _, stderr = cli("launch", "-n1", "--", path)
     assert status == 126
     assert f"[worker-1] can't run {path}: exec format error" in stderr
+
+
+def test_a_crash_is_seen_also_when_launch_inherits_an_ignored_sigchld(script):
+    process = script("""
+        import os, signal, sys
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        words = ["launch", "-n1", "--max-restarts=0", "--", "sh", "-c", "exit 7"]
+        os.execv(sys.executable, [sys.executable, "-m", "gradnet", *words])
+    """)
+    assert process.wait() == 7

@@ -15,7 +15,8 @@ def cluster():
     cluster = Cluster()
     try:
         cluster.add(HEAD, "--num-cpus=4", "--num-gpus=0")
-        cluster.add(OTHER, "--num-cpus=4", "--num-gpus=2", '--resources={"ssd": 2}')
+        stray = {"GRADNET_TOKEN_FILE": "/nowhere"}  # It must not reach the workers.
+        cluster.add(OTHER, "--num-cpus=4", "--num-gpus=2", '--resources={"ssd": 2}', env=stray)
         yield cluster
     finally:
         cluster.stop()

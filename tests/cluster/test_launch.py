@@ -114,6 +114,7 @@ def test_the_coordinator_comes_back_and_its_token_stays_secret(cluster, launch, 
     process.expect("under way")
     lines = command_lines(cluster)
     (coordinator,) = actors(cluster, "Coordinator")
+    assert coordinator.nice() == psutil.Process().nice()
     coordinator.kill()
     process.expect("the coordinator died; restart 1 of 3")
     (tmp_path / "enough").touch()
@@ -151,6 +152,7 @@ def test_a_coordinator_out_of_restarts_ends_the_launch(cluster, launch):
             "-n1 --ray=127.0.0.1:1 --connect-timeout=0.5",
             "no Ray cluster at 127.0.0.1:1: connection",
         ),
+        ("-n1 --resources-per-worker=TPU=3 --placement-timeout=1", "Ray refuses 1 CPU and 3 TPU"),
         (f"-n1 --listen={HEAD}:6379", f"can't listen on {HEAD}:6379: address already in use"),
     ],
 )
@@ -169,7 +171,7 @@ def test_ctrl_c_ends_a_wait_for_room(launch):
 
 def test_training_outlives_a_node(cluster, launch):
     """The node stays away for the next test. `--min-peers` makes the others wait."""
-    process = launch("-n3", "--min-peers=3", "--epochs=12", address="auto")
+    process = launch("-n3", "--min-peers=3", "--epochs=100", address="auto")
     process.expect(r"step 1,")
     cluster.remove(OTHER)
     moved = re.findall(rf"(\S+) is on node {OTHER}", process.stderr)

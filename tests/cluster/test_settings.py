@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+from gradnet.cli.models import LaunchConfig
+from gradnet.errors import ConfigError
+
 
 @pytest.mark.parametrize(
     ("words", "message"),
@@ -36,3 +39,18 @@ def test_ray_is_imported_only_when_asked_for(script):
         print(main(["launch", "-n1", "--", "true"]), "ray" in sys.modules)
     """)
     assert (process.wait(), process.stdout) == (0, "0 False\n")
+
+
+def test_auto_does_not_follow_a_client_url_in_the_environment(refusal, monkeypatch):
+    pytest.importorskip("ray")
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")
+    assert "RAY_ADDRESS" in refusal("launch", "-n1", "--ray", "auto", "--", "true")
+
+
+@pytest.mark.parametrize("setting", [{"coordinator": "localhost"}, {"listen": "127.0.0.1:7700"}])
+def test_loopback_is_refused_only_on_a_cluster_of_several_machines(setting):
+    connection = pytest.importorskip("gradnet.cli.cluster.connection")
+    config = LaunchConfig(workers=2, ray="auto", **setting)
+    connection.check_reach(config, ["192.0.2.1", "192.0.2.1"])
+    with pytest.raises(ConfigError, match="other nodes can't reach"):
+        connection.check_reach(config, ["192.0.2.1", "192.0.2.2"])

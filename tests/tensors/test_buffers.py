@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 from gradnet.tensors.buffers import Buffers
 
@@ -15,8 +14,12 @@ def test_memory_is_used_again_once_nothing_refers_to_it():
     assert len(buffers.take(SIZE + 8)) == SIZE + 8
 
 
+def as_tensor(flat):
+    return pytest.importorskip("torch").from_numpy(flat)
+
+
 @pytest.mark.parametrize(
-    "keep", [lambda flat: flat[8:].view(np.float32)[::2], lambda flat: flat.data, torch.from_numpy]
+    "keep", [lambda flat: flat[8:].view(np.float32)[::2], lambda flat: flat.data, as_tensor]
 )
 def test_memory_is_not_used_again_while_a_view_of_it_lives(keep):
     buffers = Buffers()

@@ -22,6 +22,7 @@ from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
 from gradnet.reports import PeerReport
+from gradnet.settings import ENV_PREFIX
 
 T = TypeVar("T")
 Line = tuple[str, bool]
@@ -94,7 +95,8 @@ class WorkerActor:
 
 def _on_this_node(variables: Mapping[str, str]) -> dict[str, str]:
     """The node's variables hold Ray's choice of GPUs. `python` is the one that runs Ray."""
-    environment = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": os.getcwd()}
+    inherited = {name: v for name, v in os.environ.items() if not name.startswith(ENV_PREFIX)}
+    environment = {"PYTHONUNBUFFERED": "1", **inherited, "PWD": os.getcwd()}
     path = [os.path.dirname(sys.executable), *os.get_exec_path()]
     environment["PATH"] = os.pathsep.join(path)
     for variable, value in variables.items():

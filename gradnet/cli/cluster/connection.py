@@ -9,6 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 from ray.exceptions import ActorUnavailableError
@@ -16,7 +17,7 @@ from ray.exceptions import ActorUnavailableError
 from gradnet.cli.models import LaunchConfig
 from gradnet.errors import ConfigError, UnreachableError
 from gradnet.transport.failures import cause_of
-from gradnet.values import Address
+from gradnet.values import Address, is_loopback
 
 _HANDSHAKE_SECONDS = 20.0  # What Ray gets on top of `connect_timeout`.
 
@@ -28,8 +29,10 @@ async def connected(config: LaunchConfig) -> AsyncIterator[None]:
         await _knock(config.ray, config.connect_timeout)
     await _init(str(config.ray), config.connect_timeout + _HANDSHAKE_SECONDS)
     try:
+        nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        check_reach(config, [node["NodeManagerAddress"] for node in nodes])
         if "placement_timeout" not in config.model_fields_set:
-            _check_capacity(config)
+            _check_capacity(config, [node["Resources"] for node in nodes])
         yield
     finally:
         ray.shutdown()
@@ -95,10 +98,21 @@ async def _init(address: str, seconds: float) -> None:
         raise UnreachableError(f"can't join the Ray cluster at {address}: {cause}") from None
 
 
-def _check_capacity(config: LaunchConfig) -> None:
+def check_reach(config: LaunchConfig, addresses: list[str]) -> None:
+    """Given a loopback address, a worker on another machine would dial itself."""
+    if config.coordinator:
+        flag, host = "--coordinator", urlsplit(config.coordinator).hostname or ""
+    elif "listen" in config.model_fields_set:
+        flag, host = "--listen", config.listen.host
+    else:
+        return
+    if is_loopback(host) and len({a for a in addresses if not is_loopback(a)}) > 1:
+        raise ConfigError(f"{flag} names {host}, which the cluster's other nodes can't reach")
+
+
+def _check_capacity(config: LaunchConfig, nodes: list[dict[str, float]]) -> None:
     if not (demand := config.demand):
         return
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     room = sum(
         min(int(node.get(name, 0) / amount + 1e-6) for name, amount in demand.items())
         for node in nodes

@@ -33,6 +33,7 @@ log = logging.getLogger("gradnet.launch")
 T = TypeVar("T")
 
 _START_SECONDS = 120.0
+_NOT_NICE = {"env_vars": {"RAY_worker_niceness": "0"}}  # Every peer waits for this process.
 _EVERYWHERE = ("0.0.0.0", "::")
 
 
@@ -63,7 +64,10 @@ class RayCoordinator:
         self._actor: Any = (
             ray.remote(CoordinatorActor)
             .options(  # type: ignore[call-arg]
-                num_cpus=0, scheduling_strategy=here, max_restarts=self._max_restarts
+                num_cpus=0,
+                scheduling_strategy=here,
+                max_restarts=self._max_restarts,
+                runtime_env=_NOT_NICE,
             )
             .remote()
         )

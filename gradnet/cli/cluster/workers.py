@@ -151,7 +151,10 @@ class RayWorkers:
     @contextlib.asynccontextmanager
     async def placed(self, names: list[str]) -> AsyncIterator[Self]:
         """Find room for all, so that none starts unless all can."""
-        self._places = {name: _Place(name, self._config) for name in names}
+        try:
+            self._places = {name: _Place(name, self._config) for name in names}
+        except ValueError as error:
+            raise ConfigError(f"Ray refuses {amounts(self._config.demand)}: {error}") from None
         try:
             await loop.together(*map(_first_placement, self._places.values()))
             yield self
