@@ -1,10 +1,13 @@
 """Requests to a coordinator: with its token, over TLS if it has that, and through any proxy."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import random
+import socket
 import ssl
+import weakref
 from collections.abc import Awaitable, Callable
 from functools import cache
 from http import HTTPStatus
@@ -28,6 +31,7 @@ log = logging.getLogger("gradnet.transport")
 T = TypeVar("T")
 
 _QUIET_SECONDS = 12.0  # Above the default connect_timeout, whose error says as much.
+_HANG_UP_POLLS = 40
 _SCHEME = ". If it serves TLS, its URL begins with https://"
 _CLIENT_CERTIFICATE = ". If it wants a client certificate, give one of its CA with tls_cert"
 
@@ -43,8 +47,9 @@ class Client:
             self.tls = client_tls(config, config.tls_ca, config.tls_fingerprint)
         self.bearer = {"Authorization": f"Bearer {config.token}"} if config.token else {}
         """For the coordinator. No other node ever gets the token."""
+        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, socket_factory=forks.private_socket),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=self._new_socket),
             skip_auto_headers=("Accept", "Accept-Encoding"),
             timeout=aiohttp.ClientTimeout(),
             read_bufsize=READ_BUFFER_BYTES,
@@ -60,6 +65,8 @@ class Client:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.session.close()
+        if self.tls:
+            await self._hang_up()
 
     def options(self, headers: dict[str, str] | None = None) -> dict[str, Any]:
         """The keywords for a request of `session` to the coordinator."""
@@ -121,6 +128,21 @@ class Client:
         finally:
             announcement.cancel()
         raise self._failure(last) from None
+
+    def _new_socket(self, address: tuple[Any, ...]) -> socket.socket:
+        self._sockets.add(sock := forks.private_socket(address))
+        return sock
+
+    async def _hang_up(self) -> None:
+        """A closed WebSocket still waits for the end of TLS. If Windows' loop stops meanwhile,
+        Python 3.11 crashes as it exits."""
+        for sock in self._sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+        for _ in range(_HANG_UP_POLLS):
+            if all(sock.fileno() < 0 for sock in self._sockets):
+                return
+            await asyncio.sleep(0.005)
 
     def _failure(self, error: BaseException) -> GradnetError:
         """What to raise when a first request has failed."""

@@ -26,7 +26,7 @@ def foreign(request, script):
     return lambda source, *argv: script(
         textwrap.dedent(start) + textwrap.dedent(source),
         *argv,
-        env={"PYTHONWARNDEFAULTENCODING": "1"},
+        env={"PYTHONWARNDEFAULTENCODING": "1", "PYTHONFAULTHANDLER": "1"},
     )
 
 
@@ -63,8 +63,11 @@ def test_two_peers_reduce_for_each_other_and_agree(foreign, command, tls):
 def test_a_peer_works_on_the_callers_own_loop(foreign, coordinator, size):
     source = f"""
         import asyncio, numpy as np, gradnet
+        from gradnet.transport.loop import _unless_already_reset
 
         async def main():
+            # asyncio's own complaint about a reset connection is the caller's to silence.
+            asyncio.get_running_loop().set_exception_handler(_unless_already_reset)
             async with gradnet.connect_async(sys.argv[1]) as peer:
                 for step in range(3):
                     result = await peer.aggregate(np.full({size}, step, np.float32))
