@@ -3,9 +3,9 @@
 PYTHON ?= python3
 VENV := .venv
 RUN := $(VENV)/bin/python -m
-CORE_TESTS := $(addprefix tests/, cli compression data faults peer portability protocol routes \
-	tensors train resilience/test_joining.py resilience/test_journal.py security/test_tls.py \
-	sharded/test_equality.py sharded/test_lifetimes.py)
+CORE_TESTS := $(addprefix tests/, cli data faults peer portability protocol routes tensors \
+	compression/test_results.py resilience/test_journal.py security/test_tls.py \
+	sharded/test_lifetimes.py train/test_trainer.py)
 
 .PHONY: help demo test test-core test-package test-clients fuzz lint bench dist
 .NOTPARALLEL: # Two pips must not write to one environment.

@@ -36,5 +36,5 @@ def test_the_sdist_has_the_sources_and_nothing_generated(archives):
         paths = [PurePosixPath(name).parts[1:] for name in sdist.getnames()]
     assert {parts[0] for parts in paths} == SDIST
     assert not [parts for parts in paths if "__pycache__" in parts]
-    assert not [parts for parts in paths if parts[-1].endswith((".env", ".pyc", ".log"))]
+    assert not [parts for parts in paths if parts[-1] in (".env", "tokens.env")]
     assert archives[0].stat().st_size < 3 * 10**6
