@@ -128,6 +128,8 @@ class BackwardPassStats(Report):
     retained_from: int = 1
     """The oldest step from which a peer can be replayed."""
     retained_bytes: int = 0
+    time: float = 0.0
+    """By the coordinator's clock, like all other times of day."""
     run_seconds: float = 0.0
     config: BackwardPassConfig = BackwardPassConfig()
 

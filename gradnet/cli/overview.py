@@ -15,7 +15,6 @@ from gradnet.protocol.status import duration
 from gradnet.reports import BackwardPassStats, Event, HistoryPoint, PeerReport
 
 _CURVE_WIDTH, _EVENTS, _SCALARS = 30, 5, 4
-_RECENT_POINTS = 20
 _BARS = "▁▂▃▄▅▆▇█"
 _PHASES = ("compute", "waiting", "network")
 _INTERNAL = "samples_per_weight"  # The built-in trainer's way to count samples.
@@ -25,6 +24,7 @@ class Snapshot(BaseModel):
     stats: BackwardPassStats
     peers: list[PeerReport]
     history: list[HistoryPoint]
+    recent: list[HistoryPoint]
     events: list[Event]
 
 
@@ -64,8 +64,8 @@ def _course(run: Snapshot) -> Table:
         bound = stats.config.gradient_clipping
         clipped = f"  clipped at {bound:g}" if bound else ""
         rows.append(("gradient norm", f"{stats.grad_norm:<9.4g} {curve}{clipped}"))
-    if recent := points[-_RECENT_POINTS:]:
-        rows.append(("step time", _split(recent)))
+    if run.recent:
+        rows.append(("step time", _split(run.recent)))
     if last := next((point for point in reversed(points) if point.gradient_bytes), None):
         size = decimal(round(last.gradient_bytes or 0))
         if (codec := stats.config.compression) != "none":

@@ -21,7 +21,13 @@ from gradnet.transport.client import Client, get_json
 T = TypeVar("T")
 
 WATCH_SECONDS = 1.0
-_ROUTES = {"stats": "/stats", "peers": "/peers", "history": "/history", "events": "/events"}
+_ROUTES = {
+    "stats": "/stats",
+    "peers": "/peers",
+    "history": "/history",
+    "recent": "/history?last=20",
+    "events": "/events",
+}
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -70,8 +70,8 @@ class Metrics:
         self._counts[key] += amount
 
     def committed(self, record: StepRecord) -> None:
-        self._duration.observe(record.seconds + (record.compute_seconds or 0.0))
-        if record.compute_seconds is not None:
+        if record.compute_seconds is not None:  # Nobody knows when the first step began.
+            self._duration.observe(record.seconds + record.compute_seconds)
             self._compute.observe(record.compute_seconds)
         self._waiting.observe(record.waiting_seconds)
         self._network.observe(record.network_seconds)

@@ -183,7 +183,7 @@ class Run:
             )
             self.dismiss(seat, "out_of_step", reason)
         self.starved = starved
-        if self.steps.started and not self.absences.recovering:
+        if self.steps.ledger.last and not self.absences.recovering:  # A first step warms up.
             step = self.steps.open
             cause: Cause = "network" if step and step.attempt else "compute"
             needed = step.needs(starved) if step else ()

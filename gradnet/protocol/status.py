@@ -87,19 +87,25 @@ def summary_of(run: Run, now: float) -> str:
         return f"Step {wait.step}, after {duration(wait.seconds)}: {wait.reason}."
     if not ledger.last:
         return f"Waiting for the first gradient of step {latest + 1}, with {peers}."
-    if not wait and idle >= unusual:
-        return f"No gradient has come for {duration(idle)}, since step {latest}, with {peers}."
     records = ledger.recent(20)
     if len(records) > 1 and records[-1].skipped and records[-2].skipped:
         return f"Steps are skipped: step {latest}, with {peers}, had no usable gradient."
-    recent = [record.seconds + (record.compute_seconds or 0.0) for record in records]
-    text = f"Training at step {latest + 1} with {peers}, {duration(median(recent))} a step"
+    text = f"Training at step {latest + 1} with {peers}"
+    if not (timed := [record for record in records if record.compute_seconds is not None]):
+        return f"{text}; the last commit was {duration(idle)} ago."
+    if not wait and idle >= unusual:
+        return f"No gradient has come for {duration(idle)}, since step {latest}, with {peers}."
+    lengths = [record.seconds + (record.compute_seconds or 0.0) for record in timed]
+    text += f", {duration(median(lengths))} a step"
     if len(slow := _stragglers(run)) > 1:
         return f"{text}; {_first_few([seat.name for seat in slow])} slow the run."
     if slow:
         return f"{text}; {complaint(slow[0])}."
     if (plan := run.planner.report()) and plan.bottleneck:
         return f"{text}; the coordinator's link slows the run."
+    waiting = sum(record.waiting_seconds for record in timed) / (sum(lengths) or 1)
+    if waiting > 0.5 and (late := _late(run)) and not run.config.target_weight:
+        return f"{text}; {waiting:.0%} of that is waiting, last for {_first_few(late)}."
     return f"{text}."
 
 
@@ -144,6 +150,7 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
         reducers=sorted(n.name for n in run.planner.mesh.by_link.values() if n.role == "reducer"),
         retained_from=history.oldest,
         retained_bytes=history.nbytes,
+        time=now,
         run_seconds=now - run.began_at,
         config=BackwardPassConfig(
             **{key: getattr(run.config, key) for key in BackwardPassConfig.model_fields}
@@ -169,6 +176,13 @@ def recent_records(run: Run, limit: int, now: float) -> list[StepRecord]:
 def _stragglers(run: Run) -> list[Seat]:
     seats = (seat for seat in run.roster.members.values() if seat.straggling)
     return sorted(seats, key=lambda seat: -seat.waited_for)
+
+
+def _late(run: Run) -> list[str]:
+    """The members that last computed for over twice as long as the quickest, worst first."""
+    times = {s.name: s.compute_seconds for s in run.roster.members.values() if s.compute_seconds}
+    limit = 2 * min(times.values(), default=0.0)
+    return sorted((name for name in times if times[name] > limit), key=lambda name: -times[name])
 
 
 def duration(seconds: float) -> str:

@@ -16,7 +16,8 @@ CROWD = """
             names = ["zz-slow", *(f"peer-{i}" for i in range(255))]
             dials = [gradnet.connect_async(sys.argv[1], name=name) for name in names]
             slow, *others = [await stack.enter_async_context(dial) for dial in dials]
-            await asyncio.gather(*(peer.aggregate(np.ones(2)) for peer in others))
+            for peers in ([slow, *others], others):
+                await asyncio.gather(*(peer.aggregate(np.ones(2)) for peer in peers))
 
     asyncio.run(main())
 """
@@ -98,7 +99,8 @@ def test_json_is_what_the_coordinator_serves(cli, coordinator):
     server = after_steps(coordinator(), 2)
     status, stdout, _ = cli("stats", server.url, "--json")
     assert status == 0
-    assert json.loads(stdout) | {"run_seconds": 0} == server.stats() | {"run_seconds": 0}
+    clocks = {"run_seconds": 0, "time": 0}
+    assert json.loads(stdout) | clocks == server.stats() | clocks
 
 
 def test_the_url_and_token_may_come_from_the_environment(cli, coordinator, monkeypatch):

@@ -39,6 +39,17 @@ async def test_it_outlasts_a_crash_of_the_coordinator(daemon, join, page, tmp_pa
     await expect(page.locator("#timeline .badge")).to_have_text(["joined", "restarted"])
 
 
+async def test_a_lone_peer_that_freezes_shows_as_silent(coordinator, script, page):
+    hub = coordinator(heartbeat_timeout=12)
+    await page.goto(hub.url)
+    peer = script(
+        "import gradnet; peer = gradnet.connect(); input()", env={"GRADNET_COORDINATOR": hub.url}
+    )
+    await expect(page.locator("#peers tbody")).to_contain_text("127.0.0.1")
+    peer.signal(signal.SIGSTOP)
+    await expect(page.locator("#peers tbody")).to_contain_text("silent")
+
+
 async def test_a_frozen_coordinator_is_an_outage(daemon, page):
     hub = daemon()
     await page.goto(hub.url)

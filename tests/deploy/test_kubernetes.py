@@ -168,6 +168,12 @@ def test_the_objects_fit_the_schemas(host, one_node):
     modes = cluster.objects["PersistentVolumeClaim"]["spec"]["accessModes"]
     assert modes == ["ReadWriteOnce" if one_node else "ReadWriteMany"]
     assert ("affinity" in cluster.template("Job")["spec"]) == one_node
+    if one_node:  # A selector that matched the workers would let the first of them go anywhere.
+        affinity = cluster.template("Job")["spec"]["affinity"]["podAffinity"]
+        (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]
+        wanted = term["labelSelector"]["matchLabels"].items()
+        for kind, chosen in (("StatefulSet", True), ("Job", False)):
+            assert (wanted <= cluster.template(kind)["metadata"]["labels"].items()) == chosen
 
 
 def test_the_service_leads_to_the_coordinator_alone(host):

@@ -70,15 +70,15 @@ async def test_the_figures_are_those_of_the_run(group, size):
         ("peer_weight_total", "a"): 3,
         ("peer_failures_total", "a"): 0,
         ("peer_failures_total", "b"): 1,
-        "step_duration_seconds_count": 2,
+        "step_duration_seconds_count": 1,
         ("step_phase_seconds_count", "compute"): 1,
         ("step_phase_seconds_sum", "compute"): records[1]["compute_seconds"],
         ("step_phase_seconds_sum", "waiting"): sum(r["waiting_seconds"] for r in records),
         ("step_phase_seconds_sum", "network"): sum(r["network_seconds"] for r in records),
     }
     assert {key: values[key] for key in expected} == pytest.approx(expected)
-    parts = [values["step_phase_seconds_sum", p] for p in ("compute", "waiting", "network")]
-    assert values["step_duration_seconds_sum"] == pytest.approx(sum(parts), abs=1e-5)
+    length = records[1]["compute_seconds"] + records[1]["seconds"]
+    assert values["step_duration_seconds_sum"] == pytest.approx(length)
 
 
 async def test_a_pause_shows_until_the_run_resumes(group, join):
@@ -106,7 +106,7 @@ async def test_counters_go_on_through_runs_that_no_scrape_saw(coordinator):
         await until_async(lambda: not hub.stats()["members"])
     values = scrape(hub)
     assert hub.stats()["committed_steps"] == values["step"] == 5
-    assert values["committed_steps_total"] == values["step_duration_seconds_count"] == 15
+    assert values["committed_steps_total"] == values["step_phase_seconds_count", "network"] == 15
     assert (values["weight_total"], values["received_bytes_total"]) == (30, 15 * ONES.nbytes)
     assert values["events_total", "started"] == 2
 
@@ -123,7 +123,7 @@ async def test_counters_start_from_zero_after_a_restart(daemon, join, tmp_path, 
     await peer.aggregate(ONES)
     values = scrape(second)
     assert second.stats()["committed_steps"] == values["step"] == 4
-    assert values["committed_steps_total"] == values["step_duration_seconds_count"] == 1
+    assert values["committed_steps_total"] == values["step_phase_seconds_count", "network"] == 1
 
 
 async def test_churn_and_ever_new_scalars_make_a_bounded_number_of_series(group):

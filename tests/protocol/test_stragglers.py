@@ -65,13 +65,34 @@ def test_nobody_is_blamed_when_peers_take_turns_at_being_last():
     for turn in range(80):
         steps(scene, 1, **{"abcd"[turn % 4]: 0.3})
     assert not kinds(scene, "straggling")
-    assert scene.stats.summary == "Training at step 81 with 4 peers, 300 ms a step."
+    assert scene.stats.summary == (
+        "Training at step 81 with 4 peers, 300 ms a step; 67% of that is waiting, last for d."
+    )
 
 
 def test_one_quick_peer_makes_no_stragglers_of_the_rest():
     scene = Scene(*"abcd")
-    steps(scene, 20, b=0.5, c=0.5, d=0.5)
+    steps(scene, 21, b=0.5, c=0.5, d=0.5)
     assert not kinds(scene, "straggling")
+    assert scene.stats.summary.endswith("; 80% of that is waiting, last for b, c, d.")
+
+
+def test_a_slow_first_step_makes_no_straggler():
+    scene = Scene(*"abc")
+    steps(scene, 1, c=3)
+    steps(scene, 20)
+    assert not kinds(scene, "straggling")
+    assert scene.stats.summary == "Training at step 22 with 3 peers, 100 ms a step."
+
+
+def test_long_rounds_raise_no_alarm_before_their_length_is_known():
+    scene = Scene(*"ab")
+    steps(scene, 1, a=8, b=8)
+    scene.wait(8)
+    assert scene.stats.summary == "Training at step 2 with 2 peers; the last commit was 8.0 s ago."
+    scene.hand_in(*"ab")
+    scene.wait(8)
+    assert scene.stats.summary == "Training at step 3 with 2 peers, 8.0 s a step."
 
 
 def test_several_stragglers_are_listed_worst_first():

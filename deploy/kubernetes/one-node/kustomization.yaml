@@ -25,3 +25,4 @@ patches:
                     labelSelector:
                       matchLabels:
                         app.kubernetes.io/name: gradnet
+                        app.kubernetes.io/component: coordinator

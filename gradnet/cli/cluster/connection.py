@@ -29,7 +29,7 @@ async def connected(config: LaunchConfig) -> AsyncIterator[None]:
         await _knock(config.ray, config.connect_timeout)
     await _init(str(config.ray), config.connect_timeout + _HANDSHAKE_SECONDS)
     try:
-        nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        nodes = [node for node in ray.nodes() if node["Alive"]]
         check_reach(config, [node["NodeManagerAddress"] for node in nodes])
         if "placement_timeout" not in config.model_fields_set:
             _check_capacity(config, [node["Resources"] for node in nodes])

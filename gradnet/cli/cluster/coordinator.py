@@ -63,7 +63,7 @@ class RayCoordinator:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._actor: Any = (
             ray.remote(CoordinatorActor)
-            .options(  # type: ignore[call-arg]
+            .options(
                 num_cpus=0,
                 scheduling_strategy=here,
                 max_restarts=self._max_restarts,

@@ -41,7 +41,7 @@ class _Place:
         self._node: str | None = None
         self.actor: Any = (
             ray.remote(WorkerActor)
-            .options(  # type: ignore[call-arg]
+            .options(
                 num_cpus=config.cpus_per_worker,
                 num_gpus=config.gpus_per_worker,
                 resources=config.resources_per_worker,
@@ -125,7 +125,7 @@ class _Worker:
             return Exit(name, -signal.SIGTERM)
         if isinstance(error := found.exception(), TimeoutError):
             return Exit(name, 1, self._place.no_room(), final=True)
-        return error and Exit(name, 1, f"can't be placed: {gist(error)}", final=True)
+        return Exit(name, 1, f"can't be placed: {gist(error)}", final=True) if error else None
 
     async def _pass_orders(self) -> None:
         """One at a time, as Ray keeps no order among calls to such an actor."""

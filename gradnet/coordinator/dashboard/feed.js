@@ -41,16 +41,14 @@ class Feed {
 
   /** All that the page shows. `range` is "whole" or "recent". Throws an error fit to be shown. */
   async read(range) {
-    const { body: stats, date } = await this.#request("stats");
+    const stats = await this.#get("stats");
     const [peers, events, { recent, points }] = await Promise.all([
       this.#get("peers"),
       this.#readEvents(),
       this.#readHistories(stats, range),
     ]);
-    // The coordinator's clock may be far from the browser's, and from that of a proxy.
-    const heard = peers.filter(isMember).map((peer) => peer.heard_at);
-    const now = heard.length ? Math.max(...heard) : date;
-    return { stats, now, peers, events, recent, points };
+    // The coordinator's clock may be far from the browser's.
+    return { stats, now: stats.time, peers, events, recent, points };
   }
 
   async #readHistories(stats, range) {
@@ -75,10 +73,6 @@ class Feed {
   }
 
   async #get(route) {
-    return (await this.#request(route)).body;
-  }
-
-  async #request(route) {
     const headers = this.#token ? { Authorization: `Bearer ${this.#token}` } : {};
     const signal = AbortSignal.timeout(PATIENCE_MS);
     const options = { headers, signal, cache: "no-store", redirect: "error" };
@@ -89,6 +83,6 @@ class Feed {
     if (!response) throw new Error("no connection");
     if (!response.ok) throw new Error(body?.error ?? `HTTP ${response.status}`);
     if (!body) throw new Error("the answer is not JSON");
-    return { body, date: (Date.parse(response.headers.get("Date")) || Date.now()) / 1000 };
+    return body;
   }
 }

@@ -91,7 +91,7 @@ function tiles({ stats, peers, recent, now }) {
     ["Members", whole(stats.members), others.join(", ") || (stats.members ? "all active" : "")],
     [
       "Step time",
-      duration(median(last.map(stepSeconds))),
+      duration(median(timed.map(stepSeconds))),
       known(waiting) ? `${percent(waiting)} of it waiting` : "",
     ],
     [
