@@ -1,5 +1,6 @@
 """Runs what an engine would, as local processes. Only hosts, ports and paths are changed."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -10,6 +11,8 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 from tests.support import http
 from tests.support.processes import Process
@@ -22,6 +25,16 @@ TOKEN, MONITOR_TOKEN = secrets.token_hex(), secrets.token_hex()
 TOKENS = {"GRADNET_TOKEN": TOKEN, "GRADNET_MONITOR_TOKEN": MONITOR_TOKEN}
 # Below three members the run pauses, so it can't end before a lost worker's successor has joined.
 ALL_THREE = {"GRADNET_MIN_PEERS": "3", "GRADNET_EPOCHS": "60"}
+
+
+class Container(Process):
+    def stop(self):
+        """tini gives its child a process group of its own, which would outlive it."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children = psutil.Process(self.pid).children() if self.popen.poll() is None else []
+            for child in children:
+                child.kill()
+        super().stop()
 
 
 class Host:
@@ -65,7 +78,7 @@ class Host:
         own = {key: self.local(value, paths, names) for key, value in environment.items()}
         variables = [f"{key}={value}" for key, value in (base | own).items()]
         words = [self.local(str(word), paths, names) for word in words]
-        return self._keep(Process(["env", "-i", *variables, *words], cwd=cwd or root))
+        return self._keep(Container(["env", "-i", *variables, *words], cwd=cwd or root))
 
     def stats(self, url=None):
         return http.get(f"{url or self.url}/stats", MONITOR_TOKEN)
