@@ -365,8 +365,6 @@ FromCoordinator = (
 Message = FromPeer | FromCoordinator
 
 
-def chain_digest(
-    previous: str, step: int, contributors: tuple[str, ...], checksum: int, scale: float
-) -> str:
+def chain_digest(previous: str, step: int, *outcome: object) -> str:
     """A result's digest. Through `previous` it stands for every result up to this one."""
-    return xxhash.xxh3_128_hexdigest(msgpack.packb((previous, step, contributors, checksum, scale)))
+    return xxhash.xxh3_128_hexdigest(msgpack.packb((previous, step, *outcome)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradnet.config import BackwardPassConfig
 from gradnet.protocol.attempt import Attempt
+from gradnet.protocol.fields import DataPosition
 from gradnet.protocol.messages import Commit, Contribute, chain_digest
 from gradnet.protocol.step import Step
 from gradnet.tensors import rules
@@ -70,6 +71,7 @@ def make_commit(
     contributions: dict[str, Contribute],
     layout: Layout,
     previous: str,
+    data: DataPosition | None,
 ) -> Commit:
     """The commit for the step's finished attempt. Without an attempt the step is skipped."""
     reduced = step.attempt.reduced if step.attempt else None
@@ -89,7 +91,8 @@ def make_commit(
         skipped=reduced is None,
         checksum=checksum,
         previous=previous,
-        digest=chain_digest(previous, step.number, contributors, checksum, scale),
+        digest=chain_digest(previous, step.number, contributors, checksum, scale, data),
+        data_position=data,
         layout=layout,
         scalars=_mean_scalars(list(contributions.values()), vote),
         note=Counter(notes).most_common(1)[0][0] if vote else notes[0],

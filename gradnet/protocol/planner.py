@@ -66,7 +66,8 @@ class Planner:
         if self._windows.doubts_the_rates(now):
             self._out.log(INFO, "steps take longer than the links' rates explain; measuring again")
             self.survey.doubt_all(now)
-        self.survey.check_paths(peers, [mesh.coordinator, *reducers], now)
+        if self._has_time(now):  # Else a reducer that keeps coming back would hold it for ever.
+            self.survey.check_paths(peers, [mesh.coordinator, *reducers], now)
         if self._holding(now):
             return None
         usable = [node for node in reducers if mesh.usable(node, peers, now)]
@@ -126,10 +127,12 @@ class Planner:
             self._held_since = now
         return bool(self.surveying)
 
+    def _has_time(self, now: float) -> bool:
+        return self._held_since is None or now - self._held_since < BUDGET_SECONDS
+
     def _measure(self, peers: list[Node], machines: list[_Machine], now: float) -> bool:
         """Begin to measure a link whose rate the plan needs, if there is one, and time for it."""
-        spent = 0.0 if self._held_since is None else now - self._held_since
-        if spent >= BUDGET_SECONDS or any(len(m.contributors) == len(peers) for m in machines):
+        if not self._has_time(now) or any(len(m.contributors) == len(peers) for m in machines):
             return False
         rates = [rate for m in machines if (rate := self.survey.rate_of(m.reducers[0]))]
         oldest_first = sorted(machines, key=lambda m: self.survey.measured_at(m.reducers[0]))

@@ -15,20 +15,21 @@ class Spares:
     def __init__(self, config: CoordinatorConfig, mesh: Mesh, out: Outbox) -> None:
         self.heard_at: dict[str, float] = {}
         """By link."""
+        self._instances: dict[str, str] = {}
         self._config = config
         self._mesh = mesh
         self._out = out
 
     def admit(self, link: str, hello: m.Hello, address: str, steps: Steps, now: float) -> None:
         for other in list(self.heard_at):
-            if (node := self._mesh.by_link[other]).name != hello.name:
+            if self._mesh.by_link[other].name != hello.name:
                 continue
             # A reducer's `Hello` may come late, on a channel that it has given up for this other.
-            if (node.address, node.contact) == (address, hello.contact):
+            if self._instances[other] == hello.instance:
                 self.dismiss(other, "retry", "it has dialled again", steps)
             else:
                 self.dismiss(other, "replaced", "another reducer took its name", steps)
-        self.heard_at[link] = now
+        self.heard_at[link], self._instances[link] = now, hello.instance
         self._mesh.add("reducer", hello.name, link, address, hello.contact)
         config = self._config
         interval, timeout = heartbeat_interval(config), config.heartbeat_timeout
@@ -57,7 +58,7 @@ class Spares:
 
     def remove(self, link: str, reason: str | None, steps: Steps) -> None:
         """Without a reason it left in good order."""
-        del self.heard_at[link]
+        del self.heard_at[link], self._instances[link]
         node = self._mesh.remove(link)
         steps.lose_reducer(node.number)
         self._out.gone(f"reducer {node.name}", node.name, reason)
@@ -71,3 +72,4 @@ class Spares:
             self._mesh.remove(link)
             self._out.dismiss(link, code, reason)
         self.heard_at.clear()
+        self._instances.clear()

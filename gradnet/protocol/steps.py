@@ -268,7 +268,7 @@ class Steps:
         attempt, contributions = step.attempt, step.outcome or {}
         layout = attempt.layout if attempt else union(step.contributions.values()) or self._layout
         commit = make_commit(
-            self._config, step, contributions, layout or NOTHING, self.history.digest
+            self._config, step, contributions, layout or NOTHING, self.history.digest, data
         )
         empty = {name: c for name, c in step.contributions.items() if c.empty}
         for name, contribution in (contributions | empty).items():
@@ -278,7 +278,7 @@ class Steps:
             self._roster.credit(name, step.number, part)
         entry = self.ledger.enter(step, commit, now)
         others = tuple(name for name in self._roster.members if name not in contributions)
-        commit = replace(commit, data_position=data, totals=self.ledger.totals, bystanders=others)
+        commit = replace(commit, totals=self.ledger.totals, bystanders=others)
         seats = filter(None, map(self._roster.last_named, contributions))
         commit = replace(commit, instances=tuple(seat.instance for seat in seats))
         delivery = Delivery(commit, attempt.payload if attempt else None)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 from collections.abc import Callable
 
 from aiohttp import web
@@ -30,7 +31,8 @@ async def lend(config: ReducerConfig, name: str, on_ready: Callable[[str], objec
     async with contextlib.AsyncExitStack() as resources:
         resources.push_async_callback(server.stop)
         client = await resources.enter_async_context(Client(config))
-        hello = m.Hello(name, contact=contact_of(config, server), spare=True)
+        contact = contact_of(config, server)
+        hello = m.Hello(name, instance=secrets.token_hex(8), contact=contact, spare=True)
         spare = _Spare(config, hello, client)
         deputy, stats = spare.deputy, [web.get("/stats", spare.stats)]
         await server.start({server.guard.monitor: stats, deputy.caller_of: deputy.routes()})

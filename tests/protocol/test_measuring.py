@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.protocol.mesh_scene import RATE, MeshScene
+from gradnet.protocol.traffic import Contact
+from tests.protocol.mesh_scene import GRADIENT, RATE, MeshScene
 
 
 def test_reducers_on_the_coordinators_machine_add_no_link():
@@ -51,3 +52,23 @@ def test_late_steps_widen_the_windows_and_then_have_the_links_measured_again():
     assert windows[-1] > 1.5 * windows[0]
     assert scene.run_step(*"abcd")["r"] < 0.05
     assert len(scene.logged("measuring again")) == 1
+
+
+def test_a_reducer_that_keeps_coming_back_holds_a_step_for_a_bounded_time():
+    scene = MeshScene("", "ab")
+    for turn in range(20):
+        scene.join("r", spare=True, contact=Contact(("0.0.0.0", 1)))
+        if not turn:
+            scene.hand_in(*"ab", layout=GRADIENT, data=None)
+        scene.wait(0.5)
+    assert scene.fractions == {"coordinator": 1}
+
+
+def test_a_reducer_is_replaced_by_a_namesake_at_its_address_and_not_by_its_own_late_hello():
+    scene = MeshScene("", "ab", "r")
+    hello, first = scene.hellos["r"], scene.links["r"]
+    scene.connect("r")
+    scene.say("r", hello)
+    second = scene.links["r"]
+    scene.join("r", spare=True, contact=hello.contact)
+    assert [scene.sent[link][-1].code for link in (first, second)] == ["retry", "replaced"]

@@ -139,12 +139,3 @@ def test_a_founder_that_dials_its_donor_in_vain_is_still_awaited_and_gets_the_re
     scene.say("b", m.TransferBroke(1, "it timed out"))
     assert scene.last("a", m.Donate) == m.Donate(2, joiner=None)
     assert scene.stats.waiting.reason == "waiting for b to hand in"
-
-
-def test_a_reducer_is_not_replaced_by_its_own_late_hello_but_is_by_a_namesake():
-    scene = MeshScene(spares="r")
-    links = [scene.links["r"]]
-    for contact in (scene.hellos["r"].contact, Contact(("0.0.0.0", 99))):
-        scene.join("r", contact=contact, spare=True)
-        links.append(scene.links["r"])
-    assert [scene.sent[link][-1].code for link in links[:2]] == ["retry", "replaced"]

@@ -9,6 +9,7 @@ class Spare(Client):
 
     def __init__(self, world, name):
         super().__init__(world, name, listens=True)
+        self.instance = f"spare-{len(world._spares)}"
 
     def act(self):
         pass
@@ -18,7 +19,7 @@ class Spare(Client):
         self.exit()
 
     def greeting(self):
-        return m.Hello(self.name, contact=self.site.contact, spare=True)
+        return m.Hello(self.name, instance=self.instance, contact=self.site.contact, spare=True)
 
     def welcomed(self, welcome):
         pass

@@ -158,6 +158,7 @@ class World:
     def _recover(self):
         self.traps.clear()
         self.damages = 0
+        self.coordinator.reducer.out_of_memory = False
         for peer in self.peers:
             peer.extra_compute, peer.time_away, peer.poisoned = 0.0, 0.0, False
         self._until(self._all_take_part, "the run goes on once the faults stop")
