@@ -61,6 +61,9 @@ class Door:
         return True
 
     async def close(self) -> None:
+        # Cancelled, asyncio's `sock_accept` may still take a connection, and leave it hanging.
+        with contextlib.suppress(NotImplementedError):  # On Windows.
+            self._loop.remove_reader(self._listener)
         await cancel(*self._tasks)
         for handler in list(self._strangers):
             self._turn_out(handler)
