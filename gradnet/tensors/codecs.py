@@ -21,6 +21,7 @@ Terms = Iterable[tuple[float, Array]]
 _LONGEST_ROW = BLOCK // 2
 _PLACES = np.arange(_LONGEST_ROW, dtype=np.uint32)
 _SCATTER = (_PLACES * _PLACES * np.uint32(0x9E3779B1) >> 16).astype(np.uint16)
+_FOLDS = 8
 _GOLDEN = 40503  # 2**16 over the golden ratio: its multiples fill the range most evenly.
 
 
@@ -216,6 +217,14 @@ def _places_of_largest(rows: Array, kept: int) -> Array:
     keys = rows.view(f"u{rows.itemsize}") << 1
     keys &= ~keys.dtype.type(_LONGEST_ROW - 1)
     keys |= _PLACES[:count]
+    if count % _FOLDS == 0 and 4 * _FOLDS * kept <= count:
+        # Folded into columns, a row has its largest keys in the columns with the largest maxima.
+        width = count // _FOLDS
+        maxima = keys.reshape(-1, _FOLDS, width).max(axis=1)
+        maxima.partition(width - kept, axis=1)
+        columns = (maxima[:, width - kept :] & (_LONGEST_ROW - 1)).astype(np.intp) % width
+        starts = np.arange(0, keys.size, width).reshape(-1, _FOLDS, 1)
+        keys = keys.take(starts + columns[:, None]).reshape(len(rows), count := _FOLDS * kept)
     keys.partition(count - kept, axis=1)
     return np.sort((keys[:, count - kept :] & (_LONGEST_ROW - 1)).astype(np.int32), axis=1)
 
