@@ -8,9 +8,10 @@ import sys
 from pathlib import Path
 
 from gradnet.cli.parser import Parser
-from gradnet.cli.process import log_to_stderr
+from gradnet.config import LogConfig
 from gradnet.data import Schema, Table, read_table
 from gradnet.errors import ConfigError, DataError
+from gradnet.logs import log_as_command
 from gradnet.settings import Settings
 from gradnet.tensors.layout import Array
 from gradnet.train import metrics
@@ -39,7 +40,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--decimal", metavar="MARK", help="point or comma, as for training.")
     origins = {"model": "--model", "decimal": "--decimal"}
     given = _Arguments._from_sources(vars(parser.parse(arguments)), origins)
-    log_to_stderr("%(message)s")
+    log_as_command(LogConfig(), "%(message)s")
     saved = _read(given.directory)
     schema, model = saved.plan.data, _model(saved, given.model)
     table = read_table(

@@ -7,15 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from gradnet.config import LogConfig
-from gradnet.logs import log_as_command
-
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-
-
-def log_to_stderr(pattern: str) -> None:
-    """For a command that has no settings for its log."""
-    log_as_command(LogConfig(), pattern)
 
 
 def allow_many_files() -> None:
