@@ -102,6 +102,16 @@ def made_up_name() -> str:
     return f"{socket.gethostname().split('.')[0][:40]}-{secrets.token_hex(3)}"
 
 
+def check_connect(
+    url: str | None,
+    state: Stateful | None = None,
+    position: Mapping[str, Any] | None = None,
+    from_step: FromStep = None,
+    **settings: Any,
+) -> Joining:
+    return check_joining(peer_config(url, **settings), state, from_step, position)
+
+
 def check_joining(
     config: PeerConfig,
     state: Stateful | None = None,

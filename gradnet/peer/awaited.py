@@ -125,5 +125,5 @@ def connect_async(
     **options: Unpack[Options],
 ) -> _Connecting:
     """As `connect`. Use it with `async with`, or `await` it and close the peer yourself."""
-    config = arguments.peer_config(url, name=name, token=token, listen=listen, **options)
-    return _Connecting(arguments.check_joining(config, state, from_step, position))
+    settings = {"name": name, "token": token, "listen": listen, **options}
+    return _Connecting(arguments.check_connect(url, state, position, from_step, **settings))

@@ -131,12 +131,6 @@ class Peer(PeerBase):
             self._thread.soon(partial(self._calls.release, handover.leases, False))
         return self._next(self._calls.aggregate(handover))
 
-    def _ask_to_be_awaited(self) -> None:
-        self._thread.soon(self._calls.ask_to_be_awaited)
-
-    def _profiles(self) -> dict[str, bytes]:
-        return self._call(self._calls.profiles())
-
     def _call(self, work: Coroutine[Any, Any, T], salvage: Callable[[T], None] | None = None) -> T:
         if self._closed:
             work.close()
@@ -182,5 +176,5 @@ def connect(
         **options: `advertise`, `bandwidth`, `connect_timeout`, `tls_ca`, `tls_fingerprint` and the
             other settings of a node, which docs/api.md lists.
     """
-    config = arguments.peer_config(url, name=name, token=token, listen=listen, **options)
-    return Peer(arguments.check_joining(config, state, from_step, position))
+    settings = {"name": name, "token": token, "listen": listen, **options}
+    return Peer(arguments.check_connect(url, state, position, from_step, **settings))

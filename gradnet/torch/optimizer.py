@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
 from gradnet.errors import ConfigError
+from gradnet.peer.inner import clipped_norm
 from gradnet.torch.accumulation import WeightedSum
 from gradnet.torch.base import GroupOptimizer, evaluate
 from gradnet.torch.config import OptimizerConfig
@@ -161,7 +162,7 @@ class DistributedOptimizer(GroupOptimizer):
         tensors = progress.sum.flush(self._session.weight) if gradients is None else gradients
         update = self._session.exchange(tensors, note)
         if progress.by_hand:
-            self._session.peer._ask_to_be_awaited()
+            self._session.peer.ask_to_be_awaited()
         return update
 
     @property
@@ -182,11 +183,11 @@ class DistributedOptimizer(GroupOptimizer):
     @torch.no_grad()
     def _set_gradients(self, update: Update) -> None:
         result, note, factor = update.result, update.note, 1.0
-        if result._commit and not result.skipped:
+        if not result.skipped:
             self._progress.grad_norm = result.grad_norm
             self._progress.sparse.update(note["sparse"])  # This peer may be the next to say.
             if bound := note["max_grad_norm"]:  # By the commit's norm, which is the same for all.
-                factor = min(1.0, bound / (result.grad_norm * result._commit.scale + 1e-6))
+                factor = min(1.0, bound / (clipped_norm(result) + 1e-6))
         for name, parameter in self._replica.trained().items():
             if (array := update.tensors.get(name)) is None:
                 parameter.grad = None

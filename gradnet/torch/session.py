@@ -2,18 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 from torch import Tensor
 
 from gradnet.errors import ConfigError, StateError
-from gradnet.peer.arguments import check_handover
-from gradnet.peer.blocking import connect
+from gradnet.peer.arguments import check_connect, check_handover
+from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
-from gradnet.protocol import ranges
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import Beside
@@ -40,7 +38,7 @@ class Session:
         self._url = url
         self._options = options
         self._staging = Staging()
-        self.peer = connect(url, state=replica, **options)
+        self.peer = self._connect()
         self.lent: deque[Lease] = deque()
         """What a sampler has handed out, and the caller has not yet trained on. Empty: padding."""
         self.too_many_lent: int | None = None
@@ -54,11 +52,11 @@ class Session:
     @property
     def current(self) -> bool:
         """Whether the model stands at the latest step, so that work on it is of use."""
-        return self.peer._calls.member.current
+        return self.peer.current
 
     @property
     def has_target(self) -> bool:
-        return self.peer._calls.member.pace.target is not None
+        return self.peer.has_target
 
     def take_padding(self) -> bool:
         """Whether the caller's last batch was padding."""
@@ -69,23 +67,15 @@ class Session:
     def take_leases(self, count: int) -> list[Lease] | None:
         """Those of the caller's last `count` batches, or `None` if they have gone to others."""
         leases = [self.lent.popleft() for _ in range(min(count, len(self.lent)))]
-        if not leases:
-            return leases
-        # Samples that were taken from this peer may have been lent to it again since.
-        added = [lease._places for lease in self._leases]
-        places = (*added, *(lease._places for lease in leases))
-        once = ranges.count(ranges.merged(places)) == ranges.count(places)
-        if once and all(self.peer._calls.member.loans.holds(lease._places) for lease in leases):
+        if not leases or self.peer.may_add(leases, self._leases):
             return leases
         self.release(leases)
         return None
 
     def release(self, leases: Iterable[Lease]) -> None:
         """Give back their samples, but for those that were added."""
-        added = [lease._places for lease in self._leases]
         for lease in filter(None, leases):
-            rest = ranges.without([lease._places], added)
-            self.peer.release([replace(lease, _places=places) for places in rest])
+            self.peer.release_except(lease, self._leases)
 
     def add(self, weight: float, leases: list[Lease], scalars: Mapping[str, SupportsFloat]) -> None:
         self._replica.buffers.seal()
@@ -116,7 +106,7 @@ class Session:
         self._leases = []
         self.drop()
         packed = pack_state(flatten_state(note)).tobytes()
-        return self._update(self.peer._hand_over(handover._replace(note=packed)))
+        return self._update(self.peer.aggregate_with_note(handover, packed))
 
     def missed(self) -> Iterator[Update]:
         return map(self._update, self.peer.missed())
@@ -134,8 +124,7 @@ class Session:
     def rejoin(self) -> None:
         """Leave and join, before any step. If nobody else is there, that begins a new run."""
         self.peer.close()
-        options: dict[str, Any] = self._options | {"name": self.peer.name}
-        self.peer = connect(self._url, state=self._replica, **options)
+        self.peer = self._connect(name=self.peer.name)
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""
@@ -147,18 +136,20 @@ class Session:
         # The new one takes the old one's seat, so that no step closes while it is empty.
         if old.listen_url:
             old.close()
-        options: dict[str, Any] = self._options | {"name": old.name, "from_step": None}
         with old:  # Also if the run refuses the checkpoint: this replica is no longer the group's.
-            self.peer = connect(self._url, state=self._replica, position=position, **options)
+            self.peer = self._connect(name=old.name, from_step=None, position=position)
+
+    def _connect(self, **changes: Any) -> InnerPeer:
+        return InnerPeer(check_connect(self._url, self._replica, **self._options | changes))
 
     def _update(self, result: Result) -> Update:
-        if result.skipped or not result._commit:
+        if result.skipped:
             self._replica.buffers.restore()
             return Update(result, {}, {})
-        if not result._commit.note:
+        if not (packed := note_of(result)):
             raise StateError(
                 f"step {result.step} was made by a peer that isn't a PyTorch optimizer"
             )
-        note = unpack_state(np.frombuffer(result._commit.note, np.uint8).copy())
+        note = unpack_state(np.frombuffer(packed, np.uint8).copy())
         self._replica.buffers.apply(result.gradients.get("buffers", {}), note["buffers"])
         return Update(result, result.gradients["parameters"], note)

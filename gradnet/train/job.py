@@ -11,7 +11,7 @@ import numpy as np
 from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, DataError, GradnetError, OutOfStepError, StateError
 from gradnet.peer.arguments import check_joining
-from gradnet.peer.blocking import Peer
+from gradnet.peer.inner import InnerPeer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.train.batches import Batches, batches_for
@@ -65,13 +65,13 @@ class Job:
             self._out.check(learner.plan)
         learner.add(np.arange(min(2, len(self._work.training))))
 
-    def connect(self, config: PeerConfig) -> Peer:
+    def connect(self, config: PeerConfig) -> InnerPeer:
         position = self._state.learner.position if self._state.learner else None
         if position and self._out:
             log.info("resuming from %s, at step %d", self._out.checkpoint_path, position["step"])
-        return Peer(check_joining(config, self._state, position=position, profile=self._offer))
+        return InnerPeer(check_joining(config, self._state, position=position, profile=self._offer))
 
-    def train(self, peer: Peer, on_step: OnStep) -> None:
+    def train(self, peer: InnerPeer, on_step: OnStep) -> None:
         """Train to the end, and save. If that is cut short, leave the run and save a checkpoint.
 
         A model that has diverged is never saved, so that it is in no later run's way.
@@ -114,7 +114,7 @@ class Job:
             checkpoint.plan.lasting(self._work.config.epochs).check(self._work.config, whose)
         return None
 
-    def _train(self, peer: Peer, on_step: OnStep) -> None:
+    def _train(self, peer: InnerPeer, on_step: OnStep) -> None:
         try:
             # Peers save before they leave, so one that finds them gone can't miss their checkpoint.
             self._take_if_finished()
@@ -141,13 +141,13 @@ class Job:
             log.info("the others have finished without this peer")
         return self.finished
 
-    def _step(self, peer: Peer) -> Result:
-        if not self._state.learner and not _needs_state(peer):
+    def _step(self, peer: InnerPeer) -> Result:
+        if not self._state.learner and not peer.needs_state:
             log.info("%s has joined; training starts once the run has its start_peers", peer.name)
-            offers = {name: Offer.from_bytes(data) for name, data in peer._profiles().items()}
-            if not _needs_state(peer):  # A founder with a checkpoint may have come meanwhile.
+            offers = {name: Offer.from_bytes(data) for name, data in peer.profiles().items()}
+            if not peer.needs_state:  # A founder with a checkpoint may have come meanwhile.
                 self._state.learner = Learner(self._work, Plan.agree(offers), self._name)
-        if not self._state.learner or _needs_state(peer):
+        if not self._state.learner or peer.needs_state:
             return peer.aggregate(None, weight=0)
         learner, batches = self.learner, self._batches(peer)
         used: list[Lease] = []
@@ -167,7 +167,7 @@ class Job:
         weight *= batches.discount
         return peer.aggregate(gradients, weight=weight, scalars=scalars, leases=used)
 
-    def _batches(self, peer: Peer) -> Batches:
+    def _batches(self, peer: InnerPeer) -> Batches:
         plan = self.learner.plan
         if not self._settled or self._settled[0] is not plan:
             if self._out:
@@ -175,7 +175,7 @@ class Job:
             self._settled = plan, batches_for(peer, self._work, plan)
         return self._settled[1]
 
-    def _apply(self, peer: Peer, result: Result, on_step: OnStep) -> None:
+    def _apply(self, peer: InnerPeer, result: Result, on_step: OnStep) -> None:
         if not self._state.learner:
             return
         with self._shield():
@@ -200,7 +200,3 @@ class Job:
             log.warning("no checkpoint was written: %s", error)
             return False
         return True
-
-
-def _needs_state(peer: Peer) -> bool:
-    return peer._calls.member.sync.wanting

@@ -1,0 +1,62 @@
+"""The blocking peer, with what gradnet's own trainers need beyond the public calls."""
+
+from dataclasses import replace
+
+from gradnet.peer.arguments import Handover
+from gradnet.peer.blocking import Peer
+from gradnet.peer.lease import Lease
+from gradnet.peer.result import Result
+from gradnet.protocol import ranges
+
+
+class InnerPeer(Peer):
+    """Not public, and so free to change."""
+
+    @property
+    def current(self) -> bool:
+        """Whether it was handed the latest result, so that work on its model is of use."""
+        return self._calls.member.current
+
+    @property
+    def needs_state(self) -> bool:
+        """Whether its next `aggregate` will load the group's state."""
+        return self._calls.member.sync.wanting
+
+    @property
+    def has_target(self) -> bool:
+        """Whether the run has a `target_weight`."""
+        return self._calls.member.pace.target is not None
+
+    def aggregate_with_note(self, handover: Handover, note: bytes) -> Result:
+        """As `aggregate`. A result carries the note of its first contributor: see `note_of`."""
+        return self._hand_over(handover._replace(note=note))
+
+    def ask_to_be_awaited(self) -> None:
+        self._thread.soon(self._calls.ask_to_be_awaited)
+
+    def profiles(self) -> dict[str, bytes]:
+        """Wait until the run has its `start_peers`, and return what they brought."""
+        return self._call(self._calls.profiles())
+
+    def may_add(self, leases: list[Lease], added: list[Lease]) -> bool:
+        """Whether it still holds `leases`, and no sample of theirs is in `added` or there twice.
+
+        Samples that were taken from this peer may have been lent to it again since.
+        """
+        places = tuple(lease._places for lease in (*added, *leases))
+        once = ranges.count(ranges.merged(places)) == ranges.count(places)
+        return once and all(self._calls.member.loans.holds(lease._places) for lease in leases)
+
+    def release_except(self, lease: Lease, kept: list[Lease]) -> None:
+        """Give back those samples of `lease` that are in none of `kept`."""
+        rest = ranges.without([lease._places], [each._places for each in kept])
+        self.release([replace(lease, _places=places) for places in rest])
+
+
+def note_of(result: Result) -> bytes:
+    return result._commit.note if result._commit else b""
+
+
+def clipped_norm(result: Result) -> float:
+    """The norm of its gradients as they are handed out."""
+    return result.grad_norm * (result._commit.scale if result._commit else 1.0)
