@@ -19,6 +19,7 @@ import xxhash
 from pydantic import TypeAdapter
 
 from gradnet.errors import ConfigError, GradnetError, JournalError
+from gradnet.formats import check_version
 from gradnet.protocol.actions import RecordRun, RecordStep
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.ledger import Entry
@@ -120,11 +121,8 @@ class Journal:
             db.execute(f"PRAGMA user_version = {VERSION}")
         elif ours != _APPLICATION_ID:
             raise ValueError("it is not a gradnet journal")
-        elif version != VERSION:
-            raise JournalError(
-                f"the journal {self._path} has format version {version}, and this gradnet reads "
-                f"version {VERSION}; upgrade gradnet"
-            )
+        else:
+            check_version(f"the journal {self._path}", version, VERSION, JournalError)
         db.commit()
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from gradnet.errors import ConfigError
+from gradnet.formats import check_version
 from gradnet.protocol.fields import Position
 from gradnet.protocol.ranges import merged
 
@@ -38,11 +39,7 @@ def restored(value: object) -> Position:
     """Raises `ConfigError` unless `value` is what `stored` gave."""
     if not isinstance(value, Mapping) or "version" not in value:
         raise ConfigError("bad value for position: expected what peer.position gave")
-    if value["version"] != VERSION:
-        raise ConfigError(
-            f"the position has format version {value['version']!r}, and this gradnet reads "
-            f"version {VERSION}; upgrade gradnet"
-        )
+    check_version("the position", value["version"], VERSION, ConfigError)
     try:
         if data := value["data"]:
             data = ((data["size"], data["seed"]), data["todo"], data["dropped"])

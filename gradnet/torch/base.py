@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from gradnet.errors import ConfigError, StateError
+from gradnet.formats import check_version
 from gradnet.peer.arguments import check_scalars, check_weight
 from gradnet.peer.lease import Lease
 from gradnet.peer.position import restored
@@ -262,11 +263,7 @@ class GroupOptimizer(Optimizer):
 def _check_saved(saved: object) -> None:
     if not isinstance(saved, Mapping) or "version" not in saved:
         raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
-    if saved["version"] != VERSION:
-        raise StateError(
-            f"the checkpoint has format version {saved['version']!r}, and this gradnet reads "
-            f"version {VERSION}; upgrade gradnet"
-        )
+    check_version("the checkpoint", saved["version"], VERSION, StateError)
     for key in ("position", "tracked"):
         if not isinstance(saved.get(key), Mapping):
             raise StateError(f"the checkpoint is damaged: it lacks {key!r}")

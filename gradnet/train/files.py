@@ -17,6 +17,7 @@ import safetensors.numpy
 import xxhash
 
 from gradnet.errors import ConfigError
+from gradnet.formats import check_version
 from gradnet.tensors.layout import Array
 
 VERSION = 1
@@ -67,10 +68,7 @@ def read(path: Path, kind: str) -> tuple[Header, dict[str, Array]] | None:
         raise ConfigError(f"{path} is damaged or cut short") from None
     if found != kind:
         raise ConfigError(f"{path} is no gradnet {kind}")
-    if version != VERSION:
-        raise ConfigError(
-            f"{path} has format version {version!r}, and this gradnet reads version {VERSION}"
-        )
+    check_version(str(path), version, VERSION, ConfigError)
     if metadata.get("checksum") != checksum(tensors, metadata["gradnet"]):
         raise ConfigError(f"{path} is damaged: its checksum doesn't match")
     return header, tensors
