@@ -28,7 +28,7 @@ from gradnet.protocol.timing import patience
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.host import Reducer
 from gradnet.reducer.summation import reduce_inline
-from gradnet.reports import BackwardPassStats
+from gradnet.reports import BackwardPassStats, PeerReport, StepRecord
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.identity import machine_id
@@ -84,6 +84,23 @@ class Coordinator:
 
     def stats(self) -> BackwardPassStats:
         return stats_of(self.machine.run, self._reducer.nbytes + self._collector.nbytes, self.now())
+
+    def peers(self) -> list[PeerReport]:
+        """The members and the last peers to go, by name."""
+        return self.machine.run.roster.report()
+
+    def last_step(self) -> StepRecord | None:
+        """The record of the last committed step."""
+        return self.machine.run.steps.ledger.last
+
+    def set_start_peers(self, count: int, only_if_founding: bool = False) -> None:
+        """For this run and later ones. With `only_if_founding`, not once a step has committed."""
+        if self.machine.run.founding or not only_if_founding:
+            self.machine.run.start_peers = count
+
+    def wait_for_start_peers(self) -> None:
+        """Close no further step until the run has `start_peers` members, as at its start."""
+        self.machine.run.steps.started = False
 
     async def __aenter__(self) -> Self:
         guard = self.server.guard
