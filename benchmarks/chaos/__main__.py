@@ -1,21 +1,43 @@
-"""Run the chaos benchmark with fewer faults or another seed, and keep its processes' logs."""
+"""Run the chaos benchmark with other features, faults or seed, and keep its processes' logs."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.chaos.faults import FAULTS, RUNS, chaos
+from benchmarks.chaos.faults import FAULTS, HEARTBEAT_TIMEOUT, chaos
+from benchmarks.chaos.runs import CODECS, RUNS, SWITCHES, TRAINERS, setup_of
 from benchmarks.figures import report
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument(
+        "--runs",
+        nargs="+",
+        default=RUNS,
+        metavar="RUN",
+        help=f"{', '.join(RUNS)}; or features joined by +: one of {', '.join(TRAINERS)}, one of "
+        f"{', '.join(CODECS)}, and any of {', '.join(SWITCHES)}",
+    )
     parser.add_argument("--faults", type=int, default=FAULTS, help="in each run")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logs", type=Path, metavar="DIR", help="where to keep the logs")
+    parser.add_argument(
+        "--heartbeat-timeout",
+        type=float,
+        default=HEARTBEAT_TIMEOUT,
+        metavar="SECONDS",
+        help="raise it on a busy machine; freezes and silences grow with it",
+    )
     arguments = parser.parse_args()
-    return report(chaos(arguments.faults, arguments.seed, arguments.logs, arguments.runs))
+    if arguments.faults < 0 or not arguments.heartbeat_timeout > 0:
+        parser.error("--faults can't be negative, and --heartbeat-timeout must be positive")
+    try:
+        for run in arguments.runs:
+            setup_of(run)
+    except ValueError as error:
+        parser.error(str(error))
+    return report(chaos(**vars(arguments)))
 
 
 if __name__ == "__main__":

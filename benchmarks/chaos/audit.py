@@ -1,44 +1,74 @@
 """What the peers' reports show. Nothing here is taken from the coordinator's own books."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean, median
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from benchmarks.chaos.cluster import Injury
-from benchmarks.chaos.trainee import SAMPLES, Report
-from benchmarks.figures import Figure, milliseconds
+from benchmarks.chaos.cluster import WARM_UP, Injury
+from benchmarks.chaos.runs import Setup
+from benchmarks.chaos.trainee import SAMPLES, Report, own_rows, unpack
+from benchmarks.figures import milliseconds
+
+_LEARNT = 0.75  # The part of the first loss below which the last must be.
 
 
-def audit(work: str, reports: Sequence[Report], injuries: Sequence[Injury]) -> Iterator[Figure]:
+class Findings(NamedTuple):
+    opened: int
+    committed: int
+    step_seconds: float
+    step_samples: float
+    offers: int
+    """The survivors' contributions."""
+    discarded: list[Report]
+    forks: int
+    samples: int
+    twice: int
+    never: int
+    first_loss: float
+    last_loss: float
+
+    @property
+    def sound(self) -> bool:
+        faultless = not (self.discarded or self.forks or self.twice or self.never)
+        return faultless and self.last_loss < _LEARNT * self.first_loss
+
+    def __str__(self) -> str:
+        whose = "".join(f" ({report.name} at step {report.step})" for report in self.discarded[:5])
+        miscounted = f"{self.twice} twice, {self.never} never," if self.twice + self.never else "0"
+        return (
+            f"steps {self.committed} of {self.opened}; "
+            f"discarded {len(self.discarded)} of {self.offers}{whose}; forks {self.forks}; "
+            f"miscounted {miscounted} of {self.samples}; "
+            f"loss {self.first_loss:.2f} to {self.last_loss:.2f}; "
+            f"step {milliseconds(self.step_seconds)}, {self.step_samples:.0f} samples"
+        )
+
+
+def audit(setup: Setup, reports: Sequence[Report], injuries: Sequence[Injury]) -> Findings:
     history = _history(reports)
-    useful = [report for report in history if report.samples]
+    useful = [report for report in history if report.summed]
     losses = [report.loss for report in useful if report.loss is not None]
-    opened = max(report.step for report in reports)
-    ordinary = median(report.ended - report.began for report in reports if report.offered)
-    yield Figure(
-        f"{work}, steps that committed an update",
-        f"{len(useful)} of {opened} opened ({len(useful) / opened:.1%}), "
-        f"ordinary step {milliseconds(ordinary)}, "
-        f"loss {fmean(losses[:10]):.2f} at first and {fmean(losses[-10:]):.2f} at last",
+    worked = [report for report in reports if report.worked]
+    offers = [r for r in worked if r.step > WARM_UP and _survived(r, injuries)]
+    due, excess = _by_epoch(history) if setup.leases else _by_peer(reports)
+    return Findings(
+        opened=max(report.step for report in reports),
+        committed=len(useful),
+        step_seconds=median(report.ended - report.began for report in worked),
+        step_samples=median(int(unpack(report.summed).sum()) for report in useful),
+        offers=len(offers),
+        discarded=[report for report in offers if not report.kept],
+        forks=_forks(reports),
+        samples=due,
+        twice=int(excess[excess > 0].sum()),
+        never=int(-excess[excess < 0].sum()),
+        first_loss=fmean(losses[:3]),
+        last_loss=fmean(losses[-10:]),
     )
-    # Founders that start from other weights get the state of step 0, before any fault.
-    offers = [report for report in reports if report.offered and report.step]
-    lost = [report for report in offers if not report.included]
-    discarded = sum(_survived(report, injuries) for report in lost)
-    survivors = sum(_survived(report, injuries) for report in offers)
-    measured = f"{discarded} of {survivors}; of struck peers, {len(lost) - discarded}"
-    for report in (report for report in lost if _survived(report, injuries)):
-        measured += f"; {report.name}'s at step {report.step}"
-    yield Figure(f"{work}, survivors' contributions discarded", measured, "0", not discarded)
-    forks = _forks(reports)
-    measured = f"{forks} in {len(reports)} results, {sum(r.resynced for r in reports)} with state"
-    yield Figure(f"{work}, forks", measured, "0", not forks)
-    counts = _counts(history)
-    twice, never = int((counts > 1).sum()), int((counts == 0).sum())
-    measured = f"{twice} twice and {never} never, in {len(counts)} epochs of {SAMPLES}"
-    yield Figure(f"{work}, samples miscounted", measured, "0", not twice + never)
 
 
 def _history(reports: Sequence[Report]) -> list[Report]:
@@ -63,11 +93,20 @@ def _forks(reports: Sequence[Report]) -> int:
     return sum(len(seen) > 1 for seen in views.values())
 
 
-def _counts(history: Sequence[Report]) -> np.typing.NDArray[np.int64]:
-    """For each epoch and sample, how often it was in a result."""
-    counts = np.zeros((history[-1].epoch, SAMPLES), np.int64)
+def _by_epoch(history: Sequence[Report]) -> tuple[int, NDArray[np.int64]]:
+    """How many samples are due, once in each epoch, and how much more often each was summed."""
+    counts = np.zeros((history[-1].epoch + 1, SAMPLES), np.int64)
     epoch = 0
     for report in history:
-        np.add.at(counts[epoch], report.samples, 1)
+        counts[epoch] += unpack(report.summed)
         epoch = report.epoch
-    return counts
+    counts[:-1] -= 1  # The peers leave where the last epoch would begin.
+    return epoch * SAMPLES, counts
+
+
+def _by_peer(reports: Sequence[Report]) -> tuple[int, NDArray[np.int64]]:
+    """The same without leases: of a peer's own rows, a result has its work if it is `included`."""
+    results = [report for report in reports if not report.resynced]
+    due = [unpack(report.worked) * report.included for report in results]
+    excess = [(unpack(r.summed) - d)[own_rows(r.name)] for r, d in zip(results, due, strict=True)]
+    return int(np.sum(due)), np.concatenate(excess)

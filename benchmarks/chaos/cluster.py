@@ -6,6 +6,7 @@ They come from a fork server, so that a restart takes milliseconds and not a sec
 import asyncio
 import contextlib
 import ctypes
+import importlib
 import logging
 import math
 import multiprocessing
@@ -14,17 +15,17 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks.chaos.relay import Relay
-from benchmarks.chaos.seat import Seat
-from benchmarks.chaos.trainee import Report, train
+from benchmarks.chaos.runs import CODECS, TARGET_WEIGHT, Setup
+from benchmarks.chaos.seat import PEERS, Seat
+from benchmarks.chaos.trainee import Report, Trainee
 from benchmarks.groups import ENVIRONMENT
 from benchmarks.network import LOOPBACK
 from gradnet.cli.main import main as gradnet_command
@@ -32,29 +33,37 @@ from gradnet.config import ReducerConfig
 from gradnet.reducer.spare import lend
 from gradnet.transport.loop import run
 
-PEERS = ("a", "b", "c", "d")
 SPARE = "r"
 LISTENERS = (*PEERS[:-1], SPARE)
 """In a sharded run. The last peer only dials out."""
-HEARTBEAT_TIMEOUT = 0.5
+WARM_UP = 10
+"""Steps before the first fault. In them the founders, whose weights differ, take one's state."""
 _BANDWIDTH = "1Gbit"  # Stated, so that each node counts as a machine and all get a share.
 _COORDINATOR = "coordinator"
-_STUCK_SECONDS = 20
+_STUCK = 40  # Heartbeat timeouts.
+_POLL_SECONDS = 0.005
+_LAST_STEPS = 20
 _IMPORTED_LATE = ("gradnet.cli.coordinator", "gradnet.peer.blocking", "numpy.random", "ml_dtypes")
+_NUMPY_PEER, _TORCH_PEER = "benchmarks.chaos.numpy_peer", "benchmarks.chaos.torch_peer"
 _FORKS = multiprocessing.get_context("forkserver")
 
 
-class Setup(NamedTuple):
-    hidden: int
-    sharded: bool = False
-    compression: str = "none"
+class RunFailedError(Exception):
+    """A process has ended in an error, or the run has stood still."""
+
+
+def preload(setups: Iterable[Setup]) -> None:
+    """Have the fork server import all that these need. Call before the first cluster runs."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # The fork server reads it when it imports NumPy.
+    trainers = {_module_of(setup) for setup in setups}
+    late = ["torch._dynamo"] if _TORCH_PEER in trainers else []  # The first optimizer imports it.
+    _FORKS.set_forkserver_preload([__name__, *_IMPORTED_LATE, *sorted(trainers), *late])
 
 
 @dataclass
 class Injury:
     """A peer is no survivor from `struck` until it is `back`."""
 
-    kind: str
     name: str
     struck: float
     mended: float = math.inf
@@ -64,27 +73,29 @@ class Injury:
 
 
 class Cluster:
-    def __init__(self, setup: Setup, state_dir: Path, log: Path) -> None:
+    def __init__(self, setup: Setup, heartbeat_timeout: float, folder: Path, log: Path) -> None:
         self.reports: list[Report] = []
         self.latest: dict[str, Report] = {}
         self.injuries: list[Injury] = []
         self.hurt: dict[str, Injury] = {}
         self.spare_is_down = False
+        self.stall = 0.0
+        """The longest that this process, and so every link, stood still for want of a core."""
         nodes, listeners = ((*PEERS, SPARE), LISTENERS) if setup.sharded else (PEERS, ())
         self._ports = {name: _FORKS.RawValue(ctypes.c_int, 0) for name in (*nodes, _COORDINATOR)}
         self.relays = {name: Relay(partial(self._port_of, _COORDINATOR)) for name in nodes}
         """Each node's link to the coordinator."""
         self.fronts = {name: Relay(partial(self._port_of, name)) for name in listeners}
         """The paths from all others to each node that listens."""
-        self._setup, self._state_dir, self._log = setup, state_dir, log
+        self._setup, self._heartbeat_timeout, self._log = setup, heartbeat_timeout, log
+        self._state_dir, self._certificate = folder / "state", folder / "tls.pem"
+        self._pin: dict[str, str] = {}
         self._processes: dict[str, BaseProcess] = {}
-        self._epochs = _FORKS.RawValue(ctypes.c_int, 2**30)
+        self._goal = _FORKS.RawValue(ctypes.c_int, 2**30)
         self._inbox, self._outbox = _FORKS.Pipe(duplex=False)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        os.environ["OMP_NUM_THREADS"] = "1"  # The fork server reads it when it imports NumPy.
-        _FORKS.set_forkserver_preload([__name__, *_IMPORTED_LATE])
         loop = asyncio.get_running_loop()
         loop.add_reader(self._inbox, self.read_reports)
         with self._inbox, self._outbox, contextlib.ExitStack() as stack:
@@ -99,22 +110,26 @@ class Cluster:
             yield
 
     async def finish(self) -> None:
-        """Have the peers train to the end of an epoch, and leave."""
-        self._epochs.value = max(report.epoch for report in self.latest.values()) + 2
+        """Have the peers train a little more, with leases to the end of an epoch, and leave."""
+        last = max(self.latest.values(), key=lambda report: report.step)
+        self._goal.value = last.epoch + 2 if self._setup.leases else last.step + _LAST_STEPS
         peers = [self._processes[name] for name in PEERS]
         await self.until(lambda: all(peer.exitcode == 0 for peer in peers), "the peers to finish")
         self.read_reports()
 
     async def until(self, condition: Callable[[], bool], what: str) -> None:
         """Raises if that takes too long, or if a process ends in an error of its own."""
-        deadline = time.monotonic() + _STUCK_SECONDS
+        patience = _STUCK * self._heartbeat_timeout
+        deadline = time.monotonic() + patience
         while not condition():
             failed = [name for name, process in self._processes.items() if process.exitcode]
             if failed or time.monotonic() > deadline:
-                problem = f"{failed[0]} failed" if failed else f"{_STUCK_SECONDS} s passed"
+                problem = f"{failed[0]} failed" if failed else f"{patience:g} s passed"
                 tail = "\n".join(self._log.read_text().splitlines()[-40:])
-                raise RuntimeError(f"{problem} while waiting for {what}. The log ends:\n{tail}")
-            await asyncio.sleep(0.005)
+                raise RunFailedError(f"{problem} while waiting for {what}. The log ends:\n{tail}")
+            before = time.monotonic()
+            await asyncio.sleep(_POLL_SECONDS)
+            self.stall = max(self.stall, time.monotonic() - before)
 
     def read_reports(self) -> None:
         while self._inbox.poll():
@@ -122,9 +137,9 @@ class Cluster:
             self.reports.append(report)
             self.latest[report.name] = report
             injury = self.hurt.get(report.name)
-            if report.offered and report.step and not report.included and not injury:
+            if report.worked and report.step > WARM_UP and not (injury or report.kept):
                 self.note(f"step {report.step} discards the work of the survivor {report.name}")
-            if injury and report.included and report.offered and report.began > injury.mended:
+            if injury and report.kept and report.began > injury.mended:
                 for earlier in self.injuries:
                     if earlier.name == report.name:
                         earlier.back = min(earlier.back, report.ended)
@@ -135,15 +150,16 @@ class Cluster:
             print(f"{time.time():.3f} chaos {text}", file=log)
 
     def start_node(self, name: str) -> None:
-        options = {}
+        options = dict(self._pin)
         if front := self.fronts.get(name):
             listen = f"{LOOPBACK.address}:0"
-            options = {"listen": listen, "advertise": front.address, "bandwidth": _BANDWIDTH}
-        seat = Seat(name, f"http://{self.relays[name].address}", options, self._ports[name])
+            options |= {"listen": listen, "advertise": front.address, "bandwidth": _BANDWIDTH}
+        scheme = "https" if self._setup.tls else "http"
+        seat = Seat(name, f"{scheme}://{self.relays[name].address}", options, self._ports[name])
         if name == SPARE:
             self._start(name, _lend, seat)
         else:
-            self._start(name, train, seat, self._setup.hidden, self._epochs, self._outbox)
+            self._start(name, _train, seat, self._setup, self._goal, self._outbox)
 
     def signal(self, name: str, number: signal.Signals) -> None:
         pid = self._processes[name].pid
@@ -168,15 +184,26 @@ class Cluster:
             f"--listen={LOOPBACK.address}:0",
             f"--state-dir={self._state_dir}",
             f"--start-peers={len(PEERS)}",
-            f"--heartbeat-timeout={HEARTBEAT_TIMEOUT}",
-            f"--compression={self._setup.compression}",
+            f"--heartbeat-timeout={self._heartbeat_timeout}",
+            f"--compression={CODECS[self._setup.codec]}",
             f"--bandwidth={_BANDWIDTH}",
         ]
+        if self._setup.target:
+            flags.append(f"--target-weight={TARGET_WEIGHT}")
+        if self._setup.tls:
+            # Not in the directory that gets removed: peers rightly refuse a new certificate.
+            flags += ["--tls-self-signed", f"--tls-cert={self._certificate}"]
         ours, stdout = _FORKS.Pipe(duplex=False)
         with ours, stdout:
             self._start(_COORDINATOR, _coordinate, flags, stdout)
-            await self.until(ours.poll, "the coordinator to listen")
-            self._ports[_COORDINATOR].value = int(os.read(ours.fileno(), 1024).split(b":")[-1])
+            printed = ""
+            while printed.count("\n") < 1 + self._setup.tls:
+                await self.until(ours.poll, "the coordinator to listen")
+                printed += os.read(ours.fileno(), 1024).decode()
+        listening, *more = printed.splitlines()
+        self._ports[_COORDINATOR].value = int(listening.rpartition(":")[2])
+        if self._setup.tls and not self._pin:
+            self._pin = {"tls_fingerprint": more[0].split()[1]}
 
     def _port_of(self, name: str) -> int:
         return int(self._ports[name].value)
@@ -204,6 +231,15 @@ def _run(
         os.dup2(file.fileno(), sys.stderr.fileno())
     logging.basicConfig(format=f"%(created).3f {name} %(levelname)s %(message)s")
     work(*arguments)
+
+
+def _module_of(setup: Setup) -> str:
+    """By name, so that runs without PyTorch don't import it."""
+    return _NUMPY_PEER if setup.trainer == "numpy" else _TORCH_PEER
+
+
+def _train(seat: Seat, setup: Setup, goal: ctypes.c_int, reports: "Connection") -> None:
+    importlib.import_module(_module_of(setup)).train(Trainee(seat, setup, goal, reports))
 
 
 def _lend(seat: Seat) -> None:

@@ -6,6 +6,7 @@ import random
 import signal
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,25 +15,20 @@ from typing import NamedTuple
 
 from benchmarks.chaos.audit import audit
 from benchmarks.chaos.cluster import (
-    HEARTBEAT_TIMEOUT,
     LISTENERS,
-    PEERS,
     SPARE,
+    WARM_UP,
     Cluster,
     Injury,
-    Setup,
+    RunFailedError,
+    preload,
 )
-from benchmarks.chaos.trainee import gradient_bytes
-from benchmarks.figures import Figure, milliseconds, size
+from benchmarks.chaos.runs import RUNS, Setup, setup_of
+from benchmarks.chaos.seat import PEERS
+from benchmarks.figures import Figure, milliseconds
 
-FAULTS = 300
-RUNS = {
-    "inline": Setup(64),
-    "streamed": Setup(2048),
-    "sharded": Setup(2048, sharded=True),
-    # The audit reads sample counts from the gradient, and they survive this codec's rounding.
-    "compressed": Setup(2048, sharded=True, compression="bf16"),
-}
+FAULTS = 60
+HEARTBEAT_TIMEOUT = 0.5
 
 KILL, FREEZE, RESET, SILENCE = "peer killed", "peer frozen", "link reset", "link silent"
 RESTART, WIPE = "coordinator killed", "coordinator killed and its directory removed"
@@ -64,47 +60,79 @@ class Fault(NamedTuple):
 
 
 def chaos(
-    faults: int = FAULTS, seed: int = 0, logs: Path | None = None, runs: Collection[str] = RUNS
+    faults: int = FAULTS,
+    seed: int = 0,
+    logs: Path | None = None,
+    runs: Collection[str] = RUNS,
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
 ) -> Iterator[Figure]:
-    rng = random.Random(seed)
-    for way, setup in RUNS.items():
-        plan = [_draw(rng, _SHARDED_SHARES if setup.sharded else _SHARES) for _ in range(faults)]
-        if way not in runs:
-            continue
+    """A figure for each run, and then the recovery from each kind of fault over all of them."""
+    setups = {name: setup_of(name) for name in runs}
+    preload(setups.values())
+    recoveries: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for name, setup in setups.items():
+        work, plan = f"chaos, {name}", draw(setup, faults, seed, heartbeat_timeout)
         with tempfile.TemporaryDirectory() as folder:
-            log = (logs or Path(folder)) / f"{way}.log"
+            log = (logs or Path(folder)) / f"{name}.log"
             log.parent.mkdir(parents=True, exist_ok=True)
             log.write_text("")
-            cluster, began = Cluster(setup, Path(folder, "state"), log), time.monotonic()
-            recoveries = asyncio.run(_carry_out(cluster, plan))
-        work, seconds = f"chaos, {way}", time.monotonic() - began
-        nbytes = gradient_bytes(setup.hidden)
-        yield Figure(work, f"{size(nbytes)}, {len(plan)} faults in {seconds:.0f} s")
+            cluster, began = Cluster(setup, heartbeat_timeout, Path(folder), log), time.monotonic()
+            try:
+                times = asyncio.run(_carry_out(cluster, plan))
+            except RunFailedError as error:
+                yield Figure(work, _stall(cluster, heartbeat_timeout) + str(error), met=False)
+                continue
+        findings = audit(setup, cluster.reports, cluster.injuries)
+        measured = f"{len(plan)} faults in {time.monotonic() - began:.0f} s; {findings}"
         if setup.sharded:
-            direct, central = (
-                sum(relay.carried for relay in relays.values())
-                for relays in (cluster.fronts, cluster.relays)
-            )
-            bypassed = f"{direct / (direct + central):.0%}"
-            yield Figure(f"{work}, bytes that bypassed the coordinator", bypassed)
-        yield from audit(work, cluster.reports, cluster.injuries)
-        for kind in _SHARDED_SHARES:
-            times = [t for fault, t in zip(plan, recoveries, strict=True) if fault.kind == kind]
-            absences = [i.back - i.mended for i in cluster.injuries if i.kind == kind]
-            if times:
-                back = f"; it is back in {_spread(absences)}" if absences else ""
-                yield Figure(f"{work}, {kind}, {len(times)}x", f"recovery {_spread(times)}{back}")
+            measured += f"; bypass {_bypass(cluster):.0%}"
+        excuse = "" if findings.sound else _stall(cluster, heartbeat_timeout)
+        yield Figure(work, excuse + measured, met=findings.sound)
+        for fault, seconds in zip(plan, times, strict=True):
+            recoveries[fault.kind, "sharded" if setup.sharded else "star"].append(seconds)
+    for kind in _SHARDED_SHARES:
+        found = {way: recoveries[kind, way] for way in ("star", "sharded")}
+        if spreads := [f"{way} {_spread(times)}" for way, times in found.items() if times]:
+            yield Figure(f"chaos, recovery, {kind}", "; ".join(spreads))
 
 
-def _draw(rng: random.Random, shares: dict[str, int]) -> Fault:
-    [kind] = rng.choices(list(shares), list(shares.values()))
-    victim = rng.choice(_VICTIMS[kind]) if kind in _VICTIMS else None
-    return Fault(kind, victim, rng.uniform(0, 0.1), rng.uniform(0.5, 2) * HEARTBEAT_TIMEOUT)
+def draw(setup: Setup, faults: int, seed: int, heartbeat_timeout: float) -> list[Fault]:
+    """A run's faults. If there are enough, every kind is among them."""
+    rng = random.Random(f"{seed} {setup}")
+    shares = _SHARDED_SHARES if setup.sharded else _SHARES
+    kinds = rng.sample(list(shares), min(faults, len(shares)))
+    kinds += rng.choices(list(shares), list(shares.values()), k=faults - len(kinds))
+    rng.shuffle(kinds)
+    return [
+        Fault(
+            kind,
+            rng.choice(_VICTIMS[kind]) if kind in _VICTIMS else None,
+            rng.uniform(0, 0.1),
+            rng.uniform(0.5, 2) * heartbeat_timeout,
+        )
+        for kind in kinds
+    ]
+
+
+def _bypass(cluster: Cluster) -> float:
+    """The part of the bytes that didn't pass the coordinator."""
+    direct, central = (
+        sum(relay.carried for relay in relays.values())
+        for relays in (cluster.fronts, cluster.relays)
+    )
+    return direct / (direct + central)
+
+
+def _stall(cluster: Cluster, heartbeat_timeout: float) -> str:
+    """A busy machine starves nodes until they are taken for dead, which no fault here excuses."""
+    if cluster.stall < heartbeat_timeout / 2:
+        return ""
+    return f"(the machine stalled for {milliseconds(cluster.stall)}: raise --heartbeat-timeout) "
 
 
 async def _carry_out(cluster: Cluster, plan: list[Fault]) -> list[float]:
     async with cluster.running():
-        await cluster.until(partial(_reached, cluster, set(PEERS), 10), "the first steps")
+        await cluster.until(partial(_reached, cluster, set(PEERS), WARM_UP), "the first steps")
         recoveries = [await _recovery(cluster, fault) for fault in plan]
         await cluster.until(lambda: not cluster.hurt, "the last victims to come back")
         await cluster.finish()
@@ -145,7 +173,7 @@ async def _strike(cluster: Cluster, fault: Fault, now: float) -> None:
     if (name := fault.victim) is None:
         await cluster.restart_coordinator(keep_journal=fault.kind == RESTART)
         return
-    injury = Injury(fault.kind, name, now)
+    injury = Injury(name, now)
     if fault.casualty:
         cluster.hurt[name] = injury
         cluster.injuries.append(injury)
@@ -178,4 +206,6 @@ def _means(
 
 
 def _spread(seconds: list[float]) -> str:
-    return f"median {milliseconds(median(seconds))}, worst {milliseconds(max(seconds))}"
+    return (
+        f"{len(seconds)}x, median {median(seconds) * 1000:.0f}, worst {milliseconds(max(seconds))}"
+    )

@@ -1,8 +1,10 @@
-"""A peer that trains a two-layer network on leased samples, and reports every result it gets."""
+"""What every kind of peer shares: the task, and the report of each result that it gets."""
 
 import ctypes
 import logging
 import time
+import zlib
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -11,15 +13,17 @@ import xxhash
 from numpy.typing import NDArray
 
 import gradnet
-from benchmarks.chaos.seat import Seat
+from benchmarks.chaos.runs import Setup
+from benchmarks.chaos.seat import PEERS, Seat
 
 SAMPLES = 2003  # No multiple of a batch, so that every epoch has a ragged tail.
 BATCH = 16
 FEATURES = 54
 CLASSES = 10
+LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.005, 0.9, 1e-3
 _PAUSE = 0.005  # Stands for more computing, so that faults also strike between exchanges.
 
-Arrays = dict[str, NDArray[np.float32]]
+Rows = NDArray[np.int64]
 
 
 class Report(NamedTuple):
@@ -29,8 +33,8 @@ class Report(NamedTuple):
     began: float
     """When the peer began the work that this result answers."""
     ended: float
-    offered: int
-    """How many samples it handed in; none for a result from `missed()`."""
+    worked: bytes
+    """How often it has computed on each sample since then, by `pack`."""
     included: bool
     resynced: bool
     step: int
@@ -38,94 +42,73 @@ class Report(NamedTuple):
     """Complete epochs after this step."""
     digest: str
     model: str
-    """A hash of the weights and their momentum, with the result applied."""
-    samples: list[int]
-    """Those in the result, read from the gradient itself. One that counts twice is here twice."""
+    """A hash of all that must be equal on every peer, with the result applied."""
+    summed: bytes
+    """How often each sample is in the result, read from the result itself, by `pack`."""
     loss: float | None
 
+    @property
+    def kept(self) -> bool:
+        """Whether it has done work, and all of that is in the result."""
+        if not (self.worked and self.included):
+            return False
+        return bool((unpack(self.summed) >= unpack(self.worked)).all())
 
-class Model:
-    def __init__(self, hidden: int) -> None:
-        rng = np.random.default_rng()  # No seed: equal weights have to come from the group.
-        shapes = {"inner": (FEATURES, hidden), "outer": (hidden, CLASSES)}
-        self._state: Arrays = {}
-        for name, shape in shapes.items():
-            self._state[name] = rng.standard_normal(shape, np.float32) / shape[0] ** 0.5
-            self._state[f"{name} momentum"] = np.zeros(shape, np.float32)
 
-    def state_dict(self) -> Arrays:
-        return self._state
+def pack(counts: NDArray[Any]) -> bytes:
+    """Empty if all are 0, and always so short that a report fits in one write to a pipe."""
+    whole = np.rint(counts).astype(np.uint8)
+    if not np.allclose(counts, whole, atol=0.01):
+        raise ValueError("a result holds fractions of samples, so some weight is wrong")
+    return zlib.compress(whole.data, 1) if whole.any() else b""
 
-    def load_state_dict(self, state: Arrays) -> None:
-        self._state = {name: state[name].copy() for name in self._state}
 
-    def gradients(self, x: Any, labels: Any) -> tuple[Arrays, float]:
-        """Those of the mean cross-entropy, and that loss."""
-        inner, outer = self._state["inner"], self._state["outer"]
-        hidden = np.maximum(x @ inner, 0)
-        logits = hidden @ outer
-        logits -= logits.max(axis=1, keepdims=True)
-        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        error = (np.exp(logits) - np.eye(CLASSES, dtype=np.float32)[labels]) / len(x)
-        gradients = {"inner": x.T @ (error @ outer.T * (hidden > 0)), "outer": hidden.T @ error}
-        return gradients, -float(logits[np.arange(len(x)), labels].mean())
+def unpack(counts: bytes) -> NDArray[np.int64]:
+    whole = zlib.decompress(counts) if counts else bytes(SAMPLES)
+    return np.frombuffer(whole, np.uint8).astype(np.int64)
 
-    def update(self, gradients: Arrays) -> None:
-        for name in ("inner", "outer"):
-            weights, momentum = self._state[name], self._state[f"{name} momentum"]
-            momentum *= 0.9
-            momentum += gradients[name] + 1e-3 * weights
-            weights -= 0.005 * momentum
 
-    def hash(self) -> str:
-        hashed = xxhash.xxh3_64()
-        for array in self._state.values():
+def own_rows(name: str) -> Rows:
+    """Those that a peer trains on if the run has no leases. No other peer has them."""
+    return np.arange(PEERS.index(name), SAMPLES, len(PEERS))
+
+
+class Trainee:
+    def __init__(self, seat: Seat, setup: Setup, goal: ctypes.c_int, reports: "Connection") -> None:
+        """`goal`, in shared memory, is a number of epochs with leases, and else of steps."""
+        logging.getLogger("gradnet").setLevel(logging.INFO)
+        self.seat, self.setup, self._goal, self._reports = seat, setup, goal, reports
+        self.done = False
+        rng = np.random.default_rng(0)
+        self._x = rng.standard_normal((SAMPLES, FEATURES), np.float32)
+        self._labels = (self._x @ rng.standard_normal((FEATURES, CLASSES))).argmax(axis=1)
+        self._rng = np.random.default_rng()
+        self._began, self._worked = time.monotonic(), np.zeros(SAMPLES, np.int64)
+        # With `target_weight` the machines are unequal, which is what it is for.
+        self._pause = _PAUSE * (1 + setup.target * PEERS.index(seat.name) / 2)
+
+    def draw(self) -> Rows:
+        return self._rng.choice(own_rows(self.seat.name), BATCH)
+
+    def work_on(self, rows: Rows) -> tuple[NDArray[np.float32], Rows]:
+        """Their inputs and labels."""
+        np.add.at(self._worked, rows, 1)
+        time.sleep(self._pause)
+        return self._x[rows], self._labels[rows]
+
+    def report(
+        self, result: gradnet.Result, epoch: int, shares: NDArray[Any], state: Iterable[Any]
+    ) -> None:
+        """`shares` is each sample's part of the result's weight, and `state` the model's arrays."""
+        ended, hashed = time.monotonic(), xxhash.xxh3_64()
+        for array in state:
             hashed.update(array.data)
-        return hashed.hexdigest()
-
-
-def gradient_bytes(hidden: int) -> int:
-    return 4 * ((FEATURES + CLASSES) * hidden + SAMPLES)
-
-
-def train(seat: Seat, hidden: int, epochs: ctypes.c_int, reports: "Connection") -> None:
-    """Train until `epochs`, a number in shared memory, are complete."""
-    logging.getLogger("gradnet").setLevel(logging.INFO)
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal((SAMPLES, FEATURES), np.float32)
-    labels = (x @ rng.standard_normal((FEATURES, CLASSES))).argmax(axis=1)
-    model = Model(hidden)
-
-    def apply(result: gradnet.Result, offered: int) -> None:
-        ended, samples = time.monotonic(), []
-        if not result.skipped:
-            model.update(result.gradients)
-            counts = np.rint(result.gradients["seen"] * result.weight).astype(int)
-            samples = np.repeat(np.arange(SAMPLES), counts).tolist()
+        summed = b"" if result.skipped else pack(shares * result.weight)
         report = Report(
-            *(seat.name, began, ended, offered, result.included, result.resynced, result.step),
-            *(peer.epoch, result.digest, model.hash(), samples, result.scalars.get("loss")),
+            *(self.seat.name, self._began, ended, pack(self._worked)),
+            *(result.included, result.resynced, result.step, epoch, result.digest),
+            *(hashed.hexdigest(), summed, result.scalars.get("loss")),
         )
-        reports.send(report)  # Shorter than PIPE_BUF, so whole or not at all.
-
-    with gradnet.connect(seat.url, name=seat.name, state=model, **seat.options) as peer:
-        if peer.listen_url:
-            seat.announce(peer.listen_url)
-        while peer.epoch < epochs.value:
-            began = time.monotonic()
-            if lease := peer.lease(SAMPLES, BATCH):
-                rows = lease.indices
-                gradients, loss = model.gradients(x[rows], labels[rows])
-                seen = (np.bincount(rows, minlength=SAMPLES) / len(rows)).astype(np.float32)
-                time.sleep(_PAUSE)
-                result = peer.aggregate(
-                    gradients | {"seen": seen},
-                    weight=len(rows),
-                    leases=[lease],
-                    scalars={"loss": loss},
-                )
-            else:
-                result = peer.aggregate(None, weight=0)
-            apply(result, len(lease))
-            for result in peer.missed():
-                apply(result, 0)
+        self._reports.send(report)  # Shorter than PIPE_BUF, so whole or not at all.
+        self._began, self._worked = time.monotonic(), np.zeros_like(self._worked)
+        self.done = (epoch if self.setup.leases else result.step) >= self._goal.value

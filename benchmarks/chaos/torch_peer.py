@@ -1,0 +1,111 @@
+"""A peer that trains a two-layer network with `DistributedOptimizer` or `DiLoCo`."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import gradnet
+from benchmarks.chaos.trainee import (
+    BATCH,
+    CLASSES,
+    FEATURES,
+    LEARNING_RATE,
+    MOMENTUM,
+    SAMPLES,
+    WEIGHT_DECAY,
+    Trainee,
+)
+from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
+
+LOCAL_STEPS = 3
+
+
+class Model(nn.Module):
+    shares: Tensor
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        torch.seed()  # Equal weights have to come from the group.
+        self.layers = nn.Sequential(
+            nn.Linear(FEATURES, hidden, bias=False),
+            nn.ReLU(),
+            nn.Linear(hidden, CLASSES, bias=False),
+        )
+        self.marks = nn.Parameter(torch.zeros(SAMPLES))
+        """A batch's gradient marks its samples, so the wrapper adds up those that it uses."""
+        self.register_buffer("shares", torch.zeros(SAMPLES, dtype=torch.float64))
+
+
+def train(trainee: Trainee) -> None:
+    seat, setup = trainee.seat, trainee.setup
+    model, local = Model(setup.hidden), setup.trainer == "diloco"
+    layers = {"params": model.layers.parameters(), "weight_decay": WEIGHT_DECAY}
+    marks = {"params": [model.marks], "lr": float(BATCH), "momentum": 0.0}
+    # DiLoCo has its momentum in the outer optimizer.
+    inner = torch.optim.SGD([layers, marks], LEARNING_RATE, 0.0 if local else MOMENTUM)
+    wrap = partial(DiLoCo, local_steps=LOCAL_STEPS) if local else DistributedOptimizer
+    with wrap(inner, model, seat.url, name=seat.name, **seat.options) as optimizer:
+        tap = _Tap(trainee, model, optimizer)
+        sampler = LeaseSampler(optimizer, SAMPLES, BATCH)
+        while not trainee.done:
+            for batch in sampler if setup.leases else [trainee.draw().tolist()]:
+                tap.report()  # The sampler applies the steps for which this peer has no samples.
+                rows = np.array(batch)
+                x, labels = map(torch.from_numpy, trainee.work_on(rows))
+                loss = nn.functional.cross_entropy(model.layers(x), labels)
+                loss.backward()  # type: ignore[no-untyped-call]
+                counts = torch.bincount(torch.from_numpy(rows), minlength=SAMPLES)
+                model.marks.grad = counts / (BATCH if local else len(rows))
+                optimizer.step(weight=len(rows), scalars={"loss": loss})
+                optimizer.zero_grad()
+                tap.report()
+            tap.report()
+
+
+class _Tap:
+    """Watches the results on their way to an optimizer, which shows its caller none of them."""
+
+    def __init__(self, trainee: Trainee, model: Model, optimizer: Any) -> None:
+        self._trainee, self._model, self._optimizer = trainee, model, optimizer
+        self._unreported: tuple[gradnet.Result, Tensor] | None = None
+        session = optimizer._session
+        self._exchange, self._missed = session.exchange, session.missed
+        session.exchange, session.missed = self.exchange, self.missed
+        trainee.seat.announce(session.peer.listen_url)
+
+    def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Any:
+        """Move the marks from the gradients to the buffer, which no codec touches."""
+        self.report()
+        gradients, before = dict(tensors), self._model.shares.clone()
+        if (marks := gradients.pop("marks", None)) is not None:
+            self._model.shares += marks.double() / marks.double().sum()
+        return self._noted(self._exchange(gradients, note), before)
+
+    def missed(self) -> Iterator[Any]:
+        self.report()
+        before = self._model.shares.clone()
+        for update in self._missed():
+            yield self._noted(update, before)
+            self.report()
+            before = self._model.shares.clone()
+
+    def report(self) -> None:
+        """Call once the last result has been applied, and before anything else is."""
+        if self._unreported:
+            (result, shares), self._unreported = self._unreported, None
+            saved = self._optimizer.state_dict()
+            # Under DiLoCo, the outer optimizer's state is all that there is.
+            momenta = saved["gradnet"].get("momenta") or {
+                place: slots["momentum_buffer"] for place, slots in saved["state"].items()
+            }
+            state = [*self._model.state_dict().values(), *(momenta[k] for k in sorted(momenta))]
+            arrays = (tensor.numpy() for tensor in state)
+            self._trainee.report(result, self._optimizer.epoch, shares.numpy(), arrays)
+
+    def _noted(self, update: Any, before: Tensor) -> Any:
+        self._unreported = update.result, self._model.shares - before
+        return update
