@@ -1,8 +1,9 @@
 """The JSON that the monitoring routes return. Times of day are Unix seconds."""
 
+from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, with_config
 
 from gradnet.config import BackwardPassConfig
 
@@ -33,6 +34,15 @@ class Wait(Report):
     """For whom and why the open step waits."""
 
     step: int
+    peers: list[str]
+    reason: str
+    seconds: float
+
+
+class JoinerWait(Report):
+    """For whom and why a peer waits before it can take part."""
+
+    name: str
     peers: list[str]
     reason: str
     seconds: float
@@ -92,9 +102,13 @@ class BackwardPassStats(Report):
     """`idle` has no members, `starting` waits for `start_peers`, `paused` for `min_peers`."""
     summary: str = ""
     """One sentence on what the run is doing or waiting for."""
+    advice: str | None = None
+    """What to do about the trouble that `summary` names."""
     waiting: Wait | None = None
+    joiners: list[JoinerWait] = []
+    """The peers that wait to be admitted, or for the group's state, longest first."""
     stragglers: list[str] = []
-    """The members that slow the run, worst first."""
+    """The members and dedicated reducers that slow the run, worst first."""
     members: int = 0
     lost_peers: int = 0
     """How often a member vanished or was dropped."""
@@ -119,7 +133,7 @@ class BackwardPassStats(Report):
     scalars: dict[str, float] = {}
     """The means of what peers reported with the last committed step, such as the loss."""
     step_seconds: float | None = None
-    """From the last committed step's first contribution to its commit."""
+    """Between the last two commits."""
     bytes_received: int = 0
     """Bytes of gradients from peers, at all reducers and as compressed."""
     plan: PlanReport | None = None
@@ -147,6 +161,8 @@ class PeerReport(Report):
     heard_at: float
     contributions: int
     failures: int
+    times_lost: int = 0
+    """How often a peer of this name vanished or was dropped."""
     repairs: int
     needs_state: bool
     last_step: int | None
@@ -154,9 +170,9 @@ class PeerReport(Report):
     weight: float | None = 0.0
     """The samples or tokens in its contributions."""
     compute_seconds: float | None = None
-    """From a commit until it handed in for the next step, the last time that it did."""
+    """From hearing of a commit until it handed in for the next step, the last time."""
     waited_for: float = 0.0
-    """The share of recent time in which the run waited for it, and not for most others."""
+    """The fraction of recent time in which the run waited for it, and not for most others."""
     straggling: Cause | None = None
     """Set while it slows the run: by handing in late, or by its link."""
     clipped: int = 0
@@ -170,7 +186,9 @@ class PeerReport(Report):
     """Whether its `distance` is far above the group's, or its `cosine` far below."""
 
 
-class PeerRecord(Report):
+@with_config(Report.model_config)
+@dataclass(slots=True)  # The open step updates these, and a model is slow to write to.
+class PeerRecord:
     """One peer's part in one step. Seconds count from the step's opening."""
 
     status: PeerStatus = "pending"
@@ -213,9 +231,18 @@ class StepRecord(Report):
     scalars: dict[str, float] = {}
     digest: str | None = None
 
+    @property
+    def committed_at(self) -> float:
+        return self.opened_at + self.seconds
+
+    @property
+    def duration(self) -> float | None:
+        """From the commit before to its own. Nobody knows when the first step began."""
+        return None if self.compute_seconds is None else self.compute_seconds + self.seconds
+
 
 class HistoryPoint(Report):
-    """One entry of `GET /history`: the means of neighbouring steps' records."""
+    """One entry of `GET /history`, which is not public: the means of neighbouring records."""
 
     step: int
     """The last of those steps."""

@@ -1,5 +1,6 @@
 """A run's counters, and the records of its recent steps."""
 
+from dataclasses import astuple
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -48,11 +49,11 @@ class Ledger:
     def pace(self) -> float:
         """The seconds between the last two commits."""
         last = self.last
-        return last.seconds + (last.compute_seconds or 0.0) if last else 0.0
+        return (last.duration or last.seconds) if last else 0.0
 
     def since_commit(self, now: float) -> float | None:
         last = self.last
-        return max(0.0, now - last.opened_at - last.seconds) if last else None
+        return max(0.0, now - last.committed_at) if last else None
 
     def recent(self, steps: int) -> list[StepRecord]:
         return [entry.record for entry in islice(reversed(self._entries.values()), steps)][::-1]
@@ -75,7 +76,8 @@ class Ledger:
         record.status = "failed" if step.failed else "completed"
         record.committed, record.skipped, record.digest = True, commit.skipped, commit.digest
         record.weight, record.grad_norm = commit.weight, commit.grad_norm
-        record.scalars, record.contributors = commit.scalars, len(commit.contributors)
+        record.contributors = len(commit.contributors)
+        record.scalars = {k: v for k, v in commit.scalars.items() if not k.startswith("_")}
         record.gradient_bytes = 0 if commit.skipped else commit.layout.nbytes
         record.wire_bytes = commit.nbytes
         norms = step.attempt.reduced.layer_norms if step.attempt and step.attempt.reduced else ()
@@ -110,10 +112,7 @@ def open_record(step: Step, now: float) -> StepRecord:
         step=step.number,
         status="failed" if step.failed else "pending",
         attempts=step.attempts,
-        peers={
-            name: PeerRecord.model_validate(part, from_attributes=True)
-            for name, part in sorted(step.parts.items())
-        },
+        peers={name: PeerRecord(*astuple(part)) for name, part in sorted(step.parts.items())},
         opened_at=step.opened_at,
         compute_seconds=step.compute_seconds,
         seconds=now - step.opened_at,

@@ -56,7 +56,7 @@ class Series:
                 self._halve()
             self._buckets.append(_Bucket())
         bucket = self._buckets[-1]
-        bucket.step, bucket.time = record.step, record.opened_at + record.seconds
+        bucket.step, bucket.time = record.step, record.committed_at
         bucket.steps += 1
         for key in _FIGURES:
             if not (record.skipped and key == "grad_norm"):

@@ -10,7 +10,7 @@ from gradnet.protocol.ledger import open_record
 from gradnet.protocol.ranges import count
 from gradnet.protocol.roster import Seat
 from gradnet.protocol.run import Run
-from gradnet.reports import BackwardPassStats, StepRecord, Wait
+from gradnet.reports import BackwardPassStats, JoinerWait, StepRecord, Wait
 
 _EMPTY = "Waiting for the first peer to join."
 
@@ -109,7 +109,9 @@ def summary_of(run: Run, now: float) -> str:
     return f"{text}."
 
 
-def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
+def stats_of(
+    run: Run, reducer_bytes: int, now: float, joiners: Iterable[JoinerWait] = ()
+) -> BackwardPassStats:
     history, ledger, step = run.steps.history, run.steps.ledger, run.steps.open
     failing = step is not None and step.failed
     held = sum(len(c.data or b"") for c in step.contributions.values()) if step else 0
@@ -130,6 +132,7 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
         state=state_of(run),
         summary=summary_of(run, now),
         waiting=wait_of(run, now),
+        joiners=sorted(joiners, key=lambda joiner: -joiner.seconds),
         stragglers=[seat.name for seat in _stragglers(run)],
         members=len(run.roster),
         lost_peers=totals.lost,
@@ -144,7 +147,7 @@ def stats_of(run: Run, reducer_bytes: int, now: float) -> BackwardPassStats:
         digest=history.digest or None,
         grad_norm=last.grad_norm if last else None,
         scalars=last.scalars if last else {},
-        step_seconds=last.seconds if last else None,
+        step_seconds=last.duration if last else None,
         bytes_received=totals.bytes_received,
         plan=run.planner.report(),
         reducers=sorted(n.name for n in run.planner.mesh.by_link.values() if n.role == "reducer"),

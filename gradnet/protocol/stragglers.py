@@ -1,0 +1,138 @@
+"""Finds the nodes that slow a run, by sampling whom it waits for at every tick."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from logging import INFO, WARNING
+from statistics import median_low
+
+from gradnet.protocol.mesh import Mesh
+from gradnet.protocol.nodes import Node
+from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.roster import Roster, Seat
+from gradnet.protocol.steps import Steps
+from gradnet.reports import Cause
+
+_MEMORY_SECONDS, _MEMORY_STEPS = 10.0, 5  # Older samples fade with the longer of the two.
+_LEAST_SECONDS = 2.0
+_STRAGGLING, _RECOVERED = 0.25, 0.1  # Fractions of the time; apart, so that a verdict doesn't flap.
+_WORDS: dict[Cause, str] = {"compute": "to hand in", "network": "to move its bytes"}
+
+
+@dataclass(slots=True)
+class Account:
+    """The recent seconds for which the run waited for a member or a dedicated reducer."""
+
+    node: Node
+    delays: dict[Cause, float] = field(default_factory=dict)
+    in_step: float = 0.0
+    """Of those, in the open step."""
+    worst: float = 0.0
+    """In any one step."""
+    waited_for: float = 0.0
+    cause: Cause | None = None
+    """Set while it is a straggler."""
+
+    @property
+    def complaint(self) -> str:
+        who = ("reducer " if self.node.role == "reducer" else "") + self.node.name
+        why = _WORDS[self.cause or "compute"]
+        return f"{who} slows the run, which waits {self.waited_for:.0%} of the time for it {why}"
+
+    @property
+    def advice(self) -> str:
+        name, rate = self.node.name, self.node.contact.rate
+        if self.cause == "compute":
+            return (
+                f"Give {name} a smaller batch, or set target_weight so that each peer works at "
+                "its own speed."
+            )
+        if rate:
+            return (
+                f"{name} states a bandwidth of {8e-6 * rate:g} Mbit/s. If its link is slower, "
+                "correct that, or leave it out so that the link is measured."
+            )
+        if self.node.role == "reducer":
+            return f"Check the link of {name}, or stop it: the run does without."
+        return f"Check the link of {name}, or send fewer bytes with compression or DiLoCo."
+
+
+class Stragglers:
+    def __init__(self, roster: Roster, steps: Steps, mesh: Mesh, out: Outbox) -> None:
+        self._roster = roster
+        self._steps = steps
+        self._mesh = mesh
+        self._out = out
+        self._accounts: dict[str, Account] = {}  # By link.
+        self._seconds = 0.0  # Sampled so far, faded like the accounts.
+        self._latest = 0
+
+    def worst_first(self) -> list[Account]:
+        present = (a for link, a in self._accounts.items() if link in self._mesh.by_link)
+        return sorted((a for a in present if a.cause), key=lambda a: -a.waited_for)
+
+    def sample(self, seconds: float, starved: set[str]) -> None:
+        """Let `seconds` pass. `starved` names the uploads for which the reducer is waiting."""
+        if not self._steps.ledger.last or not self._roster:  # A first step warms up.
+            return
+        kept = math.exp(-seconds / max(_MEMORY_SECONDS, _MEMORY_STEPS * self._steps.ledger.pace))
+        before, self._latest = self._latest, self._steps.history.latest
+        self._seconds = self._seconds * kept + seconds
+        self._accounts = {
+            link: self._accounts.get(link) or Account(node)
+            for link, node in self._mesh.by_link.items()
+        }
+        awaited = self._awaited(starved)
+        for link, account in self._accounts.items():
+            for key in account.delays:
+                account.delays[key] *= kept
+            account.in_step *= kept if before == self._latest else 0.0
+            if cause := awaited.get(link):
+                account.delays[cause] = account.delays.get(cause, 0.0) + seconds
+                account.in_step += seconds
+            account.worst = max(account.worst * kept, account.in_step)
+            account.waited_for = sum(account.delays.values()) / max(self._seconds, _LEAST_SECONDS)
+        usual = median_low(self._accounts[link].waited_for for link in self._roster.by_link)
+        for link, account in self._accounts.items():
+            self._judge(account, usual)
+            if seat := self._roster.by_link.get(link):
+                seat.waited_for, seat.straggling = account.waited_for, account.cause
+
+    def _awaited(self, starved: set[str]) -> dict[str, Cause]:
+        """By link. What most nodes are still doing is the run's pace, and no delay."""
+        if not (step := self._steps.open):
+            return {}
+        attempt, members = step.attempt, self._roster.members
+        if attempt and not attempt.reduced and not attempt.uploading:
+            few = _few(attempt.summing, attempt.shares)
+            return {node.link: "network" for node in attempt.summing if few}
+        needed = step.needs(starved)
+        seats = [members[name] for name in needed if name in members and _few(needed, members)]
+        if attempt or not seats:
+            return {seat.link: "network" for seat in seats}
+        usual = median_low(seat.compute_seconds or 0.0 for seat in members.values())
+        return {seat.link: self._why_late(seat, usual) for seat in seats}
+
+    def _why_late(self, seat: Seat, usual: float) -> Cause:
+        """A small gradient rides with the handing in, so only the peer's own clock can tell."""
+        least = max((seat.compute_seconds or 0.0) - usual, _RECOVERED * self._steps.ledger.pace)
+        return "network" if seat.transit_seconds > least else "compute"
+
+    def _judge(self, account: Account, usual: float) -> None:
+        was, account.cause, name = account.cause, None, account.node.name
+        if was:
+            slow = account.waited_for >= max(_RECOVERED, 1.5 * usual)
+        else:  # Without its worst step: a peer that freezes once, or saves, is no straggler.
+            rest = max(self._seconds - account.worst, _LEAST_SECONDS)
+            fraction = (sum(account.delays.values()) - account.worst) / rest
+            slow = fraction >= max(_STRAGGLING, 3 * usual)
+        if slow:
+            account.cause = max(account.delays, key=account.delays.__getitem__)
+        if slow and not was:
+            self._out.log(WARNING, f"{account.complaint}. {account.advice}", "straggling", name)
+        elif was and not slow:
+            self._out.log(INFO, f"{name} no longer slows the run", "recovered", name)
+
+
+def _few(some: Collection[object], of: Collection[object]) -> bool:
+    return 2 * len(some) <= len(of)
