@@ -29,11 +29,10 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
     if sync is None:
         refuse(out, link, hello, "out_of_step", _why_not(run, hello))
         return
-    if earlier := run.roster.members.get(name):
-        if hello.instance and earlier.instance == hello.instance:
-            run.dismiss(earlier, "retry", "it has dialled again")
-        else:
-            run.dismiss(earlier, "replaced", f"another peer joined under the name {name!r}")
+    earlier = run.roster.members.get(name)
+    if earlier and hello.instance and earlier.instance == hello.instance:
+        run.dismiss(earlier, "retry", "it has dialled again")
+    run.evict_namesake(hello)
     at = (sync != "wanting" and history.position_after(step)) or Position()
     joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now
     commit = history.commit(step + 1) if hello.run_id and sync != "wanting" else None

@@ -56,7 +56,7 @@ class Drift:
             self.resync(seat, Resync(), None)
         for seat in self._roster.having("wanting"):
             if seat.state == "active":
-                seat.state = "behind"
+                self._roster.mark(seat, "behind")
 
     def compare(self, step: Step) -> None:
         """Leave out and repair the contributors whose state differs from most.
@@ -72,11 +72,13 @@ class Drift:
             for seat in self._roster.having("good")
             if seat.name in step.contributions and (sketch := step.contributions[seat.name].sketch)
         }
+        if not sketches:
+            return
         distinct = {sketch.exact: sketch for sketch in sketches.values()}.values()
         # Of equally small minorities `min` takes the first. So a tie goes to the oldest member,
         # unless its state has turned to NaN.
         soundest = sorted(distinct, key=lambda sketch: sketch.non_finite)
-        minority = min((self._unlike(one, sketches) for one in soundest), key=len, default={})
+        minority = min((self._unlike(one, sketches) for one in soundest), key=len)
         for name, entry in minority.items():
             seat, reason = self._roster.members[name], "its state differs from the group's"
             seat.repairs += 1
@@ -88,7 +90,7 @@ class Drift:
     def resync(self, seat: Seat, order: Resync, failure: str | None) -> None:
         seat.sync = "wanting"
         if seat.state == "active":
-            seat.state = "behind"
+            self._roster.mark(seat, "behind")
         self._steps.remove(seat.name, failure)
         self._out.send(seat.link, order)
 

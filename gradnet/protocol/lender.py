@@ -76,15 +76,18 @@ class Lender:
         name, leases = seat.name, contribution.leases
         if contribution.empty:  # Whatever it holds, it has lost sight of.
             self._revoke(seat)
-        elif leases and count(common(free := self._free(name), leases)) != count(leases):
-            self._steps.rule_out(name, "its leases are spent, or have gone to another peer")
-        elif leases and len(without(free, leases)) > max(len(free), MAX_FRAGMENTS):
-            self._steps.rule_out(name, f"its leases cut the epoch into over {MAX_FRAGMENTS} pieces")
+        elif leases and not self._plainly_its_own(name, leases):
+            free = self._free(name)
+            if not _within(free, leases):
+                self._steps.rule_out(name, "its leases are spent, or have gone to another peer")
+            elif len(without(free, leases)) > max(len(free), MAX_FRAGMENTS):
+                reason = f"its leases cut the epoch into over {MAX_FRAGMENTS} pieces"
+                self._steps.rule_out(name, reason)
 
     def advance(self, hold: bool) -> None:
         """Take leases from peers that steps don't wait for. Answer requests, unless told not to."""
-        for name in [name for name, held in self._held.items() if held]:
-            if (seat := self._roster.members[name]).state != "active":
+        for name, seat in self._roster.unawaited.items():
+            if self._held.get(name):
                 self._revoke(seat)
         while self._requests and not hold:
             seat, request = self._requests.pop(0)
@@ -122,6 +125,8 @@ class Lender:
 
     def lend_ahead(self, contributions: dict[str, m.Contribute]) -> None:
         """Replace the leases just spent, so that the next ones cost no round trip."""
+        if not self.position:
+            return
         members = self._roster.members
         wanted = {
             name: len(used.leases)
@@ -150,14 +155,21 @@ class Lender:
         self._declared = self.position or DataPosition(data_set, ((0, data_set.size),))
         return self._declared.data_set
 
+    def _plainly_its_own(self, name: str, leases: Ranges) -> bool:
+        """The usual case, told without looking at every other peer. What one holds is free to it:
+        it was lent from what was free, and each commit cuts it down to what is left to do.
+        """
+        pieces = len(self.position.todo) + len(leases) if self.position else 0
+        return pieces <= MAX_FRAGMENTS and _within(self._held.get(name, ()), leases)
+
     def _free(self, also: str | None = None) -> Ranges:
         """What is to do and nobody's, counting that of the peer `also` as nobody's."""
         taken = [lease for name, held in self._held.items() if name != also for lease in held]
         if step := self._steps.open:
             # An attempt may hold the contribution of a peer that has gone since.
-            pending = step.contributions | (step.attempt.contributions if step.attempt else {})
-            for name in pending.keys() - step.unusable - {also}:
-                taken += pending[name].leases
+            for pending in (step.contributions, step.attempt.contributions if step.attempt else {}):
+                for name in pending.keys() - step.unusable - {also}:
+                    taken += pending[name].leases
         return without(self.position.todo, [*taken, *self._struck[-1]]) if self.position else ()
 
     def _lend(self, name: str, free: Ranges, size: int) -> Ranges:
@@ -193,3 +205,8 @@ class Lender:
         self._out.log(WARNING, text)
         for link in self._roster.by_link:
             self._out.send(link, m.Notice(text, warning=True))
+
+
+def _within(ranges: Ranges, leases: Ranges) -> bool:
+    """Whether `leases` lie in `ranges`, and name no place twice."""
+    return count(common(ranges, leases)) == count(leases)

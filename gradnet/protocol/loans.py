@@ -52,7 +52,7 @@ class Loans:
             self._asking, self._answer = False, message
 
     def release(self, leases: Ranges, failed: bool = False) -> None:
-        if ours := common(self.held, leases):
+        if leases and (ours := common(self.held, leases)):
             self.held = without(self.held, ours)
             self._tell(m.Release(ours, failed))
 

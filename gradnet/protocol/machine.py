@@ -157,7 +157,8 @@ class Machine:
         """Draw the consequences of the events so far, and hand them over."""
         if not self._farewell:  # Else the journal must go on naming the members.
             self._notice_own_absence(now)
-            self._place_applicants(now)
+            if self._applicants:
+                self._place_applicants(now)
             self._succession.record()
             self.run.advance(now)
         self._announce_pause()

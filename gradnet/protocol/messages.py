@@ -6,8 +6,6 @@ The annotations are the wire's schema: `wire.py` checks what arrives against the
 from dataclasses import dataclass, field
 from typing import Literal
 
-import msgpack
-import xxhash
 from pydantic import InstanceOf, StrictBool, StrictBytes
 
 from gradnet import errors
@@ -363,8 +361,3 @@ FromCoordinator = (
     | (Probe | ToReducer)
 )
 Message = FromPeer | FromCoordinator
-
-
-def chain_digest(previous: str, step: int, *outcome: object) -> str:
-    """A result's digest. Through `previous` it stands for every result up to this one."""
-    return xxhash.xxh3_128_hexdigest(msgpack.packb((previous, step, *outcome)))

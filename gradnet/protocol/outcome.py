@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 
+import msgpack
 import numpy as np
+import xxhash
 
 from gradnet.config import BackwardPassConfig
 from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.fields import DataPosition
-from gradnet.protocol.messages import Commit, Contribute, chain_digest
+from gradnet.protocol.messages import Commit, Contribute
 from gradnet.protocol.step import Step
 from gradnet.tensors import rules
 from gradnet.tensors.framing import EXACT
@@ -91,7 +93,7 @@ def make_commit(
         skipped=reduced is None,
         checksum=checksum,
         previous=previous,
-        digest=chain_digest(previous, step.number, contributors, checksum, scale, data),
+        digest=_chain_digest(previous, step.number, contributors, checksum, scale, data),
         data_position=data,
         layout=layout,
         scalars=_mean_scalars(list(contributions.values()), vote),
@@ -99,6 +101,11 @@ def make_commit(
         data=step.attempt.payload if step.attempt and step.attempt.inline else None,
         compression=step.attempt.compression if step.attempt else EXACT,
     )
+
+
+def _chain_digest(previous: str, step: int, *outcome: object) -> str:
+    """A result's digest. Through `previous` it stands for every result up to this one."""
+    return xxhash.xxh3_128_hexdigest(msgpack.packb((previous, step, *outcome)))
 
 
 def _mean_scalars(contributions: list[Contribute], vote: rules.Rule | None) -> dict[str, float]:

@@ -18,8 +18,10 @@ def merged(ranges: Iterable[Range]) -> Ranges:
 
 
 def without(ranges: Iterable[Range], others: Iterable[Range]) -> Ranges:
+    if not (ranges := merged(ranges)):
+        return ()
     result, cuts = [], list(reversed(merged(others)))
-    for start, stop in merged(ranges):
+    for start, stop in ranges:
         while cuts and cuts[-1][0] < stop:
             if cuts[-1][0] > start:
                 result.append((start, cuts[-1][0]))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal
 
 from gradnet.protocol.standing import Standing
@@ -24,6 +25,7 @@ class Seat:
     joined_at: float
     heard_at: float
     state: PeerState
+    """Changed through `Roster.mark` alone."""
     instance: str
     sync: Sync
     profile: bytes | None
@@ -69,6 +71,10 @@ class Roster:
     def __init__(self) -> None:
         self.members: dict[str, Seat] = {}
         self.by_link: dict[str, Seat] = {}
+        self.unawaited: dict[str, Seat] = {}
+        """The members that are `behind` or `away`, so that no event has to look through all."""
+        self.changes = 0
+        """How often a member has come or gone."""
         self._departed: dict[str, Seat] = {}
 
     def __len__(self) -> int:
@@ -81,12 +87,22 @@ class Roster:
             seat.clipped, seat.standing = earlier.clipped, earlier.standing
             seat.weight = earlier.weight
         self.members[seat.name] = self.by_link[seat.link] = seat
+        self.mark(seat, seat.state)
+        self.changes += 1
+
+    def mark(self, seat: Seat, state: PeerState) -> None:
+        seat.state = state
+        if state in ("behind", "away"):
+            self.unawaited[seat.name] = seat
+        else:
+            self.unawaited.pop(seat.name, None)
 
     def remove(self, seat: Seat, reason: str | None) -> None:
         """Without a reason the peer left in good order."""
         del self.members[seat.name], self.by_link[seat.link]
-        seat.state, seat.reason = ("lost" if reason else "left"), reason
-        seat.waited_for, seat.straggling = 0.0, None
+        self.mark(seat, "lost" if reason else "left")
+        self.changes += 1
+        seat.reason, seat.waited_for, seat.straggling = reason, 0.0, None
         self._departed[seat.name] = seat
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
@@ -99,8 +115,8 @@ class Roster:
 
     def having(self, *sync: Sync) -> list[Seat]:
         """The members whose state is one of `sync`, oldest first."""
-        seats = (seat for seat in self.members.values() if seat.sync in sync)
-        return sorted(seats, key=lambda seat: seat.joined_at)
+        seats = [seat for seat in self.members.values() if seat.sync in sync]
+        return sorted(seats, key=attrgetter("joined_at"))
 
     def credit(self, name: str, step: int, part: Part) -> None:
         """Count a peer's part in a committed step."""

@@ -25,6 +25,10 @@ from gradnet.protocol.traffic import COORDINATOR
 from gradnet.reports import Cause
 
 
+def name_taken(name: str) -> str:
+    return f"another peer joined under the name {name!r}"
+
+
 class Run:
     def __init__(
         self,
@@ -156,6 +160,11 @@ class Run:
         self.remove(seat, reason)
         self._out.dismiss(seat.link, code, reason)
 
+    def evict_namesake(self, hello: m.Hello) -> None:
+        """Send off the member that has the name of this newcomer, if there is one."""
+        if earlier := self.roster.members.get(hello.name):
+            self.dismiss(earlier, "replaced", name_taken(hello.name))
+
     def end(self, code: m.Code, reason: str) -> None:
         """Send every member off."""
         for seat in list(self.roster.members.values()):
@@ -203,9 +212,9 @@ class Run:
             self._joiners.recall_outdated()
         self.held_by, self.planner.surveying = [], []
         awaited = bool(self._lost or self.absences.names)  # They may return for this result.
-        if steps.open:
-            self._screening.enforce(steps.open)
-            steps.attempts.collect(steps.open, awaited)
+        if (step := steps.open) and step.attempt:
+            self._screening.enforce(step)
+            steps.attempts.collect(step, awaited)
         if not recovering and (step := steps.due()):
             self._drift.compare(step)
         if self._joiners:
@@ -224,23 +233,15 @@ class Run:
             self._asked_at = now
 
     def _commit(self, step: Step, now: float) -> None:
-        contributions, holders = (
-            step.outcome or {},
-            step.attempt.delivered if step.attempt else set(),
-        )
+        contributions = step.outcome or {}
+        holders = step.attempt.delivered if step.attempt else set()
         self._screening.review(step)
         delivery, entry = self.steps.commit(step, self.lender.settle(step), now)
-        commit = delivery.commit
-        # Peers with a state can get it from those that hold the result. Only the rest would need
-        # its bytes from the journal, which spares most steps that write.
-        history = self.steps.history
-        self._lost = {name: at for name, at in self._lost.items() if at + 1 >= history.oldest}
-        wanted = {*contributions, *self._lost, *(s.name for s in self.roster.having("stateless"))}
-        if not any(seat.name in holders for seat in self.roster.having("good")):
-            wanted.update(self.roster.members, self.absences.names)  # No holder has one to give.
-        keep = not holders or (wanted - holders and commit.nbytes <= self.config.retain_bytes)
-        kept = delivery if keep else Delivery(commit, None)
-        self._out.add(RecordStep(kept, entry, history.oldest))
+        commit, oldest = delivery.commit, self.steps.history.oldest
+        self._lost = {name: at for name, at in self._lost.items() if at + 1 >= oldest}
+        if holders and not self._worth_journaling(commit, holders):
+            delivery = Delivery(commit, None)
+        self._out.add(RecordStep(delivery, entry, oldest))
         for name in contributions.keys() & self.roster.members.keys():
             self.roster.members[name].suspect = False
         if self.founding:
@@ -252,6 +253,17 @@ class Run:
         self.lender.lend_ahead(contributions)
         for link in self.roster.by_link:
             self._out.send(link, commit)
+
+    def _worth_journaling(self, commit: m.Commit, holders: set[str]) -> bool:
+        """Whether a peer may need from the journal the bytes that `holders` have downloaded.
+
+        Peers with a state can get that from a holder instead, which spares most steps the write.
+        """
+        stateless = (seat.name for seat in self.roster.having("stateless"))
+        wanted = {*commit.contributors, *self._lost, *stateless}
+        if not any(seat.name in holders for seat in self.roster.having("good")):
+            wanted.update(self.roster.members, self.absences.names)  # No holder has one to give.
+        return bool(wanted - holders) and commit.nbytes <= self.config.retain_bytes
 
     def _contribute(self, seat: Seat, contribution: m.Contribute, now: float) -> None:
         history, step, data = self.steps.history, contribution.step, contribution.data
@@ -297,7 +309,8 @@ class Run:
 
     def _need_state(self, seat: Seat) -> None:
         if not seat.needs_state:  # It has fallen behind the retained results.
-            seat.sync, seat.state = "wanting", "behind"
+            seat.sync = "wanting"
+            self.roster.mark(seat, "behind")
             self.steps.remove(seat.name, None)
         self.target.remove(seat.name)
         self._joiners.ask(seat)

@@ -1,12 +1,9 @@
 """The open step: who has handed in, who is awaited, and for how long."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import reduce
 
-from gradnet.errors import LayoutError
 from gradnet.protocol.attempt import Attempt
+from gradnet.protocol.layouts import Layouts
 from gradnet.protocol.messages import Contribute
 from gradnet.protocol.timing import MIN_RATE
 from gradnet.reports import PeerStatus
@@ -115,7 +112,7 @@ class Step:
         part = self.parts.setdefault(name, Part())
         part.status, part.reason = "failed", reason
 
-    def withdraw(self, name: str, committed: Layout | None) -> None:
+    def withdraw(self, name: str, layouts: Layouts) -> None:
         """Forget the contribution of `name`, and whatever it alone added to the layout."""
         self.pending.discard(name)
         self.non_finite.discard(name)
@@ -123,7 +120,7 @@ class Step:
         self.stalled.discard(name)
         self.clip_factors.pop(name, None)
         if self.contributions.pop(name, None):
-            self.layout, _ = agree(committed, self.contributions)
+            self.layout, _ = layouts.merge(layouts.settled, self.contributions)
 
     def reset_clock(self, name: str) -> None:
         self._waited.pop(name, None)
@@ -145,43 +142,3 @@ class Step:
             self._waited[name] = self._waited.get(name, 0.0) + seconds
         self._needed = set(needed)
         return sorted(name for name in needed if self._waited.get(name, 0.0) >= timeout)
-
-
-def union(contributions: Iterable[Contribute]) -> Layout | None:
-    """The layout of the sum of contributions that agree."""
-    layouts = [contribution.layout for contribution in contributions if not contribution.empty]
-    return reduce(Layout.union, layouts) if layouts else None
-
-
-def agree(
-    layout: Layout | None, contributions: dict[str, Contribute]
-) -> tuple[Layout | None, dict[str, str]]:
-    """Merge the contributions into `layout`. Also return why each that doesn't fit doesn't."""
-    misfits = {}
-    for name, contribution in contributions.items():
-        if contribution.empty:
-            continue
-        try:
-            layout = layout.union(contribution.layout) if layout else contribution.layout
-        except LayoutError as error:
-            misfits[name] = str(error)
-    return layout, misfits
-
-
-def vote(contributions: dict[str, Contribute]) -> dict[str, str]:
-    """The misfits under the layout that most contributions fit. A tie goes to the earliest."""
-    candidates = dict.fromkeys(c.layout for c in contributions.values() if not c.empty)
-    return min((agree(layout, contributions)[1] for layout in candidates), key=len, default={})
-
-
-def backed(layout: Layout, contributions: dict[str, Contribute]) -> Layout:
-    """`layout`, with `None` for each tensor that no more than half of the contributions have."""
-    layouts = Counter(contribution.layout for contribution in contributions.values())
-    if 2 * layouts[layout] > len(contributions):
-        return layout
-    return Layout(
-        spec
-        if 2 * sum(n for each, n in layouts.items() if each.specs[i].dtype) > len(contributions)
-        else spec._replace(dtype=None, shape=())
-        for i, spec in enumerate(layout.specs)
-    )

@@ -11,16 +11,17 @@ from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.attempts import Attempts
 from gradnet.protocol.fields import DataPosition, Position
 from gradnet.protocol.history import Delivery, History
+from gradnet.protocol.layouts import Layouts, backed, union
 from gradnet.protocol.ledger import Entry, Ledger
 from gradnet.protocol.messages import Code, Contribute, Notice, Refused
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.outcome import fits_once_clipped, make_commit, rule_for
 from gradnet.protocol.planner import Planner
 from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Part, Step, agree, backed, union, vote
+from gradnet.protocol.step import Part, Step
 from gradnet.protocol.traffic import COORDINATOR, FromReducer
 from gradnet.tensors.framing import framing_of
-from gradnet.tensors.layout import NOTHING, Layout
+from gradnet.tensors.layout import NOTHING
 
 MAX_BREAKS = 3
 """A peer whose upload breaks this often in one step gets an error instead of another attempt."""
@@ -47,12 +48,12 @@ class Steps:
         self._planner = planner
         self._roster = roster
         self._out = out
-        self._layout: Layout | None = None  # All that committed steps have shown of the tensors.
+        self._layouts = Layouts(config.max_gradient_bytes)
 
     def restore(self, delivery: Delivery) -> None:
         """Take a commit that an earlier coordinator made."""
         self.history.append(delivery)
-        self._learn(delivery.commit.layout)
+        self._layouts.settle(delivery.commit.layout)
 
     # Events
 
@@ -63,17 +64,15 @@ class Steps:
 
     def expect(self, seat: Seat) -> None:
         """Wait for this member from now on; during an attempt, from the next step on."""
-        seat.state = "active"
+        self._roster.mark(seat, "active")
         if self.open and not self.open.attempt:
             self.open.expect(seat.name)
 
     def contribute(self, seat: Seat, contribution: Contribute, now: float) -> bool:
         """Take a contribution to the step after the latest commit, unless it is refused."""
-        name = seat.name
+        name, compute_seconds = seat.name, self.ledger.since_commit(now)
         if self.open is None:
-            self.open = Step(
-                contribution.step, now, self.ledger.since_commit(now), layout=self._layout
-            )
+            self.open = Step(contribution.step, now, compute_seconds, layout=self._layouts.settled)
             for awaited in self._roster.active():
                 self.open.expect(awaited)
         step = self.open
@@ -81,18 +80,11 @@ class Steps:
             reason = f"a second contribution to step {step.number}; the first one stands"
             self._out.send(seat.link, Refused(step.number, "protocol", reason, seat.last_number))
             return False
-        layout, misfits = agree(step.layout, {name: contribution})
-        # Where peers may be faulty, the first to fill in a `None` doesn't decide its shape.
-        debatable = not self._layout or (
-            self._config.wary and not agree(self._layout, {name: contribution})[1]
-        )
-        if misfits and (step.attempt or not debatable):
-            self._refuse(step, name, "layout", misfits[name])
+        if contribution.layout != step.layout and not self._widen(step, name, contribution):
             return False
-        step.disputed |= bool(misfits)
-        step.layout = layout
         step.add(name, contribution, now)
-        seat.state, seat.compute_seconds = "active", self.ledger.since_commit(now)
+        self._roster.mark(seat, "active")
+        seat.compute_seconds = compute_seconds
         self.ledger.count(bytes_received=len(contribution.data or b""))
         return True
 
@@ -105,7 +97,7 @@ class Steps:
                 step.fail(name, reason)
             else:
                 del step.parts[name]
-        step.withdraw(name, self._layout)
+        step.withdraw(name, self._layouts)
         if step.attempt and step.attempt.needs(name):
             self.attempts.drop(step)
         elif step.attempt:  # If its bytes are all in, the attempt is good without it.
@@ -119,7 +111,7 @@ class Steps:
 
     def excuse(self, seat: Seat) -> None:
         """Stop waiting for a member that is away. What it has handed in stands."""
-        seat.state = "away"
+        self._roster.mark(seat, "away")
         if self.open and seat.name in self.open.pending:
             self.remove(seat.name, None)
 
@@ -234,7 +226,7 @@ class Steps:
             return None
         complete = self.started and not step.pending
         if step.disputed and self.started:
-            misfits = vote(step.contributions)
+            misfits = self._layouts.vote(step.contributions)
             # No later vote could overturn a majority of all who are awaited.
             if complete or len(step.contributions) > 2 * len(misfits) + len(step.pending):
                 step.disputed = False
@@ -248,7 +240,7 @@ class Steps:
         """Begin an attempt at a step that is due. `awaited` is as for `Attempts.begin`."""
         if step.handed_in < self._config.min_peers:
             for name in step.stalled:
-                self._roster.members[name].state = "active"
+                self._roster.mark(self._roster.members[name], "active")
                 step.reset_clock(name)
             step.stalled.clear()
         usable = sorted(step.contributions.keys() - step.stalled - step.unusable)
@@ -266,10 +258,9 @@ class Steps:
     def commit(self, step: Step, data: DataPosition | None, now: float) -> tuple[Delivery, Entry]:
         """Commit a step that has its outcome. Telling the members is left to the caller."""
         attempt, contributions = step.attempt, step.outcome or {}
-        layout = attempt.layout if attempt else union(step.contributions.values()) or self._layout
-        commit = make_commit(
-            self._config, step, contributions, layout or NOTHING, self.history.digest, data
-        )
+        layout = attempt.layout if attempt else union(step.contributions.values())
+        layout = layout or self._layouts.settled or NOTHING
+        commit = make_commit(self._config, step, contributions, layout, self.history.digest, data)
         empty = {name: c for name, c in step.contributions.items() if c.empty}
         for name, contribution in (contributions | empty).items():
             part = step.parts.setdefault(name, Part())  # It may have left once its bytes were in.
@@ -278,15 +269,15 @@ class Steps:
             self._roster.credit(name, step.number, part)
         entry = self.ledger.enter(step, commit, now)
         others = tuple(name for name in self._roster.members if name not in contributions)
-        commit = replace(commit, totals=self.ledger.totals, bystanders=others)
         seats = filter(None, map(self._roster.last_named, contributions))
-        commit = replace(commit, instances=tuple(seat.instance for seat in seats))
+        instances = tuple(seat.instance for seat in seats)
+        commit = replace(commit, totals=self.ledger.totals, bystanders=others, instances=instances)
         delivery = Delivery(commit, attempt.payload if attempt else None)
         if attempt and not attempt.inline:
             self._planner.finished(now - attempt.began_at)
         self.history.append(delivery)
         wary = self._config.wary and attempt
-        self._learn(backed(commit.layout, contributions) if wary else commit.layout)
+        self._layouts.settle(backed(commit.layout, contributions) if wary else commit.layout)
         self.attempts.drop(step)
         self.open = None
         if commit.skipped:
@@ -296,6 +287,22 @@ class Steps:
             self._out.log(DEBUG, f"step {step.number} committed, from {len(contributions)} peers")
         return delivery, entry
 
+    def _widen(self, step: Step, name: str, contribution: Contribute) -> bool:
+        """Fit the step's layout to a contribution. A misfit is refused, or left to a vote."""
+        layouts, alone = self._layouts, {name: contribution}
+        layout, misfits = layouts.merge(step.layout, alone)
+        if misfits:
+            # Where peers may be faulty, the first to fill in a `None` doesn't decide its shape.
+            debatable = not layouts.settled or (
+                self._config.wary and not layouts.merge(layouts.settled, alone)[1]
+            )
+            if step.attempt or not debatable:
+                self._refuse(step, name, "layout", misfits[name])
+                return False
+            step.disputed = True
+        step.layout = layout
+        return True
+
     def _current(self, number: int, tried: int) -> Attempt | None:
         attempt = self.open.attempt if self.open and self.open.number == number else None
         return attempt if attempt and attempt.number == tried else None
@@ -304,10 +311,6 @@ class Steps:
         for name in names:
             if not attempt.needs(name) and (part := step.parts[name]).status == "sending":
                 part.status, part.received_after = "received", now - step.opened_at
-
-    def _learn(self, layout: Layout) -> None:
-        if layout != NOTHING:
-            self._layout = self._layout.union(layout) if self._layout else layout
 
     def _retry_if_broken(self, step: Step) -> None:
         """Not while another upload stalls: that idles the rest, and a proxy would cut them anew."""
@@ -346,7 +349,7 @@ class Steps:
 
     def _refuse(self, step: Step, name: str, code: Code, reason: str) -> None:
         """Give the caller an error. It stays a member, and may hand in again."""
-        step.withdraw(name, self._layout)
+        step.withdraw(name, self._layouts)
         step.fail(name, reason)
         self._stop_awaiting(step, name)
         self._out.log(WARNING, f"step {step.number} refuses {name}: {reason}", "left_out", name)
@@ -355,4 +358,5 @@ class Steps:
 
     def _stop_awaiting(self, step: Step, name: str) -> None:
         seat = self._roster.members[name]
-        seat.state, seat.left_out_of = "behind", step.number
+        self._roster.mark(seat, "behind")
+        seat.left_out_of = step.number

@@ -16,7 +16,7 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.ledger import Entry
 from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.planner import Planner
-from gradnet.protocol.run import Run
+from gradnet.protocol.run import Run, name_taken
 
 
 class Past(NamedTuple):
@@ -52,7 +52,7 @@ class Succession:
         self._retired: deque[str] = deque(maxlen=64)
         self._overruled = ""  # The run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
-        self._recorded: tuple[str, tuple[str, ...], int] | None = None
+        self._recorded: tuple[Run, int, list[str], int] | None = None
         self.run = Run(config, out, planner, new_run_id(), Position(), self._transfer_numbers, now)
 
     def restore(self, past: Past, now: float) -> None:
@@ -71,8 +71,7 @@ class Succession:
         seat = self.run.roster.last_named(hello.name)
         if hello.run_id and seat and seat.instance != hello.instance:
             # Only a first `Hello` evicts, so two live peers of one name don't take turns.
-            reason = f"another peer joined under the name {hello.name!r}"
-            refuse(self._out, link, hello, "replaced", reason)
+            refuse(self._out, link, hello, "replaced", name_taken(hello.name))
             return None
         if self._missed_first_commit(hello):
             hello = replace(hello, run_id=self.run.run_id, bound=True)
@@ -106,11 +105,11 @@ class Succession:
     def record(self) -> None:
         """Have the journal told of any change in who is in the run."""
         run = self.run
-        members = (*run.roster.members, *run.absences.names)
-        summary = (run.run_id, members, len(run.steps.ledger.names))
+        absent, participants = run.absences.names, run.steps.ledger.names
+        summary = (run, run.roster.changes, absent, len(participants))
         if summary != self._recorded:
-            self._recorded = summary
-            self._out.add(RecordRun(run.run_id, members, tuple(sorted(run.steps.ledger.names))))
+            self._recorded, members = summary, (*run.roster.members, *absent)
+            self._out.add(RecordRun(run.run_id, members, tuple(sorted(participants))))
 
     def _knows(self, run_id: str) -> bool:
         return run_id == self.run.run_id or run_id in self._retired
@@ -139,8 +138,7 @@ class Succession:
         returning = hello.run_id == run.run_id and not hello.stateful
         if (start.step or returning) and can_replay(run, hello):
             return None
-        if earlier := run.roster.members.get(hello.name):
-            run.dismiss(earlier, "replaced", f"another peer joined under the name {hello.name!r}")
+        run.evict_namesake(hello)
         run.absences.discard(hello.name)
         if run.absences.names or run.absences.blind:
             whom = ", ".join(run.absences.names[:5]) or "its peers"

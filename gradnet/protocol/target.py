@@ -12,6 +12,8 @@ from gradnet.protocol.steps import Steps
 
 class Target:
     def __init__(self, weight: float | None, roster: Roster, steps: Steps, out: Outbox) -> None:
+        self.total = 0.0
+        """What the group holds for the next step."""
         self._weight = weight
         self._roster = roster
         self._steps = steps
@@ -20,11 +22,6 @@ class Target:
         self._began: dict[str, float] = {}  # When the micro-batch under way did.
         self._periods: dict[str, float] = {}
         self._deadline: float | None = None
-
-    @property
-    def total(self) -> float:
-        """What the group holds for the next step."""
-        return sum(self._held.values())
 
     def accumulated(self, seat: Seat, report: Accumulated, now: float) -> None:
         name, step = seat.name, self._steps.open
@@ -48,12 +45,13 @@ class Target:
     def remove(self, name: str) -> None:
         for known in (self._held, self._began, self._periods):
             known.pop(name, None)
+        self.total = sum(self._held.values())
         if self._weight and self.total < self._weight:
             self._deadline = None
 
     def committed(self, now: float) -> None:
         if self._weight:
-            self._held, self._deadline = {}, None
+            self._held, self.total, self._deadline = {}, 0.0, None
             self._began = dict.fromkeys(self._roster.active(), now)
 
     def _worth_another(self, name: str, now: float) -> bool:
@@ -65,7 +63,7 @@ class Target:
 
     def _note(self, name: str, weight: float, now: float) -> None:
         self._held[name] = weight
-        total = self.total
+        self.total = total = sum(self._held.values())  # A running sum would gather rounding errors.
         if self._deadline is None and self._weight and total >= self._weight:
             others = [other for other in self._roster.active() if other != name]
             ends = [self._began[o] + self._periods.get(o, 0) for o in others if o in self._began]

@@ -43,6 +43,8 @@ def _validator(kind: Any) -> SchemaValidator:
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS.values()}
 _VALIDATORS = {name: _validator(kind) for name, kind in _KINDS.items()}
+_CARRYING_COMMITS = {kind for kind, names in _FIELDS.items() if "commit" in names}
+_CARRYING_LAYOUTS = {kind for kind, names in _FIELDS.items() if "layout" in names}
 _ROLLS = ("contributors", "bystanders", "instances")
 """The fields of a commit that grow with the group. Every peer would read them in every step."""
 
@@ -117,31 +119,32 @@ class Decoder:
                 raise ProtocolError(f"unknown message {kind[:40]!r}")
         raise ProtocolError("malformed message: expected [kind, fields]")
 
-    def _validate(self, kind: str, fields: dict[str, Any]) -> Message:
-        if _KINDS[kind] is Hello and fields.get("version") != VERSION:
-            version = reprlib.repr(fields.get("version"))[:20]  # `str` fails on deep nesting.
-            raise ProtocolError(
-                f"the peer speaks protocol version {version} and the "
-                f"coordinator version {VERSION}; install the same gradnet on both"
-            )
-        if "commit" in _FIELDS[_KINDS[kind]] and isinstance(fields.get("commit"), dict):
+    def _validate(self, name: str, fields: dict[str, Any]) -> Message:
+        kind = _KINDS[name]
+        if kind is Hello:
+            _check_version(fields.get("version"))  # First: another version may have other fields.
+        if kind in _CARRYING_COMMITS and isinstance(fields.get("commit"), dict):
             fields["commit"] = self._validate("Commit", fields["commit"])
-        if "layout" in _FIELDS[_KINDS[kind]]:
+        if kind in _CARRYING_LAYOUTS:
             if fields.get("layout") is not None:
                 self._layout = layout_from(fields["layout"], self._limits)
             fields["layout"] = self._layout
-        if _KINDS[kind] is Commit:
+        if kind is Commit:
             return self._commit(fields)
-        message: Message = _VALIDATORS[kind].validate_python(fields)
+        message: Message = _VALIDATORS[name].validate_python(fields)
         if isinstance(message, Hello):
             _check_name("this node's name", message.name, self._limits, ProtocolError)
         return message
 
-    def _commit(self, fields: dict[str, Any]) -> Message:
-        known: dict[str, Any] = {k: v for k, v in self._rolls.items() if fields.get(k, ()) is None}
-        commit: Commit = _VALIDATORS["Commit"].validate_python(fields | dict.fromkeys(known, ()))
-        commit = dataclasses.replace(commit, **known)  # They were checked when they came.
-        self._rolls = {name: getattr(commit, name) for name in _ROLLS}
+    def _commit(self, fields: dict[str, Any]) -> Commit:
+        repeated = [name for name in self._rolls if fields.get(name, ()) is None]
+        fields.update(dict.fromkeys(repeated, ()))  # They were checked when they came.
+        commit: Commit = _VALIDATORS["Commit"].validate_python(fields)
+        for name in _ROLLS:
+            if name in repeated:  # Nobody has seen it yet, and a copy costs as much as the check.
+                object.__setattr__(commit, name, self._rolls[name])
+            else:
+                self._rolls[name] = getattr(commit, name)
         return commit
 
 
@@ -171,6 +174,15 @@ def _checked_length(layout: Layout, limits: Limits) -> int:
     _check_count(len(layout.specs), limits, GradientError)
     _check_size(layout.specs, limits, GradientError)
     return len(msgpack.packb(layout.specs))
+
+
+def _check_version(theirs: object) -> None:
+    if theirs != VERSION:
+        version = reprlib.repr(theirs)[:20]  # `str` fails on deep nesting.
+        raise ProtocolError(
+            f"the node speaks protocol version {version} and the coordinator version {VERSION}; "
+            "install the same gradnet on both"
+        )
 
 
 def _check_count(tensors: int, limits: Limits, error: type[GradnetError]) -> None:

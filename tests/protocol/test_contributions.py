@@ -222,3 +222,34 @@ def test_the_run_remembers_the_shape_of_a_tensor_that_nobody_sent_lately():
     scene.hand_in("a", gradient=[1, 2])
     assert scene.got("a", m.Commit)[-1].layout == layout_of(w=None)
     assert [refused.step for refused in scene.got("a", m.Refused)] == [3]
+
+
+def hand_in_only(scene, name, tensor):
+    """Hand in 40 bytes for one of three tensors, and `None` for the others."""
+    layout = layout_of(**{"u": None, "v": None, "w": None, tensor: (10,)})
+    scene.hand_in(name, layout=layout, data=bytes(40))
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_gradients_that_fit_max_gradient_bytes_only_apart_are_not_summed(steps_before):
+    scene = Scene("a", "b", "c", max_gradient_bytes=100)
+    for name in "abc" * steps_before:
+        hand_in_only(scene, name, "u")
+    for name, tensor in zip("abc", "uvw", strict=True):
+        hand_in_only(scene, name, tensor)
+    refused = scene.last("c", m.Refused)
+    assert refused.code == "layout"
+    assert "120 bytes, and the coordinator's max_gradient_bytes is 100" in refused.reason
+    assert (scene.results("c")[-1], scene.last("c").nbytes) == ("ab", 80)
+
+
+def test_a_run_whose_tensors_outgrew_a_lowered_max_gradient_bytes_goes_on():
+    scene = Scene("a")
+    for tensor in "uvw":
+        hand_in_only(scene, "a", tensor)
+    last = scene.last("a")
+    scene.config = scene.config.model_copy(update={"max_gradient_bytes": 100})
+    scene.restart()
+    scene.redial("a", holding=last)
+    hand_in_only(scene, "a", "u")
+    assert scene.last("a").step == 4

@@ -49,11 +49,11 @@ def accept_stale_contributions(real, run, seat, contribution, now):
 def drop_a_bystander_with_the_lost_peer(real, steps, name, reason):
     real(steps, name, reason)
     if (step := steps.open) and not step.attempt and len(step.contributions) > 1:
-        step.withdraw(min(step.contributions), None)
+        step.withdraw(min(step.contributions), steps._layouts)
 
 
-def keep_waiting_for_the_departed(real, step, name, committed):
-    real(step, name, committed)
+def keep_waiting_for_the_departed(real, step, name, layouts):
+    real(step, name, layouts)
     step.pending.add(name)
 
 
