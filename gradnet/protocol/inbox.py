@@ -13,7 +13,12 @@ JOINING_STEPS = 64
 
 
 class Inbox:
-    def __init__(self, start: Position, latest: int, joining: bool = False) -> None:
+    def __init__(self, start: Position) -> None:
+        self.away = False
+        self.restart(start, 0)
+
+    def restart(self, start: Position, latest: int, joining: bool = False) -> None:
+        """Forget all results, and go on from `start`."""
         self.handed = start
         """The last result that the caller has."""
         self.held = start
@@ -22,7 +27,6 @@ class Inbox:
         self.latest = latest
         """The last step known to have committed."""
         self.joining = joining
-        self.away = False
         self.fetching = False
         self._deliveries: dict[int, Delivery] = {}
         self._largest = 1

@@ -28,12 +28,6 @@ from gradnet.protocol.fields import (
     Totals,
     Weight,
 )
-from gradnet.protocol.handover import Donate as Donate
-from gradnet.protocol.handover import Following as Following
-from gradnet.protocol.handover import NeedState as NeedState
-from gradnet.protocol.handover import Resync as Resync
-from gradnet.protocol.handover import Snapshot as Snapshot
-from gradnet.protocol.handover import TransferBroke as TransferBroke
 from gradnet.protocol.traffic import Assign as Assign
 from gradnet.protocol.traffic import Contact, FromReducer, ToReducer
 from gradnet.protocol.traffic import Downloaded as Downloaded
@@ -46,6 +40,12 @@ from gradnet.protocol.traffic import ShareFailed as ShareFailed
 from gradnet.protocol.traffic import ShareReduced as ShareReduced
 from gradnet.protocol.traffic import Surrender as Surrender
 from gradnet.protocol.traffic import Unassign as Unassign
+from gradnet.protocol.transfers import Donate as Donate
+from gradnet.protocol.transfers import Following as Following
+from gradnet.protocol.transfers import NeedState as NeedState
+from gradnet.protocol.transfers import Resync as Resync
+from gradnet.protocol.transfers import Snapshot as Snapshot
+from gradnet.protocol.transfers import TransferBroke as TransferBroke
 from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.values import Compression, Name
@@ -140,7 +140,7 @@ class Hello:
     run_id: Id = ""
     bound: StrictBool = False
     """That run has committed steps, so no other run will do."""
-    offered_to: tuple[Id, ...] = ()
+    contributed_to: tuple[Id, ...] = ()
     """The runs to which its unanswered contribution went."""
     trusted: StrictBool = True
     """Its state, if it has one, is the group's."""

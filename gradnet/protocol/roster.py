@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
 
-from gradnet.protocol.standing import Standing
+from gradnet.protocol.outliers import Standing
 from gradnet.protocol.step import Part
 from gradnet.reports import Cause, PeerReport, PeerState
 

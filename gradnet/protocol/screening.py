@@ -9,8 +9,8 @@ from logging import DEBUG, INFO, WARNING
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.outliers import Standing, judge
 from gradnet.protocol.roster import Roster
-from gradnet.protocol.standing import Standing, judge
 from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
 from gradnet.tensors.norms import Norm

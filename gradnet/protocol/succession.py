@@ -116,7 +116,7 @@ class Succession:
 
     def _missed_first_commit(self, hello: m.Hello) -> bool:
         """Whether a founder is in a commit that never reached it. Its state was compared then."""
-        if hello.bound or self.run.run_id not in hello.offered_to:
+        if hello.bound or self.run.run_id not in hello.contributed_to:
             return False
         commit = self.run.steps.history.commit(hello.claimed.step + 1)
         return commit is not None and commit.includes(hello.name, hello.instance)

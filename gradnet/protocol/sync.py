@@ -30,7 +30,7 @@ class StateSync:
             self._asked = True
             self._act(Tell(m.NeedState()))
 
-    def offered(self, snapshot: m.Snapshot) -> None:
+    def download(self, snapshot: m.Snapshot) -> None:
         self.snapshot, self.payload = snapshot, None
         self._act(DownloadState(snapshot))
 

@@ -13,7 +13,7 @@ class Turnout:
     def __init__(self, name: str, instance: str, log: Callable[[Log], None]) -> None:
         self.included = 0
         self.missed = 0
-        self.offered = 0
+        self.contributed = 0
         """The last step to which a contribution went."""
         self.excused = 0
         """A step whose contribution, if it is unused, wasn't so for being late."""
@@ -23,18 +23,18 @@ class Turnout:
         self._wasted = 0  # Gradients in a row that came too late.
 
     def too_late(self, step: int) -> None:
-        if step != self.offered:
+        if step != self.contributed:
             self._waste()
 
     def handed(self, commit: Commit) -> bool:
         """Count a result, and return whether the peer's contribution is in it."""
-        offered = self.offered == commit.step
-        if offered and commit.includes(self._name, self._instance):
+        contributed = self.contributed == commit.step
+        if contributed and commit.includes(self._name, self._instance):
             self.included += 1
             self._wasted = 0
             return True
         self.missed += 1
-        if offered and self.excused != commit.step:
+        if contributed and self.excused != commit.step:
             self._waste()
         return False
 

@@ -91,7 +91,7 @@ def test_a_founder_that_missed_the_first_commit_is_given_it():
     commit = scene.last("a")
     scene.restart()
     scene.redial("a", holding=commit)
-    scene.redial("b", offered_to=("run-1",))
+    scene.redial("b", contributed_to=("run-1",))
     welcome = scene.last("b", m.Welcome)
     assert (welcome.commit, welcome.needs_state) == (commit, False)
 
@@ -155,7 +155,7 @@ def test_a_replaced_founder_was_never_compared_and_so_takes_the_groups_state():
     commit, scene.hellos["a"] = scene.last("b"), first_hello
     scene.restart()
     scene.redial("b", holding=commit)
-    scene.redial("a", offered_to=("run-1",))
+    scene.redial("a", contributed_to=("run-1",))
     assert scene.last("a", m.Welcome).needs_state
 
 

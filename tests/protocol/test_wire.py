@@ -55,7 +55,7 @@ MESSAGES = [
     m.Unassign(),
     m.Members((2, 3), 4),
     replace(COMMIT, data_position=POSITION.data, bystanders=("c",), instances=("1", "2")),
-    m.Hello("a", position=POSITION, commit=COMMIT, offered_to=("run",), leases=LEASES),
+    m.Hello("a", position=POSITION, commit=COMMIT, contributed_to=("run",), leases=LEASES),
     m.Welcome("run", "link", 0, "", 1, 1.0, 5.0, POSITION.data, COMMIT, leases=LEASES),
     m.Parked("why", 5.0),
     m.Profiles({"a": b"profile"}),

@@ -33,8 +33,8 @@ class Node(Client):
 
     def holds(self, commit):
         """Whether it could hand out that result without a download."""
-        offer = self.member._offer
-        return commit.data is not None or bool(offer and offer.delivery(commit))
+        ours = self.member._outstanding
+        return commit.data is not None or bool(ours and ours.delivery(commit))
 
     def act(self):
         for action in self.member.actions() if self.member else ():

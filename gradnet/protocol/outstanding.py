@@ -7,13 +7,15 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit, Contribute, Plan
 
 
-class Offer:
+class Outstanding:
     def __init__(self, contribution: Contribute, run_id: str) -> None:
         self.contribution = contribution
         self.runs: tuple[str, ...] = (run_id,)
         """Those that it went to. If another's commit names this peer, it means a namesake."""
         self.provisional: tuple[int, Any] | None = None
         """The checksum and payload of an attempt's result."""
+        self.streamed = False
+        """Whether it has had a plan."""
         self._attempt = 0  # The last one on this channel.
         self._earlier: dict[int, Any] = {}  # Those of earlier channels, by checksum.
 
@@ -31,7 +33,7 @@ class Offer:
         """Whether `plan` is news. A repeat must not void a result that nobody could give again."""
         if plan.step != self.contribution.step or plan.attempt <= self._attempt:
             return False
-        self._attempt, self.provisional = plan.attempt, None
+        self._attempt, self.provisional, self.streamed = plan.attempt, None, True
         return True
 
     def delivery(self, commit: Commit) -> Delivery | None:
