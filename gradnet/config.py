@@ -1,10 +1,9 @@
 """The settings of the coordinator and of a peer's connection.
 
-A field's docstring is its help text on the command line.
+A field's docstring is its text in --help and in docs/settings.md, which `make settings` writes.
 """
 
 import re
-from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -22,6 +21,7 @@ from gradnet.values import (
     Compression,
     Count,
     Duration,
+    File,
     Fraction,
     Listen,
     Name,
@@ -45,42 +45,46 @@ class BackwardPassConfig(Settings):
     """How the coordinator runs steps."""
 
     max_peers: Count = 8
-    """How many peers are expected. More are admitted, with one warning."""
+    """How many peers are expected. More are admitted, with one warning. launch raises the
+    default to its number of workers."""
     aggregation: Annotated[Aggregation, AnyCase] = "fedavg"
-    """How contributions are combined: fedavg, mean, sum, weighted_mean, median or trimmed_mean."""
+    """How contributions are combined. fedavg weights each by its samples, weighted_mean by
+    peer_weights. median and trimmed_mean work on each coordinate, and outvote faulty peers."""
     peer_weights: Annotated[dict[Name, NonNegative], Pairs] = Field(default_factory=dict)
     """Fixed weights for weighted_mean, as a=2,b=1. A peer that isn't named weighs 1."""
     trim_fraction: Annotated[Fraction, Field(lt=0.5)] = _TRIM_FRACTION
-    """The share of the peers that trimmed_mean drops at each end of a coordinate, rounded down."""
+    """The fraction of peers that trimmed_mean drops at each end of a coordinate, rounded down."""
     max_peer_weight: Annotated[Positive | None, OrNone] = None
     """Bound on the weight of one contribution. A larger one counts as this much."""
     max_peer_norm: Annotated[Positive | None, OrNone] = None
     """Bound on the L2 norm of one contribution. A larger one is scaled down to it."""
     timeout: Duration = 60.0
-    """How long one peer may keep a step waiting, as 60, 1.5s, 500ms or 2m."""
+    """How long one peer may keep a step waiting before it is left out. Time in which its bytes
+    flow, or it reports local progress, doesn't count."""
     gradient_clipping: Annotated[Positive | None, OrNone] = None
-    """Bound on the L2 norm of the aggregate, over all tensors."""
+    """Bound on the L2 norm of the aggregate, over all tensors. A larger one is scaled down."""
     compression: Compression = "none"
     """How gradients and results travel: none (exact), bf16, fp16, int8 or topk:FRACTION."""
     min_peers: Count = 1
-    """Fewest members with which a step closes. Below it the run pauses."""
+    """Fewest members with which a step closes. Below it the run pauses until more join."""
     start_peers: Count = Field(default_factory=lambda values: values["min_peers"])
-    """Members that the first step waits for; min_peers if not given."""
+    """Members that the first step waits for. Default: min_peers; under launch, its workers."""
     heartbeat_timeout: Duration = 5.0
     """Silence after which a peer is taken for dead."""
     target_weight: Annotated[Positive | None, OrNone] = None
-    """Samples for one step. Peers that ask ready() accumulate until the group has as many."""
+    """Samples for one step. Peers that ask ready(), as built-in ones do, accumulate until the
+    group has as many."""
     catch_up_timeout: Duration = 300.0
-    """The longest that steps wait, in all, for one joiner that can't gain on them."""
+    """The longest that steps wait, in all, for one joiner that is too slow to catch up."""
     drift_steps: Annotated[Count | None, OrNone] = 100
     """Peers compare their state every so many steps; none turns that off."""
     drift_tolerance: NonNegative = 1e-4
-    """By what share of its norm a tensor of the state may differ; 100 times as much in 16 bits."""
+    """By what fraction of its norm a tensor of a peer's state may differ before the peer is given
+    the group's. For 16-bit tensors it is 100 times as much."""
 
     @property
     def wary(self) -> bool:
-        """Whether peers may be faulty: their gradients are measured, and they reduce nothing."""
-        return self.aggregation in _VOTES or self.max_peer_norm is not None
+        return is_wary(self)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -100,31 +104,39 @@ class BackwardPassConfig(Settings):
         return self
 
 
+def is_wary(config: BackwardPassConfig) -> bool:
+    """Whether peers may be faulty: their gradients are measured, and they reduce nothing."""
+    return config.aggregation in _VOTES or config.max_peer_norm is not None
+
+
 class LogConfig(Settings):
     """The log on stderr."""
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
-    """The least that is logged: debug, info, warning or error."""
+    """The lowest level that is logged."""
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
-    """How the log is written to stderr: text, or json for one object a line."""
+    """How the log is written to stderr. json is one object a line."""
 
 
 class ServerConfig(AccessConfig, ConnectionLimits):
     """What every node that may listen shares."""
 
     bandwidth: Annotated[Bandwidth | None, OrNone] = None
-    """This machine's link in its slower direction, as 100Mbit. Measured if not given."""
+    """This machine's link in its slower direction, as 100Mbit. It decides how large a share of
+    each step this machine sums. Default: measured."""
 
 
 class CoordinatorConfig(LogConfig, ServerConfig, MessageLimits, BackwardPassConfig):
     """The daemon."""
 
     listen: Listen = DEFAULT_ADDRESS
-    """HOST:PORT to serve on. Port 0 picks a free one."""
-    state_dir: Path | None = None
-    """Where to keep a journal, from which a restarted coordinator goes on."""
+    """Where to serve peers, the dashboard and the monitoring routes. Port 0 picks a free one."""
+    state_dir: File | None = None
+    """Where to keep a journal, from which a restarted coordinator goes on. Without it the run is
+    rebuilt from what the peers know."""
     retain_steps: Count = 1000
-    """How many recent steps keep their record, and at most their result."""
+    """How many recent steps keep their record for /steps. No older result is kept for peers that
+    are behind."""
     retain_bytes: Size = 64 * 2**20
     """Memory for results that peers may still need. The last two are kept in any case."""
 
@@ -151,11 +163,14 @@ class NodeConfig(LogConfig, ServerConfig, ClientConfig):
     """What peers and dedicated reducers share."""
 
     name: Name | None = None
-    """This node's name, unique in the run. Made up if not given."""
+    """The name of this peer or reducer, unique in the run. Default: the host's name and a random
+    tag."""
     listen: Listen | None = None
-    """HOST:PORT on which to reduce a share of each step, and to serve /stats and /healthz."""
+    """Open a port, on which this peer sums a share of each step, and serves /stats and /healthz.
+    Without it the peer only dials out."""
     advertise: Listen | None = None
-    """HOST:PORT at which others reach that port, if not where the coordinator sees this node."""
+    """Where others reach the port that is opened, as behind NAT. Default: that port, at the address
+    that the coordinator sees."""
     connect_timeout: Duration = 10.0
     """How long to wait for a coordinator that is still starting."""
     reconnect_timeout: Duration = 300.0
@@ -178,8 +193,8 @@ class ReducerConfig(NodeConfig):
     """`gradnet reducer`."""
 
     listen: Listen = Field(default_factory=lambda values: _free_port(values["coordinator"]))
-    """HOST:PORT on which peers reach it. By default a free port: on loopback if the coordinator
-    is there, and else on all interfaces."""
+    """Where peers reach this reducer. Default: a free port, on loopback if the coordinator is
+    there, and else on all interfaces."""
 
 
 def _free_port(coordinator: str) -> Address:

@@ -34,7 +34,7 @@ class UnreachableError(GradnetError, ConnectionError):
 
 
 class AuthenticationError(GradnetError):
-    """The token is missing or wrong."""
+    """The token is missing or wrong, or a certificate is not trusted."""
 
 
 class DisconnectedError(GradnetError, ConnectionError):

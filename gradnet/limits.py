@@ -37,9 +37,9 @@ class ConnectionLimits(Settings):
     """Of every node that listens."""
 
     max_connections: Count = 8192
-    """Most connections that have shown a token or ticket. A peer holds up to five."""
+    """Most authenticated connections to this machine's port. A peer holds up to five."""
     handshake_timeout: Duration = 10.0
-    """How long a new connection has for TLS and a first request with a token or ticket."""
+    """How long a new connection has for TLS and a first authenticated request."""
 
 
 class MessageLimits(Settings):
@@ -57,11 +57,13 @@ class MessageLimits(Settings):
             32 * 2**20, 320 * values["max_tensors"], values["max_gradient_bytes"] // 2048
         )
     )
-    """Longest control message. If not given 32MiB, or more if the other limits call for it."""
+    """Longest control message. Default: 32MiB, or more if max_tensors or max_gradient_bytes
+    call for it."""
     max_nesting: Annotated[Count, Field(le=MAX_NESTING)] = 32
     """How deep the dicts, lists and tuples of a gradient may be."""
     max_name_length: Annotated[Count, Field(le=MAX_KEY_LENGTH)] = 1024
-    """Most characters in a tensor's key, and in a node's name, which never has more than 128."""
+    """Most characters in a tensor's key, and in the name of a peer or reducer. Such a name never
+    has more than 128."""
 
     @property
     def limits(self) -> Limits:

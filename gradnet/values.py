@@ -3,7 +3,10 @@
 import contextlib
 import ipaddress
 import math
+import os
 import re
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
 
@@ -163,6 +166,13 @@ def _address(value: object) -> object:
     return Address(match[1] or match[2], int(match[3]))
 
 
+@dataclass(frozen=True)
+class Kind:
+    """What --help and the reference call a value of this type."""
+
+    placeholder: str
+
+
 # Markers for `Annotated`.
 AnyCase = BeforeValidator(_choice)
 OrNone = BeforeValidator(_none)
@@ -173,13 +183,16 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_switch)]
-Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
-Size = Annotated[int, Field(ge=0), BeforeValidator(_bytes)]
-Bandwidth = Annotated[float, BeforeValidator(_bits_per_second)]
-Compression = Annotated[str, BeforeValidator(_compression)]
+Duration = Annotated[
+    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds), Kind("DURATION")
+]
+Size = Annotated[int, Field(ge=0), BeforeValidator(_bytes), Kind("SIZE")]
+Bandwidth = Annotated[float, BeforeValidator(_bits_per_second), Kind("RATE")]
+Compression = Annotated[str, BeforeValidator(_compression), Kind("CODEC")]
+File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 Host = Annotated[str, Field(strict=True, pattern=HOST_PATTERN)]
 Name = Annotated[str, Field(strict=True), AfterValidator(_name)]
 Token = Annotated[str, AfterValidator(_token)]
 Fingerprint = Annotated[str, AfterValidator(_fingerprint)]
-Url = Annotated[str, AfterValidator(_url)]
-Listen = Annotated[Address, BeforeValidator(_address)]
+Url = Annotated[str, AfterValidator(_url), Kind("URL")]
+Listen = Annotated[Address, BeforeValidator(_address), Kind("HOST:PORT")]

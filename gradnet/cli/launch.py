@@ -2,34 +2,25 @@
 
 import contextlib
 import importlib.util
-import json
 import logging
 import os
 import secrets
 import shutil
 import sys
 from functools import partial
-from pathlib import Path
-from urllib.parse import urlsplit
 
 from rich.console import Console
 
+from gradnet.cli.briefing import builtin_command, environment_for
 from gradnet.cli.cluster.config import ClusterConfig
 from gradnet.cli.models import LaunchConfig
-from gradnet.cli.options import as_text, flag_of, load
+from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import allow_many_files
 from gradnet.cli.progress import ProgressDisplay, fraction_in
-from gradnet.cli.supervisor import Contact, Embedded, OwnCoordinator, Supervisor
-from gradnet.cli.workers import (
-    Crew,
-    OnLine,
-    Workers,
-    bypass_proxy,
-    thread_limits,
-    worker_environment,
-)
-from gradnet.config import ClientConfig, CoordinatorConfig, LogConfig, ServerConfig
+from gradnet.cli.supervisor import Embedded, OwnCoordinator, Supervisor
+from gradnet.cli.workers import Crew, OnLine, Workers
+from gradnet.config import ClientConfig, CoordinatorConfig, LogConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import ConfigError
 from gradnet.logs import log_as_command, worker_json
@@ -45,7 +36,11 @@ _BAR_SECONDS = 0.1
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.usage = "%(prog)s -n N [settings] [-- COMMAND ...]"
+    parser.usage = "%(prog)s -n N [SETTINGS] [-- COMMAND ...]"
+    parser.description = (
+        f"{parser.description} Without --coordinator, launch runs a coordinator of its own, and "
+        "takes its settings. Without a COMMAND, it takes those of the built-in trainer."
+    )
     parser.stray_hint = "put -- before the workers' command"
     split = arguments.index("--") if "--" in arguments else len(arguments)
     config, origins, _ = load(parser, LaunchConfig, arguments[:split])
@@ -53,8 +48,8 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if split < len(arguments) and not command:
         parser.error("expected a COMMAND after --")
     _refuse_unused(config, origins, bool(command))
-    if "start_peers" not in origins:
-        config = config.model_copy(update={"start_peers": config.workers})
+    by_count = {"start_peers": config.workers, "max_peers": max(config.max_peers, config.workers)}
+    config = config.model_copy(update={k: n for k, n in by_count.items() if k not in origins})
     if config.cut_off and config.workers < (needed := max(config.min_peers, config.start_peers)):
         raise ConfigError(
             f"a step needs {needed} peers, but -n is {config.workers}; "
@@ -74,56 +69,13 @@ def main(parser: Parser, arguments: list[str]) -> int:
     return loop.run(_launch(config, command))
 
 
-def builtin_command(config: JobConfig) -> list[str]:
-    """The command line of a built-in worker with these settings."""
-    command = [sys.executable, "-m", "gradnet", "peer"]
-    for key in JobConfig.model_fields.keys() & config.model_fields_set:
-        value = getattr(config, key)
-        if isinstance(value, bool):
-            command.append(flag_of(key if value else f"no_{key}"))
-        elif isinstance(value, list):
-            command += [f"{flag_of(key)}={item}" for item in value]
-        elif isinstance(value, dict):
-            command.append(f"{flag_of(key)}={json.dumps(value)}")
-        else:
-            command.append(f"{flag_of(key)}={as_text(value)}")
-    return command
-
-
-def environment_for(config: LaunchConfig, own: Contact | None, builtin: bool) -> dict[str, str]:
-    """The variables with which workers find the run. On Ray they add to those of the node."""
-    if config.ray:
-        environment = {name: v for name, v in os.environ.items() if name.startswith(ENV_PREFIX)}
-        environment |= thread_limits(int(config.cpus_per_worker))
-    else:
-        environment = worker_environment(config.workers)
-    for key in ("listen", "config", *ServerConfig.model_fields, *ClientConfig.model_fields):
-        environment.pop(ENV_PREFIX + key.upper(), None)
-    client = {key: getattr(config, key) for key in ClientConfig.model_fields} | {"token_file": None}
-    if own:
-        client["coordinator"] = own.workers_url
-        client |= {"tls_ca": None, "tls_fingerprint": own.fingerprint}
-        if not config.tls_client_ca:  # Else they show the coordinator its own certificate.
-            client |= {"tls_cert": None, "tls_key": None}
-        bypass_proxy(environment, urlsplit(own.workers_url).hostname or "")
-    for key, value in client.items():
-        if value:  # A worker may change its directory.
-            text = str(value.absolute() if isinstance(value, Path) else value)
-            environment[ENV_PREFIX + key.upper()] = text
-    inherited = {"connect_timeout", "reconnect_timeout", *LogConfig.model_fields}
-    for key in inherited & config.model_fields_set:
-        environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
-    if builtin:  # Their lines are read as plain text.
-        environment |= {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0"}
-    return environment
-
-
 def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: bool) -> None:
     for key, origin in origins.items():
-        if (
-            origin.startswith(ENV_PREFIX)
-            or key in ClientConfig.model_fields | LogConfig.model_fields
-        ):
+        if origin.startswith(ENV_PREFIX):  # It may be meant for another command.
+            continue
+        if not config.coordinator and key in ("tls_ca", "tls_fingerprint"):
+            raise ConfigError(f"{origin} needs --coordinator, whose certificate it is to check")
+        if key in ClientConfig.model_fields | LogConfig.model_fields:
             continue
         if not config.ray and key in ClusterConfig.model_fields:
             raise ConfigError(f"{origin} needs --ray, the cluster's address")
@@ -131,7 +83,7 @@ def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: b
             raise ConfigError(f"{origin} is for the built-in trainer, not for your own COMMAND")
         if config.coordinator and key in CoordinatorConfig.model_fields:
             raise ConfigError(
-                f"{origin} is for an embedded coordinator, not for {config.coordinator}"
+                f"{origin} is for a coordinator that launch runs, not for {config.coordinator}"
             )
 
 
@@ -193,10 +145,7 @@ async def _launch(config: LaunchConfig, command: list[str]) -> int:
         def start(name: str) -> None:
             workers.start(name, command or builtin_command(config), environment)
 
-        supervisor = Supervisor(config, workers, coordinator, start, builtin)
-        for name in names:
-            start(name)
-        return await supervisor.run()
+        return await Supervisor(config, workers, coordinator, start, builtin).run(names)
 
 
 async def _own_coordinator(

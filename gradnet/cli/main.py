@@ -1,9 +1,11 @@
 """Picks the command, and turns its errors into one line and an exit status."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from gradnet import __version__
 from gradnet.cli.parser import Parser
@@ -18,7 +20,7 @@ from gradnet.errors import (
 # Each is a module here with `main(parser, arguments)`, imported only when it is called for.
 COMMANDS = {
     "coordinator": "Run the daemon that peers dial.",
-    "peer": "Run one worker of the built-in trainer.",
+    "peer": "Train as one peer of a run, with the built-in trainer.",
     "launch": "Run N workers here or on a Ray cluster: built-in ones, or your own COMMAND.",
     "reducer": "Lend this machine's bandwidth to a run, without training.",
     "predict": "Apply a saved model to a table, and print the predictions as CSV.",
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _command(arguments[:1])
         program += f" {command}"
         parser = Parser(prog=program, description=COMMANDS[command])
-        status: int = import_module(f"gradnet.cli.{command}").main(parser, arguments[1:])
+        status: int = _imported(command, argv is None).main(parser, arguments[1:])
         sys.stdout.flush()
     except GradnetError as error:
         from gradnet.logs import complain  # Only now, so that --help needn't wait for logging.
@@ -50,12 +52,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _imported(command: str, own_process: bool) -> ModuleType:
+    """Imports leave little garbage, so the collector is kept from searching their objects."""
+    if not own_process:
+        return import_module(f"gradnet.cli.{command}")
+    gc.disable()
+    try:
+        return import_module(f"gradnet.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _command(first: list[str]) -> str:
     parser = Parser(prog="gradnet", description="Train one model on unequal, unreliable machines.")
-    parser.add_argument("--version", action="version", version=f"gradnet {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+    parser.usage = "%(prog)s COMMAND ..."
+    parser.epilog = "New here? Try gradnet demo. gradnet COMMAND --help lists a command's settings."
+    version = f"gradnet {__version__}"
+    parser.add_argument("--version", action="version", version=version, help="Show the version.")
+    commands = parser.add_argument_group("commands")
+    for name, summary in COMMANDS.items():  # Only to be listed.
+        commands.add_argument(name, nargs="?", help=summary)
     if first and not first[0].startswith("-"):
         return parser.choose("command", first[0], COMMANDS)
     parser.parse(first)

@@ -1,6 +1,7 @@
 """An argument parser whose errors are one line, with a suggestion."""
 
 import argparse
+import textwrap
 from collections.abc import Collection
 from typing import Any, NoReturn
 
@@ -8,10 +9,19 @@ from gradnet.errors import ConfigError
 from gradnet.spelling import nearest
 
 
+class _Formatter(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False)  # A flag stays in one piece.
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "\n".join(indent + line for line in self._split_lines(text, width))
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(allow_abbrev=False, **options)
+        super().__init__(allow_abbrev=False, add_help=False, formatter_class=_Formatter, **options)
+        self.add_argument("-h", "--help", action="help", help="Show this help.")
         self.stray_hint = f"see {self.prog} --help"
         """What to advise when a word is neither a flag nor its value."""
 

@@ -64,15 +64,13 @@ class Embedded:
         return self._coordinator.ended.is_set()
 
     def expect(self, start_peers: int, only_if_founding: bool) -> None:
-        run = self._coordinator.machine.run
-        if run.founding or not only_if_founding:
-            run.start_peers = start_peers
+        self._coordinator.set_start_peers(start_peers, only_if_founding)
 
     async def waiting(self) -> bool:
         return bool(self._coordinator.stats().waiting)
 
     async def peers(self) -> list[PeerReport]:
-        return self._coordinator.machine.run.roster.report()
+        return self._coordinator.peers()
 
 
 class Supervisor:
@@ -96,6 +94,8 @@ class Supervisor:
         self._coordinator = coordinator
         self._start = start
         self._builtin = builtin
+        self.failure: Exit | None = None
+        """The first worker that failed for good."""
         self._status = 0
         self._stopping = False
         self._finished: set[str] = set()
@@ -105,7 +105,10 @@ class Supervisor:
         on_signals(STOP_SIGNALS, self._on_stop_signal)
         on_signals(_OTHER_SIGNALS, workers.send_signal)
 
-    async def run(self) -> int:
+    async def run(self, names: list[str]) -> int:
+        """Start these workers, and return the exit status once all have ended."""
+        for name in names:
+            self._start(name)
         watchdog = asyncio.create_task(self._watch())
         while self._workers.running:
             self._ended(await self._workers.next_exit())
@@ -136,6 +139,7 @@ class Supervisor:
             self._start(name)
 
     def _fail(self, ended: Exit) -> None:
+        self.failure = self.failure or ended
         self._status = self._status or (ended.status if ended.status > 0 else 1)
 
     def _expect_fewer(self) -> None:

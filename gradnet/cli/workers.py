@@ -1,10 +1,9 @@
-"""Worker processes on this machine: their environment, their output and their end."""
+"""Worker processes on this machine: their start, their output and their end."""
 
 import asyncio
 import contextlib
 import ctypes
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from typing import IO, NamedTuple, Protocol
 
 from gradnet.errors import ConfigError
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
 
 OnLine = Callable[[str, str, bool], None]
@@ -50,27 +48,6 @@ class Crew(Running, Protocol):
     def running(self) -> Mapping[str, Running]: ...
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None: ...
     async def next_exit(self) -> Exit: ...
-
-
-def worker_environment(count: int) -> dict[str, str]:
-    """This process's variables, with the cores divided among `count` workers by default."""
-    if sys.platform == "linux":
-        cores = len(os.sched_getaffinity(0))
-    else:
-        cores = os.cpu_count() or 1
-    return {"PYTHONUNBUFFERED": "1", **os.environ, **thread_limits(cores // count)}
-
-
-def thread_limits(cores: int) -> dict[str, str]:
-    """The variables that keep a worker to so many cores, unless the user has chosen."""
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores))
-    return {variable: os.environ.get(variable) or threads for variable in _THREAD_VARIABLES}
-
-
-def bypass_proxy(environment: dict[str, str], hosts: str) -> None:
-    """Add to the hosts that are dialled directly."""
-    for variable in {"no_proxy", "NO_PROXY"} & environment.keys() or {"NO_PROXY"}:
-        environment[variable] = ",".join(filter(None, (environment.get(variable), hosts)))
 
 
 class Worker:

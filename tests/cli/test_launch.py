@@ -8,6 +8,7 @@ import pytest
 
 from gradnet.cli.workers import Workers
 from tests.cli.programs import ONE_STEP, python, shell
+from tests.support import http
 from tests.support.processes import GRADNET
 from tests.support.waiting import PATIENCE
 
@@ -163,3 +164,23 @@ def test_a_crash_is_seen_also_when_launch_inherits_an_ignored_sigchld(script):
         os.execv(sys.executable, [sys.executable, "-m", "gradnet", *words])
     """)
     assert process.wait() == 7
+
+
+@pytest.mark.parametrize(("words", "expected"), [([], 9), (["--max-peers=2"], 2)])
+def test_max_peers_makes_room_for_the_workers_unless_it_is_given(command, words, expected):
+    launch = command("launch", "-n9", *words, "--", "sleep", "60")
+    url = launch.expect(r"listening on (\S+)")[1]
+    assert http.get(f"{url}/stats")["config"]["max_peers"] == expected
+
+
+def test_a_certificate_to_trust_needs_a_coordinator_to_check(refusal):
+    said = refusal("launch", "-n1", "--tls-fingerprint", "a" * 64, "--", "true")
+    assert "--tls-fingerprint needs --coordinator" in said
+
+
+def test_workers_get_no_variable_that_concerns_one_port(cli, monkeypatch):
+    given = {"LISTEN": "127.0.0.1:0", "ADVERTISE": "127.0.0.1:1", "BANDWIDTH": "1Gbit", "SEED": "7"}
+    for key, value in given.items():
+        monkeypatch.setenv(f"GRADNET_{key}", value)
+    stdout = cli("launch", "-n1", "--", "env").stdout
+    assert set(re.findall(r"\] GRADNET_(\w+)=", stdout)) == {"COORDINATOR", "NAME", "SEED"}

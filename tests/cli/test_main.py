@@ -1,5 +1,4 @@
 import importlib.metadata
-import re
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -7,9 +6,6 @@ from pathlib import Path
 import pytest
 
 from gradnet.cli.main import COMMANDS
-from gradnet.cli.models import LaunchConfig
-from gradnet.cli.options import flag_of
-from gradnet.train.config import JobConfig
 
 
 def test_the_installed_command_prints_the_packages_version():
@@ -22,7 +18,7 @@ def test_the_installed_command_prints_the_packages_version():
 def test_help_lists_the_commands(cli, words, status):
     outcome = cli(*words)
     assert outcome.status == status
-    assert {"coordinator", "peer", "launch", "stats", "demo"} <= set(outcome.stdout.split())
+    assert COMMANDS.keys() <= set(outcome.stdout.split())
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -32,19 +28,14 @@ def test_each_command_has_help(cli, name):
     assert stdout.startswith(f"usage: gradnet {name}")
 
 
-def test_help_explains_each_setting_and_gives_its_default(cli):
-    text = " ".join(cli("coordinator", "--help").stdout.split())
-    assert "Port 0 picks a free one. Default: 127.0.0.1:7700." in text
-
-
-def test_the_reference_has_a_row_for_each_setting_of_coordinator_and_launch():
-    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
-    documented = set(re.findall(r"^\| (?:`-\w`, )?`(--[\w-]+)", page, re.MULTILINE))
-    keys = LaunchConfig.model_fields.keys() - JobConfig.model_fields.keys()
-    assert documented == {flag_of(key) for key in keys}
-
-
-def test_the_coordinator_needs_neither_torch_nor_autograd(script):
-    source = "import sys, gradnet.cli.coordinator; print({'torch', 'autograd'} & set(sys.modules))"
-    process = script(source)
-    assert (process.wait(), process.stdout) == (0, "set()\n")
+def test_each_start_imports_only_what_it_needs(script):
+    process = script("""
+        import gc, sys
+        from gradnet.cli.main import main
+        assert not {"aiohttp", "numpy", "pydantic", "torch"} & sys.modules.keys()
+        sys.argv[1:] = ["coordinator", "--min-peers=0"]
+        assert main() == 2
+        assert not {"autograd", "gradnet.train", "rich", "torch"} & sys.modules.keys()
+        assert gc.isenabled()
+    """)
+    assert process.wait() == 0, process.output

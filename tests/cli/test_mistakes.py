@@ -39,7 +39,8 @@ def _a_mistake_that_passes_serves_and_dials_nothing(monkeypatch, busy_address, d
         ("launch -n 2 python train.py --rate 1", "'python'; put -- before the workers' command"),
         ("launch -n 2 --", "expected a COMMAND after --"),
         ("launch -n 2 --epochs 1 -- true", "--epochs is for the built-in trainer"),
-        ("launch -n 2 --min-peers 2 -- true", "--min-peers is for an embedded coordinator"),
+        ("launch -n 2 --min-peers 2 -- true", "--min-peers is for a coordinator that launch"),
+        ("stats 127.0.0.1:1 --coordinator 127.0.0.1:2", "give URL or --coordinator, not both"),
     ],
 )
 def test_a_mistake_on_the_command_line_is_named(refusal, line, said):

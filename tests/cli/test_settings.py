@@ -3,7 +3,7 @@
 import pytest
 
 import gradnet
-from gradnet.cli.launch import builtin_command
+from gradnet.cli.briefing import builtin_command
 from gradnet.cli.models import WorkerConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
@@ -41,6 +41,12 @@ def test_a_flag_can_switch_off_what_the_file_switched_on(toml):
     path = toml("insecure = true\ngradient_clipping = 1")
     config = settings("--config", path, "--no-insecure", "--gradient-clipping", "none")
     assert (config.insecure, config.gradient_clipping) == (False, None)
+
+
+def test_a_tilde_is_home_where_no_shell_has_expanded_it(toml, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    toml("state_dir = '~/run'")
+    assert settings("--config=~/run.toml").state_dir == tmp_path / "run"
 
 
 def test_an_empty_variable_counts_as_unset(toml, monkeypatch):

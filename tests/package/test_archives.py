@@ -9,9 +9,9 @@ from benchmarks.footprint import ROOT
 pytestmark = pytest.mark.timeout(600)
 
 SDIST = {
-    *("benchmarks", "deploy", "docs", "examples", "gradnet", "tests", ".dockerignore"),
+    *("benchmarks", "deploy", "docs", "examples", "gradnet", "tests", "tools"),
     *(".gitignore", "docker-compose.yml", "LICENSE", "Makefile", "PKG-INFO", "pyproject.toml"),
-    "README.md",
+    *("README.md", ".dockerignore"),
 }
 
 

@@ -15,9 +15,10 @@ from typing import Any, TypeVar
 
 import ray
 
+from gradnet.cli.briefing import bypass_proxy
 from gradnet.cli.process import allow_many_files
 from gradnet.cli.supervisor import Contact, Embedded
-from gradnet.cli.workers import Exit, Workers, bypass_proxy
+from gradnet.cli.workers import Exit, Workers
 from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError

@@ -46,17 +46,18 @@ class ClusterConfig(Settings):
     """Where on a Ray cluster the workers go."""
 
     ray: Annotated[Address | Literal["auto"], BeforeValidator(_ray_address)] | None = None
-    """Run on the Ray cluster of which this machine is a node: auto, or its head's HOST:PORT."""
+    """Run on the Ray cluster of which this machine is a node: auto, or its head's address. The
+    other Ray settings need it."""
     cpus_per_worker: _Amount = 1
-    """With --ray: the CPUs that each worker reserves, and the threads that it gets."""
+    """The CPUs that each worker reserves, and the threads that it gets."""
     gpus_per_worker: _Amount = 0
-    """With --ray: the GPUs that each worker reserves. A fraction shares one."""
+    """The GPUs that each worker reserves. A fraction shares one."""
     resources_per_worker: Annotated[_Custom, Pairs, AfterValidator(_custom)] = Field(
         default_factory=dict
     )
-    """With --ray: the custom resources that each worker reserves, as TPU=4,ssd=1."""
+    """The custom resources that each worker reserves, as TPU=4,ssd=1."""
     placement_timeout: Duration = 300.0
-    """With --ray: how long a worker may wait for room on the cluster."""
+    """How long a worker may wait for room on the cluster."""
 
     @property
     def demand(self) -> dict[str, float]:

@@ -1,0 +1,175 @@
+"""Writes docs/settings.md from the settings models: `make settings`."""
+
+import inspect
+import os
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from pydantic.fields import FieldInfo
+
+import gradnet
+from gradnet.cli import describe
+from gradnet.cli.models import BY_COMMAND
+from gradnet.config import PeerConfig
+from gradnet.errors import ConfigError
+from gradnet.peer.arguments import Options, peer_config
+from gradnet.settings import ENV_PREFIX
+from gradnet.values import OrNone
+
+PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+
+_HEAD = """\
+# Settings
+
+<!-- `make settings` writes this page. Edit the models' docstrings, or tools/settings_page.py. -->
+
+Each setting has a key for the TOML file, a flag and a variable. A flag overrules a variable, and a
+variable the file: see [Giving settings](commands.md#giving-settings). The column "for" names the
+commands that take it, and `connect` if it is also [a keyword](#keywords-of-connect) in Python.
+[Values](#values) tells how they are typed. Where no default is shown, the setting is off, or its
+meaning says what happens.
+"""
+_INTRODUCTIONS = {
+    "Launch": "See [`gradnet launch`](commands.md#gradnet-launch).",
+    "Addresses": "[Scaling](scaling.md) tells what a peer gains by listening.",
+    "Data": "[Data](data.md) describes the files.",
+    "Training": "See [Training](training.md). `gradnet.TrainerConfig` has {trainer}.",
+    "Compiler": """The fields of `gradnet.DiffCompilerConfig`. See [Models](models.md). Three
+        settings sound alike: `grad_clip` clamps elements, `gradient_clip` bounds the norm of one
+        peer's gradient, and `gradient_clipping` that of the aggregate.""",
+    "Steps": """The fields of `gradnet.BackwardPassConfig`. See [Protocol](protocol.md),
+        [Resilience](resilience.md), [Unequal machines](unequal.md), [Compression](compression.md)
+        and [Faulty peers](faulty-peers.md).""",
+    "Journal and history": "See [Resilience](resilience.md) and [Storage](storage.md).",
+    "Tokens and TLS": """See [Security](security.md). On a peer, those that say whom to let in
+        concern only the port of `listen`.""",
+    "Log": "See [Logging](logging.md).",
+    "Ray": "See [Ray](ray.md).",
+    "Limits": "[Limits](limits.md) tells what happens beyond each.",
+}
+_VALUES = """\
+## Values
+
+| value | how it is typed |
+|---|---|
+| `N`, `NUMBER` | A whole number; any finite number. |
+| `DURATION` | Seconds, or a number with `ms`, `s`, `m` or `h`: `60`, `1.5s`, `2m`. |
+| `SIZE` | Bytes, or a number with `kB`, `MB`, `GB`, `TB`, `KiB`, `MiB`, `GiB` or `TiB`. |
+| `RATE` | Bits a second, or a number with `kbit`, `Mbit` or `Gbit`. |
+| `HOST:PORT` | `127.0.0.1:7700`, or `[::1]:7700` for IPv6. |
+| `URL` | With `http://` or `https://`, and perhaps a path. A bare `HOST` is `http://HOST:7700`. |
+| `N,...` | `128,64`. In a file also an array. |
+| `NAME=NUMBER,...` | `a=2,b=1`. In a file also a table. |
+| `FILE`, `DIR` | A relative path starts at the current directory, also in a file. `~` is home. |
+| switch | `--insecure` or `--no-insecure`. In a variable or a file, `true` or `false`. |
+
+Choices and units may be in any letter case. Where a setting takes `none`, that turns off what the
+default or a weaker source has turned on.
+"""
+_SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+
+
+def render() -> str:
+    sections = [_HEAD, *map(_section, describe.TOPICS), _connect_section(), _VALUES]
+    return "\n".join(sections)
+
+
+def _section(topic: str) -> str:
+    introduction = _wrapped(_INTRODUCTIONS[topic].format(trainer=_trainer_fields()))
+    lines = [f"## {topic}", "", introduction, ""]
+    lines += ["| key, flag, variable | value | default | for | meaning |", "|---|---|---|---|---|"]
+    for key in describe.TOPICS[topic]:
+        lines += _rows(key)
+    return "\n".join(lines) + "\n"
+
+
+def _rows(key: str) -> list[str]:
+    """One, or more where commands differ in the setting's meaning or default."""
+    takers: dict[tuple[str, str, str], list[str]] = {}
+    models = {**BY_COMMAND, "connect": PeerConfig}
+    for taker, model in models.items():
+        if field := model.model_fields.get(key):
+            cells = _value(key, field), _default(field), _marked_up(describe.meaning_of(field))
+            takers.setdefault(cells, []).append(f"`{taker}`" if taker == "connect" else taker)
+    names = f"`{key}`<br>{_listed(describe.flags_of(key))}<br>`{ENV_PREFIX}{key.upper()}`"
+    return [
+        f"| {names} | {value} | {default} | {', '.join(commands)} | {meaning} |"
+        for (value, default, meaning), commands in takers.items()
+    ]
+
+
+def _value(key: str, field: FieldInfo) -> str:
+    if field.annotation is bool:
+        return "switch"
+    parts = list(describe.parts_of(field))
+    bounds: dict[str, Any] = {}
+    for part in parts:
+        for name in _SIGNS:
+            if (bound := getattr(part, name, None)) is not None:
+                tighter = max if name.startswith("g") else min
+                bounds[name] = tighter(bound, bounds.get(name, bound))
+    text = _listed(describe.placeholder_of(key, field).split("|"))
+    limits = [f"{_SIGNS[n]} {describe.in_units(bounds[n], field)}" for n in _SIGNS if n in bounds]
+    if limits:
+        text += " " + ", ".join(limits)
+    return f"{text}, or `none`" if any(part is OrNone for part in parts) else text
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return f"`{default}`" if (default := describe.default_of(field)) else ""
+
+
+def _marked_up(meaning: str) -> str:
+    """Flags, routes and names with an underscore are code."""
+    code = re.sub(r"(?<![\w/-])(--[a-z][a-z-]*|/[a-z]+|\w+_[\w:]*\w|\w+\(\))", r"`\1`", meaning)
+    return code.replace("|", r"\|")
+
+
+def _trainer_fields() -> str:
+    """Those of the Python class, with their defaults where the commands have another."""
+    names = []
+    for key, field in gradnet.TrainerConfig.model_fields.items():
+        default = describe.default_of(field)
+        same = default == describe.default_of(BY_COMMAND["peer"].model_fields[key])
+        names.append(f"`{key}`" if same else f"`{key}` (there `{default}` by default)")
+    return ", ".join(names)
+
+
+def _connect_section() -> str:
+    keywords = {*inspect.signature(gradnet.connect).parameters, *Options.__annotations__}
+    if missing := PeerConfig.model_fields.keys() - keywords - {"coordinator"}:
+        raise SystemExit(f"connect has no keyword for {', '.join(sorted(missing))}")
+    unread = [key for key in PeerConfig.model_fields if not _connect_reads(key)]
+    text = (
+        "[`connect`](api.md#connect), `connect_async`, `DistributedOptimizer` and `DiLoCo` take "
+        "the settings marked `connect` as keywords, with `url` for `coordinator`. They read no "
+        "TOML file. A keyword that is not given is taken from its variable"
+        + (f", except for {_listed(unread)}" if unread else "")
+    )
+    return f"## Keywords of `connect`\n\n{_wrapped(text)}.\n"
+
+
+def _connect_reads(key: str) -> bool:
+    variable = ENV_PREFIX + key.upper()
+    with patch.dict(os.environ, {variable: "?"}, clear=True):
+        try:
+            return key in peer_config(None).model_fields_set
+        except ConfigError:
+            return True
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)
+
+
+def _listed(words: list[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
