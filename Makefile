@@ -7,7 +7,7 @@ CORE_TESTS := $(addprefix tests/, cli data faults peer portability protocol rout
 	compression/test_results.py resilience/test_journal.py security/test_tls.py \
 	sharded/test_lifetimes.py train/test_trainer.py)
 
-.PHONY: help demo test test-core test-package test-clients fuzz lint bench dist
+.PHONY: help demo test test-core test-package test-clients fuzz lint settings bench dist
 .NOTPARALLEL: # Two pips must not write to one environment.
 
 help:
@@ -17,7 +17,8 @@ help:
 	@echo "make test-package  install the wheel and a git URL afresh, and run the demo from each"
 	@echo "make test-clients  test the PyTorch, Hugging Face and Lightning examples"
 	@echo "make fuzz          fuzz the parsers for about five minutes (Linux)"
-	@echo "make lint          check style, formatting and types"
+	@echo "make lint          check style, formatting, the direction of imports, and types"
+	@echo "make settings      write docs/settings.md from the settings models"
 	@echo "make bench         compare speed with torch.distributed"
 	@echo "make dist          build the sdist and the wheel into dist/"
 
@@ -43,9 +44,13 @@ fuzz: $(VENV)/.installed-fuzz
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
+	$(VENV)/bin/lint-imports --no-logo --no-cache
 	$(RUN) mypy
 	$(RUN) mypy --platform darwin --cache-dir .mypy_cache/darwin gradnet
 	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32 --exclude cli/keeper.py gradnet
+
+settings: $(VENV)/.installed
+	$(RUN) tools.settings_page
 
 bench: $(VENV)/.installed-dev
 	$(RUN) benchmarks $(ARGS)
