@@ -83,7 +83,8 @@ class Coordinator:
         return self._epoch + time.monotonic()
 
     def stats(self) -> BackwardPassStats:
-        return stats_of(self.machine.run, self._reducer.nbytes + self._collector.nbytes, self.now())
+        nbytes, now = self._reducer.nbytes + self._collector.nbytes, self.now()
+        return stats_of(self.machine.run, nbytes, now, self.machine.joiners(now))
 
     def peers(self) -> list[PeerReport]:
         """The members and the last peers to go, by name."""

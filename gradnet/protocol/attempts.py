@@ -6,7 +6,7 @@ and the next plan does without that reducer.
 
 from logging import INFO
 
-from gradnet.config import CoordinatorConfig
+from gradnet.config import CoordinatorConfig, is_wary
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collect, EndAttempt, Reduce
@@ -33,7 +33,7 @@ class Attempts:
         self._config = config
         self._roster = roster
         self._planner = planner
-        planner.peers_reduce = not config.wary
+        planner.peers_reduce = not is_wary(config)
         self._mesh = planner.mesh
         self._out = out
 

@@ -18,6 +18,7 @@ from gradnet.protocol.roster import Roster, Seat
 from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
 from gradnet.protocol.traffic import Route
+from gradnet.reports import JoinerWait
 from gradnet.tensors.framing import framing_of
 
 MAX_BREAKS = 5
@@ -30,6 +31,7 @@ _WINDOW_STEPS = 3  # Whether a joiner gains is judged over this many, and `heart
 @dataclass(slots=True)
 class _Joiner:
     seat: Seat
+    asked_at: float
     transfer: int = 0
     donor: Seat | None = None
     origin: int | str | None = None
@@ -77,8 +79,8 @@ class Joiners:
     def __bool__(self) -> bool:
         return bool(self._joiners)
 
-    def ask(self, seat: Seat) -> None:
-        joiner = self._joiners.setdefault(seat.name, _Joiner(seat))
+    def ask(self, seat: Seat, now: float) -> None:
+        joiner = self._joiners.setdefault(seat.name, _Joiner(seat, now))
         self._start_over(joiner)
 
     def remove(self, name: str) -> None:
@@ -161,6 +163,17 @@ class Joiners:
     def without_snapshot(self) -> list[Seat]:
         return [joiner.seat for joiner in self._joiners.values() if joiner.held is None]
 
+    def waits(self, now: float) -> list[JoinerWait]:
+        """For whom each joiner waits that has yet to load a state."""
+        waits = []
+        for name, joiner in self._joiners.items():
+            if joiner.handed is None:
+                donors, whom = self._donors_of(joiner)
+                verb = "waiting for" if joiner.held is None else "downloading"
+                reason, seconds = f"{verb} the state of {whom}", now - joiner.asked_at
+                waits.append(JoinerWait(name=name, peers=donors, reason=reason, seconds=seconds))
+        return waits
+
     def holding(self, step: Step) -> list[str]:
         """The joiners for which `step` must wait. One that has stopped moving holds nothing."""
         history, layout = self._steps.history, step.layout if self._joiners else None
@@ -204,14 +217,19 @@ class Joiners:
             self._out.add(OpenRelay(joiner.transfer, donor.link, joiner.seat.link))
         self._out.send(donor.link, m.Donate(joiner.transfer, caller.number if direct else None))
 
+    def _donors_of(self, joiner: _Joiner) -> tuple[list[str], str]:
+        """The names of its donor or of those who could be, and the words for them."""
+        seats = [joiner.donor] if joiner.donor else self._roster.having("good", "unverified")
+        names = [seat.name for seat in seats]
+        return names, " or ".join(names[:3]) or "a peer that has vanished"
+
     def _announce(self, joiner: _Joiner, seconds: float) -> None:
         before, joiner.waited = joiner.waited, joiner.waited + seconds
         if (
             int(joiner.waited / _NOTICE_SECONDS).bit_length()
             > int(before / _NOTICE_SECONDS).bit_length()
         ):
-            donors = [joiner.donor] if joiner.donor else self._roster.having("good", "unverified")
-            whom = " or ".join(seat.name for seat in donors[:3]) or "a peer that has vanished"
+            _, whom = self._donors_of(joiner)
             text = f"{joiner.seat.name} has waited {joiner.waited:.0f} s for the state of {whom}"
             self._out.log(INFO, text)
             self._out.send(joiner.seat.link, m.Notice(text, joiner.waited >= 4 * _NOTICE_SECONDS))

@@ -21,7 +21,7 @@ from gradnet.protocol.spares import Spares
 from gradnet.protocol.status import state_of, wait_of
 from gradnet.protocol.succession import Applicant, Past, Succession
 from gradnet.protocol.traffic import Contact
-from gradnet.reports import EventKind
+from gradnet.reports import EventKind, JoinerWait
 
 _FIRST_NOTICE = 2.0  # A wait is announced after this many seconds, and again each time it doubles.
 _WORRYING = 8.0
@@ -47,7 +47,7 @@ class Machine:
             self._succession.restore(past, now)
         self._strangers: dict[str, tuple[str, float]] = {}  # Address and time, until `Hello`.
         self._applicants: dict[str, Applicant] = {}  # From `Hello` until it is answered.
-        self._parked: dict[str, float] = {}  # When each applicant was last told to wait.
+        self._parked: dict[str, tuple[str, float]] = {}  # Why each waits, and when it was told.
         self._period = min(0.05, config.timeout / 10, config.heartbeat_timeout / 10)
         self._ticked_at = now
         self._paused = False
@@ -57,6 +57,14 @@ class Machine:
     @property
     def run(self) -> Run:
         return self._succession.run
+
+    def joiners(self, now: float) -> list[JoinerWait]:
+        """The peers that wait to be admitted, or for the group's state."""
+        parked = [(self._applicants[link], why) for link, (why, _) in self._parked.items()]
+        return self.run.joiner_waits(now) + [
+            JoinerWait(name=one.hello.name, peers=[], reason=why, seconds=now - one.since)
+            for one, why in parked
+        ]
 
     def connected(self, link: str, address: str, now: float) -> None:
         if self._farewell:
@@ -150,6 +158,7 @@ class Machine:
             self._out.dismiss(link, code, self._farewell.reason)
         self._strangers.clear()
         self._applicants.clear()
+        self._parked.clear()
         self.run.end(code, self._farewell.reason)
         self._spares.end(code, self._farewell.reason)
 
@@ -170,10 +179,10 @@ class Machine:
             link = applicant.link
             if not (wait := self._succession.place(applicant, now)):
                 self._forget(link)
-            elif link not in self._parked or now >= self._parked[link] + limit / 5:
+            elif link not in self._parked or now >= self._parked[link][1] + limit / 5:
                 if link not in self._parked:
                     self._out.log(INFO, f"{applicant.hello.name} has to wait: {wait}")
-                self._parked[link] = now
+                self._parked[link] = (wait, now)
                 self._out.send(link, m.Parked(wait, limit))
 
     def _turn_away(self, link: str, code: m.Code, reason: str) -> None:

@@ -179,6 +179,8 @@ class Contribute:
     """Counts the peer's contributions, so that a repeated message is never taken for a new one."""
     note: StrictBytes = b""
     """What must be the same for all and can't be averaged, such as a learning rate."""
+    compute_seconds: Weight | None = None
+    """Since the last commit reached the peer. The rest of the coordinator's wait was the link's."""
 
     @property
     def empty(self) -> bool:

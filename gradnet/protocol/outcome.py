@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 import xxhash
 
-from gradnet.config import BackwardPassConfig
+from gradnet.config import BackwardPassConfig, is_wary
 from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.fields import DataPosition
 from gradnet.protocol.messages import Commit, Contribute
@@ -23,7 +23,7 @@ def rule_for(
 ) -> rules.Rule | None:
     """How to combine the contributions, or `None` if they weigh nothing."""
     rule = _aggregation(config, contributions, step.headroom)
-    if not (rule and config.wary):
+    if not (rule and is_wary(config)):
         return rule
     # Buffers are outside the norm, so only a vote keeps them from being a way round its bound.
     beside = _vote(config, contributions)
@@ -81,7 +81,7 @@ def make_commit(
     scale = step.headroom * norm.clip_factor(config.gradient_clipping)
     checksum = reduced.checksum if reduced else 0
     contributors = tuple(contributions)
-    vote = step.attempt.rule.beside if step.attempt and config.wary else None
+    vote = step.attempt.rule.beside if step.attempt and is_wary(config) else None
     notes = [c.note for c in contributions.values() if c.weight] or [b""]
     return Commit(
         step=step.number,

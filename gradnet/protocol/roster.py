@@ -6,8 +6,7 @@ from operator import attrgetter
 from typing import Literal
 
 from gradnet.protocol.outliers import Standing
-from gradnet.protocol.step import Part
-from gradnet.reports import Cause, PeerReport, PeerState
+from gradnet.reports import Cause, PeerRecord, PeerReport, PeerState
 
 _DEPARTED_KEPT = 256
 
@@ -39,15 +38,21 @@ class Seat:
     contributions: int = 0
     failures: int = 0
     repairs: int = 0
+    times_lost: int = 0
     last_step: int | None = None
     weight: float = 0.0
     compute_seconds: float | None = None
-    delays: dict[Cause, float] = field(default_factory=dict)
-    """Recent seconds for which the run waited for it."""
+    transit_seconds: float = 0.0
+    """What the last commit and its own handing in spent on the way."""
     waited_for: float = 0.0
     straggling: Cause | None = None
     clipped: int = 0
     standing: Standing = field(default_factory=Standing)
+
+    def handed_in(self, after: float | None, own: float | None) -> None:
+        """That was `after` seconds from the last commit, of which `own` passed at the peer."""
+        self.compute_seconds = after if after is None or own is None else min(after, own)
+        self.transit_seconds = (after or 0.0) - (self.compute_seconds or 0.0)
 
     @property
     def needs_state(self) -> bool:
@@ -85,7 +90,7 @@ class Roster:
             seat.contributions, seat.failures = earlier.contributions, earlier.failures
             seat.last_step, seat.repairs = earlier.last_step, earlier.repairs
             seat.clipped, seat.standing = earlier.clipped, earlier.standing
-            seat.weight = earlier.weight
+            seat.weight, seat.times_lost = earlier.weight, earlier.times_lost
         self.members[seat.name] = self.by_link[seat.link] = seat
         self.mark(seat, seat.state)
         self.changes += 1
@@ -103,6 +108,7 @@ class Roster:
         self.mark(seat, "lost" if reason else "left")
         self.changes += 1
         seat.reason, seat.waited_for, seat.straggling = reason, 0.0, None
+        seat.times_lost += reason is not None
         self._departed[seat.name] = seat
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
@@ -118,7 +124,7 @@ class Roster:
         seats = [seat for seat in self.members.values() if seat.sync in sync]
         return sorted(seats, key=attrgetter("joined_at"))
 
-    def credit(self, name: str, step: int, part: Part) -> None:
+    def credit(self, name: str, step: int, part: PeerRecord) -> None:
         """Count a peer's part in a committed step."""
         if seat := self.last_named(name):
             if part.status == "aggregated":

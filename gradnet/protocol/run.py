@@ -7,7 +7,6 @@ from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.absences import Absences
 from gradnet.protocol.actions import Close, RecordStep
-from gradnet.protocol.blame import Blame
 from gradnet.protocol.drift import Drift
 from gradnet.protocol.events import Broke, Delivered
 from gradnet.protocol.fields import Position
@@ -20,9 +19,10 @@ from gradnet.protocol.roster import Roster, Seat
 from gradnet.protocol.screening import Screening
 from gradnet.protocol.step import Step
 from gradnet.protocol.steps import Steps
+from gradnet.protocol.stragglers import Stragglers
 from gradnet.protocol.target import Target
 from gradnet.protocol.traffic import COORDINATOR
-from gradnet.reports import Cause
+from gradnet.reports import JoinerWait
 
 
 def name_taken(name: str) -> str:
@@ -49,7 +49,7 @@ class Run:
         self.absences = Absences(config.heartbeat_timeout)
         self.target = Target(config.target_weight, roster, steps, out)
         self.lender = Lender(roster, steps, out)
-        self._blame = Blame(roster, out)
+        self.stragglers = Stragglers(roster, steps, planner.mesh, out)
         self._drift = Drift(config, roster, steps, out)
         self._screening = Screening(config, roster, steps, out)
         self._joiners = Joiners(
@@ -76,6 +76,9 @@ class Run:
     def waiting_since(self) -> float | None:
         """When the next step opened, or peers began to wait for what they need to open it."""
         return self.steps.open.opened_at if self.steps.open else self._asked_at
+
+    def joiner_waits(self, now: float) -> list[JoinerWait]:
+        return self._joiners.waits(now)
 
     def add(self, seat: Seat, hello: m.Hello, awaited: bool) -> None:
         """Seat a peer that has been welcomed."""
@@ -121,7 +124,7 @@ class Run:
             case m.Release():
                 self.lender.release(seat, message)
             case m.NeedState() if seat.sync != "stateless":
-                self._need_state(seat)
+                self._need_state(seat, now)
             case m.Snapshot():
                 self._joiners.snapshot(seat, message)
             case m.Following():
@@ -154,7 +157,8 @@ class Run:
         for part in (self.target, self.lender, self._joiners):
             part.remove(seat.name)
         self._curious = [other for other in self._curious if other is not seat]
-        self._out.gone(seat.name, seat.name, reason, f"; members: {len(self.roster)}")
+        again = f"; {seat.times_lost} times in this run" if reason and seat.times_lost > 1 else ""
+        self._out.gone(seat.name, seat.name, reason, f"{again}; members: {len(self.roster)}")
 
     def dismiss(self, seat: Seat, code: m.Code, reason: str) -> None:
         self.remove(seat, reason)
@@ -192,11 +196,8 @@ class Run:
             )
             self.dismiss(seat, "out_of_step", reason)
         self.starved = starved
-        if self.steps.ledger.last and not self.absences.recovering:  # A first step warms up.
-            step = self.steps.open
-            cause: Cause = "network" if step and step.attempt else "compute"
-            needed = step.needs(starved) if step else ()
-            self._blame.sample(needed, cause, seconds, self.steps.ledger.pace)
+        if not self.absences.recovering:
+            self.stragglers.sample(seconds, starved)
         if not self.absences.recovering or (self.steps.open and self.steps.open.attempt):
             self.steps.run_clocks(seconds, starved, now)  # Else a peer may be waiting for a lease.
 
@@ -307,13 +308,13 @@ class Run:
             self._joiners.remove(seat.name)
         self._out.send(seat.link, m.Awaited())
 
-    def _need_state(self, seat: Seat) -> None:
+    def _need_state(self, seat: Seat, now: float) -> None:
         if not seat.needs_state:  # It has fallen behind the retained results.
             seat.sync = "wanting"
             self.roster.mark(seat, "behind")
             self.steps.remove(seat.name, None)
         self.target.remove(seat.name)
-        self._joiners.ask(seat)
+        self._joiners.ask(seat, now)
 
     def _give_up_on_lost_state(self) -> None:
         if self.absences.names or self.absences.blind or self.roster.having("good", "unverified"):

@@ -6,20 +6,8 @@ from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.layouts import Layouts
 from gradnet.protocol.messages import Contribute
 from gradnet.protocol.timing import MIN_RATE
-from gradnet.reports import PeerStatus
+from gradnet.reports import PeerRecord
 from gradnet.tensors.layout import Layout
-
-
-@dataclass(slots=True)
-class Part:
-    """One peer's entry in the step's record."""
-
-    status: PeerStatus = "pending"
-    reason: str | None = None
-    weight: float | None = None
-    handed_in_after: float | None = None
-    received_after: float | None = None
-    grad_norm: float | None = None
 
 
 @dataclass(slots=True)
@@ -27,7 +15,7 @@ class Step:
     number: int
     opened_at: float
     compute_seconds: float | None = None
-    parts: dict[str, Part] = field(default_factory=dict)
+    parts: dict[str, PeerRecord] = field(default_factory=dict)
     pending: set[str] = field(default_factory=set)
     """Awaited members that have not handed in."""
     contributions: dict[str, Contribute] = field(default_factory=dict)
@@ -89,7 +77,7 @@ class Step:
         """Wait for `name`, unless it has handed in."""
         if name not in self.contributions and name not in self.pending:
             self.pending.add(name)
-            self.parts[name] = Part()
+            self.parts[name] = PeerRecord()
             self.reset_clock(name)
 
     def add(self, name: str, contribution: Contribute, now: float) -> None:
@@ -103,13 +91,13 @@ class Step:
 
     def record_handing_in(self, name: str, now: float) -> None:
         contribution, after = self.contributions[name], now - self.opened_at
-        part = self.parts[name] = Part("sending", None, contribution.weight, after)
+        part = self.parts[name] = PeerRecord("sending", None, contribution.weight, after)
         if contribution.data is not None:
             part.status, part.received_after = "received", after
 
     def fail(self, name: str, reason: str) -> None:
         self.pending.discard(name)
-        part = self.parts.setdefault(name, Part())
+        part = self.parts.setdefault(name, PeerRecord())
         part.status, part.reason = "failed", reason
 
     def withdraw(self, name: str, layouts: Layouts) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from logging import DEBUG, INFO, WARNING
 
-from gradnet.config import CoordinatorConfig
+from gradnet.config import CoordinatorConfig, is_wary
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.attempt import Attempt
@@ -18,8 +18,9 @@ from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.outcome import fits_once_clipped, make_commit, rule_for
 from gradnet.protocol.planner import Planner
 from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Part, Step
+from gradnet.protocol.step import Step
 from gradnet.protocol.traffic import COORDINATOR, FromReducer
+from gradnet.reports import PeerRecord
 from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import NOTHING
 
@@ -84,7 +85,7 @@ class Steps:
             return False
         step.add(name, contribution, now)
         self._roster.mark(seat, "active")
-        seat.compute_seconds = compute_seconds
+        seat.handed_in(compute_seconds, contribution.compute_seconds)
         self.ledger.count(bytes_received=len(contribution.data or b""))
         return True
 
@@ -263,7 +264,7 @@ class Steps:
         commit = make_commit(self._config, step, contributions, layout, self.history.digest, data)
         empty = {name: c for name, c in step.contributions.items() if c.empty}
         for name, contribution in (contributions | empty).items():
-            part = step.parts.setdefault(name, Part())  # It may have left once its bytes were in.
+            part = step.parts.setdefault(name, PeerRecord())  # It may have left since its upload.
             part.status, part.reason, part.weight = "aggregated", None, contribution.weight
         for name, part in step.parts.items():
             self._roster.credit(name, step.number, part)
@@ -276,7 +277,7 @@ class Steps:
         if attempt and not attempt.inline:
             self._planner.finished(now - attempt.began_at)
         self.history.append(delivery)
-        wary = self._config.wary and attempt
+        wary = is_wary(self._config) and attempt
         self._layouts.settle(backed(commit.layout, contributions) if wary else commit.layout)
         self.attempts.drop(step)
         self.open = None
@@ -294,7 +295,7 @@ class Steps:
         if misfits:
             # Where peers may be faulty, the first to fill in a `None` doesn't decide its shape.
             debatable = not layouts.settled or (
-                self._config.wary and not layouts.merge(layouts.settled, alone)[1]
+                is_wary(self._config) and not layouts.merge(layouts.settled, alone)[1]
             )
             if step.attempt or not debatable:
                 self._refuse(step, name, "layout", misfits[name])

@@ -52,6 +52,7 @@ class Succession:
         self._retired: deque[str] = deque(maxlen=64)
         self._overruled = ""  # The run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
+        self._unannounced = True  # The run that it begins with, until a peer comes.
         self._recorded: tuple[Run, int, list[str], int] | None = None
         self.run = Run(config, out, planner, new_run_id(), Position(), self._transfer_numbers, now)
 
@@ -98,6 +99,8 @@ class Succession:
             )
             refuse(self._out, link, hello, "out_of_step", reason)
             return None
+        if self._unannounced:
+            self._announce_start(hello)
         self.run.absences.discard(hello.name)
         admit(self.run, self._out, link, hello, address, now)
         return None
@@ -151,7 +154,11 @@ class Succession:
         self._replace(self._new_run_id(), start, now)
         if absences.blind:
             self.run.absences = absences
-        text = f"{hello.name} starts run {self.run.run_id} at step {start.step + 1}"
+        self._announce_start(hello)
+
+    def _announce_start(self, hello: m.Hello) -> None:
+        self._unannounced = False
+        text = f"{hello.name} starts run {self.run.run_id} at step {hello.claimed.step + 1}"
         self._out.log(INFO, text, "started")
 
     def _overrules(self, hello: m.Hello, now: float) -> bool:
@@ -201,7 +208,7 @@ class Succession:
 
     def _replace(self, run_id: str, start: Position, now: float) -> None:
         """The members of the old run dial again, and are placed in the new one or told why not."""
-        old = self.run
+        old, self._unannounced = self.run, False
         old.end("retry", f"the coordinator turns to run {run_id}, after step {start.step}")
         if old.run_id != run_id:
             self._retired.append(old.run_id)

@@ -149,7 +149,7 @@ class Scene:
 
     @property
     def stats(self):
-        return status.stats_of(self.machine.run, 0, self.now)
+        return status.stats_of(self.machine.run, 0, self.now, self.machine.joiners(self.now))
 
     def record(self, step):
         return status.record_of(self.machine.run, step, self.now)
