@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, with_config
 
 from gradnet.config import BackwardPassConfig
 
+RunState = Literal["idle", "starting", "running", "paused"]
 PeerStatus = Literal["pending", "sending", "received", "aggregated", "failed"]
 PeerState = Literal["active", "behind", "away", "left", "lost"]
 Cause = Literal["compute", "network"]
@@ -98,10 +99,10 @@ class BackwardPassStats(Report):
     total_weight: float | None = 0.0
     """The samples or tokens in all results."""
     run_id: str = ""
-    state: Literal["idle", "starting", "running", "paused"] = "idle"
+    state: RunState = "idle"
     """`idle` has no members, `starting` waits for `start_peers`, `paused` for `min_peers`."""
     summary: str = ""
-    """One sentence on what the run is doing or waiting for."""
+    """One sentence on what the run is doing or waiting for. Its wording may change."""
     advice: str | None = None
     """What to do about the trouble that `summary` names."""
     waiting: Wait | None = None
@@ -273,8 +274,8 @@ class Event(Report):
     kind: EventKind
     peer: str | None
     """The peer or dedicated reducer that it is about."""
-    text: str
-    """As in the log."""
+    message: str
+    """As in the log. Its wording may change."""
 
 
 class NodeStats(Report):

@@ -11,13 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from gradnet.cli.tables import labelled, peers_table, plain, stats_table
-from gradnet.protocol.status import duration
+from gradnet.protocol.wording import duration
 from gradnet.reports import BackwardPassStats, Event, HistoryPoint, PeerReport
 
 _CURVE_WIDTH, _EVENTS, _SCALARS = 30, 5, 4
 _BARS = "▁▂▃▄▅▆▇█"
 _PHASES = ("compute", "waiting", "network")
-_INTERNAL = "samples_per_weight"  # The built-in trainer's way to count samples.
 
 
 class Snapshot(BaseModel):
@@ -29,7 +28,7 @@ class Snapshot(BaseModel):
 
 
 def full_view(run: Snapshot) -> Group:
-    parts = (_course(run), stats_table(run.stats), peers_table(run.peers), _timeline(run))
+    parts = (_course(run), stats_table(run.stats), _peers(run), _timeline(run))
     return _page(run, parts)
 
 
@@ -38,7 +37,7 @@ def screen_view(run: Snapshot, console: Console) -> Group:
     course, timeline = _course(run), _timeline(run)
     taken = len(console.render_lines(_page(run, (course, timeline))))
     room = max(console.height - taken - 4, 3)  # A gap, the header, the "more" line, the cursor.
-    return _page(run, (course, peers_table(run.peers, room), timeline))
+    return _page(run, (course, _peers(run, room), timeline))
 
 
 def outage(error: Exception) -> Text:
@@ -47,15 +46,21 @@ def outage(error: Exception) -> Text:
 
 def _page(run: Snapshot, tables: Sequence[Table]) -> Group:
     stats = run.stats
-    troubled = stats.stragglers or stats.state == "paused"
-    summary = plain(stats.summary, "bold yellow" if troubled else "bold")
-    return Group(summary, *(part for table in tables if table.row_count for part in ("", table)))
+    top = [plain(stats.summary, "bold yellow" if stats.advice else "bold")]
+    if stats.advice:
+        top.append(plain(stats.advice))
+    return Group(*top, *(part for table in tables if table.row_count for part in ("", table)))
+
+
+def _peers(run: Snapshot, room: int | None = None) -> Table:
+    silent_before = run.stats.time - run.stats.config.heartbeat_timeout / 2
+    return peers_table(run.peers, room, silent_before)
 
 
 def _course(run: Snapshot) -> Table:
     stats, points = run.stats, run.history
     rows: list[tuple[str, object]] = []
-    names = sorted(stats.scalars.keys() - {_INTERNAL}, key=lambda name: (name != "loss", name))
+    names = sorted(stats.scalars, key=lambda name: (name != "loss", name))
     for name in names[:_SCALARS]:
         curve = _curve([point.scalars.get(name) for point in points])
         rows.append((name, f"{stats.scalars[name]:<9.4g} {curve}"))
@@ -98,7 +103,7 @@ def _timeline(run: Snapshot) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(no_wrap=True)
     for event in run.events[-_EVENTS:]:
-        table.add_row(Text(_clock(event.time), style="dim"), plain(event.text))
+        table.add_row(Text(_clock(event.time), style="dim"), plain(event.message))
     return table
 
 

@@ -15,15 +15,15 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from gradnet import __version__
-from gradnet.protocol.roster import Seat
 from gradnet.protocol.run import Run
-from gradnet.reports import BackwardPassStats, EventKind, StepRecord
+from gradnet.reports import BackwardPassStats, EventKind, PeerReport, RunState, StepRecord
 
 MAX_PEER_LABELS = 256
 """Names that get series, in the life of a process. Stragglers and outliers have as many more."""
 MAX_SCALAR_LABELS = 128
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_PRESENT = ("active", "behind", "away")
 _PHASES = ("compute", "waiting", "network")
 _COUNTERS = {  # By field of `Totals`.
     "committed": ("committed_steps", "Steps that gave a result."),
@@ -63,15 +63,16 @@ class Metrics:
         self._compute, self._waiting, self._network = map(self._phases.labels, _PHASES)
 
     def follow(self, run: Run) -> None:
-        """Count what `run` does from now on. Doing so again changes nothing."""
+        """Count what `run` does from now on."""
         run.steps.ledger.meter = self
 
     def counted(self, key: str, amount: float) -> None:
         self._counts[key] += amount
 
     def committed(self, record: StepRecord) -> None:
-        if record.compute_seconds is not None:  # Nobody knows when the first step began.
-            self._duration.observe(record.seconds + record.compute_seconds)
+        if record.duration is not None:
+            self._duration.observe(record.duration)
+        if record.compute_seconds is not None:
             self._compute.observe(record.compute_seconds)
         self._waiting.observe(record.waiting_seconds)
         self._network.observe(record.network_seconds)
@@ -81,11 +82,11 @@ class Metrics:
 
     def scrape(self, run: Run, stats: BackwardPassStats, accept: str) -> tuple[bytes, str]:
         """The answer in the format that an Accept header asks for, and its content type."""
+        peers = run.roster.report()
+        families = [*_of_run(run, stats, peers), *self._counters(), *self._labelled(stats, peers)]
         registry = CollectorRegistry()
         registry.register(self._process)
-        registry.register(
-            _Snapshot([*_of_run(run, stats), *self._counters(), *self._labelled(run, stats)])
-        )
+        registry.register(_Snapshot(families))
         encode, content_type = choose_encoder(accept)
         return encode(registry), content_type
 
@@ -97,22 +98,39 @@ class Metrics:
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
             yield family
 
-    def _labelled(self, run: Run, stats: BackwardPassStats) -> Iterator[Metric]:
+    def _labelled(self, stats: BackwardPassStats, peers: list[PeerReport]) -> Iterator[Metric]:
         """The series whose labels peers choose. Prometheus keeps each that it has ever seen."""
         scalars = {
             name: value
             for name, value in stats.scalars.items()
             if _admit(self._scalar_labels, name, MAX_SCALAR_LABELS)
         }
-        seats = [
-            seat
-            for seat in run.roster.members.values()
-            if _admit(self._peer_labels, seat.name, MAX_PEER_LABELS * (1 + _stands_out(seat)))
+        members = [
+            peer
+            for peer in peers
+            if peer.state in _PRESENT
+            and self._has_label(peer.name, bool(peer.straggling) or peer.outlier)
         ]
-        left_out = {"peer": stats.members - len(seats), "scalar": len(stats.scalars) - len(scalars)}
-        yield _by("kind", "unlabelled", "Members and scalars that have no series.", left_out)
+        lost = {p.name: p.times_lost for p in peers if p.times_lost and self._has_label(p.name)}
+        # A straggler that is no member is a dedicated reducer, which has only a link to be slow.
+        causes = {peer.name: peer.straggling for peer in members}
+        straggling = {
+            name: causes.get(name) or "network"
+            for name in stats.stragglers
+            if self._has_label(name, True)
+        }
+        unlabelled = {
+            "peer": stats.members - len(members),
+            "scalar": len(stats.scalars) - len(scalars),
+        }
+        yield _by("kind", "unlabelled", "Members and scalars that have no series.", unlabelled)
         yield _by("name", "scalar", "The mean of what peers reported with the last step.", scalars)
-        yield from _of_peers(seats)
+        yield _by("peer", "peer_lost_total", "How often it vanished or was dropped.", lost)
+        yield from _of_members(members)
+        yield _straggling(straggling)
+
+    def _has_label(self, name: str, stands_out: bool = False) -> bool:
+        return _admit(self._peer_labels, name, MAX_PEER_LABELS * (1 + stands_out))
 
 
 class _Snapshot(Collector):
@@ -123,23 +141,24 @@ class _Snapshot(Collector):
         return self._families
 
 
-def _of_run(run: Run, stats: BackwardPassStats) -> Iterator[Metric]:
-    last, wait, seats = run.steps.ledger.last, stats.waiting, run.roster.members.values()
+def _of_run(run: Run, stats: BackwardPassStats, peers: list[PeerReport]) -> Iterator[Metric]:
+    last, wait = run.steps.ledger.last, stats.waiting
     yield _by("version", "build_info", "The coordinator's version.", {__version__: 1})
-    states = {state: state == stats.state for state in ("idle", "starting", "running", "paused")}
+    states = {state: state == stats.state for state in get_args(RunState)}
     yield _by("state", "run_state", "1 for the state that the run is in.", states)
-    members = Counter(seat.state for seat in seats)
-    by_state = {state: members[state] for state in ("active", "behind", "away")}
-    yield _by("state", "peers", "The members.", by_state)
+    counts = Counter(peer.state for peer in peers)
+    yield _by("state", "members", "The peers in the run.", {s: counts[s] for s in _PRESENT})
+    outliers = sum(peer.outlier for peer in peers if peer.state in _PRESENT)
+    joiner_wait = stats.joiners[0].seconds if stats.joiners else 0
     gauges: list[tuple[str, str, float | None]] = [
         ("min_peers", "Fewest members with which a step closes.", run.config.min_peers),
         (
-            "peers_needing_state",
+            "members_needing_state",
             "Members that have yet to load the state.",
             len(stats.needing_state),
         ),
-        ("stragglers", "Members that slow the run.", len(stats.stragglers)),
-        ("outliers", "Members whose gradients stand apart.", sum(s.outlier for s in seats)),
+        ("stragglers", "Members and dedicated reducers that slow the run.", len(stats.stragglers)),
+        ("outliers", "Members whose gradients stand apart.", outliers),
         ("reducers", "Dedicated reducers that are connected.", len(stats.reducers)),
         (
             "coordinator_bottleneck",
@@ -149,12 +168,13 @@ def _of_run(run: Run, stats: BackwardPassStats) -> Iterator[Metric]:
         ("step", "The last committed step.", stats.step),
         ("epoch", "With leases: how many epochs are complete.", stats.epoch),
         ("wait_seconds", "How long the next step has waited.", wait.seconds if wait else 0),
+        ("joiner_wait_seconds", "The longest that a peer has waited to take part.", joiner_wait),
         ("gradient_norm_limit", "Results are clipped to it.", run.config.gradient_clipping),
         ("buffered_bytes", "Held in accumulation buffers.", stats.total_gradient_bytes),
         ("retained_bytes", "Held in results that peers may still need.", stats.retained_bytes),
     ]
     if last:
-        when = last.opened_at + last.seconds
+        when = last.committed_at
         gauges.append(("last_commit_timestamp_seconds", "When the last step committed.", when))
     if last and not last.skipped:
         gauges += [
@@ -167,23 +187,25 @@ def _of_run(run: Run, stats: BackwardPassStats) -> Iterator[Metric]:
             yield GaugeMetricFamily(f"gradnet_{name}", text, value)
 
 
-def _of_peers(seats: list[Seat]) -> Iterator[Metric]:
+def _of_members(members: list[PeerReport]) -> Iterator[Metric]:
     for name, field, text in (
-        ("waited_for_ratio", "waited_for", "The share of recent time that the run waited for it."),
-        ("compute_seconds", "compute_seconds", "From a commit until it last handed in."),
+        ("waited_for_ratio", "waited_for", "The part of recent time that the run waited for it."),
+        ("compute_seconds", "compute_seconds", "Its own work on the last step."),
         ("weight_total", "weight", "The samples or tokens in its contributions."),
         ("failures_total", "failures", "Committed steps in which it failed."),
     ):
-        yield _by("peer", f"peer_{name}", text, {s.name: getattr(s, field) for s in seats})
-    outliers = {seat.name: 1 for seat in seats if seat.outlier}
+        yield _by("peer", f"peer_{name}", text, {m.name: getattr(m, field) for m in members})
+    outliers = {member.name: 1 for member in members if member.outlier}
     yield _by("peer", "peer_outlier", "1 while its gradients stand apart.", outliers)
-    straggling = GaugeMetricFamily(
+
+
+def _straggling(causes: Mapping[str, str]) -> Metric:
+    family = GaugeMetricFamily(
         "gradnet_peer_straggling", "1 while it slows the run.", labels=["peer", "cause"]
     )
-    for seat in seats:
-        if seat.straggling:
-            straggling.add_metric([seat.name, seat.straggling], 1)
-    yield straggling
+    for labels in causes.items():
+        family.add_metric(labels, 1)
+    return family
 
 
 def _by(label: str, name: str, text: str, values: Mapping[str, float | None]) -> Metric:
@@ -194,10 +216,6 @@ def _by(label: str, name: str, text: str, values: Mapping[str, float | None]) ->
         if value is not None:
             family.add_metric([key], value)
     return family
-
-
-def _stands_out(seat: Seat) -> bool:
-    return bool(seat.straggling) or seat.outlier
 
 
 def _admit(known: set[str], name: str, limit: int) -> bool:

@@ -37,11 +37,12 @@ class Monitoring:
         run, text = self._machine.run, printable(news.text)
         about = {"run_id": run.run_id, "step": run.steps.history.latest + 1, "peer": news.peer}
         log.log(news.level, "%s", text, extra={"event": news.kind, **about})
+        if news.kind in ("started", "restarted"):  # Told before that run has any gradient.
+            self._metrics.follow(run)
         if news.kind:
-            self._metrics.follow(run)  # Each new run is announced, before it has any gradient.
             self._metrics.happened(news.kind)
             number = self._timeline[-1].number + 1 if self._timeline else 1
-            event = {"number": number, "time": self._now(), "kind": news.kind, "text": text}
+            event = {"number": number, "time": self._now(), "kind": news.kind, "message": text}
             self._timeline.append(Event.model_validate(event | about))
 
     def routes(self) -> list[web.RouteDef]:
@@ -97,6 +98,7 @@ class Monitoring:
                 list[HistoryPoint],
                 self._history,
                 [Parameter("last", "Cover only so many recent steps, of those that are kept.")],
+                public=False,
             ),
             Route(
                 "/events",

@@ -51,6 +51,8 @@ class Route(NamedTuple):
     parameters: Sequence[Parameter] = ()
     missing: str = ""
     """When it answers 404, if ever."""
+    public: bool = True
+    """False for what only the dashboard and `gradnet stats` read, which may change with them."""
 
     def served(self) -> web.RouteDef:
         async def handle(request: web.Request) -> web.Response:
@@ -75,9 +77,9 @@ class _AsSent(GenerateJsonSchema):
 
 
 def document(routes: Iterable[Route]) -> dict[str, Any]:
-    """Describes `routes`, and the `/healthz` that every server has."""
+    """Describes the public `routes`, and the `/healthz` that every server has."""
     health = Route("/healthz", "health", "Whether the coordinator serves.", Health, dict)
-    table = [health, *routes]
+    table = [health, *(route for route in routes if route.public)]
     mode: Literal["serialization"] = "serialization"
     found, shared = TypeAdapter.json_schemas(
         [(model, mode, TypeAdapter(model)) for model in (Error, *(route.model for route in table))],

@@ -1,6 +1,5 @@
 """A run's counters, and the records of its recent steps."""
 
-from dataclasses import astuple
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +9,7 @@ from gradnet.protocol.fields import Totals
 from gradnet.protocol.messages import Commit
 from gradnet.protocol.series import Series
 from gradnet.protocol.step import Step
-from gradnet.reports import PeerRecord, StepRecord
+from gradnet.reports import StepRecord
 from gradnet.tensors.layout import Array, Layout, name_of
 
 
@@ -56,6 +55,7 @@ class Ledger:
         return max(0.0, now - last.committed_at) if last else None
 
     def recent(self, steps: int) -> list[StepRecord]:
+        """Oldest first, and without their layer norms."""
         return [entry.record for entry in islice(reversed(self._entries.values()), steps)][::-1]
 
     def count(self, **amounts: float) -> None:
@@ -91,13 +91,11 @@ class Ledger:
             self.meter.committed(record)
         return entry
 
-    def record(self, number: int, layers: bool) -> StepRecord | None:
-        """The record of a committed step, if it is still kept."""
+    def record(self, number: int) -> StepRecord | None:
+        """The record of a committed step, with its layer norms, if it is still kept."""
         if number not in self._entries:
             return None
         record, layout, values = self._entries[number]
-        if not layers:
-            return record
         pairs = zip(layout.specs, values.tolist(), strict=False)  # A skipped step has no norms.
         norms = {
             name_of(spec.path): value for spec, value in pairs if spec.dtype and not spec.beside
@@ -112,7 +110,7 @@ def open_record(step: Step, now: float) -> StepRecord:
         step=step.number,
         status="failed" if step.failed else "pending",
         attempts=step.attempts,
-        peers={name: PeerRecord(*astuple(part)) for name, part in sorted(step.parts.items())},
+        peers=dict(sorted(step.parts.items())),
         opened_at=step.opened_at,
         compute_seconds=step.compute_seconds,
         seconds=now - step.opened_at,

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import gradnet
+from gradnet.cli.tables import peers_table
+from gradnet.reports import PeerReport
 from tests.support.waiting import until
 
 CROWD = """
@@ -16,8 +18,13 @@ CROWD = """
             names = ["zz-slow", *(f"peer-{i}" for i in range(255))]
             dials = [gradnet.connect_async(sys.argv[1], name=name) for name in names]
             slow, *others = [await stack.enter_async_context(dial) for dial in dials]
-            for peers in ([slow, *others], others):
-                await asyncio.gather(*(peer.aggregate(np.ones(2)) for peer in peers))
+
+            async def hand_in(peer):
+                await asyncio.sleep(2 * (peer is slow))
+                await peer.aggregate(np.ones(2))
+
+            while True:
+                await asyncio.gather(*map(hand_in, [slow, *others]))
 
     asyncio.run(main())
 """
@@ -58,14 +65,14 @@ def test_it_shows_the_course_of_the_loss_the_clip_bound_and_the_compression(cli,
     server = coordinator(gradient_clipping=2, compression="int8")
     with gradnet.connect(server.url) as peer:
         for loss in (8, 1, 4):
-            scalars = {"loss": loss, "samples_per_weight": 1}
+            scalars = {"loss": loss, "_private": 1}
             peer.aggregate(np.ones(10_000, np.float32), scalars=scalars)
     table = rows(cli("stats", server.url).stdout)
     assert table["loss"] == ["4", "█▁▄"]
     assert table["gradient norm"][-1] == "clipped at 2"
     assert re.fullmatch(r"40.0 kB, sent as 10.\d kB \(int8\)", table["gradient"][0])
     assert re.fullmatch(r".*s: compute .*s, waiting .*s, network .*s", table["step time"][0])
-    assert "samples_per_weight" not in table
+    assert "_private" not in table
 
 
 def test_the_table_shows_the_place_in_the_data_and_what_is_accumulated(cli, coordinator):
@@ -93,6 +100,15 @@ def test_the_table_says_for_whom_a_step_waits(cli, coordinator):
             until(lambda: server.stats()["waiting"])
             assert "laggard" in rows(cli("stats", server.url).stdout)["now"][0]
         assert call.result().step == 1
+
+
+def test_a_peer_that_is_silent_or_often_lost_comes_first():
+    usual = {"state": "active", "reason": None, "address": "", "joined_at": 0, "heard_at": 10}
+    usual |= {"contributions": 0, "failures": 0, "repairs": 0, "needs_state": False}
+    odd = {"a": {}, "b": {"heard_at": 5}, "c": {"times_lost": 4}}
+    peers = [PeerReport(**usual | fields, name=name, last_step=1) for name, fields in odd.items()]
+    states = peers_table(peers, silent_before=8).columns[1].cells
+    assert list(map(str, states)) == ["active, silent", "active, lost 4 times", "active"]
 
 
 def test_json_is_what_the_coordinator_serves(cli, coordinator):
@@ -146,6 +162,7 @@ def test_a_screen_has_room_for_the_straggler_among_256_peers(script, coordinator
     lines = re.sub(r"\x1b\[[\d;?]*\w", "", screen).strip().splitlines()
     header = next(i for i, line in enumerate(lines) if line.startswith("peer "))
     assert re.match(r"zz-slow +active, slow compute", lines[header + 1])
+    assert any(line.startswith("Give zz-slow a smaller batch") for line in lines)
     assert len(lines) < 24
 
 

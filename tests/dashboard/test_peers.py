@@ -7,8 +7,17 @@ from playwright.async_api import expect
 from tests.dashboard.support import column, legend, spills_sideways, tile, training
 from tests.support.group import begin, full, step
 from tests.support.raw import RawPeer, encode
+from tests.support.waiting import until_async
 
 CALM = {"heartbeat_timeout": "10m", "timeout": "10m"}  # Nobody is dropped on a busy machine.
+
+
+class Weights:
+    def state_dict(self):
+        return {"w": full(2, 0)}
+
+    def load_state_dict(self, state):
+        raise AssertionError("no peer gives its state here")
 
 
 async def test_a_straggler_and_a_lost_peer_stand_out_among_256(group, page):
@@ -22,6 +31,7 @@ async def test_a_straggler_and_a_lost_peer_stand_out_among_256(group, page):
     async with training(peers, slow=peers[200]):
         await expect(page.locator("h1")).to_contain_text("peer-200 slows the run")
         await expect(page.locator("#notes .warn")).to_contain_text("peer-200 computes for")
+        await expect(page.locator("#advice")).to_contain_text("Give peer-200 a smaller batch")
         await expect(page.locator("#notes .bad")).to_contain_text("peer-doomed was lost")
         await expect(column(page, 2).first).to_contain_text("straggler")
         first = await column(page, 1).all_text_contents()
@@ -65,6 +75,21 @@ async def test_a_peer_that_holds_up_a_step_is_named(group, page):
     await call
     await expect(column(page, 2)).to_have_text(["active", "left"])
     await expect(page.locator("#notes li")).to_have_count(0)
+
+
+async def test_a_crash_loop_and_a_waiting_joiner_are_named(coordinator, join, page):
+    hub, state = coordinator(**CALM), Weights()
+    await (await join(hub.url, "a", state=state)).aggregate(full(2, 1))
+    for times in (1, 2, 3):
+        async with RawPeer(hub.url) as doomed:
+            await doomed.join("b")
+        await until_async(lambda times=times: hub.stats()["lost_peers"] == times)
+    call = begin(await join(hub.url, "j", state=state), full(2, 1))
+    await page.goto(hub.url)
+    await expect(page.locator("#notes .bad")).to_contain_text("b was lost 3 times, last")
+    waited = re.compile("j has waited .* to take part: waiting for the state of a")
+    await expect(page.locator("#notes .warn")).to_contain_text(waited)
+    call.cancel()
 
 
 async def test_names_and_reasons_are_text_and_fit_a_phone(group, page):

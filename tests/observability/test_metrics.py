@@ -11,6 +11,7 @@ from gradnet.coordinator import metrics
 from tests.observability.support import PAGE, families, labels_of, promtool, scrape
 from tests.support import http
 from tests.support.group import begin, full, handed_in, step
+from tests.support.raw import RawPeer
 from tests.support.waiting import until_async
 
 ONES = full(10, 1)
@@ -47,14 +48,14 @@ async def test_the_figures_are_those_of_the_run(group, size):
     hub, a, b = await group("ab", gradient_clipping=2, compression="bf16")
     await step([a, b], [full(size, 1), full(size, np.nan)], [2, 3])
     await asyncio.gather(
-        a.aggregate(full(size, 1), weight=1, scalars={"loss": 4}),
+        a.aggregate(full(size, 1), weight=1, scalars={"loss": 4, "_own": 1}),
         b.aggregate(full(size, 1), weight=3, scalars={"loss": 8}),
     )
     values, records = scrape(hub), hub.get("/steps")
     expected = {
         ("run_state", "running"): 1,
         ("run_state", "paused"): 0,
-        ("peers", "active"): 2,
+        ("members", "active"): 2,
         "step": 2,
         "committed_steps_total": 2,
         "failed_steps_total": 1,
@@ -77,8 +78,10 @@ async def test_the_figures_are_those_of_the_run(group, size):
         ("step_phase_seconds_sum", "network"): sum(r["network_seconds"] for r in records),
     }
     assert {key: values[key] for key in expected} == pytest.approx(expected)
+    assert labels_of(values, "scalar") == hub.stats()["scalars"].keys() == {"loss"}
     length = records[1]["compute_seconds"] + records[1]["seconds"]
     assert values["step_duration_seconds_sum"] == pytest.approx(length)
+    assert hub.stats()["step_seconds"] == pytest.approx(length)
 
 
 async def test_a_pause_shows_until_the_run_resumes(group, join):
@@ -108,7 +111,7 @@ async def test_counters_go_on_through_runs_that_no_scrape_saw(coordinator):
     assert hub.stats()["committed_steps"] == values["step"] == 5
     assert values["committed_steps_total"] == values["step_phase_seconds_count", "network"] == 15
     assert (values["weight_total"], values["received_bytes_total"]) == (30, 15 * ONES.nbytes)
-    assert values["events_total", "started"] == 2
+    assert values["events_total", "started"] == 3
 
 
 @pytest.mark.parametrize("journal", [True, False])
@@ -147,12 +150,24 @@ async def test_a_straggler_is_named_even_when_the_labels_are_used_up(group, monk
     hub, a, b, c = await group("abc")
     await step([a, b, c], [ONES] * 3)
     assert labels_of(scrape(hub), "peer_waited_for_ratio") == {"a", "b"}
-    calls = [begin(a, ONES), begin(b, ONES)]
+    for _ in range(2):  # One long wait makes no straggler.
+        calls = [begin(a, ONES), begin(b, ONES)]
+        await until_async(lambda: (hub.stats()["waiting"] or {"seconds": 0})["seconds"] > 1.5)
+        await asyncio.gather(c.aggregate(ONES), *calls)
     await until_async(lambda: hub.stats()["stragglers"])
     values = scrape(hub)
     assert values["peer_straggling", "compute", "c"] == values["stragglers"] == 1
     assert values["peer_waited_for_ratio", "c"] > 0.2 > values["peer_waited_for_ratio", "a"]
-    await asyncio.gather(c.aggregate(ONES), *calls)
+
+
+async def test_a_peer_that_keeps_being_lost_is_counted_also_while_it_is_gone(group):
+    hub, _ = await group("a")
+    for times in (1, 2):
+        async with RawPeer(hub.url) as doomed:
+            await doomed.join("b")
+        await until_async(lambda times=times: hub.stats()["lost_peers"] == times)
+    values = scrape(hub)
+    assert (labels_of(values, "peer_lost_total"), values["peer_lost_total", "b"]) == ({"b"}, 2)
 
 
 async def test_an_outlier_is_named(group):

@@ -57,6 +57,7 @@ def test_each_alert_fires_on_its_trouble_and_none_on_a_healthy_or_finished_run(t
         ("GradnetStalled", state("running") | {steps: "7x30"}),
         ("GradnetAbandoned", state("idle") | {lost: "0x20 4x10"}),
         ("GradnetStraggler", {'gradnet_peer_straggling{peer="a",cause="network"}': "1x30"}),
+        ("GradnetCrashLoop", {'gradnet_peer_lost_total{peer="a"}': "1+1x30"}),
         (None, state("running") | {steps: "0+1x15 0+1x15", lost: "0+1x30"}),
         (None, state("idle") | {steps: "7x30", lost: "1x30"}),
     ]

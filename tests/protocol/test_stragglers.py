@@ -2,6 +2,9 @@
 
 import pytest
 
+from gradnet.protocol import messages as m
+from gradnet.protocol.fields import Sketch
+from tests.protocol.mesh_scene import RATE, MeshScene
 from tests.protocol.scene import Scene
 
 
@@ -35,6 +38,8 @@ def test_the_peer_that_hands_in_late_is_named_with_what_it_costs():
         "Training at step 41 with 4 peers, 500 ms a step; c slows the run, which waits 80% of the "
         "time for it to hand in."
     )
+    assert scene.stats.advice.startswith("Give c a smaller batch, or set target_weight")
+    assert scene.logged(scene.stats.advice)
 
 
 def test_a_step_splits_into_compute_waiting_and_network():
@@ -58,6 +63,96 @@ def test_a_slow_link_is_told_from_slow_compute():
         scene.wait(0.4, starved="b")
         scene.finish()
     assert (scene.stats.stragglers, peers(scene)["b"].straggling) == (["b"], "network")
+
+
+@pytest.mark.parametrize(("own", "cause"), [(0.1, "network"), (0.5, "compute"), (1e9, "compute")])
+def test_with_a_small_gradient_the_peers_own_clock_tells_which(own, cause):
+    scene = Scene(*"abc")
+    for _ in range(20):
+        scene.wait(0.1)
+        scene.hand_in(*"ab", compute_seconds=0.1)
+        scene.wait(0.4)
+        scene.hand_in("c", compute_seconds=own)
+    slow = peers(scene)["c"]
+    assert (slow.straggling, slow.compute_seconds) == (cause, pytest.approx(min(own, 0.5)))
+
+
+def with_slow_reducer(slow, **nodes):
+    """In each step all other shares are summed at once."""
+    scene = MeshScene(**nodes, stated=dict.fromkeys("abcdrs", RATE), bandwidth=8 * RATE)
+    for _ in range(10):
+        scene.begin(*"abcd")
+        scene.upload(*"abcd")
+        for name in scene.fractions.keys() - {slow, "coordinator"}:
+            scene.say(name, m.ShareReduced(scene.plan.step, scene.plan.attempt, 7, ()))
+        scene.wait(1)
+        scene.reduce()
+        scene.download(*"abcd")
+    return scene
+
+
+@pytest.mark.parametrize(
+    ("slow", "nodes"), [("r", {"outbound": "abcd", "spares": "rs"}), ("c", {"listening": "abcd"})]
+)
+def test_a_reducer_that_is_slower_than_it_stated_is_named(slow, nodes):
+    scene = with_slow_reducer(slow, **nodes)
+    assert kinds(scene, "straggling") == [("straggling", slow)]
+    assert scene.stats.stragglers == [slow]
+    assert scene.stats.advice.startswith(f"{slow} states a bandwidth of 80 Mbit/s.")
+    scene.leave(slow)
+    assert not scene.stats.stragglers
+
+
+def test_a_frozen_peer_is_called_silent_and_no_straggler():
+    scene = Scene(*"abc")
+    steps(scene, 30)
+    scene.hand_in(*"ab")
+    scene.wait(4, silent="c")
+    assert scene.stats.summary == (
+        "Step 31, after 4.0 s: waiting for c to hand in; c has been silent for 4.0 s."
+    )
+    assert "frozen or cut off" in scene.stats.advice
+    assert not kinds(scene, "straggling")
+
+
+def test_one_long_step_makes_no_straggler():
+    scene = Scene(*"abc")
+    for delay in (0.1, 20, 0.1):
+        steps(scene, 1 if delay > 1 else 30, c=delay)
+    assert not kinds(scene, "straggling")
+
+
+def test_a_peer_in_a_crash_loop_is_named_until_it_has_settled():
+    scene = Scene(*"abc")
+    for _ in range(3):
+        steps(scene, 2)
+        assert scene.stats.advice is None
+        scene.crash("c")
+        scene.join("c", from_step="latest")
+    assert scene.stats.summary.endswith("; c has been lost 3 times.")
+    assert [peer.times_lost for peer in peers(scene).values()] == [0, 0, 3]
+    steps(scene, 6, a=55, b=55, c=55)
+    assert scene.stats.advice is None
+
+
+def test_a_pause_names_who_was_lost():
+    scene = Scene(*"abc", min_peers=3)
+    steps(scene, 2)
+    scene.crash("b")
+    assert scene.stats.summary == "Paused until peers join: 2 of min_peers=3; b was lost."
+
+
+def test_a_joiner_that_waits_for_the_state_says_whose():
+    scene = Scene()
+    scene.join("a", stateful=True)
+    scene.hand_in("a", sketch=Sketch(0, 0, bytes(32)))
+    steps(scene, 2)
+    scene.join("j", stateful=True)
+    scene.say("j", m.NeedState())
+    scene.wait(3)
+    (joiner,) = scene.stats.joiners
+    assert (joiner.name, joiner.peers, joiner.seconds) == ("j", ["a"], pytest.approx(3))
+    assert scene.stats.summary.endswith("; j can't take part yet: waiting for the state of a.")
 
 
 def test_nobody_is_blamed_when_peers_take_turns_at_being_last():

@@ -40,8 +40,9 @@ async def test_events_tell_joins_failures_and_pauses_in_order(group):
     await b.close()
     await until_async(lambda: hub.stats()["state"] == "paused")
     events = hub.get("/events")
-    told = [(event["kind"], event["peer"]) for event in events if event["kind"] != "started"]
+    told = [(event["kind"], event["peer"]) for event in events]
     assert told == [
+        ("started", None),
         ("joined", "a"),
         ("joined", "b"),
         ("left_out", "b"),

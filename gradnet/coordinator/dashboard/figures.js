@@ -1,13 +1,11 @@
 // What the four charts show.
 
-const INTERNAL_SCALARS = new Set(["samples_per_weight"]);
 const MARKED = { lost: "bad", restarted: "grey", straggling: "warn" };
 
 /** The scalars that peers reported, with the loss first. */
 function scalarNames(points) {
   const names = new Set(points.flatMap((point) => Object.keys(point.scalars)));
-  const shown = [...names].filter((name) => !INTERNAL_SCALARS.has(name)).sort();
-  return shown.sort((a, b) => (b === "loss") - (a === "loss"));
+  return [...names].sort().sort((a, b) => (b === "loss") - (a === "loss"));
 }
 
 /** The codec, and what it saves. */
@@ -88,7 +86,7 @@ class Figures {
       stacked: true,
       marks: events
         .filter((event) => event.run_id === stats.run_id && event.kind in MARKED)
-        .map(({ step, kind, text }) => ({ step, label: kind, text, tone: MARKED[kind] })),
+        .map(({ step, kind, message: text }) => ({ step, label: kind, text, tone: MARKED[kind] })),
     });
 
     const uploads = (size) => (point) => point[size] * point.contributors;

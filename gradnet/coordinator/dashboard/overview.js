@@ -18,7 +18,7 @@ function holdingUp({ stats, recent }) {
 }
 
 function whySlow(peer, peers) {
-  if (peer.straggling === "network") return "is slow to move its bytes, so check its link.";
+  if (peer.straggling === "network") return "is slow to move its bytes.";
   const usual = median(
     peers.filter((p) => isMember(p) && !p.straggling).map((p) => p.compute_seconds),
   );
@@ -47,11 +47,21 @@ function* notes(view) {
   if (rest.length)
     yield ["warn", names(rest), `also ${rest.length > 1 ? "slow" : "slows"} the run.`];
 
+  const reducers = stats.stragglers.filter((name) => stats.reducers.includes(name));
+  for (const name of reducers.slice(0, STRAGGLERS_NAMED))
+    yield ["warn", name, "is a reducer, and slow to move its bytes."];
+  const joiner = stats.joiners[0];
+  if (joiner?.seconds >= 2)
+    yield ["warn", joiner.name, `has waited ${age(joiner.seconds)} to take part: ${joiner.reason}.`];
+
   const lost = peers.filter((peer) => justLost(peer, now));
   if (lost.length > 1)
     yield ["bad", names(lost), `were lost in the last ${age(LOSS_IS_NEWS_SECONDS)}.`];
-  else if (lost.length)
-    yield ["bad", lost[0].name, `was lost ${age(now - lost[0].heard_at)} ago: ${lost[0].reason}.`];
+  else if (lost.length) {
+    const { name, times_lost: times, heard_at: when, reason } = lost[0];
+    const often = times > 1 ? `${times} times, last ` : "";
+    yield ["bad", name, `was lost ${often}${age(now - when)} ago: ${reason}.`];
+  }
   const odd = peers.filter((peer) => isMember(peer) && peer.outlier);
   if (odd.length)
     yield ["bad", names(odd), `${odd.length > 1 ? "send" : "sends"} gradients unlike the group's.`];
@@ -135,6 +145,7 @@ function drawOverview(view) {
     age(stats.run_seconds),
   );
   show(find("#summary"), stats.summary);
+  show(find("#advice"), ...(stats.advice ? [stats.advice] : []));
   show(find("#notes"), ...[...notes(view)].map(note));
   show(find("#tiles"), ...tiles(view).map(tile));
 }

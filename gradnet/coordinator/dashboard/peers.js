@@ -2,6 +2,8 @@
 
 const byText = new Intl.Collator("en", { numeric: true }).compare;
 
+const lostBefore = (peer) => (peer.times_lost > 1 ? `lost ${peer.times_lost} times` : "");
+
 /** A peer's state as the table tells it. Lower ranks come first. */
 function standing(peer, held, { stats, now }) {
   const as = (rank, label, tone, detail = "") => ({ rank, label, tone, detail });
@@ -20,7 +22,7 @@ function standing(peer, held, { stats, now }) {
       "bad",
       `distance ${number(peer.distance)}, cosine ${number(peer.cosine)}`,
     );
-  if (peer.state === "active" && !peer.needs_state) return as(5, "active", "good");
+  if (peer.state === "active" && !peer.needs_state) return as(5, "active", "good", lostBefore(peer));
   return as(4, peer.state, "blue", peer.needs_state ? "needs the state" : "");
 }
 
@@ -42,14 +44,14 @@ const COLUMNS = [
   },
   {
     title: "Waited for",
-    help: "The share of recent time in which the run waited for it, and not for most others",
+    help: "The fraction of recent time in which the run waited for it, and not for most others",
     descending: true,
     key: (peer) => (isMember(peer) ? peer.waited_for : null),
     cell: (peer) =>
       isMember(peer) ? [element("span", { class: "share" }), percent(peer.waited_for)] : [NONE],
   },
   ...[
-    ["Compute", "compute_seconds", duration, "From a commit until it handed in, the last time"],
+    ["Compute", "compute_seconds", duration, "Its own work on the last step that it handed in for"],
     ["Steps", "contributions", whole, "Committed steps that hold its contribution"],
     ["Failures", "failures", whole, "Committed steps in which it failed"],
     ["Samples", "weight", amount, "The sum of its contributions' weights"],

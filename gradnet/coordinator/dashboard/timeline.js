@@ -33,11 +33,11 @@ function timelineEntry(group, earlier, open) {
   const when = `${clock(last.time)} · step ${whole(last.step)}${earlier ? " of an earlier run" : ""}`;
   const kind = badge(last.kind.replace("_", " "), EVENT_TONES[last.kind] ?? "grey");
   const head = element("div", { class: "when" }, kind, element("small", {}, when));
-  let body = last.text;
+  let body = last.message;
   if (group.length > 1) {
     const names = [...new Set(group.map((event) => event.peer).filter(Boolean))].sort(byText);
     const line = (event) =>
-      element("li", {}, element("small", {}, clock(event.time)), ` ${event.text}`);
+      element("li", {}, element("small", {}, clock(event.time)), ` ${event.message}`);
     const count = `${group.length} ${names.length === group.length ? "peers" : "times"}`;
     const summary = element("summary", {}, names.length ? `${count}: ${listed(names)}` : count);
     body = element(
