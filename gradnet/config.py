@@ -82,10 +82,6 @@ class BackwardPassConfig(Settings):
     """By what fraction of its norm a tensor of a peer's state may differ before the peer is given
     the group's. For 16-bit tensors it is 100 times as much."""
 
-    @property
-    def wary(self) -> bool:
-        return is_wary(self)
-
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.peer_weights and self.aggregation != "weighted_mean":
@@ -155,6 +151,11 @@ class ClientConfig(TrustConfig):
     def _check_trust(self) -> Self:
         if (self.tls_ca or self.tls_fingerprint) and not self.encrypted:
             key = "tls_ca" if self.tls_ca else "tls_fingerprint"
+            if "coordinator" not in self.model_fields_set:
+                raise ValueError(
+                    f"{key} needs an https:// URL, and none was given; "
+                    "set GRADNET_COORDINATOR=https://HOST:7700"
+                )
             raise ValueError(f"{key} needs an https:// URL, not {self.coordinator}")
         return self
 

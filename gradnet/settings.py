@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from gradnet.errors import ConfigError
-from gradnet.spelling import nearest
+from gradnet.spelling import hint, nearest
 
 ENV_PREFIX = "GRADNET_"
 
@@ -45,7 +45,7 @@ def _explain(model: type[Settings], error: ValidationError, origins: Mapping[str
     key = str(problem["loc"][0])
     origin = origins.get(key, key)
     if problem["type"] == "extra_forbidden":
-        return f"unknown setting {origin}; did you mean {nearest(key, model.model_fields)}?"
+        return f"unknown setting {origin}{hint(key, model.model_fields)}"
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] in ("literal_error", "enum"):

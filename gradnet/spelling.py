@@ -9,3 +9,9 @@ def nearest(word: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
     by_lower_case = {option.lower(): option for option in valid}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
     return by_lower_case[matches[0]] if matches else None
+
+
+def hint(word: str, valid: Iterable[str]) -> str:
+    """The end of an error's message, if `word` may be a misspelling. A far guess would mislead."""
+    meant = nearest(word, valid, 0.6)
+    return f"; did you mean {meant}?" if meant else ""

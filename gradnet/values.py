@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 _SECONDS = {"": 1.0, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
@@ -112,11 +112,13 @@ def _token(token: str) -> str:
     return token
 
 
-def _url(text: str) -> str:
-    text = text.strip()
+def _url(text: str, info: ValidationInfo) -> str:
+    """A bare host is dialled with TLS if an earlier field of the model says whom to trust."""
+    text, earlier = text.strip(), info.data or {}
     bare = "://" not in text
+    scheme = "https" if earlier.get("tls_ca") or earlier.get("tls_fingerprint") else "http"
     try:
-        parts = urlsplit(f"http://{text}" if bare else text)
+        parts = urlsplit(f"{scheme}://{text}" if bare else text)
         port = parts.port
         name = (parts.hostname or "").encode("idna")
         # A resolver would take a lone port number for a numeric address.
@@ -131,8 +133,8 @@ def _url(text: str) -> str:
 
 
 def _fingerprint(text: str) -> str:
-    """Also as `openssl x509 -fingerprint -sha256` prints it."""
-    digits = re.sub(r"^sha256(:| fingerprint=)|:", "", text.strip().lower())
+    """Also the whole line, as the coordinator or `openssl x509 -fingerprint -sha256` prints it."""
+    digits = re.sub(r"^(fingerprint +)?sha256(:| fingerprint=)|:", "", text.strip().lower())
     if not re.fullmatch(r"[0-9a-f]{64}", digits):
         raise ValueError("expected sha256: and 64 hexadecimal digits")
     return f"sha256:{digits}"

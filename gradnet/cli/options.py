@@ -23,6 +23,7 @@ from gradnet.settings import ENV_PREFIX, Settings
 from gradnet.spelling import nearest
 
 S = TypeVar("S", bound=Settings)
+_KEYS = [key for keys in TOPICS.values() for key in keys]
 _TWINS = {key: f"{key}_file" for key in ("token", "monitor_token")}  # Each overrules the other.
 _TWINS |= {file: key for key, file in _TWINS.items()}
 _TABLES = ("peer_weights", "class_weights", "resources_per_worker")
@@ -50,6 +51,8 @@ def load(parser: Parser, model: type[S], arguments: list[str], url: bool = False
     parser.usage = parser.usage or f"%(prog)s{' [URL]' * url} [SETTINGS]"
     parser.epilog = _SOURCES
     _add_flags(parser, model)
+    for flag in (word.partition("=")[0] for word in arguments if word.startswith("--")):
+        _refuse_foreign(flag[2:].replace("-", "_"), flag, model)
     parsed = parser.parse(arguments)
 
     found: dict[str, tuple[Any, str]] = {}
@@ -101,16 +104,19 @@ def _from_file(path: Path, model: type[Settings]) -> dict[str, tuple[Any, str]]:
             raise ConfigError(f"{path} has a table [{typed}]; settings go at the top level")
         if key in found:
             raise ConfigError(f"{path} sets {key} twice")
-        if key not in model.model_fields and (owners := _commands_with(key)):
-            raise ConfigError(f"{typed} in {path} is a setting of gradnet {' and '.join(owners)}")
+        _refuse_foreign(key, f"{typed} in {path}", model)
         found[key] = (value, f"{typed} in {path}")
     return found
 
 
-def _commands_with(key: str) -> list[str]:
-    from gradnet.cli.models import BY_COMMAND  # Only now: it imports the trainer's settings.
+def _refuse_foreign(key: str, origin: str, model: type[Settings]) -> None:
+    """A setting of another command is no misspelling."""
+    if key in _KEYS and key not in model.model_fields:
+        from gradnet.cli.models import BY_COMMAND  # Only now: it imports the trainer's settings.
 
-    return [command for command, model in BY_COMMAND.items() if key in model.model_fields]
+        *others, last = (name for name, other in BY_COMMAND.items() if key in other.model_fields)
+        owners = f"{', '.join(others)} and {last}" if others else last
+        raise ConfigError(f"{origin} is a setting of gradnet {owners}")
 
 
 def _decoded(content: bytes) -> str:
@@ -121,7 +127,7 @@ def _decoded(content: bytes) -> str:
 
 def _from_environment(model: type[Settings]) -> dict[str, tuple[Any, str]]:
     """Other commands' variables pass, as do those that resemble no setting."""
-    keys = ["config", *model.model_fields, *(key for keys in TOPICS.values() for key in keys)]
+    keys = ["config", *model.model_fields, *_KEYS]
     variables = {ENV_PREFIX + key.upper(): key for key in keys}
     found: dict[str, tuple[Any, str]] = {}
     for variable, value in os.environ.items():

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from gradnet.errors import ConfigError
-from gradnet.spelling import nearest
+from gradnet.spelling import hint
 
 
 class _Formatter(argparse.HelpFormatter):
@@ -38,5 +38,6 @@ class Parser(argparse.ArgumentParser):
 
     def choose(self, what: str, word: str, valid: Collection[str]) -> str:
         if word not in valid:
-            self.error(f"unknown {what} {word}; did you mean {nearest(word, valid)}?")
+            advice = hint(word, valid) or f"; see {self.prog} --help"
+            self.error(f"unknown {what} {word}{advice}")
         return word

@@ -4,7 +4,7 @@ import pytest
 
 import gradnet
 from gradnet.cli.briefing import builtin_command
-from gradnet.cli.models import WorkerConfig
+from gradnet.cli.models import BY_COMMAND, WorkerConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.config import ClientConfig, CoordinatorConfig
@@ -158,6 +158,24 @@ def test_a_url_may_leave_out_the_scheme_and_the_port(typed, meant):
 def test_a_url_that_cannot_name_a_coordinator_is_refused(typed):
     with pytest.raises(gradnet.ConfigError, match="expected a URL"):
         ClientConfig(coordinator=typed)
+
+
+@pytest.mark.parametrize("name", ["peer", "launch", "reducer", "stats"])
+def test_a_bare_host_beside_the_coordinators_fingerprint_line_means_https(name):
+    words = ["--coordinator=localhost", f"--tls-fingerprint=fingerprint sha256:{'a' * 64}"]
+    config = load(Parser(), BY_COMMAND[name], words + ["-n1"] * (name == "launch")).config
+    assert config.coordinator == "https://localhost:7700"
+    assert config.tls_fingerprint == f"sha256:{'a' * 64}"
+
+
+def test_a_fingerprint_without_a_url_asks_for_one():
+    with pytest.raises(gradnet.ConfigError, match="none was given; set GRADNET_COORDINATOR"):
+        ClientConfig(tls_fingerprint="a" * 64)
+
+
+def test_a_keyword_that_resembles_none_gets_no_suggestion():
+    with pytest.raises(gradnet.ConfigError, match=r"^unknown setting verbose$"):
+        gradnet.BackwardPassConfig(verbose=True)
 
 
 def test_a_misspelt_keyword_in_python_gets_the_same_suggestion():
