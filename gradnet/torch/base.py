@@ -4,28 +4,25 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
-from gradnet.errors import ConfigError, StateError
-from gradnet.formats import check_version
+from gradnet.errors import ConfigError
 from gradnet.peer.arguments import check_scalars, check_weight
 from gradnet.peer.lease import Lease
-from gradnet.peer.position import restored
 from gradnet.peer.state import Stateful
+from gradnet.torch.checkpoint import VERSION, check_entry
 from gradnet.torch.lifetime import Lifetime, end_earlier
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session, Update
 from gradnet.torch.tracked import Tracked
 
 log = logging.getLogger("gradnet.torch")
-
-VERSION = 1
-"""Of the "gradnet" entry in `state_dict()`, which docs/pytorch.md describes."""
 
 _HOPELESS = 16  # After so many overflows in a row, the batch is to blame and not the loss scale.
 
@@ -46,7 +43,7 @@ class _Tally:
     weight: float = 0.0
     calls: int = 0
     overflows: int = 0
-    warned_behind: bool = False
+    warned: set[str] = field(default_factory=set)
 
 
 class GroupOptimizer(Optimizer):
@@ -62,12 +59,7 @@ class GroupOptimizer(Optimizer):
         url: str | None,
         options: dict[str, Any],
     ) -> None:
-        if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
-            raise ConfigError(f"{type(self).__name__} takes an optimizer, and then its model")
-        if isinstance(optimizer, LBFGS):
-            raise ConfigError("LBFGS needs several gradients for one update, and a step gives one")
-        if isinstance(optimizer, GroupOptimizer):
-            raise ConfigError("this optimizer is a peer already")
+        _check_wrapped(type(self).__name__, optimizer, model)
         self._inner = optimizer
         self._tally = _Tally()
         # The peer holds the replica, and that must not hold this wrapper, nor its schedulers.
@@ -80,7 +72,7 @@ class GroupOptimizer(Optimizer):
         try:
             self._session = Session(self._replica, url, options)
         except BaseException:
-            self._replica.hook.remove()
+            self._replica.unhook()
             raise
         seat = url, options.get("name")
         self._lifetime = Lifetime(self, model, seat, self._session.close)
@@ -95,6 +87,12 @@ class GroupOptimizer(Optimizer):
     @property
     def epoch(self) -> int:
         """With a `LeaseSampler`: how many epochs the group has completed."""
+        if self._session.exchanged and not self._session.has_sampler:
+            self._warn_once(
+                "optimizer.epoch counts only with a LeaseSampler, so a loop that waits for it "
+                "won't end. Give the DataLoader batch_sampler=LeaseSampler(optimizer, dataset, "
+                "batch_size) in place of its sampler, or stop by optimizer.global_step"
+            )
         return self._session.peer.epoch
 
     @property
@@ -102,11 +100,11 @@ class GroupOptimizer(Optimizer):
         """This peer's name in the run."""
         return self._session.peer.name
 
-    def track(self, **objects: Stateful) -> None:
+    def track(self, /, **objects: Stateful) -> None:
         """Add objects with `state_dict()` and `load_state_dict()` to joiners and checkpoints.
 
         A learning-rate scheduler is kept at `global_step` from now on, whether or not the caller
-        steps it too.
+        steps it too. So its schedule must be in steps, and not in epochs.
         """
         for name, thing in objects.items():
             self._replica.tracked.add(name, thing)
@@ -127,9 +125,8 @@ class GroupOptimizer(Optimizer):
             yield
         self._catch_up()
         able = self._may_sit_out and self._session.exchanged
-        if not (able or self._session.current or self._tally.warned_behind):
-            self._tally.warned_behind = True
-            log.warning(
+        if not (able or self._session.peer.current):
+            self._warn_once(
                 "the model is still behind the group's after away(). Before the first step, and "
                 "in a loop that calls synchronize(), it catches up only in the steps that follow"
             )
@@ -160,8 +157,7 @@ class GroupOptimizer(Optimizer):
         self._succeed()
         ours = state_dict.get("gradnet")
         if ours is not None:
-            _check_saved(ours)
-            _check_counting(ours.get("local_steps"), self._saved().get("local_steps"))
+            check_entry(ours, self._saved())
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gradnet"})
         self._replica.buffers.expect_checkpoint()
         if ours is not None:
@@ -206,6 +202,11 @@ class GroupOptimizer(Optimizer):
         """Whether steps may be applied without the caller's loop seeing them."""
         return True
 
+    def _warn_once(self, text: str) -> None:
+        if text not in self._tally.warned:
+            self._tally.warned.add(text)
+            log.warning("%s", text)
+
     def _succeed(self) -> None:
         """Join again if a predecessor has left: it may have been the last to hold the state."""
         if self._lifetime.sweep():
@@ -229,6 +230,7 @@ class GroupOptimizer(Optimizer):
         }
         numbers = check_scalars(detached)
         self._succeed()
+        self._tracked.count_call()
         total, calls = self._tally.weight, self._tally.calls
         if weight is not None:
             total, calls = check_weight(weight), calls or 1
@@ -260,26 +262,17 @@ class GroupOptimizer(Optimizer):
             batch.weight, batch.leases = 0.0, []
 
 
-def _check_saved(saved: object) -> None:
-    if not isinstance(saved, Mapping) or "version" not in saved:
-        raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
-    check_version("the checkpoint", saved["version"], VERSION, StateError)
-    for key in ("position", "tracked"):
-        if not isinstance(saved.get(key), Mapping):
-            raise StateError(f"the checkpoint is damaged: it lacks {key!r}")
-    restored(saved["position"])
-
-
-def _check_counting(saved: int | None, ours: int | None) -> None:
-    """A step of the run is `local_steps` of `global_step`, so another count would move that."""
-    if saved != ours:
-        there, here = (
-            f"DiLoCo with local_steps={steps}" if steps else "DistributedOptimizer"
-            for steps in (saved, ours)
-        )
-        raise StateError(
-            f"the checkpoint is from {there}, which counts steps otherwise than {here}. Resume "
-            'with the same, or delete its "gradnet" entry to begin a new run from it at step 0'
+def _check_wrapped(wrapper: str, optimizer: object, model: object) -> None:
+    if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
+        raise ConfigError(f"{wrapper} takes an optimizer, and then its model")
+    if isinstance(optimizer, LBFGS):
+        raise ConfigError("LBFGS needs several gradients for one update, and a step gives one")
+    if isinstance(optimizer, GroupOptimizer):
+        raise ConfigError("this optimizer is a peer already")
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ConfigError(
+            f"the model is still wrapped in DistributedDataParallel, whose ranks would hang when "
+            f"one is lost or behind. Remove that and init_process_group: {wrapper} does their work"
         )
 
 

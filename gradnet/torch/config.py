@@ -1,6 +1,13 @@
 """The keywords of the optimizers, beyond those of `connect`."""
 
+import inspect
+from collections.abc import Iterable
+
+from gradnet.errors import ConfigError
+from gradnet.peer.arguments import Options
+from gradnet.peer.blocking import connect
 from gradnet.settings import Settings
+from gradnet.spelling import nearest
 from gradnet.values import Count, Fraction, Positive
 
 
@@ -14,3 +21,18 @@ class DiLoCoConfig(Settings):
     local_steps: Count
     outer_lr: Positive
     outer_momentum: Fraction
+
+
+def check_keywords(wrapper: type, given: Iterable[str]) -> None:
+    """`connect` would refuse them too, but knows nothing of those that the wrapper has itself."""
+    parameters = [p for f in (wrapper, connect) for p in inspect.signature(f).parameters.values()]
+    known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} | {*Options.__annotations__}
+    for key in given:
+        if key in ("state", "position"):
+            raise ConfigError(
+                f"the optimizer sets {key} itself; use its track() and load_state_dict()"
+            )
+        if key not in known:
+            guess = nearest(key, known | {"url"}, cutoff=0.6)
+            hint = f"; did you mean {guess}?" if guess else ""
+            raise ConfigError(f"{wrapper.__name__} has no keyword {key}{hint}")

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradnet.errors import StateError
 from gradnet.torch.base import GroupOptimizer, evaluate
-from gradnet.torch.config import DiLoCoConfig
+from gradnet.torch.config import DiLoCoConfig, check_keywords
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Update
 from gradnet.torch.staging import all_finite, gradient_for
@@ -128,6 +128,7 @@ class DiLoCo(GroupOptimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
+        check_keywords(DiLoCo, options)
         self._config = DiLoCoConfig(
             local_steps=local_steps,
             outer_lr=outer_lr,
@@ -167,9 +168,9 @@ class DiLoCo(GroupOptimizer):
             if finite:
                 if self._config.max_grad_norm:
                     nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm)
-                self._inner.step()
+                replica.update()
             session.add(batch.weight, batch.leases, batch.scalars)
-        if not session.current or (batch and session.due(self._config.local_steps)):
+        if not session.peer.current or (batch and session.due(self._config.local_steps)):
             self._sit_out()
         replica.tracked.follow()
         return loss
@@ -214,8 +215,7 @@ class DiLoCo(GroupOptimizer):
         }
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
-        if "anchors" in saved:
-            self._replica.load_outer(saved["anchors"], saved["momenta"])
-            if saved["batches"]:
-                self._replica.buffers.resume(saved["buffers"])
-            self._session.batches, self._session.weight = saved["batches"], saved["weight"]
+        self._replica.load_outer(saved["anchors"], saved["momenta"])
+        if saved["batches"]:
+            self._replica.buffers.resume(saved["buffers"])
+        self._session.batches, self._session.weight = saved["batches"], saved["weight"]

@@ -13,7 +13,7 @@ from gradnet.errors import ConfigError
 from gradnet.peer.inner import clipped_norm
 from gradnet.torch.accumulation import WeightedSum
 from gradnet.torch.base import GroupOptimizer, evaluate
-from gradnet.torch.config import OptimizerConfig
+from gradnet.torch.config import OptimizerConfig, check_keywords
 from gradnet.torch.hyper import hyper_of, using
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Update
@@ -58,6 +58,7 @@ class DistributedOptimizer(GroupOptimizer):
         accumulation_steps: int = 1,
         **options: Any,
     ) -> None:
+        check_keywords(DistributedOptimizer, options)
         self._config = OptimizerConfig(
             max_grad_norm=max_grad_norm, accumulation_steps=accumulation_steps
         )
@@ -96,7 +97,7 @@ class DistributedOptimizer(GroupOptimizer):
         update, progress.update, progress.shown = progress.update, None, False
         if update:
             self._make(update)
-        if update or not self._session.current:
+        if update or not self._session.peer.current:
             self._catch_up()
         return loss
 
@@ -140,7 +141,7 @@ class DistributedOptimizer(GroupOptimizer):
             return
         gradients = {n: p.grad for n, p in self._replica.trained().items() if p.grad is not None}
         progress.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
-        alone = self._config.accumulation_steps == 1 and not session.has_target
+        alone = self._config.accumulation_steps == 1 and not session.peer.has_target
         finite = self._unscale(list(gradients.values()))
         if finite and (progress.by_hand or not alone):  # Else the reducer finds out, at no cost.
             finite = all_finite(list(gradients.values()))
@@ -203,7 +204,7 @@ class DistributedOptimizer(GroupOptimizer):
         progress, tracked = self._progress, self._replica.tracked
         if not update.result.skipped:
             with using(self._inner, update.note["hyper"]) as differing:
-                self._inner.step()
+                self._replica.update()
             if differing and not progress.warned:
                 progress.warned = True
                 log.warning(

@@ -1,5 +1,6 @@
 """All that a joiner needs of a model and its optimizer. This is the peer's `state`."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from gradnet.torch.buffers import Buffers
 from gradnet.torch.hyper import hyper_of, set_hyper
 from gradnet.torch.slots import load_slots, slots_of
 from gradnet.torch.tracked import Tracked
+
+log = logging.getLogger("gradnet.torch")
 
 
 class Replica:
@@ -26,7 +29,24 @@ class Replica:
         if any(map(nn.parameter.is_lazy, self.parameters.values())):
             raise ConfigError("the model has lazy parameters; run one batch through it first")
         self.buffers = Buffers(model)
-        self.hook = model.register_load_state_dict_post_hook(_Adopt(self.buffers))  # type: ignore[no-untyped-call]
+        self._updating = self._warned = False
+        self._hooks = [
+            model.register_load_state_dict_post_hook(_Adopt(self.buffers)),  # type: ignore[no-untyped-call]
+            optimizer.register_step_pre_hook(self._warn_if_bypassed),
+        ]
+
+    def unhook(self) -> None:
+        """Leave the model and the optimizer as they were found."""
+        for hook in self._hooks:
+            hook.remove()
+
+    def update(self) -> None:
+        """Let the optimizer step on what is in `.grad`."""
+        self._updating = True
+        try:
+            self.optimizer.step()
+        finally:
+            self._updating = False
 
     def trained(self) -> dict[str, Tensor]:
         """The parameters that the optimizer has now."""
@@ -81,6 +101,15 @@ class Replica:
         for what in theirs | ours:
             if (here := ours.get(what, "missing")) != (there := theirs.get(what, "missing")):
                 raise StateError(f"{what} is {here} on this peer, but {there} in the run")
+
+    def _warn_if_bypassed(self, *_: object) -> None:
+        if not (self._updating or self._warned):
+            self._warned = True
+            log.warning(
+                "step() was called on the %s itself, so this peer trains alone while the others "
+                "wait. Call it on the wrapper: optimizer = DistributedOptimizer(optimizer, model)",
+                type(self.optimizer).__name__,
+            )
 
     def _optimized(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -9,7 +9,8 @@ from torch.utils.data import Sampler
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import check_lease
 from gradnet.peer.lease import Lease
-from gradnet.torch.base import GroupOptimizer
+from gradnet.torch.diloco import DiLoCo
+from gradnet.torch.optimizer import DistributedOptimizer
 
 
 class LeaseSampler(Sampler[list[int]]):
@@ -31,13 +32,19 @@ class LeaseSampler(Sampler[list[int]]):
     """
 
     def __init__(
-        self, optimizer: GroupOptimizer, dataset: Sized | int, batch_size: int, *, seed: int = 0
+        self,
+        optimizer: DistributedOptimizer | DiLoCo,
+        dataset: Sized | int,
+        batch_size: int,
+        *,
+        seed: int = 0,
     ) -> None:
-        if not isinstance(optimizer, GroupOptimizer):
+        if not isinstance(optimizer, DistributedOptimizer | DiLoCo):
             raise ConfigError("LeaseSampler takes a DistributedOptimizer or DiLoCo first")
         size = len(dataset) if isinstance(dataset, Sized) else dataset
         self._optimizer = optimizer
         self._data_set, self.batch_size = check_lease(size, batch_size, seed)
+        optimizer._session.has_sampler = True
 
     def __iter__(self) -> Iterator[list[int]]:
         optimizer, session = self._optimizer, self._optimizer._session
@@ -54,7 +61,8 @@ class LeaseSampler(Sampler[list[int]]):
             raise ConfigError(
                 f"the last pass over the LeaseSampler gave {left} more batches than were counted. "
                 "Call step() or add_weight() once for every batch: add_weight(n) for each of "
-                "several in one step(), and add_weight(0) for one that is passed over"
+                "several in one step(), and add_weight(0) for one that is passed over. A "
+                "DataLoader takes this sampler as batch_sampler=, not as sampler="
             )
         # A loader that draws ahead ends this pass early, and its caller may still break off. It
         # stays ahead by a fixed number of batches, while a loop that miscounts falls further back.

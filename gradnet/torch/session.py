@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, SupportsFloat
 import numpy as np
 from torch import Tensor
 
-from gradnet.errors import ConfigError, StateError
+from gradnet.errors import StateError
 from gradnet.peer.arguments import check_connect, check_handover
 from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
@@ -30,10 +30,6 @@ class Update(NamedTuple):
 
 class Session:
     def __init__(self, replica: Replica, url: str | None, options: dict[str, Any]) -> None:
-        if taken := options.keys() & {"state", "position"}:
-            raise ConfigError(
-                f"the optimizer sets {min(taken)} itself; use its track() and load_state_dict()"
-            )
         self._replica = replica
         self._url = url
         self._options = options
@@ -43,20 +39,12 @@ class Session:
         """What a sampler has handed out, and the caller has not yet trained on. Empty: padding."""
         self.too_many_lent: int | None = None
         """If so many are still `lent` at the next pass, the caller has miscounted its batches."""
+        self.has_sampler = False
         self.exchanged = False
         self.batches = 0
         self.weight = 0.0
         self._leases: list[Lease] = []
         self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
-
-    @property
-    def current(self) -> bool:
-        """Whether the model stands at the latest step, so that work on it is of use."""
-        return self.peer.current
-
-    @property
-    def has_target(self) -> bool:
-        return self.peer.has_target
 
     def take_padding(self) -> bool:
         """Whether the caller's last batch was padding."""
@@ -88,9 +76,9 @@ class Session:
 
     def due(self, batches: int) -> bool:
         """Whether to hand in: it has `batches`, and the group its `target_weight`."""
-        if self.batches >= batches and not self.has_target:
+        if self.batches >= batches and not self.peer.has_target:
             return True
-        return (self.peer.ready(self.weight) and self.batches >= batches) or not self.current
+        return (self.peer.ready(self.weight) and self.batches >= batches) or not self.peer.current
 
     def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Update:
         """Hand in what was added, as `tensors`, and return the next result."""
@@ -118,7 +106,7 @@ class Session:
         self.batches, self.weight, self._leases, self._scalars = 0, 0.0, [], {}
 
     def close(self) -> None:
-        self._replica.hook.remove()
+        self._replica.unhook()
         self.peer.close()
 
     def rejoin(self) -> None:
@@ -128,16 +116,20 @@ class Session:
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""
-        old, ours = self.peer, self.peer.position
+        ours = self.peer.position
         if all(position.get(key) == ours[key] for key in ours.keys() - {"run_id"}):
             return
         self.drop()
         self.lent.clear()
-        # The new one takes the old one's seat, so that no step closes while it is empty.
-        if old.listen_url:
-            old.close()
-        with old:  # Also if the run refuses the checkpoint: this replica is no longer the group's.
-            self.peer = self._connect(name=old.name, from_step=None, position=position)
+        if self.peer.listen_url:  # Its port is free only once another has taken its seat.
+            self._take_over(position, listen=None, advertise=None)
+        self._take_over(position)
+
+    def _take_over(self, position: Mapping[str, Any], **changes: Any) -> None:
+        """Join before leaving. Else the first step may commit, and the checkpoint lie ahead."""
+        # It leaves also if the run refuses the checkpoint: this replica is no longer the group's.
+        with self.peer as old:
+            self.peer = self._connect(name=old.name, from_step=None, position=position, **changes)
 
     def _connect(self, **changes: Any) -> InnerPeer:
         return InnerPeer(check_connect(self._url, self._replica, **self._options | changes))

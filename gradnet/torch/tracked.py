@@ -1,5 +1,6 @@
 """The objects given to `track`: their state reaches joiners, and schedulers follow the run."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,10 @@ from gradnet.peer.state import Stateful
 from gradnet.tensors.state import flatten_state
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 
+log = logging.getLogger("gradnet.torch")
+
+_SELDOM = 32  # Loops leave out a scheduler's step after an overflow, but not so many in a row.
+
 
 class Tracked:
     def __init__(self, optimizer: Optimizer, global_step: Callable[[], int]) -> None:
@@ -20,6 +25,9 @@ class Tracked:
         self._objects: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # States that came before their objects.
         self._hyper: Hyper = []  # The optimizer's when those came.
+        self._unstepped = 0  # The caller's steps since it last stepped a scheduler itself.
+        self._counted = 0  # The `global_step` at the last of those.
+        self._warned = False
 
     def add(self, name: str, thing: Stateful) -> None:
         if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
@@ -34,7 +42,7 @@ class Tracked:
         if isinstance(thing, LRScheduler) and not isinstance(thing, ReduceLROnPlateau):
             self._schedulers[name] = thing
             if not known:
-                _hold_back(thing, self._global_step)
+                _hold_back(thing, self._global_step, self._note_stepped)
 
     def follow(self) -> None:
         """Bring the schedulers up to `global_step`."""
@@ -42,6 +50,11 @@ class Tracked:
             setattr(scheduler.optimizer, "_opt_called", True)  # noqa: B010  # Else it warns.
             for _ in range(self._global_step() - _steps_of(scheduler)):
                 scheduler.step()
+
+    def count_call(self) -> None:
+        """The caller is making a step. Micro-batches and missed steps don't add to the count."""
+        before, self._counted = self._counted, self._global_step()
+        self._unstepped += self._counted != before
 
     def state_dict(self) -> dict[str, Any]:
         return self._unclaimed | {name: thing.state_dict() for name, thing in self._objects.items()}
@@ -52,6 +65,17 @@ class Tracked:
         for name in states.keys() & self._objects.keys():
             self._objects[name].load_state_dict(states[name])
 
+    def _note_stepped(self) -> None:
+        unstepped, self._unstepped = self._unstepped, 0
+        if unstepped >= _SELDOM and not self._warned:
+            self._warned = True
+            log.warning(
+                "scheduler.step() came after %d steps, as if its schedule were in epochs. But a "
+                "tracked scheduler moves with every step: write its schedule in steps, or as a "
+                "LambdaLR that reads optimizer.epoch",
+                unstepped,
+            )
+
 
 def _steps_of(scheduler: LRScheduler) -> int:
     while not hasattr(scheduler, "last_epoch"):  # A `ChainedScheduler` leaves that to its parts.
@@ -59,8 +83,10 @@ def _steps_of(scheduler: LRScheduler) -> int:
     return scheduler.last_epoch
 
 
-def _hold_back(scheduler: LRScheduler, global_step: Callable[[], int]) -> None:
-    """Make `scheduler.step()` do nothing once it stands at `global_step`.
+def _hold_back(
+    scheduler: LRScheduler, global_step: Callable[[], int], instead: Callable[[], None]
+) -> None:
+    """Make `scheduler.step()` only call `instead`, once it stands at `global_step`.
 
     By a subclass, as an attribute would end up in its `state_dict()`.
     """
@@ -69,6 +95,8 @@ def _hold_back(scheduler: LRScheduler, global_step: Callable[[], int]) -> None:
     def step(self: LRScheduler, *arguments: Any, **keywords: Any) -> None:
         if _steps_of(self) < global_step():
             kind.step(self, *arguments, **keywords)
+        else:
+            instead()
 
     scheduler.__class__ = type(
         kind.__name__, (kind,), {"step": step, "__module__": kind.__module__}

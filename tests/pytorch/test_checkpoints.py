@@ -5,8 +5,18 @@ import torch
 from torch.optim import lr_scheduler
 
 import gradnet
-from gradnet.errors import StateError
-from tests.pytorch.support import Learner, assert_same, batch, each, normed, train, train_until_in
+from gradnet import StateError
+from tests.pytorch.support import (
+    Learner,
+    assert_same,
+    background,
+    batch,
+    each,
+    normed,
+    train,
+    train_until_in,
+)
+from tests.support.waiting import PATIENCE, until
 
 warm_up = partial(lr_scheduler.LinearLR, start_factor=0.1, total_iters=20)
 OPTIONS = {"model": normed, "schedule": warm_up, "own_data": True}
@@ -41,6 +51,17 @@ def test_a_new_coordinator_and_new_peers_resume_to_the_bit(team, unbroken, path,
     each([a, b], work)
     assert_same(unbroken, a, b)
     assert hub.stats()["state_transfers"] == 2 - len(loaders)
+
+
+@pytest.mark.parametrize("listen", [None, "127.0.0.1:0"])
+def test_the_first_step_goes_on_waiting_for_a_peer_that_resumes(team, unbroken, path, listen):
+    hub, a, b = team("ab", seed=1, listen=listen, **OPTIONS)
+    waiting = background(a.train, 8)
+    until(lambda: hub.stats()["pending_steps"])
+    b.load(path)
+    b.train(8)
+    waiting.result(PATIENCE)
+    assert_same(unbroken, a, b)
 
 
 def test_a_scheduler_that_is_made_after_loading_resumes_too(team, unbroken, path):
@@ -115,7 +136,12 @@ def test_the_entry_has_the_documented_format(team, path):
 
 @pytest.mark.parametrize(
     ("entry", "message"),
-    [({"version": 2}, "format version 2"), ({"version": 1}, "lacks 'position'"), (7, "not what")],
+    [
+        ({"version": 2}, "format version 2"),
+        ({"version": 1}, "lacks 'position'"),
+        (7, "not what"),
+        ({"version": 1, "position": {"version": 1}, "tracked": {}}, "position is damaged"),
+    ],
 )
 def test_an_entry_that_cannot_be_read_is_refused_and_nothing_is_loaded(team, entry, message):
     _, a = team("a")

@@ -6,6 +6,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
+from gradnet import StateError
 from gradnet.torch import DiLoCo
 from tests.pytorch.support import (
     ROOT,
@@ -187,6 +188,16 @@ def test_one_peers_checkpoint_resumes_the_run(team, tmp_path):
     b.load(tmp_path / "b")
     train([a, b], 3 * H)
     assert_agreed(first.train(3 * H), a, b)
+
+
+@pytest.mark.parametrize("key", ["anchors", "weight"])
+def test_a_damaged_checkpoint_is_refused_and_nothing_is_loaded(team, key):
+    saved = team("a", **OPTIONS)[1].train(H).optimizer.state_dict()
+    del saved["gradnet"][key]
+    _, a = team("a", **OPTIONS)
+    with pytest.raises(StateError, match=f"lacks '{key}'"):
+        a.optimizer.load_state_dict(saved)
+    assert (a.global_step, a.optimizer.state) == (0, {})
 
 
 def test_a_batch_that_overflows_is_passed_over_and_the_round_counts(team):

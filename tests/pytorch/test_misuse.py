@@ -2,15 +2,19 @@
 
 import copy
 import itertools
+import pickle
+import sys
 
 import pytest
 import torch
+from torch import nn, optim
+from torch.utils.data import DataLoader
 
 import gradnet
-from gradnet.errors import StateError
-from gradnet.torch import DiLoCo, DistributedOptimizer
+from gradnet import StateError
+from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
 from tests.pytorch.counting import SAMPLES, Counter
-from tests.pytorch.support import Learner, background, each, normed, sgd, train
+from tests.pytorch.support import Learner, assert_same, background, each, mlp, normed, sgd, train
 from tests.support.waiting import PATIENCE, until
 
 
@@ -83,7 +87,7 @@ def test_an_absence_that_leaves_the_model_behind_warns(team, caplog, steps):
     train([a, b], steps)
     with b.optimizer.away():
         a.train(4)
-        until(lambda: not b.optimizer._session.current)
+        until(lambda: not b.optimizer._session.peer.current)
     assert "still behind" in caplog.text
 
 
@@ -128,3 +132,97 @@ def test_a_founder_with_other_local_steps_is_told(coordinator, learner):
         b.train(6)
     b.stop()
     founder.result(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inner": optim.LBFGS}, "LBFGS"),
+        ({"inner": list}, "takes an optimizer, and then its model"),
+        ({"model": lambda: nn.LazyLinear(2)}, "lazy"),
+        ({"max_grad_norm": 0}, "max_grad_norm"),
+        ({"accumulation_steps": 1.5}, "accumulation_steps"),
+        ({"state": {}}, "track"),
+        ({"max_norm": 1}, "no keyword max_norm; did you mean max_grad_norm"),
+        ({"tls_fingerprnt": 1}, "did you mean tls_fingerprint"),
+        ({**diloco(2), "accumulation_steps": 2}, "DiLoCo has no keyword accumulation_steps"),
+        ({"wrap": DiLoCo, "local_steps": 0}, "local_steps"),
+        ({"wrap": DiLoCo, "local_steps": 2, "outer_momentum": 1.5}, "outer_momentum"),
+    ],
+)
+def test_bad_arguments_are_refused_before_joining(coordinator, options, message):
+    hub = coordinator()
+    with pytest.raises(gradnet.ConfigError, match=message):
+        Learner(hub, **options)
+    assert not hub.get("/peers")
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"weight": -1}, {"weight": float("nan")}, {"scalars": {"loss": "low"}}]
+)
+def test_a_step_with_bad_arguments_leaves_no_trace(team, arguments):
+    _, a = team("a")
+    with pytest.raises(gradnet.GradientError):
+        a.optimizer.step(**arguments)
+    assert_same(a.train(2), Learner().train(2))
+
+
+def test_misuse_is_named(team):
+    hub, a = team("a")
+    with pytest.raises(gradnet.ConfigError, match="peer already"):
+        DistributedOptimizer(a.optimizer, a.model, hub.url)
+    with pytest.raises(gradnet.ConfigError, match="needs state_dict"):
+        a.optimizer.track(count=3)
+    odd = torch.optim.lr_scheduler.StepLR(a.optimizer, 1)
+    odd.log = print
+    with pytest.raises(StateError, match=r"odd\.log"):
+        a.optimizer.track(odd=odd)
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(a.optimizer)
+    a.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(gradnet.ConfigError, match="must be in the model"):
+        a.step()
+
+
+def test_a_model_that_is_still_wrapped_for_ddp_is_refused(coordinator, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    hub, distributed = coordinator(), torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(gradnet.ConfigError, match="still wrapped in DistributedDataParallel"):
+            Learner(hub, model=lambda: nn.parallel.DistributedDataParallel(mlp()))
+    finally:
+        distributed.destroy_process_group()
+    assert not hub.get("/peers")
+
+
+def test_stepping_the_wrapped_optimizer_warns_once_while_it_is_wrapped(team, caplog):
+    inners = []
+    _, a, b = team("ab", inner=lambda p: inners.append(sgd(p)) or inners[-1])
+    train([a, b], 2)
+    b.stop()
+    inners[1].step()
+    assert "trains alone" not in caplog.text
+    inners[0].step()
+    inners[0].step()
+    assert caplog.text.count("on the SGD itself, so this peer trains alone") == 1
+
+
+@pytest.mark.parametrize(("leased", "warnings"), [(False, 1), (True, 0)])
+def test_waiting_for_an_epoch_without_a_lease_sampler_warns(team, caplog, leased, warnings):
+    _, a = team("a")
+    assert a.optimizer.epoch == 0  # The sampler may be yet to come.
+    if leased:
+        LeaseSampler(a.optimizer, 9, 1)
+    for steps in (1, 2):
+        assert a.train(steps).optimizer.epoch == 0
+    assert caplog.text.count("counts only with a LeaseSampler") == warnings
+
+
+def test_a_lease_sampler_that_is_given_as_sampler_is_named(coordinator, stopped_later):
+    a = stopped_later(Counter(coordinator().url, "a"))
+    loader = DataLoader(torch.arange(SAMPLES), 4, sampler=LeaseSampler(a.optimizer, SAMPLES, 1))
+    for rows in loader:
+        a.step(rows)
+    with pytest.raises(gradnet.ConfigError, match="batch_sampler=, not as sampler="):
+        next(iter(loader))

@@ -199,53 +199,6 @@ def test_a_joiner_that_is_built_otherwise_is_told_how(team, learner, options, me
     assert_same(a, Learner().train(a.global_step))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"inner": optim.LBFGS}, "LBFGS"),
-        ({"inner": list}, "takes an optimizer, and then its model"),
-        ({"model": lambda: nn.LazyLinear(2)}, "lazy"),
-        ({"max_grad_norm": 0}, "max_grad_norm"),
-        ({"accumulation_steps": 1.5}, "accumulation_steps"),
-        ({"state": {}}, "track"),
-        ({"wrap": DiLoCo, "local_steps": 0}, "local_steps"),
-        ({"wrap": DiLoCo, "local_steps": 2, "outer_momentum": 1.5}, "outer_momentum"),
-    ],
-)
-def test_bad_arguments_are_refused_before_joining(coordinator, options, message):
-    hub = coordinator()
-    with pytest.raises(gradnet.ConfigError, match=message):
-        Learner(hub, **options)
-    assert not hub.get("/peers")
-
-
-@pytest.mark.parametrize(
-    "arguments", [{"weight": -1}, {"weight": float("nan")}, {"scalars": {"loss": "low"}}]
-)
-def test_a_step_with_bad_arguments_leaves_no_trace(team, arguments):
-    _, a = team("a")
-    with pytest.raises(gradnet.GradientError):
-        a.optimizer.step(**arguments)
-    assert_same(a.train(2), Learner().train(2))
-
-
-def test_misuse_is_named(team):
-    hub, a = team("a")
-    with pytest.raises(gradnet.ConfigError, match="peer already"):
-        DistributedOptimizer(a.optimizer, a.model, hub.url)
-    with pytest.raises(gradnet.ConfigError, match="needs state_dict"):
-        a.optimizer.track(count=3)
-    odd = torch.optim.lr_scheduler.StepLR(a.optimizer, 1)
-    odd.log = print
-    with pytest.raises(StateError, match=r"odd\.log"):
-        a.optimizer.track(odd=odd)
-    with pytest.raises(TypeError, match="state_dict"):
-        pickle.dumps(a.optimizer)
-    a.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-    with pytest.raises(gradnet.ConfigError, match="must be in the model"):
-        a.step()
-
-
 def test_a_closed_optimizer_has_left_and_its_model_is_an_ordinary_one(team):
     hub, a = team("a", model=normed)
     twin = copy.deepcopy(a.train(1).model)

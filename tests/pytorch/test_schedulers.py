@@ -4,13 +4,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
 
-from tests.pytorch.support import (
-    Learner,
-    assert_same,
-    sgd,
-    train,
-    train_until_in,
-)
+from tests.pytorch.counting import SAMPLES, Counter
+from tests.pytorch.support import Learner, assert_same, sgd, train, train_until_in
 
 LONG = 100_000
 warm_up = partial(schedulers.LinearLR, start_factor=0.1, total_iters=LONG)
@@ -101,6 +96,26 @@ def test_a_scheduler_of_the_wrapped_optimizer_can_be_tracked(team):
 
     _, a = team("a", inner=inner, schedule=lambda _: made[0])
     assert_on_schedule(decay, 4, a.train(4))
+
+
+@pytest.mark.parametrize(
+    ("every", "accumulation_steps", "warnings"), [(1, 1, 0), (40, 1, 1), (40, 40, 0)]
+)
+def test_stepping_a_tracked_scheduler_once_an_epoch_warns(
+    team, caplog, every, accumulation_steps, warnings
+):
+    _, a = team("a", schedule=decay, stepped=False, accumulation_steps=accumulation_steps)
+    for number in range(1, 81):
+        a.step()
+        if number % every == 0:
+            a.scheduler.step()
+    assert caplog.text.count("as if its schedule were in epochs") == warnings
+
+
+def test_a_schedule_may_read_the_epoch(coordinator, stopped_later):
+    a = stopped_later(Counter(coordinator(aggregation="sum").url, "a", size=50))
+    a.optimizer.track(rate=schedulers.LambdaLR(a.optimizer, lambda _: 0.5**a.optimizer.epoch))
+    assert a.train(3).counts.tolist() == [1.75] * SAMPLES
 
 
 def test_other_tracked_objects_reach_a_joiner_and_a_plateau_scheduler_is_not_stepped(team, learner):
