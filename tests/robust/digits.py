@@ -44,7 +44,7 @@ async def train(fault, seed=0, split=False, steps=STEPS, **settings):
     places = np.arange(HELD_OUT, len(x))
     pools = np.array_split(places, len(NAMES)) if split else [places] * len(NAMES)
     # All peers get the same result, so one model stands for their eight.
-    configs = TrainerConfig(), DiffCompilerConfig()
+    configs = TrainerConfig(optimizer="sgd"), DiffCompilerConfig()
     trainer = Trainer(mlp([32]), *configs, example=x[:1], outputs=10, seed=seed)
 
     def gradients_of(name, pool):
