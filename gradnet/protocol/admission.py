@@ -29,9 +29,6 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
     if sync is None:
         refuse(out, link, hello, "out_of_step", _why_not(run, hello))
         return
-    earlier = run.roster.members.get(name)
-    if earlier and hello.instance and earlier.instance == hello.instance:
-        run.dismiss(earlier, "retry", "it has dialled again")
     run.evict_namesake(hello)
     at = (sync != "wanting" and history.position_after(step)) or Position()
     joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now

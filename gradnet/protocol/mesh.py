@@ -1,7 +1,7 @@
 """The nodes that are connected, their tickets for one another, and the paths that have failed."""
 
 import itertools
-from logging import INFO, WARNING
+from logging import WARNING
 
 from gradnet.protocol.nodes import Node, Path, Role
 from gradnet.protocol.outbox import Outbox
@@ -62,9 +62,10 @@ class Mesh:
             path.failures = 0
         path.retry_at = now + _RETRY_SECONDS[min(path.failures, len(_RETRY_SECONDS) - 1)]
         path.failure, path.failures = reason, path.failures + 1
-        if to and path.failures <= 2:
-            text = f"{to.name} gets no share while its path with {caller.name} fails: {reason}"
-            self._out.log(INFO if path.failures == 1 else WARNING, text)
+        # One failure may be a node's death, which is told of anyway.
+        if to and path.failures == 2 and now > to.reported_at + _FORGIVEN_SECONDS:
+            to.reported_at = now
+            self._out.log(WARNING, self._complaint(to, reason))
 
     def reducers_for(self, peers: list[Node]) -> list[Node]:
         """The listeners that could reduce for `peers`. Other peers may be busy computing."""
@@ -79,6 +80,17 @@ class Mesh:
         # The coordinator dials nobody: its path stands for the reducer's own failures.
         own = self.coordinator.paths.get(reducer.number)
         return (not own or now > own.retry_at) and all(peer.reaches(reducer) for peer in peers)
+
+    def _complaint(self, to: Node, reason: str) -> str:
+        paths = ((node.name, node.paths.get(to.number)) for node in self.by_link.values())
+        if not (by := sorted(name for name, p in paths if p and p.failure and p.failures)):
+            return f"{to.name} gets no share for now, as its shares keep failing: {reason}"
+        whom = ", ".join(by[:5]) + (f" and {len(by) - 5} more" if len(by) > 5 else "")
+        last = "stop it" if to.role == "reducer" else "do without listen"
+        return (
+            f"{to.name} gets no share, as {whom} can't reach it: {reason}. Open its port, set "
+            f"advertise to an address that works, or {last}"
+        )
 
     def _present(self) -> tuple[int, ...]:
         return tuple(node.number for node in self.by_link.values() if node.role == "peer")

@@ -135,6 +135,8 @@ class Hello:
     contact: Contact = field(default_factory=Contact)
     spare: StrictBool = False
     """It is no peer, but a dedicated reducer."""
+    succeeds: Id = ""
+    """The `instance` whose seat it takes, as a program does once it has loaded a checkpoint."""
 
     # From a peer that was a member before
     run_id: Id = ""

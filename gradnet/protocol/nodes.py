@@ -1,5 +1,6 @@
 """A node as the coordinator sees it: where it listens, and which others it reaches."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,6 +31,8 @@ class Node:
     paths: dict[int, Path] = field(default_factory=dict)
     callers: set[int] = field(default_factory=set)
     """The nodes that have a ticket for it."""
+    reported_at: float = -math.inf
+    """When the log last said that it can't be reached."""
 
     def reaches(self, other: "Node") -> bool:
         path = self.paths.get(other.number)

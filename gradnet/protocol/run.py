@@ -166,8 +166,14 @@ class Run:
 
     def evict_namesake(self, hello: m.Hello) -> None:
         """Send off the member that has the name of this newcomer, if there is one."""
-        if earlier := self.roster.members.get(hello.name):
-            self.dismiss(earlier, "replaced", name_taken(hello.name))
+        if not (earlier := self.roster.members.get(hello.name)):
+            return
+        if earlier.instance and earlier.instance == hello.instance:
+            self.dismiss(earlier, "retry", "it has dialled again")
+        else:
+            willing = earlier.instance and earlier.instance == hello.succeeds
+            self.remove(earlier, None if willing else name_taken(hello.name))
+            self._out.dismiss(earlier.link, "replaced", name_taken(hello.name))
 
     def end(self, code: m.Code, reason: str) -> None:
         """Send every member off."""

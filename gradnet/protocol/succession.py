@@ -150,6 +150,8 @@ class Succession:
         return None
 
     def _found(self, hello: m.Hello, now: float) -> None:
+        if hello.succeeds:  # Else its predecessor is told to dial again, only to be refused.
+            self.run.evict_namesake(hello)
         absences, start, self._overruled = self.run.absences, hello.claimed, ""
         self._replace(self._new_run_id(), start, now)
         if absences.blind:

@@ -5,6 +5,7 @@ from logging import WARNING
 import pytest
 
 from gradnet.protocol import messages as m
+from gradnet.protocol.fields import Position
 from tests.protocol.scene import Scene
 
 
@@ -91,6 +92,16 @@ def test_a_namesake_replaces_the_earlier_peer_and_its_contribution():
 
     scene.hand_in("b", "a")
     assert scene.got("a", m.Commit)[0].weight == 2
+
+
+@pytest.mark.parametrize("position", [None, Position(7, "checkpoint")])
+def test_a_peer_that_hands_its_seat_to_its_successor_is_not_lost(position):
+    scene = Scene()
+    scene.join("a", stateful=True)
+    earlier = scene.links["a"]
+    scene.join("a", stateful=True, position=position, succeeds=scene.hellos["a"].instance)
+    assert scene.sent[earlier][-1].code == "replaced"
+    assert (scene.members, scene.stats.lost_peers, scene.logged("is lost")) == ({"a"}, 0, [])
 
 
 def test_a_joiner_is_waited_for_only_once_it_has_the_latest_result():

@@ -63,7 +63,6 @@ def test_a_reducer_that_one_peer_cannot_reach_gets_no_share_until_a_later_try_su
         assert scene.run_step(*"abc").keys() == {"coordinator", "s"}
     (unreachable,) = scene.stats.plan.unreachable
     assert (unreachable.name, unreachable.by, unreachable.reason) == ("r", ["b"], "refused")
-    assert scene.logged("r gets no share while its path with b fails: refused")
 
     scene.blocked.clear()
     assert "r" not in scene.run_step(*"abc")
@@ -102,3 +101,12 @@ def test_a_peer_that_answers_no_probe_is_named_and_holds_the_step_for_a_while_on
     assert scene.stats.waiting.reason == "waiting for b to try the links to the reducers"
     scene.wait(5)
     assert scene.fractions == {"coordinator": 1}
+
+
+def test_a_listener_that_nobody_reaches_is_reported_once_with_the_cure():
+    scene = MeshScene("abc")
+    scene.blocked = {("a", "c"), ("b", "c")}
+    for _ in range(3):
+        scene.run_step(*"abc", seconds=1)
+    (line,) = scene.logged("gets no share")
+    assert line.text.startswith("c gets no share, as a, b can't reach it: refused. Open its port")
