@@ -24,11 +24,11 @@ class LaunchConfig(ClusterConfig, JobConfig, CoordinatorConfig, TrustConfig):
     connect_timeout: Duration = PeerConfig().connect_timeout
     """How long to wait for a coordinator that is still starting."""
     reconnect_timeout: Duration = PeerConfig().reconnect_timeout
-    """How long workers keep dialling a coordinator that was lost."""
+    """How long to keep dialling a coordinator that was lost."""
     max_restarts: int = Field(default=3, ge=0)
     """How often each worker is started again after a crash."""
     listen: Listen = Address("127.0.0.1", 0)
-    """HOST:PORT for the embedded coordinator. Port 0 picks a free one."""
+    """Where the embedded coordinator serves; port 0 picks one. Set it to let other peers join."""
 
     @property
     def cut_off(self) -> bool:

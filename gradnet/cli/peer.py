@@ -29,18 +29,18 @@ def main(parser: Parser, arguments: list[str]) -> int:
         with ProgressDisplay(Console(), config.progress_interval) as progress:
 
             def show(learner: Learner, report: Report) -> None:
-                done, epochs = learner.epochs, learner.plan.epochs
+                done, epochs = learner.epochs, learner.recipe.epochs
                 progress.update(done / epochs, step_line(report, done, epochs))
                 if learner.finished:
                     signals.ignore()  # All that is left is to save and report.
 
             job.train(peer, show)
-    print(f"finished at {job.learner.summary()}")
+    print(f"finished at {job.learner.outcome()}")
     return 0
 
 
 def report_finished(job: Job) -> int:
     job.save_model()
     print(f"already finished after {int(job.learner.epochs)} epochs; more --epochs would go on")
-    print(f"finished at {job.learner.summary()}")
+    print(f"finished at {job.learner.outcome()}")
     return 0

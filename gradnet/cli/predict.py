@@ -10,16 +10,18 @@ from pathlib import Path
 from gradnet.cli.parser import Parser
 from gradnet.config import LogConfig
 from gradnet.data import Schema, Table, read_table
+from gradnet.data.agreement import Categorical
 from gradnet.errors import ConfigError, DataError
 from gradnet.logs import log_as_command
 from gradnet.settings import Settings
 from gradnet.tensors.layout import Array
 from gradnet.train import metrics
 from gradnet.train.compiler import Model, compile_model
-from gradnet.train.config import MLP, Decimal, DiffCompilerConfig, File, ModelName
+from gradnet.train.config import MLP, Decimal, DiffCompilerConfig, ModelName
 from gradnet.train.models import load_model
-from gradnet.train.plan import portable_name
+from gradnet.train.recipe import portable_name
 from gradnet.train.saved import CHECKPOINT, MODEL, SavedModel, read_checkpoint, read_model
+from gradnet.values import File
 
 log = logging.getLogger("gradnet.predict")
 
@@ -31,6 +33,7 @@ class _Arguments(Settings):
     file: Path
     model: ModelName | None
     decimal: Decimal | None
+    fill_missing: bool
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -38,15 +41,22 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("file", metavar="FILE", help="A table with the model's feature columns.")
     parser.add_argument("--model", help="MODULE:FUNCTION again, if the model was your own.")
     parser.add_argument("--decimal", metavar="MARK", help="point or comma, as for training.")
+    parser.add_argument(
+        "--fill-missing",
+        action="store_true",
+        help="Accept gaps among the features, though training didn't.",
+    )
     origins = {"model": "--model", "decimal": "--decimal"}
     given = _Arguments._from_sources(vars(parser.parse(arguments)), origins)
     log_as_command(LogConfig(), "%(message)s")
     saved = _read(given.directory)
-    schema, model = saved.plan.data, _model(saved, given.model)
+    schema, model = saved.recipe.data, _model(saved, given.model)
     table = read_table(
         given.file,
         label=schema.label,
-        columns=schema.columns,
+        columns=schema.column_names,
+        categorical=[column.name for column in schema.columns if isinstance(column, Categorical)],
+        fill_missing=given.fill_missing or saved.recipe.settings["fill_missing"],
         decimal=given.decimal,
         label_optional=True,
     )
@@ -60,6 +70,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         ) from None
     _warn_if_behind(saved, given.directory / CHECKPOINT)
     _warn_of_blank_rows(table)
+    schema.warn_of_new_categories(table)
     _write(schema, outputs)
     _score(schema, table, outputs)
     return 0
@@ -67,8 +78,15 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
 def _read(place: Path) -> SavedModel:
     path = place if place.is_file() else place / MODEL
-    if saved := read_model(path):
-        return saved
+    try:
+        if saved := read_model(path):
+            return saved
+    except ConfigError:
+        if path.suffix == Path(MODEL).suffix:
+            raise
+        raise ConfigError(
+            f"{path} is no model; give the directory that --out named first, and then the table"
+        ) from None
     unfinished = (place / CHECKPOINT).exists()
     hint = "; its training is unfinished, so run that command again" if unfinished else ""
     raise ConfigError(f"there is no {path}{hint}")
@@ -76,7 +94,7 @@ def _read(place: Path) -> SavedModel:
 
 def _model(saved: SavedModel, given: str | None) -> Model:
     """Code is imported only on the user's word, never on a file's."""
-    settings = saved.plan.settings
+    settings = saved.recipe.settings
     if settings["model"] == MLP:
         if given not in (None, MLP):
             raise ConfigError(f"the model is the built-in mlp, not {given}; leave out --model")

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradnet.data.arrays import column_names, features_of, labels_of, same_length
+from gradnet.data.arrays import categories_of, column_names, features_of, labels_of, same_length
+from gradnet.data.categories import CategoryReader
 from gradnet.data.files import File, unsupported
 from gradnet.data.names import Selection, ignoring, name_key, positions, quoted, tidy
+from gradnet.data.numbers import Numbers
 from gradnet.data.table import Table
 from gradnet.errors import DataError
 
@@ -38,17 +40,29 @@ def read_archive(file: File, selection: Selection) -> Table:
     used = {origins[index][1] for index in chosen} | {label}
     rows = same_length(source, {name: arrays[name] for name in arrays if name in used})
 
-    features = np.empty((rows, len(chosen)))
-    start = 0
-    for name, group in groupby((origins[index] for index in chosen), lambda origin: origin[1]):
-        columns, _, indices = zip(*group, strict=True)
+    columns = tuple(names[index] for index in chosen)
+    categorical = selection.categories_among(source, columns)
+    features, categories = np.empty((rows, len(chosen))), {}
+    numbers = Numbers(selection)
+
+    def run_of(at: int) -> tuple[str, int | None]:
+        """Neighbours from one array are copied together, and a column of categories alone."""
+        return origins[chosen[at]][1], at if at in categorical else None
+
+    for (name, alone), run in groupby(range(len(chosen)), run_of):
+        places = list(run)
+        indices = [origins[chosen[at]][2] for at in places]
         values = arrays[name].reshape(rows, -1)
-        if indices != tuple(range(values.shape[1])):
+        if indices != list(range(values.shape[1])):
             values = values[:, indices]
-        features_of(source, columns, values, features[:, start : start + len(columns)])
-        start += len(columns)
+        if alone is None:
+            span = slice(places[0], places[-1] + 1)
+            features_of(source, columns[span], values, numbers, features[:, span])
+        else:
+            reader, out = CategoryReader(numbers, not selection.columns), features[:, alone]
+            categories[alone] = categories_of(source, columns[alone], values, reader, out)
     labels = None if label is None else labels_of(source, label, arrays[label])
-    return Table(source, tuple(names[index] for index in chosen), features, labels)
+    return Table(source, columns, features, labels, categories)
 
 
 def _members(file: File) -> dict[str, str]:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradnet.data.categories import CategoryReader
 from gradnet.data.labels import LabelReader, Labels
-from gradnet.data.names import ignoring, place, quoted
-from gradnet.data.numbers import Floats, Locate, Numbers, first_unusable, unusable
+from gradnet.data.names import Selection, ignoring, place, quoted
+from gradnet.data.numbers import Floats, Locate, Numbers, unusable, unusable_among
 from gradnet.errors import DataError
 
 _BATCH_CELLS = 2**16
@@ -37,19 +38,37 @@ def same_length(source: str, arrays: Mapping[str, NDArray[Any]]) -> int:
 
 
 def features_of(
-    source: str, names: Sequence[str], values: NDArray[Any], out: Floats | None = None
+    source: str,
+    names: Sequence[str],
+    values: NDArray[Any],
+    numbers: Numbers,
+    out: Floats | None = None,
 ) -> Floats:
     """A checked float64 copy of `values`, which has shape (rows, len(names))."""
     out = np.empty(values.shape) if out is None else out
     for rows, locate in _batches(source, names, len(values)):
         if values.dtype.kind not in "biuf":
             cells = _cells(values[rows])
-            out[rows] = Numbers().many(cells, locate).reshape(-1, len(names))
+            out[rows] = numbers.many(cells, locate).reshape(-1, len(names))
             continue
         out[rows] = values[rows]
-        if (index := first_unusable(out[rows])) is not None:
-            raise unusable(locate(index)[0], str(out[rows].flat[index]))
+        for index in unusable_among(out[rows]):
+            if not np.isnan(value := out[rows].flat[index]):
+                raise unusable(locate(index)[0], str(value))
+            numbers.gap("nan", locate(index)[0])
     return out
+
+
+def categories_of(
+    source: str, name: str, values: NDArray[Any], reader: CategoryReader, out: Floats
+) -> tuple[str, ...]:
+    """The categories of one column, with each row's index into them put in `out`."""
+    for rows, locate in _batches(source, [name], len(values)):
+        cells = _cells(values[rows])
+        if values.dtype.kind == "f":
+            cells = ["" if cell == "nan" else cell for cell in cells]
+        out[rows] = reader.add(cells, locate)
+    return reader.finish(out)
 
 
 def labels_of(source: str, name: str, values: NDArray[Any]) -> Labels:
@@ -58,8 +77,11 @@ def labels_of(source: str, name: str, values: NDArray[Any]) -> Labels:
             f"{source}: the label {quoted(name)} has shape {values.shape}; give one label a row"
         )
     if values.dtype.kind in "iuf":
-        return Labels(name, features_of(source, [name], values.reshape(-1, 1)).ravel() + 0.0)
-    reader = LabelReader(name, Numbers())
+        numbers = values.astype(np.float64).ravel() + 0.0
+        if faults := unusable_among(numbers):
+            raise unusable(place(source, faults[0] + 1, name), str(numbers[faults[0]]))
+        return Labels(name, numbers)
+    reader = LabelReader(name, Numbers(Selection()))
     for rows, locate in _batches(source, [name], len(values)):
         reader.add(_cells(values[rows]), locate)
     return reader.finish()

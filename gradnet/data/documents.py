@@ -1,4 +1,4 @@
-"""What profiles and schemas share: versioned JSON that is checked when it is read."""
+"""JSON that peers exchange and store, checked when it is read."""
 
 from collections.abc import Hashable, Sequence
 from typing import Annotated, Self
@@ -17,10 +17,10 @@ class Strict(BaseModel):
 
 
 class Document(Strict):
-    """Subclasses declare `version` as their first field."""
+    """Its `version`, which subclasses declare as their first field, covers all that it holds."""
 
     @classmethod
-    def _parse(cls, text: str | bytes) -> Self:
+    def from_json(cls, text: str | bytes) -> Self:
         kind = cls.__name__.lower()
         try:
             document = cls.model_validate_json(text)

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from gradnet.data.names import name_key, tidy
-from gradnet.data.numbers import is_missing, is_number, number
+from gradnet.data.numbers import is_gap, is_missing, is_number, number
 from gradnet.errors import DataError
 
 _DELIMITERS = "\t;,|"  # In a tie the first wins: a comma may be part of a number.
@@ -25,12 +25,14 @@ class Header(NamedTuple):
     last_line: int
     names: list[str]  # "" for a column that has none.
     index_columns: set[int]  # Those that only number or name the rows.
+    row_cells: int  # In the shortest of the first rows, counting empty ones at its end.
 
 
 class _Row(NamedTuple):
     line: int
     last_line: int
     cells: list[str]  # Tidied, without empty ones at the end.
+    length: int  # With those.
 
     @property
     def filled(self) -> int:
@@ -104,7 +106,7 @@ class _Reading:
                 while cells and not cells[-1]:
                     cells.pop()
                 if cells:
-                    self.rows.append(_Row(first, last, cells))
+                    self.rows.append(_Row(first, last, cells, len(raw)))
         if self.rows:
             tail = self.rows[len(self.rows) // 2 :]
             counts = Counter(row.filled for row in tail)
@@ -134,7 +136,8 @@ class _Reading:
         if not names[0] and not any(_is_fraction(row.cells[0]) for row in below):
             index_columns.add(0)
         names = ["" if at in index_columns else name for at, name in enumerate(names)]
-        return Header(self._delimiter, row.line, row.last_line, names, index_columns)
+        cells = max(len(names), min((each.length for each in below), default=0))
+        return Header(self._delimiter, row.line, row.last_line, names, index_columns, cells)
 
     def _first_data(self) -> int:
         """The first full row with a number in it that no row without numbers follows."""
@@ -146,7 +149,8 @@ class _Reading:
 
     def _find(self) -> int:
         """The row that best has the expected names; failing that, the last full one above data."""
-        candidates = range(min(self._data + 1, len(self.rows)))
+        last = min(self._data, len(self.rows) - 1)
+        candidates = [at for at in range(last + 1) if not self._holds_name_as_value(at)]
 
         def fullness(at: int) -> int:
             cells = self.rows[at].cells
@@ -171,7 +175,7 @@ class _Reading:
         headed = rival < self._data and self.rows[rival].filled >= self._width
         for at in range(self._data + 1, len(self.rows) - 1):
             row, below = self.rows[at], self.rows[at + 1 :]
-            if self._hits(row) <= hits:
+            if self._hits(row) <= hits or self._holds_name_as_value(at):
                 continue
             named = {i for i, name in enumerate(_names(row)) if name_key(name) in self._named}
             over_numbers = {
@@ -184,6 +188,22 @@ class _Reading:
             if not recurs and (over_numbers & named if headed else over_numbers):
                 return at
         return None
+
+    def _holds_name_as_value(self, at: int) -> bool:
+        """Whether a row is data under a header, though a cell of it is spelt like a column."""
+        row, below = self.rows[at], self.rows[at + 1 :]
+        if self._hits(row) != 1 or not any(
+            above.filled >= max(self._width, 2) and not any(map(is_number, above.cells))
+            for above in self.rows[:at]
+        ):
+            return False
+        words = {
+            i: cell for i, cell in enumerate(row.cells) if not (is_number(cell) or is_gap(cell))
+        }
+        if any(_all_numbers(_column(below, i)) for i in words):
+            return False
+        recurs = any(cell in _column(below, i) for i, cell in words.items())
+        return recurs or any(map(is_number, row.cells))
 
     def _hits(self, row: _Row) -> int:
         return len(self._named.intersection(map(name_key, _names(row))))
@@ -211,7 +231,8 @@ def _column(rows: Sequence[_Row], at: int) -> list[str]:
 
 
 def _all_numbers(cells: Sequence[str]) -> bool:
-    return bool(cells) and all(map(is_number, cells))
+    filled = [cell for cell in cells if not is_gap(cell)]
+    return bool(filled) and all(map(is_number, filled))
 
 
 def _is_fraction(cell: str) -> bool:

@@ -87,7 +87,7 @@ class LabelReader:
         if self._listing:
             self._values.extend(map(self._codes.__getitem__, cells))
         else:
-            self._values.frombytes(self._numbers.many(cells, locate, ignorable=False).tobytes())
+            self._values.frombytes(self._numbers.many(cells, locate, labels=True).tobytes())
 
     def finish(self) -> Labels:
         if not self._listing:

@@ -2,7 +2,7 @@
 
 import shlex
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradnet.errors import DataError
@@ -27,6 +27,11 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:37] + "...")
 
 
+def listed(names: Sequence[str], most: int = 20) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(quoted, names[:most])) + rest
+
+
 def place(source: str, row: int, column: str) -> str:
     return f"{source}, row {row}, column {quoted(column)}"
 
@@ -39,31 +44,41 @@ class MissingColumnError(DataError):
     """A column that was asked for is not in the table."""
 
 
-def positions(source: str, names: Sequence[str], wanted: Iterable[str]) -> list[int]:
+def positions(source: str, names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     """Where each wanted name stands among `names`."""
     known = {name_key(name): index for index, name in enumerate(names) if name}
-    found = []
-    for name in wanted:
-        if (index := known.get(name_key(name))) is None:
-            closest = nearest(name, filter(None, names))
-            hint = f"; the nearest is {quoted(closest)}" if closest else ""
-            raise MissingColumnError(f"{source} has no column {quoted(name)}{hint}")
-        found.append(index)
-    return found
+    keys = {name: name_key(name) for name in wanted}
+    if missing := [name for name in wanted if keys[name] not in known]:
+        spare = [names[known[key]] for key in known.keys() - keys.values()]
+        if len(parts := missing[0].split(",")) > 1 and known.keys() >= set(map(name_key, parts)):
+            hint = "; give the flag once for each column"
+        elif closest := nearest(missing[0], spare, 0.6):
+            hint = f"; the nearest is {quoted(closest)}"
+        elif len(missing) > 1:
+            hint = f", nor {listed(missing[1:])}"
+        else:
+            hint = f"; it has {listed([*filter(None, names)])}"
+        raise MissingColumnError(f"{source} has no column {quoted(missing[0])}{hint}")
+    return [known[keys[name]] for name in wanted]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The columns that the caller asked for."""
+    """The columns that the caller asked for, and how to take their cells."""
 
     label: str | None = None
     ignore: Sequence[str] = ()
     columns: Sequence[str] | None = None
+    categorical: Sequence[str] = ()
+    fill_missing: bool = False
 
     def named(self) -> set[str]:
         """The keys of the names that are to be read."""
         label = [] if self.label is None else [self.label]
-        return set(map(name_key, [*label, *(self.columns or ())]))
+        return set(map(name_key, [*label, *(self.columns or ()), *self.categorical]))
+
+    def categories_among(self, source: str, features: Sequence[str]) -> list[int]:
+        return sorted(set(positions(source, features, self.categorical)))
 
     def apply(self, source: str, names: Sequence[str], header: str) -> tuple[list[int], int | None]:
         """The positions of the features and of the label. Columns named "" are passed over."""
@@ -72,6 +87,16 @@ class Selection:
         ignored = {keys[index] for index in positions(source, names, self.ignore)}
         if label is not None and keys[label] in ignored:
             raise DataError(f"{source}: column {quoted(names[label])} is both label and ignored")
+        for index in positions(source, names, () if self.columns else self.categorical):
+            if index == label:
+                raise DataError(
+                    f"{source}: column {quoted(names[index])} is the label, and --categorical is "
+                    "for features; to take numbers as classes, use --task classification"
+                )
+            if keys[index] in ignored:
+                raise DataError(
+                    f"{source}: column {quoted(names[index])} is both categorical and ignored"
+                )
         if self.columns is None:
             features = [index for index, name in enumerate(names) if name]
         else:

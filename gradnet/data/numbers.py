@@ -1,6 +1,7 @@
 """Cells to numbers, with a decimal point or a decimal comma."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradnet.data.names import ignoring, quoted, tidy
+from gradnet.data.names import Selection, ignoring, quoted, tidy
 from gradnet.errors import DataError
 
 Floats = NDArray[np.float64]
@@ -19,6 +20,7 @@ Locate = Callable[[int], tuple[str, str]]
 
 LARGEST = 1e100  # Sums of squares stay finite.
 _MISSING = re.compile(r"|[-+]?(nan|inf|infinity)|n/a|<na>|#[a-z/0]+[!?]|#n/a|\?", re.IGNORECASE)
+PLACEHOLDERS = {"na", "null", "none", "nil", "missing", "-", "--", "."}
 _SWITCHES = {"true": 1.0, "false": 0.0}
 _MARK_NAMES = {".": "point", ",": "comma"}
 _SIGNS = str.maketrans("\u2212\u2019", "-'")
@@ -51,6 +53,20 @@ def is_missing(cell: str) -> bool:
     return _MISSING.fullmatch(tidy(cell)) is not None
 
 
+def is_gap(cell: str) -> bool:
+    """Whether a cell among numbers says that the value is unknown. Infinity is a mistake."""
+    text = tidy(cell).lower()
+    return text in PLACEHOLDERS or (is_missing(text) and "inf" not in text)
+
+
+class CellError(DataError):
+    """A feature's cell holds text, or nothing."""
+
+    def __init__(self, problem: str, cure: str) -> None:
+        super().__init__(f"{problem}; {cure}")
+        self.problem = problem
+
+
 def unusable(where: str, cell: str) -> DataError:
     """The error for a cell that is empty, not finite, or beyond `LARGEST`."""
     if not (text := tidy(cell)):
@@ -59,9 +75,10 @@ def unusable(where: str, cell: str) -> DataError:
     return DataError(f"{where}: {quoted(text)} {problem}; correct it or remove the row")
 
 
-def first_unusable(values: Floats) -> int | None:
-    usable = np.abs(values) <= LARGEST
-    return None if usable.all() else int(usable.argmin())
+def unusable_among(values: Floats) -> list[int]:
+    """The flat indices of the values that are not finite, or beyond `LARGEST`."""
+    indices: list[int] = np.flatnonzero(~(np.abs(values) <= LARGEST)).tolist()
+    return indices
 
 
 class Convention(NamedTuple):
@@ -96,7 +113,10 @@ def find_convention(batches: Iterable[tuple[Sequence[str], Locate]], delimiter: 
 class Numbers:
     """Parses one file's cells. `find` is called once, and only if a cell has a point or comma."""
 
-    def __init__(self, find: Callable[[], Convention] = lambda: Convention(".")) -> None:
+    def __init__(
+        self, selection: Selection, find: Callable[[], Convention] = lambda: Convention(".")
+    ) -> None:
+        self._selection = selection
         self._find = find
 
     @cached_property
@@ -109,16 +129,27 @@ class Numbers:
     def one(self, cell: str) -> float | None:
         return number(cell, self._mark(cell) if is_number(cell) else ".")
 
-    def many(self, cells: Sequence[str], locate: Locate, *, ignorable: bool = True) -> Floats:
-        """The values of all cells, or a `DataError` for the first that has none."""
+    def many(self, cells: Sequence[str], locate: Locate, *, labels: bool = False) -> Floats:
+        """The values of all cells, NaN for a gap to be filled, or a `DataError` for the first."""
         values = self._plain(cells)
         if values is None:
             known = {cell: self._any(cell) for cell in set(cells)}
             values = np.fromiter(map(known.__getitem__, cells), np.float64, len(cells))
-        if (index := first_unusable(values)) is not None:
+        for index in unusable_among(values):
             where, column = locate(index)
-            raise self._refusal(cells[index], where, column if ignorable else None)
+            if labels or not is_gap(cells[index]):
+                raise self._refusal(cells[index], where, None if labels else column)
+            self.gap(cells[index], where)
         return values
+
+    def gap(self, cell: str, where: str) -> float:
+        """NaN, if the features may have gaps."""
+        if self._selection.fill_missing:
+            return np.nan
+        problem = (
+            f"{quoted(tidy(cell))} is not a usable value" if tidy(cell) else "the cell is empty"
+        )
+        raise CellError(f"{where}: {problem}", "fill it in, remove the row, or use --fill-missing")
 
     def _plain(self, cells: Sequence[str]) -> Floats | None:
         """The fast way, for cells that `float` reads as `number` would."""
@@ -151,6 +182,10 @@ class Numbers:
             return DataError(f"{problem} with a decimal {_MARK_NAMES[mark]}{like}; use one mark")
         if column is None:
             return DataError(f"{problem}, unlike the labels before it; correct it")
-        return DataError(
-            f"{problem}; correct it, or if the column is no feature, {ignoring(column)}"
+        if self._selection.columns:
+            return DataError(f"{problem}, as the column's cells were in training; correct it")
+        return CellError(
+            problem,
+            f"correct it, use --categorical {shlex.quote(column)}, "
+            f"or if the column is no feature, {ignoring(column)}",
         )

@@ -29,19 +29,22 @@ def read_table(
     label: str | None = None,
     ignore: Sequence[str] = (),
     columns: Sequence[str] | None = None,
+    categorical: Sequence[str] = (),
+    fill_missing: bool = False,
     decimal: str | None = None,
     label_optional: bool = False,
 ) -> Table:
     """Read a CSV, TSV or .npz file, gzipped or not. Its content says which it is.
 
     Every column but `label` and those in `ignore` is a feature; or, given `columns`, just those.
+    Features are numbers, but for those in `categorical`. With `fill_missing` they may have gaps.
     `decimal` is "point" or "comma", for a file whose numbers don't show which it uses.
     With `label_optional`, a label column that is absent or unreadable is done without.
     Raises `DataError`, in one line, for whatever is wrong with the file.
     """
     if decimal is not None and decimal.lower() not in _MARKS:
         raise ConfigError(f"decimal must be 'point' or 'comma', not {decimal!r}")
-    selection = Selection(label, [ignore] if isinstance(ignore, str) else ignore, columns)
+    selection = Selection(label, ignore, columns, categorical, fill_missing)
     try:
         file = File(Path(os.path.expanduser(path)))
         mark = _MARKS[decimal.lower()] if decimal else None

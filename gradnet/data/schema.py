@@ -1,73 +1,66 @@
 """What the peers agreed on: how a table becomes a model's input, and its output an answer."""
 
 import contextlib
+import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
 from gradnet.data import agreement
-from gradnet.data.documents import Count, Document, Mean, Spread, all_distinct, require
+from gradnet.data.agreement import Categorical, Column, Numeric
+from gradnet.data.documents import Count, Mean, Spread, Strict, all_distinct, require
 from gradnet.data.labels import Key, Labels, Task, text_key
-from gradnet.data.names import ignoring, name_key, positions, quoted
-from gradnet.data.profile import Class, Profile
+from gradnet.data.names import ignoring, listed, name_key, positions, quoted
+from gradnet.data.summary import Class, Summary
 from gradnet.data.table import Table
 from gradnet.errors import ConfigError, DataError
 from gradnet.spelling import nearest
+
+log = logging.getLogger("gradnet.data")
 
 # Beyond this many deviations a feature grows as a logarithm. A column that is nearly always the
 # same would otherwise turn its rare other values into inputs in the hundreds.
 LINEAR_RANGE = 6.0
 
 
-class Schema(Document):
-    version: Literal[1] = 1
+class Schema(Strict):
     task: Task
-    columns: Annotated[tuple[str, ...], Field(min_length=1)]
-    means: tuple[Mean, ...]
-    deviations: tuple[Spread, ...]  # 0 for a constant column.
+    columns: Annotated[tuple[Column, ...], Field(min_length=1)]
     label: str
     classes: tuple[Class, ...] = ()
     target_mean: Mean = 0.0
     target_scale: Annotated[Spread, Field(gt=0)] = 1.0
     rows: Count  # Over all peers, with copies of one table counted once.
-    shared: bool  # Whether all peers hold the same table.
 
     @classmethod
-    def agree(cls, profiles: Mapping[str, Profile], task: Task | None = None) -> Self:
-        """Merge the profiles, given by peer name. Their order has no bearing on any bit."""
+    def agree(cls, summaries: Mapping[str, Summary], task: Task | None = None) -> Self:
+        """Merge the summaries, given by peer name. Their order has no bearing on any bit."""
         if task is not None and task not in get_args(Task):
             raise ConfigError(f"task must be 'classification' or 'regression', not {task!r}")
-        if not profiles:
+        if not summaries:
             raise DataError("no peer has any data")
-        profiles = dict(sorted(profiles.items()))
-        agreement.check_columns(profiles)
-        profiles = agreement.without_copies(profiles)
-        first = next(iter(profiles.values()))
-        task = task or agreement.infer_task(profiles)
-        means, deviations = zip(*agreement.pool_columns(profiles, first.columns), strict=True)
-        mean, deviation = agreement.pool_target(profiles) if task == "regression" else (0.0, 1.0)
+        summaries = dict(sorted(summaries.items()))
+        agreement.check_columns(summaries)
+        summaries = agreement.without_copies(summaries)
+        first = next(iter(summaries.values()))
+        task = task or agreement.infer_task(summaries)
+        mean, deviation = agreement.pool_target(summaries) if task == "regression" else (0.0, 1.0)
         return cls(
             task=task,
-            columns=first.columns,
-            means=means,
-            deviations=deviations,
+            columns=agreement.pool_columns(summaries, first.columns),
             label=first.label,
-            classes=agreement.pool_classes(profiles) if task == "classification" else (),
+            classes=agreement.pool_classes(summaries) if task == "classification" else (),
             target_mean=mean,
             target_scale=deviation or 1.0,
-            rows=sum(profile.rows for profile in profiles.values()),
-            shared=len(profiles) == 1,
+            rows=sum(summary.rows for summary in summaries.values()),
         )
 
-    def to_json(self) -> str:
-        return self.model_dump_json()
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        return cls._parse(text)
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
 
     @property
     def outputs(self) -> int:
@@ -108,7 +101,7 @@ class Schema(Document):
             raise DataError(
                 f"the label is {quoted(label)}, but the group's is {quoted(self.label)}"
             )
-        known = positions(table.source, table.columns, self.columns)
+        known = self._positions(table)
         if extra := sorted({*range(len(table.columns))} - {*known}):
             name = table.columns[extra[0]]
             raise DataError(
@@ -116,22 +109,45 @@ class Schema(Document):
                 + ignoring(name)
             )
 
-    def encode(self, table: Table) -> tuple[NDArray[np.float32], NDArray[Any] | None]:
-        """`inputs(table)` and `targets(table)`, with None for the latter if there is no label."""
-        return self.inputs(table), None if table.labels is None else self.targets(table)
+    def warn_of_new_categories(self, table: Table) -> None:
+        for at, column in zip(self._positions(table), self.columns, strict=True):
+            if isinstance(column, Categorical):
+                codes = np.unique(table.features[:, at])
+                present = {table.categories[at][int(code)] for code in codes[~np.isnan(codes)]}
+                if new := sorted(present - set(column.categories)):
+                    log.warning(
+                        "%s, column %s: the model has no category %s, and takes that for a gap",
+                        table.source,
+                        quoted(column.name),
+                        listed(new, 5),
+                    )
 
     def inputs(self, table: Table) -> NDArray[np.float32]:
-        """The schema's columns, in its order and standardised. Other columns are passed over."""
-        order = np.array(positions(table.source, table.columns, self.columns))
-        means = np.array(self.means)
+        """The numeric columns standardised, then the others one-hot, each kind in its order.
+
+        A gap or an unknown category gives zeros. Columns that the schema lacks are passed over.
+        """
+        pairs = list(zip(self._positions(table), self.columns, strict=True))
+        numeric = {at: column for at, column in pairs if isinstance(column, Numeric)}
+        categorical = {at: column for at, column in pairs if isinstance(column, Categorical)}
+        order = np.array(list(numeric), np.intp)
+        means = np.array([column.mean for column in numeric.values()])
         # A model has learnt nothing about a constant column, so that stays 0 whatever it holds.
-        scales = np.array([deviation or np.inf for deviation in self.deviations])
-        x = np.empty((len(table), len(order)), np.float32)
+        scales = np.array([column.deviation or np.inf for column in numeric.values()])
+        start = len(order)
+        width = start + sum(len(column.categories) for column in categorical.values())
+        x = np.zeros((len(table), width), np.float32)
         for rows in table.batches():
-            z = (table.features[rows, order] - means) / scales
+            z = np.nan_to_num((table.features[rows, order] - means) / scales)
             far = np.abs(z) > LINEAR_RANGE
             z[far] = np.sign(z[far]) * (LINEAR_RANGE + np.log1p(np.abs(z[far]) - LINEAR_RANGE))
-            x[rows] = z
+            x[rows, :start] = z
+        for at, column in categorical.items():
+            known = {key: start + index for index, key in enumerate(column.categories)}
+            places = np.array([*(known.get(key, -1) for key in table.categories[at]), -1])
+            hot = places[np.nan_to_num(table.features[:, at], nan=-1).astype(np.intp)]
+            x[hot >= 0, hot[hot >= 0]] = 1
+            start += len(known)
         return x
 
     def targets(self, table: Table) -> NDArray[Any]:
@@ -155,6 +171,18 @@ class Schema(Document):
             return np.array(self.class_names, object)[likeliest]
         return np.asarray(values[:, 0], np.float64) * self.target_scale + self.target_mean
 
+    def _positions(self, table: Table) -> list[int]:
+        """Where the columns are in `table`."""
+        order = positions(table.source, table.columns, self.column_names)
+        for at, column in zip(order, self.columns, strict=True):
+            if isinstance(column, Categorical) != (at in table.categories):
+                kind = "categories" if isinstance(column, Categorical) else "numbers"
+                raise DataError(
+                    f"the group takes column {quoted(column.name)} as {kind}; "
+                    "give all peers the same --categorical"
+                )
+        return order
+
     def _class_indices(self, source: str, labels: Labels) -> NDArray[np.int64]:
         where = f"{source}, column {quoted(labels.name)}"
         if (found := labels.classes()) is None:
@@ -163,18 +191,15 @@ class Schema(Document):
         known = {each.key: index for index, each in enumerate(self.classes)}
         for key in keys:
             if key not in known:
-                listing = ", ".join(map(quoted, self.class_names[:10]))
                 raise DataError(
                     f"{where}: {quoted(labels.spelling(key))} is not one of the model's classes, "
-                    f"which are {listing}{', ...' if self.outputs > 10 else ''}"
+                    f"which are {listed(self.class_names, 10)}"
                 )
         return np.array([known[key] for key in keys], np.int64)[indices]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        lengths = {len(self.columns), len(self.means), len(self.deviations)}
-        require(len(lengths) == 1, "each column needs a mean and a deviation")
-        require(all_distinct([*map(name_key, (*self.columns, self.label))]), "names repeat")
+        require(all_distinct([*map(name_key, (*self.column_names, self.label))]), "names repeat")
         require(all_distinct([each.key for each in self.classes]), "classes repeat")
         fitting = len(self.classes) > 1 if self.task == "classification" else not self.classes
         require(fitting, "the classes don't fit the task")

@@ -1,8 +1,8 @@
 """A clean table in memory."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from gradnet.data.arrays import column_names, features_of, labels_of, same_length
 from gradnet.data.labels import Labels
 from gradnet.data.names import Selection, name_key, tidy
-from gradnet.data.numbers import Floats
+from gradnet.data.numbers import Floats, Numbers
 from gradnet.errors import DataError
 
 _BATCH_CELLS = 2**16
@@ -20,12 +20,17 @@ _BATCH_CELLS = 2**16
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Finite float64 `features` of shape (rows, columns), and perhaps a label for each row."""
+    """float64 `features` of shape (rows, columns), and perhaps a label for each row.
+
+    A feature is finite, or NaN for a gap. In a column whose position is among `categories`, it is
+    an index into that column's categories.
+    """
 
     source: str
     columns: tuple[str, ...]
     features: Floats
     labels: Labels | None = None
+    categories: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     blank_rows: Sequence[int] = ()  # The file's rows that were skipped, with data below them.
 
     @classmethod
@@ -50,7 +55,8 @@ class Table:
             Selection().apply(source, names, source)
         else:
             Selection(label).apply(source, [*names, label], source)
-        features = features_of(source, names, arrays["x"].reshape(len(arrays["x"]), -1))
+        values = arrays["x"].reshape(len(arrays["x"]), -1)
+        features = features_of(source, names, values, Numbers(Selection()))
         labels = None if y is None else labels_of(source, label, arrays["y"])
         return cls(source, tuple(names), features, labels)
 
@@ -77,7 +83,9 @@ class Table:
         order = sorted(range(len(keys)), key=keys.__getitem__)
         digest = xxhash.xxh3_128(json.dumps([len(self), sorted(keys)]).encode())
         for rows in self.batches():
-            digest.update((self.features[rows, order] + 0.0).astype("<f8").tobytes())
+            values = np.nan_to_num(self.features[rows, order], nan=np.inf)  # NaN has many forms.
+            digest.update((values + 0.0).astype("<f8").tobytes())
+        digest.update(json.dumps([self.categories.get(at) for at in order]).encode())
         if labels := self.labels:
             digest.update(json.dumps([name_key(labels.name), labels.keys]).encode())
             digest.update(labels.values.astype("<f8").tobytes())

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradnet.peer.blocking import Peer
 from gradnet.peer.lease import Indices, Lease
-from gradnet.train.plan import Plan
+from gradnet.train.recipe import Recipe
 from gradnet.train.work import Work
 
 
@@ -27,10 +27,10 @@ class Batches(Protocol):
 class Leased:
     discount = 1.0
 
-    def __init__(self, peer: Peer, work: Work, plan: Plan) -> None:
+    def __init__(self, peer: Peer, work: Work, recipe: Recipe) -> None:
         self._peer = peer
         self._rows = len(work.training)
-        self._size = plan.batch_size(work.config)
+        self._size = recipe.batch_size(work.config)
         self._seed = work.config.seed % 2**32
 
     def next(self) -> Batch:
@@ -41,9 +41,9 @@ class Leased:
 class Walk:
     """One shuffle after another, at a pace that takes all peers through their rows together."""
 
-    def __init__(self, peer: Peer, work: Work, plan: Plan) -> None:
+    def __init__(self, peer: Peer, work: Work, recipe: Recipe) -> None:
         self._rows = rows = len(work.training)
-        share = min(plan.batch_size(work.config), plan.largest) * min(1, rows / plan.largest)
+        share = min(recipe.batch_size(work.config), recipe.largest) * min(1, rows / recipe.largest)
         self._size = math.ceil(share)
         self.discount = share / self._size  # A share may be a fraction of one row.
         self._random = np.random.default_rng([work.config.seed, peer.step, *peer.name.encode()])
@@ -56,6 +56,6 @@ class Walk:
         return Batch(rows, [])
 
 
-def batches_for(peer: Peer, work: Work, plan: Plan) -> Batches:
-    shared = plan.tables == (work.fingerprint,)
-    return Leased(peer, work, plan) if shared else Walk(peer, work, plan)
+def batches_for(peer: Peer, work: Work, recipe: Recipe) -> Batches:
+    shared = recipe.tables == (work.fingerprint,)
+    return Leased(peer, work, recipe) if shared else Walk(peer, work, recipe)

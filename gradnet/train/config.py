@@ -1,12 +1,10 @@
 """The settings of the built-in trainer and its compiler.
 
-A field's docstring is its help text on the command line.
+A field's docstring is its help text on the command line, and its entry in docs/settings.md.
 """
 
 import json
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -24,6 +22,7 @@ from gradnet.values import (
     AnyCase,
     Count,
     Duration,
+    File,
     Fraction,
     Items,
     NonNegative,
@@ -38,7 +37,6 @@ OptimizerName = Annotated[Literal["sgd", "adamw"], AnyCase]
 ClassWeights = Literal["balanced"] | dict[str, float] | tuple[float, ...]
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Decimal = Annotated[Literal["point", "comma"], AnyCase]
-File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 _Ordered = Annotated[tuple[NonNegative, ...], Items]
 _Named = Annotated[dict[str, NonNegative], Pairs]
 
@@ -98,13 +96,13 @@ class DiffCompilerConfig(Settings):
     """How a model function is differentiated."""
 
     gradient_checkpointing: bool = True
-    """Keep activations only at block boundaries, and recompute the rest."""
+    """Keep activations only at block boundaries, and recompute the rest, to save memory."""
     straight_through: bool = True
     """Round, sign and choice are hard going forward. Without it they are smooth in training."""
     gumbel_temperature: Positive = 1.0
     """The temperature in softmax((logits + Gumbel noise) / temperature), a choice's surrogate."""
     grad_clip: Annotated[Positive | None, OrNone] = 10.0
-    """Clamp each element of the gradient to this size, or none. In a run: of the aggregate."""
+    """Clamp each gradient element to this size, or none. The trainer clamps the group's result."""
 
 
 class _Dependent(Settings):
@@ -136,7 +134,7 @@ class LossConfig(_Dependent):
     """What is minimized."""
 
     loss: Annotated[LossName, AnyCase] = "cross_entropy"
-    """mse, cross_entropy or weighted_cross_entropy."""
+    """The loss, as PyTorch defines it."""
     class_weights: _Ordered = ()
     """For weighted_cross_entropy: a weight for each class in order, as 1,5."""
 
@@ -152,23 +150,23 @@ class StepConfig(_Dependent):
     accumulation_steps: Count = 1
     """Micro-batches in one contribution of this peer."""
     scaling: Scaling = GradientScalingStrategy.DYNAMIC
-    """How micro-batches are combined: dynamic (by their sizes), average or sum."""
+    """How a contribution's micro-batches are combined; dynamic weighs them by their sizes."""
     gradient_clip: Annotated[Positive | None, OrNone] = None
-    """Bound on the L2 norm of this peer's own gradient, before it is sent."""
-    optimizer: OptimizerName = "sgd"
-    """sgd or adamw, as PyTorch defines them."""
+    """Bound on the L2 norm of this peer's own gradient, before it is sent; by default, none."""
+    optimizer: OptimizerName = "adamw"
+    """The optimizer, as PyTorch defines it."""
     lr: Positive = _by_optimizer(sgd=0.05, adamw=0.001)
     """The learning rate. Default: 0.05 for sgd, 0.001 for adamw."""
     weight_decay: NonNegative = _by_optimizer(sgd=0.0, adamw=0.01)
     """Added to the gradient by sgd, decoupled in adamw. Default: 0 for sgd, 0.01 for adamw."""
     momentum: Fraction = 0.9
-    """For sgd: the momentum."""
+    """For sgd: the fraction of the last update that is carried into the next."""
     beta1: Fraction = 0.9
     """For adamw: the decay of the gradient's running mean."""
     beta2: Fraction = 0.999
-    """For adamw: the decay of its square's running mean."""
+    """For adamw: the decay of the squared gradient's running mean."""
     eps: Positive = 1e-8
-    """For adamw: added to the denominator."""
+    """For adamw: added to the update's denominator, to keep it above 0."""
 
 
 class TrainerConfig(StepConfig, LossConfig):
@@ -184,21 +182,25 @@ class DataConfig(Settings):
     data: File | None = None
     """A CSV, TSV or .npz file. Without one, the handwritten digits that ship with gradnet."""
     label: Column | None = None
-    """The column to predict."""
+    """The name of the column to predict. It is required with a data file."""
     ignore: Annotated[list[Column], BeforeValidator(_listed)] = Field(default_factory=list)
-    """A column that is no feature. Give the flag again for another."""
+    """A column that is no feature, such as an id or a date. Give the flag again for another."""
+    categorical: Annotated[list[Column], BeforeValidator(_listed)] = Field(default_factory=list)
+    """A feature that holds categories, such as a colour. Give the flag again for another."""
+    fill_missing: bool = False
+    """Accept gaps among the features: a number counts as its column's mean, a category as none."""
     decimal: Decimal | None = None
-    """point or comma, for a file whose numbers don't show which is the decimal mark."""
+    """The file's decimal mark. By default its numbers must show which it is."""
     task: Annotated[Literal["classification", "regression"], AnyCase] | None = None
-    """classification or regression. By default the labels decide."""
+    """Whether the labels are classes or quantities. By default their values decide."""
     held_out: Fraction = 0.2
-    """The share of the rows that is set aside to judge the model by."""
+    """The fraction of the rows that is set aside to judge the model by."""
 
     @model_validator(mode="after")
     def _check_file(self) -> Self:
         if self.data and self.label is None:
             raise ValueError("--data needs --label, the column to predict")
-        for key in ("label", "ignore", "decimal"):
+        for key in ("label", "ignore", "categorical", "decimal"):
             if getattr(self, key) and not self.data:
                 raise ValueError(f"--{key} needs --data, the file to learn from")
         return self
@@ -209,14 +211,12 @@ class JobConfig(DiffCompilerConfig, StepConfig, DataConfig):
 
     batch_size_per_device: Count | None = None
     """Samples in one micro-batch on this peer. Default: from 32 to 256, by the number of rows."""
-    optimizer: OptimizerName = "adamw"
-    """adamw or sgd, as PyTorch defines them."""
     loss: Annotated[LossName, AnyCase] | None = None
-    """mse, cross_entropy or weighted_cross_entropy. By default the task decides."""
+    """The loss, as PyTorch defines it. By default cross_entropy, or mse for a regression."""
     class_weights: Annotated[ClassWeights, BeforeValidator(_class_weights)] = ()
-    """balanced; or by class, as sick=5,well=1; or a weight for each class in order, as 1,5."""
+    """Weights for the loss: balanced; by class, as sick=5,well=1; or in order, as 1,5."""
     model: ModelName = MLP
-    """mlp, or your own model as MODULE:FUNCTION or FILE.py:FUNCTION."""
+    """The model: mlp, a multilayer perceptron; or yours, MODULE:FUNCTION or FILE.py:FUNCTION."""
     hidden: Annotated[tuple[Count, ...], Items] = (128,)
     """The widths of the MLP's hidden layers, as 128,64."""
     epochs: Count | None = None
@@ -224,9 +224,9 @@ class JobConfig(DiffCompilerConfig, StepConfig, DataConfig):
     seed: int = Field(default=0, ge=0)
     """Fixes the initial weights, the held-out rows and the shuffle. The same on all peers."""
     out: File | None = None
-    """The directory for checkpoints and the model. Running the command again resumes from it."""
+    """The directory for the model, and a checkpoint to resume from. Without it none is saved."""
     checkpoint_interval: Duration = 30.0
-    """Time between checkpoints, as 30s or 5m."""
+    """Time between checkpoints in the out directory, as 30s or 5m."""
     progress_interval: Duration = 2.0
     """Time between lines of progress, where there is no terminal to draw a bar on."""
 

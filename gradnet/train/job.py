@@ -15,7 +15,7 @@ from gradnet.peer.inner import InnerPeer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.train.batches import Batches, batches_for
-from gradnet.train.plan import Offer, Plan
+from gradnet.train.recipe import Profile, Recipe
 from gradnet.train.saved import Checkpoint, OutDirectory, untouched
 from gradnet.train.state import JobState, Learner
 from gradnet.train.trainer import DivergedError, Report
@@ -39,12 +39,12 @@ class Job:
         self._work = work
         self._name = name
         self._shield = shield
-        self._offer = work.offer.to_bytes()
+        self._profile = work.profile.to_bytes()
         self._out = OutDirectory(work.config.out) if work.config.out else None
         checkpoint = self._out.open() if self._out else None
         self._state = JobState(work, name, self._resumed(checkpoint))
         self._save_at = time.monotonic() + work.config.checkpoint_interval
-        self._settled: tuple[Plan, Batches] | None = None
+        self._settled: tuple[Recipe, Batches] | None = None
 
     @property
     def learner(self) -> Learner:
@@ -59,17 +59,21 @@ class Job:
         """Raise what a group would run into if all its peers were like this one."""
         learner = self._state.learner
         if not learner:
-            plan = Plan.agree({self._name: self._work.offer})
-            learner = Learner(self._work, plan, self._name)
+            recipe = Recipe.agree({self._name: self._work.profile})
+            learner = Learner(self._work, recipe, self._name)
         if self._out:
-            self._out.check(learner.plan)
+            self._out.check(learner.recipe)
         learner.add(np.arange(min(2, len(self._work.training))))
 
     def connect(self, config: PeerConfig) -> InnerPeer:
         position = self._state.learner.position if self._state.learner else None
         if position and self._out:
             log.info("resuming from %s, at step %d", self._out.checkpoint_path, position["step"])
-        return InnerPeer(check_joining(config, self._state, position=position, profile=self._offer))
+        if self._work.config.data and not self._out:
+            log.warning("without --out DIR, this peer won't save the model")
+        return InnerPeer(
+            check_joining(config, self._state, position=position, profile=self._profile)
+        )
 
     def train(self, peer: InnerPeer, on_step: OnStep) -> None:
         """Train to the end, and save. If that is cut short, leave the run and save a checkpoint.
@@ -84,9 +88,15 @@ class Job:
             with self._shield():
                 peer.close()  # First, so that the others needn't wait.
                 if self._try_saving(wait=True) and self._out:
-                    log.info("saved step %d in %s", self.learner.step, self._out.checkpoint_path)
+                    log.info(
+                        "saved step %d in %s; the same command goes on from there",
+                        self.learner.step,
+                        self._out.checkpoint_path,
+                    )
             raise
         self.save_model()
+        if self._out:
+            log.info("the model is in %s", self._out.model_path)
 
     def save_model(self) -> None:
         if sign := self.learner.divergence():
@@ -111,7 +121,7 @@ class Job:
         with untouched():
             if self._work.fingerprint in checkpoint.tables:
                 return Learner.resume(self._work, checkpoint, self._name, whose)
-            checkpoint.plan.lasting(self._work.config.epochs).check(self._work.config, whose)
+            checkpoint.recipe.lasting(self._work.config.epochs).check(self._work.config, whose)
         return None
 
     def _train(self, peer: InnerPeer, on_step: OnStep) -> None:
@@ -134,8 +144,8 @@ class Job:
     def _take_if_finished(self) -> bool:
         checkpoint = self._out.open() if self._out else None
         if checkpoint:
-            plan = checkpoint.plan.lasting(self._work.config.epochs)
-            if checkpoint.progress[0] >= plan.epochs * plan.data.rows:
+            recipe = checkpoint.recipe.lasting(self._work.config.epochs)
+            if checkpoint.progress[0] >= recipe.epochs * recipe.data.rows:
                 self._state.learner = self._resumed(checkpoint) or self._state.learner
         if self.finished:
             log.info("the others have finished without this peer")
@@ -144,9 +154,9 @@ class Job:
     def _step(self, peer: InnerPeer) -> Result:
         if not self._state.learner and not peer.needs_state:
             log.info("%s has joined; training starts once the run has its start_peers", peer.name)
-            offers = {name: Offer.from_bytes(data) for name, data in peer.profiles().items()}
+            profiles = {name: Profile.from_json(data) for name, data in peer.profiles().items()}
             if not peer.needs_state:  # A founder with a checkpoint may have come meanwhile.
-                self._state.learner = Learner(self._work, Plan.agree(offers), self._name)
+                self._state.learner = Learner(self._work, Recipe.agree(profiles), self._name)
         if not self._state.learner or peer.needs_state:
             return peer.aggregate(None, weight=0)
         learner, batches = self.learner, self._batches(peer)
@@ -163,16 +173,22 @@ class Job:
         gradients, weight, scalars = learner.trainer.hand_over()
         if not samples:
             return peer.aggregate(None, weight=0)
-        scalars["samples_per_weight"] /= batches.discount
         weight *= batches.discount
         return peer.aggregate(gradients, weight=weight, scalars=scalars, leases=used)
 
     def _batches(self, peer: InnerPeer) -> Batches:
-        plan = self.learner.plan
-        if not self._settled or self._settled[0] is not plan:
+        recipe = self.learner.recipe
+        if not self._settled or self._settled[0] is not recipe:
             if self._out:
-                self._out.check(plan)  # Before the training, whose outcome would have no place.
-            self._settled = plan, batches_for(peer, self._work, plan)
+                self._out.check(recipe)  # Before the training, whose outcome would have no place.
+            if self._work.fingerprint not in recipe.tables:
+                log.warning(
+                    "the group began without %s, whose rows now count, but have no part in the "
+                    "scaling or the epochs; a coordinator with --start-peers N waits for N tables",
+                    self._work.training.source,
+                )
+                recipe.data.warn_of_new_categories(self._work.training)
+            self._settled = recipe, batches_for(peer, self._work, recipe)
         return self._settled[1]
 
     def _apply(self, peer: InnerPeer, result: Result, on_step: OnStep) -> None:

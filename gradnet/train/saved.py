@@ -1,6 +1,7 @@
 """The directory that `--out` names: a checkpoint and a model, which several peers may share."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from gradnet.errors import ConfigError, GradnetError
 from gradnet.peer.position import restored
 from gradnet.train import files
 from gradnet.train.compiler import Params
-from gradnet.train.plan import Plan
+from gradnet.train.recipe import Recipe
 
 CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
@@ -20,7 +21,7 @@ _LEFT_ALONE = "it is left as it is; choose another --out, or empty the directory
 
 
 class Checkpoint(NamedTuple):
-    plan: Plan
+    recipe: Recipe
     trainer: dict[str, Any]
     """As from `Trainer.state_dict`."""
     walked: int
@@ -34,7 +35,7 @@ class Checkpoint(NamedTuple):
 
 
 class SavedModel(NamedTuple):
-    plan: Plan
+    recipe: Recipe
     params: Params
     progress: tuple[int, int]
 
@@ -53,7 +54,7 @@ def read_model(path: Path) -> SavedModel | None:
     header, params = found
     with _well_formed(path):
         progress = int(header["samples"]), int(header["step"])
-        return SavedModel(Plan.from_json(header["plan"]), params, progress)
+        return SavedModel(_recipe_in(header), params, progress)
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
@@ -68,13 +69,14 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         trainer = {
             "params": groups.pop("params"),
             "optimizer": {"updates": header["updates"], **groups},
-            "samples": header["samples"],
         }
         restored(header["position"])
         walked, tables = int(header["walked"]), frozenset(header["tables"])
-        return Checkpoint(
-            Plan.from_json(header["plan"]), trainer, walked, header["position"], tables
-        )
+        return Checkpoint(_recipe_in(header), trainer, walked, header["position"], tables)
+
+
+def _recipe_in(header: files.Header) -> Recipe:
+    return Recipe.from_json(json.dumps(header["recipe"]))
 
 
 class OutDirectory:
@@ -99,14 +101,14 @@ class OutDirectory:
             if model and not checkpoint:
                 raise ConfigError(f"{self.model_path} has no checkpoint to go on from")
             if model and checkpoint:
-                _same_job(self.model_path, model.plan, checkpoint.plan)
+                _same_job(self.model_path, model.recipe, checkpoint.recipe)
         return checkpoint
 
-    def check(self, plan: Plan) -> Checkpoint | None:
-        """The checkpoint as it is now. Raises `ConfigError` if it is not of this plan."""
+    def check(self, recipe: Recipe) -> Checkpoint | None:
+        """The checkpoint as it is now. Raises `ConfigError` if it is not of this recipe."""
         with untouched():
             if found := read_checkpoint(self.checkpoint_path):
-                _same_job(self.checkpoint_path, found.plan, plan)
+                _same_job(self.checkpoint_path, found.recipe, recipe)
         return found
 
     def save(self, checkpoint: Checkpoint, *, model: bool = False, wait: bool = True) -> None:
@@ -128,17 +130,16 @@ class OutDirectory:
             raise GradnetError(f"can't write to {self._path}: {why}") from None
 
     def _save_checkpoint(self, new: Checkpoint) -> None:
-        if old := self.check(new.plan):
+        if old := self.check(new.recipe):
             if old.progress >= new.progress and old.tables >= new.tables:
                 return
             further = max(old, new, key=lambda checkpoint: checkpoint.progress)
             new = further._replace(tables=old.tables | new.tables)
         groups = {"params": new.trainer["params"], **new.trainer["optimizer"]}
         header = {
-            "plan": new.plan.model_dump_json(),
+            "recipe": new.recipe.model_dump(mode="json"),
             "position": new.position,
             "updates": groups.pop("updates"),
-            "samples": new.trainer["samples"],
             "walked": new.walked,
             "tables": sorted(new.tables),
         }
@@ -148,10 +149,14 @@ class OutDirectory:
     def _save_model(self, new: Checkpoint) -> None:
         with untouched():
             if old := read_model(self.model_path):
-                _same_job(self.model_path, old.plan, new.plan)
+                _same_job(self.model_path, old.recipe, new.recipe)
         if not old or old.progress < new.progress:
             samples, step = new.progress
-            header = {"plan": new.plan.model_dump_json(), "step": step, "samples": samples}
+            header = {
+                "recipe": new.recipe.model_dump(mode="json"),
+                "step": step,
+                "samples": samples,
+            }
             files.write(self.model_path, "model", header, new.trainer["params"])
 
 
@@ -173,6 +178,6 @@ def _well_formed(path: Path) -> Iterator[None]:
         raise ConfigError(f"{path} can't be used: {problem}") from None
 
 
-def _same_job(path: Path, found: Plan, own: Plan) -> None:
+def _same_job(path: Path, found: Recipe, own: Recipe) -> None:
     if found.identity != own.identity:
         raise ConfigError(f"{path} is of a job with other data or settings")

@@ -1,4 +1,4 @@
-"""All that must be equal on the peers of a job, and this peer's data as their plan encodes it."""
+"""All that must be equal on the peers of a job, and this peer's data as their recipe encodes it."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from gradnet.errors import ConfigError, DataError
 from gradnet.peer.result import Result
 from gradnet.tensors.layout import Array
 from gradnet.train import files, metrics
-from gradnet.train.plan import Plan
+from gradnet.train.recipe import Recipe
 from gradnet.train.saved import Checkpoint, leased_samples
 from gradnet.train.trainer import Report, Trainer
 from gradnet.train.work import Work
@@ -21,40 +21,40 @@ _JUDGED_ROWS = 1024
 
 
 class Learner:
-    """Making one raises `ConfigError` or `DataError` if `work` doesn't fit the plan of `whose`.
+    """Making one raises `ConfigError` or `DataError` if `work` doesn't fit the recipe of `whose`.
 
     Attributes:
-        walked: The samples of the steps that spent no lease.
+        walked: The samples of the steps that spent no lease, as told by their weights.
         position: The peer's, as of the last result applied. `None` until that is known.
     """
 
-    def __init__(self, work: Work, plan: Plan, name: str, whose: str = "the group") -> None:
-        self.plan = plan
+    def __init__(self, work: Work, recipe: Recipe, name: str, whose: str = "the group") -> None:
+        self.recipe = recipe
         self.walked = 0
         self.position: dict[str, Any] | None = None
         self._work = work
-        plan.check(work.config, whose)
-        plan.data.check_columns(work.training)
-        self._y = _targets(work, plan)
-        self._x = plan.data.inputs(work.training)
+        recipe.check(work.config, whose)
+        recipe.data.check_columns(work.training)
+        self._y = _targets(work, recipe)
+        self._x = recipe.data.inputs(work.training)
         config = work.config
         self.trainer = Trainer(
             work.model,
-            plan.trainer_config(config),
+            recipe.trainer_config(config),
             config,
             example=self._x[:2],
-            outputs=plan.data.outputs,
+            outputs=recipe.data.outputs,
             seed=config.seed,
             name=name,
         )
-        weights = plan.settings["class_weights"]
+        weights = recipe.settings["class_weights"]
         if weights and not np.array(weights)[self._y].any():
             raise ConfigError(f"class_weights gives every row of {work.training.source} weight 0")
         self._untrained_loss = self._loss()
 
     @classmethod
     def resume(cls, work: Work, checkpoint: Checkpoint, name: str, whose: str) -> Self:
-        learner = cls(work, checkpoint.plan.lasting(work.config.epochs), name, whose)
+        learner = cls(work, checkpoint.recipe.lasting(work.config.epochs), name, whose)
         try:
             learner.trainer.load_state_dict(checkpoint.trainer)
         except ConfigError as error:
@@ -71,11 +71,11 @@ class Learner:
     @property
     def epochs(self) -> float:
         """How far the group has come. It depends on nothing but the results so far."""
-        return (self.walked + self._leased) / self.plan.data.rows
+        return (self.walked + self._leased) / self.recipe.data.rows
 
     @property
     def finished(self) -> bool:
-        return self.epochs >= self.plan.epochs
+        return self.epochs >= self.recipe.epochs
 
     def divergence(self) -> str | None:
         """The sign that training has diverged, if any. Clipping may keep the weights finite."""
@@ -96,18 +96,20 @@ class Learner:
     def apply(self, result: Result, position: dict[str, Any]) -> Report:
         report = self.trainer.apply(result)
         # Beside leases a peer's own rows don't count, or the shared epochs would be cut short.
-        if leased_samples(position) == self._leased:
-            self.walked += report.samples
+        if not result.skipped and leased_samples(position) == self._leased:
+            self.walked += max(1, round(result.weight / self.recipe.row_weight))
         self.position = position
         return report
 
     def checkpoint(self) -> Checkpoint:
         assert self.position
-        tables = frozenset([*self.plan.tables, self._work.fingerprint])
-        return Checkpoint(self.plan, self.trainer.state_dict(), self.walked, self.position, tables)
+        tables = frozenset([*self.recipe.tables, self._work.fingerprint])
+        return Checkpoint(
+            self.recipe, self.trainer.state_dict(), self.walked, self.position, tables
+        )
 
-    def summary(self) -> str:
-        schema, table = self.plan.data, self._work.held_out
+    def outcome(self) -> str:
+        schema, table = self.recipe.data, self._work.held_out
         score = "no held-out rows"
         if len(table):
             with np.errstate(all="ignore"):
@@ -117,8 +119,8 @@ class Learner:
 
     def _batch(self, rows: Array) -> tuple[Array, Array]:
         y = self._y[rows]
-        if self.plan.data.classes and self.plan.settings["loss"] == "mse":
-            y = y[:, None] == np.arange(self.plan.data.outputs)
+        if self.recipe.data.classes and self.recipe.settings["loss"] == "mse":
+            y = y[:, None] == np.arange(self.recipe.data.outputs)
         return self._x[rows], y
 
     def _loss(self) -> float:
@@ -132,7 +134,7 @@ class Learner:
 
 
 class JobState:
-    """The peer's `state`. It has no learner until it has a plan, which may come with the state."""
+    """The peer's `state`. It has no learner until it has a recipe, which may come with a state."""
 
     def __init__(self, work: Work, name: str, learner: Learner | None) -> None:
         self.learner = learner
@@ -142,27 +144,27 @@ class JobState:
     def state_dict(self) -> dict[str, Any]:
         if not (learner := self.learner):
             return {}
-        plan, trainer = learner.plan.model_dump_json(), learner.trainer.state_dict()
-        return {"plan": plan, "trainer": trainer, "walked": learner.walked}
+        recipe, trainer = learner.recipe.model_dump_json(), learner.trainer.state_dict()
+        return {"recipe": recipe, "trainer": trainer, "walked": learner.walked}
 
     def load_state_dict(self, state: Any) -> None:
-        if not isinstance(state, Mapping) or state.keys() != {"plan", "trainer", "walked"}:
+        if not isinstance(state, Mapping) or state.keys() != {"recipe", "trainer", "walked"}:
             raise ConfigError("the group doesn't run the built-in trainer")
-        plan, learner = Plan.from_json(state["plan"]), self.learner
-        if not learner or learner.plan != plan:
-            learner = Learner(self._work, plan, self._name)
+        recipe, learner = Recipe.from_json(state["recipe"]), self.learner
+        if not learner or learner.recipe != recipe:
+            learner = Learner(self._work, recipe, self._name)
         learner.trainer.load_state_dict(state["trainer"])
         learner.walked, learner.position = state["walked"], None
         self.learner = learner
 
 
-def _targets(work: Work, plan: Plan) -> Array:
+def _targets(work: Work, recipe: Recipe) -> Array:
     try:
         if len(work.held_out):
-            plan.data.targets(work.held_out)
-        return plan.data.targets(work.training)
+            recipe.data.targets(work.held_out)
+        return recipe.data.targets(work.training)
     except DataError as error:
-        if work.fingerprint in plan.tables:
+        if work.fingerprint in recipe.tables:
             raise
         raise DataError(
             f"{error}; the group agreed on its labels without this peer, so start the run again "

@@ -62,7 +62,6 @@ class Report(NamedTuple):
     """Of the aggregate, before any clipping of it."""
     duration: float
     """Seconds from this peer's first micro-batch of the step to the end of the update."""
-    samples: int
     skipped: bool
 
 
@@ -84,7 +83,6 @@ class Trainer:
     Attributes:
         params: The parameters, updated in place.
         updates: Results applied that were not skipped.
-        samples: The samples in them, over the whole group.
     """
 
     def __init__(
@@ -103,7 +101,6 @@ class Trainer:
         self._model = CompiledModel(model, compiler, config, outputs)
         self.params = self._model.init(example, seed)
         self.updates = 0
-        self.samples = 0
         self.accumulator = GradientAccumulator(config.accumulation_steps, config.scaling)
         self._optimizer = optimizer_for(config)
         self._slots = {slot: self._zeros() for slot in self._optimizer.slots}
@@ -156,31 +153,25 @@ class Trainer:
         gradients = self.accumulator.flush() if weight else self._zeros()
         self._drop()
         if not weight:
-            return Contribution(gradients, 0.0, {"loss": 0.0, "samples_per_weight": 0.0})
+            return Contribution(gradients, 0.0, {"loss": 0.0})
         factor = self._correction(batches)
         if bound := self._config.gradient_clip:
             size = math.hypot(*map(norm, gradients.values()))
             factor = min(factor, bound / size) if size else factor
         for gradient in gradients.values():
             scale_in_place(gradient, factor)
-        # Scalars come back as means by weight, so this one times the weight is the group's samples.
-        scalars = {
-            "loss": math.fsum(batch.loss * (batch.weight / weight) for batch in batches),
-            "samples_per_weight": sum(batch.samples for batch in batches) / weight,
-        }
-        return Contribution(gradients, weight, scalars)
+        loss = math.fsum(batch.loss * (batch.weight / weight) for batch in batches)
+        return Contribution(gradients, weight, {"loss": loss})
 
     def apply(self, result: "Result") -> Report:
         """Unless `result` is skipped, update the model, and drop what was added: it is stale."""
         began, self._began = self._began or time.perf_counter(), None
-        samples, loss = 0, math.nan
+        loss = math.nan
         if not result.skipped:
-            samples = round(result.weight * result.scalars.get("samples_per_weight", 1))
             loss = result.scalars.get("loss", math.nan)
             self._update(result.gradients)
-            self.samples += samples
         duration = time.perf_counter() - began
-        return Report(result.step, loss, result.grad_norm, duration, samples, result.skipped)
+        return Report(result.step, loss, result.grad_norm, duration, result.skipped)
 
     def predict(self, x: ArrayLike) -> Array:
         """Logits or regression values, of shape (samples, outputs)."""
@@ -197,18 +188,17 @@ class Trainer:
         return {
             "params": _copy(self.params),
             "optimizer": {"updates": self.updates} | {k: _copy(v) for k, v in self._slots.items()},
-            "samples": self.samples,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over `state`, and drop what was added. One that doesn't fit changes nothing."""
         optimizer = {"updates": self.updates, **self._slots}
-        _check_fits(state, {"params": self.params, "optimizer": optimizer, "samples": 0}, "state")
+        _check_fits(state, {"params": self.params, "optimizer": optimizer}, "state")
         for name, value in self.params.items():
             value[...] = state["params"][name]
             for slot, arrays in self._slots.items():
                 arrays[name][...] = state["optimizer"][slot][name]
-        self.updates, self.samples = int(state["optimizer"]["updates"]), int(state["samples"])
+        self.updates = int(state["optimizer"]["updates"])
         self._draws = self._refused_in_a_row = 0
         self._drop()
 

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from gradnet.data import Profile, Table, Task, read_table, split
+from gradnet.data import Summary, Table, Task, read_table, split
+from gradnet.data.advice import warn_of_ids
 from gradnet.train.compiler import Model, check_signature
 from gradnet.train.config import JobConfig
 from gradnet.train.digits import load_digits
 from gradnet.train.models import load_model
-from gradnet.train.plan import Offer
+from gradnet.train.recipe import Profile
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Work:
     model: Model
     training: Table
     held_out: Table
-    offer: Offer
+    profile: Profile
 
     @classmethod
     def load(cls, config: JobConfig) -> Self:
@@ -25,18 +26,24 @@ class Work:
         check_signature(model)
         if config.data:
             table = read_table(
-                config.data, label=config.label, ignore=config.ignore, decimal=config.decimal
+                config.data,
+                label=config.label,
+                ignore=config.ignore,
+                categorical=config.categorical,
+                fill_missing=config.fill_missing,
+                decimal=config.decimal,
             )
+            warn_of_ids(table)
         else:
             table = load_digits()
         config = config.model_copy(update={"task": config.task or _implied_task(config, table)})
         training, held_out = split(table, config.held_out, seed=config.seed)
-        offer = Offer.of(config, Profile.of(training, table))
-        return cls(config, model, training, held_out, offer)
+        profile = Profile.of(config, Summary.of(training, table))
+        return cls(config, model, training, held_out, profile)
 
     @property
     def fingerprint(self) -> str:
-        return self.offer.profile.fingerprint
+        return self.profile.summary.fingerprint
 
 
 def _implied_task(config: JobConfig, table: Table) -> Task | None:

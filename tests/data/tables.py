@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gradnet.data import Profile, Schema, Table
+from gradnet.data import Schema, Summary, Table
 from gradnet.errors import DataError
 
 
@@ -19,9 +19,10 @@ def labelled(labels):
 
 
 def agreed(*tables, task=None):
-    """The schema of peers a, b, ... after their profiles have travelled as bytes."""
-    sent = [Profile.of(table).to_bytes() for table in tables]
-    return Schema.agree(dict(zip("abcdefgh", map(Profile.from_bytes, sent), strict=False)), task)
+    """The schema of peers a, b, ... after their summaries have travelled as JSON."""
+    sent = [Summary.of(table).model_dump_json() for table in tables]
+    received = map(Summary.model_validate_json, sent)
+    return Schema.agree(dict(zip("abcdefgh", received, strict=False)), task)
 
 
 def spelt(table):

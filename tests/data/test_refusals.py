@@ -113,3 +113,32 @@ def test_any_text_gives_a_finite_table_or_a_data_error(tmp_path_factory, start, 
         table = read_table(path, label=label)
         assert table.features.size
         assert np.isfinite(table.features).all()
+
+
+@pytest.mark.parametrize("first", ["1,2,u", "1,,u", "1,2,only"])
+def test_a_label_that_is_a_cells_text_does_not_make_its_row_the_header(saved, first):
+    path = saved(f"a,b,kind\n{first}\n3,4,v\n5,6,u\n7,8,v\n")
+    label = first.rpartition(",")[2]
+    assert f"no column '{label}'; it has 'a', 'b', 'kind'" in refusal(read_table, path, label=label)
+
+
+@pytest.mark.parametrize("end", ["", ","])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"label": "y", "ignore": ["c"]},
+        {"label": "y", "fill_missing": True},
+        {"columns": ["a"], "label": "c", "label_optional": True},
+    ],
+)
+def test_a_decimal_comma_that_spills_into_an_empty_last_column_is_refused(saved, options, end):
+    sound = f"a,y,c\n1,0,7{end}\n2,1,{end}\n"
+    assert len(read_table(saved(sound), **options)) == 2
+    message = refusal(read_table, saved(f"{sound}1,5,0,{end}\n"), **options)
+    assert f"row 4 has {4 + len(end)} cells where other rows have {3 + len(end)}" in message
+
+
+def test_all_missing_columns_are_named_and_none_that_is_wanted_is_suggested(saved):
+    path = saved("x1,y\n1,2\n")
+    assert refusal(read_table, path, columns=["x1", "x2", "x3"]).endswith("'x2', nor 'x3'")
+    assert "once for each column" in refusal(read_table, path, ignore=["x1,y"])

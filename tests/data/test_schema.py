@@ -1,6 +1,5 @@
 """Peers agree on what one process would make of their joined data."""
 
-import json
 import statistics
 from itertools import permutations
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradnet
-from gradnet.data import Profile, Schema, Table, read_table, split
+from gradnet.data import Schema, Summary, Table, read_table, split
 from gradnet.errors import ConfigError
 from tests.data.tables import agreed, labelled, refusal
 
@@ -25,29 +24,32 @@ def test_pooled_scaling_is_that_of_the_joined_rows(offset):
     tables = [random_table(rows, seed, offset) for seed, rows in enumerate((1, 7, 100))]
     schema = agreed(*tables, tables[1])
     joined = np.vstack([np.column_stack([t.features, t.labels.values]) for t in tables]).T.tolist()
-    means = [*schema.means, schema.target_mean]
+    means = [*(column.mean for column in schema.columns), schema.target_mean]
     assert means == pytest.approx([statistics.mean(column) for column in joined], rel=1e-14)
+    deviations = [column.deviation for column in schema.columns]
     exact = [statistics.pstdev(column) for column in joined]
-    assert [*schema.deviations, schema.target_scale] == pytest.approx(exact, 1e-14 + offset * 1e-15)
-    assert (schema.rows, schema.shared) == (108, False)
+    assert [*deviations, schema.target_scale] == pytest.approx(exact, 1e-14 + offset * 1e-15)
+    assert schema.rows == 108
 
 
 def test_copies_of_one_table_count_once():
     table = labelled(list("aab"))
     assert agreed(table, table, table) == agreed(table)
-    assert (agreed(table, table).rows, agreed(table, table).shared) == (3, True)
+    assert agreed(table, table).rows == 3
 
 
-def test_the_order_of_the_profiles_changes_no_bit():
-    profiles = [(name, Profile.of(random_table(9, seed))) for seed, name in enumerate("abc")]
-    assert len({Schema.agree(dict(order)).to_json() for order in permutations(profiles)}) == 1
+def test_the_order_of_the_summaries_changes_no_bit():
+    summaries = [(name, Summary.of(random_table(9, seed))) for seed, name in enumerate("abc")]
+    assert (
+        len({Schema.agree(dict(order)).model_dump_json() for order in permutations(summaries)}) == 1
+    )
 
 
 def test_columns_are_matched_by_name(saved):
     first = read_table(saved("b,a,y\n0,10,u\n"), label="y")
     second = read_table(saved("Y;A;B\nv;30;2\n"), label="y")
     schema = agreed(first, second)
-    assert (schema.columns, schema.means) == (("b", "a"), (1, 20))
+    assert [(column.name, column.mean) for column in schema.columns] == [("b", 1), ("a", 20)]
     assert schema.inputs(second).tolist() == [[1, 1]]
 
 
@@ -149,7 +151,7 @@ def test_the_digits_border_pixels_stay_small():
     digits = np.loadtxt(path, delimiter=",")
     table = Table.from_arrays(digits[:, :-1], digits[:, -1])
     schema = agreed(split(table)[0])
-    x, y = schema.encode(table)
+    x, y = schema.inputs(table), schema.targets(table)
     assert (x.dtype, x.shape, y.dtype) == (np.float32, (1797, 64), np.int64)
     assert np.abs(x).max() < 12
     assert np.array_equal(y, digits[:, -1])
@@ -160,7 +162,8 @@ def test_a_constant_column_is_zero_whatever_it_holds_later():
         Table.from_arrays([[0.1, 0.3]] * 7, [2.5] * 7),
         Table.from_arrays([[0.1, 0.1 + 0.2]] * 3, [2.5] * 3),
     )
-    x, y = schema.encode(Table.from_arrays([[1e9, -4]], [2.5]))
+    later = Table.from_arrays([[1e9, -4]], [2.5])
+    x, y = schema.inputs(later), schema.targets(later)
     assert (x.tolist(), y.tolist()) == ([[0, 0]], [[0]])
 
 
@@ -184,52 +187,22 @@ def test_targets_are_standardised_and_decoded_to_their_units():
 def test_prediction_needs_the_features_and_nothing_else(saved):
     schema = agreed(read_table(saved("a,b,y\n0,10,u\n2,30,v\n"), label="y"))
     path = saved("name,B,y,a\nAnn,30,,0\n")
-    x, y = schema.encode(read_table(path, columns=schema.columns))
-    assert (x.tolist(), y) == ([[-1, 1]], None)
+    assert schema.inputs(read_table(path, columns=schema.column_names)).tolist() == [[-1, 1]]
     wider = Table.from_arrays([[5, 30, 0]], columns="cba")
     assert schema.inputs(wider).tolist() == [[-1, 1]]
     assert "no column 'b'" in refusal(schema.inputs, Table.from_arrays([1], columns=["a"]))
 
 
 def test_an_unknown_class_is_named_with_the_known_ones():
-    message = refusal(agreed(labelled(["cat", "dog"])).encode, labelled(["cat", "Emu"]))
+    message = refusal(agreed(labelled(["cat", "dog"])).targets, labelled(["cat", "Emu"]))
     assert "'Emu' is not one of the model's classes, which are 'cat', 'dog'" in message
 
 
 @pytest.mark.parametrize("table", [random_table(30, 3), labelled(["1", "2.0", "é"])])
 def test_a_schema_survives_json_to_the_bit(table):
     schema = agreed(table)
-    assert Schema.from_json(schema.to_json()) == schema
+    assert Schema.model_validate_json(schema.model_dump_json()) == schema
 
 
-def test_a_profile_does_not_list_measured_targets():
-    assert len(Profile.of(random_table(3000, 0)).to_bytes()) < 600
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"version": 2},
-        {"rows": 0},
-        {"rows": "2"},
-        {"columns": ["p", "q"]},
-        {"classes": []},
-        {"label": "X"},
-        {"surplus": 1},
-        {"classes": [{"key": "u", "spelling": "u", "count": 1}] * 2},
-    ],
-)
-def test_altered_profiles_and_schemas_are_refused(change):
-    table = labelled(["u", "v"])
-    expected = "version 2" if "version" in change else "damaged"
-    for read, text in (
-        (Profile.from_bytes, Profile.of(table).to_bytes()),
-        (Schema.from_json, agreed(table).to_json()),
-    ):
-        assert expected in refusal(read, json.dumps(json.loads(text) | change).encode())
-
-
-@pytest.mark.parametrize("new", [b"NaN", b"-1", b"1e999", b'"', b"\xff"])
-def test_a_profile_with_an_impossible_variance_is_refused(new):
-    data = Profile.of(labelled(["u", "v"])).to_bytes()
-    assert "damaged" in refusal(Profile.from_bytes, data.replace(b"0.25", new))
+def test_a_summary_does_not_list_measured_targets():
+    assert len(Summary.of(random_table(3000, 0)).model_dump_json()) < 600

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradnet.data import Profile, Schema, split
+from gradnet.data import Schema, Summary, split
 from gradnet.errors import ConfigError
 from tests.data.tables import agreed, labelled
 
@@ -58,7 +58,7 @@ def test_the_task_and_the_classes_fit_the_held_out_labels_too(labels, task):
     table = labelled(labels)
     for seed in range(20):
         train, held = split(table, seed=seed)
-        schema = Schema.agree({"a": Profile.of(train, table)}, task)
+        schema = Schema.agree({"a": Summary.of(train, table)}, task)
         assert schema.task == (task or "regression")
         assert len(schema.targets(held)) == len(held) > 0
         assert sum(each.count for each in schema.classes) == (len(train) if task else 0)
@@ -67,12 +67,13 @@ def test_the_task_and_the_classes_fit_the_held_out_labels_too(labels, task):
 
 def test_scaling_comes_from_the_training_rows_alone():
     train, _ = split(labelled([0, 1] * 10))
-    assert (agreed(train).rows, agreed(train).means) == (16, (np.mean(rows(train)),))
+    assert (agreed(train).rows, agreed(train).columns[0].mean) == (16, np.mean(rows(train)))
 
 
 def test_no_held_out_rows_encode_to_empty_arrays():
     train, held = split(labelled(["u", "v"]))
-    assert [part.shape for part in agreed(train).encode(held)] == [(0, 1), (0,)]
+    schema = agreed(train)
+    assert (schema.inputs(held).shape, schema.targets(held).shape) == ((0, 1), (0,))
 
 
 @pytest.mark.parametrize("fraction", [-0.1, 1, float("nan")])

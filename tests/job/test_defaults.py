@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gradnet.data import read_table, split
-from gradnet.train.plan import default_epochs
+from gradnet.train.recipe import default_epochs
 from tests.job.support import endings, write_csv
 
 pytest.importorskip("sklearn")

@@ -61,7 +61,8 @@ def test_peers_with_their_own_tables_weigh_by_their_rows_and_learn_unseen_classe
     one_ending(a, b)
     parts = server.get("/steps/2")["peers"]
     assert parts["a"]["weight"] / parts["b"]["weight"] == pytest.approx(160 / 12)
-    assert set(Counter(rows_seen("a")).values()) <= {7, 8}
+    assert set(Counter(rows_seen("a")).values()) <= {8, 9}
+    assert server.stats()["scalars"].keys() == {"loss"}
     assert all("accuracy 100.0%" in each.stdout for each in (a, b))
 
 
@@ -84,6 +85,7 @@ def test_a_joiner_with_its_own_data_finishes_after_the_founders_have_left(peer, 
     Path("slow").unlink()
     one_ending(late)
     assert "epoch 100.00 of 100" in late.stdout
+    assert "the group began without b.csv" in late.stderr
 
 
 def test_a_joiner_that_does_not_fit_is_told_why_and_the_group_goes_on(cli, under_way):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.programs import python, shell
-from tests.job.support import CHECKPOINT, DATA, PROBE, endings, one_ending, stored
+from tests.job.support import CHECKPOINT, DATA, MODEL, PROBE, endings, one_ending, stored
 from tests.support.processes import GRADNET
 from tests.support.waiting import until
 
@@ -82,7 +82,8 @@ def test_a_launch_with_a_journal_goes_on_where_it_was_stopped(dawdling, command,
     again = command("launch", "-n2", *DATA, PROBE, "--epochs=10", *words)
     one_ending(again)
     assert "resuming from" in again.stderr
-    assert stored(CHECKPOINT)[0]["samples"] == 10 * 80
+    model, checkpoint = stored(MODEL)[0], stored(CHECKPOINT)[0]
+    assert (model["samples"], model["step"]) == (10 * 80, checkpoint["updates"])
 
 
 def test_on_a_terminal_the_workers_share_one_bar():

@@ -1,5 +1,5 @@
 import csv
-import json
+import shlex
 import sys
 from pathlib import Path
 
@@ -48,8 +48,9 @@ def test_the_file_holds_all_that_numpy_needs_to_repeat_a_regression(alone, cli):
     write_csv("r.csv", ["a", "b", "price"], np.c_[x, x @ [3, -2] + 1000])
     assert "R2 0.9" in alone("--data=r.csv", "--label=price", "--epochs=30", "--out=out").stdout
     header, p = stored(MODEL)
-    schema = json.loads(header["plan"])["data"]
-    z = (x - schema["means"]) / schema["deviations"]
+    schema = header["recipe"]["data"]
+    means, deviations = ([each[key] for each in schema["columns"]] for key in ("mean", "deviation"))
+    z = (x - means) / deviations
     y = np.maximum(z @ p["w0"] + p["b0"], 0) @ p["w1"] + p["b1"]
     expected = y[:, 0] * schema["target_scale"] + schema["target_mean"]
     printed = column(cli("predict", "out", "r.csv").stdout)[1:]
@@ -77,11 +78,15 @@ def test_a_users_model_is_imported_only_when_named_again(command, coordinator, r
     assert (predict.wait(), len(column(predict.stdout))) == (0, 101)
 
 
-def test_a_missing_model_or_column_is_named(alone, refusal):
+def test_a_missing_model_or_column_is_named(alone, cli, refusal):
     assert f"there is no {MODEL}" in refusal("predict", "out", "a.csv")
     alone(*DATA, "--epochs=1", "--out=out")
     Path("new.csv").write_text("n,x,y,kind\n1,2,3,ant\n")
-    assert "has no column 'z'" in refusal("predict", "out", "new.csv")
+    assert "has no column 'z'; it has 'n', 'x'" in refusal("predict", "out", "new.csv")
+    assert "new.csv is no model; give the directory" in refusal("predict", "new.csv", "out")
+    Path("new.csv").write_text("n,x,y,z\n1,,3,4\n")
+    assert "--fill-missing" in refusal("predict", "out", "new.csv")
+    assert len(column(cli("predict", "out", "new.csv", "--fill-missing").stdout)) == 2
 
 
 def test_an_empty_row_that_shifts_the_predictions_is_named(alone, cli):
@@ -102,3 +107,18 @@ def test_a_checkpoint_that_is_ahead_of_the_model_is_pointed_out(alone, cli):
     assert f"that of step 3, but {CHECKPOINT} is at step 6" in stderr
     CHECKPOINT.write_bytes(b"")
     assert cli("predict", "out", "a.csv").status == 0
+
+
+def test_a_table_with_ids_categories_and_gaps_trains_with_the_flags_that_it_is_told(alone, cli):
+    tiers = ["basic", "Plus", "pro"]
+    rows = [[f"A-{i}", tiers[i % 3], i % 7 or "", "no" if i % 3 else "yes"] for i in range(90)]
+    write_csv("c.csv", ["customer", "price tier", "age", "left"], rows)
+    words = ["--data=c.csv", "--label=left", "--epochs=10", "--lr=0.01"]
+    flags = shlex.split(alone(*words).stderr.partition("add: ")[2])
+    assert flags == ["--ignore", "customer", "--categorical", "price tier", "--fill-missing"]
+    assert "won't save the model" in alone(*words, *flags).stderr
+    assert f"the model is in {MODEL}" in alone(*words, *flags, "--out=out").stderr
+    Path("new.csv").write_text("age,price tier\n,PLUS\n3,basic\n3,gold\n")
+    status, stdout, stderr = cli("predict", "out", "new.csv")
+    assert (status, column(stdout)[:3]) == (0, ["left", "no", "yes"])
+    assert "the model has no category 'gold'" in stderr

@@ -29,7 +29,7 @@ def linear(net, x):
 def trainer(model=None, outputs=CLASSES, grad_clip=None, name="", **settings):
     return Trainer(
         model or mlp([8]),
-        gradnet.TrainerConfig(**settings),
+        gradnet.TrainerConfig(**{"optimizer": "sgd", **settings}),
         gradnet.DiffCompilerConfig(grad_clip=grad_clip),
         example=np.zeros((1, FEATURES)),
         outputs=outputs,

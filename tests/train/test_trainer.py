@@ -52,7 +52,7 @@ async def test_peers_follow_one_process_on_the_joined_batches(group, settings, s
         gradients = contribution([everything], **loss).gradients
         reports = await step_together(peers, trainers, shares)
         assert len({report._replace(duration=0) for report in reports}) == 1
-        assert (reports[0].step, reports[0].samples) == (step, 108)
+        assert reports[0].step == step
         assert reports[0].loss == pytest.approx(step_alone(alone, everything).loss, rel=1e-5)
         assert reports[0].duration > 0
         if step == 1:
@@ -90,7 +90,7 @@ def test_a_batch_of_classes_that_weigh_nothing_changes_nothing():
     own = trainer(loss="weighted_cross_entropy", class_weights=[0, 1, 1], weight_decay=0.1)
     before = own.state_dict()
     report = step_alone(own, (batch(4)[0], [0, 0, 0, 0]))
-    assert (report.skipped, report.samples) == (True, 0)
+    assert report.skipped
     np.testing.assert_equal(own.state_dict(), before)
 
 
@@ -128,7 +128,13 @@ def test_a_loaded_state_carries_on_to_the_bit(settings):
     second.load_state_dict(state)
     step_alone(second, batch(8))
     np.testing.assert_equal(second.state_dict(), first.state_dict())
-    assert (second.updates, second.samples, state["samples"]) == (4, 32, 24)
+    assert second.updates == 4
+
+
+def state_after(updates):
+    own = trainer()
+    own.updates = updates
+    return own.state_dict()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +143,7 @@ def test_a_loaded_state_carries_on_to_the_bit(settings):
         (lambda: trainer(mlp([9])).state_dict(), r"'w0'\] has shape \(5, 9\), but .* \(5, 8\)"),
         (lambda: trainer(mlp([8, 3])).state_dict(), "adds 'b2'"),
         (lambda: trainer(optimizer="adamw").state_dict(), "lacks 'velocity'"),
-        (lambda: {**trainer().state_dict(), "samples": -1}, "must be a count"),
+        (lambda: state_after(updates=-1), "must be a count"),
         (list, "must be a dict"),
     ],
 )

@@ -1,12 +1,13 @@
 """What a peer tells the others about its table."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import Field, model_validator
 
-from gradnet.data.documents import Count, Document, Mean, Spread, Strict, all_distinct, require
+from gradnet.data.documents import Count, Mean, Spread, Strict, all_distinct, require
 from gradnet.data.labels import FEW_CLASSES, MAX_CLASSES, Labels, is_whole
 from gradnet.data.names import name_key
 from gradnet.data.numbers import Floats
@@ -15,6 +16,7 @@ from gradnet.errors import DataError
 
 
 class Moments(Strict):
+    count: Annotated[int, Field(ge=0, le=2**53)]  # Of the cells that are no gaps.
     mean: Mean
     variance: Spread
 
@@ -25,14 +27,13 @@ class Class(Strict):
     count: Annotated[int, Field(ge=0, le=2**53)]  # Of training rows; 0 if all are held out.
 
 
-class Profile(Document):
-    """A summary of one table, whose size doesn't grow with the rows."""
+class Summary(Strict):
+    """Of one table. Its size doesn't grow with the rows."""
 
-    version: Literal[1] = 1
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     rows: Count
     columns: Annotated[tuple[str, ...], Field(min_length=1)]
-    moments: tuple[Moments, ...]
+    contents: tuple[Moments | tuple[str, ...], ...]  # Of each column: moments, or categories.
     label: str
     classes: Annotated[tuple[Class, ...], Field(max_length=MAX_CLASSES)]  # () if too many.
     target: Moments | None  # None if any label is text.
@@ -52,24 +53,17 @@ class Profile(Document):
             fingerprint=table.fingerprint(),
             rows=len(table),
             columns=table.columns,
-            moments=_moments(table, table.features),
+            contents=_contents(table),
             label=labels.name,
             classes=_classes(labels if whole is None else whole.labelled(), labels),
             target=target,
             first_text=labels.first_text,
         )
 
-    def to_bytes(self) -> bytes:
-        return self.model_dump_json().encode()
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        return cls._parse(data)
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         keys = [each.key for each in self.classes]
-        require(len(self.moments) == len(self.columns), "each column needs its moments")
+        require(len(self.contents) == len(self.columns), "each column needs its contents")
         require(all_distinct([*map(name_key, (*self.columns, self.label))]), "names repeat")
         require(all_distinct(keys), "classes repeat")
         require((self.target is None) != (self.first_text is None), "labels are numbers or text")
@@ -80,19 +74,29 @@ class Profile(Document):
         return self
 
 
+def _contents(table: Table) -> tuple[Moments | tuple[str, ...], ...]:
+    contents: list[Moments | tuple[str, ...]] = [*_moments(table, table.features)]
+    for at, categories in table.categories.items():
+        codes = np.unique(table.features[:, at])
+        contents[at] = tuple(categories[int(code)] for code in codes[~np.isnan(codes)])
+    return tuple(contents)
+
+
 def _moments(table: Table, values: Floats) -> tuple[Moments, ...]:
-    """In two passes, around the first row: an offset costs no digits, and a constant gives 0."""
+    """In two passes, around the least value: an offset costs no digits, and a constant gives 0."""
+    origin = np.nan_to_num(np.fmin.reduce(values))
 
-    def average(term: Callable[[Floats], Floats]) -> Floats:
-        total = np.zeros(values.shape[1])
+    def total(term: Callable[[Floats], ArrayLike]) -> Floats:
+        sums = np.zeros(values.shape[1])
         for rows in table.batches():
-            total += term(values[rows] - values[0]).sum(axis=0)
-        return total / len(values)
+            sums += np.nansum(term(values[rows] - origin), axis=0)
+        return sums
 
-    shift = average(lambda batch: batch)
-    variances = average(lambda batch: (batch - shift) ** 2)
-    pairs = zip((values[0] + shift).tolist(), variances.tolist(), strict=True)
-    return tuple(Moments(mean=mean, variance=variance) for mean, variance in pairs)
+    counts = total(np.isfinite)
+    shift = total(lambda batch: batch) / np.maximum(counts, 1)
+    variances = total(lambda batch: (batch - shift) ** 2) / np.maximum(counts, 1)
+    columns = zip(counts.tolist(), (origin + shift).tolist(), variances.tolist(), strict=True)
+    return tuple(Moments(count=int(n), mean=mean, variance=var) for n, mean, var in columns)
 
 
 def _classes(labels: Labels, training: Labels) -> tuple[Class, ...]:

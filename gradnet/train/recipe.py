@@ -2,53 +2,52 @@
 
 import json
 import math
+import operator
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, Literal, Self
 
 import xxhash
 
-from gradnet.data import Profile, Schema, Task
+from gradnet.data import Schema, Summary, Task
 from gradnet.data.documents import Count, Document
 from gradnet.errors import ConfigError, DataError
 from gradnet.protocol.fields import MAX_PROFILE_BYTES
 from gradnet.train.config import MLP, JobConfig, StepConfig, TrainerConfig
 
 SHARED = (
-    *("model", "hidden", "seed", "held_out", "loss", "class_weights"),
+    *("model", "hidden", "seed", "held_out", "fill_missing", "loss", "class_weights"),
     *("optimizer", "lr", "weight_decay", "momentum", "beta1", "beta2", "eps"),
     *("grad_clip", "straight_through", "gumbel_temperature", "epochs"),
 )
 """Peers that differed in one of these would drift apart, or stop at different steps."""
 
 
-class Offer(Document):
+class Profile(Document):
     """What a peer brings to the start of a run. Peers that are alike bring the same bytes."""
 
     version: Literal[1] = 1
-    profile: Profile
+    summary: Summary
     task: Task | None
     settings: dict[str, Any]
 
     @classmethod
-    def of(cls, config: JobConfig, profile: Profile) -> Self:
-        return cls(profile=profile, task=config.task, settings=_shared(config))
+    def of(cls, config: JobConfig, summary: Summary) -> Self:
+        return cls(summary=summary, task=config.task, settings=_shared(config))
 
     def to_bytes(self) -> bytes:
         data = self.model_dump_json().encode()
         if len(data) > MAX_PROFILE_BYTES:
             raise DataError(
-                f"{len(self.profile.columns)} columns are too many: their summary takes "
+                f"{len(self.summary.columns)} columns are too many: their summary takes "
                 f"{len(data)} bytes, and peers can exchange {MAX_PROFILE_BYTES}"
             )
         return data
 
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        return cls._parse(data)
 
+class Recipe(Document):
+    """What the founders agree on. It travels with the state, and is stored with the model."""
 
-class Plan(Document):
     version: Literal[1] = 1
     data: Schema
     settings: dict[str, Any]
@@ -59,35 +58,40 @@ class Plan(Document):
     """The most training rows that one founder holds."""
 
     @classmethod
-    def agree(cls, offers: Mapping[str, Offer]) -> Self:
+    def agree(cls, profiles: Mapping[str, Profile]) -> Self:
         """The same on every peer. Raises an error that names a peer which doesn't fit."""
-        offers = dict(sorted(offers.items()))
-        profiles = {name: offer.profile for name, offer in offers.items()}
-        schema = Schema.agree(profiles, _given_task(offers))
+        profiles = dict(sorted(profiles.items()))
+        summaries = {name: profile.summary for name, profile in profiles.items()}
+        schema = Schema.agree(summaries, _given_task(profiles))
         (first, settings), *others = (
-            (name, _resolved(JobConfig(**offer.settings), schema)) for name, offer in offers.items()
+            (name, _resolved(JobConfig(**profile.settings), schema))
+            for name, profile in profiles.items()
         )
         for name, theirs in others:
             _compare(f"peer {name!r}", theirs, f"peer {first!r}", settings)
         return cls(
             data=schema,
             settings=settings,
-            tables=tuple(sorted({profile.fingerprint for profile in profiles.values()})),
-            largest=max(profile.rows for profile in profiles.values()),
+            tables=tuple(sorted({summary.fingerprint for summary in summaries.values()})),
+            largest=max(summary.rows for summary in summaries.values()),
         )
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        return cls._parse(text)
 
     @property
     def epochs(self) -> int:
         return int(self.settings["epochs"])
 
     @property
+    def row_weight(self) -> float:
+        """What a training row weighs on average."""
+        if not (weights := self.settings["class_weights"]):
+            return 1.0
+        counts = (each.count for each in self.data.classes)
+        return math.fsum(map(operator.mul, weights, counts)) / self.data.rows or 1.0
+
+    @property
     def identity(self) -> str:
-        """Equal for plans that differ at most in how long they train."""
-        what = [self.data.to_json(), self.settings | {"epochs": None}, self.tables]
+        """Equal for recipes that differ at most in how long they train."""
+        what = [self.data.model_dump_json(), self.settings | {"epochs": None}, self.tables]
         return xxhash.xxh3_64_hexdigest(json.dumps(what, sort_keys=True).encode())
 
     def lasting(self, epochs: int | None) -> Self:
@@ -95,7 +99,7 @@ class Plan(Document):
         return self.model_copy(update={"settings": self.settings | {"epochs": epochs}})
 
     def check(self, config: JobConfig, whose: str) -> None:
-        """Raise `ConfigError` unless `config` asks for this plan, which is that of `whose`."""
+        """Raise `ConfigError` unless `config` asks for this recipe, which is that of `whose`."""
         task = self.data.task
         _compare("this command", {"task": config.task or task}, whose, {"task": task})
         _compare("this command", _resolved(config, self.data), whose, self.settings)
@@ -124,9 +128,9 @@ def portable_name(model: str) -> str:
     return f"{PurePath(source).stem}:{function}"
 
 
-def _given_task(offers: Mapping[str, Offer]) -> Task | None:
+def _given_task(profiles: Mapping[str, Profile]) -> Task | None:
     """A peer that names no task goes along with those that do."""
-    given = [(f"peer {name!r}", offer.task) for name, offer in offers.items() if offer.task]
+    given = [(f"peer {name!r}", profile.task) for name, profile in profiles.items() if profile.task]
     if not given:
         return None
     (first, task), *others = given

@@ -1,0 +1,72 @@
+"""Columns of categories, and gaps among the features."""
+
+import numpy as np
+import pytest
+
+from gradnet.data import read_table
+from gradnet.data.advice import warn_of_ids
+from tests.data.tables import agreed, refusal
+
+OPTIONS = {"label": "y", "categorical": ["colour"], "fill_missing": True}
+
+
+def test_peers_pool_their_categories_and_skip_gaps_in_the_scaling(saved):
+    first = read_table(saved("colour,a,y\nRed,1,u\n7,NA,v\n,,u\n"), **OPTIONS)
+    second = read_table(saved("y;A;COLOUR\nv;3;red\nu;?;7,0\nu;;blue\nu;-;\n"), **OPTIONS)
+    schema = agreed(first, second)
+    assert schema.columns[0].categories == ("7", "blue", "red")
+    assert (schema.columns[1].mean, schema.columns[1].deviation) == (2, 1)
+    assert schema.inputs(first).tolist() == [[-1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 0, 0]]
+    assert schema.inputs(second)[:3].tolist() == [[1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0]]
+
+
+def test_a_column_of_nothing_but_gaps_leaves_the_other_peers_scaling_alone(saved):
+    empty = read_table(saved("colour,a,y\nred,,u\nred,,v\n"), **OPTIONS)
+    full = read_table(saved("colour,a,y\n,10,u\n,30,v\n"), **OPTIONS)
+    assert agreed(empty, full).inputs(full).tolist() == [[-1, 0], [1, 0]]
+    assert agreed(empty).inputs(full).tolist() == [[0, 0], [0, 0]]
+
+
+def test_a_table_of_words_alone_is_read(saved):
+    path = saved("colour,size,y\nred,big,yes\nblue,big,no\nred,small,no\n")
+    table = read_table(path, label="y", categorical=["size", "colour"])
+    assert agreed(table).inputs(table).tolist() == [[0, 1, 1, 0], [1, 0, 1, 0], [0, 1, 0, 1]]
+
+
+def test_an_archive_gives_the_same_table_as_text(saved, tmp_path):
+    text = read_table(saved("colour,a,y\nred,1,0\nblue,,1\n,2,0\n"), **OPTIONS)
+    np.savez(tmp_path / "t.npz", a=[1, np.nan, 2], colour=["red", "blue", ""], y=[0, 1, 0])
+    assert read_table(tmp_path / "t.npz", **OPTIONS).fingerprint() == text.fingerprint()
+    other = read_table(saved("colour,a,y\nrose,1,0\nblue,,1\n,2,0\n"), **OPTIONS)
+    assert other.fingerprint() != text.fingerprint()
+
+
+def test_peers_must_take_the_same_columns_as_categories(saved):
+    path = saved("colour,y\n1,u\n2,v\n")
+    numbers, categories = read_table(path, label="y"), read_table(path, **OPTIONS)
+    assert "same --categorical" in refusal(agreed, numbers, categories)
+    assert "takes column 'colour' as numbers" in refusal(agreed(numbers).check_columns, categories)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "said"),
+    [
+        (",1,u", {"fill_missing": False}, "row 2, column 'colour': the cell is empty"),
+        ("red,1,", {}, "row 2, column 'y': the cell is empty"),
+        ("red,inf,u", {}, "'inf' is not a usable value"),
+        ("red,1,u\nred,two,u", {}, "'two' is not a number"),
+        ("red,1,u", {"categorical": ["y"]}, "use --task classification"),
+        ("red,1,u", {"ignore": ["colour"]}, "both categorical and ignored"),
+        ("\n".join(f"c{n},1,u" for n in range(300)), {}, "row 258, column 'colour': the column"),
+    ],
+    ids=range(7),
+)
+def test_what_the_flags_do_not_cover_is_still_refused(saved, rows, options, said):
+    assert said in refusal(read_table, saved(f"colour,a,y\n{rows}\n"), **OPTIONS | options)
+
+
+def test_a_numeric_id_is_pointed_out(saved, caplog):
+    rows = "".join(f"{n},{n},{n % 2},u\n" for n in range(20))
+    warn_of_ids(read_table(saved(f"customer_id,acid,shop id,y\n{rows}"), label="y"))
+    [message] = caplog.messages
+    assert message.endswith("--ignore customer_id")
