@@ -1,0 +1,115 @@
+"""Checkpoints of `gradnet.torch` in format version 1, which every release must resume.
+
+`make` wrote the two files, with torch 2.13: `python -m tests.formats.test_pytorch FOLDER`. It also
+prints how their runs went on, which is what the test expects. Never replace the files: a new
+version of the format gets its own.
+
+All numbers are short binary fractions, so they are exact on any hardware.
+"""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
+from tests.support.hosted import Hosted
+
+FOLDER = Path(__file__).parent
+SAMPLES = 6
+
+
+class Tally(nn.Module):
+    """Each sample has a weight of its own, whose gradient is -1. A buffer counts the batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(SAMPLES))
+        self.register_buffer("batches", torch.zeros(()))
+
+    def forward(self, rows):
+        self.batches += 1
+        return -self.weight[rows].sum()
+
+
+class Trainee:
+    def __init__(self, url, wrap, **options):
+        self.model = Tally()
+        inner = torch.optim.SGD(self.model.parameters(), lr=1, momentum=0.5)
+        self.optimizer = wrap(inner, self.model, url, name="a", **options)
+        self.optimizer.track(scheduler=torch.optim.lr_scheduler.StepLR(self.optimizer, 3, 0.5))
+
+    def train(self, batches, steps):
+        """Returns the batches that it took."""
+        taken = []
+        while self.optimizer.global_step < steps:
+            taken.append(next(batches))
+            self.optimizer.zero_grad()
+            self.model(taken[-1]).backward()
+            self.optimizer.step(weight=2)
+        return taken
+
+    def save(self, path):
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        torch.save(state, path)
+
+    def load(self, path):
+        saved = torch.load(path, weights_only=True)
+        self.model.load_state_dict(saved["model"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+
+    def stop(self):
+        self.optimizer.close()
+
+
+def distributed(url):
+    """It is saved at step 4, when it has trained on 2 samples of its second epoch."""
+    peer = Trainee(url, DistributedOptimizer)
+    sampler = LeaseSampler(peer.optimizer, SAMPLES, 2, seed=7)
+    return peer, (rows for _ in range(3) for rows in sampler), 4
+
+
+def diloco(url):
+    """It is saved at step 5, in the middle of its third round."""
+    peer = Trainee(url, DiLoCo, local_steps=2, outer_lr=0.5, outer_momentum=0.5)
+    return peer, iter(lambda: [peer.optimizer.global_step % SAMPLES], None), 5
+
+
+def path_in(folder, kind):
+    return Path(folder, f"pytorch-{kind.__name__}-v1.pt")
+
+
+def make(folder):
+    for kind in (distributed, diloco):
+        hub = Hosted()
+        peer, batches, steps = kind(hub.url)
+        peer.train(batches, steps)
+        peer.save(path_in(folder, kind))
+        print(kind.__name__, "goes on with", peer.train(batches, 8), peer.model.weight.tolist())
+        peer.stop()
+        hub.stop()
+
+
+@pytest.mark.parametrize(
+    ("kind", "epoch", "rest", "weights_times_512"),
+    [
+        (distributed, 1, [[3, 0], [1, 4], [4, 1], [5, 2]], [1180, 1499, 1348, 1318, 1499, 1486]),
+        (diloco, 0, [[5], [0], [1]], [1061.25, 938.5, 693, 426, 372, 296]),
+    ],
+)
+def test_a_checkpoint_resumes_as_its_run_went_on(
+    coordinator, stopped_later, kind, epoch, rest, weights_times_512
+):
+    peer, batches, steps = kind(coordinator().url)
+    stopped_later(peer).load(path_in(FOLDER, kind))
+    assert peer.optimizer.global_step == peer.model.batches == steps
+    assert (peer.optimizer.epoch, peer.optimizer.param_groups[0]["lr"]) == (epoch, 0.5)
+    assert peer.train(batches, 8) == rest
+    assert (512 * peer.model.weight).tolist() == weights_times_512
+    assert (peer.model.batches, peer.optimizer.param_groups[0]["lr"]) == (8, 0.25)
+
+
+if __name__ == "__main__":
+    make(sys.argv[1])
