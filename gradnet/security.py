@@ -1,12 +1,13 @@
 """The settings for tokens and TLS. docs/security.md tells what they defend against."""
 
+import os
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from gradnet.settings import Settings
-from gradnet.values import Fingerprint, Token
+from gradnet.values import File, Fingerprint, Token
 
 _MAX_TOKEN_BYTES = 4096
 
@@ -16,19 +17,19 @@ class IdentityConfig(Settings):
 
     token: Token | None = Field(default=None, repr=False)
     """The run's bearer token. Prefer GRADNET_TOKEN or a file: other users can see a flag."""
-    token_file: Path | None = None
-    """A file that holds the token."""
-    tls_cert: Path | None = None
+    token_file: File | None = None
+    """A file that holds the run's token."""
+    tls_cert: File | None = None
     """A PEM certificate, with its chain. It is served, and shown to nodes that ask for one."""
-    tls_key: Path | None = None
-    """Its private key, unless that is in the same file."""
+    tls_key: File | None = None
+    """The private key of tls_cert, unencrypted. By default it is in the same file."""
 
     @model_validator(mode="before")
     @classmethod
     def _read_tokens(cls, values: Any) -> Any:
         for key in ("token", "monitor_token") if isinstance(values, dict) else ():
             if (path := values.get(f"{key}_file")) and key in cls.model_fields:
-                token = _read_token(Path(str(path)), f"{key}_file")
+                token = _read_token(Path(os.path.expanduser(str(path))), f"{key}_file")
                 if values.get(key) not in (None, token):
                     raise ValueError(f"{key} and {key}_file differ; give only one")
                 values = values | {key: token}
@@ -44,8 +45,8 @@ class IdentityConfig(Settings):
 class TrustConfig(IdentityConfig):
     """How whoever dials a coordinator knows that it is the right one."""
 
-    tls_ca: Path | None = None
-    """PEM certificates of the CAs to trust, in place of the system's."""
+    tls_ca: File | None = None
+    """PEM certificates of the CAs to trust for the coordinator, in place of the system's."""
     tls_fingerprint: Fingerprint | None = None
     """Trust the one certificate that has this SHA-256 fingerprint, as the coordinator prints it."""
 
@@ -55,14 +56,14 @@ class AccessConfig(IdentityConfig):
 
     monitor_token: Token | None = Field(default=None, repr=False)
     """A second token, which is good only for reading /stats and the other monitoring routes."""
-    monitor_token_file: Path | None = None
+    monitor_token_file: File | None = None
     """A file that holds the monitor token."""
     tls_self_signed: bool = False
     """Serve TLS with a generated certificate, whose fingerprint peers pin."""
-    tls_client_ca: Path | None = None
+    tls_client_ca: File | None = None
     """Let in only those who show a certificate from these CAs (PEM)."""
     insecure: bool = False
-    """Allow listening beyond loopback without a token."""
+    """Allow listening beyond loopback without a token or tls_client_ca."""
 
     @model_validator(mode="after")
     def _check_access(self) -> Self:

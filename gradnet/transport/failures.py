@@ -10,6 +10,10 @@ import aiohttp
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 
 
+class WrongCertificateError(ssl.SSLCertVerificationError):
+    """The other end's is not the one that was pinned."""
+
+
 def cause_of(error: BaseException) -> str:
     """It never quotes a request, whose headers or proxy URL may hold a secret."""
     if isinstance(error, aiohttp.ClientResponseError):
@@ -18,6 +22,8 @@ def cause_of(error: BaseException) -> str:
         return "the URL, or that of the proxy, is not valid"
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return "no such host"
+    if isinstance(_inner(error), WrongCertificateError):  # The coordinator gave the pin.
+        return "something else answers there, with another certificate; check advertise"
     if why := distrust_in(error):
         return f"its certificate is not trusted: {why}"
     if isinstance(inner := _inner(error), ssl.SSLError):
@@ -36,6 +42,11 @@ def cause_of(error: BaseException) -> str:
 def distrust_in(error: BaseException) -> str | None:
     """Why the other end's certificate was refused, if it was."""
     inner = _inner(error)
+    if isinstance(inner, WrongCertificateError):
+        return (
+            f"{inner.args[0]}. Compare both with what the coordinator printed when it last "
+            "started: without --state-dir, --tls-self-signed makes a new one each time"
+        )
     if isinstance(inner, ssl.SSLCertVerificationError):
         return str(getattr(inner, "verify_message", inner)).rstrip(".")
     return None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gradnet.errors import ConfigError
 from gradnet.security import AccessConfig, IdentityConfig
 from gradnet.transport.certificates import fingerprint_in, fingerprint_of, generate
+from gradnet.transport.failures import WrongCertificateError
 
 
 class Serving(NamedTuple):
@@ -66,9 +67,7 @@ def _pinned(pin: str) -> type[ssl.SSLObject]:
             """The check is part of the handshake, so no byte of a request can come before it."""
             super().do_handshake()
             if (found := fingerprint_of(self.getpeercert(binary_form=True) or b"")) != pin:
-                error = ssl.SSLCertVerificationError(f"its fingerprint is {found}, not {pin}")
-                error.verify_message = error.args[0]
-                raise error
+                raise WrongCertificateError(f"its fingerprint is {found}, not {pin}")
 
     return Pinned
 

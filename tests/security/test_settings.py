@@ -37,6 +37,14 @@ def files(authority, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def test_a_tilde_in_a_files_name_is_home(files, coordinator, monkeypatch, tmp_path):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    hub = coordinator(token_file="~/token", tls_cert="~/cert", tls_key="~/key")
+    with gradnet.connect(hub.url, token=TOKEN, tls_fingerprint=hub.server.tls.fingerprint) as peer:
+        assert peer.step == 0
+
+
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [

@@ -84,7 +84,8 @@ async def test_a_server_that_fails_the_pin_is_sent_no_byte_of_a_request(authorit
     with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
         url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         trust = {"tls_fingerprint": WRONG_PIN, "tls_ca": authority.path if with_ca else None}
-        with pytest.raises(gradnet.AuthenticationError, match=f"fingerprint is .* not {WRONG_PIN}"):
+        complaint = f"fingerprint is .* not {WRONG_PIN}.*--state-dir"
+        with pytest.raises(gradnet.AuthenticationError, match=complaint):
             await gradnet.connect_async(url, token="secret", **trust)
         assert await until_async(lambda: heard) == [b""]
 
@@ -158,7 +159,7 @@ async def test_a_node_with_another_certificate_is_not_taken_for_the_reducer(pinn
     a, _ = await site.join("ab")
     await site.spare("r", advertise=a.listen_url.removeprefix("https://"))
     await site.step()
-    assert "its certificate is not trusted" in site.unreachable()["r"]["reason"]
+    assert "another certificate; check advertise" in site.unreachable()["r"]["reason"]
 
 
 async def test_a_node_may_serve_tls_in_a_plain_run(site):
