@@ -57,7 +57,7 @@ class BackwardPassConfig(Settings):
     max_peer_weight: Annotated[Positive | None, OrNone] = None
     """Bound on the weight of one contribution. A larger one counts as this much."""
     max_peer_norm: Annotated[Positive | None, OrNone] = None
-    """Bound on the L2 norm of one contribution. A larger one is scaled down to it."""
+    """Bound on the L2 norm of one contribution. A larger one is scaled down. Not with topk."""
     timeout: Duration = 60.0
     """How long one peer may keep a step waiting before it is left out. Time in which its bytes
     flow, or it reports local progress, doesn't count."""
@@ -96,6 +96,11 @@ class BackwardPassConfig(Settings):
             raise ValueError(
                 f"aggregation {self.aggregation} can't be used with topk: peers send different "
                 "coordinates, so nearly all would be voted down to 0. Use int8, bf16 or fp16"
+            )
+        if self.max_peer_norm is not None and self.compression.startswith("topk"):
+            raise ValueError(
+                "max_peer_norm can't be used with topk: a peer sends what it has saved up over "
+                "many steps, so the bound would not be one on its gradient. Use int8, bf16 or fp16"
             )
         return self
 

@@ -16,7 +16,7 @@ from gradnet.cli.models import BY_COMMAND
 from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import Options, peer_config
-from gradnet.settings import ENV_PREFIX
+from gradnet.settings import ENV_PREFIX, Settings
 from gradnet.values import OrNone
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
@@ -90,7 +90,7 @@ def _section(topic: str) -> str:
 def _rows(key: str) -> list[str]:
     """One, or more where commands differ in the setting's meaning or default."""
     takers: dict[tuple[str, str, str], list[str]] = {}
-    models = {**BY_COMMAND, "connect": PeerConfig}
+    models: dict[str, type[Settings]] = {**BY_COMMAND, "connect": PeerConfig}
     for taker, model in models.items():
         if field := model.model_fields.get(key):
             cells = _value(key, field), _default(field), _marked_up(describe.meaning_of(field))

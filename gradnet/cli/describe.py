@@ -13,7 +13,7 @@ from gradnet.values import Address, Kind
 _TOPICS = {
     "Launch": "workers max_restarts",
     "Addresses": "coordinator name listen advertise bandwidth connect_timeout reconnect_timeout",
-    "Data": "data label ignore decimal task held_out",
+    "Data": "data label ignore categorical fill_missing decimal task held_out",
     "Training": """
         out epochs model hidden batch_size_per_device accumulation_steps scaling loss class_weights
         optimizer lr weight_decay momentum beta1 beta2 eps gradient_clip seed checkpoint_interval
@@ -38,6 +38,7 @@ TOPICS = {topic: keys.split() for topic, keys in _TOPICS.items()}
 
 # Where the type doesn't say enough.
 _PLACEHOLDERS = {
+    "categorical": "COLUMN",
     "class_weights": "WEIGHTS",
     "hidden": "N,...",
     "ignore": "COLUMN",

@@ -6,8 +6,6 @@ import logging
 import os
 import secrets
 import shutil
-import sys
-from functools import partial
 
 from rich.console import Console
 
@@ -15,15 +13,16 @@ from gradnet.cli.briefing import builtin_command, environment_for
 from gradnet.cli.cluster.config import ClusterConfig
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.options import load
+from gradnet.cli.output import Output
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import allow_many_files
-from gradnet.cli.progress import ProgressDisplay, fraction_in
+from gradnet.cli.progress import ProgressDisplay
 from gradnet.cli.supervisor import Embedded, OwnCoordinator, Supervisor
 from gradnet.cli.workers import Crew, OnLine, Workers
 from gradnet.config import ClientConfig, CoordinatorConfig, LogConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import ConfigError
-from gradnet.logs import log_as_command, worker_json
+from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
 from gradnet.settings import ENV_PREFIX
 from gradnet.train.config import JobConfig
@@ -64,9 +63,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
         raise ConfigError(f"can't run {command[0]}: {why}")
     log_as_command(config, "[launch] %(message)s")
     allow_many_files()
-    if not command and not _prepare(config):
-        return 0
-    return loop.run(_launch(config, command))
+    output = Output(config)
+    with output.said_for_all(logging.getLogger("gradnet.data")):
+        if not command and not _prepare(config):
+            return 0
+    return loop.run(_launch(config, command, output))
 
 
 def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: bool) -> None:
@@ -118,7 +119,7 @@ def _prepare(config: LaunchConfig) -> bool:
     return True
 
 
-async def _launch(config: LaunchConfig, command: list[str]) -> int:
+async def _launch(config: LaunchConfig, command: list[str], output: Output) -> int:
     builtin = not command
     async with contextlib.AsyncExitStack() as stack:
         prefix = "worker"
@@ -135,11 +136,10 @@ async def _launch(config: LaunchConfig, command: list[str]) -> int:
             log.info("listening on %s", contact.url)
             if contact.fingerprint:
                 log.info("fingerprint %s", contact.fingerprint)
-        on_line: OnLine = partial(_print_prefixed, config)
         if builtin and (console := Console()).is_terminal:
-            on_line = partial(_print_above, config, stack.enter_context(ProgressDisplay(console)))
+            output.bar = stack.enter_context(ProgressDisplay(console))
             config = config.model_copy(update={"progress_interval": _BAR_SECONDS})
-        workers = await _crew(config, names, on_line, stack)
+        workers = await _crew(config, names, output, stack)
         environment = environment_for(config, contact, builtin)
 
         def start(name: str) -> None:
@@ -166,27 +166,3 @@ async def _crew(
 
         return await stack.enter_async_context(RayWorkers(config, on_line).placed(names))
     return stack.enter_context(Workers(on_line))
-
-
-def _labelled(config: LogConfig, name: str, line: str, is_stderr: bool) -> str:
-    return (
-        worker_json(name, line) if is_stderr and config.log_format == "json" else f"[{name}] {line}"
-    )
-
-
-def _print_prefixed(config: LogConfig, name: str, line: str, is_stderr: bool) -> None:
-    stream = sys.stderr if is_stderr else sys.stdout
-    text = _labelled(config, name, line, is_stderr)
-    stream.buffer.write(f"{text}\n".encode(stream.encoding, errors="replace"))
-    stream.buffer.flush()
-
-
-def _print_above(
-    config: LogConfig, bar: ProgressDisplay, name: str, line: str, is_stderr: bool
-) -> None:
-    """All workers' progress makes one bar."""
-    if (fraction := fraction_in(line)) is not None:
-        bar.update(fraction, line)
-    else:
-        text = _labelled(config, name, line, is_stderr)
-        print(text, file=sys.stderr if is_stderr else sys.stdout, flush=True)

@@ -184,3 +184,13 @@ def test_workers_get_no_variable_that_concerns_one_port(cli, monkeypatch):
         monkeypatch.setenv(f"GRADNET_{key}", value)
     stdout = cli("launch", "-n1", "--", "env").stdout
     assert set(re.findall(r"\] GRADNET_(\w+)=", stdout)) == {"COORDINATOR", "NAME", "SEED"}
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_warning_about_the_table_comes_once(command, tmp_path, log_format):
+    rows = [f"{n % 7 / 3},{kind}" for n, kind in enumerate(["café", "tea"] * 20 + ["CAFÉ"])]
+    (tmp_path / "a.csv").write_text("\n".join(["x,kind", *rows]), encoding="utf-8")
+    words = ["--data=a.csv", "--label=kind", "--epochs=1", f"--log-format={log_format}"]
+    launch = command("launch", "-n1", *words, cwd=tmp_path)
+    assert launch.wait() == 0
+    assert launch.stderr.count("is taken for the label") == 1

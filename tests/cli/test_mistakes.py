@@ -30,6 +30,7 @@ def _a_mistake_that_passes_serves_and_dials_nothing(monkeypatch, busy_address, d
         ("coordinator --aggregation wieghted_mean", "did you mean weighted_mean?"),
         ("coordinator --peer-weights a=2", "peer_weights needs aggregation weighted_mean"),
         ("coordinator --peer-weights a=-2", "bad value '-2' for --peer-weights"),
+        ("coordinator --max-peer-norm 1 --compression topk:0.1", "can't be used with topk"),
         ("stats --jsno", "gradnet stats: unknown flag --jsno; did you mean --json?"),
         ("stats ftp://127.0.0.1", "for URL: expected a URL such as"),
         ("peer --nmae a", "did you mean --name?"),
@@ -121,7 +122,7 @@ def test_a_missing_or_wrong_token_is_named(refusal, monkeypatch, coordinator, wo
     monkeypatch.delenv("GRADNET_LISTEN")
     monkeypatch.setenv("GRADNET_COORDINATOR", coordinator(token="right").url)
     monkeypatch.setenv("GRADNET_TOKEN", token)
-    assert refusal(*words).endswith(said)
+    assert said in refusal(*words)
 
 
 def test_the_process_too_prints_one_line_and_exits_2(command, dead_url):
