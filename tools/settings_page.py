@@ -1,12 +1,10 @@
 """Writes docs/settings.md from the settings models: `make settings`."""
 
 import inspect
-import os
 import re
 import textwrap
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from pydantic.fields import FieldInfo
 
@@ -14,9 +12,8 @@ import gradnet
 from gradnet.cli import describe
 from gradnet.cli.models import BY_COMMAND
 from gradnet.config import PeerConfig
-from gradnet.errors import ConfigError
-from gradnet.peer.arguments import Options, peer_config
-from gradnet.settings import ENV_PREFIX, Settings
+from gradnet.peer.arguments import Options
+from gradnet.settings import ENV_PREFIX
 from gradnet.values import OrNone
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
@@ -50,6 +47,13 @@ _INTRODUCTIONS = {
     "Ray": "See [Ray](ray.md).",
     "Limits": "[Limits](limits.md) tells what happens beyond each.",
 }
+_CONNECT = """\
+## Keywords of `connect`
+
+[`connect`](api.md#connect), `connect_async`, `DistributedOptimizer` and `DiLoCo` take the settings
+marked `connect` as keywords, with `url` for `coordinator`. A keyword that is not given is taken
+from its variable. They read no TOML file.
+"""
 _VALUES = """\
 ## Values
 
@@ -74,7 +78,7 @@ _SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def render() -> str:
-    sections = [_HEAD, *map(_section, describe.TOPICS), _connect_section(), _VALUES]
+    sections = [_HEAD, *map(_section, describe.TOPICS), _CONNECT, _VALUES]
     return "\n".join(sections)
 
 
@@ -90,11 +94,13 @@ def _section(topic: str) -> str:
 def _rows(key: str) -> list[str]:
     """One, or more where commands differ in the setting's meaning or default."""
     takers: dict[tuple[str, str, str], list[str]] = {}
-    models: dict[str, type[Settings]] = {**BY_COMMAND, "connect": PeerConfig}
+    models = dict(BY_COMMAND)
+    if key in _connect_keywords():
+        models["`connect`"] = PeerConfig
     for taker, model in models.items():
         if field := model.model_fields.get(key):
             cells = _value(key, field), _default(field), _marked_up(describe.meaning_of(field))
-            takers.setdefault(cells, []).append(f"`{taker}`" if taker == "connect" else taker)
+            takers.setdefault(cells, []).append(taker)
     names = f"`{key}`<br>{_listed(describe.flags_of(key))}<br>`{ENV_PREFIX}{key.upper()}`"
     return [
         f"| {names} | {value} | {default} | {', '.join(commands)} | {meaning} |"
@@ -141,27 +147,9 @@ def _trainer_fields() -> str:
     return ", ".join(names)
 
 
-def _connect_section() -> str:
-    keywords = {*inspect.signature(gradnet.connect).parameters, *Options.__annotations__}
-    if missing := PeerConfig.model_fields.keys() - keywords - {"coordinator"}:
-        raise SystemExit(f"connect has no keyword for {', '.join(sorted(missing))}")
-    unread = [key for key in PeerConfig.model_fields if not _connect_reads(key)]
-    text = (
-        "[`connect`](api.md#connect), `connect_async`, `DistributedOptimizer` and `DiLoCo` take "
-        "the settings marked `connect` as keywords, with `url` for `coordinator`. They read no "
-        "TOML file. A keyword that is not given is taken from its variable"
-        + (f", except for {_listed(unread)}" if unread else "")
-    )
-    return f"## Keywords of `connect`\n\n{_wrapped(text)}.\n"
-
-
-def _connect_reads(key: str) -> bool:
-    variable = ENV_PREFIX + key.upper()
-    with patch.dict(os.environ, {variable: "?"}, clear=True):
-        try:
-            return key in peer_config(None).model_fields_set
-        except ConfigError:
-            return True
+def _connect_keywords() -> set[str]:
+    named = {*inspect.signature(gradnet.connect).parameters, *Options.__annotations__}
+    return named | {"coordinator"}  # As `url`.
 
 
 def _wrapped(text: str) -> str:
