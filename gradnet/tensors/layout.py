@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ That is why the size of shards never changes a bit of a result."""
 
 _NAMES = ("float64", "float32", "float16", "bfloat16")
 """Widest first: laid out in this order, every tensor is aligned without padding."""
+
+_STOP = attrgetter("stop")
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
@@ -144,8 +147,8 @@ class Layout:
     def views(self, flat: Bytes) -> list[Array | None]:
         """The tensors inside `flat`, in the order of `specs`."""
         tensors: list[Array | None] = [None] * len(self.specs)
-        for start, stop, dtype, index in self.spans:
-            tensors[index] = flat[start:stop].view(dtype).reshape(self.specs[index].shape)
+        for start, _, dtype, index in self.spans:
+            tensors[index] = np.ndarray(self.specs[index].shape, dtype, flat, start)
         return tensors
 
 
@@ -155,12 +158,15 @@ NOTHING = Layout([TensorSpec((), "", None, ())])
 
 def overlapping(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
     """The non-empty parts of `spans` that lie within bytes `start` to `stop`."""
-    for position in range(bisect_right(spans, start, key=lambda span: span.stop), len(spans)):
+    for position in range(bisect_right(spans, start, key=_STOP), len(spans)):
         span = spans[position]
-        if span.start >= stop:
+        first, last, dtype, tensor = span
+        if first >= stop:
             return
-        if span.stop > span.start:
-            yield Span(max(span.start, start), min(span.stop, stop), span.dtype, span.tensor)
+        if start <= first < last <= stop:
+            yield span
+        elif (first := max(first, start)) < (last := min(last, stop)):
+            yield Span(first, last, dtype, tensor)
 
 
 def _agree(ours: TensorSpec, theirs: TensorSpec) -> TensorSpec:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,13 +48,19 @@ class BlockNorms:
 
     def add(self, shard: Bytes, start: int) -> None:
         """Take in the bytes of the flat form from `start` on."""
-        spans = overlapping(self._layout.spans, start, start + len(shard))
-        with np.errstate(all="ignore"):
-            for first, last, dtype, tensor in spans:
-                if not self._layout.specs[tensor].beside:
-                    values = shard[first - start : last - start].view(dtype)
-                    lead = -first % BLOCK // dtype.itemsize
-                    self._blocks.setdefault(tensor, []).extend(_block_norms(values, lead))
+        layout = self._layout
+        for first, last, dtype, tensor in overlapping(layout.segments, start, start + len(shard)):
+            if layout.specs[tensor].beside:
+                continue
+            cuts, tensors = [], []
+            for span in overlapping(layout.spans, first, last):
+                for at in (span.start, *range((span.start | (BLOCK - 1)) + 1, span.stop, BLOCK)):
+                    cuts.append((at - first) // dtype.itemsize)
+                    tensors.append(span.tensor)
+            values = shard[first - start : last - start].view(dtype).astype(wide(dtype), copy=False)
+            with np.errstate(all="ignore"):
+                for tensor, norm in zip(tensors, _norms(values, cuts), strict=True):
+                    self._blocks.setdefault(tensor, []).append(norm)
 
     def result(self) -> PackedNorms:
         return tuple((t, struct.pack(f"<{len(b)}d", *b)) for t, b in self._blocks.items())
@@ -78,25 +84,18 @@ def scale_in_place(values: Array, factor: float) -> None:
 
 def row_norms(rows: Array) -> list[float]:
     """The norm in units of each row, of float32 or float64. Call it with overflows ignored."""
-    norms = []
+    return _norms(rows.reshape(-1), range(0, rows.size, rows.shape[1]))
+
+
+def _norms(values: Array, cuts: Sequence[int]) -> list[float]:
+    """The norm in units of `values` from each cut to the next, or to the end."""
     # Not BLAS, whose order of summing depends on the CPU: any machine must get these bits.
-    for row, squares in enumerate(np.square(rows).sum(axis=1).tolist()):
-        safe = _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1]
-        norms.append(math.sqrt(squares) / _UNIT if safe else _careful_norm(rows[row]))
-    return norms
-
-
-def _block_norms(values: Array, lead: int) -> list[float]:
-    """The norm in units of each block of `values`, where the first boundary is at `lead`."""
-    size = BLOCK // values.itemsize
-    values = values.astype(wide(values.dtype), copy=False)
-    lead = min(lead, len(values))
-    tail = len(values) - (len(values) - lead) % size
-    norms = []
-    for rows in (values[None, :lead], values[lead:tail].reshape(-1, size), values[None, tail:]):
-        if rows.size:
-            norms += row_norms(rows)
-    return norms
+    sums = np.add.reduceat(np.square(values), cuts).tolist()
+    least, most = _SAFE_SQUARES
+    return [
+        math.sqrt(squares) / _UNIT if least < squares < most else _careful_norm(values[start:stop])
+        for squares, start, stop in zip(sums, cuts, [*cuts[1:], len(values)], strict=True)
+    ]
 
 
 def _careful_norm(values: Array) -> float:

@@ -7,8 +7,6 @@ import numpy as np
 from gradnet.tensors.layout import Array, Bytes, Layout, TensorSpec, overlapping
 from gradnet.tensors.tree import Tree, flatten
 
-_layout_of = lru_cache(maxsize=16)(Layout)
-
 
 class Packed:
     """One peer's gradient. It borrows the caller's arrays until `detach`."""
@@ -21,9 +19,9 @@ class Packed:
     def from_tree(cls, gradients: Tree) -> tuple["Packed", Tree]:
         """Check and pack a caller's gradients. Also returns their skeleton."""
         skeleton, leaves = flatten(gradients)
-        specs: tuple[TensorSpec, ...] = tuple(leaves)
-        layout = _layout_of(specs)
-        return cls(layout, [leaves[spec] for spec in layout.specs]), skeleton
+        layout, order = _arranged(tuple(leaves))
+        arrays = list(leaves.values())
+        return cls(layout, [arrays[place] for place in order]), skeleton
 
     def views(self, layout: Layout, start: int, stop: int) -> list[memoryview]:
         """Bytes `start` to `stop` in `layout`, which may have tensors that count as zeros here."""
@@ -46,5 +44,12 @@ class Packed:
         self._bytes = [None if source is None else source.copy() for source in self._bytes]
 
 
+@lru_cache(maxsize=16)
+def _arranged(specs: tuple[TensorSpec, ...]) -> tuple[Layout, list[int]]:
+    """Their layout, and where each of its tensors is among them."""
+    layout, places = Layout(specs), {spec: place for place, spec in enumerate(specs)}
+    return layout, [places[spec] for spec in layout.specs]
+
+
 def _as_bytes(tensor: Array) -> Bytes:
-    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    return tensor.ravel().view(np.uint8)

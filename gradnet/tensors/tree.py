@@ -60,22 +60,22 @@ def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Arr
     # Not a closure: one that calls itself is a cycle, and would keep the caller's arrays alive.
     if len(path) > MAX_NESTING:
         raise GradientError(f"the gradients are nested more than {MAX_NESTING} deep")
-    if isinstance(node, Mapping):
-        inner = containers + "d"
-        return {k: _visit(v, (*path, _key(k, path)), inner, leaves) for k, v in node.items()}
-    if isinstance(node, list | tuple):
-        inner = containers + ("l" if isinstance(node, list) else "t")
-        return _like(node, [_visit(item, (*path, i), inner, leaves) for i, item in enumerate(node)])
     if len(leaves) == CEILING.max_tensors:
         raise GradientError(f"the gradients hold more than {CEILING.max_tensors} tensors")
-    if beside := isinstance(node, Beside):
-        node = node.array
-    if node is None:
-        leaves[TensorSpec(path, containers, None, (), beside)] = None
+    if type(node) is np.ndarray and (dtype := gradient_dtype(node.dtype)):  # Nearly every node.
+        leaves[TensorSpec(path, containers, dtype, node.shape)] = node
+    elif isinstance(node, Mapping):
+        inner = containers + "d"
+        return {k: _visit(v, (*path, _key(k, path)), inner, leaves) for k, v in node.items()}
+    elif isinstance(node, list | tuple):
+        inner = containers + ("l" if isinstance(node, list) else "t")
+        return _like(node, [_visit(item, (*path, i), inner, leaves) for i, item in enumerate(node)])
     else:
-        array = _array(node, path)
-        dtype = gradient_dtype(array.dtype)
-        leaves[TensorSpec(path, containers, dtype, array.shape, beside)] = array
+        if beside := isinstance(node, Beside):
+            node = node.array
+        array = None if node is None else _array(node, path)
+        kind = (None, ()) if array is None else (gradient_dtype(array.dtype), array.shape)
+        leaves[TensorSpec(path, containers, *kind, beside)] = array
     return _Leaf(path)
 
 
