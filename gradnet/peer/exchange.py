@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import traceback
 from collections.abc import AsyncIterator, Callable
 from typing import Protocol
@@ -44,6 +45,8 @@ class Exchanger:
 
     def __init__(self, streams: Streams, paths: Paths, deputy: Deputy) -> None:
         self.residual = Residual()
+        self.caller_bound = math.inf
+        """The L2 norm to which the caller clips each result."""
         self.cautious = False
         """The caller may stop waiting in mid-upload. Send copies, so no stream has to break."""
         self._streams = streams
@@ -106,7 +109,8 @@ class Exchanger:
         if included and not commit.skipped and commit.framing.lossy:
             draft = last.draft if last and last.plan.attempt == commit.attempt else None
             if draft and draft.complete and last and last.framing.nbytes == commit.nbytes:
-                self.residual.settle(draft, np.frombuffer(delivery.payload, np.uint8))
+                scale = min(1.0, commit.scale, self.caller_bound / (commit.grad_norm or 1.0))
+                self.residual.settle(draft, np.frombuffer(delivery.payload, np.uint8), scale)
             else:  # What went into it is unknown. Rather lose the rest than count it twice.
                 self.residual.clear()
         return last.flat if last and last.wire is delivery.payload else None

@@ -31,6 +31,10 @@ class InnerPeer(Peer):
         """As `aggregate`. A result carries the note of its first contributor: see `note_of`."""
         return self._hand_over(handover._replace(note=note))
 
+    def clips_at(self, bound: float) -> None:
+        """Say that the caller clips each result to this L2 norm, which error feedback must know."""
+        self._calls.node.exchanger.caller_bound = bound
+
     def ask_to_be_awaited(self) -> None:
         self._thread.soon(self._calls.ask_to_be_awaited)
 

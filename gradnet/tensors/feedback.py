@@ -1,5 +1,6 @@
 """Error feedback: what a codec has left out of a peer's gradients goes into its later ones."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from gradnet.tensors.packing import Packed
 _MAX_RATIO = 1024.0
 """A contribution that counts for next to nothing carries at most so many times the residual's
 values, and the rest waits."""
+_SPIKE = 4.0
+"""A result is a spike if it is clipped so many times harder than one of the last few was."""
 
 
 class _Owed(NamedTuple):
@@ -27,20 +30,29 @@ class Residual:
     def __init__(self) -> None:
         self._owed: dict[TensorSpec, _Owed] = {}
         self._buffers = Buffers()
+        self._scales = deque([1.0], maxlen=4)
 
     def draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
         """For a step whose result will hold this peer's gradient times `coefficient`."""
         owed = self._owed if coefficient else {}
         return Draft(framing, gradient, coefficient, owed, self._buffers)
 
-    def settle(self, draft: "Draft", result: Bytes) -> None:
-        """The contribution that `draft` encoded is in `result`, given as it travelled."""
+    def settle(self, draft: "Draft", result: Bytes, scale: float = 1.0) -> None:
+        """The contribution that `draft` encoded is in `result`, given as it travelled.
+
+        `scale` is the factor by which that result is clipped.
+        """
         if not draft.coefficient:
             return
         now = draft.remainder(result)
         for spec, owed in self._owed.items():
             if spec not in now:  # Nobody had this tensor. As a view it would keep all the others.
                 now[spec] = owed._replace(values=np.require(owed.values, requirements="O"))
+        # The rest of a spike is clipped with it, or it would crowd out the gradients of many later
+        # steps. Steady clipping leaves the residual alone: that is clipped when it is sent.
+        if (cut := scale / max(self._scales)) < 1 / _SPIKE:
+            now = {spec: _Owed(owed.values, owed.coefficient * cut) for spec, owed in now.items()}
+        self._scales.append(scale or 1.0)
         self._owed = now
 
     def clear(self) -> None:
