@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Iterator
+from logging import WARNING
 
 from gradnet.errors import GradnetError, StateError, StepTimeoutError
 from gradnet.peer.arguments import Handover, Joining
@@ -21,8 +21,6 @@ from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
 from gradnet.transport.loop import in_thread
-
-log = logging.getLogger("gradnet.peer")
 
 _QUICK_COPY_BYTES = 16 * 2**20
 
@@ -136,10 +134,10 @@ class Calls:
         member, gradient, layout = self.member, handover.gradient, handover.gradient.layout
         if member.loans.held and handover.weight and not handover.leases and not self._reminded:
             self._reminded = True
-            log.warning(
-                "%s holds leases and hands in none, so its samples don't count towards the epoch; "
-                "pass leases= to aggregate",
-                member.name,
+            self.node.log(
+                WARNING,
+                f"{member.name} holds leases and hands in none, so its samples don't count towards "
+                "the epoch; pass leases= to aggregate",
             )
         if self._resynced is not None:
             member.loans.release(handover.leases)
@@ -174,9 +172,8 @@ class Calls:
             self.member.drift = None
             known = drift.entry is not None and drift.entry < len(self._state.entries)
             where = f" at {self._state.entries[drift.entry or 0]!r}" if known else ""
-            log.warning(
-                "the state of %s has drifted%s; it takes the group's", self.member.name, where
-            )
+            text = f"the state of {self.member.name} has drifted{where}; it takes the group's"
+            self.node.log(WARNING, text)
         if (position := self._resynced) is not None:
             self._resynced = None
             return resynced_result(position, self._structure)

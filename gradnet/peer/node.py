@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import math
+import time
 from dataclasses import replace
 
 from aiohttp import web
@@ -30,7 +30,7 @@ from gradnet.transport.roles import Roles
 from gradnet.transport.server import Server
 from gradnet.transport.streams import STREAM_ERRORS, Streams
 
-log = logging.getLogger("gradnet.peer")
+_log = logging.getLogger("gradnet.peer")
 
 
 class Node:
@@ -73,8 +73,8 @@ class Node:
         self._resources = contextlib.AsyncExitStack()
         self._inline_sent = self._inline_received = 0
         self._reconnects = 0
+        self._committed_at: float | None = None
         self._changed = asyncio.Event()
-        self._silent_beats = 0
         self._use(channel)
 
     async def change(self) -> None:
@@ -87,8 +87,7 @@ class Node:
         for action in self.member.actions():
             match action:
                 case actions.Tell(message):
-                    self._inline_sent += len(getattr(message, "data", None) or b"")
-                    self._channel.send(message)
+                    self._send(message)
                 case actions.Transfer(plan):
                     gradient = self.gradient
                     self._roles.run(
@@ -107,12 +106,16 @@ class Node:
                     self._forget_others()
                     self._roles.run("dial", self._reconnect())
                 case actions.Log(level, text):
-                    log.log(level, "%s", text)
+                    self.log(level, text)
         if not self.member.contribution:
             self.gradient = None
         if self.member.error:  # Else steps would wait for a peer that returned only to be silent.
             self._roles.run("dial", None)
         self._changed.set()
+
+    def log(self, level: int, text: str) -> None:
+        about = {"run_id": self.member.welcome.run_id, "step": self.member.inbox.latest + 1}
+        _log.log(level, "%s", text, extra=about)
 
     def fail(self, error: GradnetError) -> None:
         self.member.fail(error)
@@ -132,7 +135,7 @@ class Node:
             await self._channel.close()
 
     def _use(self, channel: Channel) -> None:
-        self._channel, self._silent_beats = channel, 0
+        self._channel = channel
         for part in (self._streams, self._paths, self._deputy):
             part.use(self.member.welcome)
         self._roles.run("read", self._read())
@@ -144,6 +147,13 @@ class Node:
         self._deputy.use(None)
         self._donations.clear()
         self._paths.close()
+
+    def _send(self, message: m.FromPeer) -> None:
+        if isinstance(message, m.Contribute):
+            self._inline_sent += len(message.data or b"")
+            if self._committed_at is not None:
+                message = replace(message, compute_seconds=time.monotonic() - self._committed_at)
+        self._channel.send(message)
 
     def _tell(self, message: m.FromPeer) -> None:
         if self.member.linked and not self.member.error:
@@ -159,13 +169,14 @@ class Node:
         await self._channel.close(wait=False)
         channel, welcome = await redial(self._client, config, member.hello, member.welcome)
         self._reconnects += 1
-        log.info("%s is back in run %s", member.name, welcome.run_id)
         member.welcomed(welcome)
+        # Whoever was warned of the loss must hear that it is over.
+        level = logging.WARNING if member.position.step else logging.INFO
+        self.log(level, f"{member.name} is back in run {welcome.run_id}")
         self._use(channel)
 
     async def _read(self) -> None:
-        while self.member.linked and (message := await self._channel.receive(self._heard)):
-            self._heard(0)
+        while self.member.linked and (message := await self._channel.receive()):
             self._receive(message)
         self.member.disconnected("the connection closed")
         self.act()
@@ -178,26 +189,20 @@ class Node:
         else:
             if isinstance(message, m.Commit):
                 self._inline_received += len(message.data or b"")
+                self._committed_at = time.monotonic()
             elif isinstance(message, m.Donate) and message.joiner:
                 self._donations.joiners[message.transfer] = message.joiner
             self.member.receive(message)
             self.act()
 
-    def _heard(self, nbytes: int) -> None:
-        self._silent_beats = 0
-
     async def _beat(self) -> None:
-        # Silence is counted in beats, so that time for which this process stood still isn't.
-        interval = self.member.welcome.heartbeat_interval
-        timeout = self.member.welcome.heartbeat_timeout
-        reported = self._streams.bytes_received
+        welcome, reported = self.member.welcome, self._streams.bytes_received
         while self.member.linked and not self.member.error:
-            await asyncio.sleep(interval)
+            await asyncio.sleep(welcome.heartbeat_interval)
             downloaded = self._streams.bytes_received - reported
             reported += downloaded
-            self._silent_beats = 0 if downloaded else self._silent_beats + 1
-            if self._silent_beats > math.ceil(timeout / interval):
-                self.member.disconnected(f"it was silent for {timeout:g} s")
+            if reason := self._channel.beat(welcome, heard=downloaded > 0):
+                self.member.disconnected(reason)
             self.member.heartbeat(downloaded)
             self.act()
 

@@ -51,19 +51,18 @@ class _Spare:
         self._config = config
         self._name = hello.name
         self._channel: Channel | None = None
-        self._silent_beats = 0
         self._roles = Roles(self._end)
         self._streams = Streams(client)
         self.deputy = Deputy(self._streams, self._tell, self._roles.run)
 
     async def serve(self, channel: Channel, welcome: m.Welcome) -> str | None:
         """Serve one control channel. Returns why it must dial again, unless its work is over."""
-        self._channel, self._silent_beats = channel, 0
+        self._channel = channel
         self._ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._streams.use(welcome)
         self.deputy.use(welcome)
         self._roles.run("read", self._read(channel))
-        self._roles.run("beat", self._beat(welcome))
+        self._roles.run("beat", self._beat(channel, welcome))
         try:
             return await self._ended
         except asyncio.CancelledError:
@@ -85,8 +84,7 @@ class _Spare:
         return json_response(stats)
 
     async def _read(self, channel: Channel) -> None:
-        while message := await channel.receive(self._heard):
-            self._heard(0)
+        while message := await channel.receive():
             match message:
                 case m.Dismissed("retry", reason):
                     return self._end(reason)
@@ -104,15 +102,11 @@ class _Spare:
                     )
         return self._end("the connection closed")
 
-    async def _beat(self, welcome: m.Welcome) -> None:
-        while self._silent_beats * welcome.heartbeat_interval <= welcome.heartbeat_timeout:
+    async def _beat(self, channel: Channel, welcome: m.Welcome) -> None:
+        while not (reason := channel.beat(welcome)):
             await asyncio.sleep(welcome.heartbeat_interval)
-            self._silent_beats += 1
             self._tell(m.Heartbeat())
-        self._end(f"it was silent for {welcome.heartbeat_timeout:g} s")
-
-    def _heard(self, nbytes: int) -> None:
-        self._silent_beats = 0
+        self._end(reason)
 
     def _tell(self, message: m.FromPeer) -> None:
         if self._channel:

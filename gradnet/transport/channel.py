@@ -6,6 +6,7 @@ each starts with the byte that msgpack never uses, and then 0, or 1 for the last
 
 import asyncio
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -20,7 +21,7 @@ from aiohttp import (
 
 from gradnet.errors import ProtocolError
 from gradnet.limits import CEILING, Limits
-from gradnet.protocol.messages import Commit, Message
+from gradnet.protocol.messages import Commit, Message, Welcome
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.transport.loop import cancel
 
@@ -44,6 +45,7 @@ class Channel:
         self._commit: Commit | None = None  # After the backlog, and not yet encoded.
         self._wake = asyncio.Event()
         self._closing = False
+        self._silent_beats = 0
         self._writer = asyncio.create_task(self._write())
 
     def send(self, message: Message) -> bool:
@@ -64,6 +66,7 @@ class Channel:
         """The next message, or `None` once the channel has closed. Raises `ProtocolError`."""
         begun = bytearray()
         while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
+            self._silent_beats = 0
             if not begun and not frame.data.startswith((_MORE, _LAST)):
                 return self._decoder.decode(frame.data)
             if len(begun) + len(frame.data) - 2 > self._max_bytes:
@@ -79,6 +82,17 @@ class Channel:
             if frame.data.code == WSCloseCode.MESSAGE_TOO_BIG:
                 raise self._too_long()
             raise ProtocolError(f"malformed message: {frame.data}")
+        return None
+
+    def beat(self, welcome: Welcome, heard: bool = False) -> str | None:
+        """Call it once per heartbeat interval. Returns a reason once the other end seems gone.
+
+        Silence is counted in beats, so that time for which this process stood still isn't. `heard`
+        says that there was life on another way.
+        """
+        self._silent_beats = 0 if heard else self._silent_beats + 1
+        if self._silent_beats > math.ceil(welcome.heartbeat_timeout / welcome.heartbeat_interval):
+            return f"it was silent for {welcome.heartbeat_timeout:g} s"
         return None
 
     async def close(self, wait: bool = True) -> None:

@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 _QUIET_SECONDS = 12.0  # Above the default connect_timeout, whose error says as much.
 _HANG_UP_POLLS = 40
+_TOKEN = "set GRADNET_TOKEN to the same as there"
 _SCHEME = ". If it serves TLS, its URL begins with https://"
 _CLIENT_CERTIFICATE = ". If it wants a client certificate, give one of its CA with tls_cert"
 
@@ -152,14 +153,14 @@ class Client:
             cure = (
                 ""
                 if config.tls_fingerprint
-                else "; name its CA with tls_ca, or set tls_fingerprint"
+                else "; name its CA with tls_ca, or set tls_fingerprint to what it printed at start"
             )
             return AuthenticationError(f"the certificate at {url} is not trusted: {why}{cure}")
         if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
             cause = f"the proxy failed: {cause_of(error)}. NO_PROXY names hosts to dial directly"
         elif getattr(error, "status", None) == HTTPStatus.UNAUTHORIZED:
-            what = "refused the token" if config.token else "needs a token; set GRADNET_TOKEN"
-            return AuthenticationError(f"the coordinator at {url} {what}")
+            what = "refused the token" if config.token else "needs a token"
+            return AuthenticationError(f"the coordinator at {url} {what}; {_TOKEN}")
         elif isinstance(error, RefusedError) and error.status == HTTPStatus.FORBIDDEN:
             return AuthenticationError(f"the coordinator at {url} refuses: {error.message}")
         elif isinstance(error, aiohttp.ClientResponseError):
