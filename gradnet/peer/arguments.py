@@ -69,18 +69,11 @@ class Options(TypedDict, total=False):
     log_format: str | None
 
 
-_FROM_ENVIRONMENT = (
-    ("coordinator",),
-    ("name",),
-    ("connect_timeout",),
-    ("reconnect_timeout",),
-    ("token", "token_file"),
-    ("tls_ca", "tls_fingerprint"),
-    ("tls_cert", "tls_key"),
-    ("tls_client_ca",),
-    ("monitor_token", "monitor_token_file"),
-    ("log_level",),
-    ("log_format",),
+_GROUPS = (
+    {"token", "token_file"},
+    {"monitor_token", "monitor_token_file"},
+    {"tls_ca", "tls_fingerprint"},
+    {"tls_cert", "tls_key"},
 )
 """An argument overrules the variables of its whole group."""
 
@@ -91,10 +84,10 @@ def peer_config(url: str | None, **given: Any) -> PeerConfig:
         key: value for key, value in {"coordinator": url, **given}.items() if value is not None
     }
     origins = {"coordinator": "url"}
-    for group in [group for group in _FROM_ENVIRONMENT if not values.keys() & group]:
-        for key in group:
-            if value := os.environ.get(variable := ENV_PREFIX + key.upper()):
-                values[key], origins[key] = value, variable
+    overruled = set(values).union(*(group for group in _GROUPS if group & values.keys()))
+    for key in PeerConfig.model_fields:
+        if key not in overruled and (value := os.environ.get(variable := ENV_PREFIX + key.upper())):
+            values[key], origins[key] = value, variable
     return PeerConfig._from_sources(values, origins)
 
 

@@ -36,6 +36,15 @@ async def test_defaults_come_from_the_environment_and_arguments_win(coordinator,
     assert [peer["name"] for peer in hub.get("/peers") + other.get("/peers")] == ["env", "given"]
 
 
+def test_what_differs_from_host_to_host_comes_from_the_environment_too(coordinator, monkeypatch):
+    hub = coordinator()
+    monkeypatch.setenv("GRADNET_LISTEN", "127.0.0.1:0")
+    monkeypatch.setenv("GRADNET_TLS_SELF_SIGNED", "true")
+    with gradnet.connect(hub.url) as peer, gradnet.connect(hub.url, tls_self_signed=False) as plain:
+        assert peer.listen_url.startswith("https://127.0.0.1:")
+        assert plain.listen_url.startswith("http://127.0.0.1:")
+
+
 def test_connect_waits_for_a_coordinator_that_is_still_starting(coordinator, reserved):
     sock, address = reserved
     sock.listen()
