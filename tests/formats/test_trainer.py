@@ -1,0 +1,62 @@
+"""Models and checkpoints of the built-in trainer in format version 1, which must always open.
+
+Never write the files in trainer-v1 again: a new version gets a directory of its own. gradnet 0.1.0
+made them, as the only peer of a run with the flags in `JOBS`. The models are of `--epochs=10`.
+The checkpoints are of going on with `--epochs=12` and stopping after step 31, within an epoch.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from gradnet.train.saved import read_checkpoint
+from tests.cli.conftest import cli  # noqa: F401
+
+TABLE = "--data=table.csv --categorical=colour --fill-missing --hidden=4 --batch-size-per-device=8"
+JOBS = {
+    "classes": f"{TABLE} --label=sold --ignore=price --class-weights=balanced --lr=0.05",
+    "quantities": f"{TABLE} --label=price --ignore=sold --optimizer=sgd --lr=0.01",
+}
+
+
+@pytest.fixture
+def run(cli, tmp_path, monkeypatch):  # noqa: F811
+    """`run(*words)` runs a command among copies of the files, and expects it to succeed."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("trainer-v1"), tmp_path / "copy"))
+
+    def run(*words):
+        outcome = cli(*words)
+        assert outcome.status == 0, outcome.stderr
+        return outcome
+
+    return run
+
+
+def test_the_models_predict_what_they_did(run):
+    assert run("predict", "classes", "new.csv").stdout.split() == ["sold", "no", "yes", "no"]
+    label, *prices = run("predict", "quantities", "new.csv").stdout.split()
+    assert label == "price"
+    assert list(map(float, prices)) == pytest.approx([6.464309, 35.888728, 22.684323], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("job", "last_bias"), [("classes", [0.586733, -0.586733]), ("quantities", [0.39561])]
+)
+def test_a_checkpoint_opens_whole_and_trains_on_as_it_did(run, coordinator, job, last_bias):
+    """`last_bias` is from an unbroken run of 12 epochs."""
+    path = Path(job, "checkpoint.safetensors")
+    state = read_checkpoint(path).trainer
+    groups = {"params": state["params"], **state["optimizer"]}
+    assert groups.pop("updates") == 31
+    arrays = {f"{group}/{name}": groups[group][name] for group in groups for name in groups[group]}
+    np.testing.assert_equal(arrays, load_file(path))
+
+    server = coordinator()
+    outcome = run("peer", server.url, *JOBS[job].split(), "--epochs=12", f"--out={job}")
+    assert f"resuming from {path}, at step 31" in outcome.stderr
+    assert "finished at step 36," in outcome.stdout
+    assert server.stats()["committed_steps"] == 5
+    assert load_file(Path(job, "model.safetensors"))["b1"] == pytest.approx(last_bias, rel=1e-4)
