@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 from torch import Tensor
 
+from gradnet.config import PeerConfig
 from gradnet.errors import StateError
-from gradnet.peer.arguments import check_connect, check_handover
+from gradnet.peer.arguments import Joining, check_connect, check_handover, check_joining
 from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
@@ -31,10 +33,11 @@ class Update(NamedTuple):
 class Session:
     def __init__(self, replica: Replica, url: str | None, options: dict[str, Any]) -> None:
         self._replica = replica
-        self._url = url
-        self._options = options
         self._staging = Staging()
-        self.peer = self._connect()
+        joining = check_connect(url, replica, **options)
+        self._config = joining.config.model_copy(update={"name": joining.hello.name})
+        self._from_step = joining.hello.from_step
+        self._join(joining)
         self.lent: deque[Lease] = deque()
         """What a sampler has handed out, and the caller has not yet trained on. Empty: padding."""
         self.too_many_lent: int | None = None
@@ -112,7 +115,7 @@ class Session:
     def rejoin(self) -> None:
         """Leave and join, before any step. If nobody else is there, that begins a new run."""
         self.peer.close()
-        self.peer = self._connect(name=self.peer.name)
+        self._join(check_joining(self._config, self._replica, self._from_step))
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""
@@ -121,18 +124,21 @@ class Session:
             return
         self.drop()
         self.lent.clear()
-        if self.peer.listen_url:  # Its port is free only once another has taken its seat.
-            self._take_over(position, listen=None, advertise=None)
-        self._take_over(position)
+        if self._config.listen:  # Its port is free only once another has taken its seat.
+            dialling = self._config.model_copy(update={"listen": None, "advertise": None})
+            self._take_over(dialling, position)
+        self._take_over(self._config, position)
 
-    def _take_over(self, position: Mapping[str, Any], **changes: Any) -> None:
+    def _take_over(self, config: PeerConfig, position: Mapping[str, Any]) -> None:
         """Join before leaving. Else the first step may commit, and the checkpoint lie ahead."""
+        joining = check_joining(config, self._replica, position=position)
         # It leaves also if the run refuses the checkpoint: this replica is no longer the group's.
-        with self.peer as old:
-            self.peer = self._connect(name=old.name, from_step=None, position=position, **changes)
+        with self.peer:
+            self._join(joining._replace(hello=replace(joining.hello, succeeds=self._instance)))
 
-    def _connect(self, **changes: Any) -> InnerPeer:
-        return InnerPeer(check_connect(self._url, self._replica, **self._options | changes))
+    def _join(self, joining: Joining) -> None:
+        self.peer = InnerPeer(joining)
+        self._instance: str = joining.hello.instance
 
     def _update(self, result: Result) -> Update:
         if result.skipped:

@@ -1,3 +1,4 @@
+import socket
 from functools import partial
 
 import pytest
@@ -53,9 +54,16 @@ def test_a_new_coordinator_and_new_peers_resume_to_the_bit(team, unbroken, path,
     assert hub.stats()["state_transfers"] == 2 - len(loaders)
 
 
-@pytest.mark.parametrize("listen", [None, "127.0.0.1:0"])
-def test_the_first_step_goes_on_waiting_for_a_peer_that_resumes(team, unbroken, path, listen):
-    hub, a, b = team("ab", seed=1, listen=listen, **OPTIONS)
+@pytest.mark.parametrize("listens", [False, True])
+def test_the_first_step_goes_on_waiting_for_a_peer_that_resumes(
+    coordinator, learner, unbroken, path, monkeypatch, listens
+):
+    hub = coordinator(start_peers=2, heartbeat_timeout=60)
+    a = learner(hub, "a", seed=1, **OPTIONS)
+    if listens:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            monkeypatch.setenv("GRADNET_LISTEN", f"127.0.0.1:{probe.getsockname()[1]}")
+    b = learner(hub, "b", seed=1, **OPTIONS)
     waiting = background(a.train, 8)
     until(lambda: hub.stats()["pending_steps"])
     b.load(path)
@@ -73,7 +81,7 @@ def test_a_scheduler_that_is_made_after_loading_resumes_too(team, unbroken, path
     assert_same(unbroken, a, b)
 
 
-def test_an_old_checkpoint_gives_way_to_the_running_group(team, learner, path):
+def test_an_old_checkpoint_gives_way_to_the_running_group(team, learner, path, caplog):
     hub, a = team("a", **OPTIONS)
     a.train(2).save(path)
     a.train(6)
@@ -81,6 +89,7 @@ def test_an_old_checkpoint_gives_way_to_the_running_group(team, learner, path):
     b.load(path)
     assert train_until_in(b, a) > 6
     assert_same(a, b)
+    assert (hub.stats()["lost_peers"], "is lost" in caplog.text) == (0, False)
 
 
 def test_a_checkpoint_ahead_of_a_running_group_is_refused_and_its_peer_leaves(
