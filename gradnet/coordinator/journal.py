@@ -3,8 +3,7 @@
 A write returns once the kernel has it, so it outlives `kill -9` without waiting for the disk.
 After a power cut the last commits may be missing; the peers then bring the newest back.
 
-docs/storage.md describes the format. It is kept for good: change it only with a new `VERSION`
-and a migration.
+docs/storage.md describes the format, and `rows.py` says how it may change.
 """
 
 import contextlib
@@ -13,20 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import msgpack
-import numpy as np
 import xxhash
-from pydantic import TypeAdapter
 
+from gradnet.coordinator import rows
 from gradnet.errors import ConfigError, GradnetError, JournalError
 from gradnet.formats import check_version
 from gradnet.protocol.actions import RecordRun, RecordStep
-from gradnet.protocol.history import Delivery
-from gradnet.protocol.ledger import Entry
-from gradnet.protocol.messages import Commit
 from gradnet.protocol.succession import Past
-from gradnet.protocol.wire import layout_from
-from gradnet.reports import StepRecord
 from gradnet.tensors.layout import Layout
 
 VERSION = 1
@@ -34,12 +26,6 @@ FILE_NAME = "journal.sqlite"
 
 _APPLICATION_ID = int.from_bytes(b"grad")
 _TABLES = ("run", "layouts", "steps", "results")
-_COMMIT_FIELDS = (
-    *("step", "attempt", "contributors", "weight", "grad_norm", "scale", "skipped", "checksum"),
-    *("previous", "digest", "scalars", "data_position", "totals", "note", "compression"),
-    "instances",
-)
-_COMMITS = TypeAdapter(Commit)
 _MAX_RESULT_BYTES = 2**29  # SQLite refuses a value of 10**9 bytes.
 
 
@@ -50,7 +36,8 @@ class Journal:
         self._path = directory / FILE_NAME
         self._retain_steps = retain_steps
         self._run_id = ""
-        self._layouts: dict[Layout, int] = {}
+        self._layouts: dict[Layout, int] = {}  # Their keys.
+        self._last_uses: dict[Layout, int] = {}  # The last step that has each.
         try:
             directory.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(self._path, timeout=1, check_same_thread=False)
@@ -72,23 +59,18 @@ class Journal:
             runs, layouts, steps, results = (dict(self._rows(table)) for table in _TABLES)
             if not runs:
                 return None
-            run_id, members, participants = msgpack.unpackb(runs[0], use_list=False)
-            self._run_id = run_id
-            by_key = {key: layout_from(msgpack.unpackb(body)) for key, body in layouts.items()}
+            past = Past(rows.unpack_run(runs[0]), [], [])
+            by_key = {key: rows.unpack_layout(body) for key, body in layouts.items()}
+            self._run_id = past.run.run_id
             self._layouts = {layout: key for key, layout in by_key.items()}
-            past = Past(RecordRun(run_id, members, participants), [], [])
             for number, body in steps.items():
-                fields, key, inline, record, norms = msgpack.unpackb(body)
-                payload = results.get(number)
-                commit = _COMMITS.validate_python(
-                    fields | {"layout": by_key[key], "data": payload if inline else None}
-                )
+                delivery, entry = rows.unpack_step(body, by_key, results.get(number))
+                commit = delivery.commit
+                self._last_uses[commit.layout] = number
                 if past.deliveries and past.deliveries[-1].commit.digest != commit.previous:
                     past.deliveries.clear()  # The run was rebuilt from a peer, further on.
-                past.deliveries.append(Delivery(commit, payload))
-                if record:
-                    parsed = StepRecord.model_validate(record)
-                    past.entries.append(Entry(parsed, commit.layout, np.frombuffer(norms, "<f8")))
+                past.deliveries.append(delivery)
+                past.entries.extend([entry] if entry else [])
             return past if steps else None
 
     def write(self, record: RecordRun | RecordStep) -> None:
@@ -99,8 +81,8 @@ class Journal:
             if record.run_id != self._run_id:
                 for table in _TABLES:
                     self._db.execute(f"DELETE FROM {table}")
-                self._run_id, self._layouts = record.run_id, {}
-            self._put("run", 0, msgpack.packb((record.run_id, record.members, record.participants)))
+                self._run_id, self._layouts, self._last_uses = record.run_id, {}, {}
+            self._put("run", 0, rows.pack_run(record))
 
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
@@ -128,23 +110,26 @@ class Journal:
         db.execute("PRAGMA synchronous = NORMAL")
 
     def _write_step(self, record: RecordStep) -> None:
-        (commit, payload), entry = record.delivery, record.entry
+        commit, payload = record.delivery
+        oldest = commit.step - max(self._retain_steps, 2) + 1
         if commit.layout not in self._layouts:
-            self._layouts[commit.layout] = key = len(self._layouts)
-            self._put("layouts", key, msgpack.packb(commit.layout.specs))
-        body = (
-            {name: getattr(commit, name) for name in _COMMIT_FIELDS},
-            self._layouts[commit.layout],
-            commit.data is not None,
-            entry.record.model_dump() if entry else None,
-            entry.layer_norms.astype("<f8").tobytes() if entry else None,
-        )
-        self._put("steps", commit.step, msgpack.packb(body))
+            self._add_layout(commit.layout, oldest)
+        self._last_uses[commit.layout] = commit.step
+        body = rows.pack_step(commit, self._layouts[commit.layout], record.entry)
+        self._put("steps", commit.step, body)
         if payload is not None and commit.nbytes <= _MAX_RESULT_BYTES:
             self._put("results", commit.step, memoryview(payload))
-        oldest = commit.step - max(self._retain_steps, 2) + 1
         self._db.execute("DELETE FROM steps WHERE key < ?", [oldest])
         self._db.execute("DELETE FROM results WHERE key < ?", [record.retained_from])
+
+    def _add_layout(self, layout: Layout, oldest: int) -> None:
+        """Also delete those that no step from `oldest` on has: `None`s may differ in every step."""
+        key = max(self._layouts.values(), default=-1) + 1
+        for unused in [each for each in self._layouts if self._last_uses.get(each, 0) < oldest]:
+            self._last_uses.pop(unused, None)
+            self._db.execute("DELETE FROM layouts WHERE key = ?", [self._layouts.pop(unused)])
+        self._layouts[layout] = key
+        self._put("layouts", key, rows.pack_layout(layout))
 
     def _put(self, table: str, key: int, body: bytes | memoryview) -> None:
         row = (key, body, xxhash.xxh3_64_digest(body, key))

@@ -57,6 +57,19 @@ def test_the_journal_does_not_grow_with_the_run(coordinator, tmp_path):
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 20 * 40_000
 
 
+def test_the_journal_forgets_layouts_with_their_last_step(coordinator, tmp_path):
+    for first in (0, 10):
+        hub = coordinator(state_dir=tmp_path, retain_steps=3)
+        with gradnet.connect(hub.url, name="a", from_step=first + 1) as peer:
+            for step in range(first, first + 10):
+                peer.aggregate([full(2, step) if at == step else None for at in range(20)])
+        hub.stop()
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE)) as database:
+        assert database.execute("SELECT count(*) FROM layouts").fetchone() == (3,)
+    with gradnet.connect(coordinator(state_dir=tmp_path).url, from_step=18) as peer:
+        assert [late.gradients[late.step - 1][0] for late in peer.missed()] == [17, 18, 19]
+
+
 def test_a_second_daemon_on_one_directory_is_refused(coordinator, daemon, tmp_path):
     first = coordinator(state_dir=tmp_path)
     second = daemon(state_dir=tmp_path)

@@ -1,0 +1,98 @@
+"""The bodies of the journal's rows, as docs/storage.md describes them.
+
+Every later release must read these. So each is a map whose keys are spelled out here, whatever
+the fields of messages come to be called. A reader passes over keys that it doesn't know, and a
+key that is added later needs a default. Any other change needs a new `journal.VERSION`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from gradnet.protocol.actions import RecordRun
+from gradnet.protocol.fields import DataPosition
+from gradnet.protocol.history import Delivery
+from gradnet.protocol.ledger import Entry
+from gradnet.protocol.messages import Commit
+from gradnet.protocol.wire import layout_from
+from gradnet.reports import StepRecord
+from gradnet.tensors.layout import Layout
+
+_COMMIT_KEYS = (
+    *("step", "attempt", "contributors", "instances", "bystanders", "weight", "grad_norm", "scale"),
+    *("skipped", "checksum", "previous", "digest", "scalars", "note", "compression"),
+)
+_TOTALS_KEYS = (
+    *("committed", "failed", "skipped", "retries", "weight", "bytes_received", "lost"),
+    *("state_transfers", "repairs"),
+)
+_COMMITS = TypeAdapter(Commit)
+
+
+def pack_run(run: RecordRun) -> bytes:
+    return msgpack.packb(
+        {"run_id": run.run_id, "members": run.members, "participants": run.participants}
+    )
+
+
+def unpack_run(body: bytes) -> RecordRun:
+    row = msgpack.unpackb(body, use_list=False)
+    return RecordRun(row["run_id"], row["members"], row["participants"])
+
+
+def pack_layout(layout: Layout) -> bytes:
+    tensors = [(s.path, s.containers, s.dtype, s.shape, s.beside) for s in layout.specs]
+    return msgpack.packb({"tensors": tensors})
+
+
+def unpack_layout(body: bytes) -> Layout:
+    return layout_from(msgpack.unpackb(body)["tensors"])
+
+
+def pack_step(commit: Commit, layout_key: int, entry: Entry | None) -> bytes:
+    return msgpack.packb(
+        {
+            "commit": {key: getattr(commit, key) for key in _COMMIT_KEYS},
+            "layout": layout_key,
+            "inline": commit.data is not None,
+            "data": _pack_data(commit.data_position) if commit.data_position else None,
+            "totals": {key: getattr(commit.totals, key) for key in _TOTALS_KEYS},
+            "record": entry.record.model_dump() if entry else None,
+            "layer_norms": entry.layer_norms.astype("<f8").tobytes() if entry else None,
+        }
+    )
+
+
+def unpack_step(
+    body: bytes, layouts: Mapping[int, Layout], result: bytes | None
+) -> tuple[Delivery, Entry | None]:
+    row = msgpack.unpackb(body)
+    fields = {key: row["commit"][key] for key in _COMMIT_KEYS} | {
+        "layout": layouts[row["layout"]],
+        "data": result if row["inline"] else None,
+        "data_position": _unpack_data(row["data"]) if row["data"] else None,
+        "totals": {key: row["totals"][key] for key in _TOTALS_KEYS},
+    }
+    commit = _COMMITS.validate_python(fields)
+    return Delivery(commit, result), _unpack_entry(row, commit.layout)
+
+
+def _pack_data(position: DataPosition) -> dict[str, Any]:
+    size, seed = position.data_set
+    return {"size": size, "seed": seed, "todo": position.todo, "dropped": position.dropped}
+
+
+def _unpack_data(data: dict[str, Any]) -> tuple[Any, ...]:
+    return (data["size"], data["seed"]), data["todo"], data["dropped"]
+
+
+def _unpack_entry(row: dict[str, Any], layout: Layout) -> Entry | None:
+    """A record is only for people. One that another release shaped otherwise mustn't end a run."""
+    try:
+        record = StepRecord.model_validate(row["record"])
+    except ValidationError:  # Also for nil: a step that came from a peer has none.
+        return None
+    return Entry(record, layout, np.frombuffer(row["layer_norms"], "<f8"))
