@@ -213,3 +213,7 @@ def test_any_changed_byte_gives_a_message_or_a_protocol_error():
         for position in range(len(data)):
             for byte in b"\x00\x7f\x81\x91\xa1\xc0\xc1\xc3\xc4\xc7\xcb\xd4\xd6\xdd\xdf\xff":
                 assert_refused_or_sound(data[:position] + bytes([byte]) + data[position + 1 :])
+
+
+def test_a_field_that_a_later_release_adds_is_passed_over():
+    assert [decode(altered(message, new=1)) for message in MESSAGES] == MESSAGES
