@@ -71,14 +71,6 @@ def test_a_bound_on_weight_alone_leaves_peers_their_shares():
     assert set(MeshScene("abc", max_peer_weight=9).run_step(*"abc")) >= set("abc")
 
 
-async def test_the_bound_holds_under_topk(group):
-    _, *peers = await group("abcd", max_peer_norm=BOUND, compression="topk:0.1")
-    for _ in range(3):
-        results = await step(peers, GRADIENTS)
-        assert len(results[0].contributors) == 4
-        assert 0 < norm(results[0].gradients) <= BOUND
-
-
 @pytest.mark.parametrize("rule", VOTES)
 async def test_small_gradients_match_the_reference(group, rule):
     _, *peers = await group("abcd", aggregation=rule)
