@@ -9,6 +9,7 @@ import sqlite3
 import pytest
 
 import gradnet
+from gradnet.errors import JournalError
 from tests.resilience.learners import assert_one_model, finish
 from tests.support.group import full
 
@@ -98,7 +99,7 @@ def test_a_journal_that_cannot_be_read_is_named_and_left_as_it_is(
 ):
     harm(journal)
     before = journal.read_bytes()
-    with pytest.raises(gradnet.JournalError, match=complaint) as refusal:
+    with pytest.raises(JournalError, match=complaint) as refusal:
         coordinator(state_dir=journal.parent)
     assert str(journal) in str(refusal.value)
     assert journal.read_bytes() == before
@@ -114,7 +115,7 @@ def test_a_flipped_byte_gives_an_error_or_a_true_step(coordinator, journal):
         journal.write_bytes(sound[:place] + bytes([sound[place] ^ 0xFF]) + sound[place + 1 :])
         try:
             hub = coordinator(state_dir=journal.parent)
-        except gradnet.JournalError:
+        except JournalError:
             refused += 1
         else:
             stats = hub.stats()
