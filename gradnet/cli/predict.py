@@ -10,7 +10,6 @@ from pathlib import Path
 from gradnet.cli.parser import Parser
 from gradnet.config import LogConfig
 from gradnet.data import Schema, Table, read_table
-from gradnet.data.agreement import Categorical
 from gradnet.errors import ConfigError, DataError
 from gradnet.logs import log_as_command
 from gradnet.settings import Settings
@@ -55,7 +54,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         given.file,
         label=schema.label,
         columns=schema.column_names,
-        categorical=[column.name for column in schema.columns if isinstance(column, Categorical)],
+        categorical=schema.categorical_names,
         fill_missing=given.fill_missing or saved.recipe.settings["fill_missing"],
         decimal=given.decimal,
         label_optional=True,

@@ -29,6 +29,8 @@ def flags_for(columns: Mapping[str, Sequence[str]], categorical: set[str]) -> li
         filled = {cell for cell in kinds if not is_gap(cell)}
         if name in categorical:
             gaps |= "" in kinds
+        elif _ID.search(name) and sum(map(str.isdigit, filled)) == len(cells) >= _FEWEST_IDS:
+            flags.append(f"--ignore {shlex.quote(name)}")
         elif 2 * sum(map(is_number, filled)) >= len(filled):
             gaps |= filled != kinds
         elif len(filled) <= min(MAX_CATEGORIES, max(3, len(cells) / 5)):

@@ -81,7 +81,7 @@ def read_delimited(file: File, selection: Selection, decimal: Mark | None) -> Ta
             flags = [flag for flag in flags if flag != "--fill-missing"]
         if len(flags) < 2:
             raise
-        cure = f"for the table's columns of text and its gaps, add: {' '.join(flags)}"
+        cure = f"to read the table with its columns as they are, add: {' '.join(flags)}"
         raise DataError(f"{error.problem}; {cure}") from None
 
 

@@ -192,18 +192,24 @@ class _Reading:
     def _holds_name_as_value(self, at: int) -> bool:
         """Whether a row is data under a header, though a cell of it is spelt like a column."""
         row, below = self.rows[at], self.rows[at + 1 :]
-        if self._hits(row) != 1 or not any(
-            above.filled >= max(self._width, 2) and not any(map(is_number, above.cells))
-            for above in self.rows[:at]
-        ):
+        if self._hits(row) != 1:
             return False
+        headers = [
+            above
+            for above in self.rows[:at]
+            if above.filled >= max(self._width, 2) and not any(map(is_number, above.cells))
+        ]
+        if not headers:
+            return False
+        if any(map(self._hits, headers)) and any(cell and is_gap(cell) for cell in row.cells):
+            return True
         words = {
             i: cell for i, cell in enumerate(row.cells) if not (is_number(cell) or is_gap(cell))
         }
         if any(_all_numbers(_column(below, i)) for i in words):
             return False
         recurs = any(cell in _column(below, i) for i, cell in words.items())
-        return recurs or any(map(is_number, row.cells))
+        return recurs or len(words) < len(row.cells)
 
     def _hits(self, row: _Row) -> int:
         return len(self._named.intersection(map(name_key, _names(row))))

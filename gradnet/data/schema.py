@@ -47,10 +47,13 @@ class Schema(Strict):
         summaries = agreement.without_copies(summaries)
         first = next(iter(summaries.values()))
         task = task or agreement.infer_task(summaries)
+        columns = agreement.pool_columns(summaries, first.columns)
+        if not any(isinstance(column, Numeric) or column.categories for column in columns):
+            raise DataError("the features are empty in all training rows")
         mean, deviation = agreement.pool_target(summaries) if task == "regression" else (0.0, 1.0)
         return cls(
             task=task,
-            columns=agreement.pool_columns(summaries, first.columns),
+            columns=columns,
             label=first.label,
             classes=agreement.pool_classes(summaries) if task == "classification" else (),
             target_mean=mean,
@@ -61,6 +64,10 @@ class Schema(Strict):
     @property
     def column_names(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns)
+
+    @property
+    def categorical_names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if isinstance(column, Categorical))
 
     @property
     def outputs(self) -> int:

@@ -13,7 +13,7 @@ def split(table: Table, fraction: float = 0.2, *, seed: int = 0) -> tuple[Table,
     """The training rows and the held-out rows, each in the table's order.
 
     Rows are held out at even intervals along the sorted labels, so each class, or each range of a
-    target, gives its share. Labels that look like classes each keep a training row, so a tiny table
+    target, gives its part. Labels that look like classes each keep a training row, so a tiny table
     may hold out none. The task has no say: peers split before they have agreed on it.
     """
     if not 0 <= fraction < 1:

@@ -43,9 +43,11 @@ class Walk:
 
     def __init__(self, peer: Peer, work: Work, recipe: Recipe) -> None:
         self._rows = rows = len(work.training)
-        share = min(recipe.batch_size(work.config), recipe.largest) * min(1, rows / recipe.largest)
-        self._size = math.ceil(share)
-        self.discount = share / self._size  # A share may be a fraction of one row.
+        portion = min(recipe.batch_size(work.config), recipe.largest) * min(
+            1, rows / recipe.largest
+        )
+        self._size = math.ceil(portion)
+        self.discount = portion / self._size  # A portion may be a fraction of one row.
         self._random = np.random.default_rng([work.config.seed, peer.step, *peer.name.encode()])
         self._order: Indices = np.empty(0, np.int64)
 

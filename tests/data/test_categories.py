@@ -25,6 +25,8 @@ def test_a_column_of_nothing_but_gaps_leaves_the_other_peers_scaling_alone(saved
     full = read_table(saved("colour,a,y\n,10,u\n,30,v\n"), **OPTIONS)
     assert agreed(empty, full).inputs(full).tolist() == [[-1, 0], [1, 0]]
     assert agreed(empty).inputs(full).tolist() == [[0, 0], [0, 0]]
+    nothing = read_table(saved("colour,y\n,u\n,v\n"), **OPTIONS)
+    assert "features are empty" in refusal(agreed, nothing)
 
 
 def test_a_table_of_words_alone_is_read(saved):
@@ -70,3 +72,12 @@ def test_a_numeric_id_is_pointed_out(saved, caplog):
     warn_of_ids(read_table(saved(f"customer_id,acid,shop id,y\n{rows}"), label="y"))
     [message] = caplog.messages
     assert message.endswith("--ignore customer_id")
+    gappy = saved(f"customer_id,acid,shop id,y\n{rows}20,,1,u\n")
+    assert refusal(read_table, gappy, label="y").endswith(": --ignore customer_id --fill-missing")
+
+
+@pytest.mark.parametrize("first", [",NA,y", "red,NA,y", "red,,y"])
+def test_a_row_of_gaps_whose_class_is_spelt_like_the_label_is_no_header(saved, first):
+    path = saved(f"colour,a,y\n{first}\nblue,2,n\nblue,3,n\n")
+    table = read_table(path, label="y", ignore=["colour"], fill_missing=True)
+    assert (table.columns, len(table)) == (("a",), 3)
