@@ -50,7 +50,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
                 view = screen_view(each, console) if isinstance(each, Snapshot) else outage(each)
                 live.update(view, refresh=True)
     for each in snapshots:
-        console.print(full_view(each) if isinstance(each, Snapshot) else outage(each))
+        with console.capture() as page:
+            console.print(full_view(each) if isinstance(each, Snapshot) else outage(each))
+        print(*map(str.rstrip, page.get().splitlines()), sep="\n", flush=True)  # Rows are padded.
     return 0
 
 

@@ -72,19 +72,26 @@ class Ledger:
 
     def enter(self, step: Step, commit: Commit, now: float) -> Entry:
         """Take in a step that has just committed."""
-        record = open_record(step, now)
-        record.status = "failed" if step.failed else "completed"
-        record.committed, record.skipped, record.digest = True, commit.skipped, commit.digest
-        record.weight, record.grad_norm = commit.weight, commit.grad_norm
-        record.contributors = len(commit.contributors)
-        record.scalars = {k: v for k, v in commit.scalars.items() if not k.startswith("_")}
-        record.gradient_bytes = 0 if commit.skipped else commit.layout.nbytes
-        record.wire_bytes = commit.nbytes
+        failed = step.failed
+        record = _record(
+            step,
+            now,
+            status="failed" if failed else "completed",
+            committed=True,
+            skipped=commit.skipped,
+            contributors=len(commit.contributors),
+            gradient_bytes=0 if commit.skipped else commit.layout.nbytes,
+            wire_bytes=commit.nbytes,
+            weight=commit.weight,
+            grad_norm=commit.grad_norm,
+            scalars=commit.scalars,
+            digest=commit.digest,
+        )
         norms = step.attempt.reduced.layer_norms if step.attempt and step.attempt.reduced else ()
         values = np.array([norm.value * step.headroom for norm in norms])
         entry = Entry(record, commit.layout, values)
         self.keep(entry)
-        self.count(committed=1, failed=step.failed, skipped=commit.skipped, weight=commit.weight)
+        self.count(committed=1, failed=failed, skipped=commit.skipped, weight=commit.weight)
         self.count(retries=max(step.attempts - 1, 0))
         self.names.update(step.parts)
         if self.meter:
@@ -105,10 +112,13 @@ class Ledger:
 
 def open_record(step: Step, now: float) -> StepRecord:
     """The record of a step so far."""
+    return _record(step, now, status="failed" if step.failed else "pending")
+
+
+def _record(step: Step, now: float, **outcome: Any) -> StepRecord:
     sending_since = step.attempt.began_at if step.attempt else now
     return StepRecord(
         step=step.number,
-        status="failed" if step.failed else "pending",
         attempts=step.attempts,
         peers=dict(sorted(step.parts.items())),
         opened_at=step.opened_at,
@@ -116,4 +126,5 @@ def open_record(step: Step, now: float) -> StepRecord:
         seconds=now - step.opened_at,
         waiting_seconds=sending_since - step.opened_at,
         network_seconds=now - sending_since,
+        **outcome,
     )

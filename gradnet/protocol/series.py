@@ -1,7 +1,6 @@
 """A run's course in a bounded number of points, each the mean over neighbouring steps."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -18,14 +17,14 @@ _FIGURES = (
 @dataclass(slots=True)
 class _Means:
     values: dict[str, float] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=dict)
 
     def add(self, key: str, value: float | None, count: int = 1) -> None:
         if value is None or not math.isfinite(value):
             return
         if key in self.values or len(self.values) < MAX_SCALARS:
-            self.counts[key] += count
-            part = count / self.counts[key]  # No running sum, which could overflow.
+            self.counts[key] = total = self.counts.get(key, 0) + count
+            part = count / total  # No running sum, which could overflow.
             self.values[key] = self.values.get(key, 0.0) * (1 - part) + value * part
 
     def absorb(self, other: "_Means") -> None:

@@ -6,8 +6,8 @@ from gradnet.config import BackwardPassConfig
 from gradnet.protocol.ledger import open_record
 from gradnet.protocol.ranges import count
 from gradnet.protocol.run import Run
-from gradnet.protocol.summary import summary_of
-from gradnet.protocol.wording import first_few
+from gradnet.protocol.summary import silent_member, summary_of
+from gradnet.protocol.wording import duration, first_few
 from gradnet.reports import BackwardPassStats, JoinerWait, RunState, StepRecord, Wait
 
 
@@ -60,6 +60,8 @@ def wait_of(run: Run, now: float) -> Wait | None:
     else:
         peers = run.roster.members.keys() - step.contributions.keys()
         reason = f"waiting for {_listed(peers)} to catch up: min_peers={run.config.min_peers}"
+    if seat := silent_member(run, now):  # A reducer that waits for it would else get the blame.
+        reason += f"; {seat.name} has been silent for {duration(now - seat.heard_at)}"
     number = run.steps.history.latest + 1
     return Wait(step=number, peers=sorted(set(peers)), reason=reason, seconds=now - since)
 

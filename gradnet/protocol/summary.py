@@ -3,9 +3,10 @@
 from statistics import median
 from typing import NamedTuple
 
+from gradnet.protocol.roster import Seat
 from gradnet.protocol.run import Run
 from gradnet.protocol.wording import duration, first_few
-from gradnet.reports import BackwardPassStats, PeerReport, Wait
+from gradnet.reports import BackwardPassStats, PeerReport
 
 _PACE_STEPS = 20
 _NOTICEABLE_SECONDS = 2.0
@@ -45,7 +46,10 @@ def summary_of(run: Run, stats: BackwardPassStats) -> Summary:
     unusual = max(_NOTICEABLE_SECONDS, 1.5 * ledger.pace)
     if wait and (wait.seconds >= unusual or not ledger.last):
         lead = f"Step {wait.step}, after {duration(wait.seconds)}: {wait.reason}"
-        return (_silent(run, wait, stats.time) or _joiner(stats) or _CALM).after(lead)
+        if seat := silent_member(run, stats.time):  # The reason names it.
+            limit = f"heartbeat_timeout, {duration(run.config.heartbeat_timeout)}"
+            return Summary(lead, f"{seat.name} is frozen or cut off. It is dropped after {limit}.")
+        return (_joiner(stats) or _CALM).after(lead)
     return _training(run, stats, unusual)
 
 
@@ -85,16 +89,17 @@ def _paused(run: Run, stats: BackwardPassStats) -> Summary:
     return Summary(text, "Start another peer, and the run resumes by itself.")
 
 
-def _silent(run: Run, wait: Wait, now: float) -> Summary | None:
-    limit, members = run.config.heartbeat_timeout, run.roster.members
-    seats = [members[name] for name in wait.peers if name in members]
-    seat = min(seats, key=lambda seat: seat.heard_at, default=None)
-    if not seat or now - seat.heard_at <= limit / 2:
+def silent_member(run: Run, now: float) -> Seat | None:
+    """Of those that the open step depends on, the longest silent, if that is worth telling."""
+    if not (step := run.steps.open):
         return None
-    return Summary(
-        f"{seat.name} has been silent for {duration(now - seat.heard_at)}",
-        f"{seat.name} is frozen or cut off. The run drops it after {duration(limit)} of silence.",
+    names, members = (
+        step.attempt.contributions if step.attempt else step.pending,
+        run.roster.members,
     )
+    seats = (members[name] for name in names if name in members)
+    seat = min(seats, key=lambda seat: (seat.heard_at, seat.name), default=None)
+    return seat if seat and now - seat.heard_at > run.config.heartbeat_timeout / 2 else None
 
 
 def _joiner(stats: BackwardPassStats) -> Summary | None:

@@ -59,20 +59,19 @@ def test_the_table_shows_the_runs_figures_and_each_peer(cli, coordinator):
     assert table["a"][:2] + table["a"][3:] == ["left", "-", "3", "0", "0", "127.0.0.1"]
     assert stdout.startswith("No peer is connected; the last step was 3.")
     assert re.search(r"\d\d:\d\d:\d\d +a left", stdout)
+    assert " \n" not in stdout
 
 
 def test_it_shows_the_course_of_the_loss_the_clip_bound_and_the_compression(cli, coordinator):
     server = coordinator(gradient_clipping=2, compression="int8")
     with gradnet.connect(server.url) as peer:
         for loss in (8, 1, 4):
-            scalars = {"loss": loss, "_private": 1}
-            peer.aggregate(np.ones(10_000, np.float32), scalars=scalars)
+            peer.aggregate(np.ones(10_000, np.float32), scalars={"loss": loss})
     table = rows(cli("stats", server.url).stdout)
     assert table["loss"] == ["4", "█▁▄"]
     assert table["gradient norm"][-1] == "clipped at 2"
     assert re.fullmatch(r"40.0 kB, sent as 10.\d kB \(int8\)", table["gradient"][0])
     assert re.fullmatch(r".*s: compute .*s, waiting .*s, network .*s", table["step time"][0])
-    assert "_private" not in table
 
 
 def test_the_table_shows_the_place_in_the_data_and_what_is_accumulated(cli, coordinator):

@@ -21,7 +21,7 @@ async def test_the_charts_follow_a_run(group, page):
     await page.goto(hub.url)
     await expect(page.locator("#scalar")).to_contain_text("No step has committed yet.")
     for value in (3, 2, 1):
-        scalars = {"accuracy": 1 / value, "loss": value / 4, "_private": 1}
+        scalars = {"accuracy": 1 / value, "loss": value / 4}
         await a.aggregate(full(900, value), weight=8, scalars=scalars)
     await expect(legend(page, "scalar")).to_have_text(["loss 0.25"])
     await expect(legend(page, "norm")).to_have_text(["before clipping 30", "clip bound 60"])

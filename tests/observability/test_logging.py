@@ -155,6 +155,15 @@ def test_a_script_without_logging_is_still_told_why_it_waits(coordinator, script
     process.expect("the run is paused until peers join: 1 of min_peers=2")
 
 
+def test_a_peers_json_line_tells_the_step_and_the_run(coordinator, script):
+    hub = coordinator(min_peers=2)
+    with gradnet.connect(hub.url, name="b"):
+        process = script(ONE_STEP.format(before=""), hub.url, env={"GRADNET_LOG_FORMAT": "json"})
+        until(lambda: hub.stats()["pending_steps"])
+    line = json.loads(process.expect(r"(\{.*the run is paused.*\})")[1])
+    assert (line["node"], line["step"], line["run_id"]) == ("a", 1, hub.stats()["run_id"])
+
+
 @pytest.mark.parametrize(
     ("before", "variables", "line"),
     [

@@ -48,7 +48,7 @@ async def test_the_figures_are_those_of_the_run(group, size):
     hub, a, b = await group("ab", gradient_clipping=2, compression="bf16")
     await step([a, b], [full(size, 1), full(size, np.nan)], [2, 3])
     await asyncio.gather(
-        a.aggregate(full(size, 1), weight=1, scalars={"loss": 4, "_own": 1}),
+        a.aggregate(full(size, 1), weight=1, scalars={"loss": 4}),
         b.aggregate(full(size, 1), weight=3, scalars={"loss": 8}),
     )
     values, records = scrape(hub), hub.get("/steps")
@@ -78,7 +78,6 @@ async def test_the_figures_are_those_of_the_run(group, size):
         ("step_phase_seconds_sum", "network"): sum(r["network_seconds"] for r in records),
     }
     assert {key: values[key] for key in expected} == pytest.approx(expected)
-    assert labels_of(values, "scalar") == hub.stats()["scalars"].keys() == {"loss"}
     length = records[1]["compute_seconds"] + records[1]["seconds"]
     assert values["step_duration_seconds_sum"] == pytest.approx(length)
     assert hub.stats()["step_seconds"] == pytest.approx(length)

@@ -115,6 +115,13 @@ def test_a_frozen_peer_is_called_silent_and_no_straggler():
     assert not kinds(scene, "straggling")
 
 
+def test_a_frozen_peer_is_named_also_when_it_is_a_reducer_that_waits_for_it():
+    scene = MeshScene(listening="ab", stated=dict.fromkeys("ab", RATE), bandwidth=8 * RATE)
+    scene.begin(*"ab")
+    scene.wait(3, silent="b")
+    assert scene.stats.waiting.reason.endswith("to a, b; b has been silent for 3.0 s")
+
+
 def test_one_long_step_makes_no_straggler():
     scene = Scene(*"abc")
     for delay in (0.1, 20, 0.1):

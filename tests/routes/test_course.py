@@ -60,14 +60,17 @@ def test_a_bad_parameter_is_named(coordinator, query):
     assert query.partition("?")[2].partition("=")[0] in body["error"]
 
 
-@pytest.mark.parametrize("stream", ["upload", "download"])
-async def test_a_peer_on_a_slow_link_is_found(group, join, relay, stream):
+@pytest.mark.parametrize(
+    ("stream", "size", "rate"),
+    [("upload", STREAMED, 2e6), ("download", STREAMED, 2e6), ("control", 25_000, 2e5)],
+)
+async def test_a_peer_on_a_slow_link_is_found(group, join, relay, stream, size, rate):
     hub, *quick = await group("ab")
     link = relay(hub.url)
-    link.throttle(stream, 2_000_000)
+    link.throttle(stream, rate)
     peers = [*quick, await join(link.url, "far")]
     for _ in range(20):
-        await step(peers, [full(STREAMED, 1)] * 3)
+        await step(peers, [full(size, 1)] * 3)
         if hub.stats()["stragglers"]:
             break
     found = {peer["name"]: peer["straggling"] for peer in hub.get("/peers")}
