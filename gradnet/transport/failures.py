@@ -23,7 +23,7 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return "no such host"
     if isinstance(_inner(error), WrongCertificateError):  # The coordinator gave the pin.
-        return "something else answers there, with another certificate; check advertise"
+        return "something else answers there, with another certificate"
     if why := distrust_in(error):
         return f"its certificate is not trusted: {why}"
     if isinstance(inner := _inner(error), ssl.SSLError):

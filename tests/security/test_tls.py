@@ -159,7 +159,7 @@ async def test_a_node_with_another_certificate_is_not_taken_for_the_reducer(pinn
     a, _ = await site.join("ab")
     await site.spare("r", advertise=a.listen_url.removeprefix("https://"))
     await site.step()
-    assert "another certificate; check advertise" in site.unreachable()["r"]["reason"]
+    assert "something else answers there" in site.unreachable()["r"]["reason"]
 
 
 async def test_a_node_may_serve_tls_in_a_plain_run(site):
