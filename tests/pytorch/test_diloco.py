@@ -12,12 +12,9 @@ from tests.pytorch.support import (
     ROOT,
     Learner,
     assert_close,
-    batch,
     each,
-    loss_of,
     mlp,
     normed,
-    sgd,
     train,
     train_until_in,
 )
@@ -198,22 +195,6 @@ def test_a_damaged_checkpoint_is_refused_and_nothing_is_loaded(team, key):
     with pytest.raises(StateError, match=f"lacks '{key}'"):
         a.optimizer.load_state_dict(saved)
     assert (a.global_step, a.optimizer.state) == (0, {})
-
-
-def test_a_batch_that_overflows_is_passed_over_and_the_round_counts(team):
-    hub, a = team("a", **OPTIONS, inner=sgd, model=normed, outer_lr=1, outer_momentum=0)
-    plain = Learner(inner=sgd, model=normed)
-    scaler = torch.amp.GradScaler("cpu")
-    for step in range(H):
-        scaler.scale(loss_of(a.model, batch(step) * (1 if step else torch.nan))).backward()
-        scaler.step(a.optimizer)
-        scaler.update()
-        a.optimizer.zero_grad()
-        if step:
-            plain.step(batch(step))
-    assert hub.get("/steps/1")["weight"] == H - 1
-    plain.model[1].num_batches_tracked += 1
-    assert_close(a, plain)
 
 
 def test_with_a_target_weight_a_round_lasts_until_the_group_has_it(team):

@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 import gradnet
+from gradnet.torch import DiLoCo
 from tests.pytorch.support import (
     Learner,
     assert_close,
@@ -194,3 +195,20 @@ def test_what_was_accumulated_before_an_absence_is_dropped(team):
         a.train(3)
     train([a, b], 5)
     assert_same(a, b, Learner().train(5))
+
+
+def test_under_diloco_a_batch_that_overflows_is_passed_over_and_the_round_counts(team):
+    outer = {"wrap": DiLoCo, "local_steps": 4, "outer_lr": 1, "outer_momentum": 0}
+    hub, a = team("a", inner=sgd, model=normed, **outer)
+    plain = Learner(inner=sgd, model=normed)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(4):
+        scaler.scale(loss_of(a.model, batch(step) * (1 if step else torch.nan))).backward()
+        scaler.step(a.optimizer)
+        scaler.update()
+        a.optimizer.zero_grad()
+        if step:
+            plain.step(batch(step))
+    assert hub.get("/steps/1")["weight"] == 3
+    plain.model[1].num_batches_tracked += 1
+    assert_close(a, plain)
