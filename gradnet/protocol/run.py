@@ -157,8 +157,9 @@ class Run:
         for part in (self.target, self.lender, self._joiners):
             part.remove(seat.name)
         self._curious = [other for other in self._curious if other is not seat]
-        again = f"; {seat.times_lost} times in this run" if reason and seat.times_lost > 1 else ""
-        self._out.gone(seat.name, seat.name, reason, f"{again}; members: {len(self.roster)}")
+        how = f"; {seat.times_lost} times in this run" if seat.times_lost > 1 else ""
+        tail = f"{how if reason else ' in good order'}; members: {len(self.roster)}"
+        self._out.gone(seat.name, seat.name, reason, tail)
 
     def dismiss(self, seat: Seat, code: m.Code, reason: str) -> None:
         self.remove(seat, reason)
