@@ -31,6 +31,8 @@ class Node:
     paths: dict[int, Path] = field(default_factory=dict)
     callers: set[int] = field(default_factory=set)
     """The nodes that have a ticket for it."""
+    measured_rate: float = 0.0
+    """What the last survey of its link found, if any, whatever it states."""
     reported_at: float = -math.inf
     """When the log last said that it can't be reached."""
 

@@ -63,8 +63,7 @@ class Planner:
             return shares_for([(COORDINATOR, len(framing.blocks))], framing, 0)
         if self._holding(now):
             return None
-        measured = any(not node.contact.rate for node in (mesh.coordinator, *reducers, *peers))
-        if measured and self._windows.doubts_the_rates(now):
+        if self._windows.doubts_the_rates(now):
             self._out.log(INFO, "steps take longer than the links' rates explain; measuring again")
             self.survey.doubt_all(now)
         if self._has_time(now):  # Else a reducer that keeps coming back would hold it for ever.

@@ -114,7 +114,9 @@ class Survey:
         fresh = known and self._outdated < known.at > now - lifetime and ceiling < 2 * known.ceiling
         # A busy moment can make a link look slow, and never fast.
         doubted = known if fresh and known and known.tries < _TRIES and known.rate < low else None
-        if (fresh and not doubted) or node.contact.rate:
+        # A stated rate stands, but is checked when steps are late, so that a wrong one is named.
+        trusted = node.contact.rate and self.measured_at(node) >= self._outdated
+        if (fresh or trusted) and not doubted:
             return False
         if not callers:
             return False
@@ -156,6 +158,7 @@ class Survey:
         self._measured[key] = _Measurement(
             max(rate, before.rate), echo.ceiling, now, before.tries + 1
         )
+        echo.node.measured_rate = self._measured[key].rate
         if len(self._measured) > _REMEMBERED:
             del self._measured[next(iter(self._measured))]
 
