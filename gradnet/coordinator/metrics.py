@@ -146,7 +146,7 @@ def _of_run(run: Run, stats: BackwardPassStats, peers: list[PeerReport]) -> Iter
     yield _by("version", "build_info", "The coordinator's version.", {__version__: 1})
     states = {state: state == stats.state for state in get_args(RunState)}
     yield _by("state", "run_state", "1 for the state that the run is in.", states)
-    counts = Counter(peer.state for peer in peers)
+    counts: Counter[str] = Counter(peer.state for peer in peers)
     yield _by("state", "members", "The peers in the run.", {s: counts[s] for s in _PRESENT})
     outliers = sum(peer.outlier for peer in peers if peer.state in _PRESENT)
     joiner_wait = stats.joiners[0].seconds if stats.joiners else 0

@@ -4,8 +4,9 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from logging import INFO, WARNING
-from statistics import median_low
+from statistics import median_high, median_low
 
+from gradnet.protocol.attempt import Attempt
 from gradnet.protocol.mesh import Mesh
 from gradnet.protocol.nodes import Node
 from gradnet.protocol.outbox import Outbox
@@ -16,6 +17,7 @@ from gradnet.reports import Cause
 _MEMORY_SECONDS, _MEMORY_STEPS = 10.0, 5  # Older samples fade with the longer of the two.
 _LEAST_SECONDS = 2.0
 _STRAGGLING, _RECOVERED = 0.25, 0.1  # Fractions of the time; apart, so that a verdict doesn't flap.
+_OVERSTATED = 2.0
 _WORDS: dict[Cause, str] = {"compute": "to hand in", "network": "to move its bytes"}
 
 
@@ -41,16 +43,16 @@ class Account:
 
     @property
     def advice(self) -> str:
-        name, rate = self.node.name, self.node.contact.rate
+        name, stated, measured = self.node.name, self.node.contact.rate, self.node.measured_rate
         if self.cause == "compute":
             return (
                 f"Give {name} a smaller batch, or set target_weight so that each peer works at "
                 "its own speed."
             )
-        if rate:
+        if stated and measured and _OVERSTATED * measured < stated:
             return (
-                f"{name} states a bandwidth of {8e-6 * rate:g} Mbit/s. If its link is slower, "
-                "correct that, or leave it out so that the link is measured."
+                f"{name} states a bandwidth of {8e-6 * stated:g} Mbit/s, and was measured at "
+                f"{round(8e-6 * measured, 1):g}. Correct that, or leave it out."
             )
         if self.node.role == "reducer":
             return f"Check the link of {name}, or stop it: the run does without."
@@ -103,6 +105,8 @@ class Stragglers:
         if not (step := self._steps.open):
             return {}
         attempt, members = step.attempt, self._roster.members
+        if attempt and (narrow := self._overstated(attempt)):
+            return {node.link: "network" for node in narrow}
         if attempt and not attempt.reduced and not attempt.uploading:
             few = _few(attempt.summing, attempt.shares)
             return {node.link: "network" for node in attempt.summing if few}
@@ -112,6 +116,19 @@ class Stragglers:
             return {seat.link: "network" for seat in seats}
         usual = median_low(seat.compute_seconds or 0.0 for seat in members.values())
         return {seat.link: self._why_late(seat, usual) for seat in seats}
+
+    def _overstated(self, attempt: Attempt) -> list[Node]:
+        """The reducers whose links were measured far below what they state, and below the others'.
+
+        Shares advance together, so such a one holds up all, and looks like one peer or another.
+        """
+        nodes = (self._mesh.coordinator, *attempt.reducers.values())
+        usual = median_high([node.measured_rate for node in nodes if node.measured_rate] or [0.0])
+        return [
+            node
+            for node in attempt.reducers.values()
+            if 0 < _OVERSTATED * node.measured_rate < min(node.contact.rate or 0.0, usual)
+        ]
 
     def _why_late(self, seat: Seat, usual: float) -> Cause:
         """A small gradient rides with the handing in, so only the peer's own clock can tell."""

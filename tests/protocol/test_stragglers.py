@@ -2,6 +2,7 @@
 
 import pytest
 
+from gradnet.coordinator.metrics import Metrics
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Sketch
 from tests.protocol.mesh_scene import RATE, MeshScene
@@ -94,13 +95,26 @@ def with_slow_reducer(slow, **nodes):
 @pytest.mark.parametrize(
     ("slow", "nodes"), [("r", {"outbound": "abcd", "spares": "rs"}), ("c", {"listening": "abcd"})]
 )
-def test_a_reducer_that_is_slower_than_it_stated_is_named(slow, nodes):
+def test_a_reducer_that_alone_finishes_late_is_named(slow, nodes):
     scene = with_slow_reducer(slow, **nodes)
     assert kinds(scene, "straggling") == [("straggling", slow)]
     assert scene.stats.stragglers == [slow]
-    assert scene.stats.advice.startswith(f"{slow} states a bandwidth of 80 Mbit/s.")
+    assert scene.stats.advice.startswith(f"Check the link of {slow},")
+    scraped, _ = Metrics().scrape(scene.machine.run, scene.stats, "")
+    assert f'gradnet_peer_straggling{{cause="network",peer="{slow}"}} 1' in scraped.decode()
     scene.leave(slow)
     assert not scene.stats.stragglers
+
+
+@pytest.mark.parametrize(("narrow", "named"), [(["r"], ["r"]), (["r", "s", "coordinator"], [])])
+def test_late_steps_expose_a_reducer_that_overstates_its_link_unless_all_do(narrow, named):
+    scene = MeshScene("", "abcd", "rs", dict.fromkeys("abcdrs", RATE), bandwidth=8 * RATE)
+    scene.rates.update(dict.fromkeys(narrow, RATE / 10))
+    for _ in range(8):
+        scene.run_step(*"abcd", seconds=20)  # All shares end together.
+    assert scene.stats.stragglers == named
+    told = scene.logged("r states a bandwidth of 80 Mbit/s, and was measured at 8.")
+    assert len(told) == len(named)
 
 
 def test_a_frozen_peer_is_called_silent_and_no_straggler():
