@@ -10,7 +10,6 @@ from benchmarks.chaos.trainee import (
     BATCH,
     CLASSES,
     FEATURES,
-    LEARNING_RATE,
     MOMENTUM,
     SAMPLES,
     WEIGHT_DECAY,
@@ -47,12 +46,12 @@ class Model:
         gradients = {"inner": x.T @ (error @ outer.T * (hidden > 0)), "outer": hidden.T @ error}
         return gradients, -float(logits[np.arange(len(x)), labels].sum())
 
-    def update(self, gradients: Arrays) -> None:
+    def update(self, gradients: Arrays, learning_rate: float) -> None:
         for name in ("inner", "outer"):
             weights, momentum = self._state[name], self._state[f"{name} momentum"]
             momentum *= MOMENTUM
             momentum += gradients[name] + WEIGHT_DECAY * weights
-            weights -= LEARNING_RATE * momentum
+            weights -= learning_rate * momentum
 
 
 def train(trainee: Trainee) -> None:
@@ -61,7 +60,7 @@ def train(trainee: Trainee) -> None:
     def apply(result: gradnet.Result) -> None:
         shares = np.zeros(SAMPLES)
         if not result.skipped:
-            model.update(result.gradients)
+            model.update(result.gradients, trainee.setup.learning_rate)
             shares = result.gradients["shares"]
         trainee.report(result, peer.epoch, shares, model.state_dict().values())
 

@@ -23,6 +23,10 @@ class Setup(NamedTuple):
     def hidden(self) -> int:
         return 64 if self.small else 2048
 
+    @property
+    def learning_rate(self) -> float:
+        return 0.03 if self.small else 0.005
+
 
 def compose(features: str) -> Setup:
     """The run with features such as `diloco+int8+tls`. Raises `ValueError`."""

@@ -13,7 +13,6 @@ from benchmarks.chaos.trainee import (
     BATCH,
     CLASSES,
     FEATURES,
-    LEARNING_RATE,
     MOMENTUM,
     SAMPLES,
     WEIGHT_DECAY,
@@ -46,7 +45,7 @@ def train(trainee: Trainee) -> None:
     layers = {"params": model.layers.parameters(), "weight_decay": WEIGHT_DECAY}
     marks = {"params": [model.marks], "lr": float(BATCH), "momentum": 0.0}
     # DiLoCo has its momentum in the outer optimizer.
-    inner = torch.optim.SGD([layers, marks], LEARNING_RATE, 0.0 if local else MOMENTUM)
+    inner = torch.optim.SGD([layers, marks], setup.learning_rate, 0.0 if local else MOMENTUM)
     wrap = partial(DiLoCo, local_steps=LOCAL_STEPS) if local else DistributedOptimizer
     with wrap(inner, model, seat.url, name=seat.name, **seat.options) as optimizer:
         tap = _Tap(trainee, model, optimizer)

@@ -20,7 +20,7 @@ SAMPLES = 2003  # No multiple of a batch, so that every epoch has a ragged tail.
 BATCH = 16
 FEATURES = 54
 CLASSES = 10
-LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.005, 0.9, 1e-3
+MOMENTUM, WEIGHT_DECAY = 0.9, 1e-3
 _PAUSE = 0.005  # Stands for more computing, so that faults also strike between exchanges.
 
 Rows = NDArray[np.int64]
@@ -103,11 +103,19 @@ class Trainee:
         ended, hashed = time.monotonic(), xxhash.xxh3_64()
         for array in state:
             hashed.update(array.data)
-        summed = b"" if result.skipped else pack(shares * result.weight)
         report = Report(
-            *(self.seat.name, self._began, ended, pack(self._worked)),
-            *(result.included, result.resynced, result.step, epoch, result.digest),
-            *(hashed.hexdigest(), summed, result.scalars.get("loss")),
+            name=self.seat.name,
+            began=self._began,
+            ended=ended,
+            worked=pack(self._worked),
+            included=result.included,
+            resynced=result.resynced,
+            step=result.step,
+            epoch=epoch,
+            digest=result.digest,
+            model=hashed.hexdigest(),
+            summed=b"" if result.skipped else pack(shares * result.weight),
+            loss=result.scalars.get("loss"),
         )
         self._reports.send(report)  # Shorter than PIPE_BUF, so whole or not at all.
         self._began, self._worked = time.monotonic(), np.zeros_like(self._worked)
