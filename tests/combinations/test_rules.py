@@ -59,3 +59,8 @@ async def test_the_results_follow_the_exact_ones(
 def test_a_vote_on_topk_is_refused_at_start_up(coordinator, aggregation, compression):
     with pytest.raises(gradnet.ConfigError, match="voted down"):
         coordinator(aggregation=aggregation, compression=compression)
+
+
+def test_a_bound_on_a_peers_norm_with_topk_is_refused_at_start_up(coordinator):
+    with pytest.raises(gradnet.ConfigError, match="max_peer_norm can't be used with topk"):
+        coordinator(max_peer_norm=1, compression="topk:0.01")
