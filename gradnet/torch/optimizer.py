@@ -161,6 +161,8 @@ class DistributedOptimizer(GroupOptimizer):
             "sparse": sorted(progress.sparse),
         }
         tensors = progress.sum.flush(self._session.weight) if gradients is None else gradients
+        if self._config.max_grad_norm:
+            self._session.peer.clips_at(self._config.max_grad_norm)
         update = self._session.exchange(tensors, note)
         if progress.by_hand:
             self._session.peer.ask_to_be_awaited()
