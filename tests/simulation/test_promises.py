@@ -7,7 +7,9 @@ from typing import get_args
 
 import pytest
 
+from gradnet.protocol.lender import Lender
 from gradnet.protocol.messages import Message
+from gradnet.protocol.ranges import without
 from tests.simulation import deputy
 from tests.simulation.seeds import run_seeds
 from tests.simulation.world import World
@@ -41,6 +43,20 @@ def test_promises_hold_under_faults_and_the_run_ends_once_they_stop():
     assert [situation for situation in SITUATIONS if not seen[situation]] == []
     # Some of these come up only a few times, and any change to the messages reshuffles the seeds.
     assert len([situation for situation in RARE if not seen[situation]]) <= 3
+
+
+def test_leases_that_pass_the_quick_check_would_pass_the_full_one(monkeypatch):
+    quick, checked = Lender._plainly_its_own, []
+
+    def both(lender, name, leases):
+        if passed := quick(lender, name, leases):
+            checked.append(without(leases, lender._free(name)))
+        return passed
+
+    monkeypatch.setattr(Lender, "_plainly_its_own", both)
+    for seed in SEEDS[:100]:
+        World(seed).run()
+    assert set(checked) == {()}
 
 
 def test_a_seed_gives_the_same_run_in_every_process():
