@@ -21,7 +21,7 @@ async def test_a_tie_does_not_go_to_an_older_peer_whose_state_is_nan(coordinator
 
 
 async def test_the_oldest_member_stays_so_across_a_restart(daemon, restart, learner, relay):
-    hub = daemon()
+    hub = daemon(drift_steps=3)  # From the start: a peer may hand in before it is welcomed back.
     link = relay(hub.url)
     old, young = await learner(link.url, "old"), await learner(hub.url, "young")
     await train([old, young], 2)
