@@ -6,15 +6,16 @@ import sys
 
 import pytest
 
-from tests.clients.support import HANG, ROOT, finish
+from tests.clients.support import HANG, finish
+from tests.support.pages import sample
 from tests.support.processes import Process
 
 pytestmark = pytest.mark.timeout(HANG)
 
 
 def side(sign, path):
-    diff = re.search(r"```diff\n(.*?)```", (ROOT / "docs" / "from-ddp.md").read_text(), re.DOTALL)
-    lines = [line[1:] for line in diff[1].splitlines() if line[:1] in ("", " ", sign)]
+    diff = sample("from-ddp", "init_process_group").text
+    lines = [line[1:] for line in diff.splitlines() if line[:1] in ("", " ", sign)]
     path.write_text("\n".join(lines))
     return path
 

@@ -1,17 +1,13 @@
-import os
-
 import pytest
 
 from tests.cli.conftest import cli, refusal  # noqa: F401
-from tests.cluster.nodes import HEAD, OTHER, Cluster, can_isolate
+from tests.cluster.nodes import HEAD, OTHER, Cluster
 
 
 @pytest.fixture(scope="module")
 def cluster():
     """Two nodes of 4 CPUs. The one that isn't the head claims 2 GPUs, and 2 of `ssd`."""
     pytest.importorskip("ray")
-    if not can_isolate():
-        (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)("needs namespaces")
     cluster = Cluster()
     try:
         cluster.add(HEAD, "--num-cpus=4", "--num-gpus=0")

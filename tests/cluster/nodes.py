@@ -6,15 +6,14 @@ Ray's processes listen on every interface, and look for the machine's public add
 import contextlib
 import secrets
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 
-from tests.support.processes import GRADNET, Process
-from tests.support.programs import program
+from tests.support.namespace import Namespace
+from tests.support.processes import GRADNET
 
 HEAD, OTHER = "127.0.0.2", "127.0.0.3"
 ADDRESS = f"{HEAD}:6379"
@@ -33,18 +32,15 @@ _RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 
 class Cluster:
     def __init__(self):
+        self._namespace = Namespace()
         self.directory = Path(tempfile.mkdtemp(prefix="ray"))  # Short, for the sockets' paths.
         own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._variables = QUIET | own | {"RAY_TMPDIR": str(self.directory)}
-        hold = f"{program('ip')} link set lo up && echo ready && read line"
-        self._holder = Process([program("unshare"), "--map-root-user", "--net", "sh", "-c", hold])
-        self._holder.expect("ready")
         self._nodes = {}
 
     def run(self, *words, env=None, cwd=None):
         """Start a program that can reach the cluster."""
-        enter = [program("nsenter"), "-t", self._holder.pid, "-U", "-n", "--preserve-credentials"]
-        return Process([*enter, *words], env=self._variables | (env or {}), cwd=cwd)
+        return self._namespace.run(*words, env=self._variables | (env or {}), cwd=cwd)
 
     def launch(self, *words, address=ADDRESS, **options):
         return self.run(
@@ -90,10 +86,5 @@ class Cluster:
     def stop(self):
         for host in reversed(self._nodes):
             self.remove(host)
-        self._holder.stop()
+        self._namespace.stop()
         shutil.rmtree(self.directory, ignore_errors=True)
-
-
-def can_isolate():
-    command = [program("unshare"), "--map-root-user", "--net", "true"]
-    return subprocess.run(command, capture_output=True).returncode == 0

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import http
+from tests.support.pages import sample
 from tests.support.processes import Process
 from tests.support.programs import program
 from tests.support.waiting import PATIENCE, until
@@ -120,9 +121,7 @@ def write_variables(path, variables):
 
 def documented(marker):
     """The one block of code in docs/deploy.md that holds `marker`."""
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
-    (block,) = (block for block in blocks if marker in block)
-    return block
+    return sample("deploy", marker).text
 
 
 def hashes(process):

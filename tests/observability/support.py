@@ -1,11 +1,11 @@
 """Reading `/metrics`, and the page that describes it."""
 
-import re
 import subprocess
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.pages import sample
 from tests.support.programs import program
 
 PAGE = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
@@ -30,7 +30,7 @@ def labels_of(values, name):
 
 
 def file_in_page(name):
-    return re.search(rf"```yaml\n(# {re.escape(name)}\n.*?)```", PAGE, re.DOTALL)[1]
+    return sample("metrics", f"# {name}\n").text
 
 
 def promtool(*words, **options):

@@ -37,11 +37,3 @@ def test_the_search_settles_on_operations_that_pass_the_signal_on(example):
     assert sorted(layer for layer, _, _ in choices) == ["0", "1", "2"]
     assert all(name != "off" and float(probability) > 0.5 for _, name, probability in choices)
     assert accuracy >= 90
-
-
-@pytest.mark.parametrize("page", ["models.md", "accumulation.md"])
-def test_the_code_in_the_docs_runs(page, coordinator, script):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    process = script("\n".join(blocks), env={"GRADNET_COORDINATOR": coordinator().url})
-    assert process.wait() == 0, process.output

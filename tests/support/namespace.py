@@ -1,0 +1,28 @@
+"""A network namespace that has nothing but loopback, for programs with fixed or public ports."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support.processes import Process
+from tests.support.programs import program
+
+
+class Namespace:
+    """Where it can't be made the test is skipped, or with REQUIRE_PROGRAMS fails."""
+
+    def __init__(self):
+        unshare = [program("unshare"), "--map-root-user", "--net"]
+        if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+            (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)("needs namespaces")
+        hold = f"{program('ip')} link set lo up && echo ready && read line"
+        self._holder = Process([*unshare, "sh", "-c", hold])
+        self._holder.expect("ready")
+
+    def run(self, *words, env=None, cwd=None):
+        enter = [program("nsenter"), "-t", self._holder.pid, "-U", "-n", "--preserve-credentials"]
+        return Process([*enter, *words], env=env, cwd=cwd)
+
+    def stop(self):
+        self._holder.stop()
