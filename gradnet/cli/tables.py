@@ -6,8 +6,8 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from gradnet.protocol.coordinator.wording import duration, first_few
 from gradnet.protocol.fields import printable
-from gradnet.protocol.wording import duration, first_few
 from gradnet.reports import BackwardPassStats, PeerReport
 
 

@@ -21,9 +21,9 @@ from gradnet.coordinator.results import send_results
 from gradnet.coordinator.shards import Shards
 from gradnet.errors import JournalError, ProtocolError
 from gradnet.protocol import actions
+from gradnet.protocol.coordinator.machine import Machine
+from gradnet.protocol.coordinator.status import stats_of
 from gradnet.protocol.events import AttemptEvent, Collecting, Uploading
-from gradnet.protocol.machine import Machine
-from gradnet.protocol.status import stats_of
 from gradnet.protocol.timing import patience
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.host import Reducer

@@ -18,7 +18,7 @@ from gradnet.coordinator import rows
 from gradnet.errors import ConfigError, GradnetError, JournalError
 from gradnet.formats import check_version
 from gradnet.protocol.actions import RecordRun, RecordStep
-from gradnet.protocol.succession import Past
+from gradnet.protocol.coordinator.succession import Past
 from gradnet.tensors.layout import Layout
 
 VERSION = 1

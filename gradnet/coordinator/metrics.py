@@ -15,7 +15,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from gradnet import __version__
-from gradnet.protocol.run import Run
+from gradnet.protocol.coordinator.run import Run
 from gradnet.reports import BackwardPassStats, EventKind, PeerReport, RunState, StepRecord
 
 MAX_PEER_LABELS = 256

@@ -10,10 +10,10 @@ from aiohttp import web
 from gradnet.coordinator.metrics import Metrics
 from gradnet.coordinator.openapi import Parameter, Route, document
 from gradnet.protocol.actions import Log
+from gradnet.protocol.coordinator.machine import Machine
+from gradnet.protocol.coordinator.series import MAX_POINTS, Series
+from gradnet.protocol.coordinator.status import recent_records, record_of
 from gradnet.protocol.fields import printable
-from gradnet.protocol.machine import Machine
-from gradnet.protocol.series import MAX_POINTS, Series
-from gradnet.protocol.status import recent_records, record_of
 from gradnet.reports import BackwardPassStats, Event, HistoryPoint, PeerReport, StepRecord
 from gradnet.transport.responses import http_error, json_response
 

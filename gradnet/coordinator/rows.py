@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from gradnet.protocol.actions import RecordRun
+from gradnet.protocol.coordinator.ledger import Entry
 from gradnet.protocol.fields import DataPosition
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.ledger import Entry
 from gradnet.protocol.messages import Commit
 from gradnet.protocol.wire import layout_from
 from gradnet.reports import StepRecord

@@ -14,7 +14,7 @@ from gradnet.peer.donations import Donations
 from gradnet.peer.exchange import Exchanger
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.member import Member
+from gradnet.protocol.peer.member import Member
 from gradnet.protocol.traffic import ToReducer
 from gradnet.reducer.deputy import Deputy
 from gradnet.reports import NodeStats
@@ -88,7 +88,7 @@ class Node:
             match action:
                 case actions.Tell(message):
                     self._send(message)
-                case actions.Transfer(plan):
+                case actions.Exchange(plan):
                     gradient = self.gradient
                     self._roles.run(
                         "step", self._exchange(plan, gradient) if plan and gradient else None

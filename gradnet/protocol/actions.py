@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gradnet.protocol.coordinator.ledger import Entry
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.ledger import Entry
 from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan, Snapshot
 from gradnet.protocol.traffic import Assign, Share
 from gradnet.reports import EventKind
@@ -131,8 +131,8 @@ class Tell:
 
 
 @dataclass(frozen=True, slots=True)
-class Transfer:
-    """Stop any transfer and carry out `plan`, if there is one.
+class Exchange:
+    """Stop any exchange and carry out `plan`, if there is one.
 
     Report with `Member.downloaded` or `.interrupted`.
     """
@@ -173,4 +173,4 @@ class Reconnect:
     """Drop the control channel and all streams. Dial until `Member.hello` gets its `Welcome`."""
 
 
-PeerAction = Tell | Transfer | Fetch | UploadState | DownloadState | Reconnect | Log
+PeerAction = Tell | Exchange | Fetch | UploadState | DownloadState | Reconnect | Log

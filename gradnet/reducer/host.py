@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gradnet.protocol import events
-from gradnet.protocol.survey import MAX_ECHO_SECONDS
+from gradnet.protocol.planning.survey import MAX_ECHO_SECONDS
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.buffers import Buffers

@@ -9,9 +9,10 @@ from pydantic_core import to_json
 
 from gradnet.errors import GradnetError, ProtocolError
 from gradnet.peer.result import make_result
-from gradnet.protocol import actions, status
+from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.member import Member
+from gradnet.protocol.coordinator import status
+from gradnet.protocol.peer.member import Member
 from gradnet.protocol.traffic import ToReducer
 from gradnet.protocol.wire import Decoder, Encoder
 from tests.fuzz.inputs import SMALL, items_in, message_in, plain

@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from gradnet.config import CoordinatorConfig
-from gradnet.protocol import actions, events, status
+from gradnet.protocol import actions, events
 from gradnet.protocol import messages as m
-from gradnet.protocol.machine import Machine
+from gradnet.protocol.coordinator import status
+from gradnet.protocol.coordinator.machine import Machine
 from gradnet.reducer.summation import reduce_inline
 from gradnet.tensors.layout import Layout, TensorSpec
 from gradnet.tensors.packing import Packed

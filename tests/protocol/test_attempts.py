@@ -4,7 +4,7 @@ import pytest
 
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.steps import MAX_BREAKS
+from gradnet.protocol.coordinator.steps import MAX_BREAKS
 from gradnet.protocol.traffic import Share
 from tests.protocol.scene import LARGE, Scene, layout_of
 

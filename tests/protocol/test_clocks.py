@@ -2,7 +2,7 @@
 
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.step import MIN_RATE
+from gradnet.protocol.coordinator.step import MIN_RATE
 from tests.protocol.scene import Scene
 
 

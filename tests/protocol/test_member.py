@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from gradnet import errors
-from gradnet.protocol import inbox
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Fetch, Log, Tell
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.member import Member
+from gradnet.protocol.peer import inbox
+from gradnet.protocol.peer.member import Member
 from tests.protocol.scene import LARGE, Scene
 
 

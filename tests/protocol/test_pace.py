@@ -3,7 +3,7 @@
 import pytest
 
 from gradnet.protocol.messages import Tally
-from gradnet.protocol.pace import Pace
+from gradnet.protocol.peer.pace import Pace
 
 
 @pytest.fixture

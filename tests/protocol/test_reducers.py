@@ -3,7 +3,7 @@
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.attempts import MAX_DETOURS
+from gradnet.protocol.coordinator.attempts import MAX_DETOURS
 from gradnet.protocol.fields import Position
 from gradnet.protocol.traffic import Contact
 from tests.protocol.mesh_scene import RATE, MeshScene

@@ -5,7 +5,7 @@ import pytest
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
-from gradnet.protocol.member import Member
+from gradnet.protocol.peer.member import Member
 from tests.protocol.scene import LARGE, Scene
 
 with_and_without_journal = pytest.mark.parametrize("journal", [True, False])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from gradnet.protocol.coordinator.series import MAX_POINTS, Series
 from gradnet.protocol.fields import MAX_SCALARS
-from gradnet.protocol.series import MAX_POINTS, Series
 from gradnet.reports import StepRecord
 from tests.protocol.scene import Scene
 

@@ -5,7 +5,7 @@ import pytest
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
-from gradnet.protocol.member import Member
+from gradnet.protocol.peer.member import Member
 from gradnet.protocol.traffic import Contact
 from gradnet.tensors.layout import NOTHING
 from tests.protocol.scene import LARGE, Scene

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import gradnet
-from gradnet.protocol import inbox
+from gradnet.protocol.peer import inbox
 from gradnet.transport import streams
 from tests.resilience.learners import Model, assert_one_model, finish, train
 from tests.support.group import INLINE, STREAMED

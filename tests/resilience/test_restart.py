@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import gradnet
-from gradnet.protocol.machine import Machine
+from gradnet.protocol.coordinator.machine import Machine
 from tests.resilience.learners import assert_one_model, finish, train
 from tests.support.group import INLINE, STREAMED, handed_in
 from tests.support.waiting import until_async

@@ -6,7 +6,7 @@ from logging import WARNING
 import numpy as np
 import pytest
 
-from gradnet.protocol.screening import MAX_CLIPS
+from gradnet.protocol.coordinator.screening import MAX_CLIPS
 from gradnet.reducer.summation import Summation
 from gradnet.tensors.rules import NonFiniteError
 from gradnet.tensors.tree import Beside

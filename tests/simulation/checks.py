@@ -5,7 +5,7 @@ from collections import Counter
 from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Log, RecordStep, Reduce, Send
-from gradnet.protocol.status import stats_of, wait_of
+from gradnet.protocol.coordinator.status import stats_of, wait_of
 from tests.simulation.batches import Batch, Checkpoint, numbers_in, places_in
 from tests.simulation.chain import Chain, Link
 from tests.simulation.sharing import Sharing

@@ -4,7 +4,7 @@ import itertools
 from functools import partial
 
 from gradnet.protocol import actions, events
-from gradnet.protocol.machine import Machine
+from gradnet.protocol.coordinator.machine import Machine
 from tests.simulation.collector import Collector
 from tests.simulation.control import Control
 from tests.simulation.network import Process

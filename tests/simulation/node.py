@@ -6,7 +6,7 @@ from functools import partial
 from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.member import Member
+from gradnet.protocol.peer.member import Member
 from tests.simulation.batches import PIECES
 from tests.simulation.client import Client
 from tests.simulation.paths import Paths
@@ -41,7 +41,7 @@ class Node(Client):
             match action:
                 case actions.Tell(message):
                     self.control.send(message)
-                case actions.Transfer(plan):
+                case actions.Exchange(plan):
                     self.paths.exchange(plan)
                 case actions.Fetch(steps):
                     self._begin("fetch", self._fetch, steps)

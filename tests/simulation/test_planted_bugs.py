@@ -7,22 +7,22 @@ from functools import partial
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.absences import Absences
-from gradnet.protocol.attempt import Attempt
-from gradnet.protocol.attempts import Attempts
-from gradnet.protocol.drift import Drift
+from gradnet.protocol.coordinator.absences import Absences
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.attempts import Attempts
+from gradnet.protocol.coordinator.drift import Drift
+from gradnet.protocol.coordinator.joiners import Joiners
+from gradnet.protocol.coordinator.lender import Lender
+from gradnet.protocol.coordinator.run import Run
+from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.coordinator.succession import Succession
 from gradnet.protocol.history import History
-from gradnet.protocol.joiners import Joiners
-from gradnet.protocol.lender import Lender
-from gradnet.protocol.member import Member
-from gradnet.protocol.mesh import Mesh
-from gradnet.protocol.pace import Pace
-from gradnet.protocol.run import Run
-from gradnet.protocol.step import Step
-from gradnet.protocol.steps import Steps
-from gradnet.protocol.succession import Succession
-from gradnet.protocol.sync import StateSync
-from gradnet.protocol.turnout import Turnout
+from gradnet.protocol.peer.member import Member
+from gradnet.protocol.peer.pace import Pace
+from gradnet.protocol.peer.sync import StateSync
+from gradnet.protocol.peer.turnout import Turnout
+from gradnet.protocol.planning.mesh import Mesh
 from tests.simulation.world import World
 
 

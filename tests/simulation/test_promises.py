@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 
-from gradnet.protocol.lender import Lender
+from gradnet.protocol.coordinator.lender import Lender
 from gradnet.protocol.messages import Message
 from gradnet.protocol.ranges import without
 from tests.simulation import deputy

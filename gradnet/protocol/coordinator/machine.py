@@ -10,16 +10,16 @@ from logging import INFO, WARNING
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collect, CoordinatorAction, Reduce
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.plausibility import bounded, flaw_in
+from gradnet.protocol.coordinator.run import Run
+from gradnet.protocol.coordinator.spares import Spares
+from gradnet.protocol.coordinator.status import state_of, wait_of
+from gradnet.protocol.coordinator.succession import Applicant, Past, Succession
 from gradnet.protocol.events import AttemptEvent, Uploading
 from gradnet.protocol.fields import printable
-from gradnet.protocol.mesh import Mesh
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.planner import Planner
-from gradnet.protocol.plausibility import bounded, flaw_in
-from gradnet.protocol.run import Run
-from gradnet.protocol.spares import Spares
-from gradnet.protocol.status import state_of, wait_of
-from gradnet.protocol.succession import Applicant, Past, Succession
+from gradnet.protocol.planning.mesh import Mesh
+from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.traffic import Contact
 from gradnet.reports import EventKind, JoinerWait
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
 
-from gradnet.protocol.outliers import Standing
+from gradnet.protocol.coordinator.outliers import Standing
 from gradnet.reports import Cause, PeerRecord, PeerReport, PeerState
 
 _DEPARTED_KEPT = 256

@@ -3,9 +3,9 @@
 from statistics import median
 from typing import NamedTuple
 
-from gradnet.protocol.roster import Seat
-from gradnet.protocol.run import Run
-from gradnet.protocol.wording import duration, first_few
+from gradnet.protocol.coordinator.roster import Seat
+from gradnet.protocol.coordinator.run import Run
+from gradnet.protocol.coordinator.wording import duration, first_few
 from gradnet.reports import BackwardPassStats, PeerReport
 
 _PACE_STEPS = 20

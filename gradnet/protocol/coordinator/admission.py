@@ -3,10 +3,10 @@
 from logging import INFO, WARNING
 
 from gradnet.protocol import messages as m
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Seat, Sync
+from gradnet.protocol.coordinator.run import Run
 from gradnet.protocol.fields import Position
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.roster import Seat, Sync
-from gradnet.protocol.run import Run
 from gradnet.protocol.timing import heartbeat_interval, patience
 
 

@@ -5,9 +5,9 @@ from logging import INFO
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close
-from gradnet.protocol.mesh import Mesh
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.steps import Steps
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.planning.mesh import Mesh
 from gradnet.protocol.timing import heartbeat_interval, patience
 
 

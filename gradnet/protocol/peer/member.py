@@ -10,20 +10,20 @@ from typing import Any
 
 from gradnet.errors import GradnetError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Log, PeerAction, Reconnect, Transfer
-from gradnet.protocol.catch_up import CatchUp
+from gradnet.protocol.actions import Exchange, Log, PeerAction, Reconnect
 from gradnet.protocol.fields import Position, Sketch
-from gradnet.protocol.greeting import Greeting
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.inbox import Inbox
-from gradnet.protocol.loans import Loans
-from gradnet.protocol.outstanding import Outstanding
-from gradnet.protocol.pace import Pace
+from gradnet.protocol.peer.catch_up import CatchUp
+from gradnet.protocol.peer.greeting import Greeting
+from gradnet.protocol.peer.inbox import Inbox
+from gradnet.protocol.peer.loans import Loans
+from gradnet.protocol.peer.outstanding import Outstanding
+from gradnet.protocol.peer.pace import Pace
+from gradnet.protocol.peer.sync import StateSync
+from gradnet.protocol.peer.turnout import Turnout
+from gradnet.protocol.peer.uplink import Uplink
 from gradnet.protocol.ranges import Ranges
-from gradnet.protocol.sync import StateSync
 from gradnet.protocol.traffic import COORDINATOR
-from gradnet.protocol.turnout import Turnout
-from gradnet.protocol.uplink import Uplink
 from gradnet.tensors.layout import NOTHING, Layout
 
 
@@ -240,7 +240,7 @@ class Member:
             case m.Commit():
                 self._commit(message)
             case m.Plan() if self._outstanding and self._outstanding.follow(message):
-                self._uplink.add(Transfer(message))
+                self._uplink.add(Exchange(message))
             case m.Refused(step, code, reason, self._contributions) if ours and code != "protocol":
                 self._end_contribution()
                 self.turnout.contributed, self._expecting = 0, False
@@ -344,7 +344,7 @@ class Member:
             self.loans.release(outstanding.contribution.leases)
             self._outstanding = self.waiting = None
             if outstanding.streamed:
-                self._uplink.add(Transfer(None))
+                self._uplink.add(Exchange(None))
 
     def _want_state(self) -> None:
         self._end_contribution()

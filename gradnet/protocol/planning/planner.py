@@ -5,14 +5,14 @@ from logging import INFO, WARNING
 from statistics import median, median_high
 from typing import NamedTuple
 
-from gradnet.protocol.division import Link, divide, evenly, link_of
-from gradnet.protocol.mesh import Mesh
+from gradnet.protocol.coordinator.outbox import Outbox
 from gradnet.protocol.messages import INLINE_BYTES
-from gradnet.protocol.nodes import Node
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.survey import BUDGET_SECONDS, Survey
+from gradnet.protocol.planning.division import Link, divide, evenly, link_of
+from gradnet.protocol.planning.mesh import Mesh
+from gradnet.protocol.planning.nodes import Node
+from gradnet.protocol.planning.survey import BUDGET_SECONDS, Survey
+from gradnet.protocol.planning.windows import Windows, shares_for
 from gradnet.protocol.traffic import COORDINATOR, Share
-from gradnet.protocol.windows import Windows, shares_for
 from gradnet.reports import PlanReport, ShareReport, Unreachable
 from gradnet.tensors.framing import Framing
 

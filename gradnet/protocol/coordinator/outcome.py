@@ -8,10 +8,10 @@ import numpy as np
 import xxhash
 
 from gradnet.config import BackwardPassConfig, is_wary
-from gradnet.protocol.attempt import Attempt
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.fields import DataPosition
 from gradnet.protocol.messages import Commit, Contribute
-from gradnet.protocol.step import Step
 from gradnet.tensors import rules
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import Layout, largest_value

@@ -8,12 +8,12 @@ from collections import deque
 from logging import WARNING
 
 from gradnet.protocol import messages as m
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Roster, Seat
+from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.fields import DataPosition, DataSet
-from gradnet.protocol.outbox import Outbox
 from gradnet.protocol.ranges import Range, Ranges, common, count, merged, without
-from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Step
-from gradnet.protocol.steps import Steps
 
 MAX_STRIKES = 3
 """Samples that were in this many non-finite batches are dropped from the epoch."""

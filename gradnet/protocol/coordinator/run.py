@@ -5,22 +5,22 @@ from dataclasses import replace
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
-from gradnet.protocol.absences import Absences
 from gradnet.protocol.actions import Close, RecordStep
-from gradnet.protocol.drift import Drift
+from gradnet.protocol.coordinator.absences import Absences
+from gradnet.protocol.coordinator.drift import Drift
+from gradnet.protocol.coordinator.joiners import Joiners
+from gradnet.protocol.coordinator.lender import Lender
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Roster, Seat
+from gradnet.protocol.coordinator.screening import Screening
+from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.coordinator.stragglers import Stragglers
+from gradnet.protocol.coordinator.target import Target
 from gradnet.protocol.events import Broke, Delivered
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.joiners import Joiners
-from gradnet.protocol.lender import Lender
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.planner import Planner
-from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.screening import Screening
-from gradnet.protocol.step import Step
-from gradnet.protocol.steps import Steps
-from gradnet.protocol.stragglers import Stragglers
-from gradnet.protocol.target import Target
+from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.traffic import COORDINATOR
 from gradnet.reports import JoinerWait
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gradnet.protocol.events import Reduced
 from gradnet.protocol.messages import Contribute
-from gradnet.protocol.nodes import Node
+from gradnet.protocol.planning.nodes import Node
 from gradnet.protocol.traffic import COORDINATOR, Share
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.measures import Measure, measures_of

@@ -4,10 +4,10 @@ Once the group holds enough, the step still has to wait for the micro-batch that
 Faster peers fill that time with more of their own instead of idling.
 """
 
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Roster, Seat
+from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.messages import Accumulated, Tally
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.steps import Steps
 
 
 class Target:

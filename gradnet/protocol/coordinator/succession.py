@@ -10,13 +10,13 @@ from typing import NamedTuple
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import RecordRun, RecordStep
-from gradnet.protocol.admission import admit, can_replay, refuse
+from gradnet.protocol.coordinator.admission import admit, can_replay, refuse
+from gradnet.protocol.coordinator.ledger import Entry
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.run import Run, name_taken
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.ledger import Entry
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.planner import Planner
-from gradnet.protocol.run import Run, name_taken
+from gradnet.protocol.planning.planner import Planner
 
 
 class Past(NamedTuple):

@@ -7,18 +7,18 @@ from logging import DEBUG, INFO, WARNING
 from gradnet.config import CoordinatorConfig, is_wary
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.attempt import Attempt
-from gradnet.protocol.attempts import Attempts
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.attempts import Attempts
+from gradnet.protocol.coordinator.layouts import Layouts, backed, union
+from gradnet.protocol.coordinator.ledger import Entry, Ledger
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.outcome import fits_once_clipped, make_commit, rule_for
+from gradnet.protocol.coordinator.roster import Roster, Seat
+from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.fields import DataPosition, Position
 from gradnet.protocol.history import Delivery, History
-from gradnet.protocol.layouts import Layouts, backed, union
-from gradnet.protocol.ledger import Entry, Ledger
 from gradnet.protocol.messages import Code, Contribute, Notice, Refused
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.outcome import fits_once_clipped, make_commit, rule_for
-from gradnet.protocol.planner import Planner
-from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Step
+from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.traffic import COORDINATOR, FromReducer
 from gradnet.reports import PeerRecord
 from gradnet.tensors.framing import framing_of

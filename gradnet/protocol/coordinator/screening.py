@@ -7,12 +7,12 @@ costs the attempt, and the next attempt scales it down.
 from logging import DEBUG, INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
-from gradnet.protocol.attempt import Attempt
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.outliers import Standing, judge
-from gradnet.protocol.roster import Roster
-from gradnet.protocol.step import Step
-from gradnet.protocol.steps import Steps
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.outliers import Standing, judge
+from gradnet.protocol.coordinator.roster import Roster
+from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.coordinator.steps import Steps
 from gradnet.tensors.norms import Norm
 
 MAX_CLIPS = 2

@@ -3,8 +3,8 @@
 import itertools
 from logging import WARNING
 
-from gradnet.protocol.nodes import Node, Path, Role
-from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.planning.nodes import Node, Path, Role
 from gradnet.protocol.tickets import proof_for, ticket_for
 from gradnet.protocol.traffic import COORDINATOR, Contact, Members, Route
 from gradnet.values import is_loopback

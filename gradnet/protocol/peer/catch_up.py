@@ -5,9 +5,9 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Fetch
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.inbox import Inbox
-from gradnet.protocol.sync import StateSync
-from gradnet.protocol.uplink import Uplink
+from gradnet.protocol.peer.inbox import Inbox
+from gradnet.protocol.peer.sync import StateSync
+from gradnet.protocol.peer.uplink import Uplink
 
 _MAX_FETCHES = 3  # In a row that fail, while the control channel is well.
 

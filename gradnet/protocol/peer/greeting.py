@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from gradnet.protocol.fields import Position
-from gradnet.protocol.inbox import Inbox
 from gradnet.protocol.messages import Commit, Hello, Welcome
+from gradnet.protocol.peer.inbox import Inbox
 
 
 class Greeting:

@@ -3,12 +3,12 @@
 from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Roster, Seat
+from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.fields import Sketch
 from gradnet.protocol.messages import Resync
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Step
-from gradnet.protocol.steps import Steps
 from gradnet.tensors.sketch import first_difference
 
 

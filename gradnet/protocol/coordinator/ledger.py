@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gradnet.protocol.coordinator.series import Series
+from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.fields import Totals
 from gradnet.protocol.messages import Commit
-from gradnet.protocol.series import Series
-from gradnet.protocol.step import Step
 from gradnet.reports import StepRecord
 from gradnet.tensors.layout import Array, Layout, name_of
 

@@ -9,9 +9,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradnet.protocol.mesh import Mesh
-from gradnet.protocol.nodes import Node, Path
-from gradnet.protocol.outbox import Outbox
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.planning.mesh import Mesh
+from gradnet.protocol.planning.nodes import Node, Path
 from gradnet.protocol.timing import MIN_RATE
 from gradnet.protocol.traffic import Probe, Probed
 

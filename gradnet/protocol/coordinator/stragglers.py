@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from logging import INFO, WARNING
 from statistics import median_high, median_low
 
-from gradnet.protocol.attempt import Attempt
-from gradnet.protocol.mesh import Mesh
-from gradnet.protocol.nodes import Node
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.steps import Steps
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Roster, Seat
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.planning.mesh import Mesh
+from gradnet.protocol.planning.nodes import Node
 from gradnet.reports import Cause
 
 _MEMORY_SECONDS, _MEMORY_STEPS = 10.0, 5  # Older samples fade with the longer of the two.

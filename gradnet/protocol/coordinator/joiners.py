@@ -11,12 +11,12 @@ from logging import INFO, WARNING
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import EndRelay, OpenRelay
-from gradnet.protocol.drift import Drift
-from gradnet.protocol.mesh import Mesh
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.roster import Roster, Seat
-from gradnet.protocol.step import Step
-from gradnet.protocol.steps import Steps
+from gradnet.protocol.coordinator.drift import Drift
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Roster, Seat
+from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.planning.mesh import Mesh
 from gradnet.protocol.traffic import Route
 from gradnet.reports import JoinerWait
 from gradnet.tensors.framing import framing_of

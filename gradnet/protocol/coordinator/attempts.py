@@ -10,12 +10,12 @@ from gradnet.config import CoordinatorConfig, is_wary
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collect, EndAttempt, Reduce
-from gradnet.protocol.attempt import Attempt
-from gradnet.protocol.nodes import Node
-from gradnet.protocol.outbox import Outbox
-from gradnet.protocol.planner import Planner
-from gradnet.protocol.roster import Roster
-from gradnet.protocol.step import Step
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.roster import Roster
+from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.planning.nodes import Node
+from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.timing import patience
 from gradnet.protocol.traffic import COORDINATOR, Share
 from gradnet.tensors.framing import EXACT, framing_of

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from gradnet.config import BackwardPassConfig
-from gradnet.protocol.ledger import open_record
+from gradnet.protocol.coordinator.ledger import open_record
+from gradnet.protocol.coordinator.run import Run
+from gradnet.protocol.coordinator.summary import silent_member, summary_of
+from gradnet.protocol.coordinator.wording import duration, first_few
 from gradnet.protocol.ranges import count
-from gradnet.protocol.run import Run
-from gradnet.protocol.summary import silent_member, summary_of
-from gradnet.protocol.wording import duration, first_few
 from gradnet.reports import BackwardPassStats, JoinerWait, RunState, StepRecord, Wait
 
 

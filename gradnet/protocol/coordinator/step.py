@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from gradnet.protocol.attempt import Attempt
-from gradnet.protocol.layouts import Layouts
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.layouts import Layouts
 from gradnet.protocol.messages import Contribute
 from gradnet.protocol.timing import MIN_RATE
 from gradnet.reports import PeerRecord
