@@ -34,7 +34,7 @@ class Joining(NamedTuple):
     state: CallerState | None
 
 
-class Handover(NamedTuple):
+class Contribution(NamedTuple):
     """The arguments of `aggregate`, checked."""
 
     gradient: Packed
@@ -140,17 +140,17 @@ def _from_step(value: Any) -> FromStep:
     )
 
 
-def check_handover(
+def check_aggregate(
     gradients: Tree,
     weight: SupportsFloat,
     scalars: Mapping[str, SupportsFloat] | None,
     leases: Leases,
     timeout: float | str | None,
-) -> Handover:
+) -> Contribution:
     amount, places, limit = check_weight(weight), check_leases(leases), _timeout(timeout)
     if gradients is None and places and not amount:
         raise GradientError("leases need the gradients made from them; release() gives one back")
-    return Handover(*Packed.from_tree(gradients), amount, check_scalars(scalars), places, limit)
+    return Contribution(*Packed.from_tree(gradients), amount, check_scalars(scalars), places, limit)
 
 
 def check_weight(weight: SupportsFloat) -> float:

@@ -32,8 +32,8 @@ class AsyncPeer(PeerBase):
         leases: Leases = (),
     ) -> Result:
         """As `Peer.aggregate`. Cancelling it is like a timeout: no result is lost."""
-        handover = arguments.check_handover(gradients, weight, scalars, leases, timeout)
-        return await self._calls.aggregate(handover)
+        contribution = arguments.check_aggregate(gradients, weight, scalars, leases, timeout)
+        return await self._calls.aggregate(contribution)
 
     def missed(self) -> "_Missed":
         """As `Peer.missed`. Use it with `async for`, or `await` it for a list."""

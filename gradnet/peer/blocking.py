@@ -64,9 +64,7 @@ class Peer(PeerBase):
             leases: Those that the gradients were made from. They are spent if the result is
                 `included`, and go back to the coordinator if not.
         """
-        return self._hand_over(
-            arguments.check_handover(gradients, weight, scalars, leases, timeout)
-        )
+        return self._hand_in(arguments.check_aggregate(gradients, weight, scalars, leases, timeout))
 
     def missed(self) -> Iterator[Result]:
         """The results committed since the last one handed out, oldest first; usually none."""
@@ -126,10 +124,10 @@ class Peer(PeerBase):
         unseen = self._salvaged and not self._salvaged.resynced
         return self._before_call if unseen else super()._position
 
-    def _hand_over(self, handover: arguments.Handover) -> Result:
+    def _hand_in(self, contribution: arguments.Contribution) -> Result:
         if self._salvaged:
-            self._thread.soon(partial(self._calls.release, handover.leases, False))
-        return self._next(self._calls.aggregate(handover))
+            self._thread.soon(partial(self._calls.release, contribution.leases, False))
+        return self._next(self._calls.aggregate(contribution))
 
     def _call(self, work: Coroutine[Any, Any, T], salvage: Callable[[T], None] | None = None) -> T:
         if self._closed:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from logging import WARNING
 
 from gradnet.errors import GradnetError, StateError, StepTimeoutError
-from gradnet.peer.arguments import Handover, Joining
+from gradnet.peer.arguments import Contribution, Joining
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
@@ -47,17 +47,17 @@ class Calls:
         self._reminded = False
         self._busy = False
 
-    async def aggregate(self, handover: Handover) -> Result:
-        gradient = handover.gradient
+    async def aggregate(self, contribution: Contribution) -> Result:
+        gradient = contribution.gradient
         with self._one_caller():
             self._must_be_present("aggregate")
             if gradient.layout != NOTHING:
-                self._structure = (gradient.layout, handover.skeleton)
-            self.node.exchanger.cautious |= handover.timeout is not None
+                self._structure = (gradient.layout, contribution.skeleton)
+            self.node.exchanger.cautious |= contribution.timeout is not None
             now = asyncio.get_running_loop().time()
-            deadline = None if handover.timeout is None else now + handover.timeout
+            deadline = None if contribution.timeout is None else now + contribution.timeout
             try:
-                await self._hand_in(handover)
+                await self._hand_in(contribution)
                 while not (result := await self._serve(gradient.layout)):
                     # Only waiting is cut short. Work on the state would start over with each call.
                     async with asyncio.timeout_at(deadline):
@@ -67,7 +67,7 @@ class Calls:
                 why = f" ({self.member.waiting})" if self.member.waiting else ""
                 raise StepTimeoutError(
                     f"no result for step {self.member.position.step + 1} within "
-                    f"{handover.timeout:g} s{why}; the contribution may still commit, and that "
+                    f"{contribution.timeout:g} s{why}; the contribution may still commit, and that "
                     "result then comes next"
                 ) from None
             finally:
@@ -130,9 +130,10 @@ class Calls:
             await self.node.change()
         return profiles
 
-    async def _hand_in(self, handover: Handover) -> None:
-        member, gradient, layout = self.member, handover.gradient, handover.gradient.layout
-        if member.loans.held and handover.weight and not handover.leases and not self._reminded:
+    async def _hand_in(self, contribution: Contribution) -> None:
+        gradient, _, weight, scalars, leases, _, note = contribution
+        member, layout = self.member, gradient.layout
+        if member.loans.held and weight and not leases and not self._reminded:
             self._reminded = True
             self.node.log(
                 WARNING,
@@ -140,18 +141,16 @@ class Calls:
                 "the epoch; pass leases= to aggregate",
             )
         if self._resynced is not None:
-            member.loans.release(handover.leases)
+            member.loans.release(leases)
             return  # The gradient may be from before the state changed.
         sketch = (
             await in_thread(self._state.sketch) if self._state and member.wants_sketch else None
         )
         room = INLINE_BYTES if member.welcome.compression == EXACT else 0
         data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= room else None
-        carried = len(data or b"") + len(handover.note) + (len(sketch.values) if sketch else 0)
-        check_contribution(layout, carried, len(handover.leases), member.welcome.limits)
-        if member.contribute(
-            handover.weight, layout, data, handover.scalars, handover.leases, sketch, handover.note
-        ):
+        carried = len(data or b"") + len(note) + (len(sketch.values) if sketch else 0)
+        check_contribution(layout, carried, len(leases), member.welcome.limits)
+        if member.contribute(weight, layout, data, scalars, leases, sketch, note):
             self.node.gradient = gradient
 
     async def _detach(self, gradient: Packed) -> None:
@@ -177,7 +176,7 @@ class Calls:
         if (position := self._resynced) is not None:
             self._resynced = None
             return resynced_result(position, self._structure)
-        if self.member.linked and not self.member.error:
+        if self.member.up:
             sync.ask()
         taken = self.member.take(layout)
         return self._result(*taken) if taken else None

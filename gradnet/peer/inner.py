@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradnet.peer.arguments import Handover
+from gradnet.peer.arguments import Contribution
 from gradnet.peer.blocking import Peer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
@@ -27,9 +27,9 @@ class InnerPeer(Peer):
         """Whether the run has a `target_weight`."""
         return self._calls.member.pace.target is not None
 
-    def aggregate_with_note(self, handover: Handover, note: bytes) -> Result:
+    def aggregate_with_note(self, contribution: Contribution, note: bytes) -> Result:
         """As `aggregate`. A result carries the note of its first contributor: see `note_of`."""
-        return self._hand_over(handover._replace(note=note))
+        return self._hand_in(contribution._replace(note=note))
 
     def clips_at(self, bound: float) -> None:
         """Say that the caller clips each result to this L2 norm, which error feedback must know."""

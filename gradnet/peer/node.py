@@ -156,7 +156,7 @@ class Node:
         self._channel.send(message)
 
     def _tell(self, message: m.FromPeer) -> None:
-        if self.member.linked and not self.member.error:
+        if self.member.up:
             self._channel.send(message)
 
     def _crashed(self, cause: BaseException) -> None:
@@ -197,7 +197,7 @@ class Node:
 
     async def _beat(self) -> None:
         welcome, reported = self.member.welcome, self._streams.bytes_received
-        while self.member.linked and not self.member.error:
+        while self.member.up:
             await asyncio.sleep(welcome.heartbeat_interval)
             downloaded = self._streams.bytes_received - reported
             reported += downloaded
@@ -254,7 +254,7 @@ class Node:
             name=member.name,
             coordinator=self._config.coordinator,
             run_id=member.welcome.run_id,
-            connected=member.linked and member.error is None,
+            connected=member.up,
             reconnects=self._reconnects,
             step=member.position.step,
             latest_step=member.inbox.latest,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradnet.config import PeerConfig
 from gradnet.errors import StateError
-from gradnet.peer.arguments import Joining, check_connect, check_handover, check_joining
+from gradnet.peer.arguments import Joining, check_aggregate, check_connect, check_joining
 from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
@@ -93,11 +93,11 @@ class Session:
             arrays = dict.fromkeys(self._replica.parameters) | self._staging.arrays(tensors)
             gradients, note = {"parameters": arrays, "buffers": moves}, note | {"buffers": others}
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
-        handover = check_handover(gradients, self.weight, scalars, self._leases, None)
+        contribution = check_aggregate(gradients, self.weight, scalars, self._leases, None)
         self._leases = []
         self.drop()
         packed = pack_state(flatten_state(note)).tobytes()
-        return self._update(self.peer.aggregate_with_note(handover, packed))
+        return self._update(self.peer.aggregate_with_note(contribution, packed))
 
     def missed(self) -> Iterator[Update]:
         return map(self._update, self.peer.missed())

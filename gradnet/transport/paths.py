@@ -14,10 +14,10 @@ from gradnet.protocol.traffic import COORDINATOR, Finding, Probe, Probed, Route
 from gradnet.transport import routes
 from gradnet.transport.client import Client
 from gradnet.transport.failures import cause_of
-from gradnet.transport.handshake import Target, dial_pipe
 from gradnet.transport.loop import together
 from gradnet.transport.pipe import HEADER, Pipe
 from gradnet.transport.tls import client_tls
+from gradnet.transport.upgrade import Target, dial_pipe
 from gradnet.values import Address
 
 _MAX_ROUTES = 4096

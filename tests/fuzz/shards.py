@@ -23,9 +23,9 @@ from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import Rule
 from gradnet.tensors.tree import Beside
 from gradnet.transport import routes
-from gradnet.transport.handshake import Target, _upgrade
 from gradnet.transport.pipe import HEADER, head
 from gradnet.transport.streams import STREAM_ERRORS, Streams
+from gradnet.transport.upgrade import Target, _upgrade
 from gradnet.values import Address
 from tests.fuzz.inputs import items_in, message_in, plain
 from tests.protocol.test_wire import COMMIT

@@ -7,7 +7,7 @@ import pytest
 
 import gradnet
 from gradnet.config import CoordinatorConfig
-from gradnet.peer.arguments import check_handover, check_joining, peer_config
+from gradnet.peer.arguments import check_aggregate, check_joining, peer_config
 from gradnet.peer.calls import Calls
 from gradnet.tensors.framing import framing_of
 from tests.protocol.scene import layout_of
@@ -44,7 +44,7 @@ async def test_more_tensors_than_the_default_need_only_the_coordinators_setting(
 async def test_a_longer_message_than_the_default_needs_only_the_coordinators_setting(group):
     _, a = await group("a", max_message_bytes="80MiB", heartbeat_timeout="1m")
     note = bytes(70 * 2**20)  # As the PyTorch adapter sends a model's integer buffers.
-    result = await a._calls.aggregate(check_handover(1.0, 1, None, (), None)._replace(note=note))
+    result = await a._calls.aggregate(check_aggregate(1.0, 1, None, (), None)._replace(note=note))
     assert len(result._commit.note) == len(note)
 
 

@@ -1,14 +1,12 @@
 """Real proxies on loopback: nginx with the configuration from the docs, and tinyproxy."""
 
-import re
 import socket
-from pathlib import Path
 
+from tests.support.pages import sample
 from tests.support.processes import Process
 from tests.support.programs import program
 from tests.support.waiting import until
 
-_DOCS = Path(__file__).parents[2] / "docs" / "proxies.md"
 _TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 
@@ -35,7 +33,7 @@ class Nginx(_Proxy):
 
     def __init__(self, directory, upstream, identity, idle=60):
         def configure(port):
-            site = re.search(r"(?s)```nginx\n(.*?)```", _DOCS.read_text())[1]
+            site = sample("proxies", "proxy_pass").text
             for example, ours in {
                 "listen 443": f"listen 127.0.0.1:{port}",
                 "/etc/ssl/example.org.pem": identity["tls_cert"],

@@ -60,6 +60,11 @@ class Member:
         return self._uplink.linked
 
     @property
+    def up(self) -> bool:
+        """Whether it is linked, and has no error."""
+        return self._uplink.up
+
+    @property
     def error(self) -> GradnetError | None:
         """Why the peer can go no further than the results that it holds."""
         return self._uplink.error
@@ -168,7 +173,7 @@ class Member:
 
     def ask_to_be_awaited(self) -> None:
         """For a caller that takes one result for each batch, and so can't gain by itself."""
-        if not self.current and not self.sync.wanting and self._uplink.up:
+        if not self.current and not self.sync.wanting and self.up:
             self.pace.worked = True
             self._catch_up.claim()
 
@@ -226,7 +231,7 @@ class Member:
 
     def disconnected(self, reason: str) -> None:
         """The control channel is lost. The contribution and its provisional result are kept."""
-        if self._uplink.up:
+        if self.up:
             self._redial, self.waiting = True, f"dialling the coordinator again: {reason}"
             self._catch_up.disconnected()
             self.loans.disconnected()
