@@ -49,9 +49,22 @@ def test_late_steps_widen_the_windows_and_then_have_the_links_measured_again():
         scene.wait(10)
         scene.reduce()
         scene.download(*"abcd")
-    assert windows[-1] > 1.5 * windows[0]
+    assert windows[1] > 1.5 * windows[0]
+    assert windows[2] == windows[0]  # As the wider ones were no faster.
     assert scene.run_step(*"abcd")["r"] < 0.05
     assert len(scene.logged("measuring again")) == 1
+
+
+def test_windows_go_on_growing_while_that_makes_late_steps_faster():
+    scene, windows = MeshScene("abcd", spares="r"), []
+    scene.run_step(*"abcd")
+    for seconds in (16, 8, 4):
+        scene.begin(*"abcd")
+        windows.append(sum(share.window for share in scene.plan.shares))
+        scene.wait(seconds)
+        scene.reduce()
+        scene.download(*"abcd")
+    assert windows[2] > 1.5 * windows[1] > 2.25 * windows[0]
 
 
 def test_a_reducer_that_keeps_coming_back_holds_a_step_for_a_bounded_time():

@@ -181,7 +181,8 @@ class Planner:
             under_way = self._windows.under_way(min(known), round_trip)
             longest = max(link.seconds(n / blocks) for link, n in zip(links, counts, strict=True))
             self._windows.expected = framing.nbytes * max(longest, 1 / min(known)) + 3 * round_trip
-        return shares_for([(node.number, size) for node, size in used], framing, under_way)
+        numbered = [(node.number, size) for node, size in used]
+        return shares_for(numbered, framing, under_way, self._windows.slack)
 
     def _rates(self, nodes: list[Node]) -> list[float]:
         rates = [self.survey.rate_of(node) for node in nodes]
