@@ -12,9 +12,10 @@ from gradnet.protocol.traffic import Share
 from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.tensors.buffers import Buffers
 from gradnet.transport import routes
-from gradnet.transport.bodies import Body, ReadInto, fill
+from gradnet.transport.bodies import Body, fill
 from gradnet.transport.failures import cause_of
 from gradnet.transport.responses import attempt_in, cut, http_error
+from gradnet.transport.source import Source
 
 
 class _Collection:
@@ -50,8 +51,7 @@ class Collector:
             self._report(order, events.NoMemory())
             return
         if (share := current.unclaimed.pop(None, None)) and (pipeline := self._reducer.pipeline):
-            read_into = OwnStream(pipeline).read_into
-            current.own = asyncio.create_task(self._take(current, share, read_into))
+            current.own = asyncio.create_task(self._take(current, share, OwnStream(pipeline)))
 
     def end(self) -> None:
         if current := self._current:
@@ -64,14 +64,14 @@ class Collector:
         wanted = current and (current.order.step, current.order.attempt) == attempt_in(request)
         if not (current and wanted and (share := current.unclaimed.pop(link, None))):
             raise http_error(web.HTTPConflict, "no such share is awaited from this node")
-        await self._take(current, share, Body(request.content).read_into, request)
+        await self._take(current, share, Body(request.content), request)
         return web.Response(status=204)
 
     async def _take(
         self,
         current: _Collection,
         share: Share,
-        read_into: ReadInto,
+        source: Source,
         request: web.Request | None = None,
     ) -> None:
         order, framing = current.order, current.order.framing
@@ -79,9 +79,7 @@ class Collector:
         if request is not None:
             current.requests[share.node] = request
         try:
-            await fill(
-                view, read_into, lambda _: self._report(order, events.Collecting(share.node))
-            )
+            await fill(view, source, lambda _: self._report(order, events.Collecting(share.node)))
         except (OSError, ProtocolError) as error:
             self._tell(current, events.Collecting(share.node, failure=cause_of(error)))
             return

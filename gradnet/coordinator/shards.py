@@ -41,7 +41,7 @@ class Shards:
         with self._stream(request, "upload") as (pipeline, name):
             if request.content_length == pipeline.size:
                 try:
-                    await self._reducer.take_upload(pipeline, name, Body(request.content).read_into)
+                    await self._reducer.take_upload(pipeline, name, Body(request.content))
                 except OSError:
                     raise http_error(web.HTTPConflict, "the attempt has ended") from None
                 return web.Response(status=204)

@@ -23,6 +23,7 @@ from gradnet.tensors.packing import Packed
 from gradnet.transport.failures import cause_of
 from gradnet.transport.loop import together
 from gradnet.transport.paths import Paths
+from gradnet.transport.source import Took
 from gradnet.transport.streams import STREAM_ERRORS, Chunks, Streams
 
 _CHUNK_BLOCKS = 32
@@ -34,7 +35,7 @@ class Stream(Protocol):
 
     async def send(self, chunks: Chunks) -> None: ...
 
-    async def read_into(self, view: memoryview) -> int: ...
+    async def read_on(self, view: memoryview, took: Took) -> None: ...
 
     def let_go(self) -> None:
         """Send no more from the memory of chunks that were already handed over."""
@@ -181,16 +182,18 @@ class _Exchange:
         framing, taken, lane = self.framing, share.start, self.lockstep.lanes[share]
         origin = at = framing.offsets[share.start]
         end = framing.offsets[share.stop]
-        while at < end:
-            count = await stream.read_into(self.wire.data[at : min(at + _READ_BYTES, end)])
-            if not count:
-                raise ProtocolError(f"the stream ended {end - at} bytes short")
+
+        def took(count: int) -> memoryview:
+            nonlocal at, taken
             at += count
             self._streams.bytes_received += counted * count
             self.lockstep.came_back(lane, at - origin)
             if blocks := range(taken, framing.blocks_in(at)):
                 taken = blocks.stop
                 self._take(blocks)
+            return self.wire.data[at : min(at + _READ_BYTES, end)]
+
+        await stream.read_on(self.wire.data[at : min(at + _READ_BYTES, end)], took)
 
     def _take(self, blocks: range) -> None:
         self.received += len(blocks)

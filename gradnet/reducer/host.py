@@ -11,9 +11,9 @@ from gradnet.protocol.planning.survey import MAX_ECHO_SECONDS
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.buffers import Buffers
-from gradnet.transport.bodies import ReadInto
 from gradnet.transport.loop import together
 from gradnet.transport.pipe import HEADER, Pipe
+from gradnet.transport.source import Source
 from gradnet.transport.streams import Chunks
 
 _ECHO_BYTES = 256 * 1024
@@ -85,15 +85,18 @@ class Reducer:
         finally:
             streams |= {(key, kind): None for kind in kinds}
 
-    async def take_upload(self, pipeline: Pipeline, key: str, read_into: ReadInto) -> None:
+    async def take_upload(self, pipeline: Pipeline, key: str, source: Source) -> None:
         """Raises `OSError` if it breaks, having reported that."""
         order = pipeline.order
+
+        def took(count: int) -> memoryview:
+            self.report(order, events.Uploading(key, count))
+            pipeline.filled(key, count)
+            return pipeline.room_now(key)
+
         try:
             while pipeline.received[key] < pipeline.size:
-                if not (count := await read_into(await pipeline.room(key))):
-                    raise ConnectionResetError("the connection closed")
-                self.report(order, events.Uploading(key, count))
-                pipeline.filled(key, count)
+                await source.read_on(await pipeline.room(key), took)
         finally:
             missing = pipeline.size - pipeline.received[key]
             broke = events.Broke(key, f"it ended {missing} bytes short")
@@ -119,11 +122,11 @@ class Reducer:
 
     async def _exchange(self, pipe: Pipe, key: str, step: int, attempt: int) -> None:
         with self.stream(step, attempt, key, pipe.abort, "upload", "download") as pipeline:
-            upload = self.take_upload(pipeline, key, pipe.read_into)
+            upload = self.take_upload(pipeline, key, pipe)
             await together(upload, pipe.send(pipeline.shards()))
 
 
-class OwnStream:
+class OwnStream(Source):
     """The stream between a peer and the reducer that it hosts."""
 
     def __init__(self, pipeline: Pipeline) -> None:

@@ -78,16 +78,21 @@ class Pipeline:
 
     async def room(self, key: str) -> memoryview:
         """Where the next bytes of an unfinished upload go. It waits while that is a lap ahead."""
+        while not (room := self.room_now(key)):
+            self._check()
+            await self._grown.wait()
+        return room
+
+    def room_now(self, key: str) -> memoryview:
+        """As `room`, but empty where that would wait or raise, and once the upload is whole."""
+        if self._ended or self._failed:
+            return memoryview(b"")
         at = self.received[key]
         lap = self._lap_at(at)
-        while True:
-            self._check()
-            free = len(lap)
-            if self._done < lap.start:
-                free = min(free, self._done - self._lap_at(self._done).start)
-            if free > at - lap.start and not self._failed:
-                return self._rings[key].data[at - lap.start : free]
-            await self._grown.wait()
+        free = len(lap)
+        if self._done < lap.start:
+            free = min(free, self._done - self._lap_at(self._done).start)
+        return self._rings[key].data[at - lap.start : free]
 
     def filled(self, key: str, count: int) -> None:
         """So many bytes of the last `room` are in."""

@@ -1,18 +1,16 @@
 """Reading an HTTP body as a pipe is read."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
 from gradnet.errors import ProtocolError
 from gradnet.transport.routes import READ_BUFFER_BYTES
-
-ReadInto = Callable[[memoryview], Awaitable[int]]
-"""Fills some of the view, and returns how much. 0 is the end."""
+from gradnet.transport.source import Source
 
 
-class Body:
+class Body(Source):
     def __init__(self, content: aiohttp.StreamReader) -> None:
         self._content = content
 
@@ -28,11 +26,11 @@ class Body:
         return len(piece)
 
 
-async def fill(view: memoryview, read_into: ReadInto, on_bytes: Callable[[int], object]) -> None:
+async def fill(view: memoryview, source: Source, on_bytes: Callable[[int], object]) -> None:
     """Fill all of `view`, telling `on_bytes` of each piece."""
     filled = 0
     while filled < len(view):
-        if not (count := await read_into(view[filled:])):
+        if not (count := await source.read_into(view[filled:])):
             raise ProtocolError(f"the stream ended after {filled} of {len(view)} bytes")
         filled += count
         on_bytes(count)

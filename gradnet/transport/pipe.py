@@ -14,14 +14,16 @@ from aiohttp import web
 
 from gradnet.transport import routes, sockets
 from gradnet.transport.responses import http_error
+from gradnet.transport.source import Source, Took
 
 HEADER = struct.Struct("!QQ")
 """The step and the attempt. Two zeros ask for an echo, until the caller hangs up."""
 
 _PROTOCOL = "gradnet-pipe"
+_NOWHERE = memoryview(b"")
 
 
-class Pipe(asyncio.BufferedProtocol):
+class Pipe(asyncio.BufferedProtocol, Source):
     """One task may read while another writes. Writing to a closed pipe raises `OSError`."""
 
     def __init__(self, before: asyncio.BaseProtocol | None = None) -> None:
@@ -30,7 +32,8 @@ class Pipe(asyncio.BufferedProtocol):
         """The seconds that its upgrade took."""
         self._loop = asyncio.get_running_loop()
         self._before = before  # It still has to hear of the end.
-        self._wanted = memoryview(b"")  # What is left of the reader's memory.
+        self._wanted = _NOWHERE  # What is left of the reader's memory.
+        self._took: Took | None = None
         self._spare = memoryview(bytearray(1024))
         self._early = bytearray()  # What came while nobody was reading.
         self._reader: asyncio.Future[None] | None = None
@@ -42,21 +45,33 @@ class Pipe(asyncio.BufferedProtocol):
         return str(self._far_end[0])
 
     async def read_into(self, view: memoryview) -> int:
-        """Fill some of `view`, and return how much. 0 is the end."""
         if count := min(len(self._early), len(view)):
             view[:count] = self._early[:count]
             del self._early[:count]
             return count
-        if self.closed:
-            return 0
-        self._wanted = view
+        return 0 if self.closed else len(view) - len(await self._read(view, None))
+
+    async def read_on(self, view: memoryview, took: Took) -> None:
+        """Calls `took` from the event loop's callback, which spares waking a task for each read."""
+        try:
+            while view and self._early:
+                view = took(await self.read_into(view))
+            if view and (self.closed or await self._read(view, took)):
+                raise ConnectionResetError("the connection closed")
+        finally:
+            del view
+
+    async def _read(self, view: memoryview, took: Took | None) -> memoryview:
+        """Returns the memory that is still wanting."""
+        self._wanted, self._took = view, took
         self._reader = self._loop.create_future()
         self._transport.resume_reading()
         try:
             await self._reader
-            return len(view) - len(self._wanted)
+            return self._wanted
         finally:
-            self._wanted = memoryview(b"")
+            self._wanted, self._took, self._reader = _NOWHERE, None, None
+            del view
 
     async def read_exactly(self, count: int) -> bytes | None:
         view, filled = memoryview(bytearray(count)), 0
@@ -110,11 +125,19 @@ class Pipe(asyncio.BufferedProtocol):
         return self._wanted or self._spare
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._wanted:
+        if not self._wanted:
+            self._early += self._spare[:nbytes]
+        elif self._took and self._reader and not self._reader.done():
+            try:
+                self._wanted = self._took(nbytes)
+            except Exception as error:
+                self._wanted = _NOWHERE
+                self._wake(error)
+            if not self._wanted:
+                self._wake()
+        else:
             self._wanted = self._wanted[nbytes:]
             self._wake()
-        else:
-            self._early += self._spare[:nbytes]
         if not self._wanted:
             self._transport.pause_reading()
 
@@ -131,8 +154,12 @@ class Pipe(asyncio.BufferedProtocol):
         if self._before:
             self._before.connection_lost(exc)
 
-    def _wake(self) -> None:
-        if self._reader and not self._reader.done():
+    def _wake(self, error: Exception | None = None) -> None:
+        if not self._reader or self._reader.done():
+            pass
+        elif error:
+            self._reader.set_exception(error)
+        else:
             self._reader.set_result(None)
 
 

@@ -92,7 +92,7 @@ class Streams:
                 if not isinstance(commit, Commit):
                     raise ProtocolError(f"{type(commit).__name__} is out of turn among results")
                 wire = (on_disk if crowded() else self.buffers.take)(commit.nbytes)
-                await fill(wire.data, Body(content).read_into, self.count_received)
+                await fill(wire.data, Body(content), self.count_received)
                 blocks = range(0) if commit.skipped else commit.framing.blocks
                 if commit.framing.checksum(wire, blocks) != commit.checksum:
                     raise ProtocolError(f"the result of step {commit.step} was damaged on the way")
@@ -118,7 +118,7 @@ class Streams:
         except MemoryError:  # The size is only the donor's word, and another's may be true.
             raise ProtocolError(f"no memory for a state of {snapshot.nbytes} bytes") from None
         async with self._session.get(url, timeout=self._limit, **options) as response:
-            await fill(packed.data, Body(response.content).read_into, self.count_received)
+            await fill(packed.data, Body(response.content), self.count_received)
         if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
             raise ProtocolError("the state was damaged on the way")
         return packed
@@ -127,20 +127,17 @@ class Streams:
         self.bytes_received += nbytes
 
 
-class RequestPair:
+class RequestPair(Body):
     """A share's stream as two requests, since proxies don't carry one both ways at once."""
 
     def __init__(self, streams: Streams, path: str, size: int, result: aiohttp.StreamReader):
+        super().__init__(result)
         self._streams = streams
         self._path = path
         self._size = size
-        self._result = Body(result)
 
     async def send(self, chunks: Chunks) -> None:
         await self._streams.post(self._path, self._size, chunks)
-
-    async def read_into(self, view: memoryview) -> int:
-        return await self._result.read_into(view)
 
     def let_go(self) -> None:
         """It sends copies."""

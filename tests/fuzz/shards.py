@@ -24,6 +24,7 @@ from gradnet.tensors.rules import Rule
 from gradnet.tensors.tree import Beside
 from gradnet.transport import routes
 from gradnet.transport.pipe import HEADER, head
+from gradnet.transport.source import Source
 from gradnet.transport.streams import STREAM_ERRORS, Streams
 from gradnet.transport.upgrade import Target, _upgrade
 from gradnet.values import Address
@@ -37,7 +38,7 @@ GRADIENT, _ = Packed.from_tree(
 LAYOUT = GRADIENT.layout
 
 
-class _Pipe:
+class _Pipe(Source):
     """It gives `data`, then as many more bytes of `filling` as `nbytes` asks, and then ends."""
 
     closed = False

@@ -1,6 +1,7 @@
 """A pipe keeps its promise on every event loop, and with every release of Python."""
 
 import asyncio
+import random
 import socket
 
 import pytest
@@ -12,12 +13,27 @@ from tests.portability.proactor import ProactorLoop
 SIZE = 2**23  # More than a socket holds.
 
 
-@pytest.mark.parametrize(
-    "factory",
-    [asyncio.new_event_loop, new_event_loop, ProactorLoop],
+@pytest.fixture(
+    params=[asyncio.new_event_loop, new_event_loop, ProactorLoop],
     ids=["asyncio", "uvloop", "proactor"],
 )
-def test_memory_may_change_once_its_write_has_returned(factory):
+def between_pipes(request):
+    """`between_pipes(work)` returns what `await work(near, far)` does."""
+
+    async def main(work):
+        connect = asyncio.get_running_loop().create_connection
+        near, far = [(await connect(Pipe, sock=sock))[1] for sock in socket.socketpair()]
+        try:
+            return await work(near, far)
+        finally:
+            near.abort()
+            far.abort()
+
+    with asyncio.Runner(loop_factory=request.param) as runner:
+        yield lambda work: runner.run(main(work))
+
+
+def test_memory_may_change_once_its_write_has_returned(between_pipes):
     async def send(pipe):
         memory = bytearray(b"a" * SIZE)
         await pipe.write(b"head", memoryview(memory), b"")
@@ -25,16 +41,39 @@ def test_memory_may_change_once_its_write_has_returned(factory):
         memory[:] = b"b" * SIZE
         await pipe.write(memoryview(memory))
 
-    async def main():
-        connect = asyncio.get_running_loop().create_connection
-        near, far = [(await connect(Pipe, sock=sock))[1] for sock in socket.socketpair()]
-        try:
-            return (await asyncio.gather(send(near), far.read_exactly(4 + 2 * SIZE)))[1]
-        finally:
-            near.abort()
-            far.abort()
+    async def work(near, far):
+        return (await asyncio.gather(send(near), far.read_exactly(4 + 2 * SIZE)))[1]
 
-    with asyncio.Runner(loop_factory=factory) as runner:
-        received = runner.run(main())
+    received = between_pipes(work)
     assert (received[:4], received.count(b"a", 4, 4 + SIZE)) == (b"head", SIZE)
     assert received.count(b"b") == SIZE
+
+
+def test_reading_on_stops_where_it_is_told_and_loses_nothing(between_pipes):
+    sent, room, at = random.Random(0).randbytes(SIZE), memoryview(bytearray(SIZE)), 0
+
+    async def read(far):
+        for stop in (7, 3000, 3001, SIZE):
+
+            def took(count, stop=stop):
+                nonlocal at
+                at += count
+                return room[at : min(stop, at + 100_000)]
+
+            await far.read_on(took(0), took)
+            assert at == stop
+
+    between_pipes(lambda near, far: asyncio.gather(near.write(sent), read(far)))
+    assert room == sent
+
+
+def test_reading_on_raises_the_readers_error_and_then_the_end(between_pipes):
+    async def work(near, far):
+        await near.write(b"abc")
+        with pytest.raises(ZeroDivisionError):
+            await far.read_on(memoryview(bytearray(3)), lambda count: count / 0)
+        near.abort()
+        with pytest.raises(ConnectionError):
+            await far.read_on(memoryview(bytearray(3)), pytest.fail)
+
+    between_pipes(work)
