@@ -161,6 +161,8 @@ def check_weight(weight: SupportsFloat) -> float:
 
 
 def check_leases(leases: Leases) -> Ranges:
+    if isinstance(leases, tuple) and not leases:
+        return ()
     listed = list(leases) if isinstance(leases, Iterable) else [leases]
     if not all(isinstance(lease, Lease) for lease in listed):
         raise GradientError("leases must be what lease() gave, or a list of those")

@@ -23,6 +23,7 @@ from gradnet.tensors.tree import Tree
 from gradnet.transport.loop import in_thread
 
 _QUICK_COPY_BYTES = 16 * 2**20
+_ENDLESS = contextlib.nullcontext()
 
 
 class Calls:
@@ -54,13 +55,14 @@ class Calls:
             if gradient.layout != NOTHING:
                 self._structure = (gradient.layout, contribution.skeleton)
             self.node.exchanger.cautious |= contribution.timeout is not None
-            now = asyncio.get_running_loop().time()
-            deadline = None if contribution.timeout is None else now + contribution.timeout
+            deadline = None
+            if contribution.timeout is not None:
+                deadline = asyncio.get_running_loop().time() + contribution.timeout
             try:
                 await self._hand_in(contribution)
                 while not (result := await self._serve(gradient.layout)):
                     # Only waiting is cut short. Work on the state would start over with each call.
-                    async with asyncio.timeout_at(deadline):
+                    async with _ENDLESS if deadline is None else asyncio.timeout_at(deadline):
                         await self.node.change()
                 return result
             except TimeoutError:
@@ -150,7 +152,8 @@ class Calls:
         data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= room else None
         carried = len(data or b"") + len(note) + (len(sketch.values) if sketch else 0)
         check_contribution(layout, carried, len(leases), member.welcome.limits)
-        if member.contribute(weight, layout, data, scalars, leases, sketch, note):
+        worked = self.node.since_commit
+        if member.contribute(weight, layout, data, scalars, leases, sketch, note, worked):
             self.node.gradient = gradient
 
     async def _detach(self, gradient: Packed) -> None:

@@ -77,6 +77,11 @@ class Node:
         self._changed = asyncio.Event()
         self._use(channel)
 
+    @property
+    def since_commit(self) -> float | None:
+        """The seconds since the last one came."""
+        return None if self._committed_at is None else time.monotonic() - self._committed_at
+
     async def change(self) -> None:
         """Carry out what the state machine asks for, and wait for the next event."""
         self.act()
@@ -87,7 +92,8 @@ class Node:
         for action in self.member.actions():
             match action:
                 case actions.Tell(message):
-                    self._send(message)
+                    self._inline_sent += len(getattr(message, "data", None) or b"")
+                    self._channel.send(message)
                 case actions.Exchange(plan):
                     gradient = self.gradient
                     self._roles.run(
@@ -147,13 +153,6 @@ class Node:
         self._deputy.use(None)
         self._donations.clear()
         self._paths.close()
-
-    def _send(self, message: m.FromPeer) -> None:
-        if isinstance(message, m.Contribute):
-            self._inline_sent += len(message.data or b"")
-            if self._committed_at is not None:
-                message = replace(message, compute_seconds=time.monotonic() - self._committed_at)
-        self._channel.send(message)
 
     def _tell(self, message: m.FromPeer) -> None:
         if self.member.up:

@@ -37,27 +37,35 @@ class LoopThread:
             work.close()
             raise GradnetError("this peer belongs to the parent process; connect anew after a fork")
         tasks: list[asyncio.Task[T]] = []
-        ended = threading.Event()
+        ended, wake = False, threading.Lock()  # An `Event` costs enough to show in a small step.
+        wake.acquire()
 
         def start() -> None:
             tasks.append(self._loop.create_task(work))
-            tasks[0].add_done_callback(lambda _: ended.set())
+            tasks[0].add_done_callback(end)
 
         def stop() -> None:
             if not tasks:  # The signal came before `start` was even queued.
                 work.close()
-                ended.set()
+                end()
             for task in tasks:
                 task.cancel()
 
+        def end(task: object = None) -> None:
+            nonlocal ended
+            ended = True
+            wake.release()
+
+        def wait() -> None:
+            while not ended:  # Waking now and then lets Python act on another thread's signal.
+                wake.acquire(timeout=0.1)
+
         try:
             self._loop.call_soon_threadsafe(start)
-            # Waking now and then lets Python act on a signal that another thread received.
-            while not ended.wait(0.1):
-                pass
+            wait()
         except BaseException:
             self._loop.call_soon_threadsafe(stop)
-            ended.wait()
+            wait()
             if salvage and tasks and not tasks[0].cancelled() and not tasks[0].exception():
                 salvage(tasks[0].result())
             raise

@@ -126,9 +126,11 @@ def _accumulate(rule: Rule, parts: Sequence[Array], total: Array) -> None:
     else:
         np.multiply(parts[0], rule.factors[0], out=total, dtype=dtype)
         done = 1
+    product = None  # One for all: memory that is freed in between is faulted in anew.
     for factor, part in zip(rule.factors[done:], parts[done:], strict=True):
-        term = part if factor == 1 else np.multiply(part, factor, dtype=dtype)
-        np.add(total, term, out=total, dtype=dtype)
+        if factor != 1:
+            part = product = np.multiply(part, factor, out=product, dtype=dtype)
+        np.add(total, part, out=total, dtype=dtype)
     if rule.divisor != 1:
         np.divide(total, rule.divisor, out=total)
 

@@ -104,6 +104,7 @@ class Member:
         leases: Ranges = (),
         sketch: Sketch | None = None,
         note: bytes = b"",
+        compute_seconds: float | None = None,
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way."""
         self._refusal, self._expecting = None, True
@@ -115,10 +116,8 @@ class Member:
                 self.turnout.too_late(step + 1)
             return False
         self._contributions += 1
-        size, number = self.loans.size, self._contributions
-        contribution = m.Contribute(
-            step + 1, digest, weight, layout, data, scalars, sketch, leases, size, number, note
-        )
+        rest = (sketch, leases, self.loans.size, self._contributions, note, compute_seconds)
+        contribution = m.Contribute(step + 1, digest, weight, layout, data, scalars, *rest)
         self._outstanding = Outstanding(contribution, self.welcome.run_id)
         self.turnout.contributed = step + 1
         if contribution.empty:
