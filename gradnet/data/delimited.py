@@ -1,5 +1,6 @@
 """Tables from CSV and TSV files, read a batch of rows at a time."""
 
+import shlex
 from array import array
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
@@ -81,7 +82,10 @@ def read_delimited(file: File, selection: Selection, decimal: Mark | None) -> Ta
             flags = [flag for flag in flags if flag != "--fill-missing"]
         if len(flags) < 2:
             raise
-        cure = f"to read the table with its columns as they are, add: {' '.join(flags)}"
+        added, named = " ".join(flags), {shlex.split(flag)[-1] for flag in flags}
+        if error.text_in is not None and error.text_in not in named:
+            raise DataError(f"{error}; for the table's other cells, add: {added}") from None
+        cure = f"to read the table with its columns as they are, add: {added}"
         raise DataError(f"{error.problem}; {cure}") from None
 
 

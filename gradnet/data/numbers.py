@@ -60,11 +60,12 @@ def is_gap(cell: str) -> bool:
 
 
 class CellError(DataError):
-    """A feature's cell holds text, or nothing."""
+    """A feature's cell holds nothing, or text in the column `text_in`."""
 
-    def __init__(self, problem: str, cure: str) -> None:
+    def __init__(self, problem: str, cure: str, text_in: str | None = None) -> None:
         super().__init__(f"{problem}; {cure}")
         self.problem = problem
+        self.text_in = text_in
 
 
 def unusable(where: str, cell: str) -> DataError:
@@ -188,4 +189,5 @@ class Numbers:
             problem,
             f"correct it, use --categorical {shlex.quote(column)}, "
             f"or if the column is no feature, {ignoring(column)}",
+            column,
         )
