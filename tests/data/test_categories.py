@@ -67,6 +67,28 @@ def test_what_the_flags_do_not_cover_is_still_refused(saved, rows, options, said
     assert said in refusal(read_table, saved(f"colour,a,y\n{rows}\n"), **OPTIONS | options)
 
 
+def test_long_codes_stay_apart(saved, caplog):
+    codes = ["1234567890123456789", "1234567890123456790", "12e345", "98e765"]
+    table = read_table(saved("colour,y\n" + "".join(f"{code},u\n" for code in codes)), **OPTIONS)
+    assert table.categories == {0: tuple(codes)}
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(("first", "second"), [("3.1", "3.10"), ("1", "1.000"), ("red", "RED")])
+def test_merging_two_spellings_of_a_category_warns_once(saved, caplog, first, second):
+    read_table(saved(f"colour,y\n{first},u\n{first} ,u\n{second},v\n7,u\n07,v\n"), **OPTIONS)
+    [message] = caplog.messages
+    assert message.endswith(f"4, column 'colour': {second!r} is taken for the category {first!r}")
+
+
+def test_a_typing_mistake_keeps_its_own_cure_beside_the_flags(saved):
+    rows = "".join(f"{n},{n % 4 or ''},{'rgb'[n % 3]},u\n" for n in range(20))
+    path = saved(f"a,b,colour,y\n1O,1,r,u\n{rows}")
+    said = refusal(read_table, path, label="y")
+    assert "'1O' is not a number; correct it" in said
+    assert said.endswith("other cells, add: --categorical colour --fill-missing")
+
+
 def test_a_numeric_id_is_pointed_out(saved, caplog):
     rows = "".join(f"{n},{n},{n % 2},u\n" for n in range(20))
     warn_of_ids(read_table(saved(f"customer_id,acid,shop id,y\n{rows}"), label="y"))
