@@ -42,6 +42,7 @@ class Tracked:
         if isinstance(thing, LRScheduler) and not isinstance(thing, ReduceLROnPlateau):
             self._schedulers[name] = thing
             if not known:
+                self._unstepped = 0  # Until now the caller had no reason to step it.
                 _hold_back(thing, self._global_step, self._note_stepped)
 
     def follow(self) -> None:

@@ -112,6 +112,15 @@ def test_stepping_a_tracked_scheduler_once_an_epoch_warns(
     assert caplog.text.count("as if its schedule were in epochs") == warnings
 
 
+def test_a_scheduler_that_is_tracked_late_is_not_taken_for_one_in_epochs(team, caplog):
+    _, a = team("a")
+    scheduler = decay(a.train(40).optimizer)
+    a.optimizer.track(late=scheduler)
+    a.step()
+    scheduler.step()
+    assert "in epochs" not in caplog.text
+
+
 def test_a_schedule_may_read_the_epoch(coordinator, stopped_later):
     a = stopped_later(Counter(coordinator(aggregation="sum").url, "a", size=50))
     a.optimizer.track(rate=schedulers.LambdaLR(a.optimizer, lambda _: 0.5**a.optimizer.epoch))
