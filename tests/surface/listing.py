@@ -100,7 +100,7 @@ def routes(coordinator):
     """The JSON routes with their keys, and the metrics, after two steps."""
     with gradnet.connect(coordinator.url, name="a", listen="127.0.0.1:0") as peer:
         for _ in range(2):
-            peer.aggregate(np.ones(2), scalars={"loss": 1})
+            peer.aggregate(np.ones(2), scalars={"loss": 1}, leases=peer.lease(4, 1))
         yield from (f"peer GET /stats {key}" for key in http.get(peer.listen_url + "/stats"))
         for family in text_string_to_metric_families(coordinator.get("/metrics").decode()):
             if family.name.startswith("gradnet"):

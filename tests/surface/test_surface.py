@@ -25,7 +25,7 @@ def test_commands_and_flags():
 
 
 def test_routes_keys_and_metrics(coordinator):
-    compare("routes.txt", listing.routes(coordinator()))
+    compare("routes.txt", listing.routes(coordinator(gradient_clipping=1)))
 
 
 def test_stats_has_the_listed_keys(coordinator):
