@@ -43,6 +43,13 @@ def test_the_peer_that_hands_in_late_is_named_with_what_it_costs():
     assert scene.logged(scene.stats.advice)
 
 
+def test_the_advice_leaves_out_a_target_weight_that_is_set():
+    scene = Scene(*"abcd", target_weight=4)
+    steps(scene, 40, c=0.5)
+    assert scene.stats.advice.startswith("Give c a smaller batch: ")
+    assert scene.logged(scene.stats.advice)
+
+
 def test_a_step_splits_into_compute_waiting_and_network():
     scene = Scene(*"ab")
     scene.hand_in_large(*"ab")

@@ -49,7 +49,7 @@ class Run:
         self.absences = Absences(config.heartbeat_timeout)
         self.target = Target(config.target_weight, roster, steps, out)
         self.lender = Lender(roster, steps, out)
-        self.stragglers = Stragglers(roster, steps, planner.mesh, out)
+        self.stragglers = Stragglers(config, roster, steps, planner.mesh, out)
         self._drift = Drift(config, roster, steps, out)
         self._screening = Screening(config, roster, steps, out)
         self._joiners = Joiners(

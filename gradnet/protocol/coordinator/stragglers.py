@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from logging import INFO, WARNING
 from statistics import median_high, median_low
 
+from gradnet.config import BackwardPassConfig
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.outbox import Outbox
 from gradnet.protocol.coordinator.roster import Roster, Seat
@@ -41,9 +42,11 @@ class Account:
         why = _WORDS[self.cause or "compute"]
         return f"{who} slows the run, which waits {self.waited_for:.0%} of the time for it {why}"
 
-    @property
-    def advice(self) -> str:
+    def advice(self, config: BackwardPassConfig) -> str:
+        """What to do about it, beyond what the run's settings do already."""
         name, stated, measured = self.node.name, self.node.contact.rate, self.node.measured_rate
+        if self.cause == "compute" and config.target_weight:
+            return f"Give {name} a smaller batch: a step waits for the one that it is working on."
         if self.cause == "compute":
             return (
                 f"Give {name} a smaller batch, or set target_weight so that each peer works at "
@@ -56,11 +59,15 @@ class Account:
             )
         if self.node.role == "reducer":
             return f"Check the link of {name}, or stop it: the run does without."
-        return f"Check the link of {name}, or send fewer bytes with compression or DiLoCo."
+        codec = "compression" if config.compression == "none" else "stronger compression"
+        return f"Check the link of {name}, or send fewer bytes with {codec} or DiLoCo."
 
 
 class Stragglers:
-    def __init__(self, roster: Roster, steps: Steps, mesh: Mesh, out: Outbox) -> None:
+    def __init__(
+        self, config: BackwardPassConfig, roster: Roster, steps: Steps, mesh: Mesh, out: Outbox
+    ) -> None:
+        self._config = config
         self._roster = roster
         self._steps = steps
         self._mesh = mesh
@@ -146,7 +153,8 @@ class Stragglers:
         if slow:
             account.cause = max(account.delays, key=account.delays.__getitem__)
         if slow and not was:
-            self._out.log(WARNING, f"{account.complaint}. {account.advice}", "straggling", name)
+            advice = account.advice(self._config)
+            self._out.log(WARNING, f"{account.complaint}. {advice}", "straggling", name)
         elif was and not slow:
             self._out.log(INFO, f"{name} no longer slows the run", "recovered", name)
 

@@ -113,7 +113,7 @@ def _stragglers(run: Run) -> Summary | None:
         return None
     names = [account.node.name for account in slow]
     text = f"{first_few(names)} slow the run" if slow[1:] else slow[0].complaint
-    return Summary(text, slow[0].advice)
+    return Summary(text, slow[0].advice(run.config))
 
 
 def _bottleneck(stats: BackwardPassStats) -> Summary | None:
