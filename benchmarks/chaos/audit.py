@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from benchmarks.chaos.cluster import WARM_UP, Injury
 from benchmarks.chaos.runs import Setup
-from benchmarks.chaos.trainee import SAMPLES, Report, own_rows, unpack
+from benchmarks.chaos.seat import PEERS
+from benchmarks.chaos.trainee import BATCH, SAMPLES, Report, own_rows, unpack
 from benchmarks.figures import milliseconds
 
 _LEARNT = 0.75  # The part of the first loss below which the last must be.
@@ -53,8 +54,9 @@ def audit(setup: Setup, reports: Sequence[Report], injuries: Sequence[Injury]) -
     useful = [report for report in history if report.summed]
     losses = [report.loss for report in useful if report.loss is not None]
     worked = [report for report in reports if report.worked]
-    offers = [r for r in worked if r.step > WARM_UP and _survived(r, injuries)]
-    due, excess = _by_epoch(history) if setup.leases else _by_peer(reports)
+    # Each peer begins with random weights, so the founders' first work is replaced by one's state.
+    offers = [r for r in worked if (r.step > WARM_UP or not r.resynced) and _survived(r, injuries)]
+    due, excess = _by_epoch(history) if setup.leases else _by_peer(setup, reports)
     return Findings(
         opened=max(report.step for report in reports),
         committed=len(useful),
@@ -104,9 +106,22 @@ def _by_epoch(history: Sequence[Report]) -> tuple[int, NDArray[np.int64]]:
     return epoch * SAMPLES, counts
 
 
-def _by_peer(reports: Sequence[Report]) -> tuple[int, NDArray[np.int64]]:
+def _by_peer(setup: Setup, reports: Sequence[Report]) -> tuple[int, NDArray[np.int64]]:
     """The same without leases: of a peer's own rows, a result has its work if it is `included`."""
     results = [report for report in reports if not report.resynced]
     due = [unpack(report.worked) * report.included for report in results]
     excess = [(unpack(r.summed) - d)[own_rows(r.name)] for r, d in zip(results, due, strict=True)]
+    reported = {(report.name, report.step) for report in results}
+    for report in _history(reports):
+        silent = (name for name in PEERS if (name, report.step) not in reported)
+        excess += [np.array([_unreported(setup, report, name)]) for name in silent]
     return int(np.sum(due)), np.concatenate(excess)
+
+
+def _unreported(setup: Setup, report: Report, name: str) -> int:
+    """How many samples too many a result has of a peer that never saw it, as after a kill."""
+    summed = int(unpack(report.summed)[own_rows(name)].sum())
+    if name not in report.contributors:
+        return summed
+    varies = setup.target or setup.trainer == "diloco"
+    return summed - BATCH * (max(1, summed // BATCH) if varies else 1)

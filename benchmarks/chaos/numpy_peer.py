@@ -62,6 +62,7 @@ def train(trainee: Trainee) -> None:
         if not result.skipped:
             model.update(result.gradients, trainee.setup.learning_rate)
             shares = result.gradients["shares"]
+            trainee.check(result, (result.gradients[name] for name in ("inner", "outer")))
         trainee.report(result, peer.epoch, shares, model.state_dict().values())
 
     with gradnet.connect(seat.url, name=seat.name, state=model, **seat.options) as peer:
@@ -92,6 +93,5 @@ def _step(trainee: Trainee, peer: gradnet.Peer, model: Model) -> gradnet.Result:
     means = {name: total / weight for name, total in totals.items()}
     # As a model's buffer does, this takes the gradients' way and weight, but passes every codec by.
     beside = {"shares": Beside(counts / weight)}
-    return peer.aggregate(
-        {**means, **beside}, weight=weight, leases=leases, scalars={"loss": loss / weight}
-    )
+    scalars = {"loss": loss / weight, "probe": trainee.probe(means.values())}
+    return peer.aggregate({**means, **beside}, weight=weight, leases=leases, scalars=scalars)

@@ -21,6 +21,7 @@ from benchmarks.chaos.trainee import (
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
 
 LOCAL_STEPS = 3
+_LAYERS = ("layers.0.weight", "layers.2.weight")
 
 
 class Model(nn.Module):
@@ -71,7 +72,7 @@ class _Tap:
     def __init__(self, trainee: Trainee, model: Model, optimizer: Any) -> None:
         self._trainee, self._model, self._optimizer = trainee, model, optimizer
         self._unreported: tuple[gradnet.Result, Tensor] | None = None
-        session = optimizer._session
+        self._session = session = optimizer._session
         self._exchange, self._missed = session.exchange, session.missed
         session.exchange, session.missed = self.exchange, self.missed
         trainee.seat.announce(session.peer.listen_url)
@@ -82,6 +83,8 @@ class _Tap:
         gradients, before = dict(tensors), self._model.shares.clone()
         if (marks := gradients.pop("marks", None)) is not None:
             self._model.shares += marks.double() / marks.double().sum()
+            layers = (torch.as_tensor(gradients[name]).numpy() for name in _LAYERS)
+            self._session._scalars["probe"] = (self._trainee.probe(layers), 1.0)
         return self._noted(self._exchange(gradients, note), before)
 
     def missed(self) -> Iterator[Any]:
@@ -106,5 +109,6 @@ class _Tap:
             self._trainee.report(result, self._optimizer.epoch, shares.numpy(), arrays)
 
     def _noted(self, update: Any, before: Tensor) -> Any:
+        self._trainee.check(update.result, (update.tensors[name] for name in _LAYERS))
         self._unreported = update.result, self._model.shares - before
         return update

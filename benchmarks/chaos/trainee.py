@@ -46,6 +46,7 @@ class Report(NamedTuple):
     summed: bytes
     """How often each sample is in the result, read from the result itself, by `pack`."""
     loss: float | None
+    contributors: list[str]
 
     @property
     def kept(self) -> bool:
@@ -82,6 +83,7 @@ class Trainee:
         rng = np.random.default_rng(0)
         self._x = rng.standard_normal((SAMPLES, FEATURES), np.float32)
         self._labels = (self._x @ rng.standard_normal((FEATURES, CLASSES))).argmax(axis=1)
+        self._direction = rng.standard_normal((FEATURES + CLASSES) * setup.hidden)
         self._rng = np.random.default_rng()
         self._began, self._worked = time.monotonic(), np.zeros(SAMPLES, np.int64)
         # With `target_weight` the machines are unequal, which is what it is for.
@@ -95,6 +97,17 @@ class Trainee:
         np.add.at(self._worked, rows, 1)
         time.sleep(self._pause)
         return self._x[rows], self._labels[rows]
+
+    def probe(self, gradients: Iterable[NDArray[Any]]) -> float:
+        """Linear in every value, so a result's is the weighted mean of its contributions'."""
+        return float(np.concatenate(list(gradients), axis=None) @ self._direction)
+
+    def check(self, result: gradnet.Result, gradients: Iterable[NDArray[Any]]) -> None:
+        """Raises unless an exact result agrees with the probes that its contributors reported."""
+        if self.setup.codec == "none" and not result.skipped:
+            error = abs(self.probe(gradients) - result.scalars["probe"])
+            if not error <= 1e-4 * result.grad_norm:
+                raise ValueError(f"step {result.step} is not the mean of its contributions")
 
     def report(
         self, result: gradnet.Result, epoch: int, shares: NDArray[Any], state: Iterable[Any]
@@ -116,6 +129,7 @@ class Trainee:
             model=hashed.hexdigest(),
             summed=b"" if result.skipped else pack(shares * result.weight),
             loss=result.scalars.get("loss"),
+            contributors=result.contributors,
         )
         self._reports.send(report)  # Shorter than PIPE_BUF, so whole or not at all.
         self._began, self._worked = time.monotonic(), np.zeros_like(self._worked)

@@ -11,7 +11,7 @@ from benchmarks.chaos import faults
 from benchmarks.chaos.audit import audit
 from benchmarks.chaos.cluster import Injury
 from benchmarks.chaos.runs import CODECS, RUNS, TRAINERS, Setup, setup_of
-from benchmarks.chaos.trainee import SAMPLES, Report, own_rows, pack
+from benchmarks.chaos.trainee import BATCH, SAMPLES, Report, own_rows, pack
 from tests.support.processes import Process
 
 CHOICES = {"trainer": TRAINERS, "codec": CODECS} | dict.fromkeys(
@@ -50,15 +50,15 @@ ROWS = {name: own_rows(name) for name in "abcd"}
 ALL = counts(*ROWS.values())
 
 
-def findings(leases, injuries=(), everyones=None, **of_a):
+def findings(leases, injuries=(), everyones=None, unreported=None, **of_a):
     """Of four peers whose every step is an epoch. The changes are to their reports of step 15."""
     reports = []
     for step, name in product(range(1, STEPS + 1), ROWS):
         work = (name, step - 1, step, counts(ROWS[name]), True, False)
-        report = Report(*work, step, step, "digest", "model", ALL, 1 / step)
+        report = Report(*work, step, step, "digest", "model", ALL, 1 / step, [*ROWS])
         if step == 15:
             report = report._replace(**everyones or {})._replace(**of_a if name == "a" else {})
-        reports.append(report)
+        reports += [] if (name, step) == unreported else [report]
     return audit(Setup(leases=leases), reports, injuries)
 
 
@@ -70,6 +70,19 @@ def test_the_audit_finds_each_broken_promise(leases):
     partly = findings(leases, everyones={"summed": counts(np.arange(1, SAMPLES))})
     assert (partly.never, [report.name for report in partly.discarded]) == (1, ["a"])
     assert not findings(leases, everyones={"loss": 100.0}).sound
+
+
+def test_the_audit_counts_the_samples_of_a_peer_that_never_saw_the_result():
+    others = [ROWS[name] for name in "bcd"]
+
+    def with_rows(rows, contributors):
+        result = {"summed": counts(*others, ROWS["a"][:rows]), "contributors": [*contributors]}
+        return findings(False, everyones=result, unreported=("a", 15))
+
+    assert with_rows(BATCH, "abcd").sound
+    assert with_rows(0, "bcd").sound
+    assert with_rows(3, "bcd").twice == 3
+    assert with_rows(BATCH - 1, "abcd").never == 1
 
 
 def test_only_a_struck_peer_may_lose_its_work():
