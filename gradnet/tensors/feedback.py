@@ -14,7 +14,7 @@ _MAX_RATIO = 1024.0
 """A contribution that counts for next to nothing carries at most so many times the residual's
 values, and the rest waits."""
 _SPIKE = 4.0
-"""A result is a spike if it is clipped so many times harder than one of the last few was."""
+"""A result is a spike if it is clipped so many times harder than one of the last 32 was."""
 
 
 class _Owed(NamedTuple):
@@ -30,7 +30,7 @@ class Residual:
     def __init__(self) -> None:
         self._owed: dict[TensorSpec, _Owed] = {}
         self._buffers = Buffers()
-        self._scales = deque([1.0], maxlen=4)
+        self._scales: deque[float] = deque(maxlen=32)
 
     def draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
         """For a step whose result will hold this peer's gradient times `coefficient`."""
@@ -50,7 +50,7 @@ class Residual:
                 now[spec] = owed._replace(values=np.require(owed.values, requirements="O"))
         # The rest of a spike is clipped with it, or it would crowd out the gradients of many later
         # steps. Steady clipping leaves the residual alone: that is clipped when it is sent.
-        if (cut := scale / max(self._scales)) < 1 / _SPIKE:
+        if (cut := scale / max(self._scales, default=1.0)) < 1 / _SPIKE:
             now = {spec: _Owed(owed.values, owed.coefficient * cut) for spec, owed in now.items()}
         self._scales.append(scale or 1.0)
         self._owed = now

@@ -12,8 +12,8 @@ BOUND = 1000
 """About ten times the norm of an ordinary gradient."""
 
 
-def gradients(spike):
-    return [noise(SIZE, step) * (1e6 if step == spike else 1) for step in range(12)]
+def gradients(spike, lasting=1):
+    return [noise(SIZE, step) * (1e6 if 0 <= step - spike < lasting else 1) for step in range(16)]
 
 
 @pytest.mark.parametrize("compression", ["bf16", "int8", "topk:0.01"])
@@ -21,6 +21,12 @@ async def test_gradient_clipping_cuts_a_spike_once(group, compression):
     _, peer = await group("a", compression=compression, gradient_clipping=BOUND)
     results = [await peer.aggregate(gradient) for gradient in gradients(spike=5)]
     assert [result.step for result in results if result.grad_norm > BOUND] == [6]
+
+
+async def test_a_spike_of_several_steps_ends_with_them(group):
+    _, peer = await group("a", compression="topk:0.01", gradient_clipping=BOUND)
+    results = [await peer.aggregate(gradient) for gradient in gradients(spike=5, lasting=6)]
+    assert [result.step for result in results if result.grad_norm > BOUND] == [6, 7, 8, 9, 10, 11]
 
 
 def test_max_grad_norm_cuts_a_spike_once(coordinator):
