@@ -171,10 +171,10 @@ class NodeConfig(LogConfig, ServerConfig, ClientConfig):
     name: Name | None = None
     """The name of this peer or reducer, unique in the run. Default: the host's name and a random
     tag."""
-    listen: Listen | None = None
+    listen: Annotated[Listen | None, OrNone] = None
     """Open a port, on which this peer sums a share of each step, and serves /stats and /healthz.
-    Without it the peer only dials out."""
-    advertise: Listen | None = None
+    Without it, or with none, the peer only dials out."""
+    advertise: Annotated[Listen | None, OrNone] = None
     """Where others reach the port that is opened, as behind NAT. Default: that port, at the address
     that the coordinator sees."""
     connect_timeout: Duration = 10.0

@@ -43,6 +43,8 @@ def test_what_differs_from_host_to_host_comes_from_the_environment_too(coordinat
     with gradnet.connect(hub.url) as peer, gradnet.connect(hub.url, tls_self_signed=False) as plain:
         assert peer.listen_url.startswith("https://127.0.0.1:")
         assert plain.listen_url.startswith("http://127.0.0.1:")
+    with gradnet.connect(hub.url, listen="none") as peer:
+        assert peer.listen_url is None
 
 
 def test_connect_waits_for_a_coordinator_that_is_still_starting(coordinator, reserved):
