@@ -32,6 +32,14 @@ def test_steps_wait_for_the_former_members_and_the_counters_go_on(journal):
     assert (scene.stats.run_id, scene.stats.committed_steps) == ("run-1", 3)
 
 
+def test_nobody_is_told_to_start_peers_while_the_old_ones_are_on_their_way_back():
+    scene, (_, second) = two_steps("a", "b", min_peers=2)
+    scene.restart(True)
+    scene.redial("a", holding=second)
+    assert "find the coordinator again" in scene.stats.summary
+    assert scene.stats.advice is None
+
+
 @with_and_without_journal
 def test_a_member_that_was_not_in_the_last_step_is_waited_for_but_not_for_ever(journal):
     scene = Scene("a", "b", heartbeat_timeout=2)

@@ -28,9 +28,9 @@ _CALM = Summary("")
 
 def summary_of(run: Run, stats: BackwardPassStats) -> Summary:
     """`stats` has all its other fields."""
+    if run.absences.recovering and stats.members < run.config.min_peers:
+        return Summary("Waiting for the run's peers to find the coordinator again")
     if not stats.members:
-        if run.absences.recovering:
-            return Summary("Waiting for the run's peers to find the coordinator again")
         if not stats.step:
             return Summary("Waiting for the first peer to join")
         return (_joiner(stats) or _CALM).after(
