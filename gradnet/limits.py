@@ -48,7 +48,7 @@ class MessageLimits(Settings):
     max_tensors: Annotated[Count, Field(le=CEILING.max_tensors)] = 100_000
     """Most tensors in a peer's gradient."""
     max_gradient_bytes: Annotated[Size, Field(ge=1, le=CEILING.max_gradient_bytes)] = 64 * 2**30
-    """Largest gradient of a peer, before compression."""
+    """Largest gradient, before compression: a peer's, and that of all peers' tensors together."""
     max_state_bytes: Annotated[Size, Field(ge=1)] = 256 * 2**30
     """Largest state that a joiner is given: the model and its optimizer."""
     max_message_bytes: Annotated[Size, Field(ge=2**20, le=CEILING.max_message_bytes)] = Field(
