@@ -162,10 +162,11 @@ async def test_steps_wait_visibly_and_for_a_bounded_time_for_a_joiner_that_canno
     link = relay(hub.url)
     a = (await learner(hub.url, "a", STREAMED)).start()
     await a.contributes()
-    stall = link.stall("fetch", after=1000)
+    state, stall = link.stall("state", after=1000), link.stall("fetch", after=1000)
     b = (await learner(link.url, "b", STREAMED)).start()
+    await until_async(lambda: stall.hits or b.task.done())  # Or it might miss no step at all.
+    state.release()
     if patient:
-        await until_async(lambda: stall.hits)
         await until_async(lambda: "waiting for b to catch up" in str(hub.stats()["waiting"]))
         stall.release()
     else:
