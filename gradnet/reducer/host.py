@@ -121,9 +121,20 @@ class Reducer:
             pipe.abort()
 
     async def _exchange(self, pipe: Pipe, key: str, step: int, attempt: int) -> None:
-        with self.stream(step, attempt, key, pipe.abort, "upload", "download") as pipeline:
-            upload = self.take_upload(pipeline, key, pipe)
-            await together(upload, pipe.send(pipeline.shards()))
+        sent = 0
+
+        async def download() -> None:
+            nonlocal sent
+            async for (shard,) in pipeline.shards():
+                sent += len(shard)
+                await pipe.write(shard)
+
+        def cut() -> None:
+            # On a busy node the commit can overtake this task. Its pipe is still good.
+            (pipe.let_go if sent == pipeline.size else pipe.abort)()
+
+        with self.stream(step, attempt, key, cut, "upload", "download") as pipeline:
+            await together(self.take_upload(pipeline, key, pipe), download())
 
 
 class OwnStream(Source):

@@ -59,6 +59,9 @@ class _Pipe(Source):
     async def write(self, *pieces):
         pass
 
+    def let_go(self):
+        pass
+
     def abort(self):
         self.closed = True
 

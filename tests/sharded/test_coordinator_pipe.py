@@ -1,7 +1,10 @@
 """The faults of the two requests, on the pipe that takes their place where it gets through."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from gradnet.reducer import host
 from tests.faults.test_streams import (  # noqa: F401
     GRADIENTS,
     HALF,
@@ -17,6 +20,7 @@ from tests.faults.test_streams import (  # noqa: F401
 )
 from tests.support.group import STREAMED, group, join, step  # noqa: F401
 from tests.support.relay import Relay
+from tests.support.waiting import until_async
 
 
 @pytest.fixture
@@ -46,6 +50,26 @@ async def test_a_pipe_is_kept_or_tried_twice_and_replaced_by_requests(site, pipe
     for _ in range(3):
         await site.step()
     assert (count(link, b"/v1/pipe"), count(link, b"/contribution")) == (dials, uploads)
+
+
+async def test_a_pipe_is_kept_though_the_commit_overtakes_the_task_that_served_it(
+    site, monkeypatch
+):
+    site, together = await site(), host.together
+    ends = Mock(side_effect=host.Pipeline.end)
+
+    async def lingering(*work):
+        before = ends.call_count
+        await together(*work)
+        await until_async(lambda: ends.call_count > before)
+
+    monkeypatch.setattr(host, "together", lingering)
+    monkeypatch.setattr(host.Pipeline, "end", lambda self: ends(self))
+    link = site.relay(site.hub.url)
+    await site.peer("a", link.url, listen=None)
+    for _ in range(3):
+        await site.step()
+    assert (count(link, b"/v1/pipe"), site.hub.stats()["retries"]) == (1, 0)
 
 
 async def test_a_cut_pipe_to_the_coordinator_takes_no_other_reducer_out(site):
