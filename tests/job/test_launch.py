@@ -83,7 +83,9 @@ def test_a_launch_with_a_journal_goes_on_where_it_was_stopped(dawdling, command,
     one_ending(again)
     assert "resuming from" in again.stderr
     model, checkpoint = stored(MODEL)[0], stored(CHECKPOINT)[0]
-    assert (model["samples"], model["step"]) == (10 * 80, checkpoint["updates"])
+    # If the peer with an epoch's last lease stops first, the other's empty step is skipped.
+    skipped = set(re.findall(r"step (\d+) is skipped", stopped.output + again.output))
+    assert (model["samples"], model["step"]) == (10 * 80, checkpoint["updates"] + len(skipped))
 
 
 def test_on_a_terminal_the_workers_share_one_bar():
