@@ -44,7 +44,8 @@ class Door:
         self._prune_at = 0
         self._room = _room_for_strangers()
         self._loop = asyncio.get_running_loop()
-        self._tasks = {asyncio.create_task(self._accept())}
+        self._greetings: set[asyncio.Task[None]] = set()
+        self._accepting = asyncio.create_task(self._accept())
 
     def vouch(self, handler: object) -> bool:
         """A request of `handler` has credentials. False means that `max_connections` is reached."""
@@ -64,9 +65,10 @@ class Door:
         # Cancelled, asyncio's `sock_accept` may still take a connection, and leave it hanging.
         with contextlib.suppress(NotImplementedError):  # On Windows.
             self._loop.remove_reader(self._listener)
-        await cancel(*self._tasks)
-        for handler in list(self._strangers):
-            self._turn_out(handler)
+        await cancel(self._accepting)
+        self._make_room(0)
+        # That ends them. Cancelled, uvloop would close the transport and not tell the handler.
+        await asyncio.gather(*self._greetings)
 
     async def _accept(self) -> None:
         self._listener.setblocking(False)
@@ -86,8 +88,8 @@ class Door:
             expiry = self._loop.call_later(self._limits.handshake_timeout, self._turn_out, handler)
             self._strangers[handler] = _Stranger(forks.private(sock), expiry)
             task = asyncio.create_task(self._greet(sock, handler))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._greetings.add(task)
+            task.add_done_callback(self._greetings.discard)
             await asyncio.sleep(0)
 
     async def _greet(self, sock: socket.socket, handler: asyncio.Protocol) -> None:

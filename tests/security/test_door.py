@@ -2,16 +2,77 @@
 
 import asyncio
 import socket
+import ssl
+
+import pytest
 
 from gradnet.limits import ConnectionLimits
+from gradnet.transport import loop
 from gradnet.transport.door import Door
 
+on_both_loops = pytest.mark.parametrize("run", [asyncio.run, loop.run], ids=["asyncio", "gradnet"])
+at_every_turn = pytest.mark.parametrize("turns", range(7))
 
-async def test_a_connection_that_comes_as_it_closes_is_not_taken_and_forgotten(caplog):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        door = Door(listener, asyncio.Protocol, None, ConnectionLimits())
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        yield sock
+
+
+@pytest.fixture
+def caller(listener):
+    with socket.create_connection(listener.getsockname(), timeout=10) as sock:
+        yield sock
+
+
+class Handler(asyncio.Protocol):
+    def __init__(self):
+        self.accepted, self.ended = asyncio.Event(), asyncio.Event()
+
+    def take(self):
+        self.accepted.set()
+        return self
+
+    def connection_lost(self, error):
+        self.ended.set()
+
+
+async def accept_and_close(listener, turns, tls=None):
+    handler = Handler()
+    door = Door(listener, handler.take, tls, ConnectionLimits(handshake_timeout="1h"))
+    while not handler.accepted.is_set():
         await asyncio.sleep(0)
-        with socket.create_connection(listener.getsockname()):
-            await asyncio.sleep(0)  # The loop has seen it, and would accept it next.
-            await door.close()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    async with asyncio.timeout(10):
+        await door.close()
+    return handler
+
+
+async def test_a_connection_that_comes_as_it_closes_is_not_taken_and_forgotten(listener, caplog):
+    door = Door(listener, asyncio.Protocol, None, ConnectionLimits())
+    await asyncio.sleep(0)
+    with socket.create_connection(listener.getsockname()):
+        await asyncio.sleep(0)  # The loop has seen it, and would accept it next.
+        await door.close()
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@on_both_loops
+@at_every_turn
+def test_a_handler_hears_that_its_connection_has_ended(listener, caller, run, turns):
+    """Else it would go on to answer a request, on a transport that is closed."""
+
+    async def main():
+        handler = await accept_and_close(listener, turns)
+        return await asyncio.wait_for(handler.ended.wait(), 10)
+
+    assert run(main())
+
+
+@on_both_loops
+@at_every_turn
+def test_closing_does_not_wait_for_a_tls_handshake(listener, caller, run, turns):
+    run(accept_and_close(listener, turns, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)))
+    assert caller.recv(1) == b""
