@@ -51,8 +51,11 @@ class Process:
     def line(self) -> str:
         if self.popen.stdout and (line := self.popen.stdout.readline()):
             return str(line)
+        raise RuntimeError(f"{self.popen.args!r} has ended:\n{self.log()}")
+
+    def log(self) -> str:
         self._log.seek(0)
-        raise RuntimeError(f"{self.popen.args!r} has ended:\n{self._log.read()}")
+        return self._log.read()
 
     def answer(self) -> Any:
         return json.loads(self.line())
@@ -84,7 +87,11 @@ def coordinator(host: Host, *flags: str, port: int = 0) -> Iterator[Coordinator]
     listen = f"--listen={host.address}:{port}"
     with Process(host, "gradnet", "coordinator", listen, *flags) as process:
         url = process.line().split()[-1]
-        yield Coordinator(process, url, process.line().split()[-1] if "https:" in url else None)
+        try:
+            yield Coordinator(process, url, process.line().split()[-1] if "https:" in url else None)
+        except Exception as error:  # Only the coordinator can say why it left a peer out.
+            error.add_note(f"The end of the coordinator's log:\n{process.log()[-4000:]}")
+            raise
 
 
 @contextlib.contextmanager
