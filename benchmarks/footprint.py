@@ -1,5 +1,6 @@
 """What a base install takes on disk, and how soon its command answers. It needs a package index."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -70,6 +71,8 @@ def _median_seconds(*command: str | Path) -> float:
 
 
 def _run(*command: str | Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True)
+    # That variable would put the bytecode outside the environment, where it isn't counted.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPYCACHEPREFIX"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
