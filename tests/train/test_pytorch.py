@@ -13,7 +13,7 @@ from tests.train.support import (
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-ADAMW = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.2}
+ADAMW = {"lr": 0.005, "eps": 1e-3, "weight_decay": 0.2}
 OPTIMIZERS = {
     "plain sgd": ({"momentum": 0}, "SGD", {"lr": 0.05}),
     "sgd": (
@@ -43,8 +43,9 @@ def follow(own, optimizer, loss_of, clip=lambda _: None, targets=None):
     for step in range(100):
         x, y = batch(16, step)
         y = np.sin(x[:, :targets]) if targets else y
-        hidden = torch.relu(torch.tensor(x) @ params["w0"] + params["b0"])
-        loss = loss_of(hidden @ params["w1"] + params["b1"], torch.tensor(y))
+        hidden = torch.tensor(x) @ params["w0"] + params["b0"]
+        assert hidden.abs().min() > 5e-6, "so near ReLU's kink, rounding decides the gradient"
+        loss = loss_of(hidden.relu() @ params["w1"] + params["b1"], torch.tensor(y))
         optimizer.zero_grad()
         loss.backward()
         clip(list(params.values()))
