@@ -45,6 +45,7 @@ class Door:
         self._room = _room_for_strangers()
         self._loop = asyncio.get_running_loop()
         self._greetings: set[asyncio.Task[None]] = set()
+        self._open = True
         self._accepting = asyncio.create_task(self._accept())
 
     def vouch(self, handler: object) -> bool:
@@ -62,9 +63,12 @@ class Door:
         return True
 
     async def close(self) -> None:
-        # Cancelled, asyncio's `sock_accept` may still take a connection, and leave it hanging.
+        # Cancelled, `sock_accept` leaves hanging a connection that it takes in the same turn of the
+        # loop. So have it take no more, and give it a turn to hand over what it has.
+        self._open = False
         with contextlib.suppress(NotImplementedError):  # On Windows.
             self._loop.remove_reader(self._listener)
+        await asyncio.sleep(0)
         await cancel(self._accepting)
         self._make_room(0)
         # That ends them. Cancelled, uvloop would close the transport and not tell the handler.
@@ -72,7 +76,7 @@ class Door:
 
     async def _accept(self) -> None:
         self._listener.setblocking(False)
-        while True:
+        while self._open:
             try:
                 sock, _ = await self._loop.sock_accept(self._listener)
             except ConnectionError:

@@ -1,6 +1,7 @@
 """Closing a server's door."""
 
 import asyncio
+import contextlib
 import socket
 import ssl
 
@@ -50,12 +51,23 @@ async def accept_and_close(listener, turns, tls=None):
     return handler
 
 
-async def test_a_connection_that_comes_as_it_closes_is_not_taken_and_forgotten(listener, caplog):
-    door = Door(listener, asyncio.Protocol, None, ConnectionLimits())
-    await asyncio.sleep(0)
-    with socket.create_connection(listener.getsockname()):
-        await asyncio.sleep(0)  # The loop has seen it, and would accept it next.
-        await door.close()
+@on_both_loops
+@at_every_turn
+def test_a_caller_that_comes_as_it_closes_is_not_left_hanging(listener, caplog, run, turns):
+    """Else a peer would wait there for an answer, and miss the next coordinator's first step."""
+
+    async def main():
+        door = Door(listener, asyncio.Protocol, None, ConnectionLimits())
+        await asyncio.sleep(0)
+        with socket.create_connection(listener.getsockname(), timeout=10) as caller:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            await door.close()
+            listener.close()
+            with contextlib.suppress(ConnectionResetError):
+                assert caller.recv(1) == b""
+
+    run(main())
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
 
 
