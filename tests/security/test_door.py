@@ -73,6 +73,28 @@ def test_a_caller_that_comes_as_it_closes_is_not_left_hanging(listener, caplog, 
 
 @on_both_loops
 @at_every_turn
+def test_a_caller_that_follows_another_is_not_left_hanging(listener, caplog, run, turns):
+    async def main():
+        door = Door(listener, asyncio.Protocol, None, ConnectionLimits())
+        await asyncio.sleep(0)
+        with socket.create_connection(listener.getsockname()), socket.socket() as second:
+            second.settimeout(10)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            # A timer runs last in its turn, so this one calls just after the door begins to close.
+            asyncio.get_running_loop().call_later(0, second.connect, listener.getsockname())
+            await asyncio.sleep(0)
+            await door.close()
+            listener.close()
+            with contextlib.suppress(ConnectionResetError):
+                assert second.recv(1) == b""
+
+    run(main())
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@on_both_loops
+@at_every_turn
 def test_a_handler_hears_that_its_connection_has_ended(listener, caller, run, turns):
     """Else it would go on to answer a request, on a transport that is closed."""
 
