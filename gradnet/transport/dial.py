@@ -15,6 +15,7 @@ from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.client import Client
 from gradnet.transport.identity import machine_id
+from gradnet.transport.loop import staggered
 from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.peer")
@@ -44,13 +45,7 @@ async def dial(
     silence = before.heartbeat_timeout if before else None
 
     async def introduce() -> tuple[Channel, m.Welcome | m.Parked]:
-        # A lost coordinator's address may swallow a connection, where a new one would get through.
-        async with asyncio.timeout(silence and 2 * silence):
-            url = config.coordinator + routes.CONTROL
-            opening = client.session.ws_connect(
-                url, max_msg_size=CEILING.max_message_bytes, **client.options()
-            )
-            channel = Channel(await opening)
+        channel = await _open(client, silence)
         channel.send(hello())
         return channel, await _answer(channel, hello().name, silence)
 
@@ -79,6 +74,25 @@ async def redial(
             f"lost the coordinator, and gave up after {config.reconnect_timeout:g} s "
             f"(reconnect_timeout): {error}"
         ) from None
+
+
+async def _open(client: Client, silence: float | None) -> Channel:
+    """A lost coordinator's address may swallow a connection, where a new one would get through, and
+    the next coordinator waits only for `silence`. So dial again sooner than that, but keep the
+    earlier connection: its link may just be slow."""
+
+    async def connect() -> aiohttp.ClientWebSocketResponse:
+        url = client.config.coordinator + routes.CONTROL
+        socket: aiohttp.ClientWebSocketResponse = await client.session.ws_connect(
+            url, max_msg_size=CEILING.max_message_bytes, **client.options()
+        )
+        return socket
+
+    async def hang_up(socket: aiohttp.ClientWebSocketResponse) -> None:
+        await Channel(socket).close(wait=False)
+
+    async with asyncio.timeout(silence and 2 * silence):
+        return Channel(await staggered(connect, silence and silence / 2, hang_up))
 
 
 async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.Parked:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -63,6 +63,28 @@ async def together(*work: Coroutine[Any, Any, None]) -> None:
     finally:
         await cancel(*tasks)
         tasks.clear()  # An error refers to this frame: the cycle would keep the tasks' buffers.
+
+
+async def staggered(
+    start: Callable[[], Coroutine[Any, Any, T]],
+    every: float | None,
+    discard: Callable[[T], Awaitable[None]],
+) -> T:
+    """Start a try, and another `every` so many seconds, until one returns or raises. That is the
+    outcome. The rest are cancelled, and what they have returned even so goes to `discard`."""
+    tries: list[asyncio.Task[T]] = []
+    first = None
+    try:
+        while not first:
+            tries.append(asyncio.create_task(start()))
+            await asyncio.wait(tries, timeout=every, return_when=asyncio.FIRST_COMPLETED)
+            first = next((task for task in tries if task.done()), None)
+        return first.result()
+    finally:
+        await cancel(*tries)
+        for task in tries:
+            if task is not first and not task.cancelled() and not task.exception():
+                await discard(task.result())
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -128,6 +128,23 @@ async def test_sigterm_to_a_coordinator_with_a_journal_makes_peers_wait(
     assert (await call).contributors == ["a", "b"]
 
 
+async def test_a_peer_whose_dial_is_swallowed_is_back_for_the_first_step(
+    coordinator, restart, learner, relay, tmp_path
+):
+    settings = {"state_dir": tmp_path, "heartbeat_timeout": 8}
+    hub = coordinator(**settings)
+    link = relay(hub.url)
+    a, b = await learner(hub.url, "a"), await learner(link.url, "b")
+    await train([a, b], 1)
+    link.unplug()
+    await asyncio.to_thread(restart, hub, **settings)
+    swallowed = link.swallow("control")
+    link.plug_in()
+    results = await asyncio.gather(a.step(), b.step())
+    assert swallowed.hits == 1
+    assert [(result.step, result.contributors) for result in results] == [(2, ["a", "b"])] * 2
+
+
 async def test_peers_of_a_coordinator_that_was_stopped_without_a_journal_are_told(
     coordinator, learner
 ):
