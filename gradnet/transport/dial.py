@@ -80,19 +80,16 @@ async def _open(client: Client, silence: float | None) -> Channel:
     """A lost coordinator's address may swallow a connection, where a new one would get through, and
     the next coordinator waits only for `silence`. So dial again sooner than that, but keep the
     earlier connection: its link may just be slow."""
+    url = client.config.coordinator + routes.CONTROL
 
     async def connect() -> aiohttp.ClientWebSocketResponse:
-        url = client.config.coordinator + routes.CONTROL
-        socket: aiohttp.ClientWebSocketResponse = await client.session.ws_connect(
-            url, max_msg_size=CEILING.max_message_bytes, **client.options()
-        )
+        async with asyncio.timeout(silence and 2 * silence):
+            socket: aiohttp.ClientWebSocketResponse = await client.session.ws_connect(
+                url, max_msg_size=CEILING.max_message_bytes, **client.options()
+            )
         return socket
 
-    async def hang_up(socket: aiohttp.ClientWebSocketResponse) -> None:
-        await Channel(socket).close(wait=False)
-
-    async with asyncio.timeout(silence and 2 * silence):
-        return Channel(await staggered(connect, silence and silence / 2, hang_up))
+    return Channel(await staggered(connect, every=silence and silence / 2))
 
 
 async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.Parked:

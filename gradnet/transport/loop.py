@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -65,26 +65,32 @@ async def together(*work: Coroutine[Any, Any, None]) -> None:
         tasks.clear()  # An error refers to this frame: the cycle would keep the tasks' buffers.
 
 
-async def staggered(
-    start: Callable[[], Coroutine[Any, Any, T]],
-    every: float | None,
-    discard: Callable[[T], Awaitable[None]],
-) -> T:
-    """Start a try, and another `every` so many seconds, until one returns or raises. That is the
-    outcome. The rest are cancelled, and what they have returned even so goes to `discard`."""
-    tries: list[asyncio.Task[T]] = []
-    first = None
+async def staggered(start: Callable[[], Coroutine[Any, Any, T]], every: float | None) -> T:
+    """Start a try, and another `every` so many seconds, until one returns or the first raises.
+
+    A later try's error is passed over: it may have been refused because the first is under way.
+    """
+    outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    tries: list[asyncio.Task[None]] = []
+
+    async def one_try(first: bool) -> None:
+        try:
+            outcome.set_result(await start())
+        except Exception as error:
+            if not first or outcome.done():
+                return
+            outcome.set_exception(error)
+        for task in tries:  # In this very turn, so that no other returns what nobody would close.
+            task.cancel()
+
     try:
-        while not first:
-            tries.append(asyncio.create_task(start()))
-            await asyncio.wait(tries, timeout=every, return_when=asyncio.FIRST_COMPLETED)
-            first = next((task for task in tries if task.done()), None)
-        return first.result()
+        while not outcome.done():
+            tries.append(asyncio.create_task(one_try(first=not tries)))
+            await asyncio.wait([outcome], timeout=every)
+        return outcome.result()
     finally:
+        outcome.cancel()
         await cancel(*tries)
-        for task in tries:
-            if task is not first and not task.cancelled() and not task.exception():
-                await discard(task.result())
 
 
 async def in_thread(work: Callable[[], T]) -> T:
