@@ -194,6 +194,10 @@ class NodeConfig(LogConfig, ServerConfig, ClientConfig):
 class PeerConfig(NodeConfig):
     """A peer's connection."""
 
+    job: Name | None = None
+    """The name of the job that this peer belongs to. Peers of different jobs never share a run.
+    Default: the PyTorch optimizers and the built-in trainer derive it from what they train."""
+
 
 class ReducerConfig(NodeConfig):
     """`gradnet reducer`."""

@@ -12,7 +12,7 @@ import gradnet
 from gradnet.cli import describe
 from gradnet.cli.models import BY_COMMAND
 from gradnet.config import PeerConfig
-from gradnet.peer.arguments import Options
+from gradnet.peer.options import Options
 from gradnet.settings import ENV_PREFIX
 from gradnet.values import OrNone
 

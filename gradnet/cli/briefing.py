@@ -59,7 +59,7 @@ def environment_for(config: LaunchConfig, own: Contact | None, builtin: bool) ->
         if value:  # A worker may change its directory.
             text = str(value.absolute() if isinstance(value, Path) else value)
             environment[ENV_PREFIX + key.upper()] = text
-    inherited = {"connect_timeout", "reconnect_timeout", *LogConfig.model_fields}
+    inherited = {"job", "connect_timeout", "reconnect_timeout", *LogConfig.model_fields}
     for key in inherited & config.model_fields_set:
         environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
     if builtin:  # Their lines are read as plain text.

@@ -12,7 +12,8 @@ from gradnet.values import Address, Kind
 
 _TOPICS = {
     "Launch": "workers max_restarts",
-    "Addresses": "coordinator name listen advertise bandwidth connect_timeout reconnect_timeout",
+    "Addresses": """
+        coordinator name job listen advertise bandwidth connect_timeout reconnect_timeout""",
     "Data": "data label ignore categorical fill_missing decimal task held_out",
     "Training": """
         out epochs model hidden batch_size_per_device accumulation_steps scaling loss class_weights

@@ -7,7 +7,7 @@ from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig, ReducerC
 from gradnet.security import TrustConfig
 from gradnet.settings import Settings
 from gradnet.train.config import JobConfig
-from gradnet.values import Address, Count, Duration, Listen, Url
+from gradnet.values import Address, Count, Duration, Listen, Name, Url
 
 
 class WorkerConfig(JobConfig, PeerConfig):
@@ -21,6 +21,8 @@ class LaunchConfig(ClusterConfig, JobConfig, CoordinatorConfig, TrustConfig):
     """How many workers to start."""
     coordinator: Url | None = None
     """The URL of a coordinator to join. Without one, launch runs its own."""
+    job: Name | None = None
+    """The name of the job that the workers belong to."""
     connect_timeout: Duration = PeerConfig().connect_timeout
     """How long to wait for a coordinator that is still starting."""
     reconnect_timeout: Duration = PeerConfig().reconnect_timeout

@@ -1,23 +1,21 @@
 """Checks on what callers pass, made before anything is sent."""
 
 import math
-import os
 import secrets
 import socket
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, SupportsFloat, TypedDict
+from typing import Any, Literal, NamedTuple, SupportsFloat
 
 from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, GradientError
 from gradnet.logs import log_as_library
 from gradnet.peer.lease import Lease
+from gradnet.peer.options import peer_config
 from gradnet.peer.position import restored
 from gradnet.peer.state import CallerState, Stateful
 from gradnet.protocol.fields import MAX_SCALARS, DataSet
 from gradnet.protocol.messages import Hello
 from gradnet.protocol.ranges import Ranges, count, merged
-from gradnet.settings import ENV_PREFIX
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
 from gradnet.values import seconds_in
@@ -44,51 +42,6 @@ class Contribution(NamedTuple):
     leases: Ranges
     timeout: float | None
     note: bytes = b""
-
-
-class Options(TypedDict, total=False):
-    """The further keywords of `connect`: the settings of `gradnet peer` that concern its node."""
-
-    advertise: str | None
-    bandwidth: float | str | None
-    insecure: bool
-    connect_timeout: float | str | None
-    reconnect_timeout: float | str | None
-    token_file: str | Path | None
-    monitor_token: str | None
-    monitor_token_file: str | Path | None
-    tls_ca: str | Path | None
-    tls_fingerprint: str | None
-    tls_cert: str | Path | None
-    tls_key: str | Path | None
-    tls_self_signed: bool
-    tls_client_ca: str | Path | None
-    max_connections: int
-    handshake_timeout: float | str
-    log_level: str | None
-    log_format: str | None
-
-
-_GROUPS = (
-    {"token", "token_file"},
-    {"monitor_token", "monitor_token_file"},
-    {"tls_ca", "tls_fingerprint"},
-    {"tls_cert", "tls_key"},
-)
-"""An argument overrules the variables of its whole group."""
-
-
-def peer_config(url: str | None, **given: Any) -> PeerConfig:
-    """The settings for `connect`: its arguments, else the environment, else the defaults."""
-    values = {
-        key: value for key, value in {"coordinator": url, **given}.items() if value is not None
-    }
-    origins = {"coordinator": "url"}
-    overruled = set(values).union(*(group for group in _GROUPS if group & values.keys()))
-    for key in PeerConfig.model_fields:
-        if key not in overruled and (value := os.environ.get(variable := ENV_PREFIX + key.upper())):
-            values[key], origins[key] = value, variable
-    return PeerConfig._from_sources(values, origins)
 
 
 def made_up_name() -> str:

@@ -8,10 +8,11 @@ from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from gradnet.errors import DisconnectedError
 from gradnet.peer import arguments
-from gradnet.peer.arguments import FromStep, Joining, Leases, Options
+from gradnet.peer.arguments import FromStep, Joining, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.calls import Calls
 from gradnet.peer.lease import Lease
+from gradnet.peer.options import Options
 from gradnet.peer.result import Result
 from gradnet.peer.state import Stateful
 from gradnet.peer.thread import LoopThread

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Iterable
 
 from gradnet.errors import ConfigError
-from gradnet.peer.arguments import Options
 from gradnet.peer.blocking import connect
+from gradnet.peer.options import Options
 from gradnet.settings import Settings
 from gradnet.spelling import nearest
 from gradnet.values import Count, Fraction, Positive
