@@ -19,7 +19,8 @@ from gradnet.coordinator.monitoring import Monitoring
 from gradnet.coordinator.relay import Relay
 from gradnet.coordinator.results import send_results
 from gradnet.coordinator.shards import Shards
-from gradnet.errors import JournalError, ProtocolError
+from gradnet.coordinator.writer import JournalWriter
+from gradnet.errors import ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol.coordinator.machine import Machine
 from gradnet.protocol.coordinator.status import stats_of
@@ -56,11 +57,11 @@ class Coordinator:
 
     def __init__(self, config: CoordinatorConfig) -> None:
         with contextlib.ExitStack() as undo:
-            self._journal = None
+            journal = None
             if config.state_dir:
-                self._journal = Journal(config.state_dir, config.retain_steps)
-                undo.callback(self._journal.close)
-            past = self._journal.read() if self._journal else None
+                journal = Journal(config.state_dir, config.retain_steps)
+                undo.callback(journal.close)
+            past = journal.read() if journal else None
             self.server = Server(config.listen, config, directory=config.state_dir)
             undo.pop_all()
         self._epoch = time.time() - time.monotonic()
@@ -68,6 +69,9 @@ class Coordinator:
         self.ended = asyncio.Event()
         """Set if it can't go on. Leaving `async with` then raises the reason."""
         self._failure: Exception | None = None
+        self._journal = journal and JournalWriter(
+            journal, config.heartbeat_timeout, self.now, self._deliver, self._give_up
+        )
         self._limits = config.limits
         self._relay = Relay()
         self._reducer = Reducer(self._report)
@@ -84,7 +88,8 @@ class Coordinator:
 
     def stats(self) -> BackwardPassStats:
         nbytes, now = self._reducer.nbytes + self._collector.nbytes, self.now()
-        return stats_of(self.machine.run, nbytes, now, self.machine.joiners(now))
+        stats = stats_of(self.machine.run, nbytes, now, self.machine.joiners(now))
+        return self._journal.explain(stats) if self._journal else stats
 
     def peers(self) -> list[PeerReport]:
         """The members and the last peers to go, by name."""
@@ -121,6 +126,8 @@ class Coordinator:
             }
         )
         self._ticker = asyncio.create_task(self._tick())
+        if self._journal:
+            self._journal.start()
         return self
 
     async def __aexit__(
@@ -132,27 +139,29 @@ class Coordinator:
         await cancel(self._ticker)
         self.machine.stop(returning=self._journal is not None)
         self._act()
+        if self._journal:
+            await self._journal.close()
         # Stopping the server stops it reading, so let the channels say goodbye first.
         await asyncio.gather(*(link.channel.close() for link in self._links.values()))
         await self.server.stop()
-        if self._journal:
-            self._journal.close()
         if self._failure:
             raise self._failure
 
     async def _tick(self) -> None:
         try:
             while True:
+                if self._journal:  # While peers wait for the disk, no clock runs against them.
+                    await self._journal.written.wait()
                 again_at = self.machine.tick(self.now(), self._reducer.starved())
                 self._act()
                 await asyncio.sleep(max(again_at - self.now(), 0.001))
         except Exception as error:  # Without its clock it would serve on, and wait for ever.
             self._give_up(error)
-            self._act()
 
     def _give_up(self, error: Exception) -> None:
         self._failure = error
         self.machine.stop(returning=True)
+        self._act()
         self.ended.set()
 
     async def _control(self, request: web.Request) -> web.StreamResponse:
@@ -174,6 +183,8 @@ class Coordinator:
             await link.channel.close()
         finally:
             del self._links[key]
+            if self._journal:
+                self._journal.forget(key)
             cut(request)
         return socket
 
@@ -234,11 +245,8 @@ class Coordinator:
 
     def _do(self, action: actions.CoordinatorAction) -> None:
         match action:
-            case actions.Send(key, message):
-                if not self._links[key].channel.send(message):
-                    self.machine.malformed(key, "it has stopped reading its messages")
-            case actions.Close(key):
-                self._links[key].closed.set()
+            case actions.Send() | actions.Close():
+                (self._journal.send if self._journal else self._deliver)(action)
             case actions.Reduce(inline=True):
                 self._report(action, reduce_inline(action))
             case actions.Reduce():
@@ -252,11 +260,14 @@ class Coordinator:
                 self._relay.open(action)
             case actions.EndRelay(transfer):
                 self._relay.end(transfer)
-            case actions.RecordRun() | actions.RecordStep() if self._journal and not self._failure:
-                try:
-                    self._journal.write(action)
-                except JournalError as error:
-                    # Peers may still be told of this commit: they bring it to the next coordinator.
-                    self._give_up(error)
+            case actions.RecordRun() | actions.RecordStep() if self._journal:
+                self._journal.record(action)
             case actions.Log():
                 self._monitoring.tell(action)
+
+    def _deliver(self, action: actions.Send | actions.Close) -> None:
+        link = self._links[action.link]
+        if isinstance(action, actions.Close):
+            link.closed.set()
+        elif not link.channel.send(action.message):
+            self.machine.malformed(action.link, "it has stopped reading its messages")

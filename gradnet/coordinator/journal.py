@@ -2,11 +2,13 @@
 
 A write returns once the kernel has it, so it outlives `kill -9` without waiting for the disk.
 After a power cut the last commits may be missing; the peers then bring the newest back.
+Now and then a write does wait for the disk, so `writer.py` calls it from a thread.
 
 docs/storage.md describes the format, and `rows.py` says how it may change.
 """
 
 import contextlib
+import logging
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,15 +16,17 @@ from typing import Any
 
 import xxhash
 
-from gradnet.coordinator import rows
+from gradnet.coordinator import folder, rows
+from gradnet.coordinator.folder import LastStep, LastStepNote
 from gradnet.errors import ConfigError, GradnetError, JournalError
 from gradnet.formats import check_version
 from gradnet.protocol.actions import RecordRun, RecordStep
 from gradnet.protocol.coordinator.succession import Past
 from gradnet.tensors.layout import Layout
 
+log = logging.getLogger("gradnet.coordinator")
+
 VERSION = 1
-FILE_NAME = "journal.sqlite"
 
 _APPLICATION_ID = int.from_bytes(b"grad")
 _TABLES = ("run", "layouts", "steps", "results")
@@ -33,63 +37,85 @@ class Journal:
     """Each table holds rows of a key, a body and the body's hash."""
 
     def __init__(self, directory: Path, retain_steps: int) -> None:
-        self._path = directory / FILE_NAME
+        self._directory = directory = directory.absolute()
+        self._path = directory / folder.JOURNAL
         self._retain_steps = retain_steps
-        self._run_id = ""
+        self._last = LastStep()
         self._layouts: dict[Layout, int] = {}  # Their keys.
         self._last_uses: dict[Layout, int] = {}  # The last step that has each.
-        try:
-            directory.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(self._path, timeout=1, check_same_thread=False)
-        except (OSError, sqlite3.Error) as error:
-            cause = str(getattr(error, "strerror", error)).lower()
-            raise ConfigError(f"can't keep a journal in {directory}: {cause}") from None
-        try:
-            with self._explained():
-                self._prepare()
-        except BaseException:
-            self._db.close()
-            raise
+        self._complaint = ""  # Why the last try at mending failed.
+        self._db, self._note = self._open(patience=1)
+        self._files = folder.identities(directory)
 
     def read(self) -> Past | None:
-        """The run that it holds, if that has committed a step."""
+        """The run that it holds, if that has committed a step. Logs any steps that it has lost."""
         with self._explained():
-            if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                raise ValueError("SQLite's check fails")
-            runs, layouts, steps, results = (dict(self._rows(table)) for table in _TABLES)
-            if not runs:
-                return None
-            past = Past(rows.unpack_run(runs[0]), [], [])
-            by_key = {key: rows.unpack_layout(body) for key, body in layouts.items()}
-            self._run_id = past.run.run_id
-            self._layouts = {layout: key for key, layout in by_key.items()}
-            for number, body in steps.items():
-                delivery, entry = rows.unpack_step(body, by_key, results.get(number))
-                commit = delivery.commit
-                self._last_uses[commit.layout] = number
-                if past.deliveries and past.deliveries[-1].commit.digest != commit.previous:
-                    past.deliveries.clear()  # The run was rebuilt from a peer, further on.
-                past.deliveries.append(delivery)
-                past.entries.extend([entry] if entry else [])
-            return past if steps else None
+            past = self._read()
+            self._report_loss(self._note.read())
+            return past
 
     def write(self, record: RecordRun | RecordStep) -> None:
-        with self._explained(), self._db:
+        # The note must never be ahead of the journal, wherever the process is killed.
+        with self._explained():
             if isinstance(record, RecordStep):
-                self._write_step(record)
+                with self._db:
+                    self._write_step(record)
+                self._note_down(self._last._replace(step=record.delivery.commit.step))
                 return
-            if record.run_id != self._run_id:
-                for table in _TABLES:
-                    self._db.execute(f"DELETE FROM {table}")
-                self._run_id, self._layouts, self._last_uses = record.run_id, {}, {}
-            self._put("run", 0, rows.pack_run(record))
+            with self._db:
+                if record.run_id != self._last.run_id:
+                    self._note_down(LastStep(record.run_id))
+                    for table in _TABLES:
+                        self._db.execute(f"DELETE FROM {table}")
+                    self._layouts, self._last_uses = {}, {}
+                self._put("run", 0, rows.pack_run(record))
+
+    def mend(self) -> None:
+        """If the files were deleted or replaced, write them anew from those that are still open."""
+        files = folder.identities(self._directory)
+        if files == self._files and not self._complaint:
+            return
+        what = f"the journal in {self._directory} was deleted or replaced"
+        keep = files.get(folder.JOURNAL) == self._files.get(folder.JOURNAL)
+        try:
+            with self._explained():
+                self._move_in(keep)
+        except GradnetError as error:
+            if keep:  # No file is open any more.
+                raise
+            if self._complaint != (complaint := str(error)):
+                self._complaint = complaint
+                log.error(
+                    "%s, and can't be written anew (%s). The run goes on, but until that is mended "
+                    "a restarted coordinator has to rebuild it from its peers",
+                    *(what, complaint),
+                )
+        else:
+            self._complaint = ""
+            log.warning("%s; it is written anew, and whole up to step %d", what, self._last.step)
 
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
             self._db.close()
+        self._note.close()
 
-    def _prepare(self) -> None:
-        db = self._db
+    def _open(self, patience: float) -> tuple[sqlite3.Connection, LastStepNote]:
+        with contextlib.ExitStack() as undo:
+            try:
+                folder.create(self._directory)
+                db = sqlite3.connect(self._path, timeout=patience, check_same_thread=False)
+            except (OSError, sqlite3.Error) as error:
+                cause = str(getattr(error, "strerror", error)).lower()
+                raise ConfigError(f"can't keep a journal in {self._directory}: {cause}") from None
+            undo.callback(db.close)
+            with self._explained():
+                self._prepare(db)
+                note = LastStepNote(self._directory)
+            folder.make_private(self._directory)
+            undo.pop_all()
+        return db, note
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")  # Held until this process ends, however.
         db.execute("BEGIN EXCLUSIVE")
         version, ours = (
@@ -108,6 +134,65 @@ class Journal:
         db.commit()
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("SELECT 1 FROM sqlite_master").fetchone()  # This makes the -wal file.
+
+    def _read(self) -> Past | None:
+        if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise ValueError("SQLite's check fails")
+        runs, layouts, steps, results = (dict(_rows(self._db, table)) for table in _TABLES)
+        if not runs:
+            return None
+        past = Past(rows.unpack_run(runs[0]), [], [])
+        by_key = {key: rows.unpack_layout(body) for key, body in layouts.items()}
+        self._last = LastStep(past.run.run_id, max(steps, default=0))
+        self._layouts = {layout: key for key, layout in by_key.items()}
+        for number, body in steps.items():
+            delivery, entry = rows.unpack_step(body, by_key, results.get(number))
+            commit = delivery.commit
+            self._last_uses[commit.layout] = number
+            if past.deliveries and past.deliveries[-1].commit.digest != commit.previous:
+                past.deliveries.clear()  # The run was rebuilt from a peer, further on.
+            past.deliveries.append(delivery)
+            past.entries.extend([entry] if entry else [])
+        return past if steps else None
+
+    def _report_loss(self, noted: LastStep | None) -> None:
+        if noted is None:
+            note = self._directory / folder.LAST_STEP
+            log.warning("%s is damaged, so a loss of the last steps would go unnoticed", note)
+            return
+        held = self._last.step if self._last.run_id == noted.run_id else 0
+        if held < noted.step:
+            log.warning(
+                "the journal %s has lost steps %d to %d of run %s: the power failed, or its files "
+                "were damaged, cut short or deleted. A peer that holds a later step brings the run "
+                "back; without one, those steps are made anew",
+                *(self._path, held + 1, noted.step, noted.run_id),
+            )
+
+    def _note_down(self, last: LastStep) -> None:
+        self._last = last
+        self._note.write(last)
+
+    def _move_in(self, keep: bool) -> None:
+        """Open the files that now have the journal's names. With `keep`, the main one is ours."""
+        # Everything goes into the main file, which stays readable however it was deleted.
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if keep:
+            self.close()
+        db, note = self._open(patience=0)
+        with contextlib.ExitStack() as undo:
+            undo.callback(db.close)
+            undo.callback(note.close)
+            if not keep:
+                for _, body in _rows(db, "run"):
+                    if (other := rows.unpack_run(body).run_id) != self._last.run_id:
+                        raise JournalError(f"{self._path} now holds another run, {other}")
+                self._db.backup(db)
+                self.close()
+            undo.pop_all()
+        self._db, self._note, self._files = db, note, folder.identities(self._directory)
+        self._note.write(self._last)
 
     def _write_step(self, record: RecordStep) -> None:
         commit, payload = record.delivery
@@ -135,28 +220,34 @@ class Journal:
         row = (key, body, xxhash.xxh3_64_digest(body, key))
         self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?)", row)
 
-    def _rows(self, table: str) -> Iterator[tuple[int, Any]]:
-        for key, body, digest in self._db.execute(f"SELECT * FROM {table} ORDER BY key"):
-            if xxhash.xxh3_64_digest(body, key) != digest:
-                raise ValueError(f"row {key} of its table {table} has changed")
-            yield key, body
+    def _unwritable(self, cause: str) -> JournalError:
+        return JournalError(
+            f"can't write the journal {self._path}: {cause}. Make room or mend the disk, and start "
+            "the coordinator again: its peers wait for it"
+        )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except JournalError:
+        except (JournalError, ConfigError):
             raise
+        except OSError as error:
+            raise self._unwritable(str(error.strerror).lower()) from error
         except (sqlite3.Error, GradnetError, ValueError, TypeError, LookupError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_BUSY:
                 raise ConfigError(f"another coordinator is using {self._path.parent}") from None
             if code not in (0, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise JournalError(
-                    f"can't write the journal {self._path}: {error}. Make room or mend the disk, "
-                    "and start the coordinator again: its peers wait for it"
-                ) from error
+                raise self._unwritable(str(error)) from error
             raise JournalError(
                 f"the journal {self._path} is damaged: {str(error).splitlines()[0]}. Start the "
                 "coordinator with an empty directory, and the run is rebuilt from its peers"
             ) from error
+
+
+def _rows(db: sqlite3.Connection, table: str) -> Iterator[tuple[int, Any]]:
+    for key, body, digest in db.execute(f"SELECT * FROM {table} ORDER BY key"):
+        if xxhash.xxh3_64_digest(body, key) != digest:
+            raise ValueError(f"row {key} of its table {table} has changed")
+        yield key, body

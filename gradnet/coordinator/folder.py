@@ -1,0 +1,99 @@
+"""The state folder: who may read it, and the note of the last step that lies beside the journal."""
+
+import contextlib
+import json
+import logging
+import os
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from gradnet.errors import JournalError
+from gradnet.formats import check_version
+
+log = logging.getLogger("gradnet.coordinator")
+
+JOURNAL = "journal.sqlite"
+WAL = f"{JOURNAL}-wal"
+LAST_STEP = "journal.last"
+
+_OWN_FILES = {JOURNAL, WAL, f"{JOURNAL}-shm", f"{JOURNAL}-journal", LAST_STEP, "tls.pem"}
+_NOTE_VERSION = 1
+_NOTE_BYTES = 160  # Each note is as long as the one that it overwrites.
+
+
+def create(directory: Path) -> None:
+    """Make the folder and an empty journal, for their owner alone, unless they exist.
+
+    SQLite gives its further files the mode of the first.
+    """
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    # Never open one that exists: closing a file drops every lock that the process has on it.
+    with contextlib.suppress(FileExistsError):
+        (directory / JOURNAL).touch(0o600, exist_ok=False)
+
+
+def make_private(directory: Path) -> None:
+    """Shut others out of the journal's files, and out of a folder that holds nothing else."""
+    try:
+        names = set(os.listdir(directory))
+        for name in names & _OWN_FILES - {"tls.pem"}:
+            (directory / name).chmod(0o600)
+    except OSError as error:
+        log.warning("others may be able to read the journal in %s: %s", directory, error.strerror)
+        return
+    # A folder that is shared, or another user's, keeps its mode. The files' own mode suffices.
+    with contextlib.suppress(OSError):
+        if names <= _OWN_FILES and not directory.stat().st_mode & stat.S_ISVTX:
+            directory.chmod(0o700)
+
+
+def identities(directory: Path) -> dict[str, tuple[int, int]]:
+    """Which file each of the journal's names stands for, if any."""
+    found = {}
+    for name in (JOURNAL, WAL, LAST_STEP):
+        with contextlib.suppress(OSError):
+            status = (directory / name).stat()
+            found[name] = status.st_dev, status.st_ino
+    return found
+
+
+class LastStep(NamedTuple):
+    run_id: str = ""
+    step: int = 0
+
+
+class LastStepNote:
+    """How far the journal has got, in a file of its own.
+
+    SQLite takes damage in the `-wal` file for its end, and drops the later commits without a word.
+    Only a note that is kept elsewhere can show that they are missing.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / LAST_STEP
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        self._file = os.fdopen(os.open(self._path, flags, 0o600), "r+b", buffering=0)
+
+    def read(self) -> LastStep | None:
+        """`None` if the note is damaged."""
+        self._file.seek(0)
+        text, digest = self._file.read(_NOTE_BYTES), self._file.read(16)
+        if not text:
+            return LastStep()
+        if xxhash.xxh3_64_hexdigest(text).encode() != digest:
+            return None
+        note = json.loads(text)
+        check_version(str(self._path), note["version"], _NOTE_VERSION, JournalError)
+        return LastStep(note["run_id"], note["step"])
+
+    def write(self, last: LastStep) -> None:
+        note = {"version": _NOTE_VERSION, "run_id": last.run_id, "step": last.step}
+        text = json.dumps(note).ljust(_NOTE_BYTES)
+        self._file.seek(0)
+        self._file.write(f"{text}{xxhash.xxh3_64_hexdigest(text.encode())}".encode())
+
+    def close(self) -> None:
+        self._file.close()
