@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "no_proxy": "*",
     "OMP_NUM_THREADS": "1",
     "GRADNET_TOKEN": secrets.token_hex(16),
+    "GRADNET_INSECURE": "true",  # Gloo doesn't encrypt. The rows with TLS ask for that.
 }
 
 

@@ -14,8 +14,10 @@ from gradnet.security import AccessConfig, TrustConfig
 from gradnet.settings import Settings
 from gradnet.values import (
     DEFAULT_PORT,
+    EVERY_INTERFACE,
     HOST_PATTERN,
     Address,
+    Advertised,
     AnyCase,
     Bandwidth,
     Compression,
@@ -131,7 +133,11 @@ class CoordinatorConfig(LogConfig, ServerConfig, MessageLimits, BackwardPassConf
     """The daemon."""
 
     listen: Listen = DEFAULT_ADDRESS
-    """Where to serve peers, the dashboard and the monitoring routes. Port 0 picks a free one."""
+    """Where to serve peers, the dashboard and the monitoring routes. Beyond loopback the
+    coordinator encrypts, and without a token it prints an invitation. Port 0 picks a free one."""
+    advertise: Annotated[Advertised | None, OrNone] = None
+    """The address in the invitation, as behind a router or a tunnel. The port may be left out.
+    Default: this machine's own address."""
     state_dir: File | None = None
     """Where to keep a journal, from which a restarted coordinator goes on. Without it the run is
     rebuilt from what the peers know."""
@@ -141,20 +147,50 @@ class CoordinatorConfig(LogConfig, ServerConfig, MessageLimits, BackwardPassConf
     retain_bytes: Size = 64 * 2**20
     """Memory for results that peers may still need. The last two are kept in any case."""
 
+    @model_validator(mode="after")
+    def _check_advertise(self) -> Self:
+        _check_dialable(self.advertise)
+        return self
+
+
+class InviteConfig(Settings):
+    """`gradnet invite`."""
+
+    listen: Listen | None = None
+    """The coordinator's own setting, to choose among several. Default: the one started last."""
+    advertise: Annotated[Advertised | None, OrNone] = None
+    """Another address to put in the invitation. The port may be left out."""
+    state_dir: File | None = None
+    """The coordinator's own setting, to read the invitation from there."""
+
+    @model_validator(mode="after")
+    def _check_advertise(self) -> Self:
+        _check_dialable(self.advertise)
+        return self
+
+
+def _check_dialable(advertise: Address | None) -> None:
+    if advertise and (
+        advertise.host in EVERY_INTERFACE or not re.fullmatch(HOST_PATTERN, advertise.host)
+    ):
+        raise ValueError(f"advertise has no host that others can dial: {advertise.host!r}")
+
 
 class ClientConfig(TrustConfig):
     """Whoever dials a coordinator."""
 
     coordinator: Url = f"http://{DEFAULT_ADDRESS}"
-    """The coordinator's URL."""
+    """The coordinator's invitation, or its URL."""
 
     @property
     def encrypted(self) -> bool:
-        return self.coordinator.startswith("https://")
+        """Whether clear text is ruled out. On loopback, that is decided at each dial."""
+        url = urlsplit(self.coordinator)
+        return url.scheme == "https" or not (self.insecure or is_loopback(url.hostname or ""))
 
     @model_validator(mode="after")
     def _check_trust(self) -> Self:
-        if (self.tls_ca or self.tls_fingerprint) and not self.encrypted:
+        if (self.tls_ca or self.tls_fingerprint) and not self.coordinator.startswith("https://"):
             key = "tls_ca" if self.tls_ca else "tls_fingerprint"
             if "coordinator" not in self.model_fields_set:
                 raise ValueError(
@@ -174,11 +210,11 @@ class NodeConfig(LogConfig, ServerConfig, ClientConfig):
     listen: Annotated[Listen | None, OrNone] = None
     """Open a port, on which this peer sums a share of each step, and serves /stats and /healthz.
     Without it, or with none, the peer only dials out."""
-    advertise: Annotated[Listen | None, OrNone] = None
+    advertise: Annotated[Advertised | None, OrNone] = None
     """Where others reach the port that is opened, as behind NAT. Default: that port, at the address
     that the coordinator sees."""
-    connect_timeout: Duration = 10.0
-    """How long to wait for a coordinator that is still starting."""
+    connect_timeout: Annotated[Duration | None, OrNone] = None
+    """How long to wait for a coordinator that has not started yet. Default: until it has."""
     reconnect_timeout: Duration = 300.0
     """How long to keep dialling a coordinator that was lost."""
 

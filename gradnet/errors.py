@@ -1,5 +1,17 @@
 """Every error that gradnet raises."""
 
+import re
+
+MASK = "***"
+# The second form is what remains of an invitation that has lost its beginning.
+_INVITATION = re.compile(
+    r"(?<=gradnet://)[^\s'\"]+|(?<![\w.])\d\.[0-9a-f]{32}[\w.-]*", re.IGNORECASE
+)
+
+
+def without_invitations(text: str) -> str:
+    return _INVITATION.sub(MASK, text)
+
 
 class GradnetError(Exception):
     """The root of all gradnet errors."""
@@ -7,6 +19,10 @@ class GradnetError(Exception):
 
 class ConfigError(GradnetError, ValueError):
     """A setting or argument is unknown, or its value can't be used."""
+
+    def __init__(self, message: str) -> None:
+        # These errors quote what was typed, and an invitation may be typed in any wrong place.
+        super().__init__(without_invitations(message))
 
 
 class DataError(GradnetError, ValueError):

@@ -19,6 +19,8 @@ _BITS = {"": 1, "kbit": 10**3, "mbit": 10**6, "gbit": 10**9}
 _BITS |= {"kbps": 10**3, "mbps": 10**6, "gbps": 10**9}
 _QUANTITY = re.compile(r"\s*([-+]?[\d.]+(?:e[-+]?\d+)?)\s*([a-z]*)\s*")
 DEFAULT_PORT = 7700
+EVERY_INTERFACE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+"""The hosts that stand for all interfaces, each with its loopback address."""
 HOST_PATTERN = r"^[A-Za-z0-9_.:%-]{1,253}$"
 
 
@@ -109,6 +111,8 @@ def _name(name: str) -> str:
 def _token(token: str) -> str:
     if not re.fullmatch(r"[!-~]+", token):
         raise ValueError("expected printable ASCII without spaces")
+    if "gradnet://" in token:
+        raise ValueError("that is an invitation, which goes in place of the coordinator's URL")
     return token
 
 
@@ -127,7 +131,7 @@ def _url(text: str, info: ValidationInfo) -> str:
     except ValueError:
         usable = False
     if not usable or parts.query or parts.fragment or "@" in parts.netloc:
-        raise ValueError("expected a URL such as http://127.0.0.1:7700")
+        raise ValueError("expected a URL such as http://127.0.0.1:7700, or an invitation")
     host = f"{parts.netloc}:{DEFAULT_PORT}" if bare and port is None else parts.netloc
     return f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
 
@@ -168,6 +172,12 @@ def _address(value: object) -> object:
     return Address(match[1] or match[2], int(match[3]))
 
 
+def _advertised(value: object) -> object:
+    """Without a port it has port 0, which stands for the one that the node listens on."""
+    bare = isinstance(value, str) and re.fullmatch(r"\[.*\]|[^:]*[^:\d][^:]*", value.strip())
+    return _address(f"{bare[0]}:0" if bare else value)
+
+
 @dataclass(frozen=True)
 class Kind:
     """What --help and the reference call a value of this type."""
@@ -198,3 +208,4 @@ Token = Annotated[str, AfterValidator(_token)]
 Fingerprint = Annotated[str, AfterValidator(_fingerprint)]
 Url = Annotated[str, AfterValidator(_url), Kind("URL")]
 Listen = Annotated[Address, BeforeValidator(_address), Kind("HOST:PORT")]
+Advertised = Annotated[Address, BeforeValidator(_advertised), Kind("HOST:PORT")]

@@ -1,12 +1,16 @@
+import atexit
 import contextlib
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import textwrap
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import own_relays
 from tests.support.hosted import Hosted
 from tests.support.processes import GRADNET, Daemon, Process
 
@@ -16,6 +20,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+# gradnet keeps tokens here, and not in the real home. It is set for fixtures of any scope.
+os.environ["XDG_STATE_HOME"] = os.environ["LOCALAPPDATA"] = _state = tempfile.mkdtemp()
+os.environ.pop("GRADNET_HOME", None)
+atexit.register(lambda pid=os.getpid(): pid == os.getpid() and shutil.rmtree(_state, True))  # noqa: B008
+own_relays.install()
 
 # A shell starts background jobs with SIGINT ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -243,7 +243,9 @@ def _train(seat: Seat, setup: Setup, goal: ctypes.c_int, reports: "Connection") 
 
 
 def _lend(seat: Seat) -> None:
-    config = ReducerConfig(coordinator=seat.url, token=os.environ["GRADNET_TOKEN"], **seat.options)
+    config = ReducerConfig(
+        coordinator=seat.url, token=os.environ["GRADNET_TOKEN"], insecure=True, **seat.options
+    )
     run(lend(config, seat.name, seat.announce))
 
 

@@ -1,5 +1,6 @@
 """What a worker is started with: its command line and its variables."""
 
+import contextlib
 import json
 import os
 import sys
@@ -10,8 +11,10 @@ from gradnet.cli.describe import as_text, flag_of
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.supervisor import Contact
 from gradnet.config import ClientConfig, LogConfig, ServerConfig
+from gradnet.errors import ConfigError
 from gradnet.settings import ENV_PREFIX
 from gradnet.train.config import JobConfig
+from gradnet.transport.home import HOME_VARIABLE, home
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _NOT_INHERITED = (
@@ -46,12 +49,16 @@ def environment_for(config: LaunchConfig, own: Contact | None, builtin: bool) ->
     else:
         environment = {"PYTHONUNBUFFERED": "1", **os.environ}
         environment |= _thread_limits(_cores() // config.workers)
+        with contextlib.suppress(ConfigError):  # A worker may change its HOME.
+            environment[HOME_VARIABLE] = str(home())
     for key in _NOT_INHERITED:
         environment.pop(ENV_PREFIX + key.upper(), None)
     client = {key: getattr(config, key) for key in ClientConfig.model_fields} | {"token_file": None}
     if own:
         client["coordinator"] = own.workers_url
         client |= {"tls_ca": None, "tls_fingerprint": own.fingerprint}
+        if own.invitation:
+            client["token"] = own.invitation.token
         if not config.tls_client_ca:  # Else they show the coordinator its own certificate.
             client |= {"tls_cert": None, "tls_key": None}
         bypass_proxy(environment, urlsplit(own.workers_url).hostname or "")

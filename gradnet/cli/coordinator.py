@@ -25,10 +25,13 @@ async def _serve(config: CoordinatorConfig) -> None:
     coordinator = Coordinator(config)
     on_signals(STOP_SIGNALS, lambda _: coordinator.ended.set())
     async with coordinator:
-        print(f"listening on {coordinator.server.url}", flush=True)
-        if tls := coordinator.server.tls:
-            print(f"fingerprint {tls.fingerprint}", flush=True)
-            if not tls.lasting:
+        server = coordinator.server
+        print(f"listening on {server.url}", flush=True)
+        if server.tls and (config.tls_cert or config.tls_self_signed):
+            print(f"fingerprint {server.tls.fingerprint}", flush=True)
+            if not server.tls.lasting:
                 log.warning("a restart will change the fingerprint; --state-dir would keep it")
+        if server.invitation:
+            print(f"invitation {server.invitation.text()}", flush=True)
         await coordinator.ended.wait()
         log.info("stopping")

@@ -136,6 +136,8 @@ async def _launch(config: LaunchConfig, command: list[str], output: Output) -> i
             log.info("listening on %s", contact.url)
             if contact.fingerprint:
                 log.info("fingerprint %s", contact.fingerprint)
+            if contact.invitation:  # A secret, so it stays out of the log.
+                print(f"invitation {contact.invitation.text()}", flush=True)
         if builtin and (console := Console()).is_terminal:
             output.bar = stack.enter_context(ProgressDisplay(console))
             config = config.model_copy(update={"progress_interval": _BAR_SECONDS})

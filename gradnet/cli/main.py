@@ -9,6 +9,7 @@ from types import ModuleType
 
 from gradnet import __version__
 from gradnet.cli.parser import Parser
+from gradnet.cli.process_list import own_arguments
 from gradnet.errors import (
     AuthenticationError,
     ConfigError,
@@ -20,6 +21,7 @@ from gradnet.errors import (
 # Each is a module here with `main(parser, arguments)`, imported only when it is called for.
 COMMANDS = {
     "coordinator": "Run the daemon that peers dial.",
+    "invite": "Print the invitation of a coordinator on this machine again.",
     "peer": "Train as one peer of a run, with the built-in trainer.",
     "launch": "Run N workers here or on a Ray cluster: built-in ones, or your own COMMAND.",
     "reducer": "Lend this machine's bandwidth to a run, without training.",
@@ -31,7 +33,7 @@ _MISTAKES = ConfigError | DataError | UnreachableError | AuthenticationError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = own_arguments() if argv is None else list(argv)
     program = "gradnet"
     try:
         command = _command(arguments[:1])

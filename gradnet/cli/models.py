@@ -1,13 +1,15 @@
 """The settings of the commands that combine several parts."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from gradnet.cli.cluster.config import ClusterConfig
-from gradnet.config import ClientConfig, CoordinatorConfig, PeerConfig, ReducerConfig
+from gradnet.config import ClientConfig, CoordinatorConfig, InviteConfig, PeerConfig, ReducerConfig
 from gradnet.security import TrustConfig
 from gradnet.settings import Settings
 from gradnet.train.config import JobConfig
-from gradnet.values import Address, Count, Duration, Listen, Name, Url
+from gradnet.values import Address, Count, Duration, Listen, Name, OrNone, Url
 
 
 class WorkerConfig(JobConfig, PeerConfig):
@@ -20,11 +22,11 @@ class LaunchConfig(ClusterConfig, JobConfig, CoordinatorConfig, TrustConfig):
     workers: Count
     """How many workers to start."""
     coordinator: Url | None = None
-    """The URL of a coordinator to join. Without one, launch runs its own."""
+    """The invitation or URL of a coordinator to join. Without one, launch runs its own."""
     job: Name | None = None
     """The name of the job that the workers belong to."""
-    connect_timeout: Duration = PeerConfig().connect_timeout
-    """How long to wait for a coordinator that is still starting."""
+    connect_timeout: Annotated[Duration | None, OrNone] = None
+    """How long to wait for a coordinator that has not started yet. Default: until it has."""
     reconnect_timeout: Duration = PeerConfig().reconnect_timeout
     """How long to keep dialling a coordinator that was lost."""
     max_restarts: int = Field(default=3, ge=0)
@@ -35,7 +37,7 @@ class LaunchConfig(ClusterConfig, JobConfig, CoordinatorConfig, TrustConfig):
     @property
     def cut_off(self) -> bool:
         """Whether the run can have no peers but the workers."""
-        return not self.coordinator and "listen" not in self.model_fields_set
+        return not self.coordinator and not (self.advertise or "listen" in self.model_fields_set)
 
     @property
     def client(self) -> ClientConfig:
@@ -50,4 +52,5 @@ BY_COMMAND: dict[str, type[Settings]] = {
     "launch": LaunchConfig,
     "reducer": ReducerConfig,
     "stats": ClientConfig,
+    "invite": InviteConfig,
 }

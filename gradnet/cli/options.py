@@ -46,7 +46,8 @@ class Loaded(NamedTuple, Generic[S]):
 def load(parser: Parser, model: type[S], arguments: list[str], url: bool = False) -> Loaded[S]:
     """Give `parser` a flag for each field of `model`, and gather them. `url` adds a positional."""
     if url:
-        parser.add_argument("url", nargs="?", metavar="URL", help="The coordinator's URL.")
+        about = "The coordinator's invitation, or its URL."
+        parser.add_argument("url", nargs="?", metavar="URL", help=about)
     parser.add_argument("--config", metavar="FILE", help="A TOML file with any of the settings.")
     parser.usage = parser.usage or f"%(prog)s{' [URL]' * url} [SETTINGS]"
     parser.epilog = _SOURCES

@@ -15,6 +15,7 @@ from gradnet.cli.workers import Crew, Exit
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
 from gradnet.reports import PeerReport
+from gradnet.security import Invitation
 from gradnet.transport import loop
 from gradnet.transport.client import get_json
 
@@ -34,6 +35,8 @@ class Contact(NamedTuple):
     url: str
     workers_url: str
     fingerprint: str | None
+    """Unless a restart may change it. Workers then recognise the coordinator by its token."""
+    invitation: Invitation | None = None
 
 
 class OwnCoordinator(Protocol):
@@ -57,7 +60,9 @@ class Embedded:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         server = coordinator.server
-        self.contact = Contact(server.url, server.local_url, server.tls and server.tls.fingerprint)
+        pinned = server.tls and server.local_url.startswith("https://") and server.tls.lasting
+        fingerprint = server.tls.fingerprint if server.tls and (pinned or server.tls_only) else None
+        self.contact = Contact(server.url, server.local_url, fingerprint, server.invitation)
 
     @property
     def failed(self) -> bool:

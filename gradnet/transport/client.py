@@ -1,7 +1,18 @@
-"""Requests to a coordinator: with its token, over TLS if it has that, and through any proxy."""
+"""Requests to a coordinator: with its token, over TLS, and through any proxy.
+
+No token is sent until the other end is known. There are four ways to know it:
+
+- It is on loopback, and the user's own folder says that the port is theirs. TLS is then left out.
+- It has the certificate that the invitation or the settings name.
+- It proves that it knows the token: see `proof.py`.
+- The system's CAs vouch for it.
+
+Nothing that the other end says leads to clear text. Only the user's `insecure` does.
+"""
 
 import asyncio
 import contextlib
+import hmac
 import json
 import logging
 import random
@@ -9,7 +20,6 @@ import socket
 import ssl
 import weakref
 from collections.abc import Awaitable, Callable
-from functools import cache
 from http import HTTPStatus
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -17,37 +27,55 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from gradnet.config import ClientConfig
-from gradnet.errors import AuthenticationError, GradnetError, UnreachableError
+from gradnet.errors import AuthenticationError, ConfigError, GradnetError, UnreachableError
 from gradnet.protocol.fields import printable
-from gradnet.transport import forks
-from gradnet.transport.failures import NETWORK_ERRORS, cause_of, distrust_in
+from gradnet.transport import forks, home, proof
+from gradnet.transport.failures import NETWORK_ERRORS, UnprovenError, cause_of, distrust_in
 from gradnet.transport.proxies import proxy_for, without_password
 from gradnet.transport.routes import READ_BUFFER_BYTES
-from gradnet.transport.tls import client_tls
-from gradnet.values import is_loopback
+from gradnet.transport.tls import client_tls, unverified_tls
+from gradnet.values import Address, is_loopback
 
 log = logging.getLogger("gradnet.transport")
 
 T = TypeVar("T")
 
-_QUIET_SECONDS = 12.0  # Above the default connect_timeout, whose error says as much.
+_EARLY_SECONDS = 1.0  # A wait is announced after this long, if a try has failed,
+_QUIET_SECONDS = 12.0  # and else after this long. So is the wait for a coordinator that was lost.
+_REMINDER_SECONDS = 300.0
+TRY_SECONDS = 30.0
+"""One try of a first request gets this long, as an address may swallow a connection."""
+_MAX_PROOF_BYTES = 4096
 _HANG_UP_POLLS = 40
-_TOKEN = "set GRADNET_TOKEN to the same as there"
+_TOKEN = "dial its invitation, or set GRADNET_TOKEN to the same as there"
 _SCHEME = ". If it serves TLS, its URL begins with https://"
 _CLIENT_CERTIFICATE = ". If it wants a client certificate, give one of its CA with tls_cert"
 
 
 class Client:
-    """Use it with `async with`. It sets no time limits: a transfer may take as long as it moves."""
+    """Use it with `async with`. It sets no time limits: a transfer may take as long as it moves.
+
+    `recognise` sets `tls` and `bearer` anew at each dial, so read those when making a connection.
+    Where `tls` is set, a request of `session` uses it even if the URL begins with http://.
+    """
 
     def __init__(self, config: ClientConfig) -> None:
+        url = urlsplit(config.coordinator)
+        self._https = url.scheme == "https"
+        self._address = Address(url.hostname or "", url.port or (443 if self._https else 80))
+        if not (self._https or url.port):  # Adding TLS must not change the port.
+            explicit = url._replace(netloc=str(self._address)).geturl()
+            config = config.model_copy(update={"coordinator": explicit})
         self.config = config
         self.proxy = proxy_for(config.coordinator)
-        self.tls: ssl.SSLContext | None = None
-        if config.encrypted:
-            self.tls = client_tls(config, config.tls_ca, config.tls_fingerprint)
-        self.bearer = {"Authorization": f"Bearer {config.token}"} if config.token else {}
+        self._named: ssl.SSLContext | None = None
+        if config.tls_ca or config.tls_fingerprint:
+            self._named = client_tls(config, config.tls_ca, config.tls_fingerprint)
+        self.tls = self._named
+        self.bearer: dict[str, str] = {}
         """For the coordinator. No other node ever gets the token."""
+        self._recognised = False
+        self._tried_tls = False
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, socket_factory=self._new_socket),
@@ -56,17 +84,15 @@ class Client:
             read_bufsize=READ_BUFFER_BYTES,
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
-            middlewares=[_raise_refusals],
+            middlewares=[_use_tls_if_given, _raise_refusals],
         )
 
     async def __aenter__(self) -> Self:
-        if self.config.token and not self.tls:
-            _warn_if_remote(self.config.coordinator)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.session.close()
-        if self.tls:
+        if self._tried_tls:
             await self._hang_up()
 
     def options(self, headers: dict[str, str] | None = None) -> dict[str, Any]:
@@ -77,37 +103,109 @@ class Client:
             "proxy": self.proxy,
         }
 
-    async def get_json(self, path: str, seconds: float = 10, retry: bool = False) -> Any:
-        """Ask one of the monitoring routes."""
+    async def recognise(self) -> None:
+        """Find out how to reach the coordinator safely, or raise a network error."""
+        config, local = self.config, is_loopback(self._address.host)
+        token = config.token or (_local_token() if local else None)
+        if self._is_own():
+            return self._use(None, token)
+        if config.insecure and not self._https:
+            await self._ask_for_proofs(None)  # It refuses, unless it too takes clear text.
+            return self._use(None, config.token)
+        if self._named and token == config.token:
+            return self._use(self._named, token)
+        shown: list[str] = []
+        proofs = await self._ask_for_proofs(unverified_tls(config, shown.append))
+        fingerprint = shown[-1] if shown else None
+        if token and proofs and fingerprint:
+            ours = (await proof.proof_of(fingerprint, token)).encode()
+            if any(hmac.compare_digest(ours, each.encode(errors="replace")) for each in proofs):
+                if self._is_own():  # It has started meanwhile.
+                    return self._use(None, token)
+                if config.tls_fingerprint in (None, fingerprint):
+                    return self._use(client_tls(config, config.tls_ca, fingerprint), token)
+        # The local token goes to nobody who has not proved that they know it.
+        if proofs and not self._https:
+            raise UnprovenError
+        return self._use(self._named or client_tls(config, None, None), config.token)
 
-        async def request() -> Any:
-            async with self.session.get(self.config.coordinator + path, **self.options()) as reply:
+    def _is_own(self) -> bool:
+        return not self._https and is_loopback(self._address.host) and home.is_own(self._address)
+
+    def _use(self, tls: ssl.SSLContext | None, token: str | None) -> None:
+        self.tls, self._recognised = tls, True
+        self._tried_tls = bool(tls)
+        self.bearer = {"Authorization": f"Bearer {token}"} if token else {}
+
+    async def _ask_for_proofs(self, tls: ssl.SSLContext | None) -> list[str]:
+        """Sends no secret. Over TLS, a server that has no such route gives none."""
+        url, self._tried_tls = self.config.coordinator + proof.ROUTE, bool(tls)
+        try:
+            async with self.session.get(url, ssl=tls or True, proxy=self.proxy) as reply:
+                body = b""
+                while chunk := await reply.content.read(_MAX_PROOF_BYTES - len(body)):
+                    body += chunk
+            return [str(each) for each in json.loads(body)["proofs"]]
+        except aiohttp.ClientResponseError as error:
+            if not tls or isinstance(error, aiohttp.ClientHttpProxyError):
+                raise
+        except aiohttp.ClientError:  # A certificate's error is also a `ValueError`.
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError):
+            pass
+        return []
+
+    async def get_json(self, path: str, seconds: float | None = 10, retry: bool = False) -> Any:
+        """Ask one of the monitoring routes."""
+        config = self.config
+
+        async def ask() -> Any:
+            async with self.session.get(config.coordinator + path, **self.options()) as reply:
                 try:
                     return json.loads(await reply.read())
                 except ValueError:
                     raise self._failure(ValueError("the answer was not JSON")) from None
+
+        async def request() -> Any:
+            async with asyncio.timeout(TRY_SECONDS):
+                if not (self._recognised or config.token or config.encrypted):
+                    try:  # There is no secret to send, and on loopback none may be needed.
+                        return await ask()
+                    except aiohttp.ClientResponseError as error:
+                        if error.status != HTTPStatus.UNAUTHORIZED:
+                            raise
+                if retry or not self._recognised:
+                    await self.recognise()
+                return await ask()
 
         return await self.keep_trying(request, seconds, retry)
 
     async def keep_trying(
         self,
         request: Callable[[], Awaitable[T]],
-        seconds: float,
+        seconds: float | None,
         retry: bool = True,
         grace: float | None = None,
     ) -> T:
         """Make a first request, repeating it for `seconds` while the coordinator may be starting.
 
+        Without `seconds` it tries until there is an answer.
         With `grace`, a coordinator has answered at this URL before, so any error status may pass.
         The next one waits for its members for so many seconds, and the pauses stay well below that.
         """
-        last: BaseException = TimeoutError()
+        last: BaseException | None = None
         pause = 0.02
 
-        def announce() -> None:
-            log.warning("%s; trying for up to %g s", self._failure(last), seconds)
+        async def announce() -> None:
+            await asyncio.sleep(_QUIET_SECONDS if grace else _EARLY_SECONDS)
+            if not (last or grace):
+                await asyncio.sleep(_QUIET_SECONDS - _EARLY_SECONDS)
+            limit = f"for up to {seconds:g} s" if seconds else "until it answers (connect_timeout)"
+            while True:
+                log.warning("%s; waiting %s", self._failure(last, bool(grace)), limit)
+                await asyncio.sleep(_REMINDER_SECONDS)
 
-        announcement = asyncio.get_running_loop().call_later(_QUIET_SECONDS, announce)
+        announcement = asyncio.create_task(announce())
         try:
             async with asyncio.timeout(seconds):
                 while True:
@@ -128,7 +226,7 @@ class Client:
             pass
         finally:
             announcement.cancel()
-        raise self._failure(last) from None
+        raise self._failure(last, bool(grace)) from None
 
     def _new_socket(self, address: tuple[Any, ...]) -> socket.socket:
         self._sockets.add(sock := forks.private_socket(address))
@@ -145,16 +243,20 @@ class Client:
                 return
             await asyncio.sleep(0.005)
 
-    def _failure(self, error: BaseException) -> GradnetError:
-        """What to raise when a first request has failed."""
-        config = self.config
+    def _failure(self, error: BaseException | None, known: bool = False) -> GradnetError:
+        """What to raise when a first request has failed. `known`: the settings have worked."""
+        config, error = self.config, error or TimeoutError()
         url = config.coordinator + (f" by {without_password(self.proxy)}" if self.proxy else "")
-        if why := distrust_in(error):
-            cure = (
-                ""
-                if config.tls_fingerprint
-                else "; name its CA with tls_ca, or set tls_fingerprint to what it printed at start"
+        if isinstance(error, UnprovenError):
+            if not config.token:
+                return AuthenticationError(f"the coordinator at {url} needs a token; {_TOKEN}")
+            return AuthenticationError(
+                f"the coordinator at {url} doesn't know this token, or something else answers "
+                f"there; {_TOKEN}"
             )
+        if why := distrust_in(error):
+            cure = f"; {_TOKEN}, or name its CA with tls_ca or its certificate with tls_fingerprint"
+            cure = "" if config.tls_fingerprint else cure
             return AuthenticationError(f"the certificate at {url} is not trusted: {why}{cure}")
         if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
             cause = f"the proxy failed: {cause_of(error)}. NO_PROXY names hosts to dial directly"
@@ -169,8 +271,8 @@ class Client:
         else:
             cause = cause_of(error)
             hung_up = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
-            if hung_up and not isinstance(error, aiohttp.ClientConnectorError):
-                cause += _CLIENT_CERTIFICATE if self.tls else _SCHEME
+            if hung_up and not known and not isinstance(error, aiohttp.ClientConnectorError):
+                cause += _CLIENT_CERTIFICATE if self._tried_tls else _SCHEME
         return UnreachableError(f"no coordinator at {url}: {cause}")
 
 
@@ -179,20 +281,26 @@ class RefusedError(aiohttp.ClientResponseError):
 
 
 async def get_json(
-    config: ClientConfig, path: str, seconds: float = 10, retry: bool = False
+    config: ClientConfig, path: str, seconds: float | None = 10, retry: bool = False
 ) -> Any:
     async with Client(config) as client:
         return await client.get_json(path, seconds, retry)
 
 
-@cache  # Once is enough, also for `gradnet stats --watch`.
-def _warn_if_remote(url: str) -> None:
-    if not is_loopback(urlsplit(url).hostname or ""):
-        log.warning(
-            "the token travels unencrypted to %s. Unless that network is private, start the "
-            "coordinator with --tls-self-signed or --tls-cert",
-            url,
-        )
+def _local_token() -> str | None:
+    try:
+        home.home()
+    except ConfigError:  # Then no coordinator of this user has one either.
+        return None
+    return home.local_token()
+
+
+async def _use_tls_if_given(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    if request.ssl is not True and not request.is_ssl():
+        request.url = request.url.with_scheme("https").with_port(request.url.port)
+    return await send(request)
 
 
 async def _raise_refusals(

@@ -13,7 +13,7 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import Contact
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
-from gradnet.transport.client import Client
+from gradnet.transport.client import TRY_SECONDS, Client
 from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import staggered
 from gradnet.transport.server import Server
@@ -83,7 +83,8 @@ async def _open(client: Client, silence: float | None) -> Channel:
     url = client.config.coordinator + routes.CONTROL
 
     async def connect() -> aiohttp.ClientWebSocketResponse:
-        async with asyncio.timeout(silence and 2 * silence):
+        async with asyncio.timeout(2 * silence if silence else TRY_SECONDS):
+            await client.recognise()
             socket: aiohttp.ClientWebSocketResponse = await client.session.ws_connect(
                 url, max_msg_size=CEILING.max_message_bytes, **client.options()
             )

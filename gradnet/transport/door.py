@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gradnet.errors import ConfigError
 from gradnet.limits import ConnectionLimits
 from gradnet.transport import forks
 from gradnet.transport.loop import cancel
@@ -20,6 +21,7 @@ from gradnet.transport.loop import cancel
 log = logging.getLogger("gradnet.transport")
 
 MAX_STRANGERS = 1024
+_TLS_HANDSHAKE = b"\x16"  # The first byte of TLS. No HTTP request begins with it.
 
 
 class _Stranger(NamedTuple):
@@ -28,16 +30,20 @@ class _Stranger(NamedTuple):
 
 
 class Door:
+    """`tls` gives the context for a caller. With `clear_too`, a caller may also do without TLS."""
+
     def __init__(
         self,
         listener: socket.socket,
         handlers: Callable[[], asyncio.Protocol],
-        tls: ssl.SSLContext | None,
+        tls: Callable[[], ssl.SSLContext] | None,
         limits: ConnectionLimits,
+        clear_too: bool = False,
     ) -> None:
         self._listener = listener
         self._handlers = handlers
         self._tls = tls
+        self._clear_too = clear_too
         self._limits = limits
         self._strangers: dict[object, _Stranger] = {}  # By their handler, oldest first.
         self._known: list[socket.socket] = []
@@ -97,13 +103,39 @@ class Door:
             await asyncio.sleep(0)
 
     async def _greet(self, sock: socket.socket, handler: asyncio.Protocol) -> None:
-        limit = self._limits.handshake_timeout + 1 if self._tls else None
+        try:
+            encrypted = not self._clear_too or (
+                self._tls and await self._first_byte(sock) == _TLS_HANDSHAKE
+            )
+            context = self._tls() if self._tls and encrypted else None
+        except (OSError, ConfigError) as error:
+            level = logging.WARNING if isinstance(error, ConfigError) else logging.DEBUG
+            log.log(level, "a connection failed before its handshake: %s", error)
+            sock.close()
+            return
+        limit = self._limits.handshake_timeout + 1 if context else None
         try:
             await self._loop.connect_accepted_socket(
-                lambda: handler, sock, ssl=self._tls, ssl_handshake_timeout=limit
+                lambda: handler, sock, ssl=context, ssl_handshake_timeout=limit
             )
         except OSError as error:
             log.debug("a connection failed in its handshake: %s", error)
+
+    async def _first_byte(self, sock: socket.socket) -> bytes:
+        """Wait for it, and leave it unread. It is empty once the connection has ended."""
+        sock.setblocking(False)
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return sock.recv(1, socket.MSG_PEEK)
+            if sys.platform == "win32":  # Its loop can't wait for bytes without reading them.
+                await asyncio.sleep(0.02)
+                continue
+            readable = asyncio.Event()
+            self._loop.add_reader(sock.fileno(), readable.set)
+            try:
+                await readable.wait()
+            finally:
+                self._loop.remove_reader(sock.fileno())
 
     def _make_room(self, kept: int) -> bool:
         """Turn out all but the newest strangers. Returns whether there were any to turn out."""

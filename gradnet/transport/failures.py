@@ -14,6 +14,10 @@ class WrongCertificateError(ssl.SSLCertVerificationError):
     """The other end's is not the one that was pinned."""
 
 
+class UnprovenError(ssl.SSLCertVerificationError):
+    """The other end has not shown that it knows the token, so it was not sent the token."""
+
+
 def cause_of(error: BaseException) -> str:
     """It never quotes a request, whose headers or proxy URL may hold a secret."""
     if isinstance(error, aiohttp.ClientResponseError):
@@ -44,8 +48,8 @@ def distrust_in(error: BaseException) -> str | None:
     inner = _inner(error)
     if isinstance(inner, WrongCertificateError):
         return (
-            f"{inner.args[0]}. Compare both with what the coordinator printed when it last "
-            "started: without --state-dir, --tls-self-signed makes a new one each time"
+            f"{inner.args[0]}. Get the invitation or the fingerprint again: they change when the "
+            "coordinator loses its --state-dir, and --tls-self-signed needs one to keep them"
         )
     if isinstance(inner, ssl.SSLCertVerificationError):
         return str(getattr(inner, "verify_message", inner)).rstrip(".")

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from gradnet.errors import ConfigError
 from gradnet.security import AccessConfig
 from gradnet.transport.responses import http_error
 from gradnet.values import is_loopback
@@ -18,32 +19,51 @@ Check = Callable[[web.Request], object]
 
 
 class Guard:
-    """`host` is the one on which the node listens."""
+    """`host` is the one on which the node listens, and `public` whether other machines reach it.
 
-    def __init__(self, config: AccessConfig, host: str) -> None:
+    Where the user gave no token, `made` is that of the invitation, and `local` the one with which
+    the same user's programs join over loopback.
+    """
+
+    def __init__(
+        self, config: AccessConfig, host: str, public: bool, made: str | None, local: str | None
+    ) -> None:
         self._config = config
         self._host = host.lower()
+        self._token, self._local = config.token or made, local
+        self._open_to_members = not needs_token(config)
+        self._open_to_monitors = self._open_to_members or not (config.token or public)
+        if config.monitor_token and self._open_to_monitors:
+            raise ConfigError("monitor_token needs token: without that, monitoring is open")
+
+    def tokens_for(self, request: web.Request) -> list[str]:
+        """Those that are good for some route, for this caller."""
+        local = self._local if is_loopback(request.remote or "") else None
+        return [token for token in (self._token, local, self._config.monitor_token) if token]
 
     def member(self, request: web.Request) -> None:
         """For the peers' protocol."""
         if self.is_monitor(request):
             raise http_error(web.HTTPForbidden, "the monitor token is good only for monitoring")
         self.monitor(request)
+        if not self._open_to_members:
+            self._require_token(request)
 
     def monitor(self, request: web.Request) -> None:
         """For routes that change nothing."""
-        config = self._config
-        if not config.token:
-            self._keep_out_web_pages(request)
-            if "X-Forwarded-For" in request.headers and not (
-                config.insecure or config.tls_client_ca
-            ):
-                reason = (
-                    "a proxy has made this node public, and it has no token; set GRADNET_TOKEN "
-                    "there, or accept the risk with --insecure"
-                )
-                raise http_error(web.HTTPForbidden, reason)
-        elif not (_shows(request, config.token) | _shows(request, config.monitor_token)):
+        if not self._open_to_monitors:
+            self._require_token(request)
+            return
+        self._keep_out_web_pages(request)
+        if "X-Forwarded-For" in request.headers and not self._open_to_members:
+            reason = (
+                "a proxy has made this node public, and it was given no token; set GRADNET_TOKEN "
+                "there, or accept the risk with --insecure"
+            )
+            raise http_error(web.HTTPForbidden, reason)
+
+    def _require_token(self, request: web.Request) -> None:
+        if not sum(_shows(request, token) for token in self.tokens_for(request)):
             error = http_error(web.HTTPUnauthorized, "the token is missing or wrong")
             error.headers["WWW-Authenticate"] = "Bearer"
             raise error
@@ -70,6 +90,11 @@ class Guard:
             name = urlsplit(f"//{host}").hostname or ""
             return name in ("", self._host) or is_loopback(name) or bool(ipaddress.ip_address(name))
         return False
+
+
+def needs_token(config: AccessConfig) -> bool:
+    """Whether joining does. Only `insecure` and client certificates can stand in for a token."""
+    return bool(config.token or not (config.insecure or config.tls_client_ca))
 
 
 def _shows(request: web.Request, token: str | None) -> bool:

@@ -18,7 +18,7 @@ from gradnet.transport.loop import together
 from gradnet.transport.pipe import HEADER, Pipe
 from gradnet.transport.tls import client_tls
 from gradnet.transport.upgrade import Target, dial_pipe
-from gradnet.values import Address
+from gradnet.values import Address, is_loopback
 
 _MAX_ROUTES = 4096
 _MAX_FAILURES = 2
@@ -135,7 +135,11 @@ class Paths:
             address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
             headers = {routes.LINK_HEADER: self._link, **client.bearer}
             return Target(address, client.tls, headers, routes.NO_PROOF, url.path, claimed=False)
-        if client.tls and not route.fingerprint:
+        config = client.config
+        clear = not config.encrypted and (
+            config.insecure or is_loopback(self._address_of(route).host)
+        )
+        if not (route.fingerprint or clear):
             raise ProtocolError("it serves no TLS, and this peer needs that (tls_self_signed)")
         try:
             tls = client_tls(client.config, None, route.fingerprint) if route.fingerprint else None

@@ -3,14 +3,39 @@
 import contextlib
 import ssl
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradnet.errors import ConfigError
 from gradnet.security import AccessConfig, IdentityConfig
 from gradnet.transport.certificates import fingerprint_in, fingerprint_of, generate
 from gradnet.transport.failures import WrongCertificateError
+
+_Standard: Any = next(kind for kind in ssl.SSLContext.__mro__ if kind.__module__ == "ssl")
+
+
+class _Context(_Standard):  # type: ignore[misc]
+    """The standard library's context, even where another class has taken the name `ssl.SSLContext`.
+
+    truststore and pip-system-certs put one there that ignores a pin, and that adds the system's CAs
+    to those that it was given.
+    """
+
+    # The standard class finds these by way of that name, and would recurse.
+    verify_mode = _Standard.__base__.verify_mode
+    minimum_version = _Standard.__base__.minimum_version
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """asyncio and aiohttp take only an instance of whichever class has that name."""
+        return ssl.SSLContext
+
+
+def _new_context(protocol: int, kind: Any = _Context) -> ssl.SSLContext:
+    context: ssl.SSLContext = kind(protocol)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    return context
 
 
 class Serving(NamedTuple):
@@ -20,14 +45,9 @@ class Serving(NamedTuple):
     """Whether a restart has the same certificate."""
 
 
-def server_tls(config: AccessConfig, needed: bool, directory: Path | None) -> Serving | None:
-    """How to serve, unless in plain. A generated certificate is kept in `directory`, if any."""
-    if not (config.tls_cert or config.tls_self_signed or needed):
-        if config.tls_client_ca:
-            raise ConfigError("tls_client_ca needs tls_cert or tls_self_signed")
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
+def server_tls(config: AccessConfig, directory: Path | None) -> Serving:
+    """With `tls_cert`, or else a generated certificate, which is kept in `directory`, if any."""
+    context = _new_context(ssl.PROTOCOL_TLS_SERVER)
     if config.tls_client_ca:
         context.verify_mode = ssl.CERT_REQUIRED
         with _explained("tls_client_ca", config.tls_client_ca):
@@ -35,7 +55,10 @@ def server_tls(config: AccessConfig, needed: bool, directory: Path | None) -> Se
     with contextlib.ExitStack() as stack:
         lasting = bool(config.tls_cert or directory)
         if not lasting:  # `ssl` takes a key from nowhere but a file.
-            directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            try:
+                directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            except OSError:
+                raise ConfigError("TLS needs a writable temporary folder; set TMPDIR") from None
         cert = config.tls_cert or Path(directory or "", "tls.pem")
         if (config.tls_self_signed or not config.tls_cert) and not cert.exists():
             generate(cert, config.tls_key)
@@ -44,32 +67,47 @@ def server_tls(config: AccessConfig, needed: bool, directory: Path | None) -> Se
 
 
 def client_tls(config: IdentityConfig, ca: Path | None, pin: str | None) -> ssl.SSLContext:
-    """With `pin` alone, that certificate is trusted under any name."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    """With `pin` alone, that certificate is trusted under any name. With neither, the system's CAs
+    are, and a library that has replaced `ssl.SSLContext` is left to say which those are."""
+
+    def check(found: str) -> None:
+        if found != pin:
+            raise WrongCertificateError(f"its fingerprint is {found}, not {pin}")
+
+    return _client_tls(config, ca, check if pin else None)
+
+
+def unverified_tls(config: IdentityConfig, note: Callable[[str], None]) -> ssl.SSLContext:
+    """Takes any certificate, and has its fingerprint noted. No secret may be sent with this."""
+    return _client_tls(config, None, note)
+
+
+def _client_tls(
+    config: IdentityConfig, ca: Path | None, check: Callable[[str], None] | None
+) -> ssl.SSLContext:
+    context = _new_context(ssl.PROTOCOL_TLS_CLIENT, _Context if ca or check else ssl.SSLContext)
     if ca:
         with _explained("tls_ca", ca):
             context.load_verify_locations(ca)
-    elif pin:
+    elif check:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     else:
         context.load_default_certs()
-    if pin:
-        context.sslobject_class = _pinned(pin)
+    if check:
+        context.sslobject_class = _checked(check)
     if config.tls_cert:
         _load(context, config.tls_cert, config.tls_key)
     return context
 
 
-def _pinned(pin: str) -> type[ssl.SSLObject]:
-    class Pinned(ssl.SSLObject):
+def _checked(check: Callable[[str], None]) -> type[ssl.SSLObject]:
+    class Checked(ssl.SSLObject):
         def do_handshake(self) -> None:
             """The check is part of the handshake, so no byte of a request can come before it."""
             super().do_handshake()
-            if (found := fingerprint_of(self.getpeercert(binary_form=True) or b"")) != pin:
-                raise WrongCertificateError(f"its fingerprint is {found}, not {pin}")
+            check(fingerprint_of(self.getpeercert(binary_form=True) or b""))
 
-    return Pinned
+    return Checked
 
 
 def _load(context: ssl.SSLContext, cert: Path, key: Path | None) -> None:
@@ -80,7 +118,7 @@ def _load(context: ssl.SSLContext, cert: Path, key: Path | None) -> None:
         with _explained(name, path):
             path.open("rb").close()
     with _explained("tls_cert", cert):  # Loading both at once wouldn't tell which is at fault.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cert)
+        _new_context(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cert)
     try:
         context.load_cert_chain(cert, key, no_password)
     except ssl.SSLError as error:

@@ -183,7 +183,8 @@ def test_workers_get_no_variable_that_concerns_one_port(cli, monkeypatch):
     for key, value in given.items():
         monkeypatch.setenv(f"GRADNET_{key}", value)
     stdout = cli("launch", "-n1", "--", "env").stdout
-    assert set(re.findall(r"\] GRADNET_(\w+)=", stdout)) == {"COORDINATOR", "NAME", "SEED"}
+    found = set(re.findall(r"\] GRADNET_(\w+)=", stdout))
+    assert found == {"COORDINATOR", "HOME", "NAME", "SEED", "TOKEN"}
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])

@@ -74,8 +74,8 @@ class Host:
         """It inherits none of our variables, and starts in a folder that it must leave empty."""
         root = self.folder("read-only")
         base = {key: value for key, value in os.environ.items() if key.startswith("PYTHONPYCACHE")}
-        base |= {"PATH": f"{BIN}{os.pathsep}{os.defpath}", "HOME": root}
-        base |= {"TMPDIR": (paths or {}).get("/tmp", root)}
+        base |= {"PATH": f"{BIN}{os.pathsep}{os.defpath}", "HOME": "/proc/none"}  # No home.
+        base |= {"TMPDIR": (paths or {}).get("/tmp") or self.folder()}
         own = {key: self.local(value, paths, names) for key, value in environment.items()}
         variables = [f"{key}={value}" for key, value in (base | own).items()]
         words = [self.local(str(word), paths, names) for word in words]

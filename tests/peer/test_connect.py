@@ -68,16 +68,18 @@ def test_the_wait_for_a_coordinator_is_bounded(reserved, mute):
         gradnet.connect(address, connect_timeout="200ms")
 
 
-def test_a_long_wait_for_a_coordinator_is_announced(coordinator, reserved, caplog, monkeypatch):
-    monkeypatch.setattr("gradnet.transport.client._QUIET_SECONDS", 0.1)
+@pytest.mark.parametrize(
+    ("options", "limit"), [({}, "until it answers"), ({"connect_timeout": "1m"}, "for up to 60 s")]
+)
+def test_an_early_peer_waits_and_says_so(coordinator, reserved, caplog, options, limit):
     sock, address = reserved
     with ThreadPoolExecutor() as pool:
-        connecting = pool.submit(gradnet.connect, address, connect_timeout=PATIENCE)
+        connecting = pool.submit(gradnet.connect, address, **options)
         until(lambda: f"no coordinator at http://{address}" in caplog.text)
         sock.close()
         coordinator(listen=address)
         connecting.result().close()
-    assert caplog.text.count("; trying for up to 60 s") == 1
+    assert caplog.text.count(f"connection refused; waiting {limit}") == 1
 
 
 def test_a_server_that_is_no_coordinator_is_not_waited_for(coordinator):

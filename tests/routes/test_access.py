@@ -40,15 +40,6 @@ def test_a_peer_without_the_token_is_refused_at_once(coordinator, token, complai
     assert hub.get("/peers") == []
 
 
-def test_listening_beyond_loopback_without_a_token_is_refused(coordinator):
-    hub = coordinator()
-    with pytest.raises(gradnet.ConfigError, match="without a token"):
-        coordinator(listen="0.0.0.0:0")
-    with pytest.raises(gradnet.ConfigError, match="without a token"):
-        gradnet.connect(hub.url, listen="0.0.0.0:0")
-    assert hub.get("/peers") == []
-
-
 def test_a_peer_whose_port_is_busy_does_not_join(coordinator):
     hub = coordinator()
     with pytest.raises(gradnet.ConfigError, match="already in use"):

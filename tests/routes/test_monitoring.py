@@ -131,4 +131,4 @@ def test_a_request_that_fits_no_route_is_refused(coordinator):
     url = coordinator().url
     requests = [("GET", "/stat"), ("POST", "/stats"), ("GET", "/v1/control")]
     statuses = [http.request(url + path, method=method)[0] for method, path in requests]
-    assert statuses == [404, 405, 400]
+    assert statuses == [404, 405, 401]

@@ -37,7 +37,7 @@ async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkey
         credentials["ticket"] = {"Gradnet-Ticket": tickets((node or nodes[0]).front)[0]}
         for route in server.app.router.routes():
             path = re.sub(r"{\w+}", "1", route.resource.canonical)
-            if path == "/healthz":
+            if path in ("/healthz", "/v1/proof"):
                 expected = set(credentials)
             elif path.startswith("/v1/"):
                 expected = {"ticket" if node else "token"}

@@ -1,4 +1,4 @@
-"""Addresses that must not be dialled, or not without a warning. Here no packet can leave."""
+"""Addresses that must not be dialled. Here no packet can leave."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,6 @@ import gradnet
 from gradnet.transport import forks
 from tests.sharded.test_reachability import stranger
 
-TOKEN = "a-secret-of-this-run"
 NAMES = {"near.test": "169.254.7.7"}
 
 
@@ -49,26 +48,6 @@ async def test_a_link_local_address_is_refused_without_a_connection(site, barred
     assert barred == []
 
 
-@pytest.mark.parametrize(
-    ("url", "token", "warned"),
-    [
-        ("http://192.0.2.1:9", TOKEN, True),
-        ("http://192.0.2.2:9", None, False),
-        ("https://192.0.2.3:9", TOKEN, False),
-    ],
-)
-async def test_a_token_on_plain_http_to_a_remote_host_warns(barred, caplog, url, token, warned):
-    with pytest.raises(gradnet.UnreachableError):
-        await gradnet.connect_async(url, token=token, connect_timeout=0.1)
-    assert ("the token travels unencrypted" in caplog.text) == warned
-    assert barred
-
-
-async def test_a_token_on_loopback_does_not_warn(site, caplog):
-    await (await site(token=TOKEN)).peer("a")
-    assert "unencrypted" not in caplog.text
-
-
 async def test_a_redirect_is_not_followed(coordinator):
     async def redirect(reader, writer):
         with contextlib.closing(writer):
@@ -79,7 +58,7 @@ async def test_a_redirect_is_not_followed(coordinator):
     with contextlib.closing(await asyncio.start_server(redirect, "127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         with pytest.raises(gradnet.UnreachableError, match="HTTP 307"):
-            await gradnet.connect_async(address)
+            await gradnet.connect_async(address, insecure=True)
 
 
 async def test_under_tls_an_advertised_address_is_sent_only_the_start_of_a_handshake(pinned):

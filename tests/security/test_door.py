@@ -39,9 +39,9 @@ class Handler(asyncio.Protocol):
         self.ended.set()
 
 
-async def accept_and_close(listener, turns, tls=None):
+async def accept_and_close(listener, turns, tls=None, clear_too=False):
     handler = Handler()
-    door = Door(listener, handler.take, tls, ConnectionLimits(handshake_timeout="1h"))
+    door = Door(listener, handler.take, tls, ConnectionLimits(handshake_timeout="1h"), clear_too)
     while not handler.accepted.is_set():
         await asyncio.sleep(0)
     for _ in range(turns):
@@ -107,6 +107,8 @@ def test_a_handler_hears_that_its_connection_has_ended(listener, caller, run, tu
 
 @on_both_loops
 @at_every_turn
-def test_closing_does_not_wait_for_a_tls_handshake(listener, caller, run, turns):
-    run(accept_and_close(listener, turns, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)))
+@pytest.mark.parametrize("clear_too", [False, True])
+def test_closing_does_not_wait_for_a_tls_handshake(listener, caller, run, turns, clear_too):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    run(accept_and_close(listener, turns, lambda: context, clear_too))
     assert caller.recv(1) == b""

@@ -41,7 +41,8 @@ async def test_a_run_works_with_a_private_ca(site, authority, size):
 
 @pytest.mark.parametrize("kind", ["private", "self-signed"])
 async def test_an_unknown_certificate_is_refused_by_default(site, authority, kind):
-    site = await site(**authority.issue() if kind == "private" else {"tls_self_signed": True})
+    certificate = authority.issue() if kind == "private" else {"tls_self_signed": True}
+    site = await site(insecure=True, **certificate)  # It has no token by which to be recognised.
     with pytest.raises(gradnet.AuthenticationError, match=r"not trusted.*tls_ca.*tls_fingerprint"):
         await site.peer("a", connect_timeout="1h")
 
@@ -49,7 +50,7 @@ async def test_an_unknown_certificate_is_refused_by_default(site, authority, kin
 async def test_the_systems_cas_are_trusted_unless_one_is_named(
     site, authority, monkeypatch, tmp_path
 ):
-    site = await site(**authority.issue())
+    site = await site(insecure=True, **authority.issue())
     monkeypatch.setenv("SSL_CERT_FILE", str(authority.path))
     await site.peer("a")
     await site.step()
@@ -169,12 +170,7 @@ async def test_a_node_may_serve_tls_in_a_plain_run(site):
     assert site.shares().keys() == {"a", "b"}
 
 
-@pytest.mark.parametrize(
-    ("settings", "scheme", "complaint"),
-    [({}, "https", "without TLS"), ({"tls_self_signed": True}, "http", "begins with https://")],
-)
-async def test_the_wrong_scheme_is_named(site, settings, scheme, complaint):
-    site = await site(**settings)
-    url = f"{scheme}://{site.hub.server.address}"
-    with pytest.raises(gradnet.UnreachableError, match=complaint):
-        await site.peer("a", url, connect_timeout=1)
+async def test_the_wrong_scheme_is_named(site):
+    site = await site(tls_self_signed=True)
+    with pytest.raises(gradnet.UnreachableError, match="begins with https://"):
+        await site.peer("a", f"http://{site.hub.server.address}", insecure=True, connect_timeout=1)

@@ -5,6 +5,8 @@ import asyncio
 import aiohttp
 import msgpack
 
+from gradnet.transport.home import local_token
+
 
 def encode(kind, **fields):
     return msgpack.packb([kind, fields])
@@ -23,9 +25,10 @@ class RawPeer:
     def __init__(self, url):
         self.url = url
         self.link = ""
+        self.bearer = {"Authorization": f"Bearer {local_token()}"}
 
     async def __aenter__(self):
-        self._session = aiohttp.ClientSession(self.url)
+        self._session = aiohttp.ClientSession(self.url, headers=self.bearer)
         self._socket = await self._session.ws_connect("/v1/control")
         return self
 
@@ -66,6 +69,7 @@ class RawPeer:
         _, writer = await asyncio.open_connection(host, port)
         head = (
             f"POST {_path(plan, 'contribution')} HTTP/1.1\r\nHost: {host}\r\n"
+            f"Authorization: {self.bearer['Authorization']}\r\n"
             f"Gradnet-Link: {self.link}\r\nContent-Length: {promised}\r\n\r\n"
         )
         writer.write(head.encode() + data)

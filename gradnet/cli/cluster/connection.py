@@ -19,15 +19,17 @@ from gradnet.errors import ConfigError, UnreachableError
 from gradnet.transport.failures import cause_of
 from gradnet.values import Address, is_loopback
 
+_KNOCK_SECONDS = 10.0  # Unless `connect_timeout` is given.
 _HANDSHAKE_SECONDS = 20.0  # What Ray gets on top of `connect_timeout`.
 
 
 @contextlib.asynccontextmanager
 async def connected(config: LaunchConfig) -> AsyncIterator[None]:
     """Ray ends all that this process has placed once it leaves the block, or dies."""
+    seconds = config.connect_timeout or _KNOCK_SECONDS
     if isinstance(config.ray, Address):
-        await _knock(config.ray, config.connect_timeout)
-    await _init(str(config.ray), config.connect_timeout + _HANDSHAKE_SECONDS)
+        await _knock(config.ray, seconds)
+    await _init(str(config.ray), seconds + _HANDSHAKE_SECONDS)
     try:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         check_reach(config, [node["NodeManagerAddress"] for node in nodes])

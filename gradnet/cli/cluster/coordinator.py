@@ -26,7 +26,7 @@ from gradnet.config import CoordinatorConfig
 from gradnet.errors import GradnetError
 from gradnet.reports import PeerReport
 from gradnet.transport import loop
-from gradnet.values import Address
+from gradnet.values import EVERY_INTERFACE, Address
 
 log = logging.getLogger("gradnet.launch")
 
@@ -34,7 +34,6 @@ T = TypeVar("T")
 
 _START_SECONDS = 120.0
 _NOT_NICE = {"env_vars": {"RAY_worker_niceness": "0"}}  # Every peer waits for this process.
-_EVERYWHERE = ("0.0.0.0", "::")
 
 
 class RayCoordinator:
@@ -121,7 +120,7 @@ class RayCoordinator:
             raise GradnetError(f"Ray can't start the coordinator: {gist(error)}") from None
         url, host = urlsplit(contact.url), self._config.listen.host
         port = url.port or 0
-        reached = Address(self._node if host in _EVERYWHERE else host, port)
+        reached = Address(self._node if host in EVERY_INTERFACE else host, port)
         self.contact = contact._replace(workers_url=f"{url.scheme}://{reached}")
         self._config = self._config.model_copy(update={"listen": Address(host, port)})
         self._news.set()

@@ -51,7 +51,8 @@ async function poll() {
 
 find("#login").addEventListener("submit", (event) => {
   event.preventDefault();
-  const token = find("#token").value.trim();
+  const typed = find("#token").value.trim();
+  const token = typed.match(/gradnet:\/\/[^/]*\/\d+\.(\w+)\./)?.[1] ?? typed; // From an invitation.
   find("#token").value = "";
   if (!/^[!-~]+$/.test(token)) return askForToken("A token is printable ASCII without spaces.");
   feed.token = token;
