@@ -22,6 +22,7 @@ from gradnet.errors import ConfigError, GradnetError, JournalError
 from gradnet.formats import check_version
 from gradnet.protocol.actions import RecordRun, RecordStep
 from gradnet.protocol.coordinator.succession import Past
+from gradnet.tensors.folding import Shelf
 from gradnet.tensors.layout import Layout
 
 log = logging.getLogger("gradnet.coordinator")
@@ -42,7 +43,8 @@ class Journal:
         self._retain_steps = retain_steps
         self._last = LastStep()
         self._layouts: dict[Layout, int] = {}  # Their keys.
-        self._last_uses: dict[Layout, int] = {}  # The last step that has each.
+        self._last_uses: dict[int, int] = {}  # By a layout's key, the last step that has it.
+        self._shelf = Shelf()
         self._complaint = ""  # Why the last try at mending failed.
         self._db, self._note = self._open(patience=1)
         self._files = folder.identities(directory)
@@ -139,17 +141,18 @@ class Journal:
     def _read(self) -> Past | None:
         if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise ValueError("SQLite's check fails")
-        runs, layouts, steps, results = (dict(_rows(self._db, table)) for table in _TABLES)
+        layouts = _rows(self._db, "layouts")  # One at a time: each step may have its own.
+        by_key = {key: self._shelf.fold(rows.unpack_layout(body)) for key, body in layouts}
+        runs, steps, results = (dict(_rows(self._db, each)) for each in ("run", "steps", "results"))
         if not runs:
             return None
         past = Past(rows.unpack_run(runs[0]), [], [])
-        by_key = {key: rows.unpack_layout(body) for key, body in layouts.items()}
         self._last = LastStep(past.run.run_id, max(steps, default=0))
         self._layouts = {layout: key for key, layout in by_key.items()}
         for number, body in steps.items():
             delivery, entry = rows.unpack_step(body, by_key, results.get(number))
             commit = delivery.commit
-            self._last_uses[commit.layout] = number
+            self._last_uses[self._layouts[commit.layout]] = number
             if past.deliveries and past.deliveries[-1].commit.digest != commit.previous:
                 past.deliveries.clear()  # The run was rebuilt from a peer, further on.
             past.deliveries.append(delivery)
@@ -199,9 +202,9 @@ class Journal:
         oldest = commit.step - max(self._retain_steps, 2) + 1
         if commit.layout not in self._layouts:
             self._add_layout(commit.layout, oldest)
-        self._last_uses[commit.layout] = commit.step
-        body = rows.pack_step(commit, self._layouts[commit.layout], record.entry)
-        self._put("steps", commit.step, body)
+        layout_key = self._layouts[commit.layout]
+        self._last_uses[layout_key] = commit.step
+        self._put("steps", commit.step, rows.pack_step(commit, layout_key, record.entry))
         if payload is not None and commit.nbytes <= _MAX_RESULT_BYTES:
             self._put("results", commit.step, memoryview(payload))
         self._db.execute("DELETE FROM steps WHERE key < ?", [oldest])
@@ -210,10 +213,12 @@ class Journal:
     def _add_layout(self, layout: Layout, oldest: int) -> None:
         """Also delete those that no step from `oldest` on has: `None`s may differ in every step."""
         key = max(self._layouts.values(), default=-1) + 1
-        for unused in [each for each in self._layouts if self._last_uses.get(each, 0) < oldest]:
-            self._last_uses.pop(unused, None)
-            self._db.execute("DELETE FROM layouts WHERE key = ?", [self._layouts.pop(unused)])
-        self._layouts[layout] = key
+        for each, its_key in list(self._layouts.items()):
+            if self._last_uses.get(its_key, 0) < oldest:
+                del self._layouts[each]
+                self._last_uses.pop(its_key, None)
+                self._db.execute("DELETE FROM layouts WHERE key = ?", [its_key])
+        self._layouts[self._shelf.fold(layout)] = key
         self._put("layouts", key, rows.pack_layout(layout))
 
     def _put(self, table: str, key: int, body: bytes | memoryview) -> None:

@@ -51,7 +51,7 @@ def make_result(
     `own` is the caller's last structure.
     """
     commit, payload = delivery
-    layout = commit.layout
+    layout = commit.layout.unfolded()
     if commit.skipped:
         flat = np.zeros(layout.nbytes, np.uint8)
     elif decoded is not None:

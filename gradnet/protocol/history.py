@@ -1,10 +1,12 @@
 """The committed results that the coordinator still holds, for peers that are behind."""
 
 from collections import deque
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gradnet.protocol.fields import Position
 from gradnet.protocol.messages import Commit
+from gradnet.tensors.folding import Shelf
 
 _ALWAYS_KEPT = 2  # A peer can download one result while the group makes the next.
 
@@ -24,6 +26,13 @@ class Delivery(NamedTuple):
     def nbytes(self) -> int:
         return (self.commit.nbytes if self.whole else 0) + len(self.commit.note)
 
+    def folded(self, shelf: Shelf) -> "Delivery":
+        """An equal delivery for keeping, whose layout takes little memory."""
+        layout = shelf.fold(self.commit.layout)
+        if layout is self.commit.layout:
+            return self
+        return Delivery(replace(self.commit, layout=layout), self.payload)
+
 
 class History:
     """The most recent results, bounded in number and in bytes."""
@@ -36,6 +45,8 @@ class History:
         self._max_steps = max_steps
         self._max_bytes = max_bytes
         self._kept: deque[Delivery] = deque()
+        self._sizes: deque[int] = deque()  # To work one out anew would unfold its layout.
+        self._shelf = Shelf()
 
     @property
     def latest(self) -> int:
@@ -51,15 +62,15 @@ class History:
         return max(self._base.step, self._last_gap) + 1
 
     def append(self, delivery: Delivery) -> None:
-        self._kept.append(delivery)
+        self._kept.append(delivery.folded(self._shelf))
+        self._sizes.append(delivery.nbytes)
         self.position = delivery.commit.position
-        self.nbytes += delivery.nbytes
+        self.nbytes += self._sizes[-1]
         if not delivery.whole:
             self._last_gap = self.latest
         while self._too_much(len(self._kept), self.nbytes):
-            dropped = self._kept.popleft()
-            self._base = dropped.commit.position
-            self.nbytes -= dropped.nbytes
+            self._base = self._kept.popleft().commit.position
+            self.nbytes -= self._sizes.popleft()
 
     def get(self, step: int) -> Delivery | None:
         """The result of `step`, if it is held whole."""

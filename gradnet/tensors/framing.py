@@ -67,7 +67,7 @@ class Framing:
     """Get one from `framing_of`. Ranges count blocks."""
 
     def __init__(self, layout: Layout, compression: str) -> None:
-        self.layout = layout
+        self.layout = layout = layout.unfolded()
         self.blocks = range(-(-layout.nbytes // BLOCK))
         self._codecs = {
             tensor: None if layout.specs[tensor].beside else codec_for(compression, dtype)

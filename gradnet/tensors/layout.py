@@ -9,6 +9,7 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -26,7 +27,7 @@ That is why the size of shards never changes a bit of a result."""
 _NAMES = ("float64", "float32", "float16", "bfloat16")
 """Widest first: laid out in this order, every tensor is aligned without padding."""
 
-_STOP = attrgetter("stop")
+_STOP, _PATH = attrgetter("stop"), attrgetter("path")
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
@@ -93,29 +94,38 @@ class Span(NamedTuple):
     tensor: int
 
 
+def _in_order(specs: list[TensorSpec]) -> tuple[TensorSpec, ...]:
+    """By path, with numbers before names."""
+    try:
+        return tuple(sorted(specs, key=_PATH))
+    except TypeError:  # A dict has keys of both kinds, which takes the slower way.
+        return tuple(sorted(specs, key=lambda s: [(isinstance(k, str), k) for k in s.path]))
+
+
 class Layout:
     """Tensors in an order that depends only on their names and dtypes. Immutable."""
 
     def __init__(self, specs: Iterable[TensorSpec]) -> None:
-        self.specs = tuple(sorted(specs, key=lambda s: [(isinstance(k, str), k) for k in s.path]))
-        self.paths = tuple(spec.path for spec in self.specs)
+        self.specs = _in_order(list(specs))
+        self.paths = tuple(map(_PATH, self.specs))
         self.spans: list[Span] = []
         """One for each tensor that has a dtype."""
         self.segments: list[Span] = []
         """One for each dtype among the gradients, and among what travels beside them."""
         self.nbytes = 0
+        kinds: dict[tuple[str | None, bool], list[int]] = {}
+        for index, spec in enumerate(self.specs):
+            kinds.setdefault((spec.dtype, spec.beside), []).append(index)
         for name, beside in itertools.product(DTYPES, (False, True)):
-            first = len(self.spans)
-            for index, spec in enumerate(self.specs):
-                if spec.dtype == name and spec.beside == beside:
-                    dtype = DTYPES[name]
-                    stop = self.nbytes + math.prod(spec.shape) * dtype.itemsize
+            if indices := kinds.get((name, beside)):
+                dtype, start = DTYPES[name], self.nbytes
+                for index in indices:
+                    stop = self.nbytes + math.prod(self.specs[index].shape) * dtype.itemsize
                     self.spans.append(Span(self.nbytes, stop, dtype, index))
                     self.nbytes = stop
-            if len(self.spans) > first:
-                self.segments.append(self.spans[first]._replace(stop=self.nbytes))
+                self.segments.append(Span(start, self.nbytes, dtype, indices[0]))
         self.offsets = {span.tensor: span.start for span in self.spans}
-        self._fingerprint = xxhash.xxh3_128_intdigest(ascii(self.specs).encode())
+        self._fingerprint = xxhash.xxh3_128_intdigest(msgpack.packb(self.specs))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._fingerprint == other._fingerprint
@@ -126,12 +136,16 @@ class Layout:
     def __repr__(self) -> str:
         return f"<Layout of {len(self.specs)} tensors, {self.nbytes} bytes>"
 
+    def unfolded(self) -> "Layout":
+        """An equal layout that is quick to use. Only `folding.py` makes any that isn't."""
+        return self
+
     def union(self, other: "Layout") -> "Layout":
         """This layout with its `None`s filled in from a peer's. Raises `LayoutError` on a clash."""
         if other == self:
             return self
-        ours, theirs = set(self.paths), set(other.paths)
-        if ours != theirs:
+        if self.paths != other.paths:
+            ours, theirs = set(self.paths), set(other.paths)
             differences = [
                 f"{verb} {_some(paths)}"
                 for verb, paths in (("lacks", ours - theirs), ("adds", theirs - ours))
@@ -170,6 +184,8 @@ def overlapping(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
 
 
 def _agree(ours: TensorSpec, theirs: TensorSpec) -> TensorSpec:
+    if ours == theirs:
+        return ours
     if ours.dtype is None or theirs.dtype is None:
         return theirs if theirs.dtype else ours
     for quality in ("shape", "dtype", "beside"):

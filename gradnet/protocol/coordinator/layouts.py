@@ -18,7 +18,7 @@ class Layouts:
 
     def settle(self, layout: Layout) -> None:
         if layout != NOTHING:
-            self.settled = self.settled.union(layout) if self.settled else layout
+            self.settled = self.settled.union(layout) if self.settled else layout.unfolded()
 
     def merge(
         self, layout: Layout | None, contributions: dict[str, Contribute]

@@ -10,6 +10,7 @@ from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.fields import Totals
 from gradnet.protocol.messages import Commit
 from gradnet.reports import StepRecord
+from gradnet.tensors.folding import Shelf
 from gradnet.tensors.layout import Array, Layout, name_of
 
 
@@ -35,6 +36,7 @@ class Ledger:
         self.meter: Meter | None = None
         self._kept = kept
         self._entries: dict[int, Entry] = {}
+        self._shelf = Shelf()
 
     @property
     def totals(self) -> Totals:
@@ -66,7 +68,7 @@ class Ledger:
                 self.meter.counted(key, amount)
 
     def keep(self, entry: Entry) -> None:
-        self._entries[entry.record.step] = entry
+        self._entries[entry.record.step] = entry._replace(layout=self._shelf.fold(entry.layout))
         self._entries.pop(entry.record.step - self._kept, None)
         self.series.add(entry.record)
 

@@ -1,0 +1,66 @@
+"""Keeping the layouts of many steps in little memory.
+
+A layout takes some hundred bytes for each tensor. Where other tensors are `None` in each step, each
+step has a layout of its own, and whatever retains results would grow by that much a step.
+"""
+
+import zlib
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gradnet.tensors.layout import Layout, TensorSpec
+
+_SPECS_PER_TENSOR = 4  # Beyond that a table is mostly of layouts that are gone.
+
+
+class Shelf:
+    """Folds layouts against one table of all the tensors that they have shown."""
+
+    def __init__(self) -> None:
+        self._first: Layout | None = None
+        self._last: Layout | None = None
+        self._places: dict[TensorSpec, int] = {}
+        self._table: list[TensorSpec] = []
+
+    def fold(self, layout: Layout) -> Layout:
+        """An equal layout that takes little further memory. Most runs have only the first."""
+        self._first = self._first or layout
+        if layout == self._first:
+            return self._first
+        if isinstance(layout, _Folded):
+            return layout
+        if self._last is None or layout != self._last:
+            self._last = self._folded(layout)
+        return self._last
+
+    def _folded(self, layout: Layout) -> Layout:
+        if len(self._table) > _SPECS_PER_TENSOR * len(layout.specs):
+            self._places, self._table = {}, []  # Those who still need the old table hold it.
+        places = list(map(self._places.get, layout.specs))
+        for index, spec in enumerate(layout.specs):
+            if places[index] is None:
+                places[index] = self._places[spec] = len(self._table)
+                self._table.append(spec)
+        # Nearly every tensor follows its neighbour in the table, so these are nearly all 1.
+        strides = np.diff(np.array(places, np.int64), prepend=0)
+        return _Folded(layout, self._table, zlib.compress(strides.tobytes(), 1))
+
+
+class _Folded(Layout):
+    """It has only its size and its identity at hand, and is unfolded for all else."""
+
+    def __init__(self, layout: Layout, table: list[TensorSpec], strides: bytes) -> None:
+        self.nbytes, self._fingerprint = layout.nbytes, layout._fingerprint
+        self._table, self._strides = table, strides
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.unfolded(), name)
+
+    @lru_cache(maxsize=2)  # noqa: B019 - It keeps two small objects alive.
+    def unfolded(self) -> Layout:
+        places = np.frombuffer(zlib.decompress(self._strides), np.int64).cumsum()
+        return Layout(map(self._table.__getitem__, places.tolist()))
