@@ -3,16 +3,20 @@
 PYTHON ?= python3
 VENV := .venv
 RUN := $(VENV)/bin/python -m
+# Tests spend a third of their time waiting, so two cores keep three processes busy.
+JOBS ?= 3
+PYTEST := $(RUN) pytest -n $(JOBS) --dist worksteal
 CORE_TESTS := $(addprefix tests/, cli data faults peer portability protocol routes tensors \
 	compression/test_results.py resilience/test_journal.py security/test_tls.py \
 	sharded/test_lifetimes.py train/test_trainer.py)
 
-.PHONY: help demo test test-core test-package test-clients fuzz lint settings bench dist
+.PHONY: help demo test test-all test-core test-package test-clients fuzz lint settings bench dist
 .NOTPARALLEL: # Two pips must not write to one environment.
 
 help:
 	@echo "make demo          train on handwritten digits with 4 workers, killing one on the way"
-	@echo "make test          run the tests"
+	@echo "make test          run the tests of every layer, in a few minutes"
+	@echo "make test-all      run the slow ones too: soak, planted bugs, accuracy, Ray, the browser"
 	@echo "make test-core     run the core of them, without installing PyTorch or Ray"
 	@echo "make test-package  install the wheel and a git URL afresh, and run the demo from each"
 	@echo "make test-clients  test the PyTorch, Hugging Face and Lightning examples"
@@ -26,10 +30,13 @@ demo: $(VENV)/.installed
 	$(RUN) gradnet demo
 
 test: $(VENV)/.installed-dev
-	$(RUN) pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) $(ARGS)
 
 test-core: $(VENV)/.installed-core
-	$(RUN) pytest $(CORE_TESTS) $(ARGS)
+	$(PYTEST) -m "not slow" $(CORE_TESTS) $(ARGS)
 
 test-package: $(VENV)/.installed-core
 	$(RUN) pytest tests/package $(ARGS)

@@ -13,7 +13,7 @@ from tests.cluster.nodes import HEAD, OTHER
 from tests.support.processes import GRADNET
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.slow]
 
 # Leaves a process behind that has escaped its group.
 LINGERS = """

@@ -33,3 +33,9 @@ async def page():
         yield tab
         await browser.close()
     assert not complaints
+
+
+def pytest_itemcollected(item):
+    """A test that needs the browser is slow."""
+    if "page" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)

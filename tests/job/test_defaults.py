@@ -31,6 +31,7 @@ def reference(training, held_out, seed, regression):
 @pytest.mark.parametrize(
     ("name", "slack"), [("wine", 0.03), ("breast_cancer", 0.02), ("diabetes", 0.05)]
 )
+@pytest.mark.slow
 def test_the_defaults_are_on_a_par_with_scikit_learn(cli, name, slack):
     table = getattr(datasets, f"load_{name}")()
     write_csv("all.csv", [*table.feature_names, "target"], np.c_[table.data, table.target])

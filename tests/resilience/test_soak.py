@@ -32,6 +32,7 @@ async def visit(url, link, number):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 async def test_memory_tasks_and_descriptors_stay_flat_over_10_000_steps(daemon, learner, relay):
     hub = daemon(retain_steps=100)
     link, processes = relay(hub.url), [psutil.Process(hub.pid), psutil.Process()]

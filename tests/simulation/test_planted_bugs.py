@@ -191,6 +191,7 @@ CASES = [(*bug, [*RARE, *SEEDS]) for bug in BUGS] + [(*bug, SEEDS[1::2]) for bug
     ids=[f"{owner.__name__}.{method}-{bug.__name__}" for owner, method, bug, *_ in CASES],
 )
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_planted_bug_is_caught_and_its_seed_named(
     monkeypatch, owner, method, bug, broken_promise, seeds
 ):

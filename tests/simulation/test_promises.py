@@ -37,12 +37,17 @@ RARE = [
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_promises_hold_under_faults_and_the_run_ends_once_they_stop():
     seen, failures = run_seeds(SEEDS)
     assert failures == {}, "replay one with: python -m tests.simulation --seed N"
     assert [situation for situation in SITUATIONS if not seen[situation]] == []
     # Some of these come up only a few times, and any change to the messages reshuffles the seeds.
     assert len([situation for situation in RARE if not seen[situation]]) <= 3
+
+
+def test_promises_hold_in_the_first_worlds():
+    assert run_seeds(SEEDS[:150])[1] == {}, "replay one with: python -m tests.simulation --seed N"
 
 
 def test_leases_that_pass_the_quick_check_would_pass_the_full_one(monkeypatch):

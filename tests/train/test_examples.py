@@ -25,11 +25,13 @@ def example(command):
     return run
 
 
+@pytest.mark.slow
 def test_the_binary_network_reaches_90_percent(example):
     accuracy, _ = example("binary_network.py")
     assert accuracy >= 90
 
 
+@pytest.mark.slow
 def test_the_search_settles_on_operations_that_pass_the_signal_on(example):
     pytest.importorskip("sklearn")
     accuracy, output = example("operation_search.py")

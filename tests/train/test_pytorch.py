@@ -56,6 +56,7 @@ def follow(own, optimizer, loss_of, clip=lambda _: None, targets=None):
 
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.slow
 def test_100_steps_agree_with_pytorch(optimizer, loss):
     (settings, kind, arguments), (loss_settings, loss_of) = OPTIMIZERS[optimizer], LOSSES[loss]
     follow(
