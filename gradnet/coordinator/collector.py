@@ -3,19 +3,14 @@
 import asyncio
 from collections.abc import Callable
 
-from aiohttp import web
-
-from gradnet.errors import ProtocolError
 from gradnet.protocol import events
 from gradnet.protocol.actions import Collect
 from gradnet.protocol.traffic import Share
 from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.tensors.buffers import Buffers
-from gradnet.transport import routes
-from gradnet.transport.bodies import Body, fill
 from gradnet.transport.failures import cause_of
-from gradnet.transport.responses import attempt_in, cut, http_error
-from gradnet.transport.source import Source
+from gradnet.transport.serving import RequestRefusedError
+from gradnet.transport.stream import Header, Kind, Stream
 
 
 class _Collection:
@@ -24,7 +19,7 @@ class _Collection:
         self.wire = buffers.take(order.framing.nbytes)
         self.unclaimed = dict(order.shares)
         self.checksums: list[int] = []
-        self.requests: dict[int, web.Request] = {}
+        self.streams: dict[int, Stream] = {}
         self.own: asyncio.Task[None] | None = None
 
 
@@ -36,9 +31,6 @@ class Collector:
         self._report = report
         self._buffers = Buffers()
         self._current: _Collection | None = None
-
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post(routes.SHARE, self._upload)]
 
     @property
     def nbytes(self) -> int:
@@ -56,35 +48,31 @@ class Collector:
     def end(self) -> None:
         if current := self._current:
             self._current = None
-            for request in current.requests.values():
-                cut(request)
+            for stream in current.streams.values():
+                stream.abort()
 
-    async def _upload(self, request: web.Request) -> web.Response:
-        current, link = self._current, request.headers.get(routes.LINK_HEADER, "")
-        wanted = current and (current.order.step, current.order.attempt) == attempt_in(request)
+    async def take_share(self, stream: Stream, header: Header, link: str) -> None:
+        """Answer a `SHARE`."""
+        current = self._current
+        wanted = current and (current.order.step, current.order.attempt) == header[1:]
         if not (current and wanted and (share := current.unclaimed.pop(link, None))):
-            raise http_error(web.HTTPConflict, "no such share is awaited from this node")
-        await self._take(current, share, Body(request.content), request)
-        return web.Response(status=204)
+            raise RequestRefusedError
+        await self._take(current, share, stream)
 
-    async def _take(
-        self,
-        current: _Collection,
-        share: Share,
-        source: Source,
-        request: web.Request | None = None,
-    ) -> None:
+    async def _take(self, current: _Collection, share: Share, source: Stream | OwnStream) -> None:
         order, framing = current.order, current.order.framing
         view = current.wire.data[framing.offsets[share.start] : framing.offsets[share.stop]]
-        if request is not None:
-            current.requests[share.node] = request
+        if isinstance(source, Stream):
+            current.streams[share.node] = source
         try:
-            await fill(view, source, lambda _: self._report(order, events.Collecting(share.node)))
-        except (OSError, ProtocolError) as error:
+            await source.fill(view, lambda _: self._report(order, events.Collecting(share.node)))
+            if isinstance(source, Stream):
+                await source.write(Header(Kind.DONE).pack())
+        except OSError as error:
             self._tell(current, events.Collecting(share.node, failure=cause_of(error)))
             return
         finally:
-            current.requests.pop(share.node, None)
+            current.streams.pop(share.node, None)
         current.checksums.append(framing.checksum(current.wire, share.blocks))
         self._tell(current, events.Collecting(share.node, done=True))
         if len(current.checksums) == len(order.shares):

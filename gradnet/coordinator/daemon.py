@@ -17,8 +17,7 @@ from gradnet.coordinator.dashboard import Dashboard
 from gradnet.coordinator.journal import Journal
 from gradnet.coordinator.monitoring import Monitoring
 from gradnet.coordinator.relay import Relay
-from gradnet.coordinator.results import send_results
-from gradnet.coordinator.shards import Shards
+from gradnet.coordinator.streams import Streams
 from gradnet.coordinator.writer import JournalWriter
 from gradnet.errors import ProtocolError
 from gradnet.protocol import actions
@@ -34,7 +33,7 @@ from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import cancel
-from gradnet.transport.responses import cut, http_error, origin_of
+from gradnet.transport.responses import cut, origin_of
 from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.coordinator")
@@ -76,7 +75,7 @@ class Coordinator:
         self._relay = Relay()
         self._reducer = Reducer(self._report)
         self._collector = Collector(self._reducer, self._report)
-        self._shards = Shards(self._reducer, self._member, patience(config))
+        self._reducer.patience = patience(config)
         self._monitoring = Monitoring(self.machine, self.stats, self.now)
         self._links: dict[str, _Link] = {}
         self._acting = False
@@ -111,13 +110,8 @@ class Coordinator:
     async def __aenter__(self) -> Self:
         guard = self.server.guard
         dashboard = Dashboard(guard)
-        protocol = [
-            web.get(routes.CONTROL, self._control),
-            web.get(routes.RESULTS, self._results, allow_head=False),
-            *self._shards.routes(),
-            *self._collector.routes(),
-            *self._relay.routes(),
-        ]
+        streams = Streams(self.machine, self._reducer, self._collector, self._relay, self._tie)
+        protocol = [web.get(routes.CONTROL, self._control), *streams.routes()]
         await self.server.start(
             {
                 guard.member: protocol,
@@ -202,23 +196,17 @@ class Coordinator:
             log.exception("internal error; dropping the connection that led to it")
         finally:
             link.closed.set()
-            self.machine.disconnected(key, self.now())
+            ended = self.machine.damaged if link.channel.damaged else self.machine.disconnected
+            ended(key, self.now())
             self._act()
 
-    async def _results(self, request: web.Request) -> web.StreamResponse:
-        with self._member(request):
-            return await send_results(request, self.machine.run.steps.history)
-
     @contextlib.contextmanager
-    def _member(self, request: web.Request) -> Iterator[str]:
-        """The name of the peer behind a request, which is cut if its control channel closes."""
-        seat = self.machine.run.roster.by_link.get(request.headers.get(routes.LINK_HEADER, ""))
-        if seat is None:
-            raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
-        requests = self._links[seat.link].requests
+    def _tie(self, key: str, request: web.Request) -> Iterator[None]:
+        """Have `request` cut if the control channel `key` closes."""
+        requests = self._links[key].requests
         requests[id(request)] = request
         try:
-            yield seat.name
+            yield
         finally:
             del requests[id(request)]
 

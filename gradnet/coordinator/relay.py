@@ -1,76 +1,73 @@
-"""Passes a snapshot from a donor's upload to a joiner's download, holding only a few chunks."""
+"""Passes a snapshot from a donor's stream to a joiner's, holding only one piece at a time."""
 
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from typing import Any
-
-from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
 from gradnet.protocol.actions import OpenRelay
-from gradnet.transport import routes
-from gradnet.transport.responses import cut, http_error, whole_number
-
-_CHUNKS = 4
+from gradnet.transport.serving import RequestRefusedError
+from gradnet.transport.stream import PIECE_BYTES, Header, Kind, Stream
 
 
-class _Pipe:
+class _Transfer:
     def __init__(self, order: OpenRelay) -> None:
-        self.unused = {"POST": order.donor, "GET": order.joiner}
-        self.chunks: asyncio.Queue[bytes] = asyncio.Queue(_CHUNKS)
-        """An empty one is the end, early or not: the joiner knows the length."""
-        self.streams: dict[asyncio.Task[Any] | None, web.Request] = {}
+        self.awaited: dict[int, str] = {Kind.GIVE_STATE: order.donor, Kind.TAKE_STATE: order.joiner}
+        """The link from which each request must come, until it has come."""
+        self.streams: dict[int, Stream] = {}
+        self.joined = asyncio.Event()
+        self.over = asyncio.Event()
+
+    def cut(self) -> None:
+        for stream in self.streams.values():
+            stream.abort()
+        self.awaited.clear()
+        self.joined.set()
+        self.over.set()
 
 
 class Relay:
     def __init__(self) -> None:
-        self._pipes: dict[int, _Pipe] = {}
-
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post(routes.STATE, self._upload),
-            web.get(routes.STATE, self._download, allow_head=False),
-        ]
+        self._transfers: dict[int, _Transfer] = {}
 
     def open(self, order: OpenRelay) -> None:
-        self._pipes[order.transfer] = _Pipe(order)
+        self._transfers[order.transfer] = _Transfer(order)
 
-    def end(self, transfer: int) -> None:
-        if pipe := self._pipes.pop(transfer, None):
-            for task, request in pipe.streams.items():
-                cut(request)
-                if task:
-                    task.cancel()
+    def end(self, number: int) -> None:
+        if transfer := self._transfers.pop(number, None):
+            transfer.cut()
 
-    async def _upload(self, request: web.Request) -> web.Response:
-        with self._stream(request) as pipe:
-            with contextlib.suppress(OSError, HttpProcessingError):
-                while chunk := await request.content.read(routes.READ_BUFFER_BYTES):
-                    await pipe.chunks.put(chunk)
-            await pipe.chunks.put(b"")
-        return web.Response(status=204)
+    async def give(self, donor: Stream, header: Header, link: str) -> None:
+        """Answer a `GIVE_STATE`."""
+        with self._part(donor, header, link) as transfer:
+            await transfer.joined.wait()
+            joiner, missing = transfer.streams.get(Kind.TAKE_STATE), header.second
+            view = memoryview(bytearray(PIECE_BYTES))
+            while missing:
+                if not joiner or not (count := await donor.read_into(view[:missing])):
+                    transfer.cut()
+                    return
+                await joiner.write(view[:count])
+                missing -= count
+            transfer.over.set()
+        await donor.write(Header(Kind.DONE).pack())
 
-    async def _download(self, request: web.Request) -> web.StreamResponse:
-        response = web.StreamResponse()
-        with self._stream(request) as pipe, contextlib.suppress(OSError):
-            await response.prepare(request)
-            while chunk := await pipe.chunks.get():
-                await response.write(chunk)
-        return response
+    async def take(self, joiner: Stream, header: Header, link: str) -> None:
+        """Answer a `TAKE_STATE`. The donor's task writes the bytes."""
+        with self._part(joiner, header, link) as transfer:
+            transfer.joined.set()
+            await transfer.over.wait()
 
     @contextlib.contextmanager
-    def _stream(self, request: web.Request) -> Iterator[_Pipe]:
-        transfer = whole_number(request.match_info["transfer"], "the transfer")
-        pipe = self._pipes.get(transfer)
-        if not pipe or pipe.unused.get(request.method) != request.headers.get(
-            routes.LINK_HEADER, ""
-        ):
-            raise http_error(web.HTTPConflict, f"transfer {transfer} doesn't wait for this peer")
-        del pipe.unused[request.method]
-        task = asyncio.current_task()
-        pipe.streams[task] = request
+    def _part(self, stream: Stream, header: Header, link: str) -> Iterator[_Transfer]:
+        transfer = self._transfers.get(header.first)
+        if not transfer or transfer.awaited.get(header.kind) != link:
+            raise RequestRefusedError
+        del transfer.awaited[header.kind]
+        transfer.streams[header.kind] = stream
         try:
-            yield pipe
+            yield transfer
+        except BaseException:
+            transfer.cut()
+            raise
         finally:
-            del pipe.streams[task]
+            del transfer.streams[header.kind]

@@ -1,15 +1,11 @@
 """Snapshots of the state that joiners fetch straight from this peer."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
 from typing import NamedTuple
 
-from aiohttp import web
-
 from gradnet.tensors.layout import Bytes
-from gradnet.transport import routes
-from gradnet.transport.responses import cut, http_error, whole_number
+from gradnet.transport.serving import RequestRefusedError
+from gradnet.transport.stream import Header, Stream
 
 _WRITE_BYTES = 64 * 1024
 
@@ -22,16 +18,10 @@ class _Offer(NamedTuple):
 
 
 class Donations:
-    """`caller_of` gives the member behind a request, or raises an HTTP error."""
-
-    def __init__(self, caller_of: Callable[[web.Request], int]) -> None:
+    def __init__(self) -> None:
         self.joiners: dict[int, int] = {}
         """By transfer: the nodes that will fetch a snapshot, which is yet to be taken."""
-        self._caller_of = caller_of
         self._offers: dict[int, _Offer] = {}
-
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get(routes.STATE, self._download, allow_head=False)]
 
     def offer(self, transfer: int, packed: Bytes, patience: float) -> None:
         """Hold `packed` until its joiner has it, or has kept it waiting for `patience`."""
@@ -43,19 +33,12 @@ class Donations:
         while self._offers:
             self._offers.popitem()[1].expiry.cancel()
 
-    async def _download(self, request: web.Request) -> web.StreamResponse:
-        caller = self._caller_of(request)
-        transfer = whole_number(request.match_info["transfer"], "the transfer")
-        if not (offer := self._offers.get(transfer)) or offer.joiner != caller:
-            raise http_error(web.HTTPConflict, f"transfer {transfer} doesn't wait for this peer")
-        self._offers.pop(transfer).expiry.cancel()
-        response = web.StreamResponse()
-        response.content_length = len(offer.packed)
-        with contextlib.suppress(OSError):
-            await response.prepare(request)
-            for start in range(0, len(offer.packed), _WRITE_BYTES):
-                async with asyncio.timeout(12 * offer.patience):  # It may wait for a whole buffer.
-                    await response.write(offer.packed.data[start : start + _WRITE_BYTES])
-            return response
-        cut(request)
-        return response
+    async def send(self, stream: Stream, header: Header, caller: str) -> None:
+        """Answer a `TAKE_STATE`."""
+        if not (offer := self._offers.get(header.first)) or str(offer.joiner) != caller:
+            raise RequestRefusedError
+        self._offers.pop(header.first).expiry.cancel()
+        for start in range(0, len(offer.packed), _WRITE_BYTES):
+            async with asyncio.timeout(12 * offer.patience):  # It may wait for a whole buffer.
+                await stream.write(offer.packed.data[start : start + _WRITE_BYTES])
+            await asyncio.sleep(0)

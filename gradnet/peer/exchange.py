@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 import math
 import traceback
-from collections.abc import AsyncIterator, Callable
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
+from xxhash import xxh3_64
 
 from gradnet.errors import LayoutError, ProtocolError
 from gradnet.peer.lockstep import Lockstep
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.traffic import COORDINATOR, Plan, Share
+from gradnet.protocol.traffic import Plan, Share
 from gradnet.reducer.deputy import Deputy
 from gradnet.reducer.host import OwnStream
 from gradnet.tensors.buffers import Buffers
@@ -22,39 +22,30 @@ from gradnet.tensors.layout import Bytes, Layout
 from gradnet.tensors.packing import Packed
 from gradnet.transport.failures import cause_of
 from gradnet.transport.loop import together
-from gradnet.transport.paths import Paths
-from gradnet.transport.source import Took
-from gradnet.transport.streams import STREAM_ERRORS, Chunks, Streams
+from gradnet.transport.requests import Requests
+from gradnet.transport.stream import STREAM_ERRORS, Chunks, Header, Kind, Stream
 
 _CHUNK_BLOCKS = 32
 _READ_BYTES = 2**20  # So that they are still in the cache when they are hashed and decoded.
 
 
-class Stream(Protocol):
-    """One share's way to its reducer and back."""
-
-    async def send(self, chunks: Chunks) -> None: ...
-
-    async def read_on(self, view: memoryview, took: Took) -> None: ...
-
-    def let_go(self) -> None:
-        """Send no more from the memory of chunks that were already handed over."""
+ShareStream = Stream | OwnStream
+"""One share's way to its reducer and back."""
 
 
 class Exchanger:
     """Carries out a peer's plans, and keeps what compression carries over from step to step."""
 
-    def __init__(self, streams: Streams, paths: Paths, deputy: Deputy) -> None:
+    def __init__(self, requests: Requests, deputy: Deputy) -> None:
         self.residual = Residual()
         self.caller_bound = math.inf
         """The L2 norm to which the caller clips each result."""
         self.cautious = False
         """The caller may stop waiting in mid-upload. Send copies, so no stream has to break."""
-        self._streams = streams
-        self._paths = paths
+        self._requests = requests
         self._deputy = deputy
         self._decoded = Buffers()
-        self._open: set[Stream] = set()
+        self._open: set[ShareStream] = set()
         self._last: _Exchange | None = None  # If it was lossy, until its result is handed out.
 
     async def run(
@@ -65,7 +56,7 @@ class Exchanger:
         The other streams then go on. If they broke too, their reducers might be blamed instead.
         """
         self._last = None
-        exchange = _Exchange(plan, gradient, self._streams, self.cautious)
+        exchange = _Exchange(plan, gradient, self._requests, self.cautious)
         if exchange.framing.lossy:
             exchange.draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
             exchange.flat, self._last = self._decoded.take(plan.layout.nbytes), exchange
@@ -74,11 +65,11 @@ class Exchanger:
 
         async def carry(share: Share) -> None:
             try:
-                async with self._stream(plan, share, exchange.framing.size(share.blocks)) as stream:
+                async with self._stream(plan, share) as stream:
                     if borrowing:
                         self._open.add(stream)
                     try:
-                        await exchange.carry(share, stream, not isinstance(stream, OwnStream))
+                        await exchange.carry(share, stream)
                     finally:
                         self._open.discard(stream)
             except STREAM_ERRORS as error:
@@ -116,16 +107,13 @@ class Exchanger:
                 self.residual.clear()
         return last.flat if last and last.wire is delivery.payload else None
 
-    @contextlib.asynccontextmanager
-    async def _stream(self, plan: Plan, share: Share, nbytes: int) -> AsyncIterator[Stream]:
+    def _stream(
+        self, plan: Plan, share: Share
+    ) -> contextlib.AbstractAsyncContextManager[ShareStream]:
         if own := self._deputy.own_stream(plan, share.node):
-            yield own
-        elif share.node != COORDINATOR or await self._paths.reaches_coordinator():
-            async with self._paths.request(share.node, plan.step, plan.attempt) as pipe:
-                yield pipe
-        else:
-            async with self._streams.request(plan, nbytes) as pair:
-                yield pair
+            return contextlib.nullcontext(own)
+        header = Header(Kind.EXCHANGE, plan.step, plan.attempt)
+        return self._requests.paths.request(share.node, header)
 
 
 def _covers(layout: Layout, part: Layout) -> bool:
@@ -136,7 +124,7 @@ def _covers(layout: Layout, part: Layout) -> bool:
 
 
 class _Exchange:
-    def __init__(self, plan: Plan, gradient: Packed, streams: Streams, copy: bool) -> None:
+    def __init__(self, plan: Plan, gradient: Packed, requests: Requests, copy: bool) -> None:
         self.plan = plan
         self.framing = framing = framing_of(plan.layout, plan.compression)
         bounds = [0, *(bound for share in plan.shares for bound in (share.start, share.stop))]
@@ -145,40 +133,49 @@ class _Exchange:
             raise ProtocolError("malformed Plan: its shares don't cover the gradient")
         if not _covers(plan.layout, gradient.layout):
             raise ProtocolError("malformed Plan: its layout doesn't fit the gradient")
-        self.wire = streams.buffers.take(framing.nbytes)
+        self.wire = requests.buffers.take(framing.nbytes)
         self.flat: Bytes | None = None
         self.draft: Draft | None = None
         self.received = self.checksum = 0
         self.lockstep = Lockstep({share: framing.size(share.blocks) for share in plan.shares})
         self._gradient = gradient
         self._copy = copy
-        self._streams = streams
+        self._requests = requests
 
-    async def carry(self, share: Share, stream: Stream, counted: bool) -> None:
-        upload = stream.send(self._chunks(share, counted))
-        await together(upload, self._download(share, stream, counted))
+    async def carry(self, share: Share, stream: ShareStream) -> None:
+        remote = not isinstance(stream, OwnStream)
+        upload = stream.send(self._chunks(share, remote))
+        await together(upload, self._download(share, stream, remote))
 
-    async def _chunks(self, share: Share, counted: bool) -> Chunks:
+    async def _chunks(self, share: Share, remote: bool) -> Chunks:
+        """The share's bytes. For a `remote` reducer, their checksum follows."""
         framing, offsets = self.framing, self.framing.offsets
         origin = at = offsets[share.start]
-        encoded, lane = share.start, self.lockstep.lanes[share]
+        encoded, lane, checksum = share.start, self.lockstep.lanes[share], xxh3_64()
         while at < offsets[share.stop]:
             most = offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, share.stop)]
             stop = min(most, origin + await self.lockstep.allowance(lane, at - origin))
-            self._streams.bytes_sent += counted * (stop - at)
+            self._requests.bytes_sent += remote * (stop - at)
             if self.draft:
                 blocks = range(encoded, framing.blocks_in(stop - 1) + 1)
                 encoded = blocks.stop
                 self.draft.encode(blocks)
-                yield [self.draft.wire.data[at:stop]]
+                pieces = [self.draft.wire.data[at:stop]]
             elif self._copy:
-                yield [memoryview(self._gradient.read(self.plan.layout, at, stop))]
+                pieces = [memoryview(self._gradient.read(self.plan.layout, at, stop))]
             else:
-                yield self._gradient.views(self.plan.layout, at, stop)
+                pieces = self._gradient.views(self.plan.layout, at, stop)
+            if remote:
+                for piece in pieces:
+                    checksum.update(piece)
+                if stop == offsets[share.stop]:
+                    pieces.append(memoryview(checksum.digest()))
+            yield pieces
+            del pieces  # They may be the caller's memory.
             if (at := stop) == most:  # Else the window is full, and it waits in any case.
                 await asyncio.sleep(0)
 
-    async def _download(self, share: Share, stream: Stream, counted: bool) -> None:
+    async def _download(self, share: Share, stream: ShareStream, remote: bool) -> None:
         framing, taken, lane = self.framing, share.start, self.lockstep.lanes[share]
         origin = at = framing.offsets[share.start]
         end = framing.offsets[share.stop]
@@ -186,7 +183,7 @@ class _Exchange:
         def took(count: int) -> memoryview:
             nonlocal at, taken
             at += count
-            self._streams.bytes_received += counted * count
+            self._requests.bytes_received += remote * count
             self.lockstep.came_back(lane, at - origin)
             if blocks := range(taken, framing.blocks_in(at)):
                 taken = blocks.stop

@@ -24,11 +24,11 @@ from gradnet.transport.channel import CLOSE_SECONDS, Channel
 from gradnet.transport.client import Client
 from gradnet.transport.dial import contact_of, dial, redial
 from gradnet.transport.failures import cause_of
-from gradnet.transport.paths import Paths
+from gradnet.transport.requests import Requests
 from gradnet.transport.responses import json_response
 from gradnet.transport.roles import Roles
 from gradnet.transport.server import Server
-from gradnet.transport.streams import STREAM_ERRORS, Streams
+from gradnet.transport.stream import STREAM_ERRORS, Kind
 
 _log = logging.getLogger("gradnet.peer")
 
@@ -48,7 +48,7 @@ class Node:
             node = cls(config, Member(hello, welcome), client, channel)
             resources.push_async_callback(node._leave)
             if server:
-                ticketed = [*node._deputy.routes(), *node._donations.routes()]
+                ticketed = node._deputy.routes({Kind.TAKE_STATE: node._donations.send})
                 stats = [web.get("/stats", node._serve_stats)]
                 await server.start({server.guard.monitor: stats, node._deputy.caller_of: ticketed})
                 node.listen_url = server.url
@@ -65,11 +65,10 @@ class Node:
         self._config = config
         self._client = client
         self._roles = Roles(self._crashed)
-        self._streams = Streams(client)
-        self._paths = Paths(client)
-        self._deputy = Deputy(self._streams, self._tell, self._roles.run)
-        self._donations = Donations(self._deputy.caller_of)
-        self.exchanger = Exchanger(self._streams, self._paths, self._deputy)
+        self._requests = Requests(client)
+        self._deputy = Deputy(self._requests, self._tell, self._roles.run)
+        self._donations = Donations()
+        self.exchanger = Exchanger(self._requests, self._deputy)
         self._resources = contextlib.AsyncExitStack()
         self._inline_sent = self._inline_received = 0
         self._reconnects = 0
@@ -142,7 +141,7 @@ class Node:
 
     def _use(self, channel: Channel) -> None:
         self._channel = channel
-        for part in (self._streams, self._paths, self._deputy):
+        for part in (self._requests, self._deputy):
             part.use(self.member.welcome)
         self._roles.run("read", self._read())
         self._roles.run("beat", self._beat())
@@ -152,7 +151,7 @@ class Node:
         """What the coordinator said of other nodes ends with the control channel."""
         self._deputy.use(None)
         self._donations.clear()
-        self._paths.close()
+        self._requests.paths.close()
 
     def _tell(self, message: m.FromPeer) -> None:
         if self.member.up:
@@ -177,7 +176,7 @@ class Node:
     async def _read(self) -> None:
         while self.member.linked and (message := await self._channel.receive()):
             self._receive(message)
-        self.member.disconnected("the connection closed")
+        self.member.disconnected(self._channel.why_closed)
         self.act()
 
     def _receive(self, message: m.Message) -> None:
@@ -195,10 +194,10 @@ class Node:
             self.act()
 
     async def _beat(self) -> None:
-        welcome, reported = self.member.welcome, self._streams.bytes_received
+        welcome, reported = self.member.welcome, self._requests.bytes_received
         while self.member.up:
             await asyncio.sleep(welcome.heartbeat_interval)
-            downloaded = self._streams.bytes_received - reported
+            downloaded = self._requests.bytes_received - reported
             reported += downloaded
             if reason := self._channel.beat(welcome, heard=downloaded > 0):
                 self.member.disconnected(reason)
@@ -206,7 +205,7 @@ class Node:
             self.act()
 
     async def _probe(self, probe: m.Probe) -> None:
-        self._tell(await self._paths.probe(probe))
+        self._tell(await self._requests.paths.probe(probe))
 
     async def _exchange(self, plan: m.Plan, gradient: Packed) -> None:
         def on_break(reason: str, node: int) -> None:
@@ -219,7 +218,7 @@ class Node:
 
     async def _fetch(self, steps: range) -> None:
         failure: GradnetError | None = None
-        deliveries = self._streams.fetch(steps, lambda: self.member.inbox.crowded)
+        deliveries = self._requests.fetch(steps, lambda: self.member.inbox.crowded)
         try:
             async with contextlib.aclosing(deliveries):
                 async for delivery in deliveries:
@@ -237,12 +236,11 @@ class Node:
 
     async def _upload_state(self, transfer: int, packed: Bytes) -> None:
         with contextlib.suppress(*STREAM_ERRORS):
-            await self._streams.upload_state(transfer, packed)
+            await self._requests.upload_state(transfer, packed)
 
     async def _download_state(self, snapshot: m.Snapshot) -> None:
         try:
-            donor = await self._paths.verify(snapshot.route) if snapshot.route else None
-            self.member.sync.arrived(snapshot, await self._streams.download_state(snapshot, donor))
+            self.member.sync.arrived(snapshot, await self._requests.download_state(snapshot))
         except STREAM_ERRORS as error:
             self.member.sync.broke(snapshot, cause_of(error))
         self.act()
@@ -260,8 +258,8 @@ class Node:
             waiting=member.waiting,
             included_steps=member.turnout.included,
             missed_steps=member.turnout.missed,
-            bytes_sent=self._streams.bytes_sent + self._inline_sent,
-            bytes_received=self._streams.bytes_received + self._inline_received,
+            bytes_sent=self._requests.bytes_sent + self._inline_sent,
+            bytes_received=self._requests.bytes_received + self._inline_received,
             shares_reduced=self._deputy.shares_reduced,
         )
         return json_response(stats)

@@ -27,7 +27,7 @@ class Delivered:
     """A contributor holds all of the provisional result."""
 
     name: str
-    checksum: int | None = None
+    checksum: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,7 @@ from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.values import Compression, Name
 
-VERSION = 1
+VERSION = 2
 
 INLINE_BYTES = 128 * 1024
 """Up to this size a gradient rides in the control message, so that a step is one round trip."""
@@ -251,7 +251,7 @@ class Welcome:
 
     run_id: Id
     link: Id
-    """The secret that ties the peer's HTTP requests to this control channel."""
+    """The secret that ties the peer's streams to this control channel."""
     step: Natural
     digest: Id
     latest: Natural

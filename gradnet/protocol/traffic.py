@@ -160,7 +160,7 @@ class Downloaded:
 
     step: Ordinal
     attempt: Ordinal
-    checksum: Hash | None = None
+    checksum: Hash
 
 
 @dataclass(frozen=True, slots=True)

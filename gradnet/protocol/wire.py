@@ -1,5 +1,10 @@
-"""Messages to msgpack and back."""
+"""Messages to msgpack and back.
 
+On a connection each message is sealed: its last field, `check`, is a hash of all the bytes before
+it, seeded with the message's number. So a message that is changed, lost or repeated is noticed.
+"""
+
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -11,6 +16,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 import msgpack
 from pydantic import Field, StrictBool, StrictInt, TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
+from xxhash import xxh3_64_digest
 
 from gradnet.errors import GradientError, GradnetError, ProtocolError
 from gradnet.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits, too_large
@@ -24,6 +30,11 @@ _OTHER_VALUES = 2**19
 _LIST_LENGTH = 100_000  # However low `max_tensors` is: there are also lists of leases and peers.
 _FIELD_BYTES = 64 * 1024  # A contribution's scalars and small fields fit in this.
 _LEASE_BYTES = 19
+_CHECK_BYTES = 8
+
+
+class DamagedError(ProtocolError):
+    """A message is not what was sent. Its connection is of no more use, but another will be."""
 
 
 def _failing_fast(schema: Any) -> Any:
@@ -72,10 +83,16 @@ class Encoder:
     def __init__(self) -> None:
         self._layout: Layout | None = None
         self._rolls: dict[str, tuple[str, ...]] = {}
+        self._numbers = itertools.count()
 
-    def encode(self, message: Message) -> bytes:
+    def encode(self, message: Message, **more: bytes) -> bytes:
         kind = type(message).__name__
-        return msgpack.packb((kind, self._fields(message)), unicode_errors="replace")
+        return msgpack.packb((kind, self._fields(message) | more), unicode_errors="replace")
+
+    def seal(self, message: Message) -> bytes:
+        """Encode it for `Decoder.unseal`."""
+        body = memoryview(self.encode(message, check=bytes(_CHECK_BYTES)))[:-_CHECK_BYTES]
+        return b"".join((body, xxh3_64_digest(body, next(self._numbers))))
 
     def _fields(self, message: Message) -> dict[str, Any]:
         fields = {name: getattr(message, name) for name in _FIELDS[type(message)]}
@@ -100,6 +117,31 @@ class Decoder:
         self._max_length = max(limits.max_tensors, _LIST_LENGTH)
         self._layout: Layout | None = None
         self._rolls: dict[str, tuple[str, ...]] = {}
+        self._numbers = itertools.count()
+
+    def unseal(self, data: bytes) -> Message:
+        """Decode the next message of a connection. Raises `DamagedError` if its check fails."""
+        number = next(self._numbers)
+        if xxh3_64_digest(memoryview(data)[:-_CHECK_BYTES], number) == data[-_CHECK_BYTES:]:
+            return self.decode(data)
+        if not number and self._is_from_another_version(data):
+            return self.decode(data)
+        raise DamagedError("a message was damaged on the way")
+
+    def _is_from_another_version(self, data: bytes) -> bool:
+        """A version's `Hello` and its refusal must be understood whatever else has changed.
+
+        One damaged byte can't make a sealed message pass for these, as they have no `check`.
+        """
+        with contextlib.suppress(ValueError):
+            match unpack(data, self._max_values, self._max_length):
+                case [_, {"check": _}]:
+                    pass
+                case ["Hello", {"version": version}]:
+                    return bool(version != VERSION)
+                case ["Dismissed", {"code": "protocol"}]:
+                    return True
+        return False
 
     def decode(self, data: bytes) -> Message:
         try:

@@ -1,7 +1,7 @@
 """A reducer away from the coordinator, in a peer or on its own: it takes orders by message."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from aiohttp import web
@@ -12,14 +12,15 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.tickets import bearer_of, proof_for
 from gradnet.protocol.timing import MIN_RATE
 from gradnet.protocol.traffic import FromReducer, ToReducer
-from gradnet.reducer.host import OwnStream, Reducer
+from gradnet.reducer.host import OwnStream, Reducer, echo
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.rules import Rule
 from gradnet.transport import routes
 from gradnet.transport.failures import cause_of
-from gradnet.transport.pipe import accept_pipe
+from gradnet.transport.requests import Requests
 from gradnet.transport.responses import http_error
-from gradnet.transport.streams import STREAM_ERRORS, Streams
+from gradnet.transport.serving import Handler, serve_stream
+from gradnet.transport.stream import STREAM_ERRORS, Kind
 
 _LOOKS = 5  # A stall is counted in looks, so that time for which this process stood still isn't.
 
@@ -29,23 +30,38 @@ Run = Callable[[str, Coroutine[Any, Any, None] | None], None]
 class Deputy:
     """`run(role, work)` cancels the task in that role, and gives the role to `work`."""
 
-    def __init__(self, streams: Streams, tell: Callable[[FromReducer], object], run: Run) -> None:
+    def __init__(self, requests: Requests, tell: Callable[[FromReducer], object], run: Run) -> None:
         self.shares_reduced = 0
-        self._streams = streams
+        self._requests = requests
         self._tell = tell
         self._run = run
         self._reducer = Reducer(self._report)
         self._welcome: m.Welcome | None = None
         self._members = m.Members((), 0)
-        self._callers: dict[asyncio.Task[Any], int] = {}  # By the task that serves each pipe.
+        self._callers: dict[asyncio.Task[Any], int] = {}  # By the task that serves each stream.
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get(routes.PIPE, self._pipe, allow_head=False)]
+    def routes(self, more: Mapping[Kind, Handler] | None = None) -> list[web.RouteDef]:
+        """The route of this node's streams. `more` answers requests that are not for a reducer."""
+        handlers = {Kind.EXCHANGE: self._reducer.exchange, Kind.ECHO: echo, **(more or {})}
+
+        async def serve(request: web.Request) -> web.StreamResponse:
+            caller, welcome, task = self.caller_of(request), self._welcome, asyncio.current_task()
+            assert welcome
+            assert task
+            self._callers[task] = caller
+            try:
+                proof = proof_for(welcome.link, caller)
+                return await serve_stream(request, proof, handlers, str(caller))
+            finally:
+                del self._callers[task]
+
+        return [web.get(routes.STREAM, serve, allow_head=False)]
 
     def use(self, welcome: m.Welcome | None) -> None:
         """Serve this membership from now on, or none."""
         self._end()
         self._welcome, self._members = welcome, m.Members((), 0)
+        self._reducer.patience = welcome.patience if welcome else 0.0
         for task in self._callers:
             task.cancel()
 
@@ -77,18 +93,6 @@ class Deputy:
         if caller is None or not self._admits(caller):
             raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
         return caller
-
-    async def _pipe(self, request: web.Request) -> web.Response:
-        caller, welcome, task = self.caller_of(request), self._welcome, asyncio.current_task()
-        assert welcome
-        assert task
-        pipe = accept_pipe(request, proof_for(welcome.link, caller))
-        self._callers[task] = caller
-        try:
-            await self._reducer.serve(pipe, str(caller), welcome.patience)
-        finally:
-            del self._callers[task]
-        return web.Response()
 
     def _admits(self, caller: int) -> bool:
         return caller > self._members.newest or caller in self._members.nodes
@@ -139,9 +143,8 @@ class Deputy:
 
     async def _surrender(self, pipeline: Pipeline) -> None:
         order = pipeline.order
-        path = routes.SHARE.format(step=order.step, attempt=order.attempt)
         try:
-            await self._streams.post(path, pipeline.size, pipeline.shards())
+            await self._requests.upload_share(order.step, order.attempt, pipeline.shards())
         except STREAM_ERRORS as error:
             reason = f"its share can't be sent to the coordinator: {cause_of(error)}"
             self._tell(m.ShareFailed(order.step, order.attempt, (), reason))

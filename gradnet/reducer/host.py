@@ -1,10 +1,11 @@
 """A reducer as any node hosts it: the share under way, and the streams that serve it."""
 
 import asyncio
-import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+
+from xxhash import xxh3_64
 
 from gradnet.protocol import events
 from gradnet.protocol.planning.survey import MAX_ECHO_SECONDS
@@ -12,15 +13,9 @@ from gradnet.protocol.traffic import Assign
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.buffers import Buffers
 from gradnet.transport.loop import together
-from gradnet.transport.pipe import HEADER, Pipe
+from gradnet.transport.serving import RequestRefusedError
 from gradnet.transport.source import Source
-from gradnet.transport.streams import Chunks
-
-_ECHO_BYTES = 256 * 1024
-
-
-class StreamRefusedError(ConnectionError):
-    """The stream has no part in the attempt under way."""
+from gradnet.transport.stream import CHECKSUM_BYTES, PIECE_BYTES, Chunks, Header, Stream
 
 
 class Reducer:
@@ -28,12 +23,14 @@ class Reducer:
 
     def __init__(self, report: Callable[[Assign, events.AttemptEvent], None]) -> None:
         self.pipeline: Pipeline | None = None
-        self.report = report
+        self.patience = 0.0
+        """For how many seconds a request may wait for its order, which its plan has outrun."""
+        self._report = report
         self._order: Assign | None = None
         self._buffers = Buffers(), Buffers()  # For results, and for uploads.
         self._begun = asyncio.Event()
-        # Each stream of the attempt that was ever opened, with the way to cut it while it lasts.
-        self._streams: dict[tuple[str, str], Callable[[], None] | None] = {}
+        # Each contributor that has opened its stream, with the way to cut that while it lasts.
+        self._streams: dict[str, Callable[[], None] | None] = {}
 
     @property
     def nbytes(self) -> int:
@@ -53,9 +50,9 @@ class Reducer:
         self.end()
         self._order = order
         try:
-            self.pipeline = Pipeline(order, partial(self.report, order), *self._buffers)
+            self.pipeline = Pipeline(order, partial(self._report, order), *self._buffers)
         except MemoryError:
-            self.report(order, events.NoMemory())
+            self._report(order, events.NoMemory())
         self._begun.set()
         self._begun.clear()
 
@@ -66,75 +63,64 @@ class Reducer:
             cut()
         self.pipeline, self._order, self._streams = None, None, {}
 
-    @contextlib.contextmanager
-    def stream(
-        self, step: int, attempt: int, key: str, cut: Callable[[], None], *kinds: str
-    ) -> Iterator[Pipeline]:
-        """Admit an upload, a download or both. Raises `StreamRefusedError`."""
-        pipeline, streams = self.under_way(step, attempt), self._streams
-        if not pipeline:
-            raise StreamRefusedError(f"attempt {attempt} at step {step} is not under way")
-        if key not in pipeline.received:
-            raise StreamRefusedError(f"{key} is not a contributor to this attempt")
-        for kind in kinds:
-            if (key, kind) in streams:
-                raise StreamRefusedError(f"a second {kind} by {key}; the first one stands")
-        streams |= {(key, kind): cut for kind in kinds}
-        try:
-            yield pipeline
-        finally:
-            streams |= {(key, kind): None for kind in kinds}
-
-    async def take_upload(self, pipeline: Pipeline, key: str, source: Source) -> None:
-        """Raises `OSError` if it breaks, having reported that."""
-        order = pipeline.order
-
-        def took(count: int) -> memoryview:
-            self.report(order, events.Uploading(key, count))
-            pipeline.filled(key, count)
-            return pipeline.room_now(key)
-
-        try:
-            while pipeline.received[key] < pipeline.size:
-                await source.read_on(await pipeline.room(key), took)
-        finally:
-            missing = pipeline.size - pipeline.received[key]
-            broke = events.Broke(key, f"it ended {missing} bytes short")
-            self.report(order, broke if missing else events.Uploaded(key))
-
-    async def serve(self, pipe: Pipe, key: str, patience: float) -> None:
-        """Answer a member's requests on `pipe`, until it ends."""
-        try:
-            with contextlib.suppress(OSError):
-                while header := await pipe.read_exactly(HEADER.size):
-                    step, attempt = HEADER.unpack(header)
-                    if not step:
-                        await _echo(pipe)
-                        return
-                    async with asyncio.timeout(patience):  # A plan may outrun the reducer's order.
-                        while not (self.under_way(step, attempt) or pipe.closed):
-                            await self._begun.wait()
-                    if pipe.closed:
-                        return
-                    await self._exchange(pipe, key, step, attempt)
-        finally:
-            pipe.abort()
-
-    async def _exchange(self, pipe: Pipe, key: str, step: int, attempt: int) -> None:
-        sent = 0
+    async def exchange(self, stream: Stream, header: Header, key: str) -> None:
+        """Answer a contributor's `EXCHANGE`."""
+        _, step, attempt = header
+        async with asyncio.timeout(self.patience):
+            while not ((pipeline := self.under_way(step, attempt)) or stream.closed):
+                await self._begun.wait()
+        streams, sent = self._streams, 0
+        if not pipeline or stream.closed or key not in pipeline.received or key in streams:
+            raise RequestRefusedError
 
         async def download() -> None:
             nonlocal sent
             async for (shard,) in pipeline.shards():
                 sent += len(shard)
-                await pipe.write(shard)
+                await stream.write(shard)
 
         def cut() -> None:
-            # On a busy node the commit can overtake this task. Its pipe is still good.
-            (pipe.let_go if sent == pipeline.size else pipe.abort)()
+            # On a busy node the commit can overtake this task. Its stream is still good.
+            (stream.let_go if sent == pipeline.size else stream.abort)()
 
-        with self.stream(step, attempt, key, cut, "upload", "download") as pipeline:
-            await together(self.take_upload(pipeline, key, pipe), download())
+        streams[key] = cut
+        try:
+            await together(self._take_upload(pipeline, key, stream), download())
+        finally:
+            streams[key] = None
+
+    async def _take_upload(self, pipeline: Pipeline, key: str, source: Source) -> None:
+        """Raises `OSError` if it breaks, having reported that."""
+        order, ours, theirs = pipeline.order, xxh3_64(), bytearray(CHECKSUM_BYTES)
+        room, missing = memoryview(b""), pipeline.size + CHECKSUM_BYTES
+
+        def took(count: int) -> memoryview:
+            nonlocal room, missing
+            missing -= count
+            if missing >= CHECKSUM_BYTES:
+                ours.update(room[:count])
+                self._report(order, events.Uploading(key, count))
+                pipeline.filled(key, count)
+            if missing > CHECKSUM_BYTES:
+                room = pipeline.room_now(key)
+            else:
+                room = memoryview(theirs)[CHECKSUM_BYTES - missing :]
+            return room
+
+        try:
+            while missing:
+                room = await pipeline.room(key)
+                await source.read_on(room, took)
+        except BaseException:
+            self._report(order, events.Broke(key, f"it ended {missing} bytes short"))
+            raise
+        finally:
+            del room  # An error's traceback may end up in a cycle, which would keep its memory.
+        if ours.digest() == theirs:
+            self._report(order, events.Uploaded(key))
+            pipeline.confirm(key)
+        else:
+            self._report(order, events.Broke(key, "it was damaged on the way"))
 
 
 class OwnStream(Source):
@@ -157,6 +143,7 @@ class OwnStream(Source):
                 count = min(len(piece), len(room))
                 room[:count] = piece[:count]
                 pipeline.filled(key, count)
+        pipeline.confirm(key)
 
     async def read_into(self, view: memoryview) -> int:
         shard = (await self._pipeline.result(self._read))[: len(view)]
@@ -168,8 +155,9 @@ class OwnStream(Source):
         self._unfed = deque(memoryview(bytes(piece)) for piece in self._unfed)
 
 
-async def _echo(pipe: Pipe) -> None:
-    view = memoryview(bytearray(_ECHO_BYTES))
+async def echo(stream: Stream, header: Header, key: str) -> None:
+    """Answer an `ECHO`."""
+    view = memoryview(bytearray(PIECE_BYTES))
     async with asyncio.timeout(2 * MAX_ECHO_SECONDS):
-        while count := await pipe.read_into(view):
-            await pipe.write(view[:count])
+        while count := await stream.read_into(view):
+            await stream.write(view[:count])

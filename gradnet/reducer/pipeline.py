@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 
 from gradnet.protocol.events import NoMemory, NonFinite, Reduced
 from gradnet.protocol.traffic import Assign
-from gradnet.reducer.summation import Summation, failure_of
+from gradnet.reducer.summation import Summation, non_finite
 from gradnet.tensors.buffers import Buffers
 from gradnet.tensors.layout import BLOCK
 from gradnet.tensors.rules import NonFiniteError
@@ -30,7 +30,10 @@ class AttemptEndedError(ConnectionError):
 class Pipeline:
     """Unless it is ended first, it calls `report` once, with the outcome.
 
-    After a failure its streams stand still until `end`. If they broke instead, their peers might
+    A result or a NaN is reported only once every upload is confirmed, since a damaged upload could
+    have caused either. So after a NaN the uploads run to their end, and are answered with zeros.
+
+    Without memory its streams stand still until `end`. If they broke instead, their peers might
     tell the coordinator so before it has heard the true cause.
     """
 
@@ -64,6 +67,8 @@ class Pipeline:
         self._done = 0
         self._needed = self._next_shard()
         self._grown = asyncio.Event()
+        self._unconfirmed = set(self.received)
+        self._outcome: Reduced | NonFinite | None = None
         self._failed = self._ended = False
 
     @property
@@ -72,9 +77,12 @@ class Pipeline:
         return self.size + self._ring_bytes * len(self._rings)
 
     def starved(self) -> set[str]:
-        """The peers whose copy of the next shard is missing. The others wait for them."""
-        needed = 0 if self._failed else self._needed
-        return {key for key, received in self.received.items() if received < needed}
+        """The peers whose copy of the next shard, or whose checksum, is missing."""
+        if self._failed:
+            return set()
+        if self._done == self.size:
+            return set(self._unconfirmed)
+        return {key for key, received in self.received.items() if received < self._needed}
 
     async def room(self, key: str) -> memoryview:
         """Where the next bytes of an unfinished upload go. It waits while that is a lap ahead."""
@@ -102,12 +110,20 @@ class Pipeline:
         if lagged and not self._failed:
             self._reduce()
 
+    def confirm(self, key: str) -> None:
+        """The whole upload of `key` is in, and is what its peer sent."""
+        self._unconfirmed.discard(key)
+        if self._outcome and not self._unconfirmed:
+            self._report(self._outcome)
+
     async def result(self, start: int) -> memoryview:
         """Some of the result's bytes from `start` on, once they are final."""
         while True:
             self._check()
-            if self._done > start and self._summation:
-                return self._summation.wire.data[start : min(self._done, start + _WRITE_BYTES)]
+            if (stop := min(self._done, start + _WRITE_BYTES)) > start and not self._failed:
+                if self._summation:
+                    return self._summation.wire.data[start:stop]
+                return memoryview(bytes(stop - start))
             await self._grown.wait()
 
     async def shards(self) -> AsyncIterator[list[memoryview]]:
@@ -120,7 +136,8 @@ class Pipeline:
     def end(self) -> None:
         """Make whatever waits here raise `AttemptEndedError`."""
         self._ended, self._rings = True, {}
-        self._summation = None  # A stream's traceback may keep this object until it is collected.
+        # A stream's traceback may keep this object until it is collected.
+        self._summation = self._outcome = None
         self._grown.set()
 
     def _check(self) -> None:
@@ -143,18 +160,25 @@ class Pipeline:
             return
         ready = self._framing.reducible(origin + least) - origin
         try:
-            summation = self._summation = self._summation or Summation(self.order, self._buffers)
-            while self._done < ready:
-                lap = self._lap_at(self._done)
-                copies = [ring[self._done - lap.start :] for ring in self._rings.values()]
-                summation.add(copies, origin + min(ready, lap.stop))
-                self._done = summation.done - origin
-        except (NonFiniteError, MemoryError) as error:
+            if not self._outcome:
+                self._sum(ready)
+        except NonFiniteError as error:
+            self._outcome, self._summation = non_finite(self.order, error), None
+        except MemoryError:
             self._failed, self._summation = True, None
-            self._report(failure_of(self.order, error))
+            self._report(NoMemory())
             return
+        self._done = ready
         self._needed = self._next_shard()
         self._grown.set()
         self._grown.clear()
+
+    def _sum(self, ready: int) -> None:
+        summation = self._summation = self._summation or Summation(self.order, self._buffers)
+        while self._done < ready:
+            lap = self._lap_at(self._done)
+            copies = [ring[self._done - lap.start :] for ring in self._rings.values()]
+            summation.add(copies, self._origin + min(ready, lap.stop))
+            self._done = summation.done - self._origin
         if ready == self.size:
-            self._report(summation.result())
+            self._outcome = summation.result()

@@ -17,10 +17,10 @@ from gradnet.reports import ReducerStats
 from gradnet.transport.channel import Channel
 from gradnet.transport.client import Client
 from gradnet.transport.dial import contact_of, dial, redial
+from gradnet.transport.requests import Requests
 from gradnet.transport.responses import json_response
 from gradnet.transport.roles import Roles
 from gradnet.transport.server import Server
-from gradnet.transport.streams import Streams
 
 log = logging.getLogger("gradnet.reducer")
 
@@ -52,14 +52,14 @@ class _Spare:
         self._name = hello.name
         self._channel: Channel | None = None
         self._roles = Roles(self._end)
-        self._streams = Streams(client)
-        self.deputy = Deputy(self._streams, self._tell, self._roles.run)
+        self._requests = Requests(client)
+        self.deputy = Deputy(self._requests, self._tell, self._roles.run)
 
     async def serve(self, channel: Channel, welcome: m.Welcome) -> str | None:
         """Serve one control channel. Returns why it must dial again, unless its work is over."""
         self._channel = channel
         self._ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._streams.use(welcome)
+        self._requests.use(welcome)
         self.deputy.use(welcome)
         self._roles.run("read", self._read(channel))
         self._roles.run("beat", self._beat(channel, welcome))
@@ -72,6 +72,7 @@ class _Spare:
             self._channel = None
             self.deputy.use(None)
             await self._roles.close()
+            self._requests.paths.close()
             await channel.close()
 
     async def stats(self, request: web.Request) -> web.Response:
@@ -100,7 +101,7 @@ class _Spare:
                     raise ProtocolError(
                         f"the coordinator's {type(message).__name__} is out of turn"
                     )
-        return self._end("the connection closed")
+        return self._end(channel.why_closed)
 
     async def _beat(self, channel: Channel, welcome: m.Welcome) -> None:
         while not (reason := channel.beat(welcome)):

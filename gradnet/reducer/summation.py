@@ -106,9 +106,7 @@ class Summation:
         return delivered
 
 
-def failure_of(order: Assign, error: NonFiniteError | MemoryError) -> NonFinite | NoMemory:
-    if isinstance(error, MemoryError):
-        return NoMemory()
+def non_finite(order: Assign, error: NonFiniteError) -> NonFinite:
     return NonFinite([order.contributors[position] for position in error.positions])
 
 
@@ -124,6 +122,8 @@ def reduce_inline(order: Reduce) -> Reduced | NonFinite | NoMemory:
     try:
         summation = Summation(assignment)
         summation.add(copies, layout.nbytes)
-    except (NonFiniteError, MemoryError) as error:
-        return failure_of(assignment, error)
+    except NonFiniteError as error:
+        return non_finite(assignment, error)
+    except MemoryError:
+        return NoMemory()
     return replace(summation.result(), payload=summation.wire.tobytes())

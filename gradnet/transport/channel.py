@@ -2,6 +2,8 @@
 
 A message is one binary frame. A long one is sent in pieces, so that it shows life on a slow link:
 each starts with the byte that msgpack never uses, and then 0, or 1 for the last.
+
+A damaged message or frame ends the channel, with a close code that tells the other end why.
 """
 
 import asyncio
@@ -22,7 +24,7 @@ from aiohttp import (
 from gradnet.errors import ProtocolError
 from gradnet.limits import CEILING, Limits
 from gradnet.protocol.messages import Commit, Message, Welcome
-from gradnet.protocol.wire import Decoder, Encoder
+from gradnet.protocol.wire import DamagedError, Decoder, Encoder
 from gradnet.transport.loop import cancel
 
 MAX_BACKLOG_BYTES = 64 * 2**20
@@ -31,12 +33,16 @@ CLOSE_SECONDS = 1.0
 
 _PIECE_BYTES = 32 * 1024
 _MORE, _LAST = b"\xc1\x00", b"\xc1\x01"
+# The first is ours. aiohttp closes with the others when it can't parse a frame.
+_DAMAGE_CODES = (WSCloseCode.INVALID_TEXT, WSCloseCode.PROTOCOL_ERROR, WSCloseCode.MESSAGE_TOO_BIG)
 
 
 class Channel:
     def __init__(
         self, socket: web.WebSocketResponse | ClientWebSocketResponse, limits: Limits = CEILING
     ) -> None:
+        self.damaged = False
+        """It has closed because one end got other bytes than were sent. Both ends are well."""
         self._max_bytes = limits.max_message_bytes
         self._socket = socket
         self._encoder, self._decoder = Encoder(), Decoder(limits)
@@ -47,6 +53,10 @@ class Channel:
         self._closing = False
         self._silent_beats = 0
         self._writer = asyncio.create_task(self._write())
+
+    @property
+    def why_closed(self) -> str:
+        return "a message was damaged on the way" if self.damaged else "the connection closed"
 
     def send(self, message: Message) -> bool:
         """Queue `message`. False means that the other end has long stopped reading."""
@@ -64,24 +74,29 @@ class Channel:
 
     async def receive(self, on_piece: Callable[[int], object] | None = None) -> Message | None:
         """The next message, or `None` once the channel has closed. Raises `ProtocolError`."""
+        try:
+            return await self._receive(on_piece)
+        except DamagedError:
+            self.damaged = True
+            return None
+
+    async def _receive(self, on_piece: Callable[[int], object] | None) -> Message | None:
         begun = bytearray()
         while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
             self._silent_beats = 0
             if not begun and not frame.data.startswith((_MORE, _LAST)):
-                return self._decoder.decode(frame.data)
+                return self._decoder.unseal(frame.data)
             if len(begun) + len(frame.data) - 2 > self._max_bytes:
-                raise self._too_long()
+                reason = f"the message is longer than max_message_bytes, {self._max_bytes}"
+                raise ProtocolError(reason)
             begun += memoryview(frame.data)[2:]
             if not frame.data.startswith(_MORE):
-                return self._decoder.decode(bytes(begun))
+                return self._decoder.unseal(bytes(begun))
             if on_piece:
                 on_piece(len(frame.data))
-        if frame.type is WSMsgType.TEXT:
-            raise ProtocolError("malformed message: expected a binary frame, not text")
-        if isinstance(frame.data, WebSocketError):
-            if frame.data.code == WSCloseCode.MESSAGE_TOO_BIG:
-                raise self._too_long()
-            raise ProtocolError(f"malformed message: {frame.data}")
+        told = frame.type is WSMsgType.CLOSE and frame.data in _DAMAGE_CODES
+        if told or frame.type is WSMsgType.TEXT or isinstance(frame.data, WebSocketError):
+            raise DamagedError
         return None
 
     def beat(self, welcome: Welcome, heard: bool = False) -> str | None:
@@ -104,11 +119,8 @@ class Channel:
         finally:
             await cancel(self._writer)
 
-    def _too_long(self) -> ProtocolError:
-        return ProtocolError(f"the message is longer than max_message_bytes, {self._max_bytes}")
-
     def _queue(self, message: Message) -> None:
-        data = self._encoder.encode(message)
+        data = self._encoder.seal(message)
         for frame in [data] if len(data) <= _PIECE_BYTES else _pieces(data):
             self._backlog.append(frame)
             self._backlog_bytes += len(frame)
@@ -128,7 +140,7 @@ class Channel:
                 else:
                     self._wake.clear()
                     await self._wake.wait()
-            await self._socket.close()
+            await self._socket.close(code=_DAMAGE_CODES[0] if self.damaged else WSCloseCode.OK)
 
 
 def _pieces(data: bytes) -> list[bytes]:

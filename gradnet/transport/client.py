@@ -78,7 +78,10 @@ class Client:
         self._tried_tls = False
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, socket_factory=self._new_socket),
+            # No connection is used again: after a damaged handshake its two ends may disagree.
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True, socket_factory=self._new_socket
+            ),
             skip_auto_headers=("Accept", "Accept-Encoding"),
             timeout=aiohttp.ClientTimeout(),
             read_bufsize=READ_BUFFER_BYTES,
@@ -194,7 +197,7 @@ class Client:
         The next one waits for its members for so many seconds, and the pauses stay well below that.
         """
         last: BaseException | None = None
-        pause = 0.02
+        pause, refused = 0.02, False
 
         async def announce() -> None:
             await asyncio.sleep(_QUIET_SECONDS if grace else _EARLY_SECONDS)
@@ -218,8 +221,10 @@ class Client:
                     # A server that has said no won't change its mind, but a proxy's 5xx may pass.
                     status = getattr(last, "status", HTTPStatus.INTERNAL_SERVER_ERROR)
                     passing = grace or (status >= 500 and not distrust_in(last))
-                    if not retry or not passing or status == HTTPStatus.UNAUTHORIZED:
+                    final = not passing or status == HTTPStatus.UNAUTHORIZED
+                    if not retry or (final and refused):
                         break
+                    refused = final  # One refusal may stem from bytes that were damaged on the way.
                     await asyncio.sleep(random.uniform(pause / 2, pause))
                     pause = min(pause * 1.5, 0.5, grace / 5 if grace else 0.5)
         except TimeoutError:

@@ -25,7 +25,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 def _unless_already_reset(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """Windows' loop shuts down each socket that it closes, and logs it if the other end has reset
-    the connection, as pipes do."""
+    the connection, as streams do."""
     closing = "_ProactorBasePipeTransport._call_connection_lost" in context["message"]
     if not (closing and isinstance(context.get("exception"), OSError)):
         loop.default_exception_handler(context)

@@ -25,12 +25,6 @@ def whole_number(text: str, what: str) -> int:
     return int(text)
 
 
-def attempt_in(request: web.Request) -> tuple[int, int]:
-    """The step and the attempt in a request's path."""
-    step, attempt = (whole_number(request.match_info[key], key) for key in ("step", "attempt"))
-    return step, attempt
-
-
 def origin_of(request: web.Request) -> str:
     """The caller's address, as a reverse proxy tells it or else as seen.
 

@@ -1,12 +1,10 @@
 """The paths and headers of the peers' protocol."""
 
 CONTROL = "/v1/control"
-CONTRIBUTION = "/v1/steps/{step}/attempts/{attempt}/contribution"
-PROVISIONAL = "/v1/steps/{step}/attempts/{attempt}/result"
-SHARE = "/v1/steps/{step}/attempts/{attempt}/share"
-PIPE = "/v1/pipe"
-RESULTS = "/v1/results/{first}/{last}"
-STATE = "/v1/transfers/{transfer}"
+STREAM = "/v1/stream"
+
+UPGRADE = "gradnet-stream"
+"""What a request for a stream on a bare connection names in `Upgrade`."""
 
 LINK_HEADER = "Gradnet-Link"
 """Carries the secret from `Welcome`, which says whose request this is."""

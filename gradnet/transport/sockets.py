@@ -1,5 +1,6 @@
 """Options for the sockets that carry shards. A system that lacks one does without."""
 
+import asyncio
 import contextlib
 import socket
 import struct
@@ -26,6 +27,13 @@ def tune(sock: Any) -> None:
         if paced and _TCP_INFO_RTT.unpack(about)[0] < _NEAR_MICROSECONDS:
             for name in (b"reno", b"cubic"):  # Only the first is open to every user.
                 _set(sock, socket.IPPROTO_TCP, "TCP_CONGESTION", name)
+
+
+def abort(transport: asyncio.Transport) -> None:
+    """Close it, and drop what the kernel has yet to send, too."""
+    if not transport.is_closing():
+        discard_on_close(transport.get_extra_info("socket"))
+    transport.abort()
 
 
 def discard_on_close(sock: Any) -> None:

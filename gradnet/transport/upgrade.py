@@ -1,4 +1,7 @@
-"""Dialling a pipe. Until the other end has shown its proof, it is sent the request and no more."""
+"""Dialling a stream on a bare connection.
+
+Until the other end has shown its proof, it is sent the request for the upgrade and no more.
+"""
 
 import asyncio
 import hmac
@@ -13,7 +16,7 @@ import aiohappyeyeballs
 from gradnet.errors import ProtocolError
 from gradnet.transport import forks, routes
 from gradnet.transport.loop import resolve
-from gradnet.transport.pipe import Pipe, head
+from gradnet.transport.tcp import TcpStream, head
 from gradnet.values import Address
 
 _MAX_HEAD_BYTES = 8192
@@ -31,7 +34,7 @@ class Target(NamedTuple):
     """The address is another node's word, and not the user's."""
 
 
-async def dial_pipe(target: Target) -> Pipe:
+async def dial_tcp(target: Target) -> TcpStream:
     """Raises `OSError`, or `ProtocolError` if what answers is not the node that has the proof."""
     host, port = target.address
     try:
@@ -43,15 +46,15 @@ async def dial_pipe(target: Target) -> Pipe:
     sock = await aiohappyeyeballs.start_connection(
         found, happy_eyeballs_delay=0.25, socket_factory=forks.private_socket
     )
-    _, pipe = await asyncio.get_running_loop().create_connection(
-        Pipe, sock=sock, ssl=target.tls, server_hostname=host if target.tls else None
+    _, stream = await asyncio.get_running_loop().create_connection(
+        TcpStream, sock=sock, ssl=target.tls, server_hostname=host if target.tls else None
     )
     try:
-        await _upgrade(pipe, target)
+        await _upgrade(stream, target)
     except BaseException:
-        pipe.abort()
+        stream.abort()
         raise
-    return pipe
+    return stream
 
 
 def _is_off_limits(text: str) -> bool:
@@ -61,12 +64,12 @@ def _is_off_limits(text: str) -> bool:
     return special or address in _METADATA
 
 
-async def _upgrade(pipe: Pipe, target: Target) -> None:
-    headers = {"Host": str(target.address), "Connection": "Upgrade", **target.headers}
+async def _upgrade(stream: TcpStream, target: Target) -> None:
+    headers = {"Host": str(target.address), **target.headers}
     began = time.perf_counter()  # On Windows, `monotonic` may tick only every 16 ms.
-    await pipe.write(head(f"GET {target.prefix}{routes.PIPE} HTTP/1.1", headers))
-    status, *lines = (await _read_head(pipe)).split("\r\n")
-    pipe.round_trip = time.perf_counter() - began
+    await stream.write(head(f"GET {target.prefix}{routes.STREAM} HTTP/1.1", headers))
+    status, *lines = (await _read_head(stream)).split("\r\n")
+    stream.round_trip = time.perf_counter() - began
     # Its words are not repeated: the claimant must not learn through us what else listens there.
     code = status.partition(" ")[2][:3]
     if not (status.startswith("HTTP/1.") and code.isdigit()):
@@ -78,11 +81,11 @@ async def _upgrade(pipe: Pipe, target: Target) -> None:
         raise ProtocolError("another program answers at that address")
 
 
-async def _read_head(pipe: Pipe) -> str:
+async def _read_head(stream: TcpStream) -> str:
     """A node sends nothing after it until it is asked."""
     view, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
     while b"\r\n\r\n" not in bytes(view[:filled]):
-        if filled == len(view) or not (count := await pipe.read_into(view[filled:])):
+        if filled == len(view) or not (count := await stream.read_into(view[filled:])):
             if not filled:
                 raise ConnectionResetError("the connection closed")
             raise ProtocolError("what answers at that address is no gradnet node")

@@ -1,30 +1,28 @@
 """A client that breaks the protocol gets a clear error, and the run goes on."""
 
-import asyncio
-
+import aiohttp
 import msgpack
 import numpy as np
 import pytest
 
 from tests.support.group import STREAMED, begin, full, handed_in
-from tests.support.raw import RawPeer, contribute, encode
+from tests.support.raw import RESULTS, RawPeer, contribute, encode, hello, is_refused
 from tests.support.waiting import until_async
 
 TWO = full(2, 9).tobytes()
 LARGE = full(STREAMED, 3).tobytes()
-HELLO = encode("Hello", name="raw", version=1)
+HELLO = hello()
+CHECK = bytes(8)
 
 BAD_GREETINGS = {
-    "garbage": (b"\xc1\xff", "not valid msgpack"),
-    "empty": (b"", "not valid msgpack"),
+    "garbage": (b"\xc1\xff" + CHECK, "not valid msgpack"),
     "truncated": (HELLO[:-3], "not valid msgpack"),
-    "text": ("hello", "not text"),
-    "other version": (encode("Hello", name="raw", version=99), "version 99"),
-    "no name": (encode("Hello", version=1), "name"),
+    "other version": (hello(version=99), "version 99"),
+    "no name": (hello(name=None), "name"),
     "no hello": (contribute(2, data=TWO), "Hello comes first"),
 }
 BAD_MESSAGES = {
-    "no pair": (msgpack.packb({"kind": 1}), "expected [kind, fields]"),
+    "no pair": (msgpack.packb({"check": CHECK}), "expected [kind, fields]"),
     "unknown": (encode("Explode"), "unknown message 'Explode'"),
     "truncated": (contribute(2, data=TWO)[:-1], "not valid msgpack"),
     "two in a frame": (HELLO + HELLO, "not valid msgpack"),
@@ -38,6 +36,7 @@ BAD_MESSAGES = {
     "too much inline": (contribute(STREAMED, data=LARGE), "a message may carry"),
     "no layout": (contribute(2, data=TWO, layout=None), "layout"),
     "integers": (contribute(2, data=TWO, layout=[[[], "", "int32", [2]]]), "float32"),
+    "no checksum": (encode("Downloaded", step=1, attempt=1), "checksum"),
     "absurd size": (contribute(2**50), "larger than the limit"),
 }
 
@@ -60,9 +59,10 @@ async def planned(run):
     return call, raw, await raw.expect("Plan")
 
 
-async def finish(call, raw, plan):
+async def finish(call, raw, plan, stream=None):
     """The raw client's contribution counts, once."""
-    assert await raw.download(plan) == full(STREAMED, 2).tobytes()
+    stream = stream or await raw.upload(plan, LARGE)
+    assert await raw.download(plan, stream, len(LARGE)) == full(STREAMED, 2).tobytes()
     result = await call
     assert (result.contributors, result.weight) == (["a", "raw"], 2)
     assert (result.gradients == 2).all()
@@ -82,6 +82,16 @@ async def test_a_bad_message_dismisses_only_its_sender(run, member, frame, compl
     assert complaint in (await raw.expect("Dismissed"))["reason"]
     assert await raw.is_hung_up_on()
     assert list((await call).gradients) == [1, 1]
+
+
+@pytest.mark.parametrize("frame", [b"", "text", contribute(2, data=TWO), HELLO], ids=len)
+async def test_a_frame_without_its_check_is_hung_up_on_and_never_used(run, frame):
+    hub, _, raw = run
+    await raw.join("raw")
+    await raw.send_frame(frame)
+    assert await raw.is_hung_up_on()
+    (lost,) = (peer for peer in hub.get("/peers") if peer["state"] == "lost")
+    assert (lost["reason"], hub.get("/steps")) == ("a message was damaged on the way", [])
 
 
 async def test_a_client_that_never_says_hello_is_dismissed(coordinator):
@@ -105,53 +115,47 @@ async def test_a_duplicated_contribution_counts_once_and_a_stale_one_never(run):
 
 async def test_a_duplicated_upload_counts_once(planned):
     call, raw, plan = planned
-    assert (await raw.upload(plan, LARGE))[0] == 204
-    status, body = await raw.upload(plan, full(STREAMED, 100).tobytes())
-    assert (status, b"a second upload" in body) == (409, True)
-    await finish(call, raw, plan)
+    first = await raw.upload(plan, LARGE)
+    assert await is_refused(await raw.upload(plan, full(STREAMED, 100).tobytes()))
+    await finish(call, raw, plan, first)
 
 
 @pytest.mark.parametrize("changes", [{"step": 2}, {"attempt": 2}])
-async def test_an_upload_out_of_turn_is_refused_and_disturbs_nothing(planned, changes):
+async def test_an_upload_out_of_turn_disturbs_nothing(planned, changes):
     call, raw, plan = planned
-    status, body = await raw.upload(plan | changes, LARGE)
-    assert (status, b"not under way" in body) == (409, True)
-    await raw.upload(plan, LARGE)
+    await raw.upload(plan | changes, full(1000, 100).tobytes())
     await finish(call, raw, plan)
 
 
-async def test_only_contributors_may_use_the_streams(planned):
+@pytest.mark.parametrize("kind", [0, 7, 8, 255])
+async def test_a_request_of_no_known_kind_is_hung_up_on(planned, kind):
+    call, raw, plan = planned
+    assert await is_refused(await raw.stream(kind, 1, 1))
+    await finish(call, raw, plan)
+
+
+async def test_only_members_have_streams_and_only_contributors_upload(planned):
     call, raw, plan = planned
     async with RawPeer(raw.url) as other:
-        assert (await other.upload(plan, LARGE))[0] == 403
-        assert (await other.request("GET", "/v1/results/1/1"))[0] == 403
+        with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
+            await other.stream(RESULTS, 1, 1)
         await other.join("other")
-        status, body = await other.upload(plan, LARGE)
-        assert (status, b"not a contributor" in body) == (409, True)
-    await raw.upload(plan, LARGE)
+        assert await is_refused(await other.upload(plan, LARGE))
     await finish(call, raw, plan)
 
 
-async def chunked():
-    yield LARGE
-
-
-@pytest.mark.parametrize(
-    "body", [lambda: LARGE[:-4], lambda: LARGE + TWO, chunked], ids=["short", "long", "unstated"]
-)
-async def test_an_upload_of_the_wrong_length_is_refused_and_may_be_sent_again(planned, body):
+@pytest.mark.parametrize("value", [3, np.nan, 3e38])
+async def test_an_upload_that_fails_its_checksum_is_asked_for_again(planned, value):
     call, raw, plan = planned
-    status, answer = await raw.upload(plan, body())
-    assert (status, f"not {len(LARGE)}" in answer.decode()) == (400, True)
-    plan = await raw.expect("Plan")
-    await raw.upload(plan, LARGE)
-    await finish(call, raw, plan)
+    await raw.upload(plan, full(STREAMED, value).tobytes(), checksum=CHECK)
+    await finish(call, raw, await raw.expect("Plan"))
 
 
 async def test_uploads_that_keep_ending_early_leave_nothing_in_the_result(planned):
     call, raw, plan = planned
     for answer in ("Plan", "Plan", "Refused"):
-        await raw.upload_truncated(plan, LARGE[:200_000], len(LARGE))
+        stream = await raw.upload(plan, LARGE, checksum=b"")
+        await stream.close()
         plan = await raw.expect(answer)
     assert "bytes short" in plan["reason"]
     assert ((await call).gradients == 1).all()
@@ -159,7 +163,7 @@ async def test_uploads_that_keep_ending_early_leave_nothing_in_the_result(planne
 
 async def test_claiming_the_result_early_does_not_commit_a_partial_sum(run, planned):
     hub, (call, raw, plan) = run[0], planned
-    await raw.send(encode("Downloaded", step=1, attempt=plan["attempt"]))
+    await raw.send(encode("Downloaded", step=1, attempt=plan["attempt"], checksum=0))
     await until_async(lambda: hub.stats()["waiting"]["peers"] == ["raw"])
-    await asyncio.gather(raw.upload(plan, LARGE), call)
+    await raw.upload(plan, LARGE)
     assert ((await call).gradients == 2).all()

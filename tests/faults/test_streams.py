@@ -42,7 +42,7 @@ def assert_both_count(results):
     assert_mean(results[0], GRADIENTS)
 
 
-@pytest.mark.parametrize("after", [0, HALF, 4 * STREAMED - 1], ids=["start", "middle", "end"])
+@pytest.mark.parametrize("after", [1000, HALF, 4 * STREAMED - 1], ids=["start", "middle", "end"])
 async def test_a_cut_upload_is_sent_again_unseen_by_the_callers(pair, after):
     hub, link, peers = await pair()
     link.cut("upload", after)

@@ -1,5 +1,6 @@
 """Releases that speak different versions of the protocol refuse each other, and both say why."""
 
+import msgpack
 import pytest
 
 import gradnet
@@ -8,7 +9,7 @@ from gradnet.protocol import wire
 from gradnet.protocol.messages import VERSION
 from gradnet.reducer.spare import lend
 from tests.support.group import full
-from tests.support.raw import RawPeer, encode
+from tests.support.raw import RawPeer
 
 COMPLAINT = (
     f"speaks protocol version {VERSION} and the coordinator version {VERSION + 1}; "
@@ -56,7 +57,15 @@ def test_a_member_is_told_when_its_coordinator_returns_upgraded(coordinator, upg
 
 async def test_the_refusal_has_the_form_that_every_release_understands(coordinator):
     async with RawPeer(coordinator().url) as raw:
-        await raw.send(encode("Hello", version=999, name=["of", "another", "form"]))
+        await raw.send_frame(msgpack.packb(["Hello", {"version": 1, "name": ["another", "form"]}]))
         refusal = await raw.expect("Dismissed")
     assert refusal["code"] == "protocol"
-    assert "version 999" in refusal["reason"]
+    assert "version 1 " in refusal["reason"]
+
+
+def test_a_refusal_without_a_check_is_understood_as_the_first_message_alone():
+    refusal = msgpack.packb(["Dismissed", {"code": "protocol", "reason": "another version"}])
+    decoder = wire.Decoder()
+    assert decoder.unseal(refusal).reason == "another version"
+    with pytest.raises(wire.DamagedError):
+        decoder.unseal(refusal)

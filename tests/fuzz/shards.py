@@ -1,4 +1,4 @@
-"""Bulk traffic: a pipe's handshake and requests, plans, orders, and the stream of results."""
+"""Bulk traffic: a stream's handshake and requests, plans, orders, and the stream of results."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,12 @@ import io
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
-from unittest.mock import Mock
 
-import aiohttp
 import msgpack
 import numpy as np
+from xxhash import xxh3_64_digest
 
-from gradnet.errors import ProtocolError
+from gradnet.errors import OutOfStepError, ProtocolError
 from gradnet.peer.exchange import Exchanger
 from gradnet.peer.result import make_result
 from gradnet.protocol import messages as m
@@ -23,9 +22,10 @@ from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import Rule
 from gradnet.tensors.tree import Beside
 from gradnet.transport import routes
-from gradnet.transport.pipe import HEADER, head
-from gradnet.transport.source import Source
-from gradnet.transport.streams import STREAM_ERRORS, Streams
+from gradnet.transport.requests import Requests
+from gradnet.transport.serving import serve_requests
+from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
+from gradnet.transport.tcp import head
 from gradnet.transport.upgrade import Target, _upgrade
 from gradnet.values import Address
 from tests.fuzz.inputs import items_in, message_in, plain
@@ -38,28 +38,19 @@ GRADIENT, _ = Packed.from_tree(
 LAYOUT = GRADIENT.layout
 
 
-class _Pipe(Source):
-    """It gives `data`, then as many more bytes of `filling` as `nbytes` asks, and then ends."""
+class _Stream(Stream):
+    """It gives `data`, then `nbytes` of `filling` with their checksum, and then ends."""
 
     closed = False
 
     def __init__(self, data, filling=b"", nbytes=0):
-        self._bytes = io.BytesIO(data + repeated(filling, nbytes).tobytes())
+        more = repeated(filling, nbytes).tobytes()
+        self._bytes = io.BytesIO(data + more + (xxh3_64_digest(more) if more else b""))
 
     async def read_into(self, view):
         return self._bytes.readinto(view[:5000])
 
-    async def read_exactly(self, count):
-        return data if len(data := self._bytes.read(count)) == count else None
-
-    async def send(self, chunks):
-        async for _ in chunks:
-            pass
-
     async def write(self, *pieces):
-        pass
-
-    def let_go(self):
         pass
 
     def abort(self):
@@ -89,7 +80,7 @@ def handshake(data):
     """Nothing passes without the proof."""
 
     async def dial():
-        await _upgrade(_Pipe(data), Target(Address("127.0.0.1", 1), None, {}, "proof"))
+        await _upgrade(_Stream(data), Target(Address("127.0.0.1", 1), None, {}, "proof"))
         assert b"proof" in data
 
     _run(dial(), OSError, ProtocolError)
@@ -103,18 +94,26 @@ def reducer_seeds():
         for compression in COMPRESSIONS
         for rule in rules
     ]
-    return [msgpack.packb([plain(order), HEADER.pack(1, 1), b"\1\2\3\x3c"]) for order in orders]
+    return [
+        msgpack.packb([plain(order), Header(Kind.EXCHANGE, 1, 1).pack(), b"\1\2\3\x3c"])
+        for order in orders
+    ]
 
 
 def reducer(data):
-    """An order, and then each contributor's pipe. What the reducer reports can be read."""
+    """An order, and then each contributor's stream. What the reducer reports can be read."""
 
     async def serve(order, header, filling):
         deputy = Deputy(None, lambda report: message_in(plain(report)), lambda *_: None)
         deputy.receive(order)
         host = deputy._reducer
-        pipes = {key: _Pipe(header, filling, host.pipeline.size) for key in order.contributors[:9]}
-        tasks = [asyncio.create_task(host.serve(pipe, key, 0)) for key, pipe in pipes.items()]
+        streams = {
+            key: _Stream(header, filling, host.pipeline.size) for key in order.contributors[:9]
+        }
+        handlers = {Kind.EXCHANGE: host.exchange}
+        tasks = [
+            asyncio.create_task(serve_requests(p, handlers, key)) for key, p in streams.items()
+        ]
         for _ in range(20):  # After a failure the streams stand still, by design.
             await asyncio.sleep(0)
         deputy.receive(m.Unassign())
@@ -135,15 +134,8 @@ def plan(data):
     """A plan, and the bytes that its reducers send back."""
 
     async def follow(order, filling):
-        @contextlib.asynccontextmanager
-        async def request(*_):
-            yield _Pipe(b"", filling, order.layout.nbytes * 2)
-
-        async def reaches_coordinator():
-            return True
-
-        paths = SimpleNamespace(request=request, reaches_coordinator=reaches_coordinator)
-        exchanger = Exchanger(_streams(None), paths, SimpleNamespace(own_stream=lambda *_: None))
+        requests = _requests(lambda: _Stream(b"", filling, order.layout.nbytes * 2))
+        exchanger = Exchanger(requests, SimpleNamespace(own_stream=lambda *_: None))
         await exchanger.run(order, GRADIENT, lambda *_: None)
 
     match items_in(data):
@@ -152,13 +144,13 @@ def plan(data):
 
 
 def results_seeds():
-    seeds = []
+    seeds, done = [], Header(Kind.DONE).pack()
     for compression in COMPRESSIONS:
         framing = framing_of(LAYOUT, compression)
         checksum = framing.checksum(np.zeros(framing.nbytes, np.uint8), framing.blocks)
         commit = replace(COMMIT, layout=LAYOUT, compression=compression, checksum=checksum)
         skipped = replace(commit, step=2, skipped=True, checksum=0)
-        seeds.append(msgpack.packb([plain(commit), framing.nbytes, plain(skipped), bytes(4)]))
+        seeds.append(msgpack.packb([plain(commit), framing.nbytes, plain(skipped), done]))
     return seeds
 
 
@@ -166,33 +158,27 @@ def results(data):
     """The body is a list's items: bytes as they are, a number of zeros, or a framed message."""
 
     async def fetch():
-        content = aiohttp.StreamReader(Mock(), 2**24)
+        content, number = b"", 0
         for item in items_in(data)[:10]:
             if isinstance(item, list):
                 _valid(item, m.Commit, strict=True)  # A node would trust a far larger layout.
-                item = len(encoded := msgpack.packb(item)).to_bytes(4) + encoded
+                body = msgpack.packb([item[0], item[1] | {"check": bytes(8)}])[:-8]
+                item = Header(Kind.RESULT, len(body) + 8).pack() + body
+                item, number = item + xxh3_64_digest(body, number), number + 1
             if isinstance(item, bytes | int):
-                content.feed_data(item if isinstance(item, bytes) else bytes(item % 2**20))
-        content.feed_eof()
-        async with contextlib.aclosing(_streams(content).fetch(range(1, 3), bool)) as deliveries:
+                content += item if isinstance(item, bytes) else bytes(item % 2**20)
+        deliveries = _requests(lambda: _Stream(content)).fetch(range(1, 3), bool)
+        async with contextlib.aclosing(deliveries):
             async for delivery in deliveries:
                 make_result(delivery, False, None)
 
-    _run(fetch(), *STREAM_ERRORS)
+    _run(fetch(), OutOfStepError, *STREAM_ERRORS)
 
 
-class _Response(contextlib.nullcontext):
-    def __init__(self, content):
-        super().__init__()
-        self.content = content
-
-
-def _streams(content):
-    async def get(*_, **__):
-        return _Response(content)
-
-    session, config = SimpleNamespace(get=get), SimpleNamespace(coordinator="")
-    return Streams(SimpleNamespace(session=session, config=config, options=lambda _: {}))
+def _requests(dial):
+    requests = Requests(SimpleNamespace(config=SimpleNamespace(coordinator="")))
+    requests.paths = SimpleNamespace(request=lambda *_: contextlib.nullcontext(dial()))
+    return requests
 
 
 def _valid(raw, kind, strict=False):

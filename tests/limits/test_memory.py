@@ -10,7 +10,7 @@ import pytest
 import gradnet
 from tests.support.group import STREAMED, begin, full
 from tests.support.processes import Daemon
-from tests.support.raw import RawPeer, contribute, encode
+from tests.support.raw import RawPeer, contribute, encode, hello
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it caps memory with prlimit")
 
@@ -18,7 +18,6 @@ ROOM = 512 * 2**20
 """Beyond what the idle coordinator has mapped."""
 SECONDS = 30
 MANY = 100_000
-PIECE = 32 * 1024
 
 
 def with_raw(message, raw):
@@ -36,10 +35,6 @@ def commit(**changes):
     return fields | changes
 
 
-def hello(**fields):
-    return encode("Hello", **{"name": "raw", "version": 1} | fields)
-
-
 GREETINGS = {
     "long name": (lambda: hello(name="n" * 2**20), "1 to 128 printable characters"),
     "long profile": (lambda: hello(profile=bytes(2**22 + 1)), "profile"),
@@ -55,10 +50,13 @@ MESSAGES = {
     "long": (lambda: bytes(33 * 2**20), "max_message_bytes"),
     "empty lists": (lambda: lists(300, lists(MANY, b"\x90")), "max_tensors"),
     "empty maps": (lambda: lists(300, lists(MANY, b"\x80")), "max_tensors"),
-    "as many lists as may be": (lambda: lists(20, lists(MANY, b"\x90")), "[kind, fields]"),
+    "as many lists as may be": (
+        lambda: lists(20, lists(MANY, b"\x90"))[:-1] + b"\xc4\x08" + bytes(8),
+        "[kind, fields]",
+    ),
     "promised lists": (lambda: (b"\xdd" + MANY.to_bytes(4)) * 1000 + bytes(MANY), "max_tensors"),
     "promised lists, short": (lambda: b"\xdc\x1f\x00" * 2700, "nested too deep"),
-    "nested": (lambda: b"\x91" * MANY + b"\0", "nested too deep"),
+    "nested": (lambda: b"\x91" * MANY + b"\xc4\x08" + bytes(8), "nested too deep"),
     "tensors": (
         lambda: contribute(0, layout=[[[n], "l", None, []] for n in range(MANY + 1)]),
         "max_tensors",
@@ -99,12 +97,6 @@ def hub():
     hub.stop()
 
 
-async def send_in_pieces(raw, message):
-    starts = range(0, len(message), PIECE)
-    for at in starts:
-        await raw.send(bytes([0xC1, at == starts[-1]]) + message[at : at + PIECE])
-
-
 @pytest.mark.parametrize("name", [*GREETINGS, *MESSAGES])
 async def test_a_costly_message_is_refused_and_the_run_goes_on(hub, name):
     make, complaint = (GREETINGS | MESSAGES)[name]
@@ -113,7 +105,7 @@ async def test_a_costly_message_is_refused_and_the_run_goes_on(hub, name):
             await raw.join("raw")
         call = begin(a, full(STREAMED, 1))
         async with asyncio.timeout(SECONDS):
-            await send_in_pieces(raw, make())
+            await raw.send(make())
             assert complaint in (await raw.expect("Dismissed"))["reason"]
             assert ((await call).gradients == 1).all()
     assert "Traceback" not in hub.output
@@ -128,7 +120,7 @@ async def test_the_largest_gradient_that_may_be_claimed_is_refused_for_want_of_m
         for number in range(10):  # More than the framings that are cached.
             await raw.send(contribute(2**34 - number))
             plan = await raw.expect("Plan")
-            await raw.upload_truncated(plan, bytes(2**21), 4 * (2**34 - number))
+            await raw.upload(plan, bytes(2**21))
             assert "no memory" in (await raw.expect("Refused"))["reason"]
     async with gradnet.connect_async(hub.url) as a:
         assert ((await a.aggregate(full(STREAMED, 1))).gradients == 1).all()

@@ -10,7 +10,7 @@ import gradnet
 from gradnet.cli.tables import peers_table, stats_table
 from gradnet.reports import BackwardPassStats, PeerReport
 from tests.support.group import STREAMED, full
-from tests.support.raw import RawPeer, contribute, encode
+from tests.support.raw import RawPeer, contribute, encode, hello
 from tests.support.waiting import until_async
 
 MARKUP = "[/x][link=http://x]y[/link]:smile:%s"
@@ -30,7 +30,7 @@ async def test_a_name_with_a_control_character_is_refused_at_both_ends(coordinat
     with pytest.raises(gradnet.ConfigError, match="printable") as refusal:
         gradnet.connect(hub.url, name=f"a{trick}b")
     async with RawPeer(hub.url) as raw:
-        await raw.send(encode("Hello", name=f"a{trick}b", version=1))
+        await raw.send(hello(f"a{trick}b"))
         assert "printable" in (await raw.expect("Dismissed"))["reason"]
     assert str(refusal.value).isprintable()
 

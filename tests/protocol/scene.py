@@ -98,7 +98,7 @@ class Scene:
         self.act()
 
     def download(self, *names):
-        downloaded = m.Downloaded(self.order.step, self.order.attempt)
+        downloaded = m.Downloaded(self.order.step, self.order.attempt, 7)
         for name in names:
             self.say(name, downloaded)
 

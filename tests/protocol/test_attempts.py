@@ -57,7 +57,7 @@ def test_a_commit_never_credits_a_peer_with_the_upload_of_its_earlier_namesake(s
     scene.reduce()
     scene.download("a")
     scene.join("c")
-    scene.say("b", m.Downloaded(1, 1))
+    scene.say("b", m.Downloaded(1, 1, 7))
     assert scene.results("c") == []  # A commit now could cross its own contribution.
 
     scene.hand_in("c", layout=LARGE, data=None, weight=5.0)
@@ -72,7 +72,7 @@ def test_news_of_a_dropped_attempt_is_ignored(scene):
         scene.report(event, dropped)
     scene.reduce()
     scene.download("b")
-    scene.say("a", m.Downloaded(1, dropped.attempt))
+    scene.say("a", m.Downloaded(1, dropped.attempt, 7))
     assert scene.results("a") == []
 
     scene.download("a")

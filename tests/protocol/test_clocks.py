@@ -175,7 +175,7 @@ def test_a_download_that_ends_after_it_was_given_up_on_gets_its_peer_awaited_aga
     scene.reduce()
     scene.download("a")
     scene.wait(2.2)
-    scene.say("b", m.Downloaded(1, 1))
+    scene.say("b", m.Downloaded(1, 1, 7))
     scene.hand_in_large("a")
     assert scene.stats.waiting.reason == "waiting for b to hand in"
 

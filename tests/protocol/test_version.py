@@ -1,6 +1,6 @@
 """Releases that state one version of the protocol must understand each other.
 
-`version-1.txt` has the samples of `test_wire.py` as the first release encoded them, in hex. If a
+`version-N.txt` has the samples of `test_wire.py` as this version encodes them, in hex. If a
 change fails these tests, raise `messages.VERSION`, and write that version's file with
 
     python -m tests.protocol.test_version

@@ -38,7 +38,7 @@ MESSAGES = [
     m.Hello("añ a", "latest"),
     m.Hello("a", 7),
     CONTRIBUTE,
-    m.Downloaded(1, 2),
+    m.Downloaded(1, 2, 3),
     m.Interrupted(1, 2, "reset"),
     m.CaughtUp(0),
     m.Leave(),

@@ -7,7 +7,7 @@ import pytest
 
 import gradnet
 from gradnet.protocol.peer import inbox
-from gradnet.transport import streams
+from gradnet.transport import requests
 from tests.resilience.learners import Model, assert_one_model, finish, train
 from tests.support.group import INLINE, STREAMED
 from tests.support.waiting import until_async
@@ -76,8 +76,8 @@ async def test_a_late_joiner_gets_the_state_and_contributes(coordinator, learner
 async def test_results_stream_to_a_joiner_whose_download_takes_20_steps(
     coordinator, learner, relay, size, spill, monkeypatch
 ):
-    files, on_disk = [], streams.on_disk
-    monkeypatch.setattr(streams, "on_disk", lambda nbytes: files.append(nbytes) or on_disk(nbytes))
+    files, on_disk = [], requests.on_disk
+    monkeypatch.setattr(requests, "on_disk", lambda nbytes: files.append(nbytes) or on_disk(nbytes))
     if spill:
         monkeypatch.setattr(inbox, "INBOX_BYTES", 1)
     hub = coordinator(retain_steps=4, heartbeat_timeout="1h", drift_steps="none")

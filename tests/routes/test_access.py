@@ -8,7 +8,7 @@ import gradnet
 from tests.support import http
 from tests.support.group import full
 
-GUARDED = ["/stats", "/peers", "/steps", "/steps/1", "/v1/control", "/v1/results/1/1", "/unknown"]
+GUARDED = ["/stats", "/peers", "/steps", "/steps/1", "/v1/control", "/v1/stream", "/unknown"]
 GUARDED += ["/history", "/events", "/metrics", "/openapi.json"]
 
 
@@ -18,8 +18,7 @@ def test_every_route_but_healthz_needs_the_token(coordinator):
     for header in ("", "Bearer", "Bearer secre", "Bearer secrets", "Basic secret", "Bearer é"):
         answers = [http.request(url + path, headers={"Authorization": header}) for path in GUARDED]
         assert answers == [(401, {"error": "the token is missing or wrong"})] * len(GUARDED)
-    upload = "/v1/steps/1/attempts/1/contribution"
-    assert http.request(url + upload, method="POST", data=b"1234")[0] == 401
+    assert http.request(url + "/v1/stream", method="POST", data=b"1234")[0] == 401
     assert http.request(url + "/stats", headers={"Authorization": "bearer secret"})[0] == 200
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 
+import aiohttp
 import pytest
 
 import gradnet
@@ -13,7 +14,7 @@ from tests.sharded.site import GRADIENTS
 from tests.sharded.test_reachability import tickets
 from tests.support import http
 from tests.support.group import STREAMED
-from tests.support.raw import RawPeer, contribute
+from tests.support.raw import RawPeer, contribute, is_refused
 
 TOKEN, MONITOR, WRONG = "a-secret-of-this-run", "only-good-to-watch", "a-secret-of-this-ruN"
 
@@ -58,7 +59,7 @@ async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkey
             assert let_in == expected, (server.url, route)
             walked.append((node, path))
         assert await status_of(server.url + "/no/such/route") == 401
-    assert len(walked) > 25
+    assert len(walked) > 20
     assert {"/", "/metrics", "/openapi.json"} <= {path for node, path in walked if not node}
     await site.step()
 
@@ -75,7 +76,7 @@ async def test_a_peer_is_told_at_once_what_its_token_lacks(site, token, complain
 
 async def test_no_token_shows_in_logs_stats_urls_errors_or_reprs(site, caplog):
     site = await site(token=TOKEN, monitor_token=MONITOR)
-    link = site.relay(site.hub.url, pipes=False)
+    link = site.relay(site.hub.url, upgrades=False)
     nodes = [*await site.join("ab", url=link.url), await site.spare()]
     await site.step()
     shown = [site.hub.get(path) for path in ("/stats", "/peers", "/steps")]
@@ -112,13 +113,11 @@ async def test_a_peer_can_neither_speak_for_another_nor_take_its_streams(coordin
         plan = await a.expect("Plan")
         await b.join("b")
         assert a.link not in json.dumps([hub.get(path) for path in ("/stats", "/peers", "/steps")])
-        result = f"/v1/steps/1/attempts/{plan['attempt']}/result"
-        for link, refusal in ((b.link, 409), ("a", 403), (a.link[:-1], 403), ("", 403)):
-            b.link = link
-            assert (await b.upload(plan, b"x"))[0] == refusal
-            assert (await b.request("GET", result))[0] == refusal
-        _, body = await asyncio.gather(a.upload(plan, data), a.download(plan))
-        assert body == data
+        assert await is_refused(await b.upload(plan, data))
+        for b.link in ("a", a.link[:-1], ""):
+            with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
+                await b.upload(plan, data)
+        assert await a.exchange(plan, data) == data
         assert list((await a.expect("Commit"))["contributors"]) == ["a"]
 
 

@@ -14,14 +14,14 @@ TOKEN = "a-secret-of-this-run"
 IDLE = 1.0
 
 
-@pytest.fixture(params=["pipes", "requests"])
+@pytest.fixture(params=["upgrades", "websockets"])
 def behind(request, site, authority, stopped_later, tmp_path):
-    """`site, nginx = await behind(**settings)`, with and without pipes getting through."""
+    """`site, nginx = await behind(**settings)`, with and without upgrades getting through."""
 
     async def start(idle=60, **settings):
         made = await site(token=TOKEN, **settings)
         made.options["tls_ca"] = authority.path
-        made.upstream = made.relay(made.hub.url, pipes=request.param == "pipes")
+        made.upstream = made.relay(made.hub.url, upgrades=request.param == "upgrades")
         return made, stopped_later(Nginx(tmp_path, made.upstream.url, authority.issue(), idle))
 
     return start

@@ -88,7 +88,7 @@ async def test_a_server_that_fails_the_pin_is_sent_no_byte_of_a_request(authorit
         complaint = f"fingerprint is .* not {WRONG_PIN}.*--state-dir"
         with pytest.raises(gradnet.AuthenticationError, match=complaint):
             await gradnet.connect_async(url, token="secret", **trust)
-        assert await until_async(lambda: heard) == [b""]
+        assert set(await until_async(lambda: heard)) == {b""}
 
 
 async def test_client_certificates_let_in_only_those_of_the_ca(site, authority, tmp_path):
@@ -143,7 +143,7 @@ async def test_peers_and_a_dedicated_reducer_share_steps_with_no_further_set_up(
 
 
 async def test_a_joiner_fetches_the_state_straight_from_a_donor(pinned, monkeypatch):
-    monkeypatch.setattr("gradnet.transport.streams.Streams.upload_state", None)
+    monkeypatch.setattr("gradnet.transport.requests.Requests.upload_state", None)
     site, learners = await pinned(), []
     for name in "abc":
         model = Model(STREAMED, value=7) if name == "c" else Model(STREAMED)

@@ -77,8 +77,8 @@ class Site:
         self.hub.stop()
         self.hub = self._stopped_later(Hosted(listen=address, **self._settings))
 
-    def relay(self, target=None, pipes=True):
-        return self._stopped_later(Relay(target, pipes))
+    def relay(self, target=None, upgrades=True):
+        return self._stopped_later(Relay(target, upgrades))
 
     async def peer(self, name, url=None, listen=ANY_PORT, **options):
         joining = gradnet.connect_async(

@@ -42,7 +42,7 @@ async def every_home(site):
     """Unequal shares, and a peer whose proxy passes no pipe."""
     await site.peer("c", bandwidth="1Gbit")
     await site.peer("a", bandwidth="1100Mbit")
-    await site.peer("b", site.relay(site.hub.url, pipes=False).url, listen=None)
+    await site.peer("b", site.relay(site.hub.url, upgrades=False).url, listen=None)
     await site.spare("x", bandwidth="700Mbit")
     return {"coordinator", "c", "a", "x"}
 

@@ -8,10 +8,11 @@ import socket
 import pytest
 
 from tests.sharded.site import GRADIENTS
+from tests.support.raw import EXCHANGE, TAKE_STATE, header
 from tests.support.waiting import until_async
 
 TOKEN = "a-secret-of-this-run"
-UPGRADE = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: gradnet-pipe\r\n"
+UPGRADE = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: gradnet-stream\r\n"
 ANSWERS = {
     "silence": b"",
     "another protocol": b"SSH-2.0-x\r\n" * 1000,
@@ -38,11 +39,11 @@ async def stranger(answer):
 
 
 @contextlib.asynccontextmanager
-async def request(node, path="/v1/pipe", **headers):
-    """The status of a request for a pipe, and the connection."""
+async def request(node, path="/v1/stream", **headers):
+    """The status of a request for a stream, and the connection."""
     host, port = node.listen_url.removeprefix("http://").split(":")
     reader, writer = await asyncio.open_connection(host, port)
-    headers = {"Host": host, "Connection": "Upgrade", "Upgrade": "gradnet-pipe", **headers}
+    headers = {"Host": host, "Connection": "Upgrade", "Upgrade": "gradnet-stream", **headers}
     lines = [f"GET {path} HTTP/1.1", *(f"{k.replace('_', '-')}: {v}" for k, v in headers.items())]
     with contextlib.closing(writer):
         writer.write("\r\n".join([*lines, "", ""]).encode())
@@ -56,7 +57,7 @@ async def status_of(node, *path, **headers):
 
 def tickets(relay):
     """Those that have passed it, in the order in which their bearers joined."""
-    return sorted({re.search(r"Gradnet-Ticket: (\S+)", r.decode())[1] for r in relay.requests})
+    return sorted(set(re.findall(r"Gradnet-Ticket: (\S+)", b" ".join(relay.requests).decode())))
 
 
 async def is_hung_up_on(reader):
@@ -127,7 +128,7 @@ async def test_a_stranger_at_the_address_gets_no_share_no_token_and_no_gradient(
     assert site.shares() == {"coordinator": 1}
     assert site.unreachable()["r"]["reason"].startswith(address)
     assert not re.search(rb"(?i)authorization|gradnet-link|" + TOKEN.encode(), heard)
-    assert not re.sub(rb"(?s)GET /v1/pipe .*?\r\n\r\n", b"", heard)
+    assert not re.sub(rb"(?s)GET /v1/stream .*?\r\n\r\n", b"", heard)
 
 
 @pytest.mark.parametrize("other", ["a member", "the coordinator"])
@@ -150,10 +151,10 @@ async def test_an_advertised_address_may_leave_out_the_port_and_the_host(site, a
 
 
 @pytest.mark.parametrize("home", ["peer", "spare"])
-async def test_only_a_genuine_ticket_opens_a_pipe(guarded, home):
+async def test_only_a_genuine_ticket_opens_a_stream(guarded, home):
     site, node, (of_a, of_b) = await guarded(home)
     assert await status_of(node, Gradnet_Ticket=of_a) == 101
-    assert await status_of(node, Gradnet_Ticket=of_a, Upgrade="websocket") == 426
+    assert await status_of(node, Gradnet_Ticket=of_a, Upgrade="h2c") == 426
     assert await status_of(node) == 403
     assert await status_of(node, Authorization=f"Bearer {TOKEN}") == 403
     for forged in (of_b[:2] + of_a[2:], "99" + of_a[1:], of_a[:-1], "1-", "é-1", "9" * 4000):
@@ -163,7 +164,7 @@ async def test_only_a_genuine_ticket_opens_a_pipe(guarded, home):
 
 
 @pytest.mark.parametrize("home", ["peer", "spare"])
-async def test_a_former_member_loses_its_pipes_and_its_ticket(guarded, home):
+async def test_a_former_member_loses_its_streams_and_its_ticket(guarded, home):
     site, node, (of_a, of_b) = await guarded(home)
     async with request(node, Gradnet_Ticket=of_a) as (status, reader, _):
         await site.peers[0].close()
@@ -177,7 +178,7 @@ async def test_a_request_for_an_attempt_that_never_comes_ends_with_the_node(guar
     site, node, (of_a, _) = await guarded("spare", timeout="1h", heartbeat_timeout="1h")
     tasks = asyncio.all_tasks()
     async with request(node, Gradnet_Ticket=of_a) as (_, reader, writer):
-        writer.write((99).to_bytes(8) + (1).to_bytes(8))
+        writer.write(header(EXCHANGE, 99, 1))
         await site.step()
         await node.close()
         assert await is_hung_up_on(reader)
@@ -186,16 +187,16 @@ async def test_a_request_for_an_attempt_that_never_comes_ends_with_the_node(guar
 
 async def test_a_state_is_served_to_none_but_its_joiner(guarded):
     _, node, (of_a, _) = await guarded("peer")
-    assert await status_of(node, "/v1/transfers/1") == 403
-    assert await status_of(node, "/v1/transfers/1", Gradnet_Ticket=of_a) == 409
-    assert await status_of(node, "/v1/transfers/x", Gradnet_Ticket=of_a) == 400
+    async with request(node, Gradnet_Ticket=of_a) as (_, reader, writer):
+        writer.write(header(TAKE_STATE, 1))
+        assert await is_hung_up_on(reader)
 
 
 async def test_a_member_that_is_not_contributing_cannot_feed_an_attempt(guarded):
     site, node, (of_a, _) = await guarded("peer")
     a, b, r = site.peers
     async with a.away(), request(node, Gradnet_Ticket=of_a) as (_, reader, writer):
-        writer.write((2).to_bytes(8) + (1).to_bytes(8) + GRADIENTS[3][:1000].tobytes())
+        writer.write(header(EXCHANGE, 2, 1) + GRADIENTS[3][:1000].tobytes())
         await site.step([b, r])
         assert await is_hung_up_on(reader)
     assert site.hub.stats()["retries"] == 0

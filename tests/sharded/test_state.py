@@ -30,7 +30,7 @@ def joining(site):
         assert model.loads == 1
         direct = [head for front in fronts for head in front.requests]
         assert not any(token.encode() in head for head in direct)
-        return [sum(b"/transfers/" in h for h in heads) for heads in (direct, uplink.requests)]
+        return [heads.count(b"TAKE_STATE") for heads in (direct, uplink.requests)]
 
     return run
 
@@ -40,7 +40,7 @@ async def test_the_state_comes_straight_from_a_donor_that_listens(joining):
 
 
 async def test_the_coordinator_relays_it_if_the_donor_cannot_be_reached(joining):
-    direct, relayed = await joining(lambda front: front.refused.append(b"/transfers/"))
+    direct, relayed = await joining(lambda front: front.refused.append(b"TAKE_STATE"))
     assert direct
     assert relayed == 1
 

@@ -1,15 +1,39 @@
 """A client that speaks the peers' protocol without gradnet's code, and so can speak it badly."""
 
-import asyncio
+import contextlib
+import itertools
+import struct
 
 import aiohttp
 import msgpack
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from gradnet.transport.home import local_token
 
+VERSION = 2
+EXCHANGE, RESULTS, TAKE_STATE = 2, 4, 6
+_BLOCK = 32 * 1024
+_PIECE = 32 * 1024
+
 
 def encode(kind, **fields):
-    return msgpack.packb([kind, fields])
+    """Its last eight bytes are room for the check, which `RawPeer.send` fills in."""
+    return msgpack.packb([kind, fields | {"check": bytes(8)}])
+
+
+def hello(name="raw", **fields):
+    return encode("Hello", **{"name": name, "version": VERSION} | fields)
+
+
+def header(kind, first=0, second=0):
+    """What a request on a stream begins with."""
+    fields = struct.pack("!BQQ", kind, first, second)
+    return fields + xxh3_64_digest(fields)
+
+
+def checksum_of(result):
+    starts = range(0, len(result), _BLOCK)
+    return sum(xxh3_64_intdigest(result[at : at + _BLOCK], at) for at in starts) % 2**64
 
 
 def contribute(size, **changes):
@@ -26,6 +50,8 @@ class RawPeer:
         self.url = url
         self.link = ""
         self.bearer = {"Authorization": f"Bearer {local_token()}"}
+        self._streams = []  # Else one that its test has no use for would close.
+        self._numbers = itertools.count()
 
     async def __aenter__(self):
         self._session = aiohttp.ClientSession(self.url, headers=self.bearer)
@@ -37,10 +63,21 @@ class RawPeer:
         await self._session.close()
 
     async def join(self, name):
-        await self.send(encode("Hello", name=name, from_step=None, version=1))
+        await self.send(hello(name))
         self.link = (await self.expect("Welcome"))["link"]
 
-    async def send(self, frame):
+    async def send(self, message):
+        """Its last eight bytes give way to a check, so the coordinator takes it as meant."""
+        body = message[:-8]
+        sealed = body + xxh3_64_digest(body, next(self._numbers))
+        if len(sealed) <= _PIECE:
+            return await self.send_frame(sealed)
+        starts = range(0, len(sealed), _PIECE)
+        for at in starts:
+            await self.send_frame(bytes([0xC1, at == starts[-1]]) + sealed[at : at + _PIECE])
+        return None
+
+    async def send_frame(self, frame):
         await (self._socket.send_str if isinstance(frame, str) else self._socket.send_bytes)(frame)
 
     async def expect(self, kind):
@@ -54,35 +91,35 @@ class RawPeer:
     async def is_hung_up_on(self):
         return (await self._socket.receive()).type is not aiohttp.WSMsgType.BINARY
 
-    async def request(self, method, path, data=None):
-        """The status and the body."""
-        headers = {"Gradnet-Link": self.link}
-        async with self._session.request(method, path, data=data, headers=headers) as reply:
-            return reply.status, await reply.read()
+    async def stream(self, *request):
+        """A new stream, in a WebSocket, on which that request has been made."""
+        socket = await self._session.ws_connect("/v1/stream", headers={"Gradnet-Link": self.link})
+        self._streams.append(socket)
+        await socket.send_bytes(header(*request))
+        return socket
 
-    async def upload(self, plan, data):
-        return await self.request("POST", _path(plan, "contribution"), data)
+    async def upload(self, plan, data, checksum=None):
+        """Send a share and its checksum. Returns the stream, on which the result comes."""
+        socket = await self.stream(EXCHANGE, plan["step"], plan["attempt"])
+        data += xxh3_64_digest(data) if checksum is None else checksum
+        with contextlib.suppress(OSError):
+            for at in range(0, len(data), _PIECE):
+                await socket.send_bytes(data[at : at + _PIECE])
+        return socket
 
-    async def upload_truncated(self, plan, data, promised):
-        """Send `data` as the start of `promised` bytes, and hang up."""
-        host, port = self.url.removeprefix("http://").split(":")
-        _, writer = await asyncio.open_connection(host, port)
-        head = (
-            f"POST {_path(plan, 'contribution')} HTTP/1.1\r\nHost: {host}\r\n"
-            f"Authorization: {self.bearer['Authorization']}\r\n"
-            f"Gradnet-Link: {self.link}\r\nContent-Length: {promised}\r\n\r\n"
-        )
-        writer.write(head.encode() + data)
-        writer.close()
-        await writer.wait_closed()
+    async def exchange(self, plan, data):
+        """Upload a whole gradient, take its provisional result, and say so."""
+        return await self.download(plan, await self.upload(plan, data), len(data))
 
-    async def download(self, plan):
-        """Fetch the provisional result, and say so."""
-        status, body = await self.request("GET", _path(plan, "result"))
-        assert status == 200, body
-        await self.send(encode("Downloaded", step=plan["step"], attempt=plan["attempt"]))
-        return body
+    async def download(self, plan, socket, nbytes):
+        result = b""
+        while len(result) < nbytes:
+            result += await socket.receive_bytes()
+        key = {"step": plan["step"], "attempt": plan["attempt"]}
+        await self.send(encode("Downloaded", **key, checksum=checksum_of(result)))
+        return result
 
 
-def _path(plan, what):
-    return f"/v1/steps/{plan['step']}/attempts/{plan['attempt']}/{what}"
+async def is_refused(socket):
+    """Whether a stream ends without a byte."""
+    return (await socket.receive()).type is not aiohttp.WSMsgType.BINARY

@@ -2,8 +2,8 @@
 
 A fault applies to one kind of stream: `upload`, `donation`, `share` and `control` (what the caller
 sends), or `download`, `fetch`, `state` and `replies` (the provisional result, retained results, the
-group's state and control messages that it gets). A pipe is one long `upload` and `download`.
-`after` counts the bytes of one request or response, headers included, since the fault was set.
+group's state and control messages that it gets). A stream's handshake counts as an `upload` and a
+`download`. `after` counts the bytes of one request or answer since the fault was set.
 """
 
 import asyncio
@@ -15,20 +15,36 @@ import time
 from urllib.parse import urlsplit
 
 from gradnet.peer.thread import LoopThread
+from gradnet.transport.stream import Header, Kind
 
-_PIPE = rb"GET \S*/v1/pipe"
+_UPGRADE = rb"Upgrade: gradnet-stream"
 _REQUESTS = {  # The stream's name on the way up, and on the way down.
-    rb"GET /v1/control": ("control", "replies"),
-    rb"POST /v1/\S+/contribution": ("upload", None),
-    rb"GET /v1/\S+/result ": (None, "download"),
-    _PIPE: ("upload", "download"),
-    rb"POST /v1/\S+/share": ("share", None),
-    rb"GET /v1/results/": (None, "fetch"),
-    rb"POST /v1/transfers/": ("donation", None),
-    rb"GET /v1/transfers/": (None, "state"),
+    rb"GET \S*/v1/control": ("control", "replies"),
+    rb"GET \S*/v1/stream": ("upload", "download"),
+    rb"ECHO|EXCHANGE": ("upload", "download"),
+    rb"SHARE": ("share", None),
+    rb"RESULTS": (None, "fetch"),
+    rb"GIVE_STATE": ("donation", None),
+    rb"TAKE_STATE": (None, "state"),
 }
+_HEADER_BYTES = len(Header(0).pack())
 _CHUNK = 64 * 1024
 _THROTTLED_CHUNK = 8 * 1024
+
+
+def request_in(data):
+    """The HTTP head that `data` begins with, or the kind of a stream's header, or nothing."""
+    if data.startswith(b"GET "):
+        return data.partition(b"\r\n\r\n")[0]
+    if data.startswith(bytes([0x82, 0x80 + _HEADER_BYTES])):  # A masked WebSocket frame.
+        data = bytes(byte ^ data[2 + at % 4] for at, byte in enumerate(data[6 : 6 + _HEADER_BYTES]))
+    header = Header(int.from_bytes(data[:1]), int.from_bytes(data[1:9]), int.from_bytes(data[9:17]))
+    return Kind(header.kind).name.encode() if data.startswith(header.pack()) else b""
+
+
+def names_of(request):
+    """What its stream is called on the way up and on the way down, if it is a request."""
+    return next((names for start, names in _REQUESTS.items() if re.match(start, request)), None)
 
 
 class Fault:
@@ -64,15 +80,15 @@ class _Flow:
 class Relay:
     """Give callers `url` instead of the target's. Faults may be set from any thread.
 
-    Without `pipes` it is like a proxy that passes no upgrade but a WebSocket's.
+    Without `upgrades` it is like a proxy that passes no upgrade but a WebSocket's.
     """
 
-    def __init__(self, target=None, pipes=False):
+    def __init__(self, target=None, upgrades=False):
         self.target = target
         """A URL. It may be set later, for a node that is to advertise the relay."""
         self.requests = []
-        """How each request began."""
-        self.refused = [] if pipes else [_PIPE]
+        """The head of each HTTP request, and the kind of each request on a stream."""
+        self.refused = [] if upgrades else [_UPGRADE]
         """A request that one of these patterns is found in is hung up on."""
         self.frozen = False
         """While set, nothing passes and no connection ends."""
@@ -153,13 +169,12 @@ class Relay:
         with contextlib.suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
             while data := await reader.read(_THROTTLED_CHUNK if self._rates else _CHUNK):
                 await self._thaw()
-                for pattern, (up, down) in _REQUESTS.items():
-                    if answers and re.match(pattern, data):
-                        self.requests.append(head := data.partition(b"\r\n\r\n")[0])
-                        if any(re.search(refused, head) for refused in self.refused):
-                            return
-                        flow.begin(up)
-                        answers.begin(down)
+                if answers and (names := names_of(head := request_in(data))):
+                    self.requests.append(head)
+                    if any(re.search(refused, head) for refused in self.refused):
+                        return
+                    flow.begin(names[0])
+                    answers.begin(names[1])
                 if rate := self._rates.get(flow.stream):
                     await flow.take(len(data) / rate)
                 writer.write(await self._apply_fault(flow, data, reader, writer))

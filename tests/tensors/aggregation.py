@@ -8,8 +8,8 @@ import numpy as np
 from gradnet.peer.result import make_result
 from gradnet.protocol.events import NonFinite
 from gradnet.protocol.history import Delivery
-from gradnet.reducer.pipeline import AttemptEndedError, Pipeline
-from gradnet.reducer.summation import Summation, failure_of
+from gradnet.reducer.pipeline import Pipeline
+from gradnet.reducer.summation import Summation, non_finite
 from gradnet.tensors.layout import BLOCK
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError
@@ -53,7 +53,7 @@ def in_shards(blocks):
                 stop = min(summation.done + next(sizes) * BLOCK, order.layout.nbytes)
                 summation.add([copy[summation.done :] for copy in copies], stop)
         except NonFiniteError as error:
-            return failure_of(order.assignment, error)
+            return non_finite(order.assignment, error)
         return summation.result()
 
     return reducer
@@ -72,24 +72,19 @@ def pipelined(random):
             data = data[size:]
             for _ in range(random.randrange(3)):
                 await asyncio.sleep(0)
+        pipeline.confirm(name)
 
     async def download(pipeline):
         return b"".join([bytes(shard) async for (shard,) in pipeline.shards()])
 
     async def run(order, uploads):
         outcomes = []
-
-        def report(outcome):
-            outcomes.append(outcome)
-            if isinstance(outcome, NonFinite):
-                pipeline.end()
-
-        pipeline = Pipeline(order.assignment, report)
+        pipeline = Pipeline(order.assignment, outcomes.append)
         streams = [download(pipeline), *(upload(pipeline, *item) for item in uploads.items())]
-        downloaded, *_ = await asyncio.gather(*streams, return_exceptions=True)
+        downloaded, *_ = await asyncio.gather(*streams)
         (outcome,) = outcomes
         if isinstance(outcome, NonFinite):
-            assert isinstance(downloaded, AttemptEndedError)
+            assert len(downloaded) == order.layout.nbytes
         else:
             assert downloaded == outcome.payload.tobytes()
         return outcome

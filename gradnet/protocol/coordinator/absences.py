@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class Absences:
-    """Each has `grace` seconds. Steps wait for them only after the coordinator's own failure."""
+    """Each has `grace` seconds. Steps wait only for those that are known not to be at fault."""
 
     def __init__(self, grace: float) -> None:
         self._grace = grace
@@ -35,6 +35,11 @@ class Absences:
         self.blind = names is None
         for name in names or ():
             self.add(name, now)
+
+    def hold_steps_for(self, name: str, now: float) -> None:
+        """Its connection was given up through no fault of its own, which mustn't cost its batch."""
+        self.add(name, now)
+        self._recovery_ends = now + self._grace
 
     def thawed(self, now: float) -> None:
         """The coordinator stood still. It may commit a step before it finds that peers hung up."""

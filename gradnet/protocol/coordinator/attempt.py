@@ -39,7 +39,7 @@ class Attempt:
     broken: dict[str, str] = field(default_factory=dict)
     """Uploads that broke while another one stalled, with the reason."""
     downloading: set[str] = field(default_factory=set)
-    checksums: dict[str, int | None] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)
     """Of the provisional results that contributors hold."""
     reduced: Total | None = None
     measures: dict[str, Measure] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Attempt:
     def delivered(self) -> set[str]:
         """The contributors that hold the provisional result."""
         right = self.reduced.checksum if self.reduced else None
-        return {name for name, checksum in self.checksums.items() if checksum in (None, right)}
+        return {name for name, checksum in self.checksums.items() if checksum == right}
 
     @property
     def finished(self) -> bool:

@@ -127,6 +127,13 @@ class Machine:
         elif link in self._spares.heard_at:
             self._spares.remove(link, "its connection closed", self.run.steps)
 
+    def damaged(self, link: str, now: float) -> None:
+        """`link` has closed over a damaged message. Its peer is well, and dials again at once."""
+        if seat := self.run.roster.by_link.get(link):
+            self.run.remove(seat, "a message was damaged on the way")
+            self.run.absences.hold_steps_for(seat.name, now)
+        self.disconnected(link, now)
+
     def tick(self, now: float, starved: set[str]) -> float:
         """Let time pass, and return when to call again.
 

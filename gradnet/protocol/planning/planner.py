@@ -188,7 +188,7 @@ class Planner:
         rates = [self.survey.rate_of(node) for node in nodes]
         usual = median(filter(None, rates)) if any(rates) else 1.0
         if any(rates) and not rates[0] and nodes[0].number == COORDINATOR:
-            rates[0] = usual / 100  # No pipe reaches it. Better to waste its link than wait for it.
+            rates[0] = usual / 100  # Its echo failed. Better to waste its link than wait for it.
         return [
             node.contact.rate
             or (rate if rate and not 1 / _ALIKE < rate / usual < _ALIKE else usual)

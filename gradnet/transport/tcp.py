@@ -1,37 +1,25 @@
-"""A connection that has left HTTP behind, and reads straight into the memory that wants the bytes.
+"""A stream on a bare connection, which reads straight into the memory that wants the bytes.
 
-aiohttp copies each byte of a body twice more, which docs/performance.md shows the cost of.
-A pipe begins as an HTTP upgrade on the node's one port. Then it carries one request
-after another: a `HEADER`, and raw bytes both ways at once.
+It begins as an HTTP upgrade on the node's one port. aiohttp would copy each byte twice more.
 """
 
 import asyncio
-import struct
-from collections.abc import AsyncIterator
 from typing import cast
 
-from aiohttp import web
-
 from gradnet.transport import routes, sockets
-from gradnet.transport.responses import http_error
-from gradnet.transport.source import Source, Took
+from gradnet.transport.source import Took
+from gradnet.transport.stream import Stream
 
-HEADER = struct.Struct("!QQ")
-"""The step and the attempt. Two zeros ask for an echo, until the caller hangs up."""
-
-_PROTOCOL = "gradnet-pipe"
 _NOWHERE = memoryview(b"")
 
 
-class Pipe(asyncio.BufferedProtocol, Source):
-    """One task may read while another writes. Writing to a closed pipe raises `OSError`."""
+class TcpStream(asyncio.BufferedProtocol, Stream):
+    """`before` is the protocol that it replaces, which must still learn of the connection's end."""
 
     def __init__(self, before: asyncio.BaseProtocol | None = None) -> None:
-        self.closed = False
-        self.round_trip = 0.0
-        """The seconds that its upgrade took."""
+        self._closed = False
         self._loop = asyncio.get_running_loop()
-        self._before = before  # It still has to hear of the end.
+        self._before = before
         self._wanted = _NOWHERE  # What is left of the reader's memory.
         self._took: Took | None = None
         self._spare = memoryview(bytearray(1024))
@@ -41,8 +29,8 @@ class Pipe(asyncio.BufferedProtocol, Source):
         self._writable.set()
 
     @property
-    def far_host(self) -> str:
-        return str(self._far_end[0])
+    def closed(self) -> bool:
+        return self._closed
 
     async def read_into(self, view: memoryview) -> int:
         if count := min(len(self._early), len(view)):
@@ -73,14 +61,7 @@ class Pipe(asyncio.BufferedProtocol, Source):
             self._wanted, self._took, self._reader = _NOWHERE, None, None
             del view
 
-    async def read_exactly(self, count: int) -> bytes | None:
-        view, filled = memoryview(bytearray(count)), 0
-        while filled < count and (more := await self.read_into(view[filled:])):
-            filled += more
-        return bytes(view) if filled == count else None
-
     async def write(self, *pieces: bytes | memoryview) -> None:
-        """Returns once the kernel has them all, perhaps without letting other tasks run."""
         if not self._transport.is_closing():
             # Python 3.12 and 3.13 have releases that never finish with an empty last piece, and
             # some whose `writelines` forgets to pause. Setting the limit again makes up for that.
@@ -91,31 +72,21 @@ class Pipe(asyncio.BufferedProtocol, Source):
         if self._transport.is_closing():
             raise ConnectionResetError("the connection closed")
 
-    async def send(self, chunks: AsyncIterator[list[memoryview]]) -> None:
-        async for pieces in chunks:
-            await self.write(*pieces)
-
     def let_go(self) -> None:
-        """The memory that is being written may change from now on. Rather break than send that."""
         if not self.closed and self._transport.get_write_buffer_size():
             self.abort()
 
     def rest(self) -> None:
-        """Between requests: notice it if the other end hangs up."""
         if not self.closed:
             self._transport.resume_reading()
 
     def abort(self) -> None:
-        """Close, and drop what is unsent: the link has better things to carry."""
-        if not self._transport.is_closing():
-            sockets.discard_on_close(self._transport.get_extra_info("socket"))
-        self._transport.abort()
+        sockets.abort(self._transport)
 
     # For the event loop
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._far_end = transport.get_extra_info("peername") or ("",)
         # TLS transports pause at their limit, and others above it: either way at one unsent byte.
         self._write_limit = 1 if transport.get_extra_info("ssl_object") else 0
         self._transport.set_write_buffer_limits(self._write_limit)
@@ -148,7 +119,7 @@ class Pipe(asyncio.BufferedProtocol, Source):
         self._writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.closed = True
+        self._closed = True
         self._wake()
         self._writable.set()
         if self._before:
@@ -163,21 +134,18 @@ class Pipe(asyncio.BufferedProtocol, Source):
             self._reader.set_result(None)
 
 
-def accept_pipe(request: web.Request, proof: str) -> Pipe:
-    """Take the connection from aiohttp. Abort the pipe before the handler returns."""
-    transport = request.transport
-    if request.headers.get("Upgrade", "").lower() != _PROTOCOL or not transport:
-        raise http_error(web.HTTPUpgradeRequired, f"this route needs Upgrade: {_PROTOCOL}")
-    pipe = Pipe(transport.get_protocol())
+def take_over(transport: asyncio.Transport, proof: str) -> TcpStream:
+    """Take a connection from aiohttp, and answer its request for an upgrade."""
+    stream = TcpStream(transport.get_protocol())
     transport.pause_reading()
-    transport.set_protocol(pipe)
-    pipe.connection_made(transport)
-    headers = {"Connection": "Upgrade", routes.PROOF_HEADER: proof}
-    transport.write(head("HTTP/1.1 101 Switching Protocols", headers))
-    return pipe
+    transport.set_protocol(stream)
+    stream.connection_made(transport)
+    transport.write(head("HTTP/1.1 101 Switching Protocols", {routes.PROOF_HEADER: proof}))
+    return stream
 
 
 def head(first: str, headers: dict[str, str]) -> bytes:
-    """Of the request for a pipe, or of its answer."""
-    lines = (f"{name}: {value}" for name, value in {"Upgrade": _PROTOCOL, **headers}.items())
+    """Of the request for an upgrade, or of its answer."""
+    headers = {"Connection": "Upgrade", "Upgrade": routes.UPGRADE, **headers}
+    lines = (f"{name}: {value}" for name, value in headers.items())
     return "\r\n".join((first, *lines, "", "")).encode()

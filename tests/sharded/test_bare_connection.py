@@ -1,4 +1,4 @@
-"""The faults of the two requests, on the pipe that takes their place where it gets through."""
+"""The faults of a stream in a WebSocket, on the bare connection that is used where it can be."""
 
 from unittest.mock import Mock
 
@@ -25,7 +25,7 @@ from tests.support.waiting import until_async
 
 @pytest.fixture
 def relay(stopped_later):
-    return lambda url: stopped_later(Relay(url, pipes=True))
+    return lambda url: stopped_later(Relay(url, upgrades=True))
 
 
 def count(link, word):
@@ -35,24 +35,29 @@ def count(link, word):
 @pytest.mark.parametrize(
     ("after", "retries"), [(0, 0), (HALF, 1), (4 * STREAMED, 1)], ids=["upgrade", "middle", "end"]
 )
-async def test_a_cut_pipe_is_unseen_by_the_callers(pair, after, retries):  # noqa: F811
+async def test_a_cut_stream_is_unseen_by_the_callers(pair, after, retries):  # noqa: F811
     hub, link, peers = await pair()
     cut = link.cut("upload", after)
     assert_both_count(await step(peers, GRADIENTS))
     assert (cut.hits, hub.stats()["retries"]) == (1, retries)
 
 
-@pytest.mark.parametrize(("pipes", "dials", "uploads"), [(True, 1, 0), (False, 2, 3)])
-async def test_a_pipe_is_kept_or_tried_twice_and_replaced_by_requests(site, pipes, dials, uploads):
+@pytest.mark.parametrize(("upgrades", "dials", "websockets"), [(True, 1, 0), (False, 2, 2)])
+async def test_a_stream_is_kept_and_a_blocked_upgrade_is_tried_twice(
+    site, upgrades, dials, websockets
+):
     site = await site()
-    link = site.relay(site.hub.url, pipes)
+    link = site.relay(site.hub.url, upgrades)
     await site.peer("a", link.url, listen=None)
     for _ in range(3):
         await site.step()
-    assert (count(link, b"/v1/pipe"), count(link, b"/contribution")) == (dials, uploads)
+    assert (count(link, b"gradnet-stream"), count(link, b"/v1/stream")) == (
+        dials,
+        dials + websockets,
+    )
 
 
-async def test_a_pipe_is_kept_though_the_commit_overtakes_the_task_that_served_it(
+async def test_a_stream_is_kept_though_the_commit_overtakes_the_task_that_served_it(
     site, monkeypatch
 ):
     site, together = await site(), host.together
@@ -69,10 +74,10 @@ async def test_a_pipe_is_kept_though_the_commit_overtakes_the_task_that_served_i
     await site.peer("a", link.url, listen=None)
     for _ in range(3):
         await site.step()
-    assert (count(link, b"/v1/pipe"), site.hub.stats()["retries"]) == (1, 0)
+    assert (count(link, b"/v1/stream"), site.hub.stats()["retries"]) == (1, 0)
 
 
-async def test_a_cut_pipe_to_the_coordinator_takes_no_other_reducer_out(site):
+async def test_a_cut_stream_to_the_coordinator_takes_no_other_reducer_out(site):
     site = await site(bandwidth="1Gbit")
     link = site.relay(site.hub.url)
     await site.join("abc", url=link.url, bandwidth="1Gbit")

@@ -1,0 +1,100 @@
+"""What a node asks for on its streams, besides a step's exchange: results, states and shares."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+
+import numpy as np
+
+from gradnet.errors import OutOfStepError, ProtocolError
+from gradnet.limits import CEILING
+from gradnet.protocol.history import Delivery
+from gradnet.protocol.messages import Commit, Snapshot, Welcome
+from gradnet.protocol.traffic import COORDINATOR
+from gradnet.protocol.wire import Decoder
+from gradnet.tensors.buffers import Buffers, on_disk
+from gradnet.tensors.checksum import checksum_of
+from gradnet.tensors.layout import Bytes
+from gradnet.transport.client import Client
+from gradnet.transport.paths import Paths
+from gradnet.transport.stream import PIECE_BYTES, Chunks, Header, Kind
+
+
+class Requests:
+    """The methods raise `STREAM_ERRORS`."""
+
+    def __init__(self, client: Client) -> None:
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.buffers = Buffers()
+        """For results."""
+        self.paths = Paths(client)
+        # No step waits for a download of results or of a state, so those time themselves out.
+        self._silence: float | None = None
+
+    def use(self, welcome: Welcome) -> None:
+        """Speak for this membership from now on."""
+        self._silence = welcome.heartbeat_timeout
+        self.paths.use(welcome)
+
+    async def fetch(self, steps: range, crowded: Callable[[], bool]) -> AsyncGenerator[Delivery]:
+        """Committed results, in order: all, or as many as are still held.
+
+        Those that come while `crowded()` are kept on disk.
+        """
+        request, answers = Header(Kind.RESULTS, steps[0], steps[-1]), (Kind.RESULT, Kind.DONE)
+        decoder, silence, commit = Decoder(), self._silence, None
+        async with self.paths.request(COORDINATOR, request) as stream:
+            while (answer := await stream.read_header(*answers, silence=silence)).kind != Kind.DONE:
+                if answer.first > CEILING.max_message_bytes:
+                    raise ProtocolError(f"malformed result: a commit of {answer.first} bytes")
+                commit = decoder.unseal(await stream.read_exactly(answer.first, silence))
+                if not isinstance(commit, Commit):
+                    raise ProtocolError(f"{type(commit).__name__} is out of turn among results")
+                wire = (on_disk if crowded() else self.buffers.take)(commit.nbytes)
+                await stream.fill(wire.data, self._count_received, silence)
+                blocks = range(0) if commit.skipped else commit.framing.blocks
+                if commit.framing.checksum(wire, blocks) != commit.checksum:
+                    raise ProtocolError(f"the result of step {commit.step} was damaged on the way")
+                yield Delivery(commit, wire)
+        if not commit:
+            raise OutOfStepError(
+                f"this peer fell too far behind: the result of step {steps[0]} is gone. Pass "
+                "state= to connect, or raise the coordinator's retain_bytes and retain_steps"
+            )
+
+    async def upload_share(self, step: int, attempt: int, shards: Chunks) -> None:
+        await self._upload(Header(Kind.SHARE, step, attempt), shards)
+
+    async def upload_state(self, transfer: int, packed: Bytes) -> None:
+        async def chunks() -> Chunks:
+            for start in range(0, len(packed), PIECE_BYTES):
+                piece = packed.data[start : start + PIECE_BYTES]
+                self.bytes_sent += len(piece)
+                yield [piece]
+                await asyncio.sleep(0)
+
+        await self._upload(Header(Kind.GIVE_STATE, transfer, len(packed)), chunks())
+
+    async def download_state(self, snapshot: Snapshot) -> Bytes:
+        """Straight from the donor if the snapshot has a route, and else from the coordinator."""
+        try:
+            packed = np.empty(snapshot.nbytes, np.uint8)
+        except MemoryError:  # The size is only the donor's word, and another's may be true.
+            raise ProtocolError(f"no memory for a state of {snapshot.nbytes} bytes") from None
+        node = COORDINATOR
+        if route := snapshot.route:
+            self.paths.learn(route)
+            node = route.node
+        async with self.paths.request(node, Header(Kind.TAKE_STATE, snapshot.transfer)) as stream:
+            await stream.fill(packed.data, self._count_received, self._silence)
+            if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
+                raise ProtocolError("the state was damaged on the way")
+        return packed
+
+    async def _upload(self, header: Header, chunks: Chunks) -> None:
+        async with self.paths.request(COORDINATOR, header) as stream:
+            await stream.send(chunks)
+            await stream.read_header(Kind.DONE)
+
+    def _count_received(self, nbytes: int) -> None:
+        self.bytes_received += nbytes

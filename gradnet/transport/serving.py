@@ -1,0 +1,48 @@
+"""The answering end of a stream, the same on every kind of node."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+
+from aiohttp import web
+
+from gradnet.transport import routes
+from gradnet.transport.responses import http_error
+from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
+from gradnet.transport.tcp import take_over
+from gradnet.transport.websocket import accept_websocket
+
+Handler = Callable[[Stream, Header, str], Awaitable[None]]
+"""Answers one request of a caller. To refuse it, raise `RequestRefusedError`."""
+
+
+class RequestRefusedError(ConnectionError):
+    """The node awaits no such request from this caller. It hangs up on the stream."""
+
+
+async def serve_stream(
+    request: web.Request, proof: str, handlers: Mapping[Kind, Handler], caller: str
+) -> web.StreamResponse:
+    """Accept the stream that `request` asks for, and serve it. The route has checked `caller`."""
+    upgrade, response = request.headers.get("Upgrade", "").lower(), web.StreamResponse()
+    if upgrade not in (routes.UPGRADE, "websocket"):
+        reason = f"this route needs Upgrade: {routes.UPGRADE} or websocket"
+        raise http_error(web.HTTPUpgradeRequired, reason)
+    if transport := request.transport:
+        with contextlib.suppress(ConnectionError):  # The caller has hung up already.
+            if upgrade == routes.UPGRADE:
+                stream: Stream = take_over(transport, proof)
+            else:
+                stream, response = await accept_websocket(request, transport)
+            await serve_requests(stream, handlers, caller)
+    return response
+
+
+async def serve_requests(stream: Stream, handlers: Mapping[Kind, Handler], caller: str) -> None:
+    """Answer one request after another, until the stream ends or a request fails."""
+    try:
+        with contextlib.suppress(*STREAM_ERRORS):
+            while True:
+                header = await stream.read_header(*handlers)
+                await handlers[Kind(header.kind)](stream, header, caller)
+    finally:
+        stream.abort()
