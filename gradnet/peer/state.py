@@ -1,5 +1,6 @@
 """The object given as `state=`. These calls read or change it, and may take long."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,7 +9,14 @@ from gradnet.protocol.fields import Sketch
 from gradnet.tensors.checksum import checksum_of
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.sketch import non_finite_in, sketch_of
-from gradnet.tensors.state import Flat, flatten_state, pack_state, unpack_state
+from gradnet.tensors.state import (
+    Flat,
+    Untyped,
+    check_typed,
+    flatten_state,
+    pack_state,
+    unpack_state,
+)
 
 
 class Stateful(Protocol):
@@ -35,11 +43,20 @@ class CallerState:
         return packed, checksum_of(packed)
 
     def load(self, packed: Bytes) -> None:
-        state = unpack_state(packed)
+        untyped: Untyped = {}
+        state = unpack_state(packed, self._example(), untyped)
         try:
             self._state.load_state_dict(state)
         except Exception as error:
-            raise StateError(f"load_state_dict() refuses the group's state: {error}") from error
+            cause = "; ".join([str(error), *list(untyped.values())[:1]])
+            raise StateError(f"load_state_dict() refuses the group's state: {cause}") from error
+        if untyped:
+            check_typed(self._example(), untyped)
+
+    def _example(self) -> Any:
+        """The state as it is, for its types. A joiner's may not be readable before it is loaded."""
+        with contextlib.suppress(Exception):
+            return self._state.state_dict()
 
     def _read(self, state_dict: Callable[[], Any]) -> Flat:
         try:

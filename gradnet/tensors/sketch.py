@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from gradnet.tensors.layout import Array, gradient_dtype
-from gradnet.tensors.state import Flat, dtype_name, encoded
+from gradnet.tensors.state import JAX_ARRAYS, Flat, dtype_name, encoded
 
 _PROJECTIONS = 3
 _PERIOD = 8191
@@ -71,7 +71,7 @@ def _plain(outline: Any) -> Any:
         return outline
     kind, content = outline
     if isinstance(content, int):
-        return kind
+        return "array" if kind in JAX_ARRAYS else kind
     if kind in ("list", "tuple"):
         return [kind, [_plain(item) for item in content]]
     return ["dict", sorted(encoded([_plain(key), _plain(value)]) for key, value in content)]

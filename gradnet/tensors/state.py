@@ -1,20 +1,22 @@
 """A caller's state as plain data, and as bytes. Nothing in those is ever executed.
 
 The bytes are the header's length (8 bytes, little-endian), the header as msgpack, and the arrays,
-each starting at a multiple of 64.
+each starting at a multiple of 64. They name no type of the caller's: a receiver takes its types
+from the same place in its own state.
 """
 
 import math
 import re
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from gradnet.errors import StateError
+from gradnet.tensors import jax_types
+from gradnet.tensors.containers import Container, Items, take_apart
 from gradnet.tensors.layout import DTYPES, Array, Bytes, gradient_dtype
 from gradnet.tensors.torch_views import as_array, as_tensor
 from gradnet.tensors.unpacking import TooManyValuesError, unpack
@@ -27,6 +29,13 @@ _MAX_DEPTH = 64
 _SURROGATES = "surrogatepass"  # A file name that isn't UTF-8 holds some.
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
+_WITH_FIELDS = ("named tuple", "record")
+JAX_ARRAYS = ("jax", "weak jax", "jax key")
+"""The kinds of leaf that differ from an `array` only in how the receiver gets them."""
+
+_Place = tuple[object, ...]
+Untyped = dict[_Place, str]
+"""Where named tuples had to become plain ones, each with the words for an error."""
 
 
 class Flat(NamedTuple):
@@ -55,8 +64,11 @@ def pack_state(flat: Flat) -> Bytes:
     return packed
 
 
-def unpack_state(packed: Bytes) -> Any:
-    """The state, whose arrays are views of `packed`."""
+def unpack_state(packed: Bytes, own: object = None, untyped: Untyped | None = None) -> Any:
+    """The state, whose arrays are views of `packed`, in the types that the state `own` has.
+
+    A named tuple for which `own` has no type becomes a plain one, and is noted in `untyped`.
+    """
     try:
         length = int.from_bytes(packed[:8].tobytes(), "little")
         header = packed[8 : 8 + length].tobytes()
@@ -69,11 +81,21 @@ def unpack_state(packed: Bytes) -> Any:
         ]
         if not all(_is_unicode(array) for array in arrays if array.dtype.kind == "U"):
             raise ValueError("an array of strings is not Unicode")
-        return _build(outline, dict(enumerate(arrays)))
+        return _build(outline, dict(enumerate(arrays)), own, (), {} if untyped is None else untyped)
     except TooManyValuesError as error:
         raise StateError(f"the group's state holds {error}; keep long lists as arrays") from None
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise StateError(f"the group's state is malformed: {error}") from error
+
+
+def check_typed(state: object, untyped: Untyped) -> None:
+    """Raises `StateError` if a state that was loaded has kept one of these as a plain tuple."""
+    for path, complaint in untyped.items():
+        node = state
+        for key in path:
+            node = container.items.get(key) if (container := take_apart(node)) else None
+        if type(node) is tuple:
+            raise StateError(complaint)
 
 
 def encoded(plain: object) -> bytes:
@@ -113,8 +135,12 @@ def _offsets(header: int, sizes: list[int]) -> list[int]:
     return offsets
 
 
-def _outline(node: Any, path: tuple[object, ...], flat: Flat) -> Any:
-    name = ".".join(map(str, path)) or "the state"
+def _name(path: _Place) -> str:
+    return ".".join(map(str, path)) or "the state"
+
+
+def _outline(node: Any, path: _Place, flat: Flat) -> Any:
+    name = _name(path)
     if len(path) > _MAX_DEPTH:
         raise StateError(f"the state is nested more than {_MAX_DEPTH} deep")
     if leaf := _as_array(node, name):
@@ -125,17 +151,19 @@ def _outline(node: Any, path: tuple[object, ...], flat: Flat) -> Any:
         return node
     if isinstance(node, int):
         return ["int", hex(node)]  # A random generator's state has more than 64 bits.
-    if isinstance(node, Mapping):
+    if not (container := take_apart(node)):
+        raise StateError(
+            f"state_dict() holds a {type(node).__name__} at {name!r}; only arrays, tensors, "
+            "numbers, strings, bytes, None, and mappings, lists, tuples, dataclasses and JAX "
+            "pytrees of them can be sent"
+        )
+    kind: str = container.kind
+    items = container.items.items()
+    if kind in _SEQUENCES:
+        return [kind, [_outline(item, (*path, index), flat) for index, item in items]]
+    if kind == "mapping":
         kind = next((k for k, mapping in _MAPPINGS.items() if isinstance(node, mapping)), "dict")
-        pairs = [[_outline(k, path, flat), _outline(v, (*path, k), flat)] for k, v in node.items()]
-        return [kind, pairs]
-    if isinstance(node, list | tuple):
-        items = [_outline(item, (*path, index), flat) for index, item in enumerate(node)]
-        return ["list" if isinstance(node, list) else "tuple", items]
-    raise StateError(
-        f"state_dict() holds a {type(node).__name__} at {name!r}; only arrays, tensors, numbers, "
-        "strings, bytes, None, and dicts, lists and tuples of them can be sent"
-    )
+    return [kind, [[_outline(k, path, flat), _outline(v, (*path, k), flat)] for k, v in items]]
 
 
 def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
@@ -144,6 +172,12 @@ def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
         if torch and isinstance(node, torch.Tensor):
             tensor = node.detach().cpu().resolve_conj()
             return "tensor", as_array(tensor)
+        if jax_types.is_array(node):
+            array = jax_types.to_numpy(node)
+            _dtype(dtype_name(array))
+            if jax_types.is_key(node):
+                return "jax key", array
+            return "weak jax" if node.weak_type else "jax", array
         for kind, types in (("array", np.ndarray), ("scalar", np.generic), ("float", float)):
             if isinstance(node, types):
                 array = np.asarray(node)
@@ -154,22 +188,95 @@ def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
     return None
 
 
-def _build(outline: Any, arrays: dict[int, Array]) -> Any:
+def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyped: Untyped) -> Any:
     """It uses each array up, or a short header could have a long one copied over and over."""
     if outline is None or isinstance(outline, bool | str | bytes):
         return outline
     kind, content = outline
-    if kind in _MAPPINGS:
-        return _MAPPINGS[kind]({_build(k, arrays): _build(v, arrays) for k, v in content})
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](_build(item, arrays) for item in content)
     if kind == "int":
         return int(content, 16)
-    array = arrays.pop(content)
-    if kind == "array":
-        return array
-    if kind != "tensor":
+    if kind in _SEQUENCES:
+        outlines = dict(enumerate(content))
+    elif kind in _MAPPINGS or kind in _WITH_FIELDS:
+        outlines = {_build(key, arrays, None, path, untyped): value for key, value in content}
+    else:
+        return _leaf(kind, arrays.pop(content), own, path)
+
+    ours = take_apart(own)
+    has_fields = ours is not None and ours.kind in _WITH_FIELDS
+    if ours and has_fields:
+        if ours.items.keys() != outlines.keys():
+            raise StateError(
+                f"at {_name(path)!r} the group's state has {_described(kind, outlines)}, and this "
+                f"peer's has {_described(type(own).__name__, ours.items)}; all peers need the "
+                "same model and optimizer"
+            )
+        outlines = {key: outlines[key] for key in ours.items}
+    examples, other = (ours.items, _any_if_alike(ours)) if ours else ({}, None)
+    items = {
+        key: _build(value, arrays, examples.get(key, other), (*path, key), untyped)
+        for key, value in outlines.items()
+    }
+    if ours and (has_fields or _has_own_type(own, ours, kind, items)):
+        return ours.like(items)
+    return _plain(kind, items, path, untyped)
+
+
+def _any_if_alike(container: Container) -> Any:
+    """The example for items that the receiver's own list or mapping lacks."""
+    values = container.items.values()
+    return next(iter(values)) if len(set(map(type, values))) == 1 else None
+
+
+def _has_own_type(own: object, ours: Container, kind: str, items: Items) -> bool:
+    """Whether to make one like `ours`. A plain dict doesn't overrule a `Counter` that was sent."""
+    if kind == "record":
+        return ours.kind == "mapping" and ours.items.keys() == items.keys()
+    sent = "mapping" if kind in _MAPPINGS else kind
+    return ours.kind == sent and type(own) not in (dict, list, tuple)
+
+
+def _plain(kind: str, items: Items, path: _Place, untyped: Untyped) -> Any:
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](items)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](items.values())
+    complaint = (
+        f"at {_name(path)!r} the group's state has {_described(kind, items)}, and this peer's has "
+        "none whose type it could take; give state_dict() its whole structure before the first "
+        "step, or have it return a dict there"
+    )
+    if kind == "record":
+        raise StateError(complaint)
+    untyped[path] = complaint  # No error yet: `load_state_dict` may make its own type of it.
+    return tuple(items.values())
+
+
+def _described(kind: str, items: Items) -> str:
+    if kind in _SEQUENCES:
+        return f"a {kind} of {len(items)}"
+    kind = "dataclass or pytree" if kind == "record" else kind
+    return f"a {kind} ({', '.join(map(str, items))[:200]})"
+
+
+def _leaf(kind: str, array: Array, own: Any, path: _Place) -> Any:
+    if kind in ("float", "scalar"):
         return array.item() if kind == "float" else array[()]
-    if not sys.modules.get("torch"):
-        raise StateError("the group's state holds PyTorch tensors, and this peer's does not")
-    return as_tensor(array)
+    if kind == "tensor":
+        if not sys.modules.get("torch"):
+            raise StateError("the group's state holds PyTorch tensors, and this peer's does not")
+        return as_tensor(array)
+    if kind == "array":
+        for_jax = jax_types.is_array(own) and own.dtype == array.dtype
+    elif kind in JAX_ARRAYS:
+        for_jax = jax_types.is_imported() and not isinstance(own, np.ndarray)
+    else:
+        raise ValueError("a value is of no known kind")
+    if not for_jax:
+        return array
+    try:
+        if kind == "jax key":
+            return jax_types.key_from_numpy(array, own)
+        return jax_types.from_numpy(array, own, weak=kind == "weak jax")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise StateError(f"the group's state doesn't fit at {_name(path)!r}: {error}") from error

@@ -1,16 +1,20 @@
-"""Between a caller's nested dicts, lists and tuples and a flat list of arrays."""
+"""Between a caller's nested containers and a flat list of arrays."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradnet.errors import GradientError
 from gradnet.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING
+from gradnet.tensors import jax_types
+from gradnet.tensors.containers import Container, Items, take_apart
 from gradnet.tensors.layout import Array, Layout, Path, TensorSpec, gradient_dtype, name_of
 
 Tree = Any
-"""An array or `None`, or dicts, lists and tuples of trees."""
+"""An array or `None`, or containers of trees: mappings, lists, tuples, dataclasses, pytrees."""
+
+_LETTERS = {"mapping": "d", "record": "d", "list": "l", "tuple": "t", "named tuple": "t"}
 
 
 class Beside:
@@ -31,11 +35,14 @@ def flatten(tree: Tree) -> tuple[Tree, dict[TensorSpec, Array | None]]:
 
 def unflatten(skeleton: Tree, leaf: Callable[[Path], Array | None]) -> Tree:
     """The tree that has `leaf(path)` at each leaf of `skeleton`."""
-    if isinstance(skeleton, _Leaf):
+    if type(skeleton) is _Leaf:
         return leaf(skeleton.path)
     if isinstance(skeleton, dict):
         return {key: unflatten(node, leaf) for key, node in skeleton.items()}
-    return _like(skeleton, [unflatten(node, leaf) for node in skeleton])
+    if isinstance(skeleton, _Typed):
+        content = unflatten(skeleton.content, leaf)
+        return None if content is None else skeleton.convert(content)
+    return type(skeleton)([unflatten(node, leaf) for node in skeleton])
 
 
 def skeleton_of(layout: Layout) -> Tree:
@@ -64,12 +71,16 @@ def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Arr
         raise GradientError(f"the gradients hold more than {CEILING.max_tensors} tensors")
     if type(node) is np.ndarray and (dtype := gradient_dtype(node.dtype)):  # Nearly every node.
         leaves[TensorSpec(path, containers, dtype, node.shape)] = node
-    elif isinstance(node, Mapping):
+    elif type(node) is dict:
         inner = containers + "d"
         return {k: _visit(v, (*path, _key(k, path)), inner, leaves) for k, v in node.items()}
-    elif isinstance(node, list | tuple):
+    elif type(node) in (list, tuple):
         inner = containers + ("l" if isinstance(node, list) else "t")
-        return _like(node, [_visit(item, (*path, i), inner, leaves) for i, item in enumerate(node)])
+        return type(node)([_visit(v, (*path, i), inner, leaves) for i, v in enumerate(node)])
+    elif jax_types.is_array(node):
+        return _Typed(_visit(_array(node, path), path, containers, leaves), jax_types.placer(node))
+    elif not _is_leaf(node) and (container := take_apart(node)):
+        return _Typed(_visit_items(container, path, containers, leaves), container.like)
     else:
         if beside := isinstance(node, Beside):
             node = node.array
@@ -79,6 +90,20 @@ def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Arr
     return _Leaf(path)
 
 
+def _is_leaf(node: Tree) -> bool:
+    return node is None or type(node) is Beside or hasattr(type(node), "__array__")
+
+
+def _visit_items(
+    container: Container, path: Path, containers: str, leaves: dict[TensorSpec, Array | None]
+) -> Items:
+    inner = containers + _LETTERS[container.kind]
+    return {  # A named tuple goes by place, so that it matches another peer's plain one.
+        key: _visit(item, (*path, _key(key, path) if inner[-1] == "d" else place), inner, leaves)
+        for place, (key, item) in enumerate(container.items.items())
+    }
+
+
 class _Leaf:
     __slots__ = ("path",)
 
@@ -86,10 +111,11 @@ class _Leaf:
         self.path = path
 
 
-def _like(sequence: list[Tree] | tuple[Tree, ...], items: list[Tree]) -> Tree:
-    if isinstance(sequence, list):
-        return items
-    return getattr(sequence, "_make", tuple)(items)  # A named tuple stays one.
+class _Typed(NamedTuple):
+    """A part of a skeleton that `convert` turns from a dict or an array into the caller's type."""
+
+    content: Tree
+    convert: Callable[[Any], Any]
 
 
 def _key(key: object, path: Path) -> str | int:

@@ -1,0 +1,75 @@
+"""A caller's own kinds of container: taking one apart, and making another like it.
+
+Types are only ever taken from objects that the caller has handed over, never from a name.
+"""
+
+import contextlib
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from gradnet.tensors import jax_types
+
+Items = dict[Any, Any]
+
+
+class Container(NamedTuple):
+    kind: Literal["mapping", "list", "tuple", "named tuple", "record"]
+    """A record is a dataclass, or a class that is registered with JAX as a pytree."""
+    items: Items
+    """By key, index or field name."""
+    like: Callable[[Items], Any]
+    """Makes one of the same type from other items. It holds on to none of the present ones."""
+
+
+def take_apart(node: Any) -> Container | None:
+    """`None` if `node` is no container."""
+    cls: Any = type(node)
+    if isinstance(node, tuple) and hasattr(cls, "_make"):
+        fields = dict(zip(cls._fields, node, strict=True))
+        return Container("named tuple", fields, partial(_named_tuple, cls))
+    if isinstance(node, list):
+        return Container("list", dict(enumerate(node)), partial(_sequence, cls, list))
+    if isinstance(node, tuple):
+        return Container("tuple", dict(enumerate(node)), partial(_sequence, cls, tuple))
+    # JAX's own account comes first: it knows which fields are static, and how they are nested.
+    if not isinstance(node, dict) and (pytree := jax_types.take_apart(node)):
+        return Container("record", *pytree)
+    if isinstance(node, Mapping):
+        make = partial(cls, node.default_factory) if isinstance(node, defaultdict) else cls
+        return Container("mapping", dict(node.items()), partial(_mapping, make))
+    if dataclasses.is_dataclass(type(node)):
+        names = [field.name for field in dataclasses.fields(cls) if hasattr(node, field.name)]
+        blank = _dataclass(node, dict.fromkeys(names))
+        return Container("record", {n: getattr(node, n) for n in names}, partial(_dataclass, blank))
+    return None
+
+
+def _named_tuple(cls: Any, items: Items) -> Any:
+    return cls._make(items.values())
+
+
+def _sequence(cls: Any, plain: Callable[[Iterable[Any]], Any], items: Items) -> Any:
+    values = plain(items.values())
+    with contextlib.suppress(Exception):  # A subclass may want other arguments.
+        if len(made := cls(values)) == len(values):
+            return made
+    return values
+
+
+def _mapping(make: Callable[[Items], Any], items: Items) -> Any:
+    with contextlib.suppress(Exception):  # Not every mapping can be made from a dict.
+        if set(made := make(items)) == items.keys():
+            return made
+    return items
+
+
+def _dataclass(example: Any, items: Items) -> Any:
+    """Without `__init__`, which may take other arguments than the fields, or change them."""
+    made = copy.copy(example)
+    for name, value in items.items():
+        object.__setattr__(made, name, value)  # Also if it is frozen.
+    return made
