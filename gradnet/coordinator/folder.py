@@ -12,6 +12,7 @@ import xxhash
 
 from gradnet.errors import JournalError
 from gradnet.formats import check_version
+from gradnet.transport.home import write_private
 
 log = logging.getLogger("gradnet.coordinator")
 
@@ -19,7 +20,8 @@ JOURNAL = "journal.sqlite"
 WAL = f"{JOURNAL}-wal"
 LAST_STEP = "journal.last"
 
-_OWN_FILES = {JOURNAL, WAL, f"{JOURNAL}-shm", f"{JOURNAL}-journal", LAST_STEP, "tls.pem"}
+_JOURNAL_FILES = {JOURNAL, WAL, f"{JOURNAL}-shm", f"{JOURNAL}-journal", LAST_STEP}
+_CREDENTIALS = {"tls.pem", "token.json", "invitation.json"}  # The server writes these.
 _NOTE_VERSION = 1
 _NOTE_BYTES = 160  # Each note is as long as the one that it overwrites.
 
@@ -39,14 +41,14 @@ def make_private(directory: Path) -> None:
     """Shut others out of the journal's files, and out of a folder that holds nothing else."""
     try:
         names = set(os.listdir(directory))
-        for name in names & _OWN_FILES - {"tls.pem"}:
+        for name in names & _JOURNAL_FILES:
             (directory / name).chmod(0o600)
     except OSError as error:
         log.warning("others may be able to read the journal in %s: %s", directory, error.strerror)
         return
     # A folder that is shared, or another user's, keeps its mode. The files' own mode suffices.
     with contextlib.suppress(OSError):
-        if names <= _OWN_FILES and not directory.stat().st_mode & stat.S_ISVTX:
+        if names <= _JOURNAL_FILES | _CREDENTIALS and not directory.stat().st_mode & stat.S_ISVTX:
             directory.chmod(0o700)
 
 
@@ -58,6 +60,20 @@ def identities(directory: Path) -> dict[str, tuple[int, int]]:
             status = (directory / name).stat()
             found[name] = status.st_dev, status.st_ino
     return found
+
+
+class Credentials:
+    """A copy of the token and certificate. With others, a restart would shut the peers out."""
+
+    def __init__(self, directory: Path) -> None:
+        self._contents: dict[Path, bytes] = {}
+        for name in _CREDENTIALS:
+            with contextlib.suppress(OSError):
+                self._contents[directory / name] = (directory / name).read_bytes()
+
+    def restore(self) -> None:
+        for path, content in self._contents.items():
+            write_private(path, content, replace=False)
 
 
 class LastStep(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 from gradnet.coordinator import folder, rows
-from gradnet.coordinator.folder import LastStep, LastStepNote
+from gradnet.coordinator.folder import Credentials, LastStep, LastStepNote
 from gradnet.errors import ConfigError, GradnetError, JournalError
 from gradnet.formats import check_version
 from gradnet.protocol.actions import RecordRun, RecordStep
@@ -38,7 +38,7 @@ class Journal:
     """Each table holds rows of a key, a body and the body's hash."""
 
     def __init__(self, directory: Path, retain_steps: int) -> None:
-        self._directory = directory = directory.absolute()
+        self.directory = directory = directory.absolute()
         self._path = directory / folder.JOURNAL
         self._retain_steps = retain_steps
         self._last = LastStep()
@@ -72,16 +72,16 @@ class Journal:
                     self._layouts, self._last_uses = {}, {}
                 self._put("run", 0, rows.pack_run(record))
 
-    def mend(self) -> None:
+    def mend(self, credentials: Credentials) -> None:
         """If the files were deleted or replaced, write them anew from those that are still open."""
-        files = folder.identities(self._directory)
+        files = folder.identities(self.directory)
         if files == self._files and not self._complaint:
             return
-        what = f"the journal in {self._directory} was deleted or replaced"
+        what = f"the journal in {self.directory} was deleted or replaced"
         keep = files.get(folder.JOURNAL) == self._files.get(folder.JOURNAL)
         try:
             with self._explained():
-                self._move_in(keep)
+                self._move_in(keep, credentials)
         except GradnetError as error:
             if keep:  # No file is open any more.
                 raise
@@ -104,16 +104,16 @@ class Journal:
     def _open(self, patience: float) -> tuple[sqlite3.Connection, LastStepNote]:
         with contextlib.ExitStack() as undo:
             try:
-                folder.create(self._directory)
+                folder.create(self.directory)
                 db = sqlite3.connect(self._path, timeout=patience, check_same_thread=False)
             except (OSError, sqlite3.Error) as error:
                 cause = str(getattr(error, "strerror", error)).lower()
-                raise ConfigError(f"can't keep a journal in {self._directory}: {cause}") from None
+                raise ConfigError(f"can't keep a journal in {self.directory}: {cause}") from None
             undo.callback(db.close)
             with self._explained():
                 self._prepare(db)
-                note = LastStepNote(self._directory)
-            folder.make_private(self._directory)
+                note = LastStepNote(self.directory)
+            folder.make_private(self.directory)
             undo.pop_all()
         return db, note
 
@@ -161,7 +161,7 @@ class Journal:
 
     def _report_loss(self, noted: LastStep | None) -> None:
         if noted is None:
-            note = self._directory / folder.LAST_STEP
+            note = self.directory / folder.LAST_STEP
             log.warning("%s is damaged, so a loss of the last steps would go unnoticed", note)
             return
         held = self._last.step if self._last.run_id == noted.run_id else 0
@@ -177,7 +177,7 @@ class Journal:
         self._last = last
         self._note.write(last)
 
-    def _move_in(self, keep: bool) -> None:
+    def _move_in(self, keep: bool, credentials: Credentials) -> None:
         """Open the files that now have the journal's names. With `keep`, the main one is ours."""
         # Everything goes into the main file, which stays readable however it was deleted.
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -191,10 +191,11 @@ class Journal:
                 for _, body in _rows(db, "run"):
                     if (other := rows.unpack_run(body).run_id) != self._last.run_id:
                         raise JournalError(f"{self._path} now holds another run, {other}")
+                credentials.restore()
                 self._db.backup(db)
                 self.close()
             undo.pop_all()
-        self._db, self._note, self._files = db, note, folder.identities(self._directory)
+        self._db, self._note, self._files = db, note, folder.identities(self.directory)
         self._note.write(self._last)
 
     def _write_step(self, record: RecordStep) -> None:

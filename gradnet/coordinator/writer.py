@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from gradnet.coordinator.folder import Credentials
 from gradnet.coordinator.journal import Journal
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close, RecordRun, RecordStep, Send
@@ -38,6 +39,7 @@ class JournalWriter:
         fail: Callable[[Exception], None],
     ) -> None:
         self._journal = journal
+        self._mend = partial(journal.mend, Credentials(journal.directory))
         self._heartbeat_timeout = heartbeat_timeout
         self._now, self._deliver, self._fail = now, deliver, fail
         self._thread = ThreadPoolExecutor(1, "gradnet-journal")
@@ -124,7 +126,7 @@ class JournalWriter:
         if self._job or self._failed or not (self._mend_due or self._records):
             return
         record = None if self._mend_due else self._records.popleft()
-        work = partial(self._journal.write, record) if record else self._journal.mend
+        work = partial(self._journal.write, record) if record else self._mend
         self._mending, self._mend_due = self._mend_due, False
         self._job = asyncio.get_running_loop().run_in_executor(self._thread, work)
         self._job.add_done_callback(partial(self._done, isinstance(record, RecordStep)))

@@ -163,6 +163,15 @@ def test_a_damaged_note_is_named_and_costs_no_step(coordinator, tmp_path, caplog
     assert "journal.last is damaged" in caplog.text
 
 
+@contextlib.contextmanager
+def frozen(hub):
+    """Else the coordinator may begin to mend while the harm is half done."""
+    hub.signal(signal.SIGSTOP)
+    os.waitpid(hub.pid, os.WUNTRACED)
+    yield
+    hub.signal(signal.SIGCONT)
+
+
 def replace_by_a_copy(folder):
     shutil.copytree(folder, folder.with_name("copy"))
     folder.rename(folder.with_name("moved"))
@@ -189,10 +198,8 @@ def test_a_journal_that_is_taken_away_is_written_anew(daemon, coordinator, tmp_p
     with gradnet.connect(hub.url, name="a") as peer:
         for value in range(3):
             peer.aggregate(full(500, value))
-        hub.signal(signal.SIGSTOP)  # Else it may begin to mend while the harm is half done.
-        os.waitpid(hub.pid, os.WUNTRACED)
-        harm(folder)
-        hub.signal(signal.SIGCONT)
+        with frozen(hub):
+            harm(folder)
         hub.expect("was deleted or replaced; it is written anew, and whole up to step 3")
         peer.aggregate(full(500, 3))
     assert [mode(folder), *(mode(folder / name) for name in FILES)] == [0o700, 0o600, 0o600, 0o600]
@@ -202,6 +209,19 @@ def test_a_journal_that_is_taken_away_is_written_anew(daemon, coordinator, tmp_p
     with gradnet.connect(coordinator(state_dir=folder).url, from_step=2) as peer:
         assert [late.gradients[0] for late in peer.missed()] == [1, 2, 3]
     assert "has lost" not in caplog.text
+
+
+@posix_only
+def test_the_invitation_outlives_its_deleted_folder(daemon, tmp_path):
+    settings = {"state_dir": tmp_path / "state", "advertise": "127.0.0.1:7700"}
+    hub = daemon(**settings)
+    invitation = hub.expect(r"invitation (\S+)")[1]
+    with frozen(hub):
+        shutil.rmtree(tmp_path / "state")
+    hub.expect("it is written anew")
+    hub.stop()
+    assert {mode(file) for file in (tmp_path / "state").iterdir()} == {0o600}
+    assert daemon(**settings).expect(r"invitation (\S+)")[1] == invitation
 
 
 @posix_only
