@@ -44,9 +44,8 @@ services:
     <<: *node
     command: [peer, --out, /out]
     environment:
-      GRADNET_COORDINATOR: http://coordinator:7700
+      GRADNET_COORDINATOR: https://coordinator:7700
       GRADNET_TOKEN: *token
-      GRADNET_CONNECT_TIMEOUT: ${GRADNET_CONNECT_TIMEOUT:-1m}
       OMP_NUM_THREADS: ${OMP_NUM_THREADS:-1} # Else each replica would take every core.
       no_proxy: coordinator,${no_proxy:-${NO_PROXY:-localhost}}
     # Shared, so that a worker that comes after the end finds the model and starts no new run.

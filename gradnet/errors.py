@@ -5,7 +5,7 @@ import re
 MASK = "***"
 # The second form is what remains of an invitation that has lost its beginning.
 _INVITATION = re.compile(
-    r"(?<=gradnet://)[^\s'\"]+|(?<![\w.])\d\.[0-9a-f]{32}[\w.-]*", re.IGNORECASE
+    r"(?<=gradnet://)[^\s'\"]+|[\w.-]*[0-9a-f]{32}\.[\w-]{43}[\w.-]*", re.IGNORECASE
 )
 
 

@@ -64,13 +64,13 @@ _VALUES = """\
 | `SIZE` | Bytes, or a number with `kB`, `MB`, `GB`, `TB`, `KiB`, `MiB`, `GiB` or `TiB`. |
 | `RATE` | Bits a second, or a number with `kbit`, `Mbit` or `Gbit`. |
 | `HOST:PORT` | `127.0.0.1:7700`, or `[::1]:7700` for IPv6. |
-| `URL` | With `http://` or `https://`, and perhaps a path. A bare `HOST` has port 7700. |
+| `URL` | An [invitation](security.md#invitations), or a URL with `http://` or `https://` and perhaps a path. A bare `HOST` has port 7700. |
 | `N,...` | `128,64`. In a file also an array. |
 | `NAME=NUMBER,...` | `a=2,b=1`. In a file also a table. |
 | `FILE`, `DIR` | A relative path starts at the current directory, also in a file. `~` is home. |
 | switch | `--insecure` or `--no-insecure`. In a variable or a file, `true` or `false`. |
 
-A bare `HOST` or `HOST:PORT` means `http://`, or `https://` beside `tls_ca` or `tls_fingerprint`.
+Beyond loopback, TLS is used whatever the URL's scheme, unless `insecure` is set.
 Choices and units may be in any letter case. Where a setting takes `none`, that turns off what the
 default or a weaker source has turned on.
 """

@@ -53,7 +53,7 @@ spec:
                 name: gradnet-settings
           env:
             - name: GRADNET_COORDINATOR
-              value: http://gradnet-coordinator:7700
+              value: https://gradnet-coordinator:7700
             - name: GRADNET_TOKEN
               valueFrom:
                 secretKeyRef:

@@ -28,6 +28,7 @@ from gradnet.settings import ENV_PREFIX
 from gradnet.train.config import JobConfig
 from gradnet.transport import loop
 from gradnet.transport.client import get_json
+from gradnet.values import is_loopback
 
 log = logging.getLogger("gradnet.launch")
 
@@ -89,7 +90,7 @@ def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: b
 
 
 def _for_ray(config: LaunchConfig) -> LaunchConfig:
-    """There the coordinator listens beyond loopback, so it needs a guard."""
+    """There the coordinator listens beyond loopback, so it needs a token."""
     if not importlib.util.find_spec("ray"):
         raise ConfigError(
             "--ray needs gradnet's ray extra; in a clone of gradnet, run: pip install '.[ray]'"
@@ -97,7 +98,8 @@ def _for_ray(config: LaunchConfig) -> LaunchConfig:
     if config.ray == "auto" and "://" in os.environ.get("RAY_ADDRESS", ""):
         raise ConfigError("--ray auto would follow RAY_ADDRESS, a URL; give the head's HOST:PORT")
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # It would upload this directory.
-    if config.coordinator or config.token or config.tls_client_ca or config.insecure:
+    invites = config.listen.port and (config.advertise or not is_loopback(config.listen.host))
+    if invites or config.coordinator or config.token or config.tls_client_ca or config.insecure:
         return config
     return config.model_copy(update={"token": secrets.token_urlsafe(32)})
 

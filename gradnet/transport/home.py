@@ -24,28 +24,22 @@ _VERSION = 1
 
 
 def home() -> Path:
-    """The first folder that this user owns and can write to. It is made if need be."""
+    """The first folder to which this user, and nobody else, can write. It is made if need be."""
     candidates = _candidates()
     for folder in candidates:
         with contextlib.suppress(OSError):
             make_private_folder(folder)
             if os.access(folder, os.W_OK) and _is_ours(folder):
-                if folder.stat().st_mode & 0o077:
-                    folder.chmod(0o700)
                 return folder
     raise ConfigError(
         f"can't keep a token in {' or '.join(map(str, candidates))}; set {HOME_VARIABLE} to a "
-        "folder that you own and can write to, or give a token with GRADNET_TOKEN"
+        "folder that only you can write to, or give a token with GRADNET_TOKEN"
     )
 
 
 def local_token() -> str:
-    return kept_token(home() / "local-token.json")
-
-
-def kept_token(path: Path) -> str:
-    """The token in that file. Of several processes that find none, the first one's is kept."""
-    if not path.exists():
+    """Of several processes that find none, the first one's is kept."""
+    if not (path := home() / "local-token.json").exists():
         write_private(path, as_record("token", new_token()), replace=False)
     return read_record(path, "token")
 
@@ -149,4 +143,7 @@ def _candidates() -> list[Path]:
 
 def _is_ours(folder: Path) -> bool:
     """In /tmp, another user may have made it first, or a link of that name."""
-    return sys.platform == "win32" or folder.lstat().st_uid == folder.stat().st_uid == os.getuid()
+    if sys.platform == "win32":
+        return True
+    found = folder.stat()
+    return folder.lstat().st_uid == found.st_uid == os.getuid() and not found.st_mode & 0o022

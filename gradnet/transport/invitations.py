@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gradnet.errors import ConfigError
 from gradnet.security import Invitation
-from gradnet.transport.home import as_record, home, read_record, write_private
+from gradnet.transport.home import as_record, home, new_token, read_record, write_private
 from gradnet.values import EVERY_INTERFACE, Address
 
 log = logging.getLogger("gradnet.coordinator")
@@ -28,6 +28,12 @@ _FAR_AWAY = {socket.AF_INET: "203.0.113.1", socket.AF_INET6: "2001:db8::1"}
 
 def folder_of(port: int) -> Path:
     return home() / f"coordinator-{port}"
+
+
+def token_in(folder: Path) -> str:
+    if not (path := folder / "token.json").exists():
+        write_private(path, as_record("token", new_token()))
+    return read_record(path, "token")
 
 
 def remember(invitation: Invitation | None, port: int, state_dir: Path | None) -> None:

@@ -76,7 +76,7 @@ class Server:
         if self._coordinator and needs_token(config) and not config.token:
             if public:
                 directory = directory or (invitations.folder_of(asked.port) if asked.port else None)
-                made = home.kept_token(directory / "token.json") if directory else home.new_token()
+                made = invitations.token_in(directory) if directory else home.new_token()
                 with contextlib.suppress(ConfigError):  # The invitation will do without it.
                     local = home.local_token()
             else:
@@ -157,7 +157,8 @@ class Server:
         if request.secure or not self.tls or local or self._config.insecure:
             return
         if request.path == "/":  # Someone has typed the address into a browser.
-            raise web.HTTPTemporaryRedirect(f"https://{request.host}/")
+            with contextlib.suppress(ValueError):
+                raise web.HTTPTemporaryRedirect(f"https://{request.host}/")
         reason = "it is encrypted; use https://, or set insecure on both sides for clear text"
         raise http_error(web.HTTPForbidden, reason)
 

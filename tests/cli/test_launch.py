@@ -195,3 +195,17 @@ def test_a_warning_about_the_table_comes_once(command, tmp_path, log_format):
     launch = command("launch", "-n1", *words, cwd=tmp_path)
     assert launch.wait() == 0
     assert launch.stderr.count("is taken for the label") == 1
+
+
+def test_an_early_launch_and_reducer_wait_and_say_so(command, coordinator):
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        launch = command("launch", "-n1", "--coordinator", address, *python(ONE_STEP))
+        reducer = command("reducer", address)
+        for process in (launch, reducer):
+            process.expect("no coordinator at .*; waiting until it answers")
+        coordinator(listen=address)
+    reducer.expect("listening on")
+    assert launch.wait() == 0, launch.output

@@ -33,6 +33,13 @@ async def test_a_stranger_gets_401_and_a_page_that_tells_nothing(group, coordina
     assert "unsafe" not in policy
 
 
+async def test_the_page_takes_an_invitation_for_the_token(group, page):
+    hub, _ = await group("a", advertise="127.0.0.1")
+    await page.goto(hub.server.local_url)
+    await log_in(page, f"invitation {hub.server.invitation.text()}")
+    await expect(column(page, 1)).to_have_text(["a"])
+
+
 async def test_the_page_asks_for_the_token_and_keeps_it_for_the_tab(group, page):
     hub, _ = await group("a", token=TOKEN, monitor_token=MONITOR)
     urls = []

@@ -51,9 +51,8 @@ def test_workers_train_over_tls_through_a_stop_and_a_crash(host):
     coordinator_unit = Unit(host, COORDINATOR, TOKENS | ALL_THREE)
     coordinator = coordinator_unit.start()
     url = coordinator.expect(r"listening on (https:\S+)")[1]
-    pin = coordinator.expect(r"fingerprint (sha256:\w+)")[1]
     variables = {"GRADNET_COORDINATOR": "https://127.0.0.1:7700", "GRADNET_TOKEN": TOKEN}
-    worker_unit = Unit(host, WORKER, variables | ALL_THREE | {"GRADNET_TLS_FINGERPRINT": pin})
+    worker_unit = Unit(host, WORKER, variables | ALL_THREE)
     stopped, *workers = (worker_unit.start() for _ in range(3))
     run = host.in_mid_run(url)["run_id"]
 

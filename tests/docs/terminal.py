@@ -21,6 +21,7 @@ class Terminal:
     def __init__(self, folder):
         self._namespace, self._folder = Namespace(), folder
         self._variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        self._variables["GRADNET_HOME"] = str(folder / "gradnet-home")
         self._started, self._training, self._coordinator = [], [], None
 
     def type(self, text):
@@ -45,6 +46,8 @@ class Terminal:
         line = _HOSTS.sub("localhost", line).replace("TOKEN=...", "TOKEN=$GRADNET_TOKEN")
         if "sha256:" in line:
             line = re.sub(r"sha256:\S+", self._coordinator.expect(r"sha256:\w+")[0], line)
+        if "gradnet://..." in line:
+            line = line.replace("gradnet://...", self._coordinator.expect(r"gradnet://\S+")[0])
         if line.startswith("export "):
             self._variables = json.loads(self._ended(self._start(f"{line}\n{_VARIABLES}")).stdout)
             return

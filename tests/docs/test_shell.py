@@ -34,8 +34,13 @@ SITTINGS = [
         sample("monitoring", "openapi.json"),
     ],
     [sample("metrics", SERVE)],
-    [sample("machines", SERVE), sample("machines", "lab-1"), "python train.py\npython train.py"],
-    [TOKEN, SERVE, sample("scaling", "gradnet reducer"), sample("scaling", "GRADNET_LISTEN")],
+    [sample("machines", "--listen"), sample("machines", "python train.py")],
+    [sample("security", "# on every machine")],
+    [
+        f"{SERVE} --listen 0.0.0.0:7700",
+        sample("scaling", "gradnet reducer"),
+        sample("scaling", "GRADNET_LISTEN"),
+    ],
     [TOKEN, "export SSL_CERT_FILE=ca.pem", sample("security", "fullchain.pem")],
     [TOKEN, sample("security", "--tls-client-ca")],
     [sample("training", "gradnet predict")],
@@ -91,6 +96,7 @@ def test_it_works_as_typed(sitting, folder, stopped_later):
 
 def test_no_sample_is_forgotten():
     typed = {step for sitting in SITTINGS for step in sitting} | {sample("commands", "run.toml")}
+    typed.add(sample("machines", "ssh -N"))  # tests/security/test_tunnel.py runs it.
     for each in samples("sh", "console", "toml"):
         if each not in typed and each.page not in RUN_ELSEWHERE:
             assert all(map(FOR_DEVELOPERS.match, each.text.splitlines())), f"nothing runs {each}"

@@ -78,3 +78,23 @@ def test_each_alert_fires_on_its_trouble_and_none_on_a_healthy_or_finished_run(t
     (tmp_path / "alerts.yml").write_text(file_in_page("alerts.yml"))
     (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": ["alerts.yml"], "tests": tests}))
     promtool("test", "rules", "tests.yml", cwd=tmp_path)
+
+
+def test_prometheus_verifies_a_generated_certificate(coordinator, stopped_later, tmp_path):
+    hub = coordinator(token="a", monitor_token="watch", advertise="127.0.0.1", state_dir=tmp_path)
+    copy = re.search(r"`openssl (x509 .*?)`", PAGE)[1].split()
+    assert stopped_later(Process([program("openssl"), *copy], cwd=tmp_path)).wait() == 0
+    config = file_in_page("prometheus.yml").replace("127.0.0.1:7700", str(hub.server.address))
+    config += "".join(
+        f"    {line}\n" for line in re.findall(r"`((?:scheme|tls_config): .*?)`", PAGE)
+    )
+    assert "https" in config
+    (tmp_path / "prometheus.yml").write_text(config.replace("5s", "200ms"))
+    (tmp_path / "alerts.yml").write_text(file_in_page("alerts.yml"))
+    (tmp_path / "monitor-token").write_text("watch\n")
+    words = [program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    server = stopped_later(Process([*words, "--web.listen-address=127.0.0.1:0"], cwd=tmp_path))
+    address = server.expect(r'msg="Listening on".* address=(\S+)')[1]
+    server.expect("ready to receive web requests")
+    url = f"http://{address}/api/v1/query?{urlencode({'query': 'up == 1'})}"
+    until(lambda: http.get(url)["data"]["result"])

@@ -7,7 +7,6 @@ import pytest
 
 from benchmarks.footprint import MAX_BYTES, bytes_on_disk
 from tests.support import http
-from tests.support.programs import program
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -21,7 +20,7 @@ def test_the_demo_runs(installed):
 @pytest.mark.parametrize("flags", [[], ["--tls-self-signed"]], ids=["plain", "tls"])
 def test_the_dashboard_is_served(installed, flags):
     if flags:
-        program("openssl")
+        pass
     hub = installed("gradnet", "coordinator", "--listen=127.0.0.1:0", *flags)
     url = hub.expect(r"listening on (\S+)")[1] + "/"
     page = http.get(url).decode()

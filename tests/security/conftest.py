@@ -5,6 +5,7 @@ import pytest
 
 from gradnet.transport.loop import new_event_loop
 from tests.security.authority import Authority
+from tests.security.wire import Network
 from tests.sharded.conftest import site  # noqa: F401
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": new_event_loop}
@@ -45,3 +46,14 @@ def pinned(site):  # noqa: F811
         return made
 
     return start
+
+
+@pytest.fixture
+def network(tmp_path, stopped_later):
+    return Network(tmp_path, stopped_later)
+
+
+@pytest.fixture
+def become(tmp_path, monkeypatch):
+    """`become("ann")` gives this process and its children that user's folder from then on."""
+    return lambda user: monkeypatch.setenv("GRADNET_HOME", str(tmp_path / user))

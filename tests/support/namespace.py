@@ -24,5 +24,20 @@ class Namespace:
         enter = [program("nsenter"), "-t", self._holder.pid, "-U", "-n", "--preserve-credentials"]
         return Process([*enter, *words], env=env, cwd=cwd)
 
+    def add_address(self, address, interface="eth0"):
+        """Give it an interface that is not loopback. It leads nowhere."""
+        for words in (
+            f"link add {interface} type veth peer name {interface}-end",
+            f"address add {address}/24 dev {interface}",
+            f"link set {interface} up",
+            f"link set {interface}-end up",
+        ):
+            self.ip(words)
+
+    def ip(self, words):
+        process = self.run(program("ip"), *words.split())
+        assert process.wait() == 0, process.output
+        process.stop()
+
     def stop(self):
         self._holder.stop()
