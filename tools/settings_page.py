@@ -64,7 +64,7 @@ _VALUES = """\
 | `SIZE` | Bytes, or a number with `kB`, `MB`, `GB`, `TB`, `KiB`, `MiB`, `GiB` or `TiB`. |
 | `RATE` | Bits a second, or a number with `kbit`, `Mbit` or `Gbit`. |
 | `HOST:PORT` | `127.0.0.1:7700`, or `[::1]:7700` for IPv6. |
-| `URL` | An [invitation](security.md#invitations), or a URL with `http://` or `https://` and perhaps a path. A bare `HOST` has port 7700. |
+| `URL` | An invitation, `http://` or `https://` with perhaps a path, or `HOST` for port 7700. |
 | `N,...` | `128,64`. In a file also an array. |
 | `NAME=NUMBER,...` | `a=2,b=1`. In a file also a table. |
 | `FILE`, `DIR` | A relative path starts at the current directory, also in a file. `~` is home. |

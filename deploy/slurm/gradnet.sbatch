@@ -31,6 +31,7 @@ unset GRADNET_TOKEN_FILE GRADNET_MONITOR_TOKEN_FILE GRADNET_TLS_CA
 GRADNET_TOKEN=$(new_token)
 monitor_token=$(new_token)
 export GRADNET_TOKEN
+export GRADNET_CONNECT_TIMEOUT=${GRADNET_CONNECT_TIMEOUT:-1m} # Else a firewall would idle the job.
 export GRADNET_START_PEERS=${GRADNET_START_PEERS:-$SLURM_NTASKS}
 
 # On a free port, as another job may be on this node.

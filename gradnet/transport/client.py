@@ -74,13 +74,13 @@ class Client:
         self.tls = self._named
         self.bearer: dict[str, str] = {}
         """For the coordinator. No other node ever gets the token."""
-        self._recognised = False
+        self._recognised = self._by_lock = False
         self._tried_tls = False
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.session = aiohttp.ClientSession(
             # No connection is used again: after a damaged handshake its two ends may disagree.
-            connector=aiohttp.TCPConnector(
-                limit=0, force_close=True, socket_factory=self._new_socket
+            connector=_Connector(
+                self.confirm, limit=0, force_close=True, socket_factory=self._new_socket
             ),
             skip_auto_headers=("Accept", "Accept-Encoding"),
             timeout=aiohttp.ClientTimeout(),
@@ -111,7 +111,7 @@ class Client:
         config, local = self.config, is_loopback(self._address.host)
         token = config.token or (_local_token() if local else None)
         if self._is_own():
-            return self._use(None, token)
+            return self._use(None, token, by_lock=True)
         if config.insecure and not self._https:
             await self._ask_for_proofs(None)  # It refuses, unless it too takes clear text.
             return self._use(None, config.token)
@@ -124,7 +124,7 @@ class Client:
             ours = (await proof.proof_of(fingerprint, token)).encode()
             if any(hmac.compare_digest(ours, each.encode(errors="replace")) for each in proofs):
                 if self._is_own():  # It has started meanwhile.
-                    return self._use(None, token)
+                    return self._use(None, token, by_lock=True)
                 if config.tls_fingerprint in (None, fingerprint):
                     return self._use(client_tls(config, config.tls_ca, fingerprint), token)
         # The local token goes to nobody who has not proved that they know it.
@@ -132,11 +132,17 @@ class Client:
             raise UnprovenError
         return self._use(self._named or client_tls(config, None, None), config.token)
 
+    def confirm(self) -> None:
+        """Call this between connecting in clear text and sending. If the user's coordinator has
+        ended since `recognise`, anyone may have taken its port, and this raises."""
+        if self._by_lock and not self._is_own():
+            raise ConnectionError("it has ended")
+
     def _is_own(self) -> bool:
         return not self._https and is_loopback(self._address.host) and home.is_own(self._address)
 
-    def _use(self, tls: ssl.SSLContext | None, token: str | None) -> None:
-        self.tls, self._recognised = tls, True
+    def _use(self, tls: ssl.SSLContext | None, token: str | None, by_lock: bool = False) -> None:
+        self.tls, self._recognised, self._by_lock = tls, True, by_lock
         self._tried_tls = bool(tls)
         self.bearer = {"Authorization": f"Bearer {token}"} if token else {}
 
@@ -261,6 +267,8 @@ class Client:
             )
         if why := distrust_in(error):
             cure = f"; {_TOKEN}, or name its CA with tls_ca or its certificate with tls_fingerprint"
+            if not (self._https or config.token):
+                cure += ". If it has insecure and no token, set insecure here too"
             cure = "" if config.tls_fingerprint else cure
             return AuthenticationError(f"the certificate at {url} is not trusted: {why}{cure}")
         if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
@@ -279,6 +287,24 @@ class Client:
             if hung_up and not known and not isinstance(error, aiohttp.ClientConnectorError):
                 cause += _CLIENT_CERTIFICATE if self._tried_tls else _SCHEME
         return UnreachableError(f"no coordinator at {url}: {cause}")
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Calls `confirm` before a token goes out in clear text."""
+
+    def __init__(self, confirm: Callable[[], None], **options: Any) -> None:
+        super().__init__(**options)
+        self._confirm = confirm
+
+    async def connect(self, req: aiohttp.ClientRequest, *more: Any, **options: Any) -> Any:
+        connection = await super().connect(req, *more, **options)
+        try:
+            if not req.is_ssl() and "Authorization" in req.headers:
+                self._confirm()
+        except OSError:
+            connection.close()
+            raise
+        return connection
 
 
 class RefusedError(aiohttp.ClientResponseError):

@@ -129,7 +129,8 @@ class Paths:
         if route.node == COORDINATOR:
             address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
             headers = self._link | client.bearer
-            return Target(address, client.tls, headers, routes.NO_PROOF, url.path, claimed=False)
+            target = Target(address, client.tls, headers, routes.NO_PROOF, url.path, claimed=False)
+            return target._replace(confirm=client.confirm)
         config = client.config
         clear = not config.encrypted and (
             config.insecure or is_loopback(self._address_of(route).host)

@@ -9,6 +9,7 @@ import ipaddress
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import aiohappyeyeballs
@@ -32,6 +33,8 @@ class Target(NamedTuple):
     prefix: str = ""
     claimed: bool = True
     """The address is another node's word, and not the user's."""
+    confirm: Callable[[], None] | None = None
+    """Called once connected. It raises if nothing may be sent."""
 
 
 async def dial_tcp(target: Target) -> TcpStream:
@@ -50,6 +53,8 @@ async def dial_tcp(target: Target) -> TcpStream:
         TcpStream, sock=sock, ssl=target.tls, server_hostname=host if target.tls else None
     )
     try:
+        if target.confirm:
+            target.confirm()
         await _upgrade(stream, target)
     except BaseException:
         stream.abort()

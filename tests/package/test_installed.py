@@ -19,8 +19,6 @@ def test_the_demo_runs(installed):
 
 @pytest.mark.parametrize("flags", [[], ["--tls-self-signed"]], ids=["plain", "tls"])
 def test_the_dashboard_is_served(installed, flags):
-    if flags:
-        pass
     hub = installed("gradnet", "coordinator", "--listen=127.0.0.1:0", *flags)
     url = hub.expect(r"listening on (\S+)")[1] + "/"
     page = http.get(url).decode()

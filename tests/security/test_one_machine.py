@@ -39,7 +39,7 @@ def test_another_user_cannot_join_a_launch(command, become):
 
 @pytest.mark.parametrize("token", [None, "a-secret-of-this-run"])
 def test_a_port_that_is_not_known_to_be_the_users_gets_only_tls(coordinator, stopped_later, token):
-    tunnel = stopped_later(Relay(coordinator(token=token).url, pipes=True))
+    tunnel = stopped_later(Relay(coordinator(token=token).url, upgrades=True))
     tunnel.claim.close()
     with gradnet.connect(tunnel.url, token=token) as peer:
         assert (peer.aggregate(full(STREAMED, 2)).gradients == 2).all()
@@ -54,6 +54,16 @@ def test_a_port_is_the_users_only_while_the_coordinator_lives(daemon, coordinato
     killed.stop()
     stopped.stop()
     assert not any(map(is_own, addresses))
+
+
+async def test_a_port_that_changes_hands_is_sent_nothing_more(coordinator, stopped_later):
+    link = stopped_later(Relay(coordinator().url, upgrades=True))
+    async with gradnet.connect_async(link.url) as peer:
+        before = list(link.requests)
+        link.claim.close()  # As if the coordinator had died, and the peer had yet to notice.
+        with pytest.raises(gradnet.TransferError, match="it has ended"):
+            await peer.aggregate(full(STREAMED, 2))
+    assert link.requests == before
 
 
 @pytest.fixture

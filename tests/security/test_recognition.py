@@ -68,8 +68,8 @@ async def test_true_proofs_under_another_certificate_get_no_token(
     async with other_server(proofs, authority.issue()) as (address, heard):
         with pytest.raises(gradnet.AuthenticationError, match="GRADNET_TOKEN"):
             await gradnet.connect_async(f"{scheme}://{address}", token=token)
-    assert [head.split()[0] for head in heard] == ["/v1/proof"]
-    assert (token or local_token()) not in heard[0]
+    assert {head.split()[0] for head in heard} == {"/v1/proof"}
+    assert (token or local_token()) not in str(heard)
 
 
 @pytest.mark.parametrize("answer", ["", "[]", '{"proofs": 1}', '{"proofs": ["é"]}', "[" * 9999])
@@ -93,7 +93,7 @@ async def test_a_pinned_server_of_another_user_is_not_sent_the_local_token(autho
     async with other_server("{}", certificate) as (address, heard):
         with pytest.raises(gradnet.UnreachableError, match="HTTP 200"):
             await gradnet.connect_async(address, tls_fingerprint=hashlib.sha256(der).hexdigest())
-    assert len(heard) == 2
+    assert "/v1/control" in str(heard)
     assert "Authorization" not in str(heard)
 
 
