@@ -7,6 +7,7 @@ import pytest
 
 import gradnet
 from gradnet.tensors.layout import Span
+from tests.support.waiting import until
 
 TENSORS, STEPS = 200, 60
 CACHED = 32
@@ -47,3 +48,14 @@ def test_the_coordinator_keeps_every_step_and_few_layouts(coordinator, tmp_path,
         present = {name: array for name, array in gradients(step).items() if array is not None}
         norms = {name: np.linalg.norm(array) for name, array in present.items()}
         assert hub.get(f"/steps/{step}")["layer_norms"] == pytest.approx(norms)
+
+
+def test_a_peer_that_is_away_keeps_every_result_and_few_layouts(coordinator):
+    before, hub = whole_layouts(), coordinator()
+    with gradnet.connect(hub.url) as peer, gradnet.connect(hub.url) as absent:
+        with absent.away():
+            for step in range(1, STEPS + 1):
+                peer.aggregate(gradients(step))
+            until(lambda: absent._calls.member.inbox.held.step == STEPS)
+            assert whole_layouts() - before < CACHED
+        assert len([assert_right(result) for result in absent.missed()]) == STEPS

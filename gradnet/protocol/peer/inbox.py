@@ -4,6 +4,7 @@ from gradnet.protocol.actions import Fetch
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit
+from gradnet.tensors.folding import Shelf
 
 INBOX_BYTES = 256 * 2**20
 INBOX_STEPS = 10_000
@@ -15,6 +16,7 @@ JOINING_STEPS = 64
 class Inbox:
     def __init__(self, start: Position) -> None:
         self.away = False
+        self._shelf = Shelf()
         self.restart(start, 0)
 
     def restart(self, start: Position, latest: int, joining: bool = False) -> None:
@@ -50,6 +52,8 @@ class Inbox:
     def store(self, delivery: Delivery) -> None:
         self.learn(delivery.commit)
         if delivery.commit.step > self.held.step and self.has_room(delivery.commit.step):
+            if self._deliveries:  # It has to wait, and so may many more.
+                delivery = delivery.folded(self._shelf)
             self._deliveries[delivery.commit.step] = delivery
             while following := self._deliveries.get(self.held.step + 1):
                 self.held, self.held_commit = following.commit.position, following.commit
