@@ -149,9 +149,12 @@ class Calls:
             await in_thread(self._state.sketch) if self._state and member.wants_sketch else None
         )
         room = INLINE_BYTES if member.welcome.compression == EXACT else 0
-        data = gradient.read(layout, 0, layout.nbytes) if layout.nbytes <= room else None
-        carried = len(data or b"") + len(note) + (len(sketch.values) if sketch else 0)
+        inline = layout.nbytes <= room
+        carried = inline * layout.nbytes + len(note) + (len(sketch.values) if sketch else 0)
         check_contribution(layout, carried, len(leases), member.welcome.limits)
+        if not inline and gradient.scattered:
+            await in_thread(gradient.gather)
+        data = gradient.read(layout, 0, layout.nbytes) if inline else None
         worked = self.node.since_commit
         if member.contribute(weight, layout, data, scalars, leases, sketch, note, worked):
             self.node.gradient = gradient

@@ -1,9 +1,10 @@
 """Reading a gradient as the flat bytes of a layout, without first building them."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from gradnet.errors import GradientError
 from gradnet.tensors.layout import Array, Bytes, Layout, TensorSpec, overlapping
 from gradnet.tensors.tree import Tree, flatten
 
@@ -13,7 +14,26 @@ class Packed:
 
     def __init__(self, layout: Layout, tensors: list[Array | None]) -> None:
         self.layout = layout
-        self._bytes = [None if tensor is None else _as_bytes(tensor) for tensor in tensors]
+        self._tensors = tensors
+
+    @property
+    def scattered(self) -> bool:
+        """Whether `gather` has to copy some array, such as a transposed one."""
+        return not all(tensor is None or tensor.flags.c_contiguous for tensor in self._tensors)
+
+    def gather(self) -> None:
+        """Copy the arrays that aren't in C order. Call it once the layout has passed the limits."""
+        try:
+            self._tensors = [None if t is None else t.ravel() for t in self._tensors]
+        except MemoryError:
+            raise GradientError(
+                "there is no memory to copy the arrays that aren't in C order"
+            ) from None
+
+    @cached_property
+    def _bytes(self) -> list[Bytes | None]:
+        tensors, self._tensors = self._tensors, []
+        return [None if tensor is None else tensor.ravel().view(np.uint8) for tensor in tensors]
 
     @classmethod
     def from_tree(cls, gradients: Tree) -> tuple["Packed", Tree]:
@@ -49,7 +69,3 @@ def _arranged(specs: tuple[TensorSpec, ...]) -> tuple[Layout, list[int]]:
     """Their layout, and where each of its tensors is among them."""
     layout, places = Layout(specs), {spec: place for place, spec in enumerate(specs)}
     return layout, [places[spec] for spec in layout.specs]
-
-
-def _as_bytes(tensor: Array) -> Bytes:
-    return tensor.ravel().view(np.uint8)

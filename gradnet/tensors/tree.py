@@ -135,10 +135,10 @@ def _array(leaf: object, path: Path) -> Array:
         raise GradientError(f"tensor {name_of(path)!r} is a {type(leaf).__name__}, not an array")
     try:
         array = np.asarray(leaf)
-    except (TypeError, ValueError, RuntimeError) as error:
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+    except (TypeError, ValueError, RuntimeError, MemoryError) as error:
         raise GradientError(f"tensor {name_of(path)!r} can't be read: {error}") from error
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
     if not gradient_dtype(array.dtype):
         raise GradientError(
             f"tensor {name_of(path)!r} has dtype {array.dtype}; "
