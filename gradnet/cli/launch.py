@@ -149,7 +149,10 @@ async def _launch(config: LaunchConfig, command: list[str], output: Output) -> i
         def start(name: str) -> None:
             workers.start(name, command or builtin_command(config), environment)
 
-        return await Supervisor(config, workers, coordinator, start, builtin).run(names)
+        status = await Supervisor(config, workers, coordinator, start, builtin).run(names)
+        if status and isinstance(coordinator, Embedded):  # It was stopped, or it failed.
+            coordinator.expect_restart()
+        return status
 
 
 async def _own_coordinator(

@@ -71,6 +71,10 @@ class Embedded:
     def expect(self, start_peers: int, only_if_founding: bool) -> None:
         self._coordinator.set_start_peers(start_peers, only_if_founding)
 
+    def expect_restart(self) -> None:
+        """Have peers from elsewhere wait for the next launch, once this coordinator stops."""
+        self._coordinator.may_return = True
+
     async def waiting(self) -> bool:
         return bool(self._coordinator.stats().waiting)
 

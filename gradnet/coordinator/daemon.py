@@ -33,10 +33,14 @@ from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import cancel
-from gradnet.transport.responses import cut, origin_of
+from gradnet.transport.responses import cut, http_error, origin_of
 from gradnet.transport.server import Server
+from gradnet.transport.sockets import descriptor_limit
 
 log = logging.getLogger("gradnet.coordinator")
+
+_DESCRIPTORS_PER_NODE = 3  # Its control channel, and the two streams that it may keep.
+_OTHER_DESCRIPTORS = 64
 
 
 class _Link:
@@ -67,6 +71,8 @@ class Coordinator:
         self.machine = Machine(config, lambda: secrets.token_hex(6), self.now(), past, machine_id())
         self.ended = asyncio.Event()
         """Set if it can't go on. Leaving `async with` then raises the reason."""
+        self.may_return = journal is not None
+        """Whether its peers wait for a successor when it stops. Otherwise they get an error."""
         self._failure: Exception | None = None
         self._journal = journal and JournalWriter(
             journal, config.heartbeat_timeout, self.now, self._deliver, self._give_up
@@ -78,7 +84,7 @@ class Coordinator:
         self._reducer.patience = patience(config)
         self._monitoring = Monitoring(self.machine, self.stats, self.now)
         self._links: dict[str, _Link] = {}
-        self._acting = False
+        self._acting = self._warned_of_limit = False
         self._ticker: asyncio.Task[None] | None = None
 
     def now(self) -> float:
@@ -131,7 +137,7 @@ class Coordinator:
         traceback: TracebackType | None,
     ) -> None:
         await cancel(self._ticker)
-        self.machine.stop(returning=self._journal is not None)
+        self.machine.stop(returning=self.may_return)
         self._act()
         if self._journal:
             await self._journal.close()
@@ -159,6 +165,7 @@ class Coordinator:
         self.ended.set()
 
     async def _control(self, request: web.Request) -> web.StreamResponse:
+        self._check_room()
         socket = web.WebSocketResponse(compress=False, max_msg_size=self._limits.max_message_bytes)
         try:
             await socket.prepare(request)
@@ -181,6 +188,19 @@ class Coordinator:
                 self._journal.forget(key)
             cut(request)
         return socket
+
+    def _check_room(self) -> None:
+        """Refuse a node at once, rather than have its streams fail in the middle of a step."""
+        limit = descriptor_limit()
+        if _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_NODE * (len(self._links) + 1) > limit:
+            reason = (
+                f"the coordinator may open {limit} files, which is enough for only "
+                f"{len(self._links)} peers and reducers; raise ulimit -n there"
+            )
+            if not self._warned_of_limit:
+                self._warned_of_limit = True
+                log.warning("%s", reason)
+            raise http_error(web.HTTPServiceUnavailable, reason)
 
     async def _read(self, key: str, link: _Link) -> None:
         def on_piece(nbytes: int) -> None:

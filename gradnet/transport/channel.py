@@ -31,7 +31,9 @@ MAX_BACKLOG_BYTES = 64 * 2**20
 """A channel whose other end has left this much unread, or two messages, is given up."""
 CLOSE_SECONDS = 1.0
 
-_PIECE_BYTES = 32 * 1024
+PIECE_BYTES = 32 * 1024
+"""A link must carry so much within `heartbeat_timeout`, or it looks dead."""
+
 _MORE, _LAST = b"\xc1\x00", b"\xc1\x01"
 # The first is ours. aiohttp closes with the others when it can't parse a frame.
 _DAMAGE_CODES = (WSCloseCode.INVALID_TEXT, WSCloseCode.PROTOCOL_ERROR, WSCloseCode.MESSAGE_TOO_BIG)
@@ -121,7 +123,7 @@ class Channel:
 
     def _queue(self, message: Message) -> None:
         data = self._encoder.seal(message)
-        for frame in [data] if len(data) <= _PIECE_BYTES else _pieces(data):
+        for frame in [data] if len(data) <= PIECE_BYTES else _pieces(data):
             self._backlog.append(frame)
             self._backlog_bytes += len(frame)
 
@@ -144,5 +146,5 @@ class Channel:
 
 
 def _pieces(data: bytes) -> list[bytes]:
-    view, starts = memoryview(data), range(0, len(data), _PIECE_BYTES)
-    return [(_LAST if at == starts[-1] else _MORE) + view[at : at + _PIECE_BYTES] for at in starts]
+    view, starts = memoryview(data), range(0, len(data), PIECE_BYTES)
+    return [(_LAST if at == starts[-1] else _MORE) + view[at : at + PIECE_BYTES] for at in starts]

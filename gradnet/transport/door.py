@@ -17,6 +17,7 @@ from gradnet.errors import ConfigError
 from gradnet.limits import ConnectionLimits
 from gradnet.transport import forks
 from gradnet.transport.loop import cancel
+from gradnet.transport.sockets import descriptor_limit
 
 log = logging.getLogger("gradnet.transport")
 
@@ -48,7 +49,8 @@ class Door:
         self._strangers: dict[object, _Stranger] = {}  # By their handler, oldest first.
         self._known: list[socket.socket] = []
         self._prune_at = 0
-        self._room = _room_for_strangers()
+        # Strangers must leave a training process the descriptors for its own files.
+        self._room = min(MAX_STRANGERS, descriptor_limit() // 4)
         self._loop = asyncio.get_running_loop()
         self._greetings: set[asyncio.Task[None]] = set()
         self._open = True
@@ -149,13 +151,3 @@ class Door:
         expiry.cancel()
         with contextlib.suppress(OSError):  # The event loop sees the end, and closes the socket.
             sock.shutdown(socket.SHUT_RDWR)
-
-
-def _room_for_strangers() -> int:
-    """They must leave a training process the descriptors for its own files."""
-    if sys.platform == "win32":
-        return MAX_STRANGERS
-    import resource
-
-    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return MAX_STRANGERS if soft < 0 else min(MAX_STRANGERS, soft // 4)

@@ -1,11 +1,14 @@
 """What can go wrong on a connection, in a few words."""
 
 import asyncio
+import errno
 import os
 import ssl
 import sys
 
 import aiohttp
+
+from gradnet.transport.sockets import descriptor_limit
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 
@@ -34,6 +37,8 @@ def cause_of(error: BaseException) -> str:
         reason = (getattr(inner, "reason", None) or "no reason").lower().replace("_", " ")
         plain = reason in ("wrong version number", "record layer failure")
         return f"TLS failed: {'it answers without TLS' if plain else reason}"
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return f"this process is at its limit of {descriptor_limit()} open files; raise ulimit -n"
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         if sys.platform == "win32":  # There `os.strerror` knows none of the sockets' numbers.
             return str(error.strerror).rstrip(".").lower()

@@ -1,4 +1,4 @@
-"""Options for the sockets that carry shards. A system that lacks one does without."""
+"""Sockets' options and limits. A system that lacks one does without."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,16 @@ _NEAR_MICROSECONDS = 5000
 _TCP_INFO_RTT = struct.Struct("68xI")
 _KEEPIDLE = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
 _LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
+
+
+def descriptor_limit() -> int:
+    """How many sockets and files this process may have open: `ulimit -n`."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if soft < 0 else soft
 
 
 def tune(sock: Any) -> None:

@@ -1,5 +1,6 @@
 import re
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +11,7 @@ from tests.support.waiting import PATIENCE, until
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
-def test_a_stop_signal_ends_the_coordinator_and_tells_the_peers(daemon, number):
+def test_a_stop_signal_and_the_same_command_only_delay_the_peers(daemon, number):
     # No timer can end the step within the test's patience; only the signal can.
     server = daemon(timeout="1h", heartbeat_timeout="1h")
     with (
@@ -18,14 +19,15 @@ def test_a_stop_signal_ends_the_coordinator_and_tells_the_peers(daemon, number):
         gradnet.connect(server.url, name="waiting") as waiting,
         gradnet.connect(server.url, name="computing") as computing,
     ):
+        first = pool.submit(waiting.aggregate, np.ones(2))
+        assert computing.aggregate(np.ones(2)).digest == first.result(PATIENCE).digest
         call = pool.submit(waiting.aggregate, np.ones(2))
         until(lambda: server.stats()["pending_steps"])
         server.signal(number)
         assert server.wait() == 0
-        with pytest.raises(gradnet.DisconnectedError, match="the coordinator was stopped"):
-            call.result(PATIENCE)
-        with pytest.raises(gradnet.DisconnectedError, match="the coordinator was stopped"):
-            computing.aggregate(np.ones(2))
+        daemon(listen=server.url.removeprefix("http://"), timeout="1h", heartbeat_timeout="1h")
+        for result in (computing.aggregate(np.full(2, 3.0)), call.result(PATIENCE)):
+            assert (result.step, list(result.gradients)) == (2, [2, 2])
     assert re.fullmatch(r"listening on http://127\.0\.0\.1:[1-9]\d*\n", server.stdout)
     assert "Traceback" not in server.stderr
 
@@ -38,3 +40,17 @@ def test_a_frozen_peer_does_not_keep_the_coordinator_from_ending(daemon, script)
     peer.signal(signal.SIGSTOP)
     server.signal(signal.SIGTERM)
     assert server.wait() == 0
+
+
+def test_a_peer_from_elsewhere_outlasts_a_launch_that_is_stopped(command, daemon):
+    source = "import gradnet, time; peer = gradnet.connect(); print('joined'); time.sleep(600)"
+    words = ["-n", 1, "--listen", "127.0.0.1:0", "--timeout", "1s", "--start-peers", 1]
+    launch = command("launch", *words, "--", sys.executable, "-c", source)
+    launch.expect(r"worker-1\] joined")
+    url = launch.expect(r"listening on (\S+)")[1]
+    with gradnet.connect(url) as outsider:
+        outsider.aggregate(np.ones(2))
+        launch.signal(signal.SIGTERM)
+        assert launch.wait() == 128 + signal.SIGTERM
+        daemon(listen=url.removeprefix("http://"), heartbeat_timeout=1)
+        assert outsider.aggregate(np.ones(2)).step == 2

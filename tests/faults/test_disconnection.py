@@ -59,3 +59,17 @@ async def test_a_message_that_takes_longer_than_heartbeat_timeout_counts_as_life
     gradient = noise(32 * 1024)  # The largest that rides in a message.
     assert_mean(await a.aggregate(gradient), [gradient])
     assert hub.stats()["lost_peers"] == 0
+
+
+@pytest.mark.parametrize("stream", ["control", "replies"])
+async def test_a_link_too_slow_for_heartbeat_timeout_is_named_as_the_cause(
+    coordinator, join, relay, stream
+):
+    link = relay(coordinator(heartbeat_timeout=1).url)
+    a = await join(link.url, "a", reconnect_timeout=6)
+    gradient = noise(32 * 1024)  # The largest that rides in a message.
+    await a.aggregate(gradient)
+    link.throttle(stream, 20_000)
+    with pytest.raises(gradnet.DisconnectedError, match=r"slower than the 32\.8 KB/s") as raised:
+        await a.aggregate(gradient)
+    assert "TLS" not in str(raised.value)
