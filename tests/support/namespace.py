@@ -12,12 +12,16 @@ from tests.support.programs import program
 class Namespace:
     """Where it can't be made the test is skipped, or with REQUIRE_PROGRAMS fails."""
 
-    def __init__(self):
+    def __init__(self, switch=None):
+        """With a `switch`, which is another namespace, it can be plugged into that one."""
         unshare = [program("unshare"), "--map-root-user", "--net"]
         if subprocess.run([*unshare, "true"], capture_output=True).returncode:
             (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)("needs namespaces")
         hold = f"{program('ip')} link set lo up && echo ready && read line"
-        self._holder = Process([*unshare, "sh", "-c", hold])
+        if switch:
+            self._holder = switch.run(program("unshare"), "--net", "sh", "-c", hold)
+        else:
+            self._holder = Process([*unshare, "sh", "-c", hold])
         self._holder.expect("ready")
 
     def run(self, *words, env=None, cwd=None):
@@ -33,6 +37,14 @@ class Namespace:
             f"link set {interface}-end up",
         ):
             self.ip(words)
+
+    def plug_in(self, host, address):
+        """Connect `host` to this namespace's bridge, `br0`, by a link of its own."""
+        pid = host._holder.pid
+        self.ip(f"link add p{pid} type veth peer name eth0 netns {pid}")
+        self.ip(f"link set p{pid} master br0 up")
+        host.ip(f"address add {address}/24 dev eth0")
+        host.ip("link set eth0 up")
 
     def ip(self, words):
         process = self.run(program("ip"), *words.split())
