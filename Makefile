@@ -9,8 +9,15 @@ PYTEST := $(RUN) pytest -n $(JOBS) --dist worksteal
 CORE_TESTS := $(addprefix tests/, cli data faults peer portability protocol routes tensors \
 	compression/test_results.py resilience/test_journal.py security/test_tls.py \
 	sharded/test_lifetimes.py train/test_trainer.py)
+# Between them, these use every dependency.
+LOWEST_TESTS := $(addprefix tests/, cli/test_demo.py cli/test_peer.py cli/test_stats.py \
+	compression/test_codecs.py formats/test_journal.py formats/test_trainer.py \
+	job/test_checkpoints.py limits/test_amplification.py limits/test_headers.py observability peer \
+	protocol/test_wire.py routes security tensors train)
+LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-all test-core test-package test-clients fuzz lint settings bench dist
+.PHONY: help demo test test-all test-core test-lowest test-package test-clients fuzz lint settings \
+	bench dist
 .NOTPARALLEL: # Two pips must not write to one environment.
 
 help:
@@ -18,6 +25,7 @@ help:
 	@echo "make test          run the tests of every layer, in a few minutes"
 	@echo "make test-all      run the slow ones too: soak, planted bugs, accuracy, Ray, the browser"
 	@echo "make test-core     run the core of them, without installing PyTorch or Ray"
+	@echo "make test-lowest   run a part of them on the lowest version of each dependency"
 	@echo "make test-package  install the wheel and a git URL afresh, and run the demo from each"
 	@echo "make test-clients  test the PyTorch, Hugging Face and Lightning examples"
 	@echo "make fuzz          fuzz the parsers for about five minutes (Linux)"
@@ -37,6 +45,10 @@ test-all: $(VENV)/.installed-dev
 
 test-core: $(VENV)/.installed-core
 	$(PYTEST) -m "not slow" $(CORE_TESTS) $(ARGS)
+
+test-lowest:
+	$(MAKE) VENV=$(LOWEST) $(LOWEST)/.installed-lowest
+	$(subst $(VENV),$(LOWEST),$(PYTEST)) -m "not slow" $(LOWEST_TESTS) $(ARGS)
 
 test-package: $(VENV)/.installed-core
 	$(RUN) pytest tests/package $(ARGS)
@@ -86,6 +98,11 @@ $(VENV)/.installed-core: pyproject.toml $(VENV)/.created
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.created
 	$(RUN) pip install --quiet --editable '.[dev,ray,reference]'
 	@touch $@ $(VENV)/.installed-core $(VENV)/.installed
+
+$(VENV)/.installed-lowest: pyproject.toml tools/lowest.py $(VENV)/.created
+	$(RUN) tools.lowest > $(VENV)/lowest.txt
+	$(RUN) pip install --quiet --constraint $(VENV)/lowest.txt --editable '.[test]'
+	@touch $@
 
 $(VENV)/.installed-fuzz: pyproject.toml $(VENV)/.created
 	$(RUN) pip install --quiet --editable '.[dev,fuzz]'
