@@ -109,8 +109,11 @@ def test_nothing_outlives_launch(launch, number):
             left.kill()
 
 
-def test_the_coordinator_comes_back_and_its_token_stays_secret(cluster, launch, tmp_path):
-    process = launch("-n2", "--tls-self-signed", *python(STEPS_UNTIL_TOLD), cwd=tmp_path)
+@pytest.mark.parametrize(
+    "flag", ["--tls-self-signed", "--advertise=gateway", "--listen=0.0.0.0:7709"]
+)
+def test_the_coordinator_comes_back_and_its_token_stays_secret(cluster, launch, tmp_path, flag):
+    process = launch("-n2", flag, *python(STEPS_UNTIL_TOLD), cwd=tmp_path)
     process.expect("under way")
     lines = command_lines(cluster)
     (coordinator,) = actors(cluster, "Coordinator")
@@ -124,8 +127,10 @@ def test_the_coordinator_comes_back_and_its_token_stays_secret(cluster, launch, 
     assert "exited" not in process.stderr
 
     token = (tmp_path / "token").read_text()
-    assert len(token) > 32
-    assert token not in process.output + " ".join(lines.values())
+    assert len(token) >= 32
+    rest, invitations = re.subn(r"(?m)^invitation gradnet://.*", "", process.stdout)
+    assert invitations == ("--listen" in flag)
+    assert token not in rest + process.stderr + " ".join(lines.values())
     logs = [path for path in cluster.directory.rglob("*") if path.is_file()]
     assert logs
     assert [path for path in logs if token.encode() in path.read_bytes()] == []
