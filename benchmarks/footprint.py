@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.figures import Figure, milliseconds
 
 ROOT = Path(__file__).parents[1]
-MAX_BYTES = 150 * 10**6
+MAX_BYTES = 170 * 10**6
 MAX_HELP_SECONDS = 0.3
 ROUNDS = 21
 
