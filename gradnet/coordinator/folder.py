@@ -19,8 +19,9 @@ log = logging.getLogger("gradnet.coordinator")
 JOURNAL = "journal.sqlite"
 WAL = f"{JOURNAL}-wal"
 LAST_STEP = "journal.last"
+FILES = (JOURNAL, WAL, LAST_STEP)
 
-_JOURNAL_FILES = {JOURNAL, WAL, f"{JOURNAL}-shm", f"{JOURNAL}-journal", LAST_STEP}
+_JOURNAL_FILES = {*FILES, f"{JOURNAL}-shm", f"{JOURNAL}-journal"}
 _CREDENTIALS = {"tls.pem", "token.json", "invitation.json"}  # The server writes these.
 _NOTE_VERSION = 1
 _NOTE_BYTES = 160  # Each note is as long as the one that it overwrites.
@@ -55,7 +56,7 @@ def make_private(directory: Path) -> None:
 def identities(directory: Path) -> dict[str, tuple[int, int]]:
     """Which file each of the journal's names stands for, if any."""
     found = {}
-    for name in (JOURNAL, WAL, LAST_STEP):
+    for name in FILES:
         with contextlib.suppress(OSError):
             status = (directory / name).stat()
             found[name] = status.st_dev, status.st_ino

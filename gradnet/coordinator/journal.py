@@ -75,16 +75,18 @@ class Journal:
     def mend(self, credentials: Credentials) -> None:
         """If the files were deleted or replaced, write them anew from those that are still open."""
         files = folder.identities(self.directory)
-        if files == self._files and not self._complaint:
+        # A name that was missing even then has never been right: the deleting was still going on.
+        astray = {name for name in folder.FILES if files.get(name, ()) != self._files.get(name)}
+        if not astray and not self._complaint:
             return
         what = f"the journal in {self.directory} was deleted or replaced"
-        keep = files.get(folder.JOURNAL) == self._files.get(folder.JOURNAL)
         try:
             with self._explained():
-                self._move_in(keep, credentials)
+                if astray & {folder.JOURNAL, folder.WAL}:
+                    self._move_in(credentials, folder.JOURNAL in astray)
+                else:
+                    self._renew_note()
         except GradnetError as error:
-            if keep:  # No file is open any more.
-                raise
             if self._complaint != (complaint := str(error)):
                 self._complaint = complaint
                 log.error(
@@ -177,26 +179,32 @@ class Journal:
         self._last = last
         self._note.write(last)
 
-    def _move_in(self, keep: bool, credentials: Credentials) -> None:
-        """Open the files that now have the journal's names. With `keep`, the main one is ours."""
-        # Everything goes into the main file, which stays readable however it was deleted.
+    def _move_in(self, credentials: Credentials, main_file_astray: bool) -> None:
+        """Copy the open journal into new files, and go on with those."""
+        # Everything goes into the main file, which stays readable whatever becomes of its name.
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        if keep:
-            self.close()
+        if not main_file_astray:
+            self._path.unlink(missing_ok=True)  # Its lock would keep the copy out.
         db, note = self._open(patience=0)
         with contextlib.ExitStack() as undo:
             undo.callback(db.close)
             undo.callback(note.close)
-            if not keep:
-                for _, body in _rows(db, "run"):
-                    if (other := rows.unpack_run(body).run_id) != self._last.run_id:
-                        raise JournalError(f"{self._path} now holds another run, {other}")
-                credentials.restore()
-                self._db.backup(db)
-                self.close()
+            for _, body in _rows(db, "run"):
+                if (other := rows.unpack_run(body).run_id) != self._last.run_id:
+                    raise JournalError(f"{self._path} now holds another run, {other}")
+            credentials.restore()
+            self._db.backup(db)
+            note.write(self._last)
             undo.pop_all()
+        self.close()
         self._db, self._note, self._files = db, note, folder.identities(self.directory)
+
+    def _renew_note(self) -> None:
+        old, self._note = self._note, LastStepNote(self.directory)
+        old.close()
         self._note.write(self._last)
+        if identity := folder.identities(self.directory).get(folder.LAST_STEP):
+            self._files[folder.LAST_STEP] = identity
 
     def _write_step(self, record: RecordStep) -> None:
         commit, payload = record.delivery

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import gradnet
+from gradnet.coordinator.folder import Credentials
 from gradnet.coordinator.journal import Journal
 from gradnet.errors import JournalError
 from gradnet.protocol.actions import RecordRun, RecordStep
@@ -209,6 +210,25 @@ def test_a_journal_that_is_taken_away_is_written_anew(daemon, coordinator, tmp_p
     with gradnet.connect(coordinator(state_dir=folder).url, from_step=2) as peer:
         assert [late.gradients[0] for late in peer.missed()] == [1, 2, 3]
     assert "has lost" not in caplog.text
+
+
+@posix_only
+def test_a_folder_that_is_deleted_again_while_it_is_mended_is_mended_again(
+    coordinator, tmp_path, monkeypatch, caplog
+):
+    hub = coordinator(state_dir=(folder := tmp_path / "state"))
+    make_steps(hub, 3)
+    restore = Credentials.restore
+
+    def delete_again(credentials):
+        monkeypatch.setattr(Credentials, "restore", restore)
+        shutil.rmtree(folder)
+
+    monkeypatch.setattr(Credentials, "restore", delete_again)
+    folder.rename(tmp_path / "moved")
+    until(lambda: caplog.text.count("deleted or replaced") == 2)
+    hub.stop()
+    assert coordinator(state_dir=folder).stats()["step"] == 3
 
 
 @posix_only
