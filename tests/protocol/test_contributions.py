@@ -253,3 +253,24 @@ def test_a_run_whose_tensors_outgrew_a_lowered_max_gradient_bytes_goes_on():
     scene.redial("a", holding=last)
     hand_in_only(scene, "a", "u")
     assert scene.last("a").step == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"aggregation": "fedavg"}, 5),
+        ({"aggregation": "mean"}, 4),
+        ({"aggregation": "mean", "max_peer_norm": 100}, 4),
+        ({"aggregation": "sum"}, 8),
+        ({"aggregation": "weighted_mean", "peer_weights": {"a": 3, "b": 1, "c": 9}}, 3),
+        ({"aggregation": "median"}, 4),
+        ({"aggregation": "trimmed_mean"}, 4),
+    ],
+)
+@pytest.mark.parametrize(("gradient", "weight"), [(0.0, 0.0), (math.inf, 0.0), (math.inf, 5.0)])
+def test_a_peer_that_overflowed_is_in_no_divisor(settings, expected, gradient, weight):
+    scene = Scene("a", "b", "c", **settings)
+    scene.hand_in("a", gradient=[2], weight=1.0)
+    scene.hand_in("b", gradient=[6], weight=3.0)
+    scene.hand_in("c", gradient=[gradient], weight=weight)
+    assert last_values(scene, "c") == [expected]

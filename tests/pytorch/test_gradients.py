@@ -118,8 +118,9 @@ def scaled_step(learner, scaler, inputs, by_hand=False):
 @pytest.mark.parametrize(
     "inner", [sgd, partial(torch.optim.AdamW, fused=True)], ids=["sgd", "fused"]
 )
-def test_peers_with_other_loss_scales_go_on_as_one_when_one_overflows(team, inner, by_hand):
-    hub, a, b = team("ab", {"drift_steps": 1}, inner=inner)
+@pytest.mark.parametrize("rule", ["fedavg", "mean", "weighted_mean"])
+def test_peers_with_other_loss_scales_go_on_as_one_when_one_overflows(team, inner, by_hand, rule):
+    hub, a, b = team("ab", {"drift_steps": 1, "aggregation": rule}, inner=inner)
     scales = {"a": 2.0**40, "b": 2.0**10}
 
     def work(learner):

@@ -45,6 +45,7 @@ def _aggregation(
     if not any(weights):
         return None
     by_samples = rules.weighted_mean(weights)
+    # A contribution without samples, as after an overflow, has no part in any mean or its divisor.
     match config.aggregation:
         case "fedavg":
             return by_samples
@@ -53,9 +54,12 @@ def _aggregation(
         case "sum":
             return rules.plain_sum(len(weights))._replace(divisor=headroom, beside=by_samples)
         case "mean":
-            weights = [1.0] * len(weights)
+            weights = [float(weight > 0) for weight in weights]
         case "weighted_mean":
-            weights = [config.peer_weights.get(name, 1.0) for name in contributions]
+            weights = [
+                config.peer_weights.get(name, 1.0) if contribution.weight else 0.0
+                for name, contribution in contributions.items()
+            ]
     return rules.weighted_mean(weights)._replace(beside=by_samples) if any(weights) else None
 
 
