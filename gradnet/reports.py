@@ -176,6 +176,8 @@ class PeerReport(Report):
     """The fraction of recent time in which the run waited for it, and not for most others."""
     straggling: Cause | None = None
     """Set while it slows the run: by handing in late, or by its link."""
+    hung: bool = False
+    """Its heartbeat goes on, but its loop has done nothing for `timeout` while others needed it."""
     clipped: int = 0
     """How many of its contributions were scaled down to `max_peer_norm`."""
     distance: float | None = None

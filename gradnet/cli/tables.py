@@ -98,6 +98,7 @@ def _marks(peer: PeerReport, silent_before: float) -> list[str]:
     """What needs attention."""
     marks = {
         "silent": not _gone(peer) and peer.heard_at < silent_before,
+        "hung": peer.hung,
         f"slow {peer.straggling}": peer.straggling,
         "needs state": not _gone(peer) and peer.needs_state,
         "outlier": peer.outlier,

@@ -16,6 +16,8 @@ from gradnet.protocol.actions import RecordRun
 from gradnet.protocol.coordinator.ledger import Entry
 from gradnet.protocol.fields import DataPosition
 from gradnet.protocol.history import Delivery
+from gradnet.protocol.jobs import Job
+from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.messages import Commit
 from gradnet.protocol.wire import layout_from
 from gradnet.reports import StepRecord
@@ -30,17 +32,29 @@ _TOTALS_KEYS = (
     *("state_transfers", "repairs"),
 )
 _COMMITS = TypeAdapter(Commit)
+_JOBS = TypeAdapter(Job)
+_LINEAGES: TypeAdapter[Lineage] = TypeAdapter(Lineage)
 
 
 def pack_run(run: RecordRun) -> bytes:
     return msgpack.packb(
-        {"run_id": run.run_id, "members": run.members, "participants": run.participants}
+        {
+            "run_id": run.run_id,
+            "members": run.members,
+            "participants": run.participants,
+            "job": {"name": run.job.name, "derived": run.job.derived, "facets": run.job.facets},
+            "lineage": run.lineage,
+        }
     )
 
 
 def unpack_run(body: bytes) -> RecordRun:
     row = msgpack.unpackb(body, use_list=False)
-    return RecordRun(row["run_id"], row["members"], row["participants"])
+    job = Job()
+    if stored := row.get("job"):
+        job = _JOBS.validate_python((stored["name"], stored["derived"], stored["facets"]))
+    lineage = _LINEAGES.validate_python(row.get("lineage", ()))
+    return RecordRun(row["run_id"], row["members"], row["participants"], job, lineage)
 
 
 def pack_layout(layout: Layout) -> bytes:

@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple, SupportsFloat
 from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, GradientError
 from gradnet.logs import log_as_library
+from gradnet.peer.job import job_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import peer_config
-from gradnet.peer.position import restored
+from gradnet.peer.position import lineage_in, restored
 from gradnet.peer.state import CallerState, Stateful
 from gradnet.protocol.fields import MAX_SCALARS, DataSet
 from gradnet.protocol.messages import Hello
@@ -30,6 +31,8 @@ class Joining(NamedTuple):
     config: PeerConfig
     hello: Hello
     state: CallerState | None
+    quiet: bool = False
+    """The caller says when the peer is to announce its run, as it may join again at once."""
 
 
 class Contribution(NamedTuple):
@@ -64,7 +67,9 @@ def check_joining(
     from_step: FromStep = None,
     position: Mapping[str, Any] | None = None,
     profile: bytes | None = None,
+    facets: Mapping[str, str] | None = None,
 ) -> Joining:
+    """`facets` describe what is trained, and make up the job if `config` names none."""
     for method in ("state_dict", "load_state_dict") if state is not None else ():
         if not callable(getattr(state, method, None)):
             raise ConfigError(f"bad value for state: a {type(state).__name__} has no {method}()")
@@ -77,6 +82,8 @@ def check_joining(
         stateful=state is not None,
         position=None if position is None else restored(position),
         profile=profile,
+        job=job_of(config.job, facets or {}),
+        lineage=() if position is None else lineage_in(position),
     )
     log_as_library(config, hello.name)
     return Joining(config, hello, None if state is None else CallerState(state))

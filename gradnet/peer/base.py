@@ -34,7 +34,7 @@ class PeerBase:
 
         Store it with a checkpoint that has every result applied, and resume by `position=`.
         """
-        return stored(self.run_id, self._position)
+        return stored(self.run_id, self._position, self._calls.member.welcome.lineage)
 
     @property
     def listen_url(self) -> str | None:

@@ -172,8 +172,8 @@ def connect(
             commits next. By default a joiner is replayed from step 1.
         listen: `"HOST:PORT"` on which to reduce a share of each step, and to serve this node's
             `/stats` and `/healthz`. `"0.0.0.0:0"` takes any free port.
-        **options: `advertise`, `bandwidth`, `connect_timeout`, `tls_ca`, `tls_fingerprint` and the
-            other settings of a node, which docs/settings.md lists.
+        **options: `job`, `advertise`, `bandwidth`, `connect_timeout`, `tls_ca`, `tls_fingerprint`
+            and the other settings of a node, which docs/settings.md lists.
     """
     settings = {"name": name, "token": token, "listen": listen, **options}
     return Peer(arguments.check_connect(url, state, position, from_step, **settings))

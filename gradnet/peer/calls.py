@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from logging import WARNING
 
 from gradnet.errors import GradnetError, StateError, StepTimeoutError
+from gradnet.peer.announcement import announce
 from gradnet.peer.arguments import Contribution, Joining
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
@@ -35,7 +36,10 @@ class Calls:
 
     @classmethod
     async def join(cls, joining: Joining) -> "Calls":
-        return cls(await Node.join(joining.config, joining.hello), joining.state)
+        calls = cls(await Node.join(joining.config, joining.hello), joining.state)
+        if not joining.quiet:
+            calls.announce_run()
+        return calls
 
     def __init__(self, node: Node, state: CallerState | None) -> None:
         self.node = node
@@ -47,6 +51,14 @@ class Calls:
         self._absences = 0
         self._reminded = False
         self._busy = False
+        self._announced = ""  # The id of a run.
+
+    def announce_run(self) -> None:
+        """Once for each run: a founder moves to another when a later checkpoint arrives."""
+        welcome = self.member.welcome
+        if self._announced != welcome.run_id:
+            self._announced = welcome.run_id
+            announce(self.member.name, welcome)
 
     async def aggregate(self, contribution: Contribution) -> Result:
         gradient = contribution.gradient
@@ -64,6 +76,7 @@ class Calls:
                     # Only waiting is cut short. Work on the state would start over with each call.
                     async with _ENDLESS if deadline is None else asyncio.timeout_at(deadline):
                         await self.node.change()
+                self.announce_run()
                 return result
             except TimeoutError:
                 why = f" ({self.member.waiting})" if self.member.waiting else ""

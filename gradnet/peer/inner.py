@@ -35,6 +35,10 @@ class InnerPeer(Peer):
         """Say that the caller clips each result to this L2 norm, which error feedback must know."""
         self._calls.node.exchanger.caller_bound = bound
 
+    def announce_run(self) -> None:
+        """Log which run this is, unless that has been done."""
+        self._thread.soon(self._calls.announce_run)
+
     def ask_to_be_awaited(self) -> None:
         self._thread.soon(self._calls.ask_to_be_awaited)
 

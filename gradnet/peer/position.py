@@ -12,18 +12,24 @@ from pydantic import TypeAdapter, ValidationError
 from gradnet.errors import ConfigError
 from gradnet.formats import check_version
 from gradnet.protocol.fields import Position
+from gradnet.protocol.lineage import Lineage, up_to
 from gradnet.protocol.ranges import merged
 
 VERSION = 1
 _POSITIONS = TypeAdapter(Position)
+_LINEAGES: TypeAdapter[Lineage] = TypeAdapter(Lineage)
 
 
-def stored(run_id: str, position: Position) -> dict[str, Any]:
-    """Plain data, which JSON and `torch.save` can both take."""
+def stored(run_id: str, position: Position, lineage: Lineage) -> dict[str, Any]:
+    """Plain data, which JSON and `torch.save` can both take. `lineage` is that of `run_id`."""
     step, digest, data = position
+    makers = up_to(lineage, step)
+    maker = makers[-1][0] if makers else run_id
+    inherited = makers and makers != ((maker, 1),)
     return {
         "version": VERSION,
-        "run_id": run_id,
+        "run_id": maker,
+        **({"lineage": [list(each) for each in makers]} if inherited else {}),
         "step": step,
         "digest": digest,
         "data": data
@@ -33,6 +39,14 @@ def stored(run_id: str, position: Position) -> dict[str, Any]:
             "dropped": data.dropped,
         },
     }
+
+
+def lineage_in(value: Mapping[str, Any]) -> Lineage:
+    """Where a position lists no runs, the one that it names has made all its steps."""
+    try:
+        return _LINEAGES.validate_python(value.get("lineage", [(value.get("run_id", ""), 1)]))
+    except ValidationError:
+        raise ConfigError("the position is damaged: its run_id or lineage is not valid") from None
 
 
 def restored(value: object) -> Position:
@@ -52,4 +66,5 @@ def restored(value: object) -> Position:
         merged(data.todo) != data.todo or data.todo[-1][1] > (data.epoch + 1) * data.data_set.size
     ):
         raise ConfigError("the position is damaged: its samples lie outside one epoch")
+    lineage_in(value)
     return position

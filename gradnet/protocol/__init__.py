@@ -10,5 +10,6 @@ What both sides share:
     wire                            messages to msgpack and back, checked
     actions, events                 what a machine asks of its driver; a reducer's news for it
     history, ranges                 retained results; sets of places in a data set
+    jobs, lineage                   what a peer trains; which runs made a checkpoint's steps
     tickets, timing                 how nodes know each other; times that follow from settings
 """

@@ -1,10 +1,12 @@
 """What the state machines ask their drivers to do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradnet.protocol.coordinator.ledger import Entry
 from gradnet.protocol.history import Delivery
+from gradnet.protocol.jobs import Job
+from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan, Snapshot
 from gradnet.protocol.traffic import Assign, Share
 from gradnet.reports import EventKind
@@ -101,6 +103,8 @@ class RecordRun:
     run_id: str
     members: tuple[str, ...]
     participants: tuple[str, ...]
+    job: Job = field(default_factory=Job)
+    lineage: Lineage = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,8 @@ from gradnet.protocol.fields import (
     Totals,
     Weight,
 )
+from gradnet.protocol.jobs import Job
+from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.traffic import Assign as Assign
 from gradnet.protocol.traffic import Contact, FromReducer, ToReducer
 from gradnet.protocol.traffic import Downloaded as Downloaded
@@ -55,15 +57,32 @@ VERSION = 2
 INLINE_BYTES = 128 * 1024
 """Up to this size a gradient rides in the control message, so that a step is one round trip."""
 
-Code = Literal["protocol", "layout", "transfer", "out_of_step", "replaced", "stopped", "retry"]
+
+class OtherJobError(errors.ConfigError):
+    """The coordinator serves a run of another job than this peer's."""
+
+
+Code = Literal[
+    "protocol",
+    "layout",
+    "transfer",
+    "out_of_step",
+    "job",
+    "replaced",
+    "stopped",
+    "retry",
+    "start_over",
+]
 ERRORS: dict[Code, type[errors.GradnetError]] = {
     "protocol": errors.ProtocolError,
     "layout": errors.LayoutError,
     "transfer": errors.TransferError,
     "out_of_step": errors.OutOfStepError,
+    "job": OtherJobError,
     "replaced": errors.DisconnectedError,
     "stopped": errors.DisconnectedError,
     "retry": errors.DisconnectedError,  # The peer dials again, unseen by its caller.
+    "start_over": errors.DisconnectedError,  # Likewise, as a newcomer with the state that it has.
 }
 
 
@@ -137,6 +156,9 @@ class Hello:
     """It is no peer, but a dedicated reducer."""
     succeeds: Id = ""
     """The `instance` whose seat it takes, as a program does once it has loaded a checkpoint."""
+    job: Job = field(default_factory=Job)
+    lineage: Lineage = ()
+    """That of `position`. A peer that was a member gives its run's job and lineage."""
 
     # From a peer that was a member before
     run_id: Id = ""
@@ -210,6 +232,8 @@ class Heartbeat:
     """Bytes of results and state received since the last heartbeat."""
     worked: StrictBool = False
     """Whether the caller has reported a micro-batch since then."""
+    handed: Natural = 0
+    """The step at which the caller's state stands."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,6 +302,10 @@ class Welcome:
     """How long a node bears with another whose bytes don't move."""
     limits: Limits = CEILING
     """So that the caller hears of one before anything is sent, and stays a member."""
+    job: Job = field(default_factory=Job)
+    lineage: Lineage = ()
+    company: Text = ""
+    """The first few of the other members' names, for the peer's log."""
 
 
 @dataclass(frozen=True, slots=True)

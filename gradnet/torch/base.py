@@ -17,7 +17,7 @@ from gradnet.peer.arguments import check_scalars, check_weight
 from gradnet.peer.lease import Lease
 from gradnet.peer.state import Stateful
 from gradnet.torch.checkpoint import VERSION, check_entry
-from gradnet.torch.lifetime import Lifetime, end_earlier
+from gradnet.torch.lifetime import Lifetime, end_earlier, open_at
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session, Update
 from gradnet.torch.tracked import Tracked
@@ -69,13 +69,14 @@ class GroupOptimizer(Optimizer):
         model = getattr(model, "_orig_mod", model)
         end_earlier(model)
         self._replica = make_replica(optimizer, model, weakref.proxy(self._tracked))
+        seat = url, options.get("name")
         try:
-            self._session = Session(self._replica, url, options)
+            earlier_jobs = [lifetime.job for lifetime in open_at(seat)]
+            self._session = Session(self._replica, url, options, earlier_jobs)
         except BaseException:
             self._replica.unhook()
             raise
-        seat = url, options.get("name")
-        self._lifetime = Lifetime(self, model, seat, self._session.close)
+        self._lifetime = Lifetime(self, model, seat, self._session.job, self._session.close)
 
     # Being a peer
 
@@ -209,8 +210,9 @@ class GroupOptimizer(Optimizer):
 
     def _succeed(self) -> None:
         """Join again if a predecessor has left: it may have been the last to hold the state."""
-        if self._lifetime.sweep():
+        if self._lifetime.sweep() or self._session.provisional:
             self._session.rejoin()
+            self._lifetime.job = self._session.job
 
     def _catch_up(self) -> None:
         for update in self._session.missed():
@@ -230,6 +232,7 @@ class GroupOptimizer(Optimizer):
         }
         numbers = check_scalars(detached)
         self._succeed()
+        self._session.announce_run()
         self._tracked.count_call()
         total, calls = self._tally.weight, self._tally.calls
         if weight is not None:

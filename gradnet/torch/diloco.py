@@ -76,8 +76,8 @@ class _AnchoredReplica(Replica):
         super().load_state_dict({**state, "parameters": state["parameters"] | state["anchors"]})
         self.load_outer(state["anchors"], state["momenta"])
 
-    def _build(self) -> dict[str, str]:
-        return super()._build() | {"the wrapper": "DiLoCo", "local_steps": str(self._local_steps)}
+    def kind(self) -> dict[str, str]:
+        return super().kind() | {"the wrapper": "DiLoCo", "local_steps": str(self._local_steps)}
 
     def _compared_state(self) -> dict[str, Any]:
         """The inner optimizer's state is each peer's own, though a joiner starts from a donor's."""

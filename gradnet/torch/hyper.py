@@ -1,7 +1,7 @@
 """The settings in an optimizer's parameter groups, which must be the same for one update."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -16,10 +16,11 @@ _LOCAL = {"params", "param_names", "fused", "foreach", "capturable", "differenti
 
 
 def hyper_of(optimizer: Optimizer) -> Hyper:
-    return [
-        {k: v for k in group if k not in _LOCAL and (v := _plain(group[k])) is not None}
-        for group in optimizer.param_groups
-    ]
+    return [settings_in(group) for group in optimizer.param_groups]
+
+
+def settings_in(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k in group if k not in _LOCAL and (v := _plain(group[k])) is not None}
 
 
 def set_hyper(optimizer: Optimizer, hyper: Hyper) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 from torch import nn
 
+from gradnet.protocol.jobs import Job
+
 log = logging.getLogger("gradnet.torch")
 
 _open: set["Lifetime"] = set()
@@ -18,15 +20,17 @@ class Lifetime:
     """Calls `leave` when `wrapper` is closed or collected. `leave` must not keep that alive.
 
     Open wrappers with an equal `seat` may be predecessors, as when a notebook's cell is run again.
+    `job` is the job under which the wrapper has joined.
     """
 
     def __init__(
-        self, wrapper: object, model: nn.Module, seat: object, leave: Callable[[], None]
+        self, wrapper: object, model: nn.Module, seat: object, job: Job, leave: Callable[[], None]
     ) -> None:
+        self.job = job
         self._model = weakref.ref(model)
         self._seat = seat
         self._leave = leave
-        self._earlier = [other for other in _open.copy() if other._seat == seat]
+        self._earlier = open_at(seat)
         self._closer: threading.Thread | None = None
         self._finalizer = weakref.finalize(wrapper, self._end_soon)
         self._finalizer.atexit = False  # The peer sees to that.
@@ -62,6 +66,10 @@ class Lifetime:
         with contextlib.suppress(RuntimeError):  # The program is ending, which closes it too.
             closer.start()
             self._closer = closer
+
+
+def open_at(seat: object) -> list[Lifetime]:
+    return [lifetime for lifetime in _open.copy() if lifetime._seat == seat]
 
 
 def end_earlier(model: nn.Module) -> None:

@@ -56,6 +56,13 @@ class Replica:
             raise ConfigError("a parameter that is added to the optimizer must be in the model")
         return trained
 
+    def kind(self) -> dict[str, str]:
+        """By what it is trained."""
+        return {
+            "the wrapper": "DistributedOptimizer",
+            "the optimizer": type(self.optimizer).__name__,
+        }
+
     def state_dict(self) -> dict[str, Any]:
         own = {"hyper": hyper_of(self.optimizer), "tracked": self.tracked.state_dict()}
         return {"optimizer": slots_of(self.optimizer)} | own | self._compared_state()
@@ -81,10 +88,7 @@ class Replica:
 
     def _build(self) -> dict[str, str]:
         """What loading a state can't make equal. An optimizer's state goes by place, not name."""
-        build = {
-            "the wrapper": "DistributedOptimizer",
-            "the optimizer": type(self.optimizer).__name__,
-        }
+        build = self.kind()
         for name, parameter in self.parameters.items():
             build[f"parameter {name!r}"] = f"{parameter.dtype} {tuple(parameter.shape)}"
         build |= {f"buffer {name!r}": "there" for name in self.buffers.agreed}

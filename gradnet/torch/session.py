@@ -1,5 +1,6 @@
 """A replica's membership of a run: what it has to hand in, and the results that it gets."""
 
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,13 +11,17 @@ from torch import Tensor
 
 from gradnet.config import PeerConfig
 from gradnet.errors import StateError
-from gradnet.peer.arguments import Joining, check_aggregate, check_connect, check_joining
+from gradnet.peer.arguments import FromStep, Joining, check_aggregate, check_joining
 from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
+from gradnet.peer.options import peer_config
 from gradnet.peer.result import Result
+from gradnet.protocol.jobs import Job
+from gradnet.protocol.messages import OtherJobError
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import Beside
+from gradnet.torch.job import facets_of
 from gradnet.torch.replica import Replica
 from gradnet.torch.staging import Staging
 
@@ -31,13 +36,22 @@ class Update(NamedTuple):
 
 
 class Session:
-    def __init__(self, replica: Replica, url: str | None, options: dict[str, Any]) -> None:
+    """`earlier_jobs` are those of this program's wrappers that the new one may be replacing."""
+
+    def __init__(
+        self, replica: Replica, url: str | None, options: dict[str, Any], earlier_jobs: list[Job]
+    ) -> None:
         self._replica = replica
         self._staging = Staging()
-        joining = check_connect(url, replica, **options)
+        self._facets = facets_of(replica)
+        settings = {key: value for key, value in options.items() if key != "from_step"}
+        joining = self._joining(peer_config(url, **settings), options.get("from_step"))
         self._config = joining.config.model_copy(update={"name": joining.hello.name})
         self._from_step = joining.hello.from_step
-        self._join(joining)
+        self._announced = False
+        self.provisional = False
+        """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""
+        self._join_first(joining, earlier_jobs)
         self.lent: deque[Lease] = deque()
         """What a sampler has handed out, and the caller has not yet trained on. Empty: padding."""
         self.too_many_lent: int | None = None
@@ -48,6 +62,12 @@ class Session:
         self.weight = 0.0
         self._leases: list[Lease] = []
         self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
+
+    def announce_run(self) -> None:
+        """Call it with each batch. By the first one, any checkpoint has been loaded."""
+        if not self._announced:
+            self._announced = True
+            self.peer.announce_run()
 
     def take_padding(self) -> bool:
         """Whether the caller's last batch was padding."""
@@ -115,12 +135,13 @@ class Session:
     def rejoin(self) -> None:
         """Leave and join, before any step. If nobody else is there, that begins a new run."""
         self.peer.close()
-        self._join(check_joining(self._config, self._replica, self._from_step))
+        self._join(self._joining(self._config, self._from_step))
+        self.provisional = False
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""
         ours = self.peer.position
-        if all(position.get(key) == ours[key] for key in ours.keys() - {"run_id"}):
+        if all(position.get(key) == ours[key] for key in ("step", "digest", "data")):
             return
         self.drop()
         self.lent.clear()
@@ -131,13 +152,40 @@ class Session:
 
     def _take_over(self, config: PeerConfig, position: Mapping[str, Any]) -> None:
         """Join before leaving. Else the first step may commit, and the checkpoint lie ahead."""
-        joining = check_joining(config, self._replica, position=position)
+        joining = self._joining(config, position=position)
         # It leaves also if the run refuses the checkpoint: this replica is no longer the group's.
         with self.peer:
             self._join(joining._replace(hello=replace(joining.hello, succeeds=self._instance)))
 
+    def _joining(
+        self,
+        config: PeerConfig,
+        from_step: FromStep = None,
+        position: Mapping[str, Any] | None = None,
+    ) -> Joining:
+        joining = check_joining(config, self._replica, from_step, position, facets=self._facets)
+        return joining._replace(quiet=True)
+
+    def _join_first(self, joining: Joining, earlier_jobs: list[Job]) -> None:
+        """A notebook's cell may be run again with other settings.
+
+        The earlier wrapper then still holds the run, until the cell has assigned its variables.
+        Only the first step can tell whether that wrapper is gone.
+        """
+        try:
+            self._join(joining)
+        except OtherJobError:
+            for job in earlier_jobs if joining.hello.job.derived else ():
+                with contextlib.suppress(OtherJobError):
+                    self._join(joining._replace(hello=replace(joining.hello, job=job)))
+                    self.provisional = True
+                    return
+            raise
+
     def _join(self, joining: Joining) -> None:
         self.peer = InnerPeer(joining)
+        self.job: Job = joining.hello.job
+        self._announced = False
         self._instance: str = joining.hello.instance
 
     def _update(self, result: Result) -> Update:

@@ -71,9 +71,15 @@ class Job:
             log.info("resuming from %s, at step %d", self._out.checkpoint_path, position["step"])
         if self._work.config.data and not self._out:
             log.warning("without --out DIR, this peer won't save the model")
-        return InnerPeer(
-            check_joining(config, self._state, position=position, profile=self._profile)
-        )
+        facets = self._work.profile.facets
+        joining = check_joining(config, self._state, None, position, self._profile, facets)
+        try:
+            return InnerPeer(joining)
+        except OutOfStepError as error:
+            if not (position and self._out):
+                raise
+            where = f"that is {self._out.checkpoint_path}, so choose another --out"
+            raise OutOfStepError(f"{error}; {where}") from None
 
     def train(self, peer: InnerPeer, on_step: OnStep) -> None:
         """Train to the end, and save. If that is cut short, leave the run and save a checkpoint.

@@ -11,8 +11,10 @@ import xxhash
 
 from gradnet.data import Schema, Summary, Task
 from gradnet.data.documents import Count, Document
+from gradnet.data.names import name_key
 from gradnet.errors import ConfigError, DataError
-from gradnet.protocol.fields import MAX_PROFILE_BYTES
+from gradnet.protocol.fields import MAX_PROFILE_BYTES, MAX_TEXT
+from gradnet.protocol.jobs import COLUMNS, SCRIPT
 from gradnet.train.config import MLP, JobConfig, StepConfig, TrainerConfig
 
 SHARED = (
@@ -21,6 +23,8 @@ SHARED = (
     *("grad_clip", "straight_through", "gumbel_temperature", "epochs"),
 )
 """Peers that differed in one of these would drift apart, or stop at different steps."""
+_SETTLED_BY_THE_GROUP = ("loss", "class_weights", "epochs")
+"""Their defaults follow from all founders' tables, so only a `Recipe` can compare them."""
 
 
 class Profile(Document):
@@ -34,6 +38,20 @@ class Profile(Document):
     @classmethod
     def of(cls, config: JobConfig, summary: Summary) -> Self:
         return cls(summary=summary, task=config.task, settings=_shared(config))
+
+    @property
+    def facets(self) -> dict[str, str]:
+        """What makes up the job. The rows don't, as each peer may hold its own."""
+        columns = ", ".join(sorted(repr(name_key(c)) for c in self.summary.columns))
+        digest = xxhash.xxh3_64_hexdigest(columns.encode())
+        keys = (key for key in SHARED if key not in _SETTLED_BY_THE_GROUP)
+        return {
+            SCRIPT: "gradnet's built-in trainer",
+            "the label": repr(name_key(self.summary.label)),
+            COLUMNS: columns,  # It travels cut to `MAX_TEXT`.
+            **({"the hash of the columns' names": digest} if len(columns) > MAX_TEXT else {}),
+            **{key: _shown(self.settings.get(key)) for key in keys},
+        }
 
     def to_bytes(self) -> bytes:
         data = self.model_dump_json().encode()

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.job.support import DATA, PROBE, endings, one_ending, rows_seen, write_blobs, write_csv
+from tests.job.support import (
+    CHECKPOINT,
+    DATA,
+    PROBE,
+    endings,
+    one_ending,
+    rows_seen,
+    write_blobs,
+    write_csv,
+)
 from tests.support.waiting import until
 
 
@@ -94,13 +103,13 @@ def test_a_joiner_that_does_not_fit_is_told_why_and_the_group_goes_on(cli, under
     write_csv("wide.csv", [*"nxyzw", "kind"], [[1, 2, 3, 4, 5, "ant"]])
     server, first = under_way("--model=mlp", "--epochs=1000000")
     for words, said in [
-        (["--lr=0.5"], "has lr 0.5, but the group has 0.001"),
-        (["--seed=1"], "has seed 1, but the group has 0"),
-        (["--optimizer=sgd"], "has optimizer sgd, but the group has adamw"),
-        (["--hidden=8,8"], "has hidden 8,8, but the group has 128"),
+        (["--lr=0.5"], "lr is 0.5 on this peer but 0.001 in the run"),
+        (["--seed=1"], "seed is 1 on this peer but 0 in the run"),
+        (["--optimizer=sgd"], "optimizer is sgd on this peer but adamw in the run"),
+        (["--hidden=8,8"], "hidden is 8,8 on this peer but 128 in the run"),
         (["--epochs=5"], "has epochs 5, but the group has 1000000"),
         (["--data=more.csv"], "'cat, big' is not one of the model's classes.* start_peers"),
-        (["--data=wide.csv"], "--ignore w"),
+        (["--data=wide.csv"], "no column 'w', which --ignore"),
         (["--ignore=z"], "has no column 'z'"),
     ]:
         status, _, stderr = cli("peer", server.url, *DATA, "--epochs=1000000", *words)
@@ -112,9 +121,29 @@ def test_a_joiner_that_does_not_fit_is_told_why_and_the_group_goes_on(cli, under
     assert server.stats()["participating_peers"] == 1
 
 
-def test_founders_whose_settings_differ_are_all_told_before_any_step(peer, coordinator):
+def test_a_founder_of_another_job_is_refused_and_the_first_trains_with_the_next(peer, coordinator):
     server = coordinator(start_peers=2)
-    for each in [peer(server, "a"), peer(server, "b", "--seed=3")]:
+    first = peer(server, "a", "--epochs=2")
+    first.expect(r"a began run \w+ at step 1")
+    other = peer(server, "a", "--epochs=2", "--seed=3")
+    assert other.wait() == 2
+    assert "seed is 3 on this peer but 0 in the run" in other.stderr
+    one_ending(first, peer(server, "b", "--epochs=2", "--batch-size-per-device=5"))
+
+
+def test_the_checkpoint_of_another_run_of_the_job_is_refused_and_kept(cli, alone, under_way):
+    assert alone(*DATA, "--epochs=1", "--out=out").status == 0
+    saved = CHECKPOINT.read_bytes()
+    server, _ = under_way("--model=mlp", "--epochs=1000000", "--batch-size-per-device=7")
+    until(lambda: server.stats()["step"] > 5)
+    status, _, stderr = cli("peer", server.url, *DATA, "--epochs=1000000", "--out=out")
+    assert (status, CHECKPOINT.read_bytes()) == (1, saved)
+    assert re.search("an unrelated run.*choose another --out", stderr)
+
+
+def test_founders_of_a_named_job_whose_settings_differ_are_all_told(peer, coordinator):
+    server = coordinator(start_peers=2)
+    for each in [peer(server, "a", "--job=one"), peer(server, "b", "--job=one", "--seed=3")]:
         assert each.wait() == 2
         assert "peer 'b' has seed 3, but peer 'a' has 0" in each.stderr
     assert server.stats()["committed_steps"] == 0

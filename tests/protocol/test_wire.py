@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from gradnet.errors import ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import MAX_SCALARS, MAX_TEXT, DataPosition, DataSet, Position, Sketch
+from gradnet.protocol.jobs import Job
 from gradnet.protocol.traffic import Contact, Finding, Route, Share
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.tensors.layout import Layout, TensorSpec
@@ -34,6 +35,7 @@ CONTRIBUTE = m.Contribute(
 COMMIT = m.Commit(
     1, 0, ("a", "b"), 2.0, math.inf, 1.0, False, 2**64 - 1, "", "d", LAYOUT, {"x": 1.0}
 )
+JOB = Job("job-1", True, (("the script", "train.py"),))
 MESSAGES = [
     m.Hello("añ a", "latest"),
     m.Hello("a", 7),
@@ -57,6 +59,10 @@ MESSAGES = [
     replace(COMMIT, data_position=POSITION.data, bystanders=("c",), instances=("1", "2")),
     m.Hello("a", position=POSITION, commit=COMMIT, contributed_to=("run",), leases=LEASES),
     m.Welcome("run", "link", 0, "", 1, 1.0, 5.0, POSITION.data, COMMIT, leases=LEASES),
+    m.Hello("a", job=JOB, lineage=(("run", 1),)),
+    m.Welcome("next", "link", 0, "", 0, 1.0, 5.0, job=JOB, lineage=(("next", 1),), company="b"),
+    m.Heartbeat(0, True, 7),
+    m.Dismissed("start_over", "why"),
     m.Parked("why", 5.0),
     m.Profiles({"a": b"profile"}),
     m.Away(),

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.pytorch.support import Learner
+from tests.resilience.programs import program  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

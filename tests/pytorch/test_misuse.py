@@ -126,7 +126,7 @@ def test_closing_in_mid_round_warns_once(team, caplog, steps, warnings):
 
 def test_a_founder_with_other_local_steps_is_told(coordinator, learner):
     hub = coordinator(start_peers=2)
-    a, b = learner(hub, "a", **diloco(2)), learner(hub, "b", **diloco(3))
+    a, b = learner(hub, "a", job="one", **diloco(2)), learner(hub, "b", job="one", **diloco(3))
     founder = background(a.train, 6)
     with pytest.raises(StateError, match="local_steps is 3 on this peer, but 2 in the run"):
         b.train(6)

@@ -76,10 +76,10 @@ def test_a_joiner_keeps_state_that_is_wider_than_its_parameters(team, learner):
 
 
 def test_a_joiner_keeps_its_groups_and_the_tensor_of_its_learning_rate(team, learner):
-    hub, a = team("a", inner=OPTIMIZERS["tensor_lr"])
+    hub, a = team("a", job="one", inner=OPTIMIZERS["tensor_lr"])
     a.train(2)
     rate = torch.tensor(0.5)
-    b = learner(hub, "b", inner=partial(optim.Adam, lr=rate))
+    b = learner(hub, "b", job="one", inner=partial(optim.Adam, lr=rate))
     (group,) = b.optimizer.param_groups
     train_until_in(b, a)
     assert b.optimizer.param_groups[0] is group
@@ -96,7 +96,8 @@ def test_founders_with_other_weights_start_from_the_first_ones(coordinator, lear
 
 def test_all_peers_use_one_peers_settings_and_the_others_are_warned(coordinator, learner, caplog):
     hub = coordinator(start_peers=2)
-    a, b = learner(hub, "a", inner=sgd), learner(hub, "b", inner=partial(sgd, lr=1, nesterov=True))
+    a = learner(hub, "a", job="one", inner=sgd)
+    b = learner(hub, "b", job="one", inner=partial(sgd, lr=1, nesterov=True))
     train([a, b], 3)
     assert_same(a, b, Learner(inner=sgd).train(3))
     assert b.optimizer.param_groups[0]["lr"] == 1
@@ -190,9 +191,9 @@ def test_a_compiled_model_trains_beside_a_plain_one(coordinator, learner):
     ids=["optimizer", "order", "shape", "diloco"],
 )
 def test_a_joiner_that_is_built_otherwise_is_told_how(team, learner, options, message):
-    hub, a = team("a")
+    hub, a = team("a", job="one")
     a.train(1)
-    joining = background(learner(hub, "b", **options).step)
+    joining = background(learner(hub, "b", job="one", **options).step)
     until(lambda: a.step() or joining.done())
     with pytest.raises(StateError, match=message):
         joining.result()

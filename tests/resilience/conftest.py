@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from tests.resilience.learners import Learner, Model
+from tests.resilience.programs import program  # noqa: F401
 from tests.support.group import INLINE, group, join, relay, size  # noqa: F401
 
 

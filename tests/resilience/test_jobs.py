@@ -139,7 +139,7 @@ async def test_a_checkpoint_ahead_of_a_running_group_is_refused(coordinator, lea
 async def test_a_position_of_version_1_is_read_and_written_unchanged(coordinator, join):
     position = POSITION | {"data": DATA}
     peer = await join(coordinator().url, "a", position=position)
-    assert peer.position == position | {"run_id": peer.run_id}
+    assert peer.position == position
     assert (peer.step, peer.epoch) == (3, 1)
 
 
@@ -157,6 +157,7 @@ async def test_a_position_of_version_1_is_read_and_written_unchanged(coordinator
             for todo in ([], [[4, 4]], [[8, 12]], [[1, 5], [3, 7]], [1, 2], None)
         ],
         (POSITION | {"digest": "no digest"}, "damaged"),
+        *[(POSITION | {"lineage": runs}, "damaged") for runs in (None, ["0a"], [["0a", 0]])],
         (POSITION | {"data": DATA | {"size": 0}}, "damaged"),
     ],
 )

@@ -38,6 +38,7 @@ class Model(NamedTuple):
 class Checkpoint(NamedTuple):
     model: Model
     position: Position
+    lineage: tuple
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,11 @@ from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Log, RecordStep, Reduce, Send
 from gradnet.protocol.coordinator.status import stats_of, wait_of
+from gradnet.protocol.lineage import up_to
 from tests.simulation.batches import Batch, Checkpoint, numbers_in, places_in
 from tests.simulation.chain import Chain, Link
 from tests.simulation.sharing import Sharing
+from tests.simulation.stranger import Stranger, check_welcome, passes
 
 
 class Checks:
@@ -24,6 +26,7 @@ class Checks:
         self.non_finite_places = set()
         self.echoing = set()
         self.namesakes = set()
+        self.strangers_ran = False
         self.drifted_at = self.calm_since = None
         self._world = world
         self._clock = world.clock
@@ -80,6 +83,8 @@ class Checks:
         if isinstance(error, ProtocolError):
             assert peer in self.echoing, f"in turn: {error}"
             return
+        if self.strangers_ran and (isinstance(error, m.OtherJobError) or "discard" in str(error)):
+            return  # A stranger found the coordinator idle, and had it for a moment.
         assert isinstance(error, OutOfStepError | DisconnectedError), f"a clear error: {error!r}"
         self.sharing.peer_failed(peer, error)
         if peer.name in self.namesakes or peer.hindered_until >= 0:
@@ -104,7 +109,10 @@ class Checks:
     def _moved(self, peer, position):
         self._stands_at[peer] = position
         if peer.model:
-            self.checkpoints.append(Checkpoint(peer.model._replace(rounding=0.0), position))
+            lineage = up_to(peer.member.welcome.lineage, position.step)
+            self.checkpoints.append(
+                Checkpoint(peer.model._replace(rounding=0.0), position, lineage)
+            )
 
     # At the coordinator
 
@@ -117,6 +125,7 @@ class Checks:
                     pass
                 case Send(link, message):
                     self.sharing.told(run, link, message)
+                    self._check_belonging(run, coordinator.peers[link], message)
                     self._told(coordinator.peers[link], message)
                 case Reduce():
                     handed_in = len(run.steps.open.contributions)
@@ -142,7 +151,20 @@ class Checks:
         stats = stats_of(run, 0, self._clock.now)
         parts = stats.completed_steps + stats.pending_steps + stats.failed_steps
         assert stats.total_steps == parts, "statistics add up"
+        assert not (self._world.harmless and stats.lost_peers), "the coordinator blames nobody"
         self.seen[stats.state] += 1
+
+    def _check_belonging(self, run, peer, message):
+        if not hasattr(peer, "hello") or getattr(peer, "member", None):
+            return
+        match message:
+            case m.Welcome():
+                self.strangers_ran |= isinstance(peer, Stranger)
+                check_welcome(self.chain, peer, message)
+            case m.Dismissed("out_of_step", reason) if "would discard" in reason:
+                self.seen["checkpoint refused"] += 1
+                passed = passes(self.chain, run.steps.history.digest, peer.hello)
+                assert not passed, "a checkpoint that the run went through is let in"
 
     def _told(self, peer, message):
         match message:

@@ -59,6 +59,11 @@ def another_peer_joins(world, peer):
         world.add_peer()
 
 
+@fault
+def a_stranger_dials(world, peer):
+    world.add_stranger(world.random.choice([peer.name, "stranger"]))
+
+
 # The network
 
 
@@ -126,6 +131,18 @@ def stall_streams(world, peer):
 @fault
 def compute_slowly(world, peer):
     peer.extra_compute = world.random.uniform(0.1, 2.0)
+
+
+@fault
+def hang_while_the_others_crash(world, peer):
+    def crash_the_others():
+        for other in world.living:
+            if other is not peer:
+                crash(world, other)
+
+    peer.extra_compute, delay = world.random.uniform(3.0, 7.0), world.random.uniform(0.1, 2.5)
+    world.disturb(delay)
+    world.clock.at(world.clock.now + delay, crash_the_others)
 
 
 @fault

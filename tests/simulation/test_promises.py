@@ -23,6 +23,7 @@ SITUATIONS = [
     *("idle", "starting", "paused", "parked", "skipped", "retried", "dropped", "next job"),
     *("state loaded", "repaired", "rebuilt", "OutOfStepError", "refused: layout"),
     *("refused: transfer", "dismissed: retry", "dismissed: replaced"),
+    *("checkpoint refused", "dismissed: start_over", "dismissed: job"),
     *(("journal", kind) for kind in ("whole", "short", "none")),
     *("probed", "measured", "sharded", "no share for the coordinator", "damaged"),
     *("collected", "held by the peers alone", "state fetched directly", "state relayed"),

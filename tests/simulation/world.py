@@ -4,10 +4,12 @@ import itertools
 import math
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import DataSet
+from gradnet.protocol.jobs import derived_job
 from tests.simulation.batches import LARGE_LAYOUTS, SMALL_LAYOUTS, Model, payload_of
 from tests.simulation.checks import Checks
 from tests.simulation.coordinator import Coordinator
@@ -17,6 +19,7 @@ from tests.simulation.mesh_faults import MESH_FAULTS
 from tests.simulation.network import Clock, Network
 from tests.simulation.peer import Peer
 from tests.simulation.spare import Spare
+from tests.simulation.stranger import Stranger
 from tests.simulation.topology import Topology
 
 STORM_SECONDS = 2.5
@@ -58,6 +61,7 @@ class World:
         self.journal = choose([None, *[Journal(self.config.retain_steps)] * 2])
         self.clock = Clock()
         self.network = Network(self.random, longest_delay=choose([0.02, 0.05]))
+        self.job = derived_job({"the model": "first"})
         self.peers = []
         self.traps = defaultdict(list)
         """By phase, what happens to the next reducers that reach it."""
@@ -91,15 +95,19 @@ class World:
         if name:
             self.checks.namesakes.add(name)
         name = name or choose(sorted(set("abcdefg") - names))
-        stateful, from_step, position = choose(self.stateful), None, None
+        stateful, from_step, position, lineage = choose(self.stateful), None, None, ()
         # Without `state=` nothing would make them start alike.
         model = Model(choose([1, 1, 2, 3]) if all(self.stateful) else 1)
         if not stateful and not afresh:
             from_step = choose([None, "latest", "latest"])
         if self.checks.checkpoints and not afresh and not from_step and choose([False, True]):
-            model, position = choose(self.checks.checkpoints[-6:])
+            model, position, lineage = choose(self.checks.checkpoints[-6:])
         hello = m.Hello(name, from_step, m.VERSION, f"i{next(self._numbers)}", stateful, position)
+        hello = replace(hello, job=self.job, lineage=lineage)
         self.peers.append(Peer(self, hello, model if stateful else None))
+
+    def add_stranger(self, name):
+        Stranger(self, name, f"i{next(self._numbers)}")
 
     def add_spare(self, name=None):
         if name:
@@ -178,7 +186,7 @@ class World:
         """Other tensors, on the same coordinator."""
         before, self.layouts, self._goal = self.checks.chain.last, self.layouts[::-1], math.inf
         self._until(lambda: not self.coordinator.machine.run.roster, "all have left")
-        self.stateful = self.stateful[:1]
+        self.stateful, self.job = self.stateful[:1], derived_job({"the model": "second"})
         for _ in range(self.size):
             self.add_peer(afresh=True)
         self._until(lambda: self.checks.chain.last is not before, "the next job starts")

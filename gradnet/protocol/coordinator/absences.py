@@ -23,6 +23,11 @@ class Absences:
         """Whether to hold steps and leases: someone may return with a commit, or with a lease."""
         return self._recovery_ends is not None and (self.blind or bool(self._deadlines))
 
+    @property
+    def blameless(self) -> bool:
+        """The coordinator stood still a moment ago, so whoever hangs up now has good reason."""
+        return self._lasting
+
     def add(self, name: str, now: float) -> None:
         self._deadlines[name] = now + self._grace
 

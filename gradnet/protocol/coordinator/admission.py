@@ -6,6 +6,7 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.outbox import Outbox
 from gradnet.protocol.coordinator.roster import Seat, Sync
 from gradnet.protocol.coordinator.run import Run
+from gradnet.protocol.coordinator.wording import first_few
 from gradnet.protocol.fields import Position
 from gradnet.protocol.timing import heartbeat_interval, patience
 
@@ -30,6 +31,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         refuse(out, link, hello, "out_of_step", _why_not(run, hello))
         return
     run.evict_namesake(hello)
+    run.job = run.job.including(hello.job)
     at = (sync != "wanting" and history.position_after(step)) or Position()
     joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now
     commit = history.commit(step + 1) if hello.run_id and sync != "wanting" else None
@@ -54,6 +56,9 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         compression=config.compression,
         patience=patience(config),
         limits=config.limits,
+        job=run.job,
+        lineage=run.lineage,
+        company=first_few(list(run.roster.members)),
     )
     out.send(link, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.
@@ -95,8 +100,14 @@ def _sync_of(run: Run, hello: m.Hello) -> Sync | None:
 def _why_not(run: Run, hello: m.Hello) -> str:
     history, step = run.steps.history, hello.claimed.step
     if step > history.latest:
-        what = f"its step {step}" if hello.position else f"from_step={step + 1}"
-        return f"{what} lies ahead of the run, whose next step is {history.latest + 1}"
+        ahead = f"lies ahead of the run, whose next step is {history.latest + 1}"
+        if not hello.position:
+            return f"from_step={step + 1} {ahead}"
+        return (
+            f"its step {step} {ahead}, so joining would discard its training. To train on from "
+            "there, stop the group and start this peer first, or start all with start_peers. To "
+            "join the group, start this peer without the checkpoint"
+        )
     ours = history.position_after(step)
     if hello.stateful:
         return "no member has a state to give; pass state= on all peers"

@@ -81,7 +81,7 @@ class Drift:
         minority = min((self._unlike(one, sketches) for one in soundest), key=len)
         for name, entry in minority.items():
             seat, reason = self._roster.members[name], "its state differs from the group's"
-            seat.repairs += 1
+            seat.repairs, seat.suspect = seat.repairs + 1, True
             self._steps.ledger.count(repairs=1)
             text = f"step {step.number} leaves out {name} for repair: {reason}"
             self._out.log(WARNING, text, "drifted", name)

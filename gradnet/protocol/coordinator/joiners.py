@@ -48,6 +48,8 @@ class _Joiner:
     """The last result that it was handed, once it has loaded the snapshot."""
     waited: float = 0.0
     """Seconds without a snapshot."""
+    unserved: float = 0.0
+    """Likewise, but not counted anew when the donor changes."""
     idle: float = 0.0
     held_up: float = 0.0
     """Seconds for which steps have waited for it."""
@@ -96,7 +98,7 @@ class Joiners:
         if not self._steps.history.oldest - 1 <= step <= self._steps.history.latest:
             self._start_over(joiner)  # The run has left it behind already.
             return
-        joiner.held, joiner.idle = step, 0.0
+        joiner.held, joiner.idle, joiner.unserved = step, 0.0, 0.0
         joiner.grace = 2 * self._config.heartbeat_timeout if joiner.route else 0.0
         self._out.send(joiner.seat.link, replace(snapshot, route=joiner.route))
         what = f"the state of step {step} ({snapshot.nbytes} bytes)"
@@ -163,6 +165,18 @@ class Joiners:
     def without_snapshot(self) -> list[Seat]:
         return [joiner.seat for joiner in self._joiners.values() if joiner.held is None]
 
+    def waited(self, seconds: float) -> list[Seat]:
+        """The joiners that have been without a snapshot for at least `seconds`."""
+        return [j.seat for j in self._joiners.values() if j.held is None and j.unserved >= seconds]
+
+    def owing_snapshot(self) -> list[Seat]:
+        return [j.donor for j in self._joiners.values() if j.donor and j.held is None]
+
+    @property
+    def loading(self) -> bool:
+        """Whether some joiner has a snapshot on its way, and so may soon be a donor itself."""
+        return any(j.held is not None and j.handed is None for j in self._joiners.values())
+
     def waits(self, now: float) -> list[JoinerWait]:
         """For whom each joiner waits that has yet to load a state."""
         waits = []
@@ -195,6 +209,7 @@ class Joiners:
                 self._steps.working(name)
             joiner.held_up += seconds if name in holding else 0
             if joiner.held is None:
+                joiner.unserved += seconds
                 self._announce(joiner, seconds)
             elif joiner.handed is not None and not joiner.lagging:
                 self._judge(joiner, self._steps.history.latest - joiner.handed, now)
@@ -221,7 +236,8 @@ class Joiners:
         """The names of its donor or of those who could be, and the words for them."""
         seats = [joiner.donor] if joiner.donor else self._roster.having("good", "unverified")
         names = [seat.name for seat in seats]
-        return names, " or ".join(names[:3]) or "a peer that has vanished"
+        hung = ", whose loop seems hung" if seats and all(seat.hung for seat in seats) else ""
+        return names, " or ".join(names[:3]) + hung or "a peer that has vanished"
 
     def _announce(self, joiner: _Joiner, seconds: float) -> None:
         before, joiner.waited = joiner.waited, joiner.waited + seconds

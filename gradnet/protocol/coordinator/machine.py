@@ -16,10 +16,12 @@ from gradnet.protocol.coordinator.run import Run
 from gradnet.protocol.coordinator.spares import Spares
 from gradnet.protocol.coordinator.status import state_of, wait_of
 from gradnet.protocol.coordinator.succession import Applicant, Past, Succession
+from gradnet.protocol.coordinator.wording import duration
 from gradnet.protocol.events import AttemptEvent, Uploading
 from gradnet.protocol.fields import printable
 from gradnet.protocol.planning.mesh import Mesh
 from gradnet.protocol.planning.planner import Planner
+from gradnet.protocol.timing import heartbeat_interval
 from gradnet.protocol.traffic import Contact
 from gradnet.reports import EventKind, JoinerWait
 
@@ -82,8 +84,9 @@ class Machine:
                 self.malformed(link, f"malformed Hello: {flaw}")
                 return
             address, _ = self._strangers.pop(link)
+            self._notice_own_absence(now)
             if message.spare:
-                self._spares.admit(link, message, address, self.run.steps, now)
+                self._spares.admit(link, message, address, self.run, now)
                 return
             self._applicants[link] = Applicant(link, message, address, now)
             self._place_applicants(now)
@@ -121,11 +124,12 @@ class Machine:
     def disconnected(self, link: str, now: float) -> None:
         self._strangers.pop(link, None)
         self._forget(link)
+        self._notice_own_absence(now)
         if seat := self.run.roster.by_link.get(link):
-            self.run.remove(seat, "its connection closed")
+            self.run.hung_up(seat, "its connection closed")
             self.run.absences.add(seat.name, now)
         elif link in self._spares.heard_at:
-            self._spares.remove(link, "its connection closed", self.run.steps)
+            self._spares.hung_up(link, "its connection closed", self.run)
 
     def damaged(self, link: str, now: float) -> None:
         """`link` has closed over a damaged message. Its peer is well, and dials again at once."""
@@ -140,9 +144,14 @@ class Machine:
         `starved` names the peers for whose bytes the reducer is waiting.
         """
         seats, limit = self.run.roster.members.values(), self._config.heartbeat_timeout
-        self._notice_own_absence(now)
+        stood_still = self._notice_own_absence(now)
         elapsed, self._ticked_at = now - self._ticked_at, now
-        seconds = min(elapsed, max(4 * self._period, limit / 5))
+        seconds = min(elapsed, max(4 * self._period, heartbeat_interval(self._config)))
+        if stood_still:
+            seconds = 0.0
+            self._out.log(WARNING, f"the coordinator stood still for {duration(elapsed)}")
+            if (since := self.run.waiting_since) is not None:  # No peer has caused that wait.
+                self._announced = (since, now - since)
         if deaf := elapsed - seconds:  # While the coordinator was held up, nobody could be heard.
             for seat in seats:
                 seat.heard_at = min(now, seat.heard_at + deaf)
@@ -201,10 +210,11 @@ class Machine:
         self._parked.pop(link, None)
         return self._applicants.pop(link, None)
 
-    def _notice_own_absence(self, now: float) -> None:
+    def _notice_own_absence(self, now: float) -> bool:
         """Peers hang up on a coordinator that stood still. That mustn't cost them their step."""
-        if now - self._ticked_at > self._config.heartbeat_timeout / 2:
+        if stood_still := now - self._ticked_at > self._config.heartbeat_timeout / 2:
             self.run.absences.thawed(now)
+        return stood_still
 
     def _announce_pause(self) -> None:
         state = state_of(self.run)

@@ -34,7 +34,12 @@ class Seat:
     last_number: int = 0
     """That of its last `Contribute`."""
     suspect: bool = False
-    """Its last batch was non-finite, which its state may be to blame for."""
+    """Its last batch was non-finite, which its state may be to blame for. Or it has drifted."""
+    handed: int = 0
+    """The step at which its own state stands, as far as it has said."""
+    idle: float = 0.0
+    """Seconds for which its loop has done nothing, not counting those spent waiting for others."""
+    hung: bool = False
     contributions: int = 0
     failures: int = 0
     repairs: int = 0
@@ -105,13 +110,19 @@ class Roster:
     def remove(self, seat: Seat, reason: str | None) -> None:
         """Without a reason the peer left in good order."""
         del self.members[seat.name], self.by_link[seat.link]
-        self.mark(seat, "lost" if reason else "left")
+        self.mark(seat, "left")
         self.changes += 1
-        seat.reason, seat.waited_for, seat.straggling = reason, 0.0, None
-        seat.times_lost += reason is not None
+        seat.waited_for, seat.straggling, seat.hung = 0.0, None, False
+        if reason:
+            self.mark_lost(seat, reason)
         self._departed[seat.name] = seat
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
+
+    def mark_lost(self, seat: Seat, reason: str) -> None:
+        """Count against a peer that it is no longer a member."""
+        seat.state, seat.reason = "lost", reason
+        seat.times_lost += 1
 
     def last_named(self, name: str) -> Seat | None:
         return self.members.get(name) or self._departed.get(name)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from logging import INFO, WARNING
 
 from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close, RecordStep
 from gradnet.protocol.coordinator.absences import Absences
 from gradnet.protocol.coordinator.drift import Drift
+from gradnet.protocol.coordinator.hangs import Hangs, complaint
 from gradnet.protocol.coordinator.joiners import Joiners
 from gradnet.protocol.coordinator.lender import Lender
 from gradnet.protocol.coordinator.outbox import Outbox
@@ -20,9 +22,14 @@ from gradnet.protocol.coordinator.target import Target
 from gradnet.protocol.events import Broke, Delivered
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
+from gradnet.protocol.jobs import Job
+from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.traffic import COORDINATOR
 from gradnet.reports import JoinerWait
+
+_FROM_THE_LOOP = (m.Contribute, m.Accumulated, m.Borrow, m.Away, m.NeedState, m.Snapshot)
+"""A peer sends these only when its caller's loop does something."""
 
 
 def name_taken(name: str) -> str:
@@ -42,6 +49,8 @@ class Run:
     ) -> None:
         self.config = config
         self.run_id = run_id
+        self.job = Job()
+        self.lineage: Lineage = ((run_id, 1),)
         self.planner = planner
         self.began_at = now
         self.roster = roster = Roster()
@@ -55,6 +64,7 @@ class Run:
         self._joiners = Joiners(
             config, roster, steps, self._drift, planner.mesh, out, transfer_numbers
         )
+        self.hangs = Hangs(config, roster, steps, self._joiners, out)
         self.start_peers = config.start_peers
         self.founding = True
         """No step has committed yet."""
@@ -68,6 +78,7 @@ class Run:
         """The joiners that keep a step from closing."""
         self._asked_at: float | None = None  # Since then peers wait for profiles or leases.
         self._lost: dict[str, int] = {}  # Peers without a state: the step after which each was.
+        self._excused: dict[str, Seat] = {}  # They hung up on a coordinator that stood still.
         self._out = out
         self._profiles: dict[str, bytes] = {}
         self._curious: list[Seat] = []  # They wait for the profiles.
@@ -85,6 +96,8 @@ class Run:
         self.roster.add(seat)
         self.planner.mesh.add("peer", seat.name, seat.link, seat.address, hello.contact)
         self._lost.pop(seat.name, None)
+        self._excused.pop(seat.name, None)
+        seat.handed = 0 if hello.bound else hello.claimed.step  # Else its next heartbeat tells.
         self.steps.joined(seat.name)
         if hello.away:
             self.steps.excuse(seat)
@@ -95,6 +108,8 @@ class Run:
 
     def receive(self, seat: Seat, message: m.Message, now: float) -> None:
         seat.heard_at = now
+        if isinstance(message, _FROM_THE_LOOP):
+            self.hangs.progressed(seat)
         match message:
             case m.Contribute():
                 self._contribute(seat, message, now)
@@ -148,18 +163,20 @@ class Run:
 
     def remove(self, seat: Seat, reason: str | None) -> None:
         """A member is gone; without a reason, in good order."""
-        self.roster.remove(seat, reason)
-        self.steps.lose_reducer(self.planner.mesh.remove(seat.link).number)
-        self.steps.remove(seat.name, reason)
-        self.steps.ledger.count(lost=reason is not None)
-        if reason and seat.sync == "stateless":
-            self._lost[seat.name] = self.steps.history.latest
-        for part in (self.target, self.lender, self._joiners):
-            part.remove(seat.name)
-        self._curious = [other for other in self._curious if other is not seat]
-        how = f"; {seat.times_lost} times in this run" if seat.times_lost > 1 else ""
-        tail = f"{how if reason else ' in good order'}; members: {len(self.roster)}"
-        self._out.gone(seat.name, seat.name, reason, tail)
+        self._unseat(seat, reason, may_return=reason is not None)
+        self._report_gone(seat, reason)
+
+    def hung_up(self, seat: Seat, reason: str) -> None:
+        """A member has given up its control channel.
+
+        If the coordinator's own silence has caused that, it counts only if the peer stays away.
+        """
+        if not self.absences.blameless:
+            self.remove(seat, reason)
+            return
+        self._unseat(seat, None, may_return=True)
+        self._excused[seat.name] = seat
+        self._out.log(INFO, f"{seat.name} hung up while the coordinator stood still")
 
     def dismiss(self, seat: Seat, code: m.Code, reason: str) -> None:
         self.remove(seat, reason)
@@ -170,7 +187,8 @@ class Run:
         if not (earlier := self.roster.members.get(hello.name)):
             return
         if earlier.instance and earlier.instance == hello.instance:
-            self.dismiss(earlier, "retry", "it has dialled again")
+            self.hung_up(earlier, "it has dialled again")
+            self._out.dismiss(earlier.link, "retry", "it has dialled again")
         else:
             willing = earlier.instance and earlier.instance == hello.succeeds
             self.remove(earlier, None if willing else name_taken(hello.name))
@@ -193,6 +211,10 @@ class Run:
         """Let `seconds` pass, up to `now`."""
         limit = self.config.heartbeat_timeout
         self.absences.tick(now)
+        for name in sorted(self._excused.keys() - self.absences.names):
+            seat, reason = self._excused.pop(name), "its connection closed, and it has not returned"
+            self.roster.mark_lost(seat, reason)
+            self._report_gone(seat, reason)
         for seat in [seat for seat in self.roster.members.values() if now >= seat.heard_at + limit]:
             self.dismiss(seat, "retry", f"no sign of life for {limit:g} s (heartbeat_timeout)")
             self.absences.add(seat.name, now)
@@ -205,6 +227,9 @@ class Run:
         self.starved = starved
         if not self.absences.recovering:
             self.stragglers.sample(seconds, starved)
+            if self.steps.started:
+                self.hangs.tick(seconds)
+                self._end_wait_for_hung(now)
         if not self.absences.recovering or (self.steps.open and self.steps.open.attempt):
             self.steps.run_clocks(seconds, starved, now)  # Else a peer may be waiting for a lease.
 
@@ -240,6 +265,45 @@ class Run:
         elif self._asked_at is None:
             self._asked_at = now
 
+    def _unseat(self, seat: Seat, failure: str | None, may_return: bool) -> None:
+        self.roster.remove(seat, failure)
+        self.steps.lose_reducer(self.planner.mesh.remove(seat.link).number)
+        self.steps.remove(seat.name, failure)
+        if may_return and seat.sync == "stateless":
+            self._lost[seat.name] = self.steps.history.latest
+        for part in (self.target, self.lender, self._joiners):
+            part.remove(seat.name)
+        self._curious = [other for other in self._curious if other is not seat]
+
+    def _report_gone(self, seat: Seat, reason: str | None) -> None:
+        self.steps.ledger.count(lost=reason is not None)
+        how = f"; {seat.times_lost} times in this run" if seat.times_lost > 1 else ""
+        tail = f"{how if reason else ' in good order'}; members: {len(self.roster)}"
+        self._out.gone(seat.name, seat.name, reason, tail)
+
+    def _end_wait_for_hung(self, now: float) -> None:
+        """If only hung members hold the state, go on from a joiner's own, or tell the joiners."""
+        if not self._joiners or not (holders := self.hangs.stuck_holders()):
+            return
+        if successor := self.hangs.successor(holders):
+            text = f"{complaint(holders)}; the run goes on from the state of {successor.name}"
+            self._out.log(WARNING, text)
+            self.hangs.gave_up()
+            for seat in self.roster.having("wanting"):
+                if not seat.hung:
+                    self._unseat(seat, None, may_return=True)
+                    self._out.dismiss(seat.link, "start_over", text)
+            for seat in holders:
+                self._drift.resync(seat, m.Resync(), "its loop seems hung")
+            self.absences.add(successor.name, now)  # No other may found a run before it is back.
+            return
+        for seat in self.hangs.hopeless(holders):
+            reason = (
+                f"{complaint(holders)}, and no other peer has the run's state. Stop that peer, and "
+                "resume from the latest checkpoint; if it is only slow, raise catch_up_timeout"
+            )
+            self.dismiss(seat, "out_of_step", reason)
+
     def _commit(self, step: Step, now: float) -> None:
         contributions = step.outcome or {}
         holders = step.attempt.delivered if step.attempt else set()
@@ -255,7 +319,7 @@ class Run:
         if self.founding:
             self._drift.end_founding()
             self._joiners.recall_outdated()
-        self.founding, self.settled = False, True
+        self.founding, self.settled, self.hangs.handing_over = False, True, False
         self.absences.committed()
         self.target.committed(now)
         self.lender.lend_ahead(contributions)
@@ -305,6 +369,9 @@ class Run:
             self._joiners.downloading(seat.name)
         if heartbeat.worked:
             self.steps.working(seat.name)
+        if heartbeat.worked or heartbeat.handed > seat.handed:
+            seat.handed = max(seat.handed, heartbeat.handed)
+            self.hangs.progressed(seat)
         self._out.send(seat.link, m.Heartbeat())
 
     def _caught_up(self, seat: Seat, step: int) -> None:

@@ -6,6 +6,7 @@ from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close
 from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.run import Run
 from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.planning.mesh import Mesh
 from gradnet.protocol.timing import heartbeat_interval, patience
@@ -20,13 +21,15 @@ class Spares:
         self._mesh = mesh
         self._out = out
 
-    def admit(self, link: str, hello: m.Hello, address: str, steps: Steps, now: float) -> None:
+    def admit(self, link: str, hello: m.Hello, address: str, run: Run, now: float) -> None:
+        steps = run.steps
         for other in list(self.heard_at):
             if self._mesh.by_link[other].name != hello.name:
                 continue
             # A reducer's `Hello` may come late, on a channel that it has given up for this other.
             if self._instances[other] == hello.instance:
-                self.dismiss(other, "retry", "it has dialled again", steps)
+                self.hung_up(other, "it has dialled again", run)
+                self._out.dismiss(other, "retry", "it has dialled again")
             else:
                 self.dismiss(other, "replaced", "another reducer took its name", steps)
         self.heard_at[link], self._instances[link] = now, hello.instance
@@ -62,6 +65,10 @@ class Spares:
         node = self._mesh.remove(link)
         steps.lose_reducer(node.number)
         self._out.gone(f"reducer {node.name}", node.name, reason)
+
+    def hung_up(self, link: str, reason: str, run: Run) -> None:
+        """That is no loss if the coordinator's own silence has made the reducer give up."""
+        self.remove(link, None if run.absences.blameless else reason, run.steps)
 
     def dismiss(self, link: str, code: m.Code, reason: str, steps: Steps) -> None:
         self.remove(link, reason, steps)

@@ -11,11 +11,16 @@ from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import RecordRun, RecordStep
 from gradnet.protocol.coordinator.admission import admit, can_replay, refuse
+from gradnet.protocol.coordinator.belonging import leads_on, objection_to
+from gradnet.protocol.coordinator.hangs import complaint
 from gradnet.protocol.coordinator.ledger import Entry
 from gradnet.protocol.coordinator.outbox import Outbox
 from gradnet.protocol.coordinator.run import Run, name_taken
+from gradnet.protocol.coordinator.wording import first_few
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
+from gradnet.protocol.jobs import Job, difference
+from gradnet.protocol.lineage import continued
 from gradnet.protocol.planning.planner import Planner
 
 
@@ -53,12 +58,13 @@ class Succession:
         self._overruled = ""  # The run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
         self._unannounced = True  # The run that it begins with, until a peer comes.
-        self._recorded: tuple[Run, int, list[str], int] | None = None
+        self._recorded: tuple[Run, int, list[str], int, Job] | None = None
         self.run = Run(config, out, planner, new_run_id(), Position(), self._transfer_numbers, now)
 
     def restore(self, past: Past, now: float) -> None:
         self._inherit(past.run.run_id, past.deliveries, Position(), now)
         run = self.run
+        run.job, run.lineage = past.run.job, past.run.lineage or run.lineage
         run.steps.ledger.names.update(past.run.participants)
         for entry in past.entries:
             run.steps.ledger.keep(entry)
@@ -70,7 +76,8 @@ class Succession:
         """Admit or refuse a peer, or return why that has to wait."""
         link, hello, address, _ = applicant
         seat = self.run.roster.last_named(hello.name)
-        if hello.run_id and seat and seat.instance != hello.instance:
+        same_job = not difference(hello.job, self.run.job)
+        if hello.run_id and same_job and seat and seat.instance != hello.instance:
             # Only a first `Hello` evicts, so two live peers of one name don't take turns.
             refuse(self._out, link, hello, "replaced", name_taken(hello.name))
             return None
@@ -79,11 +86,18 @@ class Succession:
         if hello.run_id and not self._knows(hello.run_id) and self.run.founding:
             self.run.absences.recover(None, applicant.since)  # Others may know more than this one.
         if not hello.bound:
-            if wait := self._make_way(hello, now):
+            objection = objection_to(self.run, hello)
+            if objection and self._has_company(hello):
+                refuse(self._out, link, hello, *objection)
+                return None
+            if wait := self._found_next(hello, now) if objection else self._make_way(hello, now):
                 return wait
         elif hello.trusted and self._overrules(hello, now):
             self._rebuild(hello, now)
         elif hello.stateful and hello.run_id == self._overruled:
+            if objection := objection_to(self.run, hello):
+                refuse(self._out, link, hello, *objection)
+                return None
             hello = replace(hello, trusted=False)
         elif hello.run_id != self.run.run_id:
             grace = self._config.heartbeat_timeout
@@ -109,13 +123,20 @@ class Succession:
         """Have the journal told of any change in who is in the run."""
         run = self.run
         absent, participants = run.absences.names, run.steps.ledger.names
-        summary = (run, run.roster.changes, absent, len(participants))
+        summary = (run, run.roster.changes, absent, len(participants), run.job)
         if summary != self._recorded:
             self._recorded, members = summary, (*run.roster.members, *absent)
-            self._out.add(RecordRun(run.run_id, members, tuple(sorted(participants))))
+            names = tuple(sorted(participants))
+            self._out.add(RecordRun(run.run_id, members, names, run.job, run.lineage))
 
     def _knows(self, run_id: str) -> bool:
         return run_id == self.run.run_id or run_id in self._retired
+
+    def _has_company(self, hello: m.Hello) -> bool:
+        """Whether the run has a member other than the program that says this `Hello`."""
+        own = {hello.instance, hello.succeeds} - {""}
+        seats = self.run.roster.members.values()
+        return any(seat.name != hello.name or seat.instance not in own for seat in seats)
 
     def _missed_first_commit(self, hello: m.Hello) -> bool:
         """Whether a founder is in a commit that never reached it. Its state was compared then."""
@@ -130,20 +151,42 @@ class Succession:
         history, others = run.steps.history, run.roster.members.keys() - {hello.name}
         if run.founding:
             used = run.steps.started or run.steps.open or history.position != start
-            further = hello.stateful and start.step > history.latest
+            further = leads_on(run, hello)
             if (used and not run.roster) or (further and not run.roster.having("stateless")):
                 self._found(hello, now)
             return None
-        if run.roster.having("stateless") or any(
-            s.name in others for s in run.roster.having("good")
-        ):
+        if run.roster.having("stateless"):
             return None
+        if any(seat.name in others for seat in run.roster.having("good")):
+            return self._replace_hung(hello, now) if leads_on(run, hello) else None
         returning = hello.run_id == run.run_id and not hello.stateful
         if (start.step or returning) and can_replay(run, hello):
             return None
+        return self._found_next(hello, now)
+
+    def _replace_hung(self, hello: m.Hello, now: float) -> str | None:
+        """A checkpoint that is ahead of the run wins, if the members no longer train.
+
+        That is in doubt only where the run was rebuilt from them, and has not moved since.
+        """
+        run = self.run
+        if holders := run.hangs.stuck_holders():
+            text = f"{complaint(holders)}; the run goes on from the state of {hello.name}"
+            self._out.log(WARNING, text, "straggling", holders[0].name)
+            run.hangs.gave_up()
+            self._found(hello, now)
+        elif not (run.settled or run.steps.open):
+            whom = first_few([seat.name for seat in run.roster.having("good")])
+            return f"its checkpoint is ahead of the run; waiting to see whether {whom} still trains"
+        return None
+
+    def _found_next(self, hello: m.Hello, now: float) -> str | None:
+        """Found a run in place of one whose members are gone, or return why that has to wait."""
+        run = self.run
         run.evict_namesake(hello)
         run.absences.discard(hello.name)
-        if run.absences.names or run.absences.blind:
+        # A run without a step passes its wait for unknown members on to the next, in `_found`.
+        if run.absences.names or (run.absences.blind and not run.founding):
             whom = ", ".join(run.absences.names[:5]) or "its peers"
             return f"run {run.run_id} has no member; waiting for {whom} before starting a new one"
         self._found(hello, now)
@@ -152,10 +195,14 @@ class Succession:
     def _found(self, hello: m.Hello, now: float) -> None:
         if hello.succeeds:  # Else its predecessor is told to dial again, only to be refused.
             self.run.evict_namesake(hello)
-        absences, start, self._overruled = self.run.absences, hello.claimed, ""
+        old, start, self._overruled = self.run, hello.claimed, ""
         self._replace(self._new_run_id(), start, now)
-        if absences.blind:
-            self.run.absences = absences
+        if old.hangs.handing_over and start.step and not difference(hello.job, old.job):
+            # The hung peers would be missing from `start_peers`.
+            self.run.steps.started = self.run.hangs.handing_over = True
+        self.run.lineage = continued(hello.lineage, start.step, self.run.run_id)
+        if old.absences.blind:
+            self.run.absences = old.absences
         self._announce_start(hello)
 
     def _announce_start(self, hello: m.Hello) -> None:
@@ -174,6 +221,8 @@ class Succession:
             return not (run.settled or run.roster or run.absences.names or run.absences.blind)
         # A newcomer that dialled a moment before the members must not cost them their run.
         young = now < self._started_at + self._config.heartbeat_timeout
+        if run.roster and difference(hello.job, run.job) and not young:
+            return False
         return run.founding or (young and hello.claimed.step >= run.steps.history.latest)
 
     def _rebuild(self, hello: m.Hello, now: float) -> None:
@@ -185,6 +234,8 @@ class Succession:
         deliveries = [Delivery(commit, commit.data)] if commit and commit.position == start else []
         self._inherit(hello.run_id, deliveries, start, now)
         run = self.run
+        run.job = old.job.including(hello.job) if same else hello.job
+        run.lineage = hello.lineage or run.lineage
         run.steps.ledger.names.update(old.steps.ledger.names if same else ())
         run.absences.recover(known, now)
         run.absences.recover((*commit.contributors, *commit.bystanders) if commit else None, now)

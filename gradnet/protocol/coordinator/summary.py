@@ -3,6 +3,7 @@
 from statistics import median
 from typing import NamedTuple
 
+from gradnet.protocol.coordinator.hangs import complaint
 from gradnet.protocol.coordinator.roster import Seat
 from gradnet.protocol.coordinator.run import Run
 from gradnet.protocol.coordinator.wording import duration, first_few
@@ -41,6 +42,9 @@ def summary_of(run: Run, stats: BackwardPassStats) -> Summary:
         return Summary(f"Waiting for peers to join: {count}")
     if stats.state == "paused":
         return _paused(run, stats)
+    hung = [seat for seat in run.roster.members.values() if seat.hung]
+    if hung and all(seat.hung or seat.needs_state for seat in run.roster.members.values()):
+        return (_hung(run) or _CALM).after(f"No peer is training; the last step was {stats.step}")
     # A wait that every step has is told by the pace and the stragglers, which don't flicker.
     ledger, wait = run.steps.ledger, stats.waiting
     unusual = max(_NOTICEABLE_SECONDS, 1.5 * ledger.pace)
@@ -55,7 +59,8 @@ def summary_of(run: Run, stats: BackwardPassStats) -> Summary:
 
 def _training(run: Run, stats: BackwardPassStats, unusual: float) -> Summary:
     ledger, latest = run.steps.ledger, stats.step
-    peers = f"{stats.members} peer" + "s" * (stats.members != 1)
+    count = sum(not seat.hung for seat in run.roster.members.values())
+    peers = f"{count} peer" + "s" * (count != 1)
     if not (records := ledger.recent(_PACE_STEPS)):
         lead = f"Waiting for the first gradient of step {latest + 1}, with {peers}"
         return (_joiner(stats) or _CALM).after(lead)
@@ -71,7 +76,8 @@ def _training(run: Run, stats: BackwardPassStats, unusual: float) -> Summary:
     lengths = [record.duration or 0.0 for record in timed]
     waiting = sum(record.waiting_seconds for record in timed) / (sum(lengths) or 1)
     trouble = (
-        _stragglers(run)
+        _hung(run)
+        or _stragglers(run)
         or _bottleneck(stats)
         or _often_lost(run, stats)
         or _joiner(stats)
@@ -106,6 +112,13 @@ def _joiner(stats: BackwardPassStats) -> Summary | None:
     if not stats.joiners or (joiner := stats.joiners[0]).seconds < _NOTICEABLE_SECONDS:
         return None
     return Summary(f"{joiner.name} can't take part yet: {joiner.reason}")
+
+
+def _hung(run: Run) -> Summary | None:
+    if not (hung := [seat for seat in run.roster.members.values() if seat.hung]):
+        return None
+    advice = f"Restart {hung[0].name}. If it is only slow, raise timeout or set target_weight."
+    return Summary(complaint(hung), advice)
 
 
 def _stragglers(run: Run) -> Summary | None:

@@ -14,6 +14,7 @@ class Greeting:
         self.bound = False
         """The run has committed steps, so no other will do."""
         self._first = hello
+        self._left: Welcome | None = None
         self._founder = hello.position, hello.from_step  # Where it stands until it is bound.
         if hello.from_step == "latest":  # Said again, it would skip what has committed since.
             self.loaded(Position(welcome.step, welcome.digest, welcome.data_position))
@@ -21,6 +22,11 @@ class Greeting:
 
     def loaded(self, position: Position) -> None:
         self._founder = position, None
+
+    def start_over(self, position: Position, welcome: Welcome) -> None:
+        """Until the next `Welcome`, speak as a newcomer whose checkpoint is at `position`."""
+        self.bound, self._left, self._last_commit = False, welcome, None
+        self.loaded(position)
 
     def committed(self, commit: Commit) -> None:
         self.bound, self._last_commit = True, commit
@@ -33,7 +39,9 @@ class Greeting:
             self._first,
             position=position,
             from_step=from_step,
-            run_id=welcome.run_id,
+            run_id="" if welcome is self._left else welcome.run_id,
+            job=welcome.job.including(self._first.job),
+            lineage=welcome.lineage,
             bound=self.bound,
             trusted=trusted,
             commit=commit if trusted else None,

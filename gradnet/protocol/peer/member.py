@@ -272,6 +272,9 @@ class Member:
                 self._log(WARNING if warning else INFO, text)
             case m.Dismissed("retry", reason):
                 self.disconnected(reason)
+            case m.Dismissed("start_over", reason):
+                self.disconnected(reason)
+                self._greeting.start_over(self.position, self.welcome)
             case m.Dismissed(code, reason):
                 self.fail(m.ERRORS[code](f"{self.name} is out of the run: {reason}"))
             case m.Heartbeat() | m.Plan() | m.Refused():
@@ -281,7 +284,7 @@ class Member:
                 self.fail(ProtocolError(f"the coordinator's {kind} is out of turn"))
 
     def heartbeat(self, downloaded: int) -> None:
-        self._uplink.tell(m.Heartbeat(downloaded, self.pace.worked))
+        self._uplink.tell(m.Heartbeat(downloaded, self.pace.worked, self.position.step))
         self.pace.worked = False
 
     def downloaded(self, plan: m.Plan, checksum: int, payload: Any) -> None:
