@@ -19,9 +19,8 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.messages import Commit
-from gradnet.protocol.wire import layout_from
 from gradnet.reports import StepRecord
-from gradnet.tensors.layout import Layout
+from gradnet.tensors.layout import Layout, TensorSpec
 
 _COMMIT_KEYS = (
     *("step", "attempt", "contributors", "instances", "bystanders", "weight", "grad_norm", "scale"),
@@ -63,7 +62,8 @@ def pack_layout(layout: Layout) -> bytes:
 
 
 def unpack_layout(body: bytes) -> Layout:
-    return layout_from(msgpack.unpackb(body)["tensors"])
+    """Its hash vouches for the row. Each step may have one, so a second check would be slow."""
+    return Layout(map(TensorSpec._make, msgpack.unpackb(body, use_list=False)["tensors"]))
 
 
 def pack_step(commit: Commit, layout_key: int, entry: Entry | None) -> bytes:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gradnet.errors import LayoutError
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit
 from gradnet.tensors.framing import EXACT
-from gradnet.tensors.layout import NOTHING, Bytes, Layout
+from gradnet.tensors.layout import NOTHING, Bytes, Layout, name_of
 from gradnet.tensors.norms import scale_in_place
-from gradnet.tensors.tree import Tree, skeleton_of, unflatten
+from gradnet.tensors.tree import Tree, flatten, skeleton_of, unflatten
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,6 +39,22 @@ class Result:
     scalars: dict[str, float]
     """The weighted mean of each scalar that contributors reported."""
     _commit: Commit | None = field(default=None, repr=False)
+
+    def gradients_like(self, example: Tree) -> Tree:
+        """`gradients` in the containers of `example`, such as the model's parameters.
+
+        A peer that has handed in no gradient yet has shown no types, and so gets plain dicts, lists
+        and tuples. Raises `LayoutError` if `example` has other names.
+        """
+        if self.gradients is None:  # No peer had anything, not even names.
+            return None
+        skeleton, wanted = flatten(example)
+        tensors = {spec.path: array for spec, array in flatten(self.gradients)[1].items()}
+        if odd := tensors.keys() ^ {spec.path for spec in wanted}:
+            path = min(odd, key=name_of)
+            verb = "lacks" if path in tensors else "adds"
+            raise LayoutError(f"compared with the result, the example {verb} {name_of(path)!r}")
+        return unflatten(skeleton, tensors.__getitem__)
 
 
 def make_result(

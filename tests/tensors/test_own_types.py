@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import itertools
 import types
 import weakref
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
+import gradnet
 from gradnet.errors import GradientError, LayoutError, StateError
 from gradnet.peer.state import CallerState
 from gradnet.tensors.tree import flatten
@@ -122,6 +124,25 @@ def test_a_skeleton_keeps_no_array_alive(make):
     gc.collect()
     assert skeleton
     assert [array() for array in arrays] == [None] * len(arrays)
+
+
+@each_type
+def test_a_late_joiner_gets_missed_results_in_its_own_types(coordinator, make):
+    hub = coordinator()
+    with gradnet.connect(hub.url) as first:
+        first.aggregate(None, weight=0)
+        for value in (2, 3, 4):
+            first.aggregate(make(two(value)))
+        with gradnet.connect(hub.url) as late:
+            nothing, second = itertools.islice(late.missed(), 2)
+            assert nothing.gradients_like(make(two(0))) is None
+            assert described(second.gradients_like(make(two(0)))) == described(make(two(2)))
+            with pytest.raises(LayoutError, match=r"the example (adds|lacks) '"):
+                second.gradients_like({"other": two(0)})
+            rest = [late.aggregate(make(two(0))), *late.missed()]
+            assert described([r.gradients for r in rest]) == described(
+                [make(two(n)) for n in (3, 4)]
+            )
 
 
 def test_a_dataclass_matches_another_peers_dict():
