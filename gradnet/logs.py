@@ -1,7 +1,8 @@
 """The log on stderr, as text or JSON lines. Nothing here runs unless someone asks for it.
 
 gradnet's loggers have no handler of their own, not even a null one. So in a program that sets up
-no logging, Python prints the warnings, such as whom a step has long waited for, and nothing else.
+no logging, Python prints the warnings, such as whom a step has long waited for. The only other
+line is the one in which a peer says which run it is in: see `peer/announcement.py`.
 """
 
 import json

@@ -10,7 +10,6 @@ import textwrap
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import own_relays
 from tests.support.hosted import Hosted
 from tests.support.processes import GRADNET, Daemon, Process
 
@@ -25,7 +24,6 @@ settings.load_profile("seeded")
 os.environ["XDG_STATE_HOME"] = os.environ["LOCALAPPDATA"] = _state = tempfile.mkdtemp()
 os.environ.pop("GRADNET_HOME", None)
 atexit.register(lambda pid=os.getpid(): pid == os.getpid() and shutil.rmtree(_state, True))  # noqa: B008
-own_relays.install()
 
 # A shell starts background jobs with SIGINT ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

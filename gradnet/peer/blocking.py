@@ -162,7 +162,8 @@ def connect(
     """Join a run, and return once this peer is a member. Use it with `with`, or close it.
 
     Args:
-        url: The coordinator. Defaults to `GRADNET_COORDINATOR`, then `http://127.0.0.1:7700`.
+        url: The coordinator's invitation or URL. Defaults to `GRADNET_COORDINATOR`, then
+            `http://127.0.0.1:7700`.
         name: Unique in the run. Defaults to `GRADNET_NAME`, then to a made-up one.
         token: Defaults to `GRADNET_TOKEN`.
         state: An object with `state_dict()` and `load_state_dict()`, which holds all that must be

@@ -142,9 +142,10 @@ def test_launch_keeps_stderr_json_whatever_a_script_writes(coordinator, command)
     assert lines[-1] == ("gradnet.peer", "a remark")
 
 
-def test_the_library_sets_nothing_up_and_a_healthy_run_is_silent(coordinator, script):
+def test_the_library_sets_nothing_up_and_a_healthy_peer_prints_one_line(coordinator, script):
     process = script(ONE_STEP.format(before=""), coordinator().url)
-    assert (process.wait(), process.stdout, process.stderr) == (0, "30 0 0\n", "")
+    assert (process.wait(), process.stdout, process.complaints) == (0, "30 0 0\n", "")
+    assert process.stderr.count("a began run") == 1
 
 
 def test_a_script_without_logging_is_still_told_why_it_waits(coordinator, script):

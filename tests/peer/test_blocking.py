@@ -120,7 +120,7 @@ def test_a_blocking_peer_leases_accumulates_and_releases(coordinator):
 def test_a_program_that_forgets_to_close_leaves_in_good_order(coordinator, script):
     hub = coordinator()
     process = script("import sys, gradnet; gradnet.connect(sys.argv[1])", hub.url)
-    assert (process.wait(), process.stderr) == (0, "")
+    assert (process.wait(), process.complaints) == (0, "")
     assert hub.get("/peers")[0]["state"] == "left"
 
 
@@ -150,7 +150,7 @@ def test_forked_children_neither_use_nor_end_the_parents_membership(coordinator,
     """
     url = hub.url.replace("127.0.0.1", "localhost")  # Resolving a name takes a thread.
     process = script(source, url, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
-    assert (process.wait(), process.stderr) == (0, "")
+    assert (process.wait(), process.complaints) == (0, "")
     assert process.stdout.endswith("connect anew after a fork\n0 0 3\n")
     assert [peer["state"] for peer in hub.get("/peers")] == ["left", "left"]
     assert hub.stats()["retries"] == 0

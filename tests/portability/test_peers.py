@@ -56,7 +56,7 @@ def test_two_peers_reduce_for_each_other_and_agree(foreign, command, tls):
         assert http.get(peer.stdout.split()[0] + "/stats")["shares_reduced"]
     for peer in peers:
         peer.tell()
-    assert [(peer.wait(), peer.stderr) for peer in peers] == [(0, "")] * 2
+    assert [(peer.wait(), peer.complaints) for peer in peers] == [(0, "")] * 2
 
 
 @pytest.mark.parametrize("size", [INLINE, STREAMED], ids=["inline", "streamed"])
@@ -76,7 +76,7 @@ def test_a_peer_works_on_the_callers_own_loop(foreign, coordinator, size):
         asyncio.run(main())
     """
     peer = foreign(source, coordinator().url)
-    assert (peer.wait(), peer.stdout.split(), peer.stderr) == (0, ["0.0", "1.0", "2.0"], "")
+    assert (peer.wait(), peer.stdout.split(), peer.complaints) == (0, ["0.0", "1.0", "2.0"], "")
 
 
 def test_a_peer_leaves_the_programs_signal_wakeup_alone(foreign, coordinator):
@@ -86,7 +86,7 @@ def test_a_peer_leaves_the_programs_signal_wakeup_alone(foreign, coordinator):
             print(signal.set_wakeup_fd(-1))
     """
     peer = foreign(source, coordinator().url)
-    assert (peer.wait(), peer.stdout, peer.stderr) == (0, "-1\n", "")
+    assert (peer.wait(), peer.stdout, peer.complaints) == (0, "-1\n", "")
 
 
 def test_the_commands_train_save_and_stop_on_ctrl_c(foreign, tmp_path):

@@ -43,6 +43,11 @@ class Process:
         return "".join(self._lines[self.popen.stderr])
 
     @property
+    def complaints(self):
+        """Its stderr, without the lines in which peers announce their run."""
+        return re.sub(r"(?m)^\S+ (began|joined|resumed) run \w+ at step .*\n", "", self.stderr)
+
+    @property
     def output(self):
         return self.stdout + self.stderr
 

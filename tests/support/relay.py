@@ -15,7 +15,9 @@ import time
 from urllib.parse import urlsplit
 
 from gradnet.peer.thread import LoopThread
+from gradnet.transport.home import listening_at
 from gradnet.transport.stream import Header, Kind
+from gradnet.values import Address
 
 _UPGRADE = rb"Upgrade: gradnet-stream"
 _REQUESTS = {  # The stream's name on the way up, and on the way down.
@@ -100,6 +102,9 @@ class Relay:
         self._server = self._thread.call(asyncio.start_server(self._serve, "127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         self.url = f"http://{self.address}"
+        self.claim = contextlib.ExitStack()
+        """Close it to have peers treat the relay as a stranger's, to which they speak only TLS."""
+        self.claim.enter_context(listening_at(Address(*self._server.sockets[0].getsockname())))
 
     def stall(self, stream, after=0):
         """Stop reading until the fault is released."""
@@ -129,6 +134,7 @@ class Relay:
         self._plugged = True
 
     def stop(self):
+        self.claim.close()
         self._thread.soon(self._server.close)
         self.unplug()
         self._thread.stop()
