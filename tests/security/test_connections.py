@@ -76,7 +76,7 @@ async def test_idle_connections_displace_each_other_and_no_member(guarded, dial,
 async def test_idle_connections_that_use_up_the_descriptors_keep_nobody_out(site, daemon, dial):
     site = await site(hub := daemon(token=TOKEN, handshake_timeout="1h"))
     await site.peer("a", listen=None)
-    psutil.Process(hub.pid).rlimit(psutil.RLIMIT_NOFILE, (64, 64))
+    psutil.Process(hub.pid).rlimit(psutil.RLIMIT_NOFILE, (96, 96))
     for _ in range(200):
         await dial(hub.url)
     await site.peer("b", listen=None)
