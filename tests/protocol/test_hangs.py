@@ -143,3 +143,16 @@ def test_a_peer_that_died_while_the_coordinator_stood_still_is_counted_in_the_en
     scene.wait(5.2)
     states = {peer.name: peer.state for peer in scene.machine.run.roster.report()}
     assert (scene.stats.lost_peers, states) == (1, {"a": "active", "b": "lost"})
+
+
+def test_founders_that_dialled_again_and_again_meanwhile_are_not_blamed_in_their_new_run():
+    scene = Scene("a", "b")
+    scene.hand_in("a")
+    scene.now += 100
+    for _ in range(2):
+        scene.crash("a")
+        scene.crash("b")
+        scene.redial("a", "b")
+    scene.hand_in("a", "b")
+    assert scene.stats.run_id != "run-1"
+    assert (scene.results("a"), blame(scene)) == (["ab"], [])

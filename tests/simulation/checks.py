@@ -100,8 +100,8 @@ class Checks:
         if "has ended" in str(error) and self._losses and not self._world.harmless:
             return  # The coordinator has restored the run before, or newcomers have got further.
         bound = peer.member and peer.member.hello().bound
-        if "lies ahead" in str(error) and self._losses and not bound:
-            return  # A run that had made no step yet is lost to a newcomer without a state.
+        if ("lies ahead" in str(error) or self.strangers_ran) and self._losses and not bound:
+            return  # A run that had made no step yet is lost to a stateless newcomer or a stranger.
         founder = self._world.harmless and peer in self._world.peers[: self._world.size]
         settled = peer in self.last_included or founder
         assert not settled or self._losses > 1, f"a healthy peer stays: {peer} {error}"

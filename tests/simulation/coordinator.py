@@ -5,6 +5,7 @@ from functools import partial
 
 from gradnet.protocol import actions, events
 from gradnet.protocol.coordinator.machine import Machine
+from gradnet.protocol.messages import Hello
 from tests.simulation.collector import Collector
 from tests.simulation.control import Control
 from tests.simulation.network import Process
@@ -122,6 +123,8 @@ class Coordinator(Process):
         self.after(_TICK_SECONDS, self._tick)
 
     def _receive(self, link, message):
+        if isinstance(message, Hello) and not self.peers[link].alive:
+            self._world.checks.namesakes.add(message.name)  # It may come after its successor's.
         self.machine.receive(link, message, self.clock.now)
 
     def _disconnected(self, link):

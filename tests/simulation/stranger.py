@@ -16,7 +16,7 @@ class Stranger(Client):
         oddity = world.random.choice(
             [
                 {"job": derived_job({"the model": "a stranger's"})},
-                {"position": Position(step, "elsewhere"), "lineage": (("elsewhere", 1),)},
+                {"position": Position(step, instance), "lineage": ((instance, 1),)},
             ]
         )
         self.hello = m.Hello(name, instance=instance, stateful=True, **{"job": world.job} | oddity)

@@ -30,6 +30,14 @@ def objection_to(run: Run, hello: m.Hello) -> Objection | None:
     return _unrelated(run, hello)
 
 
+def foreign(run: Run, hello: m.Hello) -> bool:
+    """Whether `run` has nothing to do with the run that the sender of `hello` was a member of."""
+    inherited = {run_id for run_id, _ in run.lineage[:-1]}
+    theirs = {hello.run_id, *(run_id for run_id, _ in hello.lineage)}
+    unrelated = inherited and not theirs & {run.run_id, *inherited}
+    return bool(unrelated or difference(hello.job, run.job))
+
+
 def leads_on(run: Run, hello: m.Hello) -> bool:
     """Whether the peer's state has all of the run's training behind it, and more."""
     history = run.steps.history

@@ -11,7 +11,7 @@ from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import RecordRun, RecordStep
 from gradnet.protocol.coordinator.admission import admit, can_replay, refuse
-from gradnet.protocol.coordinator.belonging import leads_on, objection_to
+from gradnet.protocol.coordinator.belonging import foreign, leads_on, objection_to
 from gradnet.protocol.coordinator.hangs import complaint
 from gradnet.protocol.coordinator.ledger import Entry
 from gradnet.protocol.coordinator.outbox import Outbox
@@ -76,8 +76,8 @@ class Succession:
         """Admit or refuse a peer, or return why that has to wait."""
         link, hello, address, _ = applicant
         seat = self.run.roster.last_named(hello.name)
-        same_job = not difference(hello.job, self.run.job)
-        if hello.run_id and same_job and seat and seat.instance != hello.instance:
+        taken = hello.run_id and seat and seat.instance != hello.instance
+        if taken and not foreign(self.run, hello):
             # Only a first `Hello` evicts, so two live peers of one name don't take turns.
             refuse(self._out, link, hello, "replaced", name_taken(hello.name))
             return None
@@ -201,7 +201,7 @@ class Succession:
             # The hung peers would be missing from `start_peers`.
             self.run.steps.started = self.run.hangs.handing_over = True
         self.run.lineage = continued(hello.lineage, start.step, self.run.run_id)
-        if old.absences.blind:
+        if old.absences.blind or old.absences.blameless:
             self.run.absences = old.absences
         self._announce_start(hello)
 
