@@ -40,7 +40,8 @@ def check_welcome(chain, peer, welcome):
     hello, step = peer.hello, peer.hello.claimed.step
     assert welcome.job == hello.job or not welcome.company, "jobs stay apart"
     if isinstance(peer, Stranger):
-        assert not welcome.company, "a stranger shares no run"
+        own_run = hello.lineage and hello.lineage[0] == welcome.lineage[0]  # It dialled twice.
+        assert own_run or not welcome.company, "a stranger shares no run"
     elif step and hello.position and welcome.commit and welcome.commit.step >= step:
         maker = maker_of(hello.lineage, step)
         # A step that one run has made twice can't be told apart once its digest is forgotten.
