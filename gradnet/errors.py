@@ -3,9 +3,10 @@
 import re
 
 MASK = "***"
-# The second form is what remains of an invitation that has lost its beginning.
+# The other forms are what remains of an invitation that has lost its beginning, or both ends.
 _INVITATION = re.compile(
-    r"(?<=gradnet://)[^\s'\"]+|[\w.-]*[0-9a-f]{32}\.[\w-]{43}[\w.-]*", re.IGNORECASE
+    r"(?<=gradnet://)[^\s'\"]+|[\w.-]*[0-9a-f]{32}\.[\w-]{43}[\w.-]*|\b\d\.[0-9a-f]{32}[\w.-]*",
+    re.IGNORECASE,
 )
 
 

@@ -34,5 +34,9 @@ async def _serve(config: CoordinatorConfig) -> None:
                 log.warning("a restart will change the fingerprint; --state-dir would keep it")
         if server.invitation:
             print(f"invitation {server.invitation.text()}", flush=True)
+        elif config.token and server.tls:
+            log.info("there is no invitation, as a token was given; peers need that and the URL")
+        elif config.insecure and not (config.token or config.tls_client_ca):
+            log.warning("insecure is set, and no token: whoever reaches this port can join")
         await coordinator.ended.wait()
         log.info("stopping")

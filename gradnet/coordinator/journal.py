@@ -82,9 +82,11 @@ class Journal:
         what = f"the journal in {self.directory} was deleted or replaced"
         try:
             with self._explained():
-                if astray & {folder.JOURNAL, folder.WAL}:
-                    self._move_in(credentials, folder.JOURNAL in astray)
+                if folder.JOURNAL in astray:
+                    self._move_in(credentials)
                 else:
+                    if folder.WAL in astray:
+                        self._renew_wal()
                     self._renew_note()
         except GradnetError as error:
             if self._complaint != (complaint := str(error)):
@@ -136,6 +138,9 @@ class Journal:
         else:
             check_version(f"the journal {self._path}", version, VERSION, JournalError)
         db.commit()
+        self._use_wal(db)
+
+    def _use_wal(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("SELECT 1 FROM sqlite_master").fetchone()  # This makes the -wal file.
@@ -179,12 +184,10 @@ class Journal:
         self._last = last
         self._note.write(last)
 
-    def _move_in(self, credentials: Credentials, main_file_astray: bool) -> None:
+    def _move_in(self, credentials: Credentials) -> None:
         """Copy the open journal into new files, and go on with those."""
         # Everything goes into the main file, which stays readable whatever becomes of its name.
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        if not main_file_astray:
-            self._path.unlink(missing_ok=True)  # Its lock would keep the copy out.
         db, note = self._open(patience=0)
         with contextlib.ExitStack() as undo:
             undo.callback(db.close)
@@ -198,6 +201,15 @@ class Journal:
             undo.pop_all()
         self.close()
         self._db, self._note, self._files = db, note, folder.identities(self.directory)
+
+    def _renew_wal(self) -> None:
+        """Leaving WAL mode moves everything into the main file, and returning makes a new -wal."""
+        try:
+            self._db.execute("PRAGMA journal_mode = MEMORY")
+        finally:
+            self._use_wal(self._db)
+        if identity := folder.identities(self.directory).get(folder.WAL):
+            self._files[folder.WAL] = identity
 
     def _renew_note(self) -> None:
         old, self._note = self._note, LastStepNote(self.directory)

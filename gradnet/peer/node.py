@@ -15,12 +15,13 @@ from gradnet.peer.exchange import Exchanger
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
 from gradnet.protocol.peer.member import Member
+from gradnet.protocol.timing import MIN_RATE
 from gradnet.protocol.traffic import ToReducer
 from gradnet.reducer.deputy import Deputy
 from gradnet.reports import NodeStats
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
-from gradnet.transport.channel import CLOSE_SECONDS, Channel
+from gradnet.transport.channel import CLOSE_SECONDS, Channel, too_slow
 from gradnet.transport.client import Client
 from gradnet.transport.dial import contact_of, dial, redial
 from gradnet.transport.failures import cause_of
@@ -72,6 +73,7 @@ class Node:
         self._resources = contextlib.AsyncExitStack()
         self._inline_sent = self._inline_received = 0
         self._reconnects = 0
+        self._cut_off = 0  # The number of the last contribution that lost its connection.
         self._committed_at: float | None = None
         self._changed = asyncio.Event()
         self._use(channel)
@@ -165,6 +167,11 @@ class Node:
     async def _reconnect(self) -> None:
         member, config = self.member, self._config
         await self._channel.close(wait=False)
+        if (sent := member.contribution) and len(sent.data or b"") > MIN_RATE:
+            if sent.number == self._cut_off:
+                cause = too_slow(member.welcome.heartbeat_timeout)
+                self.log(logging.WARNING, f"{member.name} keeps failing to hand in; {cause}")
+            self._cut_off = sent.number
         channel, welcome = await redial(self._client, config, member.hello, member.welcome)
         self._reconnects += 1
         member.welcomed(welcome)

@@ -4,7 +4,6 @@ Types are only ever taken from objects that the caller has handed over, never fr
 """
 
 import contextlib
-import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -43,8 +42,7 @@ def take_apart(node: Any) -> Container | None:
         return Container("mapping", dict(node.items()), partial(_mapping, make))
     if dataclasses.is_dataclass(type(node)):
         names = [field.name for field in dataclasses.fields(cls) if hasattr(node, field.name)]
-        blank = _dataclass(node, dict.fromkeys(names))
-        return Container("record", {n: getattr(node, n) for n in names}, partial(_dataclass, blank))
+        return Container("record", {n: getattr(node, n) for n in names}, partial(_dataclass, cls))
     return None
 
 
@@ -55,7 +53,7 @@ def _named_tuple(cls: Any, items: Items) -> Any:
 def _sequence(cls: Any, plain: Callable[[Iterable[Any]], Any], items: Items) -> Any:
     values = plain(items.values())
     with contextlib.suppress(Exception):  # A subclass may want other arguments.
-        if len(made := cls(values)) == len(values):
+        if list(map(id, made := cls(values))) == list(map(id, values)):
             return made
     return values
 
@@ -67,9 +65,12 @@ def _mapping(make: Callable[[Items], Any], items: Items) -> Any:
     return items
 
 
-def _dataclass(example: Any, items: Items) -> Any:
-    """Without `__init__`, which may take other arguments than the fields, or change them."""
-    made = copy.copy(example)
+def _dataclass(cls: Any, items: Items) -> Any:
+    """Without `__init__`, which may take other arguments than the fields, or change them.
+
+    It has no attribute but its fields. The example's others would stem from other values.
+    """
+    made = object.__new__(cls)
     for name, value in items.items():
         object.__setattr__(made, name, value)  # Also if it is frozen.
     return made

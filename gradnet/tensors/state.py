@@ -9,6 +9,7 @@ import math
 import re
 import sys
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgpack
@@ -212,9 +213,10 @@ def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyp
                 "same model and optimizer"
             )
         outlines = {key: outlines[key] for key in ours.items}
-    examples, other = (ours.items, _any_if_alike(ours)) if ours else ({}, None)
+    examples = ours.items if ours else {}
+    other = _example_among(examples) if outlines.keys() - examples.keys() else lambda _: None
     items = {
-        key: _build(value, arrays, examples.get(key, other), (*path, key), untyped)
+        key: _build(value, arrays, examples.get(key, other(value)), (*path, key), untyped)
         for key, value in outlines.items()
     }
     if ours and (has_fields or _has_own_type(own, ours, kind, items)):
@@ -222,10 +224,24 @@ def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyp
     return _plain(kind, items, path, untyped)
 
 
-def _any_if_alike(container: Container) -> Any:
-    """The example for items that the receiver's own list or mapping lacks."""
-    values = container.items.values()
-    return next(iter(values)) if len(set(map(type, values))) == 1 else None
+def _example_among(items: Items) -> Callable[[Any], Any]:
+    """Gives the example for an outline that the receiver's own list or mapping has no item for.
+
+    That is one of its other items, if they are all alike and the outline is built as they are.
+    """
+    values = items.values()
+    sibling = next(iter(values)) if len(set(map(type, values))) == 1 else None
+    if not (ours := take_apart(sibling)):
+        return lambda _: sibling
+
+    def example(outline: Any) -> Any:
+        kind, content = outline if isinstance(outline, list) else (None, ())
+        if kind in _SEQUENCES:
+            return sibling if kind == ours.kind else None
+        keyed = kind in _MAPPINGS or kind in _WITH_FIELDS
+        return sibling if keyed and [key for key, _ in content] == [*ours.items] else None
+
+    return example
 
 
 def _has_own_type(own: object, ours: Container, kind: str, items: Items) -> bool:

@@ -31,7 +31,7 @@ MAX_BACKLOG_BYTES = 64 * 2**20
 """A channel whose other end has left this much unread, or two messages, is given up."""
 CLOSE_SECONDS = 1.0
 
-PIECE_BYTES = 32 * 1024
+_PIECE_BYTES = 32 * 1024
 """A link must carry so much within `heartbeat_timeout`, or it looks dead."""
 
 _MORE, _LAST = b"\xc1\x00", b"\xc1\x01"
@@ -123,7 +123,7 @@ class Channel:
 
     def _queue(self, message: Message) -> None:
         data = self._encoder.seal(message)
-        for frame in [data] if len(data) <= PIECE_BYTES else _pieces(data):
+        for frame in [data] if len(data) <= _PIECE_BYTES else _pieces(data):
             self._backlog.append(frame)
             self._backlog_bytes += len(frame)
 
@@ -145,6 +145,15 @@ class Channel:
             await self._socket.close(code=_DAMAGE_CODES[0] if self.damaged else WSCloseCode.OK)
 
 
+def too_slow(heartbeat_timeout: float) -> str:
+    """The likely cause when a connection opens, and a long message then fails to get through."""
+    return (
+        f"unless the coordinator is failing, the link is slower than the "
+        f"{_PIECE_BYTES / heartbeat_timeout / 1000:.1f} KB/s that its "
+        f"heartbeat_timeout={heartbeat_timeout:g} needs; raise that"
+    )
+
+
 def _pieces(data: bytes) -> list[bytes]:
-    view, starts = memoryview(data), range(0, len(data), PIECE_BYTES)
-    return [(_LAST if at == starts[-1] else _MORE) + view[at : at + PIECE_BYTES] for at in starts]
+    view, starts = memoryview(data), range(0, len(data), _PIECE_BYTES)
+    return [(_LAST if at == starts[-1] else _MORE) + view[at : at + _PIECE_BYTES] for at in starts]

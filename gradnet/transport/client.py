@@ -29,8 +29,15 @@ import aiohttp
 from gradnet.config import ClientConfig
 from gradnet.errors import AuthenticationError, ConfigError, GradnetError, UnreachableError
 from gradnet.protocol.fields import printable
+from gradnet.protocol.messages import VERSION
 from gradnet.transport import forks, home, proof
-from gradnet.transport.failures import NETWORK_ERRORS, UnprovenError, cause_of, distrust_in
+from gradnet.transport.failures import (
+    NETWORK_ERRORS,
+    UnprovenError,
+    answers_in_clear,
+    cause_of,
+    distrust_in,
+)
 from gradnet.transport.proxies import proxy_for, without_password
 from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import client_tls, unverified_tls
@@ -49,6 +56,10 @@ _MAX_PROOF_BYTES = 4096
 _HANG_UP_POLLS = 40
 _TOKEN = "dial its invitation, or set GRADNET_TOKEN to the same as there"
 _SCHEME = ". If it serves TLS, its URL begins with https://"
+_CLEAR_TEXT = (
+    f". A coordinator that is older than protocol version {VERSION} does that; install the same "
+    "gradnet on both. For a proxy that passes only clear text, set insecure on both sides"
+)
 _CLIENT_CERTIFICATE = ". If it wants a client certificate, give one of its CA with tls_cert"
 
 
@@ -142,12 +153,13 @@ class Client:
         return not self._https and is_loopback(self._address.host) and home.is_own(self._address)
 
     def _use(self, tls: ssl.SSLContext | None, token: str | None, by_lock: bool = False) -> None:
-        self.tls, self._recognised, self._by_lock = tls, True, by_lock
+        self.tls, self._recognised = tls, True
+        self._by_lock |= by_lock  # Never undone: an earlier dial in clear text may be under way.
         self._tried_tls = bool(tls)
         self.bearer = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def _ask_for_proofs(self, tls: ssl.SSLContext | None) -> list[str]:
-        """Sends no secret. Over TLS, a server that has no such route gives none."""
+        """Sends no secret. A server that has no such route gives none."""
         url, self._tried_tls = self.config.coordinator + proof.ROUTE, bool(tls)
         try:
             async with self.session.get(url, ssl=tls or True, proxy=self.proxy) as reply:
@@ -156,7 +168,8 @@ class Client:
                     body += chunk
             return [str(each) for each in json.loads(body)["proofs"]]
         except aiohttp.ClientResponseError as error:
-            if not tls or isinstance(error, aiohttp.ClientHttpProxyError):
+            lacks_route = tls or error.status == HTTPStatus.NOT_FOUND
+            if not lacks_route or isinstance(error, aiohttp.ClientHttpProxyError):
                 raise
         except aiohttp.ClientError:  # A certificate's error is also a `ValueError`.
             raise
@@ -226,7 +239,8 @@ class Client:
                         last = error
                     # A server that has said no won't change its mind, but a proxy's 5xx may pass.
                     status = getattr(last, "status", HTTPStatus.INTERNAL_SERVER_ERROR)
-                    passing = grace or (status >= 500 and not distrust_in(last))
+                    unfit = distrust_in(last) or answers_in_clear(last)
+                    passing = grace or (status >= 500 and not unfit)
                     final = not passing or status == HTTPStatus.UNAUTHORIZED
                     if not retry or (final and refused):
                         break
@@ -283,6 +297,7 @@ class Client:
             cause += f": {error.message}" if isinstance(error, RefusedError) else ""
         else:
             cause = cause_of(error)
+            cause += _CLEAR_TEXT if answers_in_clear(error) else ""
             hung_up = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
             if hung_up and not known and not isinstance(error, aiohttp.ClientConnectorError):
                 cause += _CLIENT_CERTIFICATE if self._tried_tls else _SCHEME

@@ -13,7 +13,7 @@ from gradnet.limits import CEILING
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import Contact
 from gradnet.transport import routes
-from gradnet.transport.channel import PIECE_BYTES, Channel
+from gradnet.transport.channel import Channel, too_slow
 from gradnet.transport.client import TRY_SECONDS, Client
 from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import staggered
@@ -55,11 +55,8 @@ async def dial(
             waited = time.monotonic() - began
             if not silence or waited < silence / 2:
                 raise
-            raise ConnectionError(
-                f"it takes connections, but joining didn't get through in {waited:.1f} s. Unless "
-                f"it is stalled, the link is slower than the {PIECE_BYTES / silence / 1000:.1f} "
-                f"KB/s that heartbeat_timeout={silence:g} needs; raise that on the coordinator"
-            ) from None
+            what = f"it takes connections, but joining didn't get through in {waited:.1f} s"
+            raise ConnectionError(f"{what}; {too_slow(silence)}") from None
 
     while True:
         channel, answer = await client.keep_trying(introduce, seconds, grace=silence)

@@ -33,10 +33,11 @@ def cause_of(error: BaseException) -> str:
         return "something else answers there, with another certificate"
     if why := distrust_in(error):
         return f"its certificate is not trusted: {why}"
+    if answers_in_clear(error):
+        return "TLS failed: it answers without TLS"
     if isinstance(inner := _inner(error), ssl.SSLError):
-        reason = (getattr(inner, "reason", None) or "no reason").lower().replace("_", " ")
-        plain = reason in ("wrong version number", "record layer failure")
-        return f"TLS failed: {'it answers without TLS' if plain else reason}"
+        reason = getattr(inner, "reason", None) or "no reason"
+        return f"TLS failed: {reason.lower().replace('_', ' ')}"
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
         return f"this process is at its limit of {descriptor_limit()} open files; raise ulimit -n"
     if isinstance(error, OSError) and error.errno and error.errno > 0:
@@ -46,6 +47,12 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "no answer"
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def answers_in_clear(error: BaseException) -> bool:
+    """Whether a TLS handshake failed because the other end speaks no TLS."""
+    reason = getattr(_inner(error), "reason", None)
+    return reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 
 
 def distrust_in(error: BaseException) -> str | None:

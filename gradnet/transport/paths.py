@@ -130,7 +130,7 @@ class Paths:
             address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
             headers = self._link | client.bearer
             target = Target(address, client.tls, headers, routes.NO_PROOF, url.path, claimed=False)
-            return target._replace(confirm=client.confirm)
+            return target if client.tls else target._replace(confirm=client.confirm)
         config = client.config
         clear = not config.encrypted and (
             config.insecure or is_loopback(self._address_of(route).host)

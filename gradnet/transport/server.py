@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -145,6 +146,9 @@ class Server:
     async def _prove(self, request: web.Request) -> web.Response:
         """See `proof.py`. In clear text, the answer only tells that clear text is welcome."""
         tokens = self.guard.tokens_for(request) if request.secure else []
+        if (config := self._config).tls_cert and not config.tls_self_signed:
+            # A CA or a pin vouches for it, so the user's own tokens needn't be open to guessing.
+            tokens = [each for each in tokens if each not in (config.token, config.monitor_token)]
         async with self._proving:  # Each proof takes 32 MiB, once.
             proofs = [await proof.proof_of(self._any_tls.fingerprint, token) for token in tokens]
         response = json_response({"proofs": proofs})
@@ -152,8 +156,10 @@ class Server:
         return response
 
     def _refuse_clear_text(self, request: web.Request) -> None:
-        # A tunnel's callers seem to be on loopback, so none is told that clear text is welcome.
+        # A tunnel's callers seem to be on loopback too, but they have dialled another host. As
+        # one may have dialled its own end of a tunnel, none is told that clear text is welcome.
         local = is_loopback(request.remote or "") and request.path != proof.ROUTE
+        local = local and _dialled_loopback(request)
         if request.secure or not self.tls or local or self._config.insecure:
             return
         if request.path == "/":  # Someone has typed the address into a browser.
@@ -186,6 +192,13 @@ class Server:
             return response
 
         return admit
+
+
+def _dialled_loopback(request: web.Request) -> bool:
+    with contextlib.suppress(ValueError):
+        host = urlsplit(f"//{request.host}").hostname or ""
+        return is_loopback(host) or host in EVERY_INTERFACE
+    return False
 
 
 async def _healthz(request: web.Request) -> web.Response:

@@ -85,13 +85,13 @@ async def test_a_bad_message_dismisses_only_its_sender(run, member, frame, compl
 
 
 @pytest.mark.parametrize("frame", [b"", "text", contribute(2, data=TWO), HELLO], ids=len)
-async def test_a_frame_without_its_check_is_hung_up_on_and_never_used(run, frame):
+async def test_a_frame_without_its_check_is_hung_up_on_and_never_used(run, frame, caplog):
     hub, _, raw = run
     await raw.join("raw")
     await raw.send_frame(frame)
     assert await raw.is_hung_up_on()
-    (lost,) = (peer for peer in hub.get("/peers") if peer["state"] == "lost")
-    assert (lost["reason"], hub.get("/steps")) == ("a message was damaged on the way", [])
+    assert (hub.stats()["lost_peers"], hub.get("/steps")) == (0, [])
+    assert "raw lost its connection to a damaged message" in caplog.messages
 
 
 async def test_a_client_that_never_says_hello_is_dismissed(coordinator):

@@ -53,7 +53,7 @@ async def test_a_damaged_message_costs_nobody_a_batch(group, join, relay, stream
         results = await step(peers, gradients)
         assert_one_answer(results)
         assert_mean(results[1], gradients)
-    assert damage.hits
+    assert (damage.hits, hub.stats()["lost_peers"]) == (1, 0)
 
 
 @pytest.mark.parametrize("home", ["coordinator", "peer"])

@@ -1,6 +1,7 @@
 """What a caller sees when its peer loses the coordinator unannounced."""
 
 import asyncio
+import re
 import signal
 
 import pytest
@@ -73,3 +74,14 @@ async def test_a_link_too_slow_for_heartbeat_timeout_is_named_as_the_cause(
     with pytest.raises(gradnet.DisconnectedError, match=r"slower than the 32\.8 KB/s") as raised:
         await a.aggregate(gradient)
     assert "TLS" not in str(raised.value)
+
+
+async def test_so_is_one_that_never_carries_the_first_gradient(coordinator, join, relay, caplog):
+    link = relay(coordinator(heartbeat_timeout=1).url)
+    a = await join(link.url, "a")
+    link.throttle("control", 20_000)
+    call = begin(a, noise(32 * 1024))
+    await until_async(
+        lambda: re.search(r"keeps failing .* slower than the 32", caplog.text)
+    )
+    call.cancel()

@@ -143,3 +143,27 @@ def test_under_truststore_a_server_takes_only_clients_of_its_own_ca(script, auth
     gradnet.connect(url, tls_ca=authority.path, **authority.issue("a")).close()
     with pytest.raises(gradnet.UnreachableError, match="client certificate"):
         gradnet.connect(url, tls_ca=authority.path, connect_timeout=1, **system.issue("b"))
+
+
+async def test_a_coordinator_without_tls_ends_the_wait_and_both_causes_are_named():
+    async with other_server(b"") as (address, _):
+        with pytest.raises(gradnet.UnreachableError, match=r"same gradnet.*insecure on both"):
+            await gradnet.connect_async(address, token=TOKEN)
+
+
+def test_a_certificate_of_the_users_own_exposes_no_token_to_guessing(coordinator, authority):
+    hub = coordinator(token=TOKEN, monitor_token=MONITOR, **authority.issue())
+    assert http.get(proof_url(hub)) == {"proofs": []}
+
+
+def test_clear_text_through_a_tunnel_is_refused(coordinator):
+    url = f"http://{coordinator(token=TOKEN, advertise='gateway.test:7800').server.address}/stats"
+    assert http.request(url, TOKEN)[0] == 200
+    assert http.request(url, TOKEN, headers={"Host": "gateway.test:7800"})[0] == 403
+
+
+def test_an_invitation_that_is_cut_at_both_ends_is_not_quoted(coordinator):
+    address, token = coordinator().server.address, "0123456789abcdef" * 2
+    with pytest.raises(gradnet.GradnetError) as raised:
+        gradnet.connect(f"{address}/1.{token}.iB94", connect_timeout=5)
+    assert token not in str(raised.value)

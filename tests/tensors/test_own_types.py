@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import gc
 import itertools
 import types
@@ -15,7 +16,8 @@ import pytest
 import gradnet
 from gradnet.errors import GradientError, LayoutError, StateError
 from gradnet.peer.state import CallerState
-from gradnet.tensors.tree import flatten
+from gradnet.tensors.state import flatten_state, pack_state, unpack_state
+from gradnet.tensors.tree import flatten, unflatten
 from tests.tensors.aggregation import aggregate
 
 
@@ -222,3 +224,38 @@ def test_drift_is_named_by_its_fields():
     state = CallerState(Holder(Layer(Moments(two(1), None))))
     state.sketch()
     assert state.entries == ["weight.mean"]
+
+
+def test_nothing_that_stems_from_the_peers_own_values_comes_back():
+    @dataclasses.dataclass
+    class Derived:
+        w: np.ndarray
+
+        def __post_init__(self):
+            self.first = self.w[0]
+
+        @functools.cached_property
+        def total(self):
+            return self.w.sum()
+
+    own = Derived(np.ones(2))
+    assert own.total == 2
+    result = unflatten(flatten(own)[0], lambda _: np.full(2, 5.0))
+    assert (result.total, hasattr(result, "first")) == (10, False)
+
+
+def test_a_tuple_that_takes_its_items_one_by_one_is_not_nested():
+    class Layers(tuple):
+        def __new__(cls, *items):
+            return super().__new__(cls, items)
+
+    (item,) = unflatten(flatten(Layers(np.ones(2)))[0], lambda _: np.full(2, 5.0))
+    assert item.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("added", [{"loss": 0.5, "step": 3}, collections.Counter(a=1)], ids=len)
+def test_an_added_item_takes_no_type_from_an_unlike_neighbour(added):
+    for own in (dataclasses.make_dataclass("P", ["w"])(1), collections.OrderedDict(w=1)):
+        packed = pack_state(flatten_state({"own": own, "added": added}))
+        arrived = unpack_state(packed, {"own": own})["added"]
+        assert (type(arrived), arrived) == (type(added), added)

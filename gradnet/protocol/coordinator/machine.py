@@ -134,7 +134,7 @@ class Machine:
     def damaged(self, link: str, now: float) -> None:
         """`link` has closed over a damaged message. Its peer is well, and dials again at once."""
         if seat := self.run.roster.by_link.get(link):
-            self.run.remove(seat, "a message was damaged on the way")
+            self.run.excuse(seat, "lost its connection to a damaged message", WARNING)
             self.run.absences.hold_steps_for(seat.name, now)
         self.disconnected(link, now)
 

@@ -171,12 +171,16 @@ class Run:
 
         If the coordinator's own silence has caused that, it counts only if the peer stays away.
         """
-        if not self.absences.blameless:
+        if self.absences.blameless:
+            self.excuse(seat, "hung up while the coordinator stood still", INFO)
+        else:
             self.remove(seat, reason)
-            return
+
+    def excuse(self, seat: Seat, what: str, level: int) -> None:
+        """A member is gone through no fault of its own. It is lost only if it stays away."""
         self._unseat(seat, None, may_return=True)
         self._excused[seat.name] = seat
-        self._out.log(INFO, f"{seat.name} hung up while the coordinator stood still")
+        self._out.log(level, f"{seat.name} {what}")
 
     def dismiss(self, seat: Seat, code: m.Code, reason: str) -> None:
         self.remove(seat, reason)
