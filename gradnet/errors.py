@@ -26,6 +26,10 @@ class ConfigError(GradnetError, ValueError):
         super().__init__(without_invitations(message))
 
 
+class OtherJobError(ConfigError):
+    """The coordinator serves a run of another job than this peer's."""
+
+
 class DataError(GradnetError, ValueError):
     """A data file can't be read as a table, or the peers' tables don't fit together."""
 

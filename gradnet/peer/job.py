@@ -33,5 +33,5 @@ def _running_script() -> dict[str, str]:
         return {}
     if any(path.is_relative_to(Path(sysconfig.get_path(key)).resolve()) for key in _INSTALLED):
         return {}
-    command = xxhash.xxh3_64_hexdigest(repr((lines, sys.argv[1:])).encode())
+    command = " ".join(xxhash.xxh3_64_hexdigest(repr(x).encode()) for x in (lines, sys.argv[1:]))
     return {SCRIPT: path.parent.name if path.stem == "__main__" else path.name, COMMAND: command}

@@ -12,7 +12,10 @@ MAX_FACETS = 64
 
 SCRIPT = "the script"
 COMMAND = "the script's text and arguments"
-"""Never a difference, as scripts get edited. If it is equal, the script is a renamed copy."""
+"""Never a difference, as scripts get edited. If it is equal, the script is a renamed copy.
+
+Its value is a hash of the text, a space, and a hash of the arguments.
+"""
 COLUMNS = "the columns"
 """A list, of which a message shows only the items that differ."""
 
@@ -56,14 +59,25 @@ def difference(peer: Job, run: Job) -> str | None:
     if not run.derived:
         return f"it names no job, but the run's is {run.name!r}"
     here, there = dict(peer.facets), dict(run.facets)
-    copied = COMMAND in here and here[COMMAND] == there.get(COMMAND)
-    ignored = {COMMAND, SCRIPT} if copied else {COMMAND}
+    ignored = {COMMAND, SCRIPT} if same_command(peer, run) else {COMMAND}
     differences = [
         _contrast(key, value, there[key])
         for key, value in here.items()
         if key not in ignored and there.get(key, value) != value
     ]
     return "; ".join(differences[:3]) or None
+
+
+def same_command(peer: Job, run: Job) -> bool:
+    """Whether both come from one script's text, run with the same arguments."""
+    ours = dict(peer.facets).get(COMMAND)
+    return ours is not None and ours == dict(run.facets).get(COMMAND)
+
+
+def texts_differ(peer: Job, run: Job) -> bool:
+    """Whether both come from scripts, and those are not the same to the letter."""
+    texts = [dict(job.facets).get(COMMAND, "").partition(" ")[0] for job in (peer, run)]
+    return all(texts) and texts[0] != texts[1]
 
 
 def _contrast(key: str, here: str, there: str) -> str:

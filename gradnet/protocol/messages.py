@@ -58,10 +58,6 @@ INLINE_BYTES = 128 * 1024
 """Up to this size a gradient rides in the control message, so that a step is one round trip."""
 
 
-class OtherJobError(errors.ConfigError):
-    """The coordinator serves a run of another job than this peer's."""
-
-
 Code = Literal[
     "protocol",
     "layout",
@@ -78,7 +74,7 @@ ERRORS: dict[Code, type[errors.GradnetError]] = {
     "layout": errors.LayoutError,
     "transfer": errors.TransferError,
     "out_of_step": errors.OutOfStepError,
-    "job": OtherJobError,
+    "job": errors.OtherJobError,
     "replaced": errors.DisconnectedError,
     "stopped": errors.DisconnectedError,
     "retry": errors.DisconnectedError,  # The peer dials again, unseen by its caller.

@@ -1,6 +1,7 @@
 """A replica's membership of a run: what it has to hand in, and the results that it gets."""
 
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,20 +11,21 @@ import numpy as np
 from torch import Tensor
 
 from gradnet.config import PeerConfig
-from gradnet.errors import StateError
+from gradnet.errors import OtherJobError, StateError
 from gradnet.peer.arguments import FromStep, Joining, check_aggregate, check_joining
 from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import peer_config
 from gradnet.peer.result import Result
 from gradnet.protocol.jobs import Job
-from gradnet.protocol.messages import OtherJobError
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import Beside
 from gradnet.torch.job import facets_of
 from gradnet.torch.replica import Replica
 from gradnet.torch.staging import Staging
+
+log = logging.getLogger("gradnet.torch")
 
 
 class Update(NamedTuple):
@@ -49,6 +51,8 @@ class Session:
         self._config = joining.config.model_copy(update={"name": joining.hello.name})
         self._from_step = joining.hello.from_step
         self._announced = False
+        self._trained_elsewhere = not earlier_jobs and _has_stepped(replica)
+        """The optimizer was loaded or trained before it was wrapped, so it has no position."""
         self.provisional = False
         """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""
         self._join_first(joining, earlier_jobs)
@@ -140,7 +144,7 @@ class Session:
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""
-        ours = self.peer.position
+        ours, self._trained_elsewhere = self.peer.position, False
         if all(position.get(key) == ours[key] for key in ("step", "digest", "data")):
             return
         self.drop()
@@ -189,6 +193,13 @@ class Session:
         self._instance: str = joining.hello.instance
 
     def _update(self, result: Result) -> Update:
+        if self._trained_elsewhere and result.resynced and result.step:
+            log.warning(
+                "%s had been trained before it was wrapped, and now has the state of step %d of "
+                "run %s instead. To have a checkpoint resumed or refused, load it after wrapping",
+                *(self.peer.name, result.step, self.peer.run_id),
+            )
+        self._trained_elsewhere = False
         if result.skipped:
             self._replica.buffers.restore()
             return Update(result, {}, {})
@@ -199,3 +210,8 @@ class Session:
         note = unpack_state(np.frombuffer(packed, np.uint8).copy())
         self._replica.buffers.apply(result.gradients.get("buffers", {}), note["buffers"])
         return Update(result, result.gradients["parameters"], note)
+
+
+def _has_stepped(replica: Replica) -> bool:
+    """Some optimizers, such as Adagrad, have a state before their first step."""
+    return any(state and state.get("step", 1) for state in replica.optimizer.state.values())

@@ -81,7 +81,5 @@ async def test_so_is_one_that_never_carries_the_first_gradient(coordinator, join
     a = await join(link.url, "a")
     link.throttle("control", 20_000)
     call = begin(a, noise(32 * 1024))
-    await until_async(
-        lambda: re.search(r"keeps failing .* slower than the 32", caplog.text)
-    )
+    await until_async(lambda: re.search(r"keeps failing .* slower than the 32", caplog.text))
     call.cancel()

@@ -53,7 +53,7 @@ def test_the_furthest_checkpoint_takes_over_from_a_hung_peer(retain_steps, run_i
     ask_for_state(scene, "a", **saved[5])
     scene.wait(1.2)
     assert {scene.dismissal(name).code for name in ("fresh", "early", "a")} == {"start_over"}
-    assert scene.got("h", m.Resync)
+    assert not scene.got("h", m.Resync)
 
     scene.join("fresh", stateful=True)
     assert scene.got("fresh", m.Parked)

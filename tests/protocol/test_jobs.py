@@ -215,3 +215,37 @@ def test_a_lineage_forgets_its_oldest_runs():
         lineage = continued(lineage, step, f"run-{step}")
     assert len(lineage) == MAX_GENERATIONS
     assert (maker_of(lineage, 1), maker_of(lineage, 2)) == (None, "run-1")
+
+
+@pytest.mark.parametrize(("command", "warned"), [("1 other-arguments", False), ("edited", True)])
+def test_a_script_of_the_same_name_with_another_text_is_warned(command, warned):
+    scene = trained(1, "a")
+    scene.join("b", job=derived_job({SCRIPT: "plus.py", COMMAND: command}), stateful=True)
+    assert scene.members == {"a", "b"}
+    assert any("another text" in notice.text for notice in scene.got("b", m.Notice)) == warned
+    assert bool(scene.logged("another text")) == warned
+
+
+@pytest.mark.parametrize("follows", [True, False])
+def test_a_scripts_next_phase_waits_a_while_for_the_last_one_to_end(follows):
+    scene = trained(1, "a", timeout=3)
+    scene.join("b", job=derived_job({SCRIPT: "plus.py", COMMAND: "1", "lr": "0.01"}), stateful=True)
+    assert "lr is 0.01" in scene.last("b", m.Parked).reason
+    if follows:
+        scene.leave("a")
+        assert scene.last("b", m.Welcome).founding
+    else:
+        scene.wait(3.2)
+        assert scene.dismissal("b").code == "job"
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_the_furthest_founder_wins_over_another_branch_in_any_order(order):
+    saved = {
+        "a": {"position": Position(300, "x"), "lineage": (("first", 1), ("second", 11))},
+        "b": {"position": Position(12, "y"), "lineage": (("first", 1),)},
+    }
+    scene = Scene(start_peers=2)
+    for name in order:
+        scene.join(name, stateful=True, **saved[name])
+    assert (scene.members, scene.last("a", m.Welcome).step) == ({"a"}, 300)

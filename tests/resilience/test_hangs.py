@@ -44,6 +44,18 @@ async def test_a_later_checkpoint_takes_over_and_the_hung_peer_follows_once_it_w
     assert_one_model([*both, h], gone=[a])
 
 
+async def test_a_peer_that_was_only_slow_catches_up_though_its_successor_has_gone(
+    deserted, learner
+):
+    hub, a, h, saved = await deserted()
+    b = await learner(hub.url, "b", **saved)
+    await train([b], 12)
+    await b.peer.close()
+    await train([h], 13)
+    assert_one_model([h], gone=[a, b])
+    assert h.model.loads == 0
+
+
 async def test_without_the_results_since_the_checkpoint_a_new_run_starts_from_it(deserted, learner):
     hub, a, _, saved = await deserted(retain_steps=2, start_peers=2)
     b = await learner(hub.url, "b", **saved)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
+from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Log, RecordStep, Reduce, Send
 from gradnet.protocol.coordinator.status import stats_of, wait_of
@@ -83,7 +83,7 @@ class Checks:
         if isinstance(error, ProtocolError):
             assert peer in self.echoing, f"in turn: {error}"
             return
-        if self.strangers_ran and (isinstance(error, m.OtherJobError) or "discard" in str(error)):
+        if self.strangers_ran and (isinstance(error, OtherJobError) or "discard" in str(error)):
             return  # A stranger found the coordinator idle, and had it for a moment.
         assert isinstance(error, OutOfStepError | DisconnectedError), f"a clear error: {error!r}"
         self.sharing.peer_failed(peer, error)

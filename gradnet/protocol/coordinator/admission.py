@@ -8,6 +8,7 @@ from gradnet.protocol.coordinator.roster import Seat, Sync
 from gradnet.protocol.coordinator.run import Run
 from gradnet.protocol.coordinator.wording import first_few
 from gradnet.protocol.fields import Position
+from gradnet.protocol.jobs import texts_differ
 from gradnet.protocol.timing import heartbeat_interval, patience
 
 
@@ -67,6 +68,13 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
     run.add(seat, hello, awaited=run.founding if sync == "wanting" else near)
     verb = "returned" if hello.run_id == run.run_id else "joined"
     out.log(INFO, f"{name} {verb} from {address}; members: {len(run.roster)}", "joined", name)
+    if not hello.run_id and len(run.roster) > 1 and texts_differ(hello.job, run.job):
+        text = (
+            f"{name} runs a script of the same name as the run's, but with another text, and is "
+            "taken for an edited copy. If it is another job, stop it, and name the jobs with job="
+        )
+        out.log(WARNING, text)
+        out.send(link, m.Notice(text, warning=True))
     if len(run.roster) > config.max_peers and not run.crowded:
         run.crowded = True
         out.log(WARNING, f"more peers than max_peers={config.max_peers}; all are admitted")
@@ -92,7 +100,7 @@ def _sync_of(run: Run, hello: m.Hello) -> Sync | None:
         return "unverified" if replay else "wanting"
     if hello.bound:
         return "good" if replay else "wanting"
-    if any(seat.name != hello.name for seat in run.roster.having("good")):
+    if any(seat.name != hello.name for seat in run.hangs.holders()):
         return "wanting"
     return "good" if replay else None
 

@@ -39,10 +39,16 @@ def foreign(run: Run, hello: m.Hello) -> bool:
 
 
 def leads_on(run: Run, hello: m.Hello) -> bool:
-    """Whether the peer's state has all of the run's training behind it, and more."""
+    """Whether the peer's state has all of the run's training behind it, and more.
+
+    Before the run's first step it is enough to be further along another branch of that training.
+    Otherwise the order in which founders arrive would decide which checkpoint wins.
+    """
     history = run.steps.history
     if not hello.stateful or hello.claimed.step <= history.latest:
         return False
+    if run.founding and dict(hello.lineage).keys() & dict(run.lineage).keys():
+        return True
     return not history.digest or agree_at(hello.lineage, run.lineage, history.latest)
 
 

@@ -54,6 +54,11 @@ class Hangs:
         self._patience *= 2
         self.handing_over = True
 
+    def holders(self) -> list[Seat]:
+        """The members whose state a newcomer must take, in place of bringing its own."""
+        good = self._roster.having("good")
+        return [seat for seat in good if not (self.handing_over and seat.hung)]
+
     def stuck_holders(self) -> list[Seat]:
         """The members that hold the run's state, if the loops of all stand still."""
         holders = self._roster.having("good", "unverified")

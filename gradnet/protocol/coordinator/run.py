@@ -298,7 +298,12 @@ class Run:
                     self._unseat(seat, None, may_return=True)
                     self._out.dismiss(seat.link, "start_over", text)
             for seat in holders:
-                self._drift.resync(seat, m.Resync(), "its loop seems hung")
+                seat.hung = True
+                if self.founding:
+                    self._drift.resync(seat, m.Resync(), "its loop seems hung")
+                elif seat.state == "active":  # Its state stays good: it catches up if it wakes.
+                    self.roster.mark(seat, "behind")
+                    self.steps.remove(seat.name, "its loop seems hung")
             self.absences.add(successor.name, now)  # No other may found a run before it is back.
             return
         for seat in self.hangs.hopeless(holders):

@@ -19,7 +19,7 @@ from gradnet.protocol.coordinator.run import Run, name_taken
 from gradnet.protocol.coordinator.wording import first_few
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.jobs import Job, difference
+from gradnet.protocol.jobs import Job, difference, same_command
 from gradnet.protocol.lineage import continued
 from gradnet.protocol.planning.planner import Planner
 
@@ -88,6 +88,10 @@ class Succession:
         if not hello.bound:
             objection = objection_to(self.run, hello)
             if objection and self._has_company(hello):
+                next_phase = objection.code == "job" and same_command(hello.job, self.run.job)
+                if next_phase and now < applicant.since + self._config.timeout:
+                    differs = difference(hello.job, self.run.job)
+                    return f"waiting for the others to reach this part of the script: {differs}"
                 refuse(self._out, link, hello, *objection)
                 return None
             if wait := self._found_next(hello, now) if objection else self._make_way(hello, now):
@@ -157,7 +161,7 @@ class Succession:
             return None
         if run.roster.having("stateless"):
             return None
-        if any(seat.name in others for seat in run.roster.having("good")):
+        if any(seat.name in others for seat in run.hangs.holders()):
             return self._replace_hung(hello, now) if leads_on(run, hello) else None
         returning = hello.run_id == run.run_id and not hello.stateful
         if (start.step or returning) and can_replay(run, hello):
