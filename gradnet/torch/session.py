@@ -51,7 +51,7 @@ class Session:
         self._config = joining.config.model_copy(update={"name": joining.hello.name})
         self._from_step = joining.hello.from_step
         self._announced = False
-        self._trained_elsewhere = not earlier_jobs and _has_stepped(replica)
+        self._trained_elsewhere = _has_stepped(replica)
         """The optimizer was loaded or trained before it was wrapped, so it has no position."""
         self.provisional = False
         """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""

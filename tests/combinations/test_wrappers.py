@@ -78,7 +78,9 @@ def test_another_wrapper_is_told_and_changes_nothing(
     member = learner(hub, "a", kind)
     if not founder:
         member.train(2)
-    stranger = learner(hub, "b", other)
+    with pytest.raises(gradnet.ConfigError, match=cause):
+        learner(hub, "b", other)
+    stranger = learner(hub, "b", other, job=member.optimizer._session.job.name)
     refusal = background(stranger.train, 10**6)
     while not refusal.done():
         member.train(member.global_step + 2)

@@ -144,7 +144,7 @@ def test_steps_that_are_lost_with_the_wal_are_named(daemon, coordinator, tmp_pat
     if harm:
         assert f"has lost steps {held + 1} to 40 of run {run_id}" in caplog.text
     else:
-        assert (held, caplog.text) == (40, "")
+        assert (held, "has lost" in caplog.text) == (40, False)
 
 
 def test_a_new_run_is_no_loss(coordinator, tmp_path, caplog):

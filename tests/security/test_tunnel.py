@@ -48,4 +48,6 @@ def test_a_friend_joins_through_the_tunnel_and_outlasts_its_break(network, tmp_p
 
     # To the coordinator a stranger at the gateway is on loopback, and may not watch even so.
     stranger = network.run(program("curl"), "--silent", f"http://{HOST}:7800/stats")
+    stranger.expect("it is encrypted")
+    stranger = network.run(program("curl"), "--silent", "--insecure", f"https://{HOST}:7800/stats")
     stranger.expect("the token is missing or wrong")
