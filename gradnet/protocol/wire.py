@@ -31,6 +31,7 @@ _LIST_LENGTH = 100_000  # However low `max_tensors` is: there are also lists of 
 _FIELD_BYTES = 64 * 1024  # A contribution's scalars and small fields fit in this.
 _LEASE_BYTES = 19
 _CHECK_BYTES = 8
+_BLANK = bytes(_CHECK_BYTES)
 
 
 class DamagedError(ProtocolError):
@@ -85,13 +86,15 @@ class Encoder:
         self._rolls: dict[str, tuple[str, ...]] = {}
         self._numbers = itertools.count()
 
-    def encode(self, message: Message, **more: bytes) -> bytes:
-        kind = type(message).__name__
-        return msgpack.packb((kind, self._fields(message) | more), unicode_errors="replace")
+    def encode(self, message: Message, check: bytes | None = None) -> bytes:
+        fields = self._fields(message)
+        if check:
+            fields["check"] = check
+        return msgpack.packb((type(message).__name__, fields), unicode_errors="replace")
 
     def seal(self, message: Message) -> bytes:
         """Encode it for `Decoder.unseal`."""
-        body = memoryview(self.encode(message, check=bytes(_CHECK_BYTES)))[:-_CHECK_BYTES]
+        body = memoryview(self.encode(message, _BLANK))[:-_CHECK_BYTES]
         return b"".join((body, xxh3_64_digest(body, next(self._numbers))))
 
     def _fields(self, message: Message) -> dict[str, Any]:

@@ -53,7 +53,9 @@ class Pipeline:
         self.received = dict.fromkeys(order.contributors, 0)
         """The bytes of each upload so far."""
         # An upload waits for the other copies in a ring, which each lap of blocks fills anew.
-        window = min(WINDOW_BYTES, ALL_WINDOWS_BYTES // len(self.received))
+        # Several reducers may be on one machine, and then share its cache.
+        window = WINDOW_BYTES if self.size == framing.nbytes else WINDOW_BYTES // 2
+        window = min(window, ALL_WINDOWS_BYTES // len(self.received))
         window = min(window, 2 * share.window) if share.window and not framing.lossy else window
         starts = share.blocks[:: max(2, window // BLOCK)]
         self._laps = [framing.offsets[block] - self._origin for block in (*starts, share.stop)]

@@ -1,11 +1,11 @@
 """Reading a gradient as the flat bytes of a layout, without first building them."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from gradnet.errors import GradientError
-from gradnet.tensors.layout import Array, Bytes, Layout, TensorSpec, overlapping
+from gradnet.tensors.layout import Array, Layout, TensorSpec, overlapping
 from gradnet.tensors.tree import Tree, flatten
 
 
@@ -15,25 +15,19 @@ class Packed:
     def __init__(self, layout: Layout, tensors: list[Array | None]) -> None:
         self.layout = layout
         self._tensors = tensors
-
-    @property
-    def scattered(self) -> bool:
-        """Whether `gather` has to copy some array, such as a transposed one."""
-        return not all(tensor is None or tensor.flags.c_contiguous for tensor in self._tensors)
+        self.scattered = not all(t is None or t.flags.c_contiguous for t in tensors)
+        """Whether some array, such as a transposed one, must be copied before it can be read."""
+        if not self.scattered:
+            self.gather()
 
     def gather(self) -> None:
-        """Copy the arrays that aren't in C order. Call it once the layout has passed the limits."""
+        """Make it readable. If it is `scattered`, first check its layout against the limits."""
         try:
-            self._tensors = [None if t is None else t.ravel() for t in self._tensors]
+            self._bytes = [None if t is None else t.ravel().view(np.uint8) for t in self._tensors]
         except MemoryError:
-            raise GradientError(
-                "there is no memory to copy the arrays that aren't in C order"
-            ) from None
-
-    @cached_property
-    def _bytes(self) -> list[Bytes | None]:
-        tensors, self._tensors = self._tensors, []
-        return [None if tensor is None else tensor.ravel().view(np.uint8) for tensor in tensors]
+            reason = "there is no memory to copy the arrays that aren't in C order"
+            raise GradientError(reason) from None
+        self._tensors, self.scattered = [], False
 
     @classmethod
     def from_tree(cls, gradients: Tree) -> tuple["Packed", Tree]:
@@ -45,6 +39,8 @@ class Packed:
 
     def views(self, layout: Layout, start: int, stop: int) -> list[memoryview]:
         """Bytes `start` to `stop` in `layout`, which may have tensors that count as zeros here."""
+        if self.scattered:
+            self.gather()
         pieces = []
         for span in overlapping(layout.spans, start, stop):
             source = self._bytes[span.tensor]

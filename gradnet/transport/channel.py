@@ -76,29 +76,26 @@ class Channel:
 
     async def receive(self, on_piece: Callable[[int], object] | None = None) -> Message | None:
         """The next message, or `None` once the channel has closed. Raises `ProtocolError`."""
+        begun = bytearray()
         try:
-            return await self._receive(on_piece)
+            while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
+                self._silent_beats = 0
+                if not begun and not frame.data.startswith((_MORE, _LAST)):
+                    return self._decoder.unseal(frame.data)
+                if len(begun) + len(frame.data) - 2 > self._max_bytes:
+                    reason = f"the message is longer than max_message_bytes, {self._max_bytes}"
+                    raise ProtocolError(reason)
+                begun += memoryview(frame.data)[2:]
+                if not frame.data.startswith(_MORE):
+                    return self._decoder.unseal(bytes(begun))
+                if on_piece:
+                    on_piece(len(frame.data))
         except DamagedError:
             self.damaged = True
             return None
-
-    async def _receive(self, on_piece: Callable[[int], object] | None) -> Message | None:
-        begun = bytearray()
-        while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
-            self._silent_beats = 0
-            if not begun and not frame.data.startswith((_MORE, _LAST)):
-                return self._decoder.unseal(frame.data)
-            if len(begun) + len(frame.data) - 2 > self._max_bytes:
-                reason = f"the message is longer than max_message_bytes, {self._max_bytes}"
-                raise ProtocolError(reason)
-            begun += memoryview(frame.data)[2:]
-            if not frame.data.startswith(_MORE):
-                return self._decoder.unseal(bytes(begun))
-            if on_piece:
-                on_piece(len(frame.data))
         told = frame.type is WSMsgType.CLOSE and frame.data in _DAMAGE_CODES
-        if told or frame.type is WSMsgType.TEXT or isinstance(frame.data, WebSocketError):
-            raise DamagedError
+        garbled = frame.type is WSMsgType.TEXT or isinstance(frame.data, WebSocketError)
+        self.damaged = told or garbled
         return None
 
     def beat(self, welcome: Welcome, heard: bool = False) -> str | None:

@@ -44,9 +44,7 @@ async def test_a_later_checkpoint_takes_over_and_the_hung_peer_follows_once_it_w
     assert_one_model([*both, h], gone=[a])
 
 
-async def test_a_slow_peer_catches_up_though_its_successor_has_gone(
-    deserted, learner
-):
+async def test_a_slow_peer_catches_up_though_its_successor_has_gone(deserted, learner):
     hub, a, h, saved = await deserted()
     b = await learner(hub.url, "b", **saved)
     await train([b], 12)

@@ -32,7 +32,9 @@ def rounding(dtype):
 
 def reference(rule, tensors, weights):
     """The true result for one tensor, and how far a sum in at least float32 may be from it."""
-    shares = {name: Decimal({"sum": 1, "mean": int(w > 0)}.get(rule, w)) for name, w in weights.items()}
+    shares = {
+        name: Decimal({"sum": 1, "mean": int(w > 0)}.get(rule, w)) for name, w in weights.items()
+    }
     total = 1 if rule == "sum" else sum(shares.values())
     terms = [exact(t) * shares[name] / total for name, t in tensors.items() if t is not None]
     true, dtype = sum(terms), tensors["a"].dtype
