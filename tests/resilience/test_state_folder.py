@@ -302,3 +302,16 @@ def test_a_file_that_is_no_journal_keeps_its_mode(coordinator, tmp_path):
     with pytest.raises(JournalError, match="not a gradnet journal"):
         coordinator(state_dir=tmp_path)
     assert [(file, mode(file)) for file in tmp_path.iterdir()] == [(path, 0o644)]
+
+
+def test_a_deleted_wal_is_mended_without_giving_up_the_main_file(coordinator, tmp_path, caplog):
+    """A copy would need room, and a failure on the way would lose every step."""
+    hub, main = coordinator(state_dir=tmp_path), tmp_path / "journal.sqlite"
+    with gradnet.connect(hub.url) as peer:
+        peer.aggregate(1.0)
+        inode = main.stat().st_ino
+        (tmp_path / "journal.sqlite-wal").unlink()
+        until(lambda: "whole up to step 1" in caplog.text)
+        peer.aggregate(1.0)
+    assert main.stat().st_ino == inode
+    assert (tmp_path / "journal.sqlite-wal").stat().st_size
