@@ -31,9 +31,12 @@ class Peer(PeerBase):
         self._closed = False
         self._salvaged: Result | None = None  # Its call was interrupted just as it arrived.
         self._before_call = Position()
+        unused: list[Calls] = []  # Ctrl-C may come just as the peer has joined.
         try:
-            self._calls = self._thread.call(Calls.join(joining))
+            self._calls = self._thread.call(Calls.join(joining), unused.append)
         except BaseException:
+            for calls in unused:
+                self._thread.call(calls.node.close())
             self._thread.stop()
             raise
         # This also keeps a forked child from ever finalizing the loop, which it shares with us.

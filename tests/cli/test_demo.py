@@ -22,7 +22,7 @@ def test_the_demos_killed_worker_comes_back_and_all_reach_96_percent(command, de
 
 def test_ctrl_c_ends_the_demo_and_its_workers(command):
     demo = command("demo")
-    demo.expect(r"step \d+")
+    demo.expect(r"step \d+, epoch")
     family = psutil.Process(demo.pid).children(recursive=True)
     demo.signal(signal.SIGINT)
     assert (demo.wait(), demo.stderr) == (130, "")

@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 import gradnet
 from gradnet.cli.tables import peers_table
@@ -152,6 +153,7 @@ def test_watch_fails_at_once_on_a_wrong_url(cli, coordinator):
     assert cli("stats", server.url, "--watch").status == 2
 
 
+@pytest.mark.slow
 def test_a_screen_has_room_for_the_straggler_among_256_peers(script, coordinator):
     server = coordinator()
     script(CROWD, server.url)

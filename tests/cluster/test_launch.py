@@ -177,7 +177,7 @@ def test_ctrl_c_ends_a_wait_for_room(launch):
 def test_training_outlives_a_node(cluster, launch):
     """The node stays away for the next test. `--min-peers` makes the others wait."""
     process = launch("-n3", "--min-peers=3", "--epochs=100", address="auto")
-    process.expect(r"step 1,")
+    process.expect(r"step 1, epoch")
     cluster.remove(OTHER)
     moved = re.findall(rf"(\S+) is on node {OTHER}", process.stderr)
     assert 0 < len(moved) < 3

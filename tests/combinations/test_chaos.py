@@ -91,6 +91,7 @@ def test_only_a_struck_peer_may_lose_its_work():
     assert not findings(True, [Injury("b", 14.5, 14.6, 16)], included=False).sound
 
 
+@pytest.mark.slow
 def test_everything_at_once_outlives_its_coordinator_and_a_peer(stopped_later):
     """By a seed whose faults are noticed at once, so that a long heartbeat costs no time."""
     wanted = {faults.KILL, faults.RESTART, faults.WIPE}

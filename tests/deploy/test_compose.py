@@ -76,6 +76,7 @@ def kill(container):
     assert container.wait() == 137
 
 
+@pytest.mark.slow
 def test_scaled_workers_outlive_a_worker_and_the_coordinator(host):
     compose = Compose(host, TOKENS | ALL_THREE)
     healthy = compose.health()

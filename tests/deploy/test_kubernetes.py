@@ -108,6 +108,7 @@ class Cluster:
         return entry["value"]
 
 
+@pytest.mark.slow
 def test_the_job_ends_with_one_model_though_a_node_is_drained(host):
     cluster = Cluster(host, ALL_THREE)
     job = cluster.objects["Job"]["spec"]

@@ -6,6 +6,7 @@ import shlex
 import signal
 
 import psutil
+import pytest
 
 from tests.deploy.host import BIN, ROOT, check, hashes
 from tests.support import http
@@ -54,6 +55,7 @@ def children(job, word):
     return [p for p in psutil.Process(job.pid).children() if word in p.cmdline()]
 
 
+@pytest.mark.slow
 def test_a_job_that_reaches_its_time_limit_resumes(host):
     job = sbatch(host, "--epochs", "100000")
     url, watch = job.expect(r"to watch (\S+): (.*)\n").groups()

@@ -87,6 +87,7 @@ def name_of(sitting):
 
 
 @pytest.mark.parametrize("sitting", SITTINGS, ids=name_of)
+@pytest.mark.slow
 def test_it_works_as_typed(sitting, folder, stopped_later):
     terminal = stopped_later(Terminal(folder))
     for step in sitting:

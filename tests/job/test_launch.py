@@ -72,6 +72,7 @@ def test_a_worker_that_is_not_back_in_time_is_stopped(dawdling, coordinator, ext
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name)
+@pytest.mark.slow
 def test_a_launch_with_a_journal_goes_on_where_it_was_stopped(dawdling, command, number):
     words = ["--out=out", "--state-dir=state", "--heartbeat-timeout=2", "--checkpoint-interval=0.1"]
     stopped = dawdling(*words)

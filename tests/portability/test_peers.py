@@ -99,7 +99,7 @@ def test_the_commands_train_save_and_stop_on_ctrl_c(foreign, tmp_path):
     for route in ("/", "/metrics", "/history"):
         assert http.get(url + route)
     second = foreign(_COMMAND, "peer", url, "--name=second", "--epochs=100000")
-    second.expect(r"step \d+")
+    second.expect(r"step \d+, epoch")
     second.signal(signal.SIGINT)
     assert second.wait() == 130
     until(lambda: ("second", "left") in [(p["name"], p["state"]) for p in http.get(url + "/peers")])

@@ -101,6 +101,7 @@ def test_a_peer_that_leaves_in_mid_round_costs_only_its_own_work(team):
     assert_close(a, Reference("abc").rounds(1).rounds(2, {"a": 1, "b": 1}))
 
 
+@pytest.mark.slow
 def test_a_peer_that_is_killed_in_mid_round_costs_only_its_own_work(coordinator, learner, script):
     hub = coordinator(start_peers=2, heartbeat_timeout=60)
     a = learner(hub, "a", **OPTIONS)

@@ -32,6 +32,7 @@ def trained_on(hub):
     return sum(record["weight"] for record in hub.get("/steps") if record["committed"])
 
 
+@pytest.mark.slow
 def test_with_workers_a_kill_and_a_join_each_sample_counts_once_in_each_epoch(
     coordinator, stopped_later
 ):
