@@ -59,14 +59,14 @@ test-clients: $(VENV)/.installed-clients
 fuzz: $(VENV)/.installed-fuzz
 	$(RUN) tests.fuzz $(ARGS)
 
-# Checking the types as other systems see them finds a call that they lack. Windows has no keeper.
+# Checking the types as other systems see them finds a call that they lack. Windows has no reaper.
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(VENV)/bin/lint-imports --no-logo --no-cache
 	$(RUN) mypy
 	$(RUN) mypy --platform darwin --cache-dir .mypy_cache/darwin gradnet
-	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32 --exclude cli/keeper.py gradnet
+	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32 --exclude cli/launch/reaper.py gradnet
 
 settings: $(VENV)/.installed
 	$(RUN) tools.settings_page

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.figures import MIB, Figure
-from gradnet.data import read_table
+from gradnet.train.data import read_table
 
 FEATURES = 10
 SMALL, LARGE = 100_000, 1_000_000

@@ -22,12 +22,12 @@ from gradnet.errors import (
 )
 
 if TYPE_CHECKING:
-    from gradnet.config import BackwardPassConfig
+    from gradnet.monitor.reports import BackwardPassStats
     from gradnet.peer.awaited import AsyncPeer, connect_async
     from gradnet.peer.blocking import Peer, connect
     from gradnet.peer.lease import Lease
     from gradnet.peer.result import Result
-    from gradnet.reports import BackwardPassStats
+    from gradnet.settings.models import BackwardPassConfig
     from gradnet.tensors.accumulation import GradientAccumulator, GradientScalingStrategy
     from gradnet.train.compiler import CompiledModel, compile_model
     from gradnet.train.config import DiffCompilerConfig, TrainerConfig
@@ -66,8 +66,8 @@ __all__ = [
 # Imported on first use, so that the command starts without NumPy, aiohttp and pydantic.
 _HOMES = {
     "AsyncPeer": "peer.awaited",
-    "BackwardPassConfig": "config",
-    "BackwardPassStats": "reports",
+    "BackwardPassConfig": "settings.models",
+    "BackwardPassStats": "monitor.reports",
     "CompiledModel": "train.compiler",
     "DiffCompilerConfig": "train.config",
     "GradientAccumulator": "tensors.accumulation",

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradnet.config import LogConfig
+    from gradnet.settings.models import LogConfig
 
 log = logging.getLogger("gradnet")
 

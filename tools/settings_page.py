@@ -11,10 +11,10 @@ from pydantic.fields import FieldInfo
 import gradnet
 from gradnet.cli import describe
 from gradnet.cli.models import BY_COMMAND
-from gradnet.config import PeerConfig
 from gradnet.peer.options import Options
-from gradnet.settings import ENV_PREFIX
-from gradnet.values import OrNone
+from gradnet.settings.base import ENV_PREFIX
+from gradnet.settings.models import PeerConfig
+from gradnet.settings.values import OrNone
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 

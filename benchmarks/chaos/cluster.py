@@ -29,8 +29,8 @@ from benchmarks.chaos.trainee import Report, Trainee
 from benchmarks.groups import ENVIRONMENT
 from benchmarks.network import LOOPBACK
 from gradnet.cli.main import main as gradnet_command
-from gradnet.config import ReducerConfig
-from gradnet.reducer.spare import lend
+from gradnet.reducer.dedicated import lend
+from gradnet.settings.models import ReducerConfig
 from gradnet.transport.loop import run
 
 SPARE = "r"

@@ -15,7 +15,7 @@ from benchmarks.chaos.trainee import (
     WEIGHT_DECAY,
     Trainee,
 )
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 
 Arrays = dict[str, NDArray[np.float32]]
 
@@ -92,6 +92,6 @@ def _step(trainee: Trainee, peer: gradnet.Peer, model: Model) -> gradnet.Result:
         return peer.aggregate(None, weight=0)
     means = {name: total / weight for name, total in totals.items()}
     # As a model's buffer does, this takes the gradients' way and weight, but passes every codec by.
-    beside = {"shares": Beside(counts / weight)}
+    beside = {"shares": NonGradient(counts / weight)}
     scalars = {"loss": loss / weight, "probe": trainee.probe(means.values())}
     return peer.aggregate({**means, **beside}, weight=weight, leases=leases, scalars=scalars)

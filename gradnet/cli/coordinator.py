@@ -5,9 +5,9 @@ import logging
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import STOP_SIGNALS, allow_many_files, on_signals
-from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.logs import log_as_command
+from gradnet.settings.models import CoordinatorConfig
 from gradnet.transport import loop
 
 log = logging.getLogger("gradnet.coordinator")

@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 from rich.console import Console
 
-from gradnet.cli.briefing import builtin_command, environment_for
+from gradnet.cli.launch.supervisor import Embedded, Supervisor
+from gradnet.cli.launch.worker_env import builtin_command, environment_for
+from gradnet.cli.launch.workers import Workers
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.parser import Parser
 from gradnet.cli.progress import ProgressDisplay
-from gradnet.cli.supervisor import Embedded, Supervisor
 from gradnet.cli.tables import peers_table, stats_table
-from gradnet.cli.workers import Workers
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
-from gradnet.settings import ENV_PREFIX
+from gradnet.settings.base import ENV_PREFIX
 from gradnet.transport import loop
 
 EPOCHS = 24

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from gradnet.settings import Settings
-from gradnet.values import Address, Kind
+from gradnet.settings.base import Settings
+from gradnet.settings.values import Address, Kind
 
 _TOPICS = {
     "Launch": "workers max_restarts",

@@ -2,8 +2,8 @@
 
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.config import InviteConfig
-from gradnet.security import Invitation
+from gradnet.settings.models import InviteConfig
+from gradnet.settings.security import Invitation
 from gradnet.transport.invitations import recall
 
 

@@ -56,11 +56,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _imported(command: str, own_process: bool) -> ModuleType:
     """Imports leave little garbage, so the collector is kept from searching their objects."""
+    module = "gradnet.cli.launch.command" if command == "launch" else f"gradnet.cli.{command}"
     if not own_process:
-        return import_module(f"gradnet.cli.{command}")
+        return import_module(module)
     gc.disable()
     try:
-        return import_module(f"gradnet.cli.{command}")
+        return import_module(module)
     finally:
         gc.freeze()
         gc.enable()

@@ -4,12 +4,18 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gradnet.cli.cluster.config import ClusterConfig
-from gradnet.config import ClientConfig, CoordinatorConfig, InviteConfig, PeerConfig, ReducerConfig
-from gradnet.security import TrustConfig
-from gradnet.settings import Settings
+from gradnet.cli.launch.cluster.config import ClusterConfig
+from gradnet.settings.base import Settings
+from gradnet.settings.models import (
+    ClientConfig,
+    CoordinatorConfig,
+    InviteConfig,
+    PeerConfig,
+    ReducerConfig,
+)
+from gradnet.settings.security import TrustConfig
+from gradnet.settings.values import Address, Count, Duration, Listen, Name, OrNone, Url
 from gradnet.train.config import JobConfig
-from gradnet.values import Address, Count, Duration, Listen, Name, OrNone, Url
 
 
 class WorkerConfig(JobConfig, PeerConfig):

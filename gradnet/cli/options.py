@@ -19,8 +19,8 @@ from gradnet.cli.describe import (
 )
 from gradnet.cli.parser import Parser
 from gradnet.errors import ConfigError
-from gradnet.settings import ENV_PREFIX, Settings
-from gradnet.spelling import nearest
+from gradnet.errors.wording import nearest
+from gradnet.settings.base import ENV_PREFIX, Settings
 
 S = TypeVar("S", bound=Settings)
 _KEYS = [key for keys in TOPICS.values() for key in keys]

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from gradnet.cli.tables import labelled, peers_table, plain, stats_table
-from gradnet.protocol.coordinator.wording import duration
-from gradnet.reports import BackwardPassStats, Event, HistoryPoint, PeerReport
+from gradnet.errors.wording import duration
+from gradnet.monitor.reports import BackwardPassStats, Event, HistoryPoint, PeerReport
 
 _CURVE_WIDTH, _EVENTS, _SCALARS = 30, 5, 4
 _BARS = "▁▂▃▄▅▆▇█"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from gradnet.errors import ConfigError
-from gradnet.spelling import hint
+from gradnet.errors.wording import hint
 
 
 class _Formatter(argparse.HelpFormatter):

@@ -8,19 +8,19 @@ import sys
 from pathlib import Path
 
 from gradnet.cli.parser import Parser
-from gradnet.config import LogConfig
-from gradnet.data import Schema, Table, read_table
 from gradnet.errors import ConfigError, DataError
 from gradnet.logs import log_as_command
-from gradnet.settings import Settings
+from gradnet.settings.base import Settings
+from gradnet.settings.models import LogConfig
+from gradnet.settings.values import File
 from gradnet.tensors.layout import Array
 from gradnet.train import metrics
 from gradnet.train.compiler import Model, compile_model
 from gradnet.train.config import MLP, Decimal, DiffCompilerConfig, ModelName
+from gradnet.train.data import Schema, Table, read_table
 from gradnet.train.models import load_model
 from gradnet.train.recipe import portable_name
 from gradnet.train.saved import CHECKPOINT, MODEL, SavedModel, read_checkpoint, read_model
-from gradnet.values import File
 
 log = logging.getLogger("gradnet.predict")
 

@@ -6,10 +6,10 @@ import contextlib
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import STOP_SIGNALS, allow_many_files, on_signals
-from gradnet.config import ReducerConfig
 from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
-from gradnet.reducer.spare import lend
+from gradnet.reducer.dedicated import lend
+from gradnet.settings.models import ReducerConfig
 from gradnet.transport import loop
 
 

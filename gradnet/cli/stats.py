@@ -13,8 +13,8 @@ from rich.live import Live
 from gradnet.cli.options import load
 from gradnet.cli.overview import Snapshot, full_view, outage, screen_view
 from gradnet.cli.parser import Parser
-from gradnet.config import ClientConfig
 from gradnet.errors import UnreachableError
+from gradnet.settings.models import ClientConfig
 from gradnet.transport import loop
 from gradnet.transport.client import Client, get_json
 

@@ -6,9 +6,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from gradnet.protocol.coordinator.wording import duration, first_few
+from gradnet.errors.wording import duration, first_few
+from gradnet.monitor.reports import BackwardPassStats, PeerReport
 from gradnet.protocol.fields import printable
-from gradnet.reports import BackwardPassStats, PeerReport
 
 
 def stats_table(stats: BackwardPassStats) -> Table:

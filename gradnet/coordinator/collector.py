@@ -7,14 +7,14 @@ from gradnet.protocol import events
 from gradnet.protocol.actions import Collect
 from gradnet.protocol.traffic import Share
 from gradnet.reducer.host import OwnStream, Reducer
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import BufferPool
 from gradnet.transport.failures import cause_of
 from gradnet.transport.serving import RequestRefusedError
 from gradnet.transport.stream import Header, Kind, Stream
 
 
 class _Collection:
-    def __init__(self, order: Collect, buffers: Buffers) -> None:
+    def __init__(self, order: Collect, buffers: BufferPool) -> None:
         self.order = order
         self.wire = buffers.take(order.framing.nbytes)
         self.unclaimed = dict(order.shares)
@@ -29,7 +29,7 @@ class Collector:
     ) -> None:
         self._reducer = reducer
         self._report = report
-        self._buffers = Buffers()
+        self._buffers = BufferPool()
         self._current: _Collection | None = None
 
     @property
@@ -51,11 +51,11 @@ class Collector:
             for stream in current.streams.values():
                 stream.abort()
 
-    async def take_share(self, stream: Stream, header: Header, link: str) -> None:
+    async def take_share(self, stream: Stream, header: Header, channel_id: str) -> None:
         """Answer a `SHARE`."""
         current = self._current
         wanted = current and (current.order.step, current.order.attempt) == header[1:]
-        if not (current and wanted and (share := current.unclaimed.pop(link, None))):
+        if not (current and wanted and (share := current.unclaimed.pop(channel_id, None))):
             raise RequestRefusedError
         await self._take(current, share, stream)
 

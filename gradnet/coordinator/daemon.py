@@ -11,24 +11,24 @@ from typing import Self
 
 from aiohttp import web
 
-from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.collector import Collector
-from gradnet.coordinator.dashboard import Dashboard
 from gradnet.coordinator.journal import Journal
-from gradnet.coordinator.monitoring import Monitoring
-from gradnet.coordinator.relay import Relay
+from gradnet.coordinator.state_transfer import Relay
 from gradnet.coordinator.streams import Streams
 from gradnet.coordinator.writer import JournalWriter
 from gradnet.errors import ProtocolError
+from gradnet.monitor.dashboard import Dashboard
+from gradnet.monitor.reports import BackwardPassStats, PeerReport, StepRecord
+from gradnet.monitor.routes import Monitoring
+from gradnet.monitor.status import stats_of
 from gradnet.protocol import actions
-from gradnet.protocol.coordinator.machine import Machine
-from gradnet.protocol.coordinator.status import stats_of
+from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.events import AttemptEvent, Collecting, Uploading
-from gradnet.protocol.timing import patience
+from gradnet.protocol.timing import stall_timeout
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.host import Reducer
 from gradnet.reducer.summation import reduce_inline
-from gradnet.reports import BackwardPassStats, PeerReport, StepRecord
+from gradnet.settings.models import CoordinatorConfig
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
 from gradnet.transport.identity import machine_id
@@ -43,7 +43,7 @@ _DESCRIPTORS_PER_NODE = 3  # Its control channel, and the two streams that it ma
 _OTHER_DESCRIPTORS = 64
 
 
-class _Link:
+class _Connection:
     """A control channel, and the requests that must end with it."""
 
     def __init__(self, channel: Channel) -> None:
@@ -68,7 +68,9 @@ class Coordinator:
             self.server = Server(config.listen, config, directory=config.state_dir)
             undo.pop_all()
         self._epoch = time.time() - time.monotonic()
-        self.machine = Machine(config, lambda: secrets.token_hex(6), self.now(), past, machine_id())
+        self.machine = CoordinatorState(
+            config, lambda: secrets.token_hex(6), self.now(), past, machine_id()
+        )
         self.ended = asyncio.Event()
         """Set if it can't go on. Leaving `async with` then raises the reason."""
         self.may_return = journal is not None
@@ -81,9 +83,9 @@ class Coordinator:
         self._relay = Relay()
         self._reducer = Reducer(self._report)
         self._collector = Collector(self._reducer, self._report)
-        self._reducer.patience = patience(config)
+        self._reducer.stall_timeout = stall_timeout(config)
         self._monitoring = Monitoring(self.machine, self.stats, self.now)
-        self._links: dict[str, _Link] = {}
+        self._connections: dict[str, _Connection] = {}
         self._acting = self._warned_of_limit = False
         self._ticker: asyncio.Task[None] | None = None
 
@@ -102,7 +104,7 @@ class Coordinator:
 
     def last_step(self) -> StepRecord | None:
         """The record of the last committed step."""
-        return self.machine.run.steps.ledger.last
+        return self.machine.run.steps.records.last
 
     def set_start_peers(self, count: int, only_if_founding: bool = False) -> None:
         """For this run and later ones. With `only_if_founding`, not once a step has committed."""
@@ -142,7 +144,9 @@ class Coordinator:
         if self._journal:
             await self._journal.close()
         # Stopping the server stops it reading, so let the channels say goodbye first.
-        await asyncio.gather(*(link.channel.close() for link in self._links.values()))
+        await asyncio.gather(
+            *(connection.channel.close() for connection in self._connections.values())
+        )
         await self.server.stop()
         if self._failure:
             raise self._failure
@@ -172,18 +176,18 @@ class Coordinator:
         except ConnectionError:  # The caller has hung up already.
             return web.Response()
         key = secrets.token_urlsafe(16)
-        link = self._links[key] = _Link(Channel(socket, self._limits))
+        connection = self._connections[key] = _Connection(Channel(socket, self._limits))
         self.machine.connected(key, origin_of(request), self.now())
         self._act()
-        reader = asyncio.create_task(self._read(key, link))
+        reader = asyncio.create_task(self._read(key, connection))
         try:
-            await link.closed.wait()
+            await connection.closed.wait()
             await cancel(reader)
-            for other in link.requests.values():
+            for other in connection.requests.values():
                 cut(other)
-            await link.channel.close()
+            await connection.channel.close()
         finally:
-            del self._links[key]
+            del self._connections[key]
             if self._journal:
                 self._journal.forget(key)
             cut(request)
@@ -192,22 +196,22 @@ class Coordinator:
     def _check_room(self) -> None:
         """Refuse a node at once, rather than have its streams fail in the middle of a step."""
         limit = descriptor_limit()
-        if _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_NODE * (len(self._links) + 1) > limit:
+        if _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_NODE * (len(self._connections) + 1) > limit:
             reason = (
                 f"the coordinator may open {limit} files, which is enough for only "
-                f"{len(self._links)} peers and reducers; raise ulimit -n there"
+                f"{len(self._connections)} peers and reducers; raise ulimit -n there"
             )
             if not self._warned_of_limit:
                 self._warned_of_limit = True
                 log.warning("%s", reason)
             raise http_error(web.HTTPServiceUnavailable, reason)
 
-    async def _read(self, key: str, link: _Link) -> None:
+    async def _read(self, key: str, connection: _Connection) -> None:
         def on_piece(nbytes: int) -> None:
             self.machine.receiving(key, nbytes, self.now())
 
         try:
-            while message := await link.channel.receive(on_piece):
+            while message := await connection.channel.receive(on_piece):
                 self.machine.receive(key, message, self.now())
                 self._act()
         except ProtocolError as error:
@@ -215,15 +219,17 @@ class Coordinator:
         except Exception:
             log.exception("internal error; dropping the connection that led to it")
         finally:
-            link.closed.set()
-            ended = self.machine.damaged if link.channel.damaged else self.machine.disconnected
+            connection.closed.set()
+            ended = (
+                self.machine.damaged if connection.channel.damaged else self.machine.disconnected
+            )
             ended(key, self.now())
             self._act()
 
     @contextlib.contextmanager
     def _tie(self, key: str, request: web.Request) -> Iterator[None]:
         """Have `request` cut if the control channel `key` closes."""
-        requests = self._links[key].requests
+        requests = self._connections[key].requests
         requests[id(request)] = request
         try:
             yield
@@ -274,8 +280,8 @@ class Coordinator:
                 self._monitoring.tell(action)
 
     def _deliver(self, action: actions.Send | actions.Close) -> None:
-        link = self._links[action.link]
+        connection = self._connections[action.channel_id]
         if isinstance(action, actions.Close):
-            link.closed.set()
-        elif not link.channel.send(action.message):
-            self.machine.malformed(action.link, "it has stopped reading its messages")
+            connection.closed.set()
+        elif not connection.channel.send(action.message):
+            self.machine.malformed(action.channel_id, "it has stopped reading its messages")

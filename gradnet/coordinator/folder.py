@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from gradnet.errors import JournalError
-from gradnet.formats import check_version
+from gradnet.errors import JournalError, check_version
 from gradnet.transport.home import write_private
 
 log = logging.getLogger("gradnet.coordinator")

@@ -18,10 +18,9 @@ import xxhash
 
 from gradnet.coordinator import folder, rows
 from gradnet.coordinator.folder import Credentials, LastStep, LastStepNote
-from gradnet.errors import ConfigError, GradnetError, JournalError
-from gradnet.formats import check_version
+from gradnet.errors import ConfigError, GradnetError, JournalError, check_version
 from gradnet.protocol.actions import RecordRun, RecordStep
-from gradnet.protocol.coordinator.succession import Past
+from gradnet.protocol.coordinator.run_selector import Past
 from gradnet.tensors.folding import Shelf
 from gradnet.tensors.layout import Layout
 
@@ -46,7 +45,7 @@ class Journal:
         self._last_uses: dict[int, int] = {}  # By a layout's key, the last step that has it.
         self._shelf = Shelf()
         self._complaint = ""  # Why the last try at mending failed.
-        self._db, self._note = self._open(patience=1)
+        self._db, self._note = self._open(stall_timeout=1)
         self._files = folder.identities(directory)
 
     def read(self) -> Past | None:
@@ -105,11 +104,11 @@ class Journal:
             self._db.close()
         self._note.close()
 
-    def _open(self, patience: float) -> tuple[sqlite3.Connection, LastStepNote]:
+    def _open(self, stall_timeout: float) -> tuple[sqlite3.Connection, LastStepNote]:
         with contextlib.ExitStack() as undo:
             try:
                 folder.create(self.directory)
-                db = sqlite3.connect(self._path, timeout=patience, check_same_thread=False)
+                db = sqlite3.connect(self._path, timeout=stall_timeout, check_same_thread=False)
             except (OSError, sqlite3.Error) as error:
                 cause = str(getattr(error, "strerror", error)).lower()
                 raise ConfigError(f"can't keep a journal in {self.directory}: {cause}") from None
@@ -188,7 +187,7 @@ class Journal:
         """Copy the open journal into new files, and go on with those."""
         # Everything goes into the main file, which stays readable whatever becomes of its name.
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        db, note = self._open(patience=0)
+        db, note = self._open(stall_timeout=0)
         with contextlib.ExitStack() as undo:
             undo.callback(db.close)
             undo.callback(note.close)

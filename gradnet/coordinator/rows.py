@@ -12,14 +12,14 @@ import msgpack
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from gradnet.monitor.reports import StepRecord
+from gradnet.monitor.step_records import Entry
 from gradnet.protocol.actions import RecordRun
-from gradnet.protocol.coordinator.ledger import Entry
 from gradnet.protocol.fields import DataPosition
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.messages import Commit
-from gradnet.reports import StepRecord
 from gradnet.tensors.layout import Layout, TensorSpec
 
 _COMMIT_KEYS = (
@@ -57,7 +57,7 @@ def unpack_run(body: bytes) -> RecordRun:
 
 
 def pack_layout(layout: Layout) -> bytes:
-    tensors = [(s.path, s.containers, s.dtype, s.shape, s.beside) for s in layout.specs]
+    tensors = [(s.path, s.containers, s.dtype, s.shape, s.non_gradient) for s in layout.specs]
     return msgpack.packb({"tensors": tensors})
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from aiohttp import web
 
 from gradnet.coordinator.collector import Collector
-from gradnet.coordinator.relay import Relay
 from gradnet.coordinator.results import send_results
-from gradnet.protocol.coordinator.machine import Machine
+from gradnet.coordinator.state_transfer import Relay
+from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.reducer.host import Reducer, echo
 from gradnet.transport import routes
 from gradnet.transport.responses import http_error
@@ -23,7 +23,12 @@ class Streams:
     """Handlers know their caller by the link of its control channel."""
 
     def __init__(
-        self, machine: Machine, reducer: Reducer, collector: Collector, relay: Relay, tie: Tie
+        self,
+        machine: CoordinatorState,
+        reducer: Reducer,
+        collector: Collector,
+        relay: Relay,
+        tie: Tie,
     ) -> None:
         self._machine = machine
         self._reducer = reducer
@@ -41,21 +46,21 @@ class Streams:
         return [web.get(routes.STREAM, self._serve, allow_head=False)]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        link = request.headers.get(routes.LINK_HEADER, "")
-        if link not in self._machine.run.planner.mesh.by_link:
+        channel_id = request.headers.get(routes.CHANNEL_HEADER, "")
+        if channel_id not in self._machine.run.planner.mesh.by_channel:
             raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
-        with self._tie(link, request):
-            return await serve_stream(request, routes.NO_PROOF, self._handlers, link)
+        with self._tie(channel_id, request):
+            return await serve_stream(request, routes.NO_PROOF, self._handlers, channel_id)
 
-    async def _exchange(self, stream: Stream, header: Header, link: str) -> None:
-        await self._reducer.exchange(stream, header, self._member(link))
+    async def _exchange(self, stream: Stream, header: Header, channel_id: str) -> None:
+        await self._reducer.exchange(stream, header, self._member(channel_id))
 
-    async def _results(self, stream: Stream, header: Header, link: str) -> None:
-        self._member(link)
+    async def _results(self, stream: Stream, header: Header, channel_id: str) -> None:
+        self._member(channel_id)
         await send_results(stream, header, self._machine.run.steps.history)
 
-    def _member(self, link: str) -> str:
+    def _member(self, channel_id: str) -> str:
         """The name of the peer behind a link. A dedicated reducer is refused."""
-        if not (seat := self._machine.run.roster.by_link.get(link)):
+        if not (member := self._machine.run.roster.by_channel.get(channel_id)):
             raise RequestRefusedError
-        return seat.name
+        return member.name

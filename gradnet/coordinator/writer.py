@@ -13,9 +13,9 @@ from functools import partial
 
 from gradnet.coordinator.folder import Credentials
 from gradnet.coordinator.journal import Journal
+from gradnet.monitor.reports import BackwardPassStats, Wait
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close, RecordRun, RecordStep, Send
-from gradnet.reports import BackwardPassStats, Wait
 from gradnet.transport.loop import cancel
 
 log = logging.getLogger("gradnet.coordinator")
@@ -72,23 +72,26 @@ class JournalWriter:
 
     def send(self, action: Send | Close) -> None:
         """Deliver it now, or once the commits so far are written."""
-        link, message = action.link, action.message if isinstance(action, Send) else None
-        if not self._unwritten or (isinstance(action, Close) and link not in self._held):
+        channel_id, message = (
+            action.channel_id,
+            action.message if isinstance(action, Send) else None,
+        )
+        if not self._unwritten or (isinstance(action, Close) and channel_id not in self._held):
             self._deliver(action)
-        elif isinstance(message, m.Heartbeat | m.Parked):
-            if link not in self._unwelcomed:
+        elif isinstance(message, m.Heartbeat | m.JoinPending):
+            if channel_id not in self._unwelcomed:
                 self._deliver(action)
-        elif len(held := self._held.setdefault(link, [])) < _MAX_HELD:
+        elif len(held := self._held.setdefault(channel_id, [])) < _MAX_HELD:
             held.append(action)
             if isinstance(message, m.Welcome):
-                self._unwelcomed.add(link)
+                self._unwelcomed.add(channel_id)
         else:
-            self._deliver(Close(link))
+            self._deliver(Close(channel_id))
 
-    def forget(self, link: str) -> None:
+    def forget(self, channel_id: str) -> None:
         """The link has closed."""
-        self._held.pop(link, None)
-        self._unwelcomed.discard(link)
+        self._held.pop(channel_id, None)
+        self._unwelcomed.discard(channel_id)
 
     def explain(self, stats: BackwardPassStats) -> BackwardPassStats:
         """`stats`, saying so if the run waits for the disk. The state machine can't know."""
@@ -162,15 +165,17 @@ class JournalWriter:
             self._work()
             if not (wait := self._waiting):
                 continue
-            for link in self._unwelcomed:
-                self._deliver(Send(link, m.Parked(wait.reason, self._heartbeat_timeout)))
+            for channel_id in self._unwelcomed:
+                self._deliver(Send(channel_id, m.JoinPending(wait.reason, self._heartbeat_timeout)))
             if wait.seconds >= _WORRYING_SECONDS and self._now() >= quiet_until:
                 quiet_until = self._now() + _REPEAT_SECONDS
                 text = f"step {wait.step}, after {wait.seconds:.0f} s: {wait.reason}"
                 log.warning("%s", text)
-                for link in self._held.keys() - self._unwelcomed:
-                    if any(_is_commit(action) for action in self._held[link]):  # Not to reducers.
-                        self._deliver(Send(link, m.Notice(text, warning=True)))
+                for channel_id in self._held.keys() - self._unwelcomed:
+                    if any(
+                        _is_commit(action) for action in self._held[channel_id]
+                    ):  # Not to reducers.
+                        self._deliver(Send(channel_id, m.Notice(text, warning=True)))
 
 
 def _is_commit(action: Send | Close) -> bool:

@@ -6,20 +6,20 @@ import socket
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, SupportsFloat
 
-from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, GradientError
 from gradnet.logs import log_as_library
+from gradnet.peer.caller_state import CallerState, Stateful
 from gradnet.peer.job import job_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import peer_config
 from gradnet.peer.position import lineage_in, restored
-from gradnet.peer.state import CallerState, Stateful
 from gradnet.protocol.fields import MAX_SCALARS, DataSet
 from gradnet.protocol.messages import Hello
 from gradnet.protocol.ranges import Ranges, count, merged
+from gradnet.settings.models import PeerConfig
+from gradnet.settings.values import seconds_in
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
-from gradnet.values import seconds_in
 
 FromStep = int | Literal["latest"] | None
 Leases = Lease | Iterable[Lease]

@@ -6,11 +6,11 @@ from typing import Any, Self, SupportsFloat, Unpack
 from gradnet.peer import arguments
 from gradnet.peer.arguments import FromStep, Joining, Leases
 from gradnet.peer.base import PeerBase
+from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options
 from gradnet.peer.result import Result
-from gradnet.peer.state import Stateful
 from gradnet.tensors.tree import Tree
 
 

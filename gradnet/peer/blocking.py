@@ -10,11 +10,11 @@ from gradnet.errors import DisconnectedError
 from gradnet.peer import arguments
 from gradnet.peer.arguments import FromStep, Joining, Leases
 from gradnet.peer.base import PeerBase
+from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options
 from gradnet.peer.result import Result
-from gradnet.peer.state import Stateful
 from gradnet.peer.thread import LoopThread
 from gradnet.protocol.fields import Position
 from gradnet.tensors.tree import Tree

@@ -8,10 +8,10 @@ from logging import WARNING
 from gradnet.errors import GradnetError, StateError, StepTimeoutError
 from gradnet.peer.announcement import announce
 from gradnet.peer.arguments import Contribution, Joining
+from gradnet.peer.caller_state import CallerState
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
-from gradnet.peer.state import CallerState
 from gradnet.protocol.fields import DataSet, Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import INLINE_BYTES
@@ -66,7 +66,7 @@ class Calls:
             self._must_be_present("aggregate")
             if gradient.layout != NOTHING:
                 self._structure = (gradient.layout, contribution.skeleton)
-            self.node.exchanger.cautious |= contribution.timeout is not None
+            self.node.exchanger.copy_before_send |= contribution.timeout is not None
             deadline = None
             if contribution.timeout is not None:
                 deadline = asyncio.get_running_loop().time() + contribution.timeout
@@ -116,15 +116,15 @@ class Calls:
     async def lease(self, data_set: DataSet, size: int) -> Lease:
         member = self.member
         with self._one_caller():
-            member.loans.begin()
+            member.leases.begin()
             while not member.error:
-                if places := member.loans.take(data_set, size, may_ask=member.linked):
+                if places := member.leases.take(data_set, size, may_ask=member.connected):
                     return self._shuffle.lease(data_set, places, member.position.epoch)
                 await self.node.change()
             raise member.error
 
     def release(self, leases: Ranges, failed: bool) -> None:
-        self.member.loans.release(leases, failed)
+        self.member.leases.release(leases, failed)
         self.node.act()
 
     def ask_to_be_awaited(self) -> None:
@@ -148,7 +148,7 @@ class Calls:
     async def _hand_in(self, contribution: Contribution) -> None:
         gradient, _, weight, scalars, leases, _, note = contribution
         member, layout = self.member, gradient.layout
-        if member.loans.held and weight and not leases and not self._reminded:
+        if member.leases.held and weight and not leases and not self._reminded:
             self._reminded = True
             self.node.log(
                 WARNING,
@@ -156,7 +156,7 @@ class Calls:
                 "the epoch; pass leases= to aggregate",
             )
         if self._resynced is not None:
-            member.loans.release(leases)
+            member.leases.release(leases)
             return  # The gradient may be from before the state changed.
         sketch = (
             await in_thread(self._state.sketch) if self._state and member.wants_sketch else None
@@ -179,7 +179,7 @@ class Calls:
             else:
                 await in_thread(gradient.detach)
         finally:  # A cancellation comes out of `in_thread` with the copy made.
-            self.node.exchanger.let_go()
+            self.node.exchanger.release_caller_memory()
 
     async def _serve(self, layout: Layout) -> Result | None:
         """Do what needs the caller's state. Return the result that is next, if it is here."""

@@ -10,12 +10,12 @@ import numpy as np
 from xxhash import xxh3_64
 
 from gradnet.errors import LayoutError, ProtocolError
-from gradnet.peer.lockstep import Lockstep
+from gradnet.peer.upload_pacer import UploadPacer
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.traffic import Plan, Share
-from gradnet.reducer.deputy import Deputy
 from gradnet.reducer.host import OwnStream
-from gradnet.tensors.buffers import Buffers
+from gradnet.reducer.remote import RemoteReducer
+from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.feedback import Draft, Residual
 from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import Bytes, Layout
@@ -36,15 +36,15 @@ ShareStream = Stream | OwnStream
 class Exchanger:
     """Carries out a peer's plans, and keeps what compression carries over from step to step."""
 
-    def __init__(self, requests: Requests, deputy: Deputy) -> None:
+    def __init__(self, requests: Requests, remote_reducer: RemoteReducer) -> None:
         self.residual = Residual()
         self.caller_bound = math.inf
         """The L2 norm to which the caller clips each result."""
-        self.cautious = False
+        self.copy_before_send = False
         """The caller may stop waiting in mid-upload. Send copies, so no stream has to break."""
         self._requests = requests
-        self._deputy = deputy
-        self._decoded = Buffers()
+        self._remote_reducer = remote_reducer
+        self._decoded = BufferPool()
         self._open: set[ShareStream] = set()
         self._last: _Exchange | None = None  # If it was lossy, until its result is handed out.
 
@@ -56,12 +56,12 @@ class Exchanger:
         The other streams then go on. If they broke too, their reducers might be blamed instead.
         """
         self._last = None
-        exchange = _Exchange(plan, gradient, self._requests, self.cautious)
+        exchange = _Exchange(plan, gradient, self._requests, self.copy_before_send)
         if exchange.framing.lossy:
             exchange.draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
             exchange.flat, self._last = self._decoded.take(plan.layout.nbytes), exchange
 
-        borrowing = not (self.cautious or exchange.draft)
+        borrowing = not (self.copy_before_send or exchange.draft)
 
         async def carry(share: Share) -> None:
             try:
@@ -82,15 +82,15 @@ class Exchanger:
             whole = exchange.received == len(exchange.framing.blocks)
             return (exchange.checksum % 2**64, exchange.wire) if whole else None
         finally:
-            exchange.lockstep.close()
+            exchange.pacer.close()
             if not exchange.draft:
                 del exchange.wire
 
-    def let_go(self) -> None:
+    def release_caller_memory(self) -> None:
         """The caller's arrays have been copied, and may change from now on."""
-        self.cautious = True
+        self.copy_before_send = True
         for stream in self._open:
-            stream.let_go()
+            stream.release_caller_memory()
 
     def conclude(self, delivery: Delivery, included: bool) -> Bytes | None:
         """A result is being handed out. Returns its flat form, if that was decoded on arrival."""
@@ -110,7 +110,7 @@ class Exchanger:
     def _stream(
         self, plan: Plan, share: Share
     ) -> contextlib.AbstractAsyncContextManager[ShareStream]:
-        if own := self._deputy.own_stream(plan, share.node):
+        if own := self._remote_reducer.own_stream(plan, share.node):
             return contextlib.nullcontext(own)
         header = Header(Kind.EXCHANGE, plan.step, plan.attempt)
         return self._requests.paths.request(share.node, header)
@@ -137,7 +137,7 @@ class _Exchange:
         self.flat: Bytes | None = None
         self.draft: Draft | None = None
         self.received = self.checksum = 0
-        self.lockstep = Lockstep({share: framing.size(share.blocks) for share in plan.shares})
+        self.pacer = UploadPacer({share: framing.size(share.blocks) for share in plan.shares})
         self._gradient = gradient
         self._copy = copy
         self._requests = requests
@@ -151,10 +151,10 @@ class _Exchange:
         """The share's bytes. For a `remote` reducer, their checksum follows."""
         framing, offsets = self.framing, self.framing.offsets
         origin = at = offsets[share.start]
-        encoded, lane, checksum = share.start, self.lockstep.lanes[share], xxh3_64()
+        encoded, lane, checksum = share.start, self.pacer.lanes[share], xxh3_64()
         while at < offsets[share.stop]:
             most = offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, share.stop)]
-            stop = min(most, origin + await self.lockstep.allowance(lane, at - origin))
+            stop = min(most, origin + await self.pacer.allowance(lane, at - origin))
             self._requests.bytes_sent += remote * (stop - at)
             if self.draft:
                 blocks = range(encoded, framing.blocks_in(stop - 1) + 1)
@@ -176,7 +176,7 @@ class _Exchange:
                 await asyncio.sleep(0)
 
     async def _download(self, share: Share, stream: ShareStream, remote: bool) -> None:
-        framing, taken, lane = self.framing, share.start, self.lockstep.lanes[share]
+        framing, taken, lane = self.framing, share.start, self.pacer.lanes[share]
         origin = at = framing.offsets[share.start]
         end = framing.offsets[share.stop]
 
@@ -184,7 +184,7 @@ class _Exchange:
             nonlocal at, taken
             at += count
             self._requests.bytes_received += remote * count
-            self.lockstep.came_back(lane, at - origin)
+            self.pacer.came_back(lane, at - origin)
             if blocks := range(taken, framing.blocks_in(at)):
                 taken = blocks.stop
                 self._take(blocks)

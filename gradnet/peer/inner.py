@@ -25,7 +25,7 @@ class InnerPeer(Peer):
     @property
     def has_target(self) -> bool:
         """Whether the run has a `target_weight`."""
-        return self._calls.member.pace.target is not None
+        return self._calls.member.target_weight.target is not None
 
     def aggregate_with_note(self, contribution: Contribution, note: bytes) -> Result:
         """As `aggregate`. A result carries the note of its first contributor: see `note_of`."""
@@ -53,7 +53,7 @@ class InnerPeer(Peer):
         """
         places = tuple(lease._places for lease in (*added, *leases))
         once = ranges.count(ranges.merged(places)) == ranges.count(places)
-        return once and all(self._calls.member.loans.holds(lease._places) for lease in leases)
+        return once and all(self._calls.member.leases.holds(lease._places) for lease in leases)
 
     def release_except(self, lease: Lease, kept: list[Lease]) -> None:
         """Give back those samples of `lease` that are in none of `kept`."""

@@ -8,26 +8,26 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from gradnet.config import PeerConfig
 from gradnet.errors import DisconnectedError, GradnetError, OutOfStepError
-from gradnet.peer.donations import Donations
+from gradnet.monitor.reports import NodeStats
 from gradnet.peer.exchange import Exchanger
+from gradnet.peer.state_transfer import OfferedSnapshots
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.peer.member import Member
+from gradnet.protocol.peer.state import PeerState
 from gradnet.protocol.timing import MIN_RATE
 from gradnet.protocol.traffic import ToReducer
-from gradnet.reducer.deputy import Deputy
-from gradnet.reports import NodeStats
+from gradnet.reducer.remote import RemoteReducer
+from gradnet.settings.models import PeerConfig
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
 from gradnet.transport.channel import CLOSE_SECONDS, Channel, too_slow
 from gradnet.transport.client import Client
 from gradnet.transport.dial import contact_of, dial, redial
 from gradnet.transport.failures import cause_of
+from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
 from gradnet.transport.responses import json_response
-from gradnet.transport.roles import Roles
 from gradnet.transport.server import Server
 from gradnet.transport.stream import STREAM_ERRORS, Kind
 
@@ -46,18 +46,20 @@ class Node:
             client = await resources.enter_async_context(Client(config))
             hello = replace(hello, contact=contact_of(config, server))
             channel, welcome = await dial(client, config, lambda: hello)
-            node = cls(config, Member(hello, welcome), client, channel)
+            node = cls(config, PeerState(hello, welcome), client, channel)
             resources.push_async_callback(node._leave)
             if server:
-                ticketed = node._deputy.routes({Kind.TAKE_STATE: node._donations.send})
+                ticketed = node._remote_reducer.routes({Kind.TAKE_STATE: node._snapshots.send})
                 stats = [web.get("/stats", node._serve_stats)]
-                await server.start({server.guard.monitor: stats, node._deputy.caller_of: ticketed})
+                await server.start(
+                    {server.guard.monitor: stats, node._remote_reducer.caller_of: ticketed}
+                )
                 node.listen_url = server.url
             node._resources = resources.pop_all()
             return node
 
     def __init__(
-        self, config: PeerConfig, member: Member, client: Client, channel: Channel
+        self, config: PeerConfig, member: PeerState, client: Client, channel: Channel
     ) -> None:
         self.member = member
         self.listen_url: str | None = None
@@ -65,11 +67,11 @@ class Node:
         """That of `member.contribution`."""
         self._config = config
         self._client = client
-        self._roles = Roles(self._crashed)
+        self._tasks = NamedTasks(self._crashed)
         self._requests = Requests(client)
-        self._deputy = Deputy(self._requests, self._tell, self._roles.run)
-        self._donations = Donations()
-        self.exchanger = Exchanger(self._requests, self._deputy)
+        self._remote_reducer = RemoteReducer(self._requests, self._tell, self._tasks.run)
+        self._snapshots = OfferedSnapshots()
+        self.exchanger = Exchanger(self._requests, self._remote_reducer)
         self._resources = contextlib.AsyncExitStack()
         self._inline_sent = self._inline_received = 0
         self._reconnects = 0
@@ -97,31 +99,31 @@ class Node:
                     self._channel.send(message)
                 case actions.Exchange(plan):
                     gradient = self.gradient
-                    self._roles.run(
+                    self._tasks.run(
                         "step", self._exchange(plan, gradient) if plan and gradient else None
                     )
                 case actions.Fetch(steps):
-                    self._roles.run("fetch", self._fetch(steps) if steps else None)
-                case actions.UploadState(transfer, payload) if transfer in self._donations.joiners:
-                    self._donations.offer(transfer, payload, self.member.welcome.patience)
+                    self._tasks.run("fetch", self._fetch(steps) if steps else None)
+                case actions.UploadState(transfer, payload) if transfer in self._snapshots.joiners:
+                    self._snapshots.offer(transfer, payload, self.member.welcome.stall_timeout)
                 case actions.UploadState(transfer, payload):
-                    self._roles.run(f"donation {transfer}", self._upload_state(transfer, payload))
+                    self._tasks.run(f"donation {transfer}", self._upload_state(transfer, payload))
                 case actions.DownloadState(snapshot):
-                    self._roles.run("state", self._download_state(snapshot) if snapshot else None)
+                    self._tasks.run("state", self._download_state(snapshot) if snapshot else None)
                 case actions.Reconnect():
-                    self._roles.cancel_all()
+                    self._tasks.cancel_all()
                     self._forget_others()
-                    self._roles.run("dial", self._reconnect())
+                    self._tasks.run("dial", self._reconnect())
                 case actions.Log(level, text):
                     self.log(level, text)
         if not self.member.contribution:
             self.gradient = None
         if self.member.error:  # Else steps would wait for a peer that returned only to be silent.
-            self._roles.run("dial", None)
+            self._tasks.run("dial", None)
         self._changed.set()
 
     def log(self, level: int, text: str) -> None:
-        about = {"run_id": self.member.welcome.run_id, "step": self.member.inbox.latest + 1}
+        about = {"run_id": self.member.welcome.run_id, "step": self.member.results.latest + 1}
         _log.log(level, "%s", text, extra=about)
 
     def fail(self, error: GradnetError) -> None:
@@ -134,25 +136,25 @@ class Node:
     async def _leave(self) -> None:
         self.fail(DisconnectedError(f"{self.member.name} is closed"))
         try:
-            if reader := self._roles.get("read"):  # It sees `Leave` answered.
+            if reader := self._tasks.get("read"):  # It sees `Leave` answered.
                 await asyncio.wait([reader], timeout=CLOSE_SECONDS)
         finally:
-            await self._roles.close()
+            await self._tasks.close()
             self._forget_others()
             await self._channel.close()
 
     def _use(self, channel: Channel) -> None:
         self._channel = channel
-        for part in (self._requests, self._deputy):
+        for part in (self._requests, self._remote_reducer):
             part.use(self.member.welcome)
-        self._roles.run("read", self._read())
-        self._roles.run("beat", self._beat())
+        self._tasks.run("read", self._read())
+        self._tasks.run("beat", self._beat())
         self.act()
 
     def _forget_others(self) -> None:
         """What the coordinator said of other nodes ends with the control channel."""
-        self._deputy.use(None)
-        self._donations.clear()
+        self._remote_reducer.use(None)
+        self._snapshots.clear()
         self._requests.paths.close()
 
     def _tell(self, message: m.FromPeer) -> None:
@@ -181,22 +183,22 @@ class Node:
         self._use(channel)
 
     async def _read(self) -> None:
-        while self.member.linked and (message := await self._channel.receive()):
+        while self.member.connected and (message := await self._channel.receive()):
             self._receive(message)
         self.member.disconnected(self._channel.why_closed)
         self.act()
 
     def _receive(self, message: m.Message) -> None:
         if isinstance(message, ToReducer):
-            self._deputy.receive(message)
+            self._remote_reducer.receive(message)
         elif isinstance(message, m.Probe):
-            self._roles.run(f"probe {message.number}", self._probe(message))
+            self._tasks.run(f"probe {message.number}", self._probe(message))
         else:
             if isinstance(message, m.Commit):
                 self._inline_received += len(message.data or b"")
                 self._committed_at = time.monotonic()
             elif isinstance(message, m.Donate) and message.joiner:
-                self._donations.joiners[message.transfer] = message.joiner
+                self._snapshots.joiners[message.transfer] = message.joiner
             self.member.receive(message)
             self.act()
 
@@ -225,7 +227,7 @@ class Node:
 
     async def _fetch(self, steps: range) -> None:
         failure: GradnetError | None = None
-        deliveries = self._requests.fetch(steps, lambda: self.member.inbox.crowded)
+        deliveries = self._requests.fetch(steps, lambda: self.member.results.crowded)
         try:
             async with contextlib.aclosing(deliveries):
                 async for delivery in deliveries:
@@ -261,12 +263,12 @@ class Node:
             connected=member.up,
             reconnects=self._reconnects,
             step=member.position.step,
-            latest_step=member.inbox.latest,
+            latest_step=member.results.latest,
             waiting=member.waiting,
-            included_steps=member.turnout.included,
-            missed_steps=member.turnout.missed,
+            included_steps=member.participation.included,
+            missed_steps=member.participation.missed,
             bytes_sent=self._requests.bytes_sent + self._inline_sent,
             bytes_received=self._requests.bytes_received + self._inline_received,
-            shares_reduced=self._deputy.shares_reduced,
+            shares_reduced=self._remote_reducer.shares_reduced,
         )
         return json_response(stats)

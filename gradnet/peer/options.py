@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, TypedDict
 
-from gradnet.config import PeerConfig
-from gradnet.settings import ENV_PREFIX
+from gradnet.settings.base import ENV_PREFIX
+from gradnet.settings.models import PeerConfig
 
 
 class Options(TypedDict, total=False):

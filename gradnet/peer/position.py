@@ -9,8 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from gradnet.errors import ConfigError
-from gradnet.formats import check_version
+from gradnet.errors import ConfigError, check_version
 from gradnet.protocol.fields import Position
 from gradnet.protocol.lineage import Lineage, up_to
 from gradnet.protocol.ranges import merged

@@ -81,7 +81,7 @@ def make_result(
     else:
         flat = payload
     for start, stop, dtype, tensor in layout.segments:
-        if not layout.specs[tensor].beside:
+        if not layout.specs[tensor].non_gradient:
             scale_in_place(flat[start:stop].view(dtype), commit.scale)
     return Result(
         gradients=_tree(layout, flat, own),

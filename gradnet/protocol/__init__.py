@@ -1,6 +1,6 @@
 """Messages and state machines, without I/O and without a clock. Private.
 
-There are two machines: `Machine` is the coordinator's and `Member` a peer's. Each takes events and
+There are two state machines, `CoordinatorState` and `PeerState`. Each takes events and
 gives actions. docs/architecture.md follows a gradient through them.
 
 The one is in `coordinator/` and `planning/`, and the other in `peer/`.

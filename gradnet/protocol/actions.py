@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradnet.protocol.coordinator.ledger import Entry
+from gradnet.monitor.reports import EventKind
+from gradnet.monitor.step_records import Entry
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan, Snapshot
 from gradnet.protocol.traffic import Assign, Share
-from gradnet.reports import EventKind
 from gradnet.tensors.framing import Framing
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
@@ -30,17 +30,17 @@ class Log:
 
 @dataclass(frozen=True, slots=True)
 class Send:
-    """Send `message` on the control channel `link`."""
+    """Send `message` on the control channel `channel_id`."""
 
-    link: str
+    channel_id: str
     message: FromCoordinator
 
 
 @dataclass(frozen=True, slots=True)
 class Close:
-    """Flush and close the control channel `link`, and cut its shard streams."""
+    """Flush and close the control channel `channel_id`, and cut its shard streams."""
 
-    link: str
+    channel_id: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, Field, StrictBytes
 
 from gradnet.protocol.ranges import Ranges
-from gradnet.values import Name
+from gradnet.settings.values import Name
 
 MAX_SCALARS = 64
 MAX_TEXT = 2000

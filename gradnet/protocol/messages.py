@@ -9,7 +9,6 @@ from typing import Literal
 from pydantic import InstanceOf, StrictBool, StrictBytes
 
 from gradnet import errors
-from gradnet.limits import CEILING, Limits
 from gradnet.protocol.fields import (
     DataPosition,
     DataSet,
@@ -40,17 +39,18 @@ from gradnet.protocol.traffic import Probe as Probe
 from gradnet.protocol.traffic import Probed as Probed
 from gradnet.protocol.traffic import ShareFailed as ShareFailed
 from gradnet.protocol.traffic import ShareReduced as ShareReduced
-from gradnet.protocol.traffic import Surrender as Surrender
 from gradnet.protocol.traffic import Unassign as Unassign
+from gradnet.protocol.traffic import UploadShare as UploadShare
 from gradnet.protocol.transfers import Donate as Donate
 from gradnet.protocol.transfers import Following as Following
 from gradnet.protocol.transfers import NeedState as NeedState
 from gradnet.protocol.transfers import Resync as Resync
 from gradnet.protocol.transfers import Snapshot as Snapshot
 from gradnet.protocol.transfers import TransferBroke as TransferBroke
+from gradnet.settings.limits import CEILING, Limits
+from gradnet.settings.values import Compression, Name
 from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import NOTHING, Layout
-from gradnet.values import Compression, Name
 
 VERSION = 2
 
@@ -239,7 +239,7 @@ class Away:
 
 @dataclass(frozen=True, slots=True)
 class Accumulated:
-    """The peer holds `weight` for `step`. `Tally` answers, with the same `number`."""
+    """The peer holds `weight` for `step`. `GroupWeight` answers, with the same `number`."""
 
     step: Ordinal
     weight: Weight
@@ -270,7 +270,7 @@ class Welcome:
     """The peer is a member. It stands after `step`, whose result had `digest`."""
 
     run_id: Id
-    link: Id
+    channel_id: Id
     """The secret that ties the peer's streams to this control channel."""
     step: Natural
     digest: Id
@@ -294,7 +294,7 @@ class Welcome:
     leases: Leases = ()
     """Those of `Hello` that are still the peer's."""
     compression: Compression = EXACT
-    patience: Seconds = 10.0
+    stall_timeout: Seconds = 10.0
     """How long a node bears with another whose bytes don't move."""
     limits: Limits = CEILING
     """So that the caller hears of one before anything is sent, and stays a member."""
@@ -305,7 +305,7 @@ class Welcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Parked:
+class JoinPending:
     """`Hello` will be answered later. This comes again within `heartbeat_timeout` until then."""
 
     reason: Text
@@ -325,7 +325,7 @@ class Awaited:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class GroupWeight:
     """What the other peers hold for `step`. With `number` 0 it answers nothing."""
 
     step: Ordinal
@@ -383,8 +383,8 @@ FromPeer = (
     | (Probed | FromReducer)
 )
 FromCoordinator = (
-    (Welcome | Parked | Profiles | Heartbeat | Awaited | Notice | Dismissed)
-    | (Plan | Commit | Refused | Tally | Lent | Revoked)
+    (Welcome | JoinPending | Profiles | Heartbeat | Awaited | Notice | Dismissed)
+    | (Plan | Commit | Refused | GroupWeight | Lent | Revoked)
     | (Resync | Donate | Snapshot)
     | (Probe | ToReducer)
 )

@@ -7,21 +7,21 @@ token never goes to an address that a peer has merely claimed.
 import hmac
 
 
-def ticket_for(link: str, caller: int) -> str:
-    return f"{caller}-{_signed(link, f'ticket {caller}')}"
+def ticket_for(channel_id: str, caller: int) -> str:
+    return f"{caller}-{_signed(channel_id, f'ticket {caller}')}"
 
 
-def proof_for(link: str, caller: int) -> str:
-    return _signed(link, f"proof {caller}")
+def proof_for(channel_id: str, caller: int) -> str:
+    return _signed(channel_id, f"proof {caller}")
 
 
-def bearer_of(link: str, ticket: str) -> int | None:
+def bearer_of(channel_id: str, ticket: str) -> int | None:
     """The node for which `ticket` was made, if it is genuine."""
     number = ticket.partition("-")[0]
     if not (ticket.isascii() and number.isdigit() and len(number) < 19):
         return None
-    return int(number) if hmac.compare_digest(ticket, ticket_for(link, int(number))) else None
+    return int(number) if hmac.compare_digest(ticket, ticket_for(channel_id, int(number))) else None
 
 
-def _signed(link: str, text: str) -> str:
-    return hmac.digest(link.encode(), text.encode(), "sha256").hex()[:32]
+def _signed(channel_id: str, text: str) -> str:
+    return hmac.digest(channel_id.encode(), text.encode(), "sha256").hex()[:32]

@@ -11,10 +11,10 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import AfterValidator, Field, InstanceOf, StrictBytes
 
 from gradnet.protocol.fields import Hash, Id, Natural, Ordinal, Seconds, Text, Weight
+from gradnet.settings.values import Compression, Fingerprint, Host
 from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
-from gradnet.values import Compression, Fingerprint, Host
 
 COORDINATOR = 0
 """The coordinator's number as a node."""
@@ -125,7 +125,7 @@ class Assign:
 
 
 @dataclass(frozen=True, slots=True)
-class Surrender:
+class UploadShare:
     """Upload the share's result to the coordinator too, for a peer that will fetch it there."""
 
     step: Ordinal
@@ -194,5 +194,5 @@ class ShareFailed:
     """`None` for NaN or infinity."""
 
 
-ToReducer = Assign | Surrender | Unassign | Members
+ToReducer = Assign | UploadShare | Unassign | Members
 FromReducer = ShareReduced | ShareFailed

@@ -19,9 +19,9 @@ from pydantic_core import SchemaValidator
 from xxhash import xxh3_64_digest
 
 from gradnet.errors import GradientError, GradnetError, ProtocolError
-from gradnet.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits, too_large
 from gradnet.protocol.fields import Natural, printable
 from gradnet.protocol.messages import VERSION, Commit, Hello, Message
+from gradnet.settings.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits, too_large
 from gradnet.tensors.layout import DTYPES, Layout, TensorSpec
 from gradnet.tensors.unpacking import TooManyValuesError, unpack
 
@@ -69,7 +69,7 @@ class _Spec(NamedTuple):
     containers: Annotated[str, Field(strict=True, pattern="^[dlt]*$")]
     dtype: Literal["float64", "float32", "float16", "bfloat16"] | None
     shape: Annotated[tuple[Natural, ...], Field(max_length=64)]
-    beside: StrictBool = False
+    non_gradient: StrictBool = False
 
 
 _SPECS = _validator(Annotated[list[_Spec], Field(min_length=1)])

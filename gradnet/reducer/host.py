@@ -8,10 +8,10 @@ from functools import partial
 from xxhash import xxh3_64
 
 from gradnet.protocol import events
-from gradnet.protocol.planning.survey import MAX_ECHO_SECONDS
+from gradnet.protocol.planning.probing import MAX_ECHO_SECONDS
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.pipeline import Pipeline
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import BufferPool
 from gradnet.transport.loop import together
 from gradnet.transport.serving import RequestRefusedError
 from gradnet.transport.source import Source
@@ -23,11 +23,11 @@ class Reducer:
 
     def __init__(self, report: Callable[[Assign, events.AttemptEvent], None]) -> None:
         self.pipeline: Pipeline | None = None
-        self.patience = 0.0
+        self.stall_timeout = 0.0
         """For how many seconds a request may wait for its order, which its plan has outrun."""
         self._report = report
         self._order: Assign | None = None
-        self._buffers = Buffers(), Buffers()  # For results, and for uploads.
+        self._buffers = BufferPool(), BufferPool()  # For results, and for uploads.
         self._begun = asyncio.Event()
         # Each contributor that has opened its stream, with the way to cut that while it lasts.
         self._streams: dict[str, Callable[[], None] | None] = {}
@@ -66,7 +66,7 @@ class Reducer:
     async def exchange(self, stream: Stream, header: Header, key: str) -> None:
         """Answer a contributor's `EXCHANGE`."""
         _, step, attempt = header
-        async with asyncio.timeout(self.patience):
+        async with asyncio.timeout(self.stall_timeout):
             while not ((pipeline := self.under_way(step, attempt)) or stream.closed):
                 await self._begun.wait()
         streams, sent = self._streams, 0
@@ -81,7 +81,7 @@ class Reducer:
 
         def cut() -> None:
             # On a busy node the commit can overtake this task. Its stream is still good.
-            (stream.let_go if sent == pipeline.size else stream.abort)()
+            (stream.release_caller_memory if sent == pipeline.size else stream.abort)()
 
         streams[key] = cut
         try:
@@ -151,7 +151,7 @@ class OwnStream(Source):
         self._read += len(shard)
         return len(shard)
 
-    def let_go(self) -> None:
+    def release_caller_memory(self) -> None:
         self._unfed = deque(memoryview(bytes(piece)) for piece in self._unfed)
 
 

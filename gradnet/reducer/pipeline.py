@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from gradnet.protocol.events import NoMemory, NonFinite, Reduced
 from gradnet.protocol.traffic import Assign
 from gradnet.reducer.summation import Summation, non_finite
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.layout import BLOCK
 from gradnet.tensors.rules import NonFiniteError
 
@@ -41,8 +41,8 @@ class Pipeline:
         self,
         order: Assign,
         report: Callable[[Reduced | NonFinite | NoMemory], None],
-        buffers: Buffers | None = None,
-        rings: Buffers | None = None,
+        buffers: BufferPool | None = None,
+        rings: BufferPool | None = None,
     ) -> None:
         self.order = order
         self._report = report
@@ -61,7 +61,7 @@ class Pipeline:
         self._laps = [framing.offsets[block] - self._origin for block in (*starts, share.stop)]
         longest = max(stop - start for start, stop in itertools.pairwise(self._laps))
         self._ring_bytes = longest + -longest % 64
-        memory = (rings or Buffers()).take(self._ring_bytes * len(self.received))
+        memory = (rings or BufferPool()).take(self._ring_bytes * len(self.received))
         self._rings = dict(zip(self.received, memory.reshape(-1, self._ring_bytes), strict=True))
         self._buffers = buffers
         # Made with the first shard: by then a dropped attempt's streams have let go of its memory.

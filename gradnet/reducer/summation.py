@@ -9,7 +9,7 @@ import numpy as np
 from gradnet.protocol.actions import Reduce
 from gradnet.protocol.events import NoMemory, NonFinite, Reduced
 from gradnet.protocol.traffic import Assign
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.codecs import noise_for
 from gradnet.tensors.framing import Piece
 from gradnet.tensors.layout import Array, Bytes, largest_value, overlapping
@@ -20,11 +20,11 @@ from gradnet.tensors.rules import NonFiniteError, combine
 
 
 class Summation:
-    def __init__(self, order: Assign, buffers: Buffers | None = None) -> None:
+    def __init__(self, order: Assign, buffers: BufferPool | None = None) -> None:
         self._order = order
         self._framing = framing = order.framing
         self._origin = framing.offsets[order.share.start]
-        self.wire = (buffers or Buffers()).take(framing.size(order.share.blocks))
+        self.wire = (buffers or BufferPool()).take(framing.size(order.share.blocks))
         """The share's result, as it travels."""
         self.done = self._origin
         """Up to this byte of the whole result, the share's are final."""
@@ -49,8 +49,8 @@ class Summation:
         else:
             for first, last, dtype, tensor in overlapping(framing.layout.segments, start, stop):
                 parts = [copy[first - start : last - start] for copy in copies]
-                beside = framing.layout.specs[tensor].beside
-                self._combine(parts, self.wire[first - origin : last - origin], dtype, beside)
+                non_gradient = framing.layout.specs[tensor].non_gradient
+                self._combine(parts, self.wire[first - origin : last - origin], dtype, non_gradient)
             first, last = framing.flat_bounds(completed)
             self._norms.add(self.wire[first - origin : last - origin], first)
             if self._gauge:
@@ -68,24 +68,26 @@ class Summation:
             copies = [np.concatenate(pair) for pair in zip(self._unmeasured, copies, strict=True)]
         first, last = self._framing.flat_bounds(completed)
         for piece in self._framing.pieces(completed):
-            if not piece.beside:
+            if not piece.non_gradient:
                 parts = [piece.values(copy, first) for copy in copies]
                 gauge.add(parts, piece.values(self.wire, self._origin))
         self._unmeasured = [
             copy[last - first :].copy() for copy in copies if last - first < len(copy)
         ]
 
-    def _combine(self, parts: list[Bytes], out: Bytes, dtype: np.dtype[Any], beside: bool) -> None:
-        rule = (self._order.rule.beside if beside else None) or self._order.rule
+    def _combine(
+        self, parts: list[Bytes], out: Bytes, dtype: np.dtype[Any], non_gradient: bool
+    ) -> None:
+        rule = (self._order.rule.non_gradient if non_gradient else None) or self._order.rule
         combine(rule, [part.view(dtype) for part in parts], out.view(dtype))
 
     def _reduce(self, piece: Piece, parts: list[Bytes], out: Bytes) -> Array:
         """Returns the values that peers will find in `out`: the clip bound must hold on those."""
         if not (codec := piece.codec):
             self._combine(
-                [p.reshape(-1) for p in parts], out.reshape(-1), piece.dtype, piece.beside
+                [p.reshape(-1) for p in parts], out.reshape(-1), piece.dtype, piece.non_gradient
             )
-            if self._gauge and not piece.beside:
+            if self._gauge and not piece.non_gradient:
                 self._gauge.add([p.view(piece.dtype) for p in parts], out.view(piece.dtype))
             return out
         total, decoded = piece.scratch(), [piece.scratch() for _ in parts]

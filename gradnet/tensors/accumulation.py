@@ -9,10 +9,10 @@ from typing import Annotated, Any
 import numpy as np
 
 from gradnet.errors import GradientError, LayoutError
-from gradnet.settings import Settings
+from gradnet.settings.base import Settings
+from gradnet.settings.values import AnyCase, Count
 from gradnet.tensors.layout import Array, Path, largest_value, name_of, product_dtype, wide
 from gradnet.tensors.tree import Tree, flatten, unflatten
-from gradnet.values import AnyCase, Count
 
 
 class GradientScalingStrategy(StrEnum):

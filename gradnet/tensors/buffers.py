@@ -16,7 +16,7 @@ from gradnet.tensors.layout import Bytes
 _SMALL_BYTES = 2**20  # Below this the allocator does as well.
 
 
-class Buffers:
+class BufferPool:
     """Keeps one spare buffer."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.framing import Framing, Piece
 from gradnet.tensors.layout import Array, Bytes, Span, TensorSpec, largest_value, overlapping, wide
 from gradnet.tensors.packing import Packed
@@ -29,7 +29,7 @@ class Residual:
 
     def __init__(self) -> None:
         self._owed: dict[TensorSpec, _Owed] = {}
-        self._buffers = Buffers()
+        self._buffers = BufferPool()
         self._scales: deque[float] = deque(maxlen=32)
 
     def draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
@@ -68,7 +68,7 @@ class Draft:
         gradient: Packed,
         coefficient: float,
         owed: dict[TensorSpec, _Owed],
-        buffers: Buffers,
+        buffers: BufferPool,
     ) -> None:
         self.coefficient = coefficient
         self._owed = owed
@@ -76,7 +76,9 @@ class Draft:
         self._gradient = gradient
         self.wire = np.empty(framing.nbytes, np.uint8)
         self._encoded = 0
-        segments = [s for s in framing.layout.segments if not framing.layout.specs[s.tensor].beside]
+        segments = [
+            s for s in framing.layout.segments if not framing.layout.specs[s.tensor].non_gradient
+        ]
         sizes = [(s.stop - s.start) // s.dtype.itemsize * wide(s.dtype).itemsize for s in segments]
         parts = np.split(buffers.take(sum(sizes)), np.cumsum(sizes[:-1], dtype=int))
         self._left = {
@@ -114,7 +116,7 @@ class Draft:
         return {
             layout.specs[span.tensor]: self._owed_on(span)
             for span in layout.spans
-            if span.dtype in compressed and not layout.specs[span.tensor].beside
+            if span.dtype in compressed and not layout.specs[span.tensor].non_gradient
         }
 
     def _owed_on(self, span: Span) -> _Owed:

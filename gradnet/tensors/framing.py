@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     size: int
     """The bytes as which a row travels."""
     dtype: np.dtype[Any]
-    beside: bool
+    non_gradient: bool
     codec: Codec | None
 
     @property
@@ -70,7 +70,7 @@ class Framing:
         self.layout = layout = layout.unfolded()
         self.blocks = range(-(-layout.nbytes // BLOCK))
         self._codecs = {
-            tensor: None if layout.specs[tensor].beside else codec_for(compression, dtype)
+            tensor: None if layout.specs[tensor].non_gradient else codec_for(compression, dtype)
             for _, _, dtype, tensor in layout.segments
         }
         self.lossy = any(self._codecs.values())
@@ -125,13 +125,13 @@ class Framing:
     def _pieces(self, blocks: range, at: int) -> Iterator[Piece]:
         segments = overlapping(self.layout.segments, *self.flat_bounds(blocks))
         for start, stop, dtype, tensor in segments:
-            codec, beside = self._codecs[tensor], self.layout.specs[tensor].beside
+            codec, non_gradient = self._codecs[tensor], self.layout.specs[tensor].non_gradient
             while start < stop:
                 width = min(BLOCK - start % BLOCK, stop - start)
                 rows = (stop - start) // BLOCK if width == BLOCK else 1
                 length = width // dtype.itemsize
                 size = codec.size(length, wide(dtype).itemsize) if codec else width
-                yield Piece(start, at, rows, length, size, dtype, beside, codec)
+                yield Piece(start, at, rows, length, size, dtype, non_gradient, codec)
                 start, at = start + rows * width, at + rows * size
 
 

@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from gradnet.errors import LayoutError
+from gradnet.errors.wording import first_few
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
@@ -81,7 +82,7 @@ class TensorSpec(NamedTuple):
     """A letter for each key of the path: `d`ict, `l`ist or `t`uple."""
     dtype: str | None
     shape: tuple[int, ...]
-    beside: bool = False
+    non_gradient: bool = False
     """No gradient, but a model's buffer: always averaged, and outside the norm and clipping."""
 
 
@@ -115,9 +116,9 @@ class Layout:
         self.nbytes = 0
         kinds: dict[tuple[str | None, bool], list[int]] = {}
         for index, spec in enumerate(self.specs):
-            kinds.setdefault((spec.dtype, spec.beside), []).append(index)
-        for name, beside in itertools.product(DTYPES, (False, True)):
-            if indices := kinds.get((name, beside)):
+            kinds.setdefault((spec.dtype, spec.non_gradient), []).append(index)
+        for name, non_gradient in itertools.product(DTYPES, (False, True)):
+            if indices := kinds.get((name, non_gradient)):
                 dtype, start = DTYPES[name], self.nbytes
                 for index in indices:
                     stop = self.nbytes + math.prod(self.specs[index].shape) * dtype.itemsize
@@ -188,7 +189,7 @@ def _agree(ours: TensorSpec, theirs: TensorSpec) -> TensorSpec:
         return ours
     if ours.dtype is None or theirs.dtype is None:
         return theirs if theirs.dtype else ours
-    for quality in ("shape", "dtype", "beside"):
+    for quality in ("shape", "dtype", "non_gradient"):
         if getattr(ours, quality) != getattr(theirs, quality):
             raise LayoutError(
                 f"tensor {name_of(ours.path)!r} has {quality} {getattr(theirs, quality)} on this "
@@ -198,5 +199,4 @@ def _agree(ours: TensorSpec, theirs: TensorSpec) -> TensorSpec:
 
 
 def _some(paths: set[Path]) -> str:
-    names = sorted(repr(name_of(path)) for path in paths)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return first_few(sorted(repr(name_of(path)) for path in paths), 3)

@@ -50,7 +50,7 @@ class BlockNorms:
         """Take in the bytes of the flat form from `start` on."""
         layout = self._layout
         for first, last, dtype, tensor in overlapping(layout.segments, start, start + len(shard)):
-            if layout.specs[tensor].beside:
+            if layout.specs[tensor].non_gradient:
                 continue
             cuts, tensors = [], []
             for span in overlapping(layout.spans, first, last):

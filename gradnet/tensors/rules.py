@@ -21,7 +21,7 @@ class Rule(NamedTuple):
 
     factors: tuple[float, ...]
     divisor: float
-    beside: "Rule | None" = None
+    non_gradient: "Rule | None" = None
     """For what travels beside the gradients, if that is another."""
     trim: int = 0
     """So many of each coordinate's lowest values are dropped, and as many of its highest. Only

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradnet.errors import GradientError
-from gradnet.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING
+from gradnet.settings.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING
 from gradnet.tensors import jax_types
 from gradnet.tensors.containers import Container, Items, take_apart
 from gradnet.tensors.layout import Array, Layout, Path, TensorSpec, gradient_dtype, name_of
@@ -17,7 +17,7 @@ Tree = Any
 _LETTERS = {"mapping": "d", "record": "d", "list": "l", "tuple": "t", "named tuple": "t"}
 
 
-class Beside:
+class NonGradient:
     """Marks a leaf that travels beside the gradients. It comes back as a plain array."""
 
     def __init__(self, array: Array | None) -> None:
@@ -82,16 +82,16 @@ def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Arr
     elif not _is_leaf(node) and (container := take_apart(node)):
         return _Typed(_visit_items(container, path, containers, leaves), container.like)
     else:
-        if beside := isinstance(node, Beside):
+        if non_gradient := isinstance(node, NonGradient):
             node = node.array
         array = None if node is None else _array(node, path)
         kind = (None, ()) if array is None else (gradient_dtype(array.dtype), array.shape)
-        leaves[TensorSpec(path, containers, *kind, beside)] = array
+        leaves[TensorSpec(path, containers, *kind, non_gradient)] = array
     return _Leaf(path)
 
 
 def _is_leaf(node: Tree) -> bool:
-    return node is None or type(node) is Beside or hasattr(type(node), "__array__")
+    return node is None or type(node) is NonGradient or hasattr(type(node), "__array__")
 
 
 def _visit_items(

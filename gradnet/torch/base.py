@@ -14,8 +14,8 @@ from torch.optim import LBFGS, Optimizer
 
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import check_scalars, check_weight
+from gradnet.peer.caller_state import Stateful
 from gradnet.peer.lease import Lease
-from gradnet.peer.state import Stateful
 from gradnet.torch.checkpoint import VERSION, check_entry
 from gradnet.torch.lifetime import Lifetime, end_earlier, open_at
 from gradnet.torch.replica import Replica

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from gradnet.tensors.layout import Array
 from gradnet.tensors.torch_views import as_tensor
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 
 
-class Buffers:
+class ModelBuffers:
     """The persistent ones. Only changes travel, so a constant table or mask costs no bytes."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -51,7 +51,7 @@ class Buffers:
         self.agreed |= {name: agreed[name].clone() for name in agreed.keys() & self._homes.keys()}
         self._resumed = True
 
-    def changes(self) -> tuple[dict[str, Beside], dict[str, Tensor]]:
+    def changes(self) -> tuple[dict[str, NonGradient], dict[str, Tensor]]:
         """How far each float buffer has moved, and the new values of those that have no mean.
 
         A move is in float64, so that adding it back gives exactly the new value.
@@ -60,7 +60,7 @@ class Buffers:
         for name in self._homes:
             own, agreed = self._pair(name)
             if own.is_floating_point():
-                moves[name] = Beside(None)
+                moves[name] = NonGradient(None)
             if torch.equal(own, agreed):
                 continue
             if not own.is_floating_point() or own.shape != agreed.shape:
@@ -71,7 +71,7 @@ class Buffers:
             if (changed & ~before.isfinite()).any() and not _spoilt(before, after):
                 others[name] = own  # As a running minimum does, it began at infinity.
             elif changed.any():
-                moves[name] = Beside(torch.where(changed, after - before, 0.0).numpy())
+                moves[name] = NonGradient(torch.where(changed, after - before, 0.0).numpy())
         return moves, others
 
     def apply(self, moves: Mapping[str, Array | None], others: Mapping[str, Tensor]) -> None:

@@ -7,8 +7,7 @@ migration.
 from collections.abc import Mapping
 from typing import Any
 
-from gradnet.errors import ConfigError, StateError
-from gradnet.formats import check_version
+from gradnet.errors import ConfigError, StateError, check_version
 from gradnet.peer.position import restored
 
 VERSION = 1

@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Iterable
 
 from gradnet.errors import ConfigError
+from gradnet.errors.wording import nearest
 from gradnet.peer.blocking import connect
 from gradnet.peer.options import Options
-from gradnet.settings import Settings
-from gradnet.spelling import nearest
-from gradnet.values import Count, Fraction, Positive
+from gradnet.settings.base import Settings
+from gradnet.settings.values import Count, Fraction, Positive
 
 
 class OptimizerConfig(Settings):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradnet.errors import ConfigError, StateError
-from gradnet.torch.buffers import Buffers
+from gradnet.torch.buffers import ModelBuffers
 from gradnet.torch.hyper import hyper_of, set_hyper
 from gradnet.torch.slots import load_slots, slots_of
 from gradnet.torch.tracked import Tracked
@@ -28,7 +28,7 @@ class Replica:
         self.parameters |= {f"(outside the model) {n}": p for n, p in enumerate(others)}
         if any(map(nn.parameter.is_lazy, self.parameters.values())):
             raise ConfigError("the model has lazy parameters; run one batch through it first")
-        self.buffers = Buffers(model)
+        self.buffers = ModelBuffers(model)
         self._updating = self._warned = False
         self._hooks = [
             model.register_load_state_dict_post_hook(_Adopt(self.buffers)),  # type: ignore[no-untyped-call]
@@ -122,7 +122,7 @@ class Replica:
 class _Adopt:
     """Buffers that the user loads into the model are no forward pass's change."""
 
-    def __init__(self, buffers: Buffers | None = None) -> None:
+    def __init__(self, buffers: ModelBuffers | None = None) -> None:
         self._buffers = buffers
 
     def __call__(self, *_: object) -> None:

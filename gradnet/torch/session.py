@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, SupportsFloat
 import numpy as np
 from torch import Tensor
 
-from gradnet.config import PeerConfig
 from gradnet.errors import OtherJobError, StateError
 from gradnet.peer.arguments import FromStep, Joining, check_aggregate, check_joining
 from gradnet.peer.inner import InnerPeer, note_of
@@ -18,9 +17,10 @@ from gradnet.peer.lease import Lease
 from gradnet.peer.options import peer_config
 from gradnet.peer.result import Result
 from gradnet.protocol.jobs import Job
+from gradnet.settings.models import PeerConfig
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 from gradnet.torch.job import facets_of
 from gradnet.torch.replica import Replica
 from gradnet.torch.staging import Staging
@@ -113,7 +113,7 @@ class Session:
         if self.batches:
             moves, others = self._replica.buffers.changes()
             if not self.weight:  # It counts for nothing, and may not even be finite.
-                tensors, moves, others = {}, dict.fromkeys(moves, Beside(None)), {}
+                tensors, moves, others = {}, dict.fromkeys(moves, NonGradient(None)), {}
             arrays = dict.fromkeys(self._replica.parameters) | self._staging.arrays(tensors)
             gradients, note = {"parameters": arrays, "buffers": moves}, note | {"buffers": others}
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradnet.errors import ConfigError
-from gradnet.peer.state import Stateful
+from gradnet.peer.caller_state import Stateful
 from gradnet.tensors.state import flatten_state
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 

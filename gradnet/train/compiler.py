@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from gradnet.errors import ConfigError
-from gradnet.settings import Settings
+from gradnet.settings.base import Settings
+from gradnet.settings.values import Count
 from gradnet.tensors.layout import Array, largest_value
 from gradnet.train.config import DiffCompilerConfig, LossConfig, LossName
 from gradnet.train.losses import Loss, Score
 from gradnet.train.net import Init, Net, Seed, Shape, initial_value
 from gradnet.train.tape import Value, recording
-from gradnet.values import Count
 
 Model = Callable[[Net, Value], Value]
 Params = dict[str, Array]

@@ -16,9 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from gradnet.settings import Settings
-from gradnet.tensors.accumulation import GradientScalingStrategy, Scaling
-from gradnet.values import (
+from gradnet.settings.base import Settings
+from gradnet.settings.values import (
     AnyCase,
     Count,
     Duration,
@@ -30,6 +29,7 @@ from gradnet.values import (
     Pairs,
     Positive,
 )
+from gradnet.tensors.accumulation import GradientScalingStrategy, Scaling
 
 MLP = "mlp"
 LossName = Literal["mse", "cross_entropy", "weighted_cross_entropy"]

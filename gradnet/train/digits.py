@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradnet.data import Table
+from gradnet.train.data import Table
 
 DIGITS = Path(__file__).parent / "datasets" / "digits.csv.gz"
 

@@ -16,8 +16,7 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
-from gradnet.errors import ConfigError
-from gradnet.formats import check_version
+from gradnet.errors import ConfigError, check_version
 from gradnet.tensors.layout import Array
 
 VERSION = 1

@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from gradnet.config import PeerConfig
 from gradnet.errors import ConfigError, DataError, GradnetError, OutOfStepError, StateError
 from gradnet.peer.arguments import check_joining
 from gradnet.peer.inner import InnerPeer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
+from gradnet.settings.models import PeerConfig
 from gradnet.train.batches import Batches, batches_for
 from gradnet.train.recipe import Profile, Recipe
 from gradnet.train.saved import Checkpoint, OutDirectory, untouched

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from gradnet.data import Schema
 from gradnet.tensors.layout import Array
+from gradnet.train.data import Schema
 
 
 def describe(schema: Schema, outputs: Array, targets: Array) -> str:

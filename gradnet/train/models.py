@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from gradnet.errors import ConfigError
-from gradnet.spelling import nearest
+from gradnet.errors.wording import nearest
 from gradnet.train.compiler import Model
 from gradnet.train.config import MLP
 from gradnet.train.mlp import mlp

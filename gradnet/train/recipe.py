@@ -9,13 +9,13 @@ from typing import Any, Literal, Self
 
 import xxhash
 
-from gradnet.data import Schema, Summary, Task
-from gradnet.data.documents import Count, Document
-from gradnet.data.names import name_key
 from gradnet.errors import ConfigError, DataError
 from gradnet.protocol.fields import MAX_PROFILE_BYTES, MAX_TEXT
 from gradnet.protocol.jobs import COLUMNS, SCRIPT
 from gradnet.train.config import MLP, JobConfig, StepConfig, TrainerConfig
+from gradnet.train.data import Schema, Summary, Task
+from gradnet.train.data.documents import Count, Document
+from gradnet.train.data.names import name_key
 
 SHARED = (
     *("model", "hidden", "seed", "held_out", "fill_missing", "loss", "class_weights"),

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from gradnet.data import Summary, Table, Task, read_table, split
-from gradnet.data.advice import warn_of_ids
 from gradnet.train.compiler import Model, check_signature
 from gradnet.train.config import JobConfig
+from gradnet.train.data import Summary, Table, Task, read_table, split
+from gradnet.train.data.advice import warn_of_ids
 from gradnet.train.digits import load_digits
 from gradnet.train.models import load_model
 from gradnet.train.recipe import Profile

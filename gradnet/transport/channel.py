@@ -22,9 +22,9 @@ from aiohttp import (
 )
 
 from gradnet.errors import ProtocolError
-from gradnet.limits import CEILING, Limits
 from gradnet.protocol.messages import Commit, Message, Welcome
 from gradnet.protocol.wire import DamagedError, Decoder, Encoder
+from gradnet.settings.limits import CEILING, Limits
 from gradnet.transport.loop import cancel
 
 MAX_BACKLOG_BYTES = 64 * 2**20

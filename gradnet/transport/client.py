@@ -26,10 +26,11 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from gradnet.config import ClientConfig
 from gradnet.errors import AuthenticationError, ConfigError, GradnetError, UnreachableError
 from gradnet.protocol.fields import printable
 from gradnet.protocol.messages import VERSION
+from gradnet.settings.models import ClientConfig
+from gradnet.settings.values import Address, is_loopback
 from gradnet.transport import forks, home, proof
 from gradnet.transport.failures import (
     NETWORK_ERRORS,
@@ -41,7 +42,6 @@ from gradnet.transport.failures import (
 from gradnet.transport.proxies import proxy_for, without_password
 from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import client_tls, unverified_tls
-from gradnet.values import Address, is_loopback
 
 log = logging.getLogger("gradnet.transport")
 

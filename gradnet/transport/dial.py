@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import aiohttp
 
-from gradnet.config import NodeConfig
 from gradnet.errors import ConfigError, DisconnectedError, ProtocolError, UnreachableError
-from gradnet.limits import CEILING
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import Contact
+from gradnet.settings.limits import CEILING
+from gradnet.settings.models import NodeConfig
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel, too_slow
 from gradnet.transport.client import TRY_SECONDS, Client
@@ -45,7 +45,7 @@ async def dial(
     seconds = config.reconnect_timeout if before else config.connect_timeout
     silence = before.heartbeat_timeout if before else None
 
-    async def introduce() -> tuple[Channel, m.Welcome | m.Parked]:
+    async def introduce() -> tuple[Channel, m.Welcome | m.JoinPending]:
         channel = await _open(client, silence)
         channel.send(hello())
         began = time.monotonic()
@@ -60,10 +60,10 @@ async def dial(
 
     while True:
         channel, answer = await client.keep_trying(introduce, seconds, grace=silence)
-        if isinstance(answer, m.Parked):
+        if isinstance(answer, m.JoinPending):
             log.warning("%s", answer.reason)
         try:
-            while isinstance(answer, m.Parked):  # The coordinator bounds this wait.
+            while isinstance(answer, m.JoinPending):  # The coordinator bounds this wait.
                 answer = await _answer(channel, hello().name, answer.heartbeat_timeout)
         except (TimeoutError, aiohttp.ServerDisconnectedError):
             continue
@@ -102,13 +102,13 @@ async def _open(client: Client, silence: float | None) -> Channel:
     return Channel(await staggered(connect, every=silence and silence / 2))
 
 
-async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.Parked:
+async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.JoinPending:
     """The next word on a `Hello`. Unless that lets it go on, the channel is closed."""
     try:
         async with asyncio.timeout(silence and 4 * silence):  # Each way it may carry a result.
             message = await channel.receive()
         match message:
-            case m.Welcome() | m.Parked():
+            case m.Welcome() | m.JoinPending():
                 return message
             case None | m.Dismissed("stopped" | "retry"):
                 raise aiohttp.ServerDisconnectedError("it closed the connection")

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from gradnet.errors import ConfigError
-from gradnet.security import AccessConfig
+from gradnet.settings.security import AccessConfig
+from gradnet.settings.values import is_loopback
 from gradnet.transport.responses import http_error
-from gradnet.values import is_loopback
 
 Check = Callable[[web.Request], object]
 """Raises an HTTP error unless the request may pass."""

@@ -14,10 +14,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradnet.errors import ConfigError
-from gradnet.formats import check_version
+from gradnet.errors import ConfigError, check_version
+from gradnet.settings.values import Address
 from gradnet.transport.identity import machine_id
-from gradnet.values import Address
 
 HOME_VARIABLE = "GRADNET_HOME"
 _VERSION = 1

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gradnet.errors import ConfigError
-from gradnet.security import Invitation
+from gradnet.settings.security import Invitation
+from gradnet.settings.values import EVERY_INTERFACE, Address
 from gradnet.transport.home import as_record, home, new_token, read_record, write_private
-from gradnet.values import EVERY_INTERFACE, Address
 
 log = logging.getLogger("gradnet.coordinator")
 

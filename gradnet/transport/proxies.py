@@ -9,7 +9,7 @@ import urllib.request
 from urllib.parse import quote, unquote, urlsplit
 
 from gradnet.errors import ConfigError
-from gradnet.values import is_loopback
+from gradnet.settings.values import is_loopback
 
 
 def proxy_for(url: str) -> str | None:

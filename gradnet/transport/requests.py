@@ -6,17 +6,17 @@ from collections.abc import AsyncGenerator, Callable
 import numpy as np
 
 from gradnet.errors import OutOfStepError, ProtocolError
-from gradnet.limits import CEILING
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit, Snapshot, Welcome
 from gradnet.protocol.traffic import COORDINATOR
 from gradnet.protocol.wire import Decoder
-from gradnet.tensors.buffers import Buffers, on_disk
+from gradnet.settings.limits import CEILING
+from gradnet.tensors.buffers import BufferPool, on_disk
 from gradnet.tensors.checksum import checksum_of
 from gradnet.tensors.layout import Bytes
 from gradnet.transport.client import Client
-from gradnet.transport.paths import Paths
 from gradnet.transport.stream import PIECE_BYTES, Chunks, Header, Kind
+from gradnet.transport.stream_pool import StreamPool
 
 
 class Requests:
@@ -25,9 +25,9 @@ class Requests:
     def __init__(self, client: Client) -> None:
         self.bytes_sent = 0
         self.bytes_received = 0
-        self.buffers = Buffers()
+        self.buffers = BufferPool()
         """For results."""
-        self.paths = Paths(client)
+        self.paths = StreamPool(client)
         # No step waits for a download of results or of a state, so those time themselves out.
         self._silence: float | None = None
 

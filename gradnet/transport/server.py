@@ -14,17 +14,17 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
-from gradnet.config import CoordinatorConfig, ServerConfig
 from gradnet.errors import ConfigError
-from gradnet.security import Invitation
+from gradnet.settings.models import CoordinatorConfig, ServerConfig
+from gradnet.settings.security import Invitation
+from gradnet.settings.values import EVERY_INTERFACE, Address, is_loopback
 from gradnet.transport import forks, home, invitations, proof
-from gradnet.transport.door import Door
+from gradnet.transport.acceptor import Acceptor
 from gradnet.transport.failures import cause_of
 from gradnet.transport.guard import Check, Guard, needs_token
 from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import Serving, server_tls
-from gradnet.values import EVERY_INTERFACE, Address, is_loopback
 
 _MAX_HEADERS, _MAX_HEADER_BYTES = 40, 4096  # Each stranger can make a node hold so much.
 _IDLE_SECONDS = 75.0  # Between two requests on one connection.
@@ -65,7 +65,7 @@ class Server:
         self._checks: dict[object, Check] = {}
         self._proving = asyncio.Lock()
         self._runner: web.AppRunner | None = None
-        self._door: Door | None = None
+        self._acceptor: Acceptor | None = None
 
     def _secure(self, asked: Address, bound: str, encrypted: bool, directory: Path | None) -> None:
         """Settle the tokens and the certificate."""
@@ -134,12 +134,14 @@ class Server:
         await self._runner.setup()
         assert self._runner.server
         tls = (lambda: self._any_tls.context) if self.tls or self._coordinator else None
-        self._door = Door(self._socket, self._runner.server, tls, self._config, not self.tls_only)
+        self._acceptor = Acceptor(
+            self._socket, self._runner.server, tls, self._config, not self.tls_only
+        )
 
     async def stop(self) -> None:
         with self._held:
-            if self._door:
-                await self._door.close()
+            if self._acceptor:
+                await self._acceptor.close()
         if self._runner:
             await self._runner.cleanup()
 
@@ -180,7 +182,7 @@ class Server:
                 self._checks.get(route, self.guard.monitor)(request)
                 # Monitors stay among the strangers, so that they can't take the members' room.
                 passing = self.guard.is_monitor(request)
-                if not passing and self._door and not self._door.vouch(request.protocol):
+                if not passing and self._acceptor and not self._acceptor.vouch(request.protocol):
                     reason = f"this node has its max_connections of {self._config.max_connections}"
                     raise http_error(web.HTTPServiceUnavailable, reason)
             except web.HTTPError as refusal:

@@ -78,7 +78,7 @@ class Stream(Source):
     def abort(self) -> None:
         """Close, and drop what is unsent: the link has better things to carry."""
 
-    def let_go(self) -> None:
+    def release_caller_memory(self) -> None:
         """The memory that is being written may change from now on. Rather break than send that."""
 
     def rest(self) -> None:

@@ -72,7 +72,7 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         if self._transport.is_closing():
             raise ConnectionResetError("the connection closed")
 
-    def let_go(self) -> None:
+    def release_caller_memory(self) -> None:
         if not self.closed and self._transport.get_write_buffer_size():
             self.abort()
 

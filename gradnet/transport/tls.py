@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradnet.errors import ConfigError
-from gradnet.security import AccessConfig, IdentityConfig
+from gradnet.settings.security import AccessConfig, IdentityConfig
 from gradnet.transport.certificates import fingerprint_in, fingerprint_of, generate
 from gradnet.transport.failures import WrongCertificateError
 

@@ -15,17 +15,17 @@ from typing import NamedTuple
 import aiohappyeyeballs
 
 from gradnet.errors import ProtocolError
+from gradnet.settings.values import Address
 from gradnet.transport import forks, routes
 from gradnet.transport.loop import resolve
 from gradnet.transport.tcp import TcpStream, head
-from gradnet.values import Address
 
 _MAX_HEAD_BYTES = 8192
 # Clouds serve a machine's credentials at a link-local address, or at one of these.
 _METADATA = {ipaddress.ip_address(address) for address in ("fd00:ec2::254", "100.100.100.200")}
 
 
-class Target(NamedTuple):
+class DialAddress(NamedTuple):
     address: Address
     tls: ssl.SSLContext | None
     headers: dict[str, str]
@@ -37,7 +37,7 @@ class Target(NamedTuple):
     """Called once connected. It raises if nothing may be sent."""
 
 
-async def dial_tcp(target: Target) -> TcpStream:
+async def dial_tcp(target: DialAddress) -> TcpStream:
     """Raises `OSError`, or `ProtocolError` if what answers is not the node that has the proof."""
     host, port = target.address
     try:
@@ -69,7 +69,7 @@ def _is_off_limits(text: str) -> bool:
     return special or address in _METADATA
 
 
-async def _upgrade(stream: TcpStream, target: Target) -> None:
+async def _upgrade(stream: TcpStream, target: DialAddress) -> None:
     headers = {"Host": str(target.address), **target.headers}
     began = time.perf_counter()  # On Windows, `monotonic` may tick only every 16 ms.
     await stream.write(head(f"GET {target.prefix}{routes.STREAM} HTTP/1.1", headers))

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gradnet.cli.workers import Workers
+from gradnet.cli.launch.workers import Workers
 from tests.cli.programs import ONE_STEP, python, shell
 from tests.support import http
 from tests.support.processes import GRADNET

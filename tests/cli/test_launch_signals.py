@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from gradnet.cli import supervisor
+from gradnet.cli.launch import supervisor
 from tests.cli.programs import python, shell
 from tests.support.waiting import until
 

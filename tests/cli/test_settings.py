@@ -3,11 +3,11 @@
 import pytest
 
 import gradnet
-from gradnet.cli.briefing import builtin_command
+from gradnet.cli.launch.worker_env import builtin_command
 from gradnet.cli.models import BY_COMMAND, WorkerConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
-from gradnet.config import ClientConfig, CoordinatorConfig
+from gradnet.settings.models import ClientConfig, CoordinatorConfig
 
 
 def settings(*words):

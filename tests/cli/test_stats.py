@@ -8,7 +8,7 @@ import pytest
 
 import gradnet
 from gradnet.cli.tables import peers_table
-from gradnet.reports import PeerReport
+from gradnet.monitor.reports import PeerReport
 from tests.support.waiting import until
 
 CROWD = """

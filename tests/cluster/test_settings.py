@@ -49,7 +49,7 @@ def test_auto_does_not_follow_a_client_url_in_the_environment(refusal, monkeypat
 
 @pytest.mark.parametrize("setting", [{"coordinator": "localhost"}, {"listen": "127.0.0.1:7700"}])
 def test_loopback_is_refused_only_on_a_cluster_of_several_machines(setting):
-    connection = pytest.importorskip("gradnet.cli.cluster.connection")
+    connection = pytest.importorskip("gradnet.cli.launch.cluster.connection")
     config = LaunchConfig(workers=2, ray="auto", **setting)
     connection.check_reach(config, ["192.0.2.1", "192.0.2.1"])
     with pytest.raises(ConfigError, match="other nodes can't reach"):

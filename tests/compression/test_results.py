@@ -8,7 +8,7 @@ import pytest
 
 import gradnet
 from gradnet.tensors.layout import DTYPES
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 from tests.compression.support import CODECS, ERROR, RAGGED
 from tests.support.group import STREAMED, assert_one_answer, full, noise, step
 
@@ -58,7 +58,7 @@ async def test_the_clip_bound_holds_on_what_is_delivered(group, name):
 async def test_buffers_and_scalars_bypass_the_codec(group, name):
     _, a, b = await group("ab", compression=name)
     buffer = noise(RAGGED)
-    tree = {"gradient": buffer, "buffer": Beside(buffer)}
+    tree = {"gradient": buffer, "buffer": NonGradient(buffer)}
     for _ in range(2):
         calls = (peer.aggregate(tree, scalars={"loss": 0.1234567891}) for peer in (a, b))
         result, _ = await asyncio.gather(*calls)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gradnet.data import Schema, Summary, Table
 from gradnet.errors import DataError
+from gradnet.train.data import Schema, Summary, Table
 
 
 def refusal(call, *args, **options):

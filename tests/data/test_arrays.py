@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from gradnet.data import Table, read_table
 from gradnet.errors import DataError
+from gradnet.train.data import Table, read_table
 from tests.data.tables import refusal, spelt
 
 X = np.arange(12).reshape(3, 2, 2)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gradnet.data import read_table
-from gradnet.data.advice import warn_of_ids
+from gradnet.train.data import read_table
+from gradnet.train.data.advice import warn_of_ids
 from tests.data.tables import agreed, refusal
 
 OPTIONS = {"label": "y", "categorical": ["colour"], "fill_missing": True}

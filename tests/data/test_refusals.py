@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradnet.data import read_table
 from gradnet.errors import ConfigError, DataError
+from gradnet.train.data import read_table
 from tests.data.tables import refusal
 
 TOP = "Title\n\na,b,y\n1.5,2,x\n,,\n"  # The next row is the sixth.

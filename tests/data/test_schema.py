@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gradnet
-from gradnet.data import Schema, Summary, Table, read_table, split
 from gradnet.errors import ConfigError
+from gradnet.train.data import Schema, Summary, Table, read_table, split
 from tests.data.tables import agreed, labelled, refusal
 
 

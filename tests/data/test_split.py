@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradnet.data import Schema, Summary, split
 from gradnet.errors import ConfigError
+from gradnet.train.data import Schema, Summary, split
 from tests.data.tables import agreed, labelled
 
 

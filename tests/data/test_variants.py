@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradnet.data import Table, read_table
+from gradnet.train.data import Table, read_table
 from tests.data.tables import spelt
 
 NAMES = ["größe", "unit price", "espèce"]

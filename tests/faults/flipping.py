@@ -6,8 +6,8 @@ import contextlib
 import random
 from urllib.parse import urlsplit
 
+from gradnet.settings.values import Address
 from gradnet.transport.home import listening_at
-from gradnet.values import Address
 from tests.support.relay import names_of, request_in
 
 _CHANCE = 0.1

@@ -4,10 +4,10 @@ import msgpack
 import pytest
 
 import gradnet
-from gradnet.config import ReducerConfig
 from gradnet.protocol import wire
 from gradnet.protocol.messages import VERSION
-from gradnet.reducer.spare import lend
+from gradnet.reducer.dedicated import lend
+from gradnet.settings.models import ReducerConfig
 from tests.support.group import full
 from tests.support.raw import RawPeer
 

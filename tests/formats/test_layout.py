@@ -5,14 +5,14 @@ import numpy as np
 
 from gradnet.tensors.layout import BLOCK
 from gradnet.tensors.packing import Packed
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 
 
 def test_tensors_lie_by_dtype_then_gradients_before_buffers_then_by_path():
     tree = {
         "z": np.array([1], "f8"),
         "b": [np.array([2], ml_dtypes.bfloat16), None, np.array([3], "f2")],
-        "a": Beside(np.array([4], "f4")),
+        "a": NonGradient(np.array([4], "f4")),
         "c": np.array([[5, 6], [7, 8]], "f4", order="F"),
         10: np.array([9], "f4"),
         9: np.array([10], "f4"),

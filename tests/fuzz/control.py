@@ -8,11 +8,11 @@ import numpy as np
 from pydantic_core import to_json
 
 from gradnet.errors import GradnetError, ProtocolError
+from gradnet.monitor import status
 from gradnet.peer.result import make_result
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator import status
-from gradnet.protocol.peer.member import Member
+from gradnet.protocol.peer.state import PeerState
 from gradnet.protocol.traffic import ToReducer
 from gradnet.protocol.wire import Decoder, Encoder
 from tests.fuzz.inputs import SMALL, items_in, message_in, plain
@@ -108,11 +108,11 @@ def member(data):
         peer = None
         for raw in items_in(data)[:60]:
             message = message_in(raw, SMALL._replace(max_gradient_bytes=2**25))
-            if isinstance(message, m.Welcome) and not (peer and peer.linked):
+            if isinstance(message, m.Welcome) and not (peer and peer.connected):
                 if peer:
                     peer.welcomed(message)
-                peer = peer or Member(m.Hello("a", stateful=True), message)
-            elif peer and peer.linked and not isinstance(message, ToReducer | m.Probe):
+                peer = peer or PeerState(m.Hello("a", stateful=True), message)
+            elif peer and peer.connected and not isinstance(message, ToReducer | m.Probe):
                 peer.receive(message)
             if peer:
                 _call(peer)

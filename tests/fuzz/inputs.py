@@ -5,8 +5,8 @@ import math
 
 import msgpack
 
-from gradnet.limits import Limits
 from gradnet.protocol.wire import Decoder, Encoder
+from gradnet.settings.limits import Limits
 from gradnet.tensors.unpacking import unpack
 
 SMALL = Limits(max_tensors=100, max_gradient_bytes=2**20, max_message_bytes=2**20)

@@ -16,24 +16,24 @@ from gradnet.peer.exchange import Exchanger
 from gradnet.peer.result import make_result
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import Share
-from gradnet.reducer.deputy import Deputy
+from gradnet.reducer.remote import RemoteReducer
+from gradnet.settings.values import Address
 from gradnet.tensors.framing import framing_of
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import Rule
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 from gradnet.transport import routes
 from gradnet.transport.requests import Requests
 from gradnet.transport.serving import serve_requests
 from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
 from gradnet.transport.tcp import head
-from gradnet.transport.upgrade import Target, _upgrade
-from gradnet.values import Address
+from gradnet.transport.upgrade import DialAddress, _upgrade
 from tests.fuzz.inputs import items_in, message_in, plain
 from tests.protocol.test_wire import COMMIT
 
 COMPRESSIONS = ("none", "bf16", "fp16", "int8", "topk:0.1", "topk:1.0")
 GRADIENT, _ = Packed.from_tree(
-    {"w": np.ones(9000, np.float32), "h": np.ones(3, np.float16), "b": Beside(np.ones(2))}
+    {"w": np.ones(9000, np.float32), "h": np.ones(3, np.float16), "b": NonGradient(np.ones(2))}
 )
 LAYOUT = GRADIENT.layout
 
@@ -80,7 +80,7 @@ def handshake(data):
     """Nothing passes without the proof."""
 
     async def dial():
-        await _upgrade(_Stream(data), Target(Address("127.0.0.1", 1), None, {}, "proof"))
+        await _upgrade(_Stream(data), DialAddress(Address("127.0.0.1", 1), None, {}, "proof"))
         assert b"proof" in data
 
     _run(dial(), OSError, ProtocolError)
@@ -104,7 +104,7 @@ def reducer(data):
     """An order, and then each contributor's stream. What the reducer reports can be read."""
 
     async def serve(order, header, filling):
-        deputy = Deputy(None, lambda report: message_in(plain(report)), lambda *_: None)
+        deputy = RemoteReducer(None, lambda report: message_in(plain(report)), lambda *_: None)
         deputy.receive(order)
         host = deputy._reducer
         streams = {

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 
-from gradnet.data import read_table, split
+from gradnet.train.data import read_table, split
 from gradnet.train.recipe import default_epochs
 from tests.job.support import endings, write_csv
 

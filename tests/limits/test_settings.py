@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import gradnet
-from gradnet.config import CoordinatorConfig
 from gradnet.peer.arguments import check_aggregate, check_joining
 from gradnet.peer.calls import Calls
 from gradnet.peer.options import peer_config
+from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.framing import framing_of
 from tests.protocol.scene import layout_of
 from tests.resilience.learners import Model

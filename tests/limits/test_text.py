@@ -8,7 +8,7 @@ from rich.console import Console
 
 import gradnet
 from gradnet.cli.tables import peers_table, stats_table
-from gradnet.reports import BackwardPassStats, PeerReport
+from gradnet.monitor.reports import BackwardPassStats, PeerReport
 from tests.support.group import STREAMED, full
 from tests.support.raw import RawPeer, contribute, encode, hello
 from tests.support.waiting import until_async

@@ -97,7 +97,7 @@ def test_a_reducer_names_itself(coordinator, command):
 def test_tracebacks_and_warnings_take_one_line_each(script):
     process = script("""
         import logging, threading, warnings
-        from gradnet.config import LogConfig
+        from gradnet.settings.models import LogConfig
         from gradnet.logs import log_as_command
 
         log_as_command(LogConfig(log_format="json", log_level="debug"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradnet
-from gradnet.coordinator import metrics
+from gradnet.monitor import metrics
 from tests.observability.support import PAGE, families, labels_of, promtool, scrape
 from tests.support import http
 from tests.support.group import begin, full, handed_in, step

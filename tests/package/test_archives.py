@@ -23,7 +23,7 @@ def test_the_wheel_has_every_file_of_the_package_and_the_licence(archives):
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert {
         "gradnet/py.typed",
-        "gradnet/coordinator/dashboard/page.html",
+        "gradnet/monitor/dashboard/page.html",
         "gradnet/train/datasets/digits.csv.gz",
         "gradnet/train/datasets/README.md",
     } <= names

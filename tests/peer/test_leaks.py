@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import gradnet
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import BufferPool
 from tests.support.group import STREAMED, begin, full, handed_in, step
 from tests.support.waiting import until, until_async
 
@@ -112,13 +112,13 @@ async def test_a_slow_fetch_keeps_no_dropped_result_in_memory(group, join, relay
 
 
 async def test_a_dropped_attempt_keeps_no_result_in_memory(coordinator, join, relay, monkeypatch):
-    taken, take = [], Buffers.take
+    taken, take = [], BufferPool.take
 
     def note(self, nbytes):
         taken.append(weakref.ref(flat := take(self, nbytes)))
         return flat
 
-    monkeypatch.setattr(Buffers, "take", note)
+    monkeypatch.setattr(BufferPool, "take", note)
     hub = coordinator(min_peers=2)
     link = relay(hub.url)
     link.stall("upload", after=2 * STREAMED)

@@ -45,7 +45,7 @@ class MeshScene(Scene):
     @property
     def members(self):
         """Dedicated reducers send heartbeats too."""
-        return {node.name for node in self.machine.run.planner.mesh.by_link.values()}
+        return {node.name for node in self.machine.run.planner.mesh.by_channel.values()}
 
     @property
     def fractions(self):

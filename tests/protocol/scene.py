@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradnet.config import CoordinatorConfig
+from gradnet.monitor import status
 from gradnet.protocol import actions, events
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator import status
-from gradnet.protocol.coordinator.machine import Machine
+from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.reducer.summation import reduce_inline
+from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.layout import Layout, TensorSpec
 from gradnet.tensors.packing import Packed
 from tests.simulation.journal import Journal
@@ -36,7 +36,9 @@ class Scene:
         self.config = CoordinatorConfig(**settings)
         self.journal = Journal(self.config.retain_steps)
         self._run_ids = (f"run-{number}" for number in itertools.count(1))
-        self.machine = Machine(self.config, self._run_ids.__next__, self.now, None, "coordinator")
+        self.machine = CoordinatorState(
+            self.config, self._run_ids.__next__, self.now, None, "coordinator"
+        )
         self.hellos = {}
         self.links = {}
         """The newest link of each name."""
@@ -108,7 +110,9 @@ class Scene:
         """Kill the coordinator, and start another."""
         self.closed.update(self.links.values())
         past = self.journal.read() if journal else None
-        self.machine = Machine(self.config, self._run_ids.__next__, self.now, past, "coordinator")
+        self.machine = CoordinatorState(
+            self.config, self._run_ids.__next__, self.now, past, "coordinator"
+        )
 
     def report(self, event, order=None):
         self.machine.report(order or self.order, event, self.now)

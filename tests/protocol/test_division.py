@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gradnet.protocol.planning.division import divide, link_of
+from gradnet.protocol.planning.cost import divide, link_of
 
 
 def seconds(machines, contributors, counts, collected=False):

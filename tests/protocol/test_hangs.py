@@ -56,7 +56,7 @@ def test_the_furthest_checkpoint_takes_over_from_a_hung_peer(retain_steps, run_i
     assert not scene.got("h", m.Resync)
 
     scene.join("fresh", stateful=True)
-    assert scene.got("fresh", m.Parked)
+    assert scene.got("fresh", m.JoinPending)
     scene.join("a", **saved[5])
     welcome = scene.last("a", m.Welcome)
     assert (welcome.run_id, welcome.step, welcome.needs_state) == (run_id, 5, False)
@@ -81,7 +81,7 @@ def test_a_checkpoint_ahead_of_a_run_that_was_rebuilt_from_a_hung_peer_wins():
     scene.restart(journal=False)
     scene.redial("h", holding=held)
     scene.join("a", **saved[8])
-    assert "whether h still trains" in scene.last("a", m.Parked).reason
+    assert "whether h still trains" in scene.last("a", m.JoinPending).reason
     scene.wait(3.3)
     assert (scene.last("a", m.Welcome).step, scene.members) == (8, {"a"})
 

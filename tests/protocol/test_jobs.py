@@ -97,7 +97,7 @@ def test_another_job_waits_for_the_members_of_a_restored_run_and_is_then_refused
     commit = scene.last("a")
     scene.restart()
     scene.join("minus", job=MINUS, **checkpoint(scene, "a"))
-    assert "waiting for a" in scene.last("minus", m.Parked).reason
+    assert "waiting for a" in scene.last("minus", m.JoinPending).reason
     scene.redial("a", holding=commit)
     assert (scene.members, scene.dismissal("minus").code) == ({"a"}, "job")
 
@@ -230,7 +230,7 @@ def test_a_script_of_the_same_name_with_another_text_is_warned(command, warned):
 def test_a_scripts_next_phase_waits_a_while_for_the_last_one_to_end(follows):
     scene = trained(1, "a", timeout=3)
     scene.join("b", job=derived_job({SCRIPT: "plus.py", COMMAND: "1", "lr": "0.01"}), stateful=True)
-    assert "lr is 0.01" in scene.last("b", m.Parked).reason
+    assert "lr is 0.01" in scene.last("b", m.JoinPending).reason
     if follows:
         scene.leave("a")
         assert scene.last("b", m.Welcome).founding

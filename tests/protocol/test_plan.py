@@ -3,7 +3,7 @@
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.planning.survey import BUDGET_SECONDS
+from gradnet.protocol.planning.probing import BUDGET_SECONDS
 from tests.protocol.mesh_scene import GRADIENT, RATE, MeshScene
 
 

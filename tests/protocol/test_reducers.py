@@ -3,7 +3,7 @@
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.attempts import MAX_DETOURS
+from gradnet.protocol.coordinator.attempts import MAX_REDUCER_FAILURES
 from gradnet.protocol.fields import Position
 from gradnet.protocol.traffic import Contact
 from tests.protocol.mesh_scene import RATE, MeshScene
@@ -55,7 +55,7 @@ def test_a_result_that_all_members_hold_is_not_collected():
     scene = under_way()
     finish(scene)
     assert scene.results("a") == ["ab"]
-    assert not scene.got("r", m.Surrender)
+    assert not scene.got("r", m.UploadShare)
     assert not retained(scene, 1)
 
 
@@ -100,7 +100,7 @@ def test_a_share_that_never_reaches_the_coordinator_costs_its_reducer_the_next_a
 
 def test_after_some_failures_at_reducers_the_coordinator_does_the_step_alone():
     scene = under_way("rstuv")
-    for reducer in "rstuv"[:MAX_DETOURS]:
+    for reducer in "rstuv"[:MAX_REDUCER_FAILURES]:
         scene.interrupt("a", reducer)
     assert scene.fractions == {"coordinator": 1}
     finish(scene)

@@ -5,7 +5,7 @@ import pytest
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
-from gradnet.protocol.peer.member import Member
+from gradnet.protocol.peer.state import PeerState
 from tests.protocol.scene import LARGE, Scene
 
 with_and_without_journal = pytest.mark.parametrize("journal", [True, False])
@@ -70,7 +70,7 @@ def test_a_commit_that_only_one_peer_has_reaches_the_other_and_is_not_made_again
 def test_a_run_rebuilt_from_a_newcomer_has_the_commit_at_which_that_joined():
     scene, (first, second) = two_steps("a")
     scene.join("new", from_step="latest")
-    newcomer = Member(scene.hellos["new"], scene.last("new", m.Welcome))
+    newcomer = PeerState(scene.hellos["new"], scene.last("new", m.Welcome))
     scene.restart(journal=False)
     scene.connect("new")
     scene.say("new", newcomer.hello())
@@ -118,7 +118,7 @@ def test_a_newcomer_is_parked_while_a_vanished_peer_may_return_which_is_told_if_
     scene.crash("a")
     scene.join("new")
     scene.wait(1.8)
-    assert "waiting for a" in scene.last("new", m.Parked).reason
+    assert "waiting for a" in scene.last("new", m.JoinPending).reason
     scene.wait(0.3)
     assert scene.last("new", m.Welcome).run_id == "run-2"
 
@@ -140,7 +140,7 @@ def test_a_replaced_peer_that_dials_again_does_not_evict_its_namesake(namesake_l
 
 def test_a_replaced_peer_does_not_take_its_namesakes_contribution_for_its_own():
     scene = Scene("a")
-    replaced = Member(scene.hellos["a"], scene.last("a", m.Welcome))
+    replaced = PeerState(scene.hellos["a"], scene.last("a", m.Welcome))
     replaced.contribute(1.0, LARGE, None, {})
     replaced.disconnected("cut")
     scene.join("a")

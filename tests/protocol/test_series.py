@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from gradnet.protocol.coordinator.series import MAX_POINTS, Series
+from gradnet.monitor.reports import StepRecord
+from gradnet.monitor.series import MAX_POINTS, Series
 from gradnet.protocol.fields import MAX_SCALARS
-from gradnet.reports import StepRecord
 from tests.protocol.scene import Scene
 
 
@@ -45,6 +45,6 @@ def test_ever_new_scalar_names_take_bounded_room():
 def test_history_outlasts_retain_steps_and_a_restart_keeps_what_the_journal_has():
     scene = Scene("a", retain_steps=3)
     scene.steps(10, "a")
-    assert len(scene.machine.run.steps.ledger.series.points()) == 10
+    assert len(scene.machine.run.steps.records.series.points()) == 10
     scene.restart()
-    assert [p.step for p in scene.machine.run.steps.ledger.series.points()] == [8, 9, 10]
+    assert [p.step for p in scene.machine.run.steps.records.series.points()] == [8, 9, 10]

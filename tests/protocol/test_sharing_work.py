@@ -18,7 +18,7 @@ def borrow(scene, name, data_set=DATA):
 def report(scene, name, weight):
     """Whether the answer is to hand in."""
     scene.say(name, m.Accumulated(scene.stats.step + 1, weight, 1))
-    return scene.last(name, m.Tally).hand_in
+    return scene.last(name, m.GroupWeight).hand_in
 
 
 def test_an_epoch_ends_with_its_last_sample_and_a_peer_without_a_lease_does_not_stall_it():

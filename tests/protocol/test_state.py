@@ -5,7 +5,7 @@ import pytest
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
-from gradnet.protocol.peer.member import Member
+from gradnet.protocol.peer.state import PeerState
 from gradnet.protocol.traffic import Contact
 from gradnet.tensors.layout import NOTHING
 from tests.protocol.scene import LARGE, Scene
@@ -147,7 +147,7 @@ def test_a_minority_beyond_the_tolerance_is_repaired_and_a_tie_goes_to_the_oldes
 def test_a_peer_sends_a_sketch_at_the_start_and_every_drift_steps(drift_steps, sketched):
     scene = founded("a", drift_steps=drift_steps)
     scene.steps(5, "a")
-    member, wanted = Member(scene.hellos["a"], scene.last("a", m.Welcome)), []
+    member, wanted = PeerState(scene.hellos["a"], scene.last("a", m.Welcome)), []
     for commit in scene.got("a", m.Commit):
         wanted += [commit.step] if member.wants_sketch else []
         member.receive(commit)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradnet.protocol.coordinator.status import recent_records
+from gradnet.monitor.status import recent_records
 from tests.protocol.scene import Scene
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradnet.coordinator.metrics import Metrics
+from gradnet.monitor.metrics import Metrics
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Sketch
 from tests.protocol.mesh_scene import RATE, MeshScene

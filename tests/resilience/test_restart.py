@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import gradnet
-from gradnet.protocol.coordinator.machine import Machine
+from gradnet.protocol.coordinator.state import CoordinatorState
 from tests.resilience.learners import assert_one_model, finish, train
 from tests.support.group import INLINE, STREAMED, handed_in
 from tests.support.waiting import until_async
@@ -163,7 +163,7 @@ async def test_a_coordinator_whose_clock_fails_ends_and_its_peers_find_the_next(
     a = (await learner(hub.url, "a")).start()
     await a.contributes()
     with monkeypatch.context() as patch:
-        patch.setattr(Machine, "tick", lambda *_: 1 / 0)
+        patch.setattr(CoordinatorState, "tick", lambda *_: 1 / 0)
         await until_async(lambda: not hub.stats()["members"])
     with pytest.raises(ZeroDivisionError):
         hub.stop()

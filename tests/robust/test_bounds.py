@@ -6,10 +6,10 @@ from logging import WARNING
 import numpy as np
 import pytest
 
-from gradnet.protocol.coordinator.screening import MAX_CLIPS
+from gradnet.protocol.coordinator.norm_limit import MAX_CLIPS
 from gradnet.reducer.summation import Summation
 from gradnet.tensors.rules import NonFiniteError
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 from tests.protocol.scene import LARGE, Scene
 from tests.robust.reference import clipped, named, vote
 from tests.support.group import full, noise
@@ -57,7 +57,9 @@ def test_gradients_whose_norm_and_sum_overflow_are_scaled_down_too(rule, dtype):
 
 
 def test_buffers_are_outside_the_norm():
-    result = aggregate({"a": {"w": full(4, 1), "count": Beside(full(1, 1e9))}}, max_peer_norm=2)
+    result = aggregate(
+        {"a": {"w": full(4, 1), "count": NonGradient(full(1, 1e9))}}, max_peer_norm=2
+    )
     assert (result.gradients["w"].tolist(), result.gradients["count"]) == ([1] * 4, 1e9)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from gradnet import BackwardPassConfig
 from gradnet.errors import ConfigError
-from gradnet.tensors.tree import Beside
+from gradnet.tensors.tree import NonGradient
 from tests.protocol.scene import Scene, layout_of
 from tests.robust.reference import VOTES, clipped, named, norm, vote
 from tests.support.group import noise
@@ -95,7 +95,7 @@ def test_the_aggregate_is_still_clipped(rule):
 @each_wary_setting
 def test_buffers_are_put_to_the_vote(settings):
     buffers = [noise(9, seed) * (1e30 if seed < 2 else 1) for seed in range(8)]
-    trees = named({"w": noise(3), "running_mean": Beside(buffer)} for buffer in buffers)
+    trees = named({"w": noise(3), "running_mean": NonGradient(buffer)} for buffer in buffers)
     result = aggregate(trees, **settings)
     expected = vote(settings.get("aggregation", "median"), buffers)
     np.testing.assert_allclose(result.gradients["running_mean"], expected, atol=1e-6)

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 import gradnet
-from gradnet.config import CoordinatorConfig, PeerConfig
+from gradnet.settings.models import CoordinatorConfig, PeerConfig
 from gradnet.transport.server import Server
 from tests.sharded.site import GRADIENTS
 from tests.sharded.test_reachability import tickets

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import gradnet
-from gradnet.config import ClientConfig, CoordinatorConfig
-from gradnet.security import Invitation
-from gradnet.values import Address
+from gradnet.settings.models import ClientConfig, CoordinatorConfig
+from gradnet.settings.security import Invitation
+from gradnet.settings.values import Address
 from tests.security.wire import invitation_of
 from tests.support import http
 

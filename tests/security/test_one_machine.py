@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import gradnet
+from gradnet.settings.values import Address
 from gradnet.transport.home import home, is_own, local_token
-from gradnet.values import Address
 from tests.support import http
 from tests.support.group import STREAMED, full
 from tests.support.relay import Relay

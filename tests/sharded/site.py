@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 import gradnet
-from gradnet.config import ReducerConfig
-from gradnet.reducer.spare import lend
+from gradnet.reducer.dedicated import lend
+from gradnet.settings.models import ReducerConfig
 from gradnet.transport.loop import cancel
 from tests.support import http
 from tests.support.group import STREAMED, assert_one_answer, noise, step
@@ -23,7 +23,7 @@ WITHIN_A_SHARE = STREAMED // 2
 """So many bytes are an eighth of a gradient, and more than any request's head."""
 
 
-class Spare(NamedTuple):
+class DedicatedReducer(NamedTuple):
     listen_url: str
     task: asyncio.Task
 
@@ -34,7 +34,7 @@ class Spare(NamedTuple):
 class Wired(NamedTuple):
     """A node of which every connection goes through one of two relays."""
 
-    node: gradnet.AsyncPeer | Spare
+    node: gradnet.AsyncPeer | DedicatedReducer
     front: Relay
     """What others dial."""
     uplink: Relay
@@ -96,7 +96,7 @@ class Site:
         task = asyncio.create_task(lend(config, name, ready.append))
         self._nodes.push_async_callback(cancel, task)
         await until_async(lambda: ready or (task.done() and task.result()))
-        return Spare(ready[0], task)
+        return DedicatedReducer(ready[0], task)
 
     async def wired(self, start, name, **options):
         """`start` is `self.peer` or `self.spare`."""

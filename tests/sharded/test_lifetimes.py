@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import gradnet
-from gradnet.tensors.buffers import Buffers
+from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.packing import Packed
 from gradnet.transport.loop import new_event_loop
 from tests.sharded.site import GRADIENTS, WITHIN_A_SHARE, Site
@@ -146,7 +146,7 @@ def test_nodes_closed_in_mid_attempt_leave_nothing(run, stream):
 
 @pytest.mark.parametrize("stream", [None, "upload", "download"])
 def test_no_buffer_outlives_its_step(run, stream, monkeypatch):
-    taken, take = [], Buffers.take
+    taken, take = [], BufferPool.take
 
     def note(self, nbytes):
         taken.append(weakref.ref(flat := take(self, nbytes)))
@@ -155,7 +155,7 @@ def test_no_buffer_outlives_its_step(run, stream, monkeypatch):
     async def main():
         async with Site() as site:
             wired = await group_in(site)
-            monkeypatch.setattr(Buffers, "take", note)
+            monkeypatch.setattr(BufferPool, "take", note)
             wired.front.cut(stream, WITHIN_A_SHARE)
             given = [gradient.copy() for gradient in GRADIENTS[:2]]
             taken.extend(map(weakref.ref, given))

@@ -8,7 +8,7 @@ from collections import defaultdict
 from tests.simulation.seeds import run_seeds
 from tests.simulation.world import World
 
-_DULL = {"layout", "data", "totals", "checksum", "grad_norm", "scale", "version", "sketch", "link"}
+_DULL = {"layout", "data", "totals", "checksum", "grad_norm", "scale", "version", "channel_id"}
 _SETTINGS = ("harmless", "meshed", "size", "stateful", "streamed", "data_set", "bad_place")
 
 

@@ -46,7 +46,7 @@ class Calls(Node):
                 loaded |= yield from self._donate() if sync.requests else self._load()
             if loaded:
                 return
-            if member.linked and not member.error:
+            if member.connected and not member.error:
                 sync.ask()
             if self._apply(member.take(layout)):
                 return
@@ -69,9 +69,9 @@ class Calls(Node):
         """The lease in a tuple, or an empty one."""
         member = self.member
         self.doing = "leasing"
-        member.loans.begin()
+        member.leases.begin()
         while not member.error:
-            if places := member.loans.take(data_set, size, may_ask=member.linked):
+            if places := member.leases.take(data_set, size, may_ask=member.connected):
                 return (places,) if places[0] < places[1] else ()
             yield
         raise member.error

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
+from gradnet.monitor.status import stats_of, wait_of
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Log, RecordStep, Reduce, Send
-from gradnet.protocol.coordinator.status import stats_of, wait_of
 from gradnet.protocol.lineage import up_to
 from tests.simulation.batches import Batch, Checkpoint, numbers_in, places_in
 from tests.simulation.chain import Chain, Link
@@ -55,7 +55,7 @@ class Checks:
 
     def peer_joined(self, peer):
         self._stands_at[peer] = peer.member.position
-        self._joined_at[peer] = peer.member.inbox.latest
+        self._joined_at[peer] = peer.member.results.latest
 
     def new_batch(self, peer, weight, leases, finite, began_at):
         number, position = len(self.batches) + 1, self._stands_at[peer]
@@ -137,14 +137,14 @@ class Checks:
                     self.seen["rebuilt"] += "rebuilt" in text
 
     def coordinator_rests(self, run):
-        if not ((run.steps.open or run.lender.withholding) and run.roster):
+        if not ((run.steps.open or run.leases.withholding) and run.roster):
             return
         wait = wait_of(run, self._clock.now)
         assert wait, "no silent wait"
-        if not run.absences.recovering:
+        if not run.grace.recovering:
             for_joiners = not run.steps.started or len(run.roster) < run.config.min_peers
             assert for_joiners or wait.peers, "no silent wait: it says for whom"
-            present = {node.name for node in run.planner.mesh.by_link.values()}
+            present = {node.name for node in run.planner.mesh.by_channel.values()}
             assert present.issuperset(wait.peers), "no wait for the departed"
 
     def check_statistics(self, run):
@@ -188,7 +188,7 @@ class Checks:
                 dropped = any(other.hindered_until >= 0 for other in self._world.peers)
                 if peer in self.echoing or (self._deaths and dropped):
                     self._excused.add((peer, step))
-            case m.Parked():
+            case m.JoinPending():
                 self.seen["parked"] += 1
 
     def _committed(self, run, delivery, actions):
@@ -217,7 +217,7 @@ class Checks:
                 self._check_survivor(before, link)
 
     def _note_turnout(self, coordinator, record):
-        for link, seat in coordinator.machine.run.roster.by_link.items():
+        for link, seat in coordinator.machine.run.roster.by_channel.items():
             peer, part = coordinator.peers[link], record.peers.get(seat.name)
             if part and part.status == "aggregated" and peer.offered:
                 self.last_included[peer] = peer.offered

@@ -5,7 +5,7 @@ import math
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import ToReducer
 from tests.simulation.control import Control
-from tests.simulation.deputy import Deputy
+from tests.simulation.deputy import RemoteReducer
 from tests.simulation.network import Process
 
 
@@ -16,7 +16,7 @@ class Client(Process):
         super().__init__(world.clock, name)
         self.world = world
         self.site = world.topology.place(self, listens)
-        self.deputy = Deputy(world, self)
+        self.deputy = RemoteReducer(world, self)
         self.accept_pipe = self.deputy.accept_pipe
         self.control = None
         self.dialling = True
@@ -39,7 +39,7 @@ class Client(Process):
         self.hindered_until = max(self.hindered_until, self.clock.now + seconds)
 
     def tell(self, message):
-        if self.linked:
+        if self.connected:
             self.control.send(message)
 
     def accept_state(self, end, ticket, transfer):
@@ -65,7 +65,7 @@ class Client(Process):
 
     def _receive(self, message):
         self._silent_beats = 0
-        if self.linked and isinstance(message, ToReducer):
+        if self.connected and isinstance(message, ToReducer):
             self.deputy.receive(message)
         elif not self.dialling:
             self.handle(message)
@@ -75,7 +75,7 @@ class Client(Process):
             self.welcomed(message)
         elif isinstance(message, m.Dismissed) and message.code in ("stopped", "retry"):
             self.redial()
-        elif not isinstance(message, m.Parked):
+        elif not isinstance(message, m.JoinPending):
             self.refused(message)
 
     def _beat(self, control):

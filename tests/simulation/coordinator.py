@@ -1,10 +1,10 @@
-"""Drives the real `Machine` as the daemon does, over the simulated network."""
+"""Drives the real `CoordinatorState` as the daemon does, over the simulated network."""
 
 import itertools
 from functools import partial
 
 from gradnet.protocol import actions, events
-from gradnet.protocol.coordinator.machine import Machine
+from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.messages import Hello
 from tests.simulation.collector import Collector
 from tests.simulation.control import Control
@@ -19,7 +19,7 @@ class Coordinator(Process):
     def __init__(self, world):
         super().__init__(world.clock, "coordinator")
         past = world.journal.read() if world.journal else None
-        self.machine = Machine(
+        self.machine = CoordinatorState(
             world.config,
             world.new_run_id,
             self.clock.now,
@@ -137,5 +137,5 @@ class Coordinator(Process):
             self.collector.take_own(event.payload)
 
     def _name_of(self, link):
-        seat = self.machine.run.roster.by_link.get(link)
+        seat = self.machine.run.roster.by_channel.get(link)
         return seat.name if seat else None

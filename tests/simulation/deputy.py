@@ -1,4 +1,4 @@
-"""A reducer away from the coordinator, which takes its orders as `gradnet.reducer.deputy` does."""
+"""A reducer away from the coordinator, which takes its orders as `gradnet.reducer.remote` does."""
 
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
@@ -9,7 +9,7 @@ PHASES = ("assigned", "summing", "reduced", "surrendering", "dismissed")
 """The last follows a commit, as a rule, and comes before the reducer has heard of that."""
 
 
-class Deputy:
+class RemoteReducer:
     def __init__(self, world, node):
         self.reducer = FakeReducer(world, node, self._report)
         self.upload = None
@@ -31,8 +31,8 @@ class Deputy:
                 self.reducer.begin(message)
                 self._watch(message, {})
                 self._reach("assigned")
-            case m.Surrender(step, attempt) if self.reducer.under_way(step, attempt):
-                self._surrender(self.reducer.order)
+            case m.UploadShare(step, attempt) if self.reducer.under_way(step, attempt):
+                self._upload_share(self.reducer.order)
             case m.Unassign():
                 self._end()
                 self._reach("dismissed")
@@ -44,7 +44,7 @@ class Deputy:
                         pipe.reset()
 
     def caller_of(self, ticket):
-        caller = bearer_of(self._welcome.link, ticket) if self._welcome else None
+        caller = bearer_of(self._welcome.channel_id, ticket) if self._welcome else None
         return caller if caller is not None and self._admits(caller) else None
 
     def accept_pipe(self, end, ticket, plan):
@@ -52,7 +52,7 @@ class Deputy:
         if (caller := self.caller_of(ticket)) is None:
             end.close()
             return
-        end.send(proof_for(self._welcome.link, caller))
+        end.send(proof_for(self._welcome.channel_id, caller))
         if plan:
             self._pipes[end] = caller
             self.reducer.accept(end, str(caller), plan)
@@ -95,13 +95,13 @@ class Deputy:
         if stalled := [key for key, count in counts.items() if before.get(key) == count]:
             self._report(order, events.Broke(stalled[0], "it stalled"))
         else:
-            self._node.after(self._welcome.patience, self._watch, order, counts)
+            self._node.after(self._welcome.stall_timeout, self._watch, order, counts)
 
-    def _surrender(self, order):
+    def _upload_share(self, order):
         if self.upload:
             self.upload.close()
         coordinator, key = self._world.coordinator, (order.step, order.attempt)
-        accept, link = coordinator.collector.accept, self._welcome.link
+        accept, link = coordinator.collector.accept, self._welcome.channel_id
         upload = self.upload = self._world.network.connect(
             self._node, coordinator, accept, link, key
         )

@@ -1,7 +1,7 @@
 """A journal in memory, which gives back what the real one would."""
 
 from gradnet.protocol.actions import RecordRun
-from gradnet.protocol.coordinator.succession import Past
+from gradnet.protocol.coordinator.run_selector import Past
 
 
 class Journal:

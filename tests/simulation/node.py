@@ -1,4 +1,4 @@
-"""Drives a real `Member` as the node does, over the simulated network."""
+"""Drives a real `PeerState` as the node does, over the simulated network."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,10 +6,10 @@ from functools import partial
 from gradnet.errors import DisconnectedError, OutOfStepError, ProtocolError
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.peer.member import Member
+from gradnet.protocol.peer.state import PeerState
 from tests.simulation.batches import PIECES
 from tests.simulation.client import Client
-from tests.simulation.paths import Paths
+from tests.simulation.paths import StreamPool
 
 
 class Node(Client):
@@ -23,13 +23,13 @@ class Node(Client):
         """The last batch that was handed in."""
         self.streams = {}
         """By role, the one connection of each kind."""
-        self.paths = Paths(world, self)
+        self.paths = StreamPool(world, self)
         self._joiners = {}  # By transfer, who will fetch a snapshot here.
         self._snapshots = {}
 
     @property
     def linked(self):
-        return not self.dialling and self.member.linked and not self.member.error
+        return not self.dialling and self.member.connected and not self.member.error
 
     def holds(self, commit):
         """Whether it could hand out that result without a download."""
@@ -47,13 +47,19 @@ class Node(Client):
                     self._begin("fetch", self._fetch, steps)
                 case actions.UploadState(transfer, payload) if transfer in self._joiners:
                     self._snapshots[transfer] = (self._joiners.pop(transfer), payload)
-                    self.after(self.member.welcome.patience, self._snapshots.pop, transfer, None)
+                    self.after(
+                        self.member.welcome.stall_timeout, self._snapshots.pop, transfer, None
+                    )
                 case actions.UploadState(transfer, payload):
                     self._upload_state(transfer, payload)
                 case actions.DownloadState(snapshot):
                     self._begin("state", self._download_state, snapshot)
                 case actions.Reconnect():
-                    self.paths, self._joiners, self._snapshots = Paths(self.world, self), {}, {}
+                    self.paths, self._joiners, self._snapshots = (
+                        StreamPool(self.world, self),
+                        {},
+                        {},
+                    )
                     self.redial()
 
     # The control channel
@@ -65,7 +71,7 @@ class Node(Client):
         if self.member:
             self.member.welcomed(welcome)
         else:
-            self.member = Member(self.hello, welcome)
+            self.member = PeerState(self.hello, welcome)
 
     def refused(self, message):
         self.control.end.close()
@@ -76,7 +82,7 @@ class Node(Client):
             self.member.fail(self.refusal)
 
     def handle(self, message):
-        if not self.member.linked:
+        if not self.member.connected:
             return
         if isinstance(message, m.Probe):
             self.paths.probe(message)
@@ -94,7 +100,7 @@ class Node(Client):
     # Streams
 
     def request(self, accept, what):
-        link = self.member.welcome.link
+        link = self.member.welcome.channel_id
         return self.world.network.connect(self, self.world.coordinator, accept, link, what)
 
     def accept_state(self, end, ticket, transfer):

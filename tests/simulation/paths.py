@@ -6,7 +6,7 @@ from gradnet.protocol.traffic import COORDINATOR, Finding, Probed
 from tests.simulation.batches import assemble
 
 
-class Paths:
+class StreamPool:
     """They last as long as one control channel."""
 
     def __init__(self, world, node):
@@ -66,7 +66,7 @@ class Paths:
                 pipe.close()
                 failed("it timed out")
 
-        ticket = route.ticket or self._node.member.welcome.link
+        ticket = route.ticket or self._node.member.welcome.channel_id
         pipe = self._world.topology.dial(self._node, route, "accept_pipe", ticket, plan)
         pipe.on_data, pipe.on_close = proved, partial(failed, "it closed")
         if route.node not in self._kept:

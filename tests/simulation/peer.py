@@ -38,7 +38,7 @@ class Peer(Calls):
             for role, stream in self.streams.items():
                 if stream.open:
                     return _STREAM_PHASES[role]
-        return "redialling" if self.member and not self.member.linked else self.doing
+        return "redialling" if self.member and not self.member.connected else self.doing
 
     def leave(self):
         if self.member:
@@ -97,7 +97,7 @@ class Peer(Calls):
                 self.poisoned = False
                 if lease and world.random.random() < 0.5:  # The caller notices.
                     world.checks.non_finite_places.update(places)
-                    self.member.loans.release(lease, failed=True)
+                    self.member.leases.release(lease, failed=True)
                     self.hinder()  # It reports no work, so several such batches outlast `timeout`.
                     continue
                 finite = False

@@ -3,7 +3,7 @@
 from functools import partial
 
 from gradnet.protocol import events
-from gradnet.protocol.timing import patience
+from gradnet.protocol.timing import stall_timeout
 from tests.simulation.batches import PIECES, checksum_of, numbers_in, payload_of
 
 
@@ -55,7 +55,7 @@ class FakeReducer:
         stream.on_data = unread.append
         self._admit(stream, key, plan, unread)
         if not self.under_way(plan.step, plan.attempt):
-            self._process.after(patience(self._world.config), self._give_up, stream)
+            self._process.after(stall_timeout(self._world.config), self._give_up, stream)
 
     def _give_up(self, stream):
         if stream not in self._streams.values():

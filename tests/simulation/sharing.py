@@ -26,7 +26,7 @@ class Sharing:
                 blocks = [block for share in shares for block in share.blocks]
                 assert blocks == list(range(len(blocks))), "each block has one reducer"
                 mesh = run.planner.mesh
-                caller = mesh.by_link.get(link)
+                caller = mesh.by_channel.get(link)
                 for reducer in filter(None, (mesh.listeners.get(share.node) for share in shares)):
                     assert not caller or caller.reaches(reducer), "a plan uses only paths that work"
                 self._seen["sharded"] += any(share.node != COORDINATOR for share in shares)
@@ -36,7 +36,7 @@ class Sharing:
                 self._seen["share for a", type(peer).__name__] += 1
             case m.Probe(seconds=seconds):
                 self._seen["measured" if seconds else "probed"] += 1
-            case m.Surrender():
+            case m.UploadShare():
                 self._seen["collected"] += 1
             case m.Dismissed(reason=reason) if "keeps failing to come" in reason:
                 hindered = any(other.hindered_until >= 0 for other in self._world.peers)
@@ -53,7 +53,7 @@ class Sharing:
         payload = self.sums[commit.checksum]
         assert not kept or kept.payload == payload, "one answer: the coordinator's copy is right"
         self._seen["held by the peers alone"] += not kept
-        for link in run.roster.by_link:
+        for link in run.roster.by_channel:
             peer = self._world.coordinator.peers[link]
             if peer.alive and peer.member and not peer.member.error and not peer.holds(commit):
                 if peer.name in commit.contributors:
@@ -67,7 +67,7 @@ class Sharing:
         if peer.model or not peer.member or self._followers.get(peer) is not run:
             return
         if isinstance(error, OutOfStepError) and peer.name not in self._checks.namesakes:
-            needed = run.steps.history.commit(peer.member.inbox.held.step + 1)
+            needed = run.steps.history.commit(peer.member.results.held.step + 1)
             assert not needed, f"no gap in what is retained: {peer} {error}"
 
     def spare_failed(self, spare, message):

@@ -4,12 +4,12 @@ from gradnet.protocol import messages as m
 from tests.simulation.client import Client
 
 
-class Spare(Client):
+class DedicatedReducer(Client):
     phase = "lending its link"
 
     def __init__(self, world, name):
         super().__init__(world, name, listens=True)
-        self.instance = f"spare-{len(world._spares)}"
+        self.instance = f"spare-{len(world._dedicated)}"
 
     def act(self):
         pass

@@ -7,22 +7,22 @@ from functools import partial
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.absences import Absences
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.drift import Drift
-from gradnet.protocol.coordinator.joiners import Joiners
-from gradnet.protocol.coordinator.lender import Lender
-from gradnet.protocol.coordinator.run import Run
+from gradnet.protocol.coordinator.leases import CoordinatorLeases
+from gradnet.protocol.coordinator.reconnect_grace import ReconnectGrace
+from gradnet.protocol.coordinator.run_selector import RunSelector
+from gradnet.protocol.coordinator.runs import Run
+from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
 from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.coordinator.steps import Steps
-from gradnet.protocol.coordinator.succession import Succession
 from gradnet.protocol.history import History
-from gradnet.protocol.peer.member import Member
-from gradnet.protocol.peer.pace import Pace
-from gradnet.protocol.peer.sync import StateSync
-from gradnet.protocol.peer.turnout import Turnout
-from gradnet.protocol.planning.mesh import Mesh
+from gradnet.protocol.peer.participation import Participation
+from gradnet.protocol.peer.state import PeerState
+from gradnet.protocol.peer.state_transfer import PeerStateTransfer
+from gradnet.protocol.peer.target_weight import PeerTargetWeight
+from gradnet.protocol.planning.routes import Routes
 from tests.simulation.world import World
 
 
@@ -80,12 +80,12 @@ def donate_as_of_the_step_before(real, sync, position, *snapshot):
     real(sync, position._replace(step=max(position.step - 1, 0)), *snapshot)
 
 
-def forget_the_members(real, succession, past, now):
-    real(succession, past._replace(run=replace(past.run, members=())), now)
+def forget_the_members(real, run_selector, past, now):
+    real(run_selector, past._replace(run=replace(past.run, members=())), now)
 
 
-def always_say_included(real, turnout, commit):
-    real(turnout, commit)
+def always_say_included(real, participation, commit):
+    real(participation, commit)
     return True
 
 
@@ -127,7 +127,7 @@ def blame_the_caller(real, attempts, step, caller, *failure):
 
 
 def always_dial_the_donor(real, joiners, joiner, donor):
-    return bool(joiners._mesh.by_link[donor.link].contact.address)
+    return bool(joiners._mesh.by_channel[donor.channel_id].contact.address)
 
 
 def keep_quiet_about_collection(real, attempts, step, attempt, event, now):
@@ -143,26 +143,31 @@ def trust_every_path(real, mesh, reducer, peers, now):
 BUGS = [
     (Run, "_contribute", accept_stale_contributions, "nothing stale"),
     (Steps, "remove", drop_a_bystander_with_the_lost_peer, "only its own batch"),
-    (Turnout, "handed", always_say_included, "`included` tells the truth"),
+    (Participation, "handed", always_say_included, "`included` tells the truth"),
     (Step, "expect", do_nothing, "is awaited"),
     (Step, "withdraw", keep_waiting_for_the_departed, "no wait for the departed"),
     (History, "get", replay_the_latest_payload, "one answer"),
-    (Member, "receive", ignore_retries, "only its own batch"),
-    (Member, "fetch_ended", do_nothing, "the run goes on"),
+    (PeerState, "receive", ignore_retries, "only its own batch"),
+    (PeerState, "fetch_ended", do_nothing, "the run goes on"),
     (Drift, "compare_founders", trust_all_founders, "one state"),
     (Drift, "compare", do_nothing, "drift is left out"),
-    (Member, "hello", claim_the_groups_state, "one state"),
-    (StateSync, "donate", donate_as_of_the_step_before, "in order|one state|the run goes on"),
-    (StateSync, "broke", do_nothing, "the run goes on"),
-    (Absences, "recover", do_nothing, "is awaited|only its own batch"),
-    (Absences, "thawed", do_nothing, "is awaited|only its own batch"),
-    (Succession, "_overrules", do_nothing, "a healthy peer stays"),
-    (Succession, "_missed_first_commit", do_nothing, "is awaited"),
-    (Succession, "restore", forget_the_members, "is awaited|only its own batch"),
-    (Lender, "_free", lend_what_others_hold, "no sample counts twice"),
-    (Lender, "remove", spend_what_the_lost_peer_held, "no sample is lost"),
-    (Lender, "_strike", do_nothing, "the run goes on|the run ends|nothing spins"),
-    (Pace, "verdict", hand_in_at_once, "target_weight"),
+    (PeerState, "hello", claim_the_groups_state, "one state"),
+    (
+        PeerStateTransfer,
+        "donate",
+        donate_as_of_the_step_before,
+        "in order|one state|the run goes on",
+    ),
+    (PeerStateTransfer, "broke", do_nothing, "the run goes on"),
+    (ReconnectGrace, "recover", do_nothing, "is awaited|only its own batch"),
+    (ReconnectGrace, "thawed", do_nothing, "is awaited|only its own batch"),
+    (RunSelector, "_overrules", do_nothing, "a healthy peer stays"),
+    (RunSelector, "_missed_first_commit", do_nothing, "is awaited"),
+    (RunSelector, "restore", forget_the_members, "is awaited|only its own batch"),
+    (CoordinatorLeases, "_free", lend_what_others_hold, "no sample counts twice"),
+    (CoordinatorLeases, "remove", spend_what_the_lost_peer_held, "no sample is lost"),
+    (CoordinatorLeases, "_strike", do_nothing, "the run goes on|the run ends|nothing spins"),
+    (PeerTargetWeight, "verdict", hand_in_at_once, "target_weight"),
 ]
 SHARING_BUGS = [
     (Attempts, "collect", do_nothing, "within reach"),
@@ -175,8 +180,8 @@ SHARING_BUGS = [
     (Attempts, "check_collection", do_nothing, "the run goes on"),
     (Attempts, "collecting", keep_quiet_about_collection, "no silent wait"),
     (Steps, "lose_reducer", do_nothing, "no wait for the departed"),
-    (Joiners, "_may_dial", always_dial_the_donor, "a path's failure"),
-    (Mesh, "usable", trust_every_path, "a plan uses only"),
+    (CoordinatorStateTransfer, "_may_dial", always_dial_the_donor, "a path's failure"),
+    (Routes, "usable", trust_every_path, "a plan uses only"),
 ]
 SEEDS = range(8000)
 """More than are needed, since any change to the messages or the plans reshuffles them."""

@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 
-from gradnet.protocol.coordinator.lender import Lender
+from gradnet.protocol.coordinator.leases import CoordinatorLeases
 from gradnet.protocol.messages import Message
 from gradnet.protocol.ranges import without
 from tests.simulation import deputy
@@ -33,7 +33,11 @@ RARE = [
     *(("peer dies", phase) for phase in PHASES),
     *(("coordinator dies", phase) for phase in PHASES),
     # The simulated peers bring no profiles, and are parked too rarely to count on.
-    *(("twice", k.__name__) for k in get_args(Message) if k.__name__ not in ("Profiles", "Parked")),
+    *(
+        ("twice", k.__name__)
+        for k in get_args(Message)
+        if k.__name__ not in ("Profiles", "JoinPending")
+    ),
 ]
 
 
@@ -52,14 +56,14 @@ def test_promises_hold_in_the_first_worlds():
 
 
 def test_leases_that_pass_the_quick_check_would_pass_the_full_one(monkeypatch):
-    quick, checked = Lender._plainly_its_own, []
+    quick, checked = CoordinatorLeases._plainly_its_own, []
 
     def both(lender, name, leases):
         if passed := quick(lender, name, leases):
             checked.append(without(leases, lender._free(name)))
         return passed
 
-    monkeypatch.setattr(Lender, "_plainly_its_own", both)
+    monkeypatch.setattr(CoordinatorLeases, "_plainly_its_own", both)
     for seed in SEEDS[:100]:
         World(seed).run()
     assert set(checked) == {()}

@@ -6,10 +6,10 @@ import random
 from collections import defaultdict
 from dataclasses import replace
 
-from gradnet.config import CoordinatorConfig
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import DataSet
 from gradnet.protocol.jobs import derived_job
+from gradnet.settings.models import CoordinatorConfig
 from tests.simulation.batches import LARGE_LAYOUTS, SMALL_LAYOUTS, Model, payload_of
 from tests.simulation.checks import Checks
 from tests.simulation.coordinator import Coordinator
@@ -18,7 +18,7 @@ from tests.simulation.journal import Journal
 from tests.simulation.mesh_faults import MESH_FAULTS
 from tests.simulation.network import Clock, Network
 from tests.simulation.peer import Peer
-from tests.simulation.spare import Spare
+from tests.simulation.spare import DedicatedReducer
 from tests.simulation.stranger import Stranger
 from tests.simulation.topology import Topology
 
@@ -67,7 +67,7 @@ class World:
         """By phase, what happens to the next reducers that reach it."""
         self.damages = 0
         """So many of the next shares of results are changed on their way."""
-        self._spares = []
+        self._dedicated = []
         self.checks = Checks(self)
         self._numbers = itertools.count(1)
         self._events = 0
@@ -81,7 +81,7 @@ class World:
 
     @property
     def spares(self):
-        return [spare for spare in self._spares if spare.alive]
+        return [spare for spare in self._dedicated if spare.alive]
 
     def new_run_id(self):
         return f"run-{next(self._numbers)}"
@@ -112,7 +112,7 @@ class World:
     def add_spare(self, name=None):
         if name:
             self.checks.namesakes.add(name)
-        self._spares.append(Spare(self, name or f"r{next(self._numbers)}"))
+        self._dedicated.append(DedicatedReducer(self, name or f"r{next(self._numbers)}"))
 
     def perhaps_damaged(self, payload):
         if not self.damages:

@@ -1,8 +1,8 @@
 """A coordinator on a thread of the test's process: real sockets, and no time to start."""
 
-from gradnet.config import CoordinatorConfig
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.peer.thread import LoopThread
+from gradnet.settings.models import CoordinatorConfig
 from tests.support import http
 
 

@@ -48,7 +48,7 @@ class RawPeer:
 
     def __init__(self, url):
         self.url = url
-        self.link = ""
+        self.channel_id = ""
         self.bearer = {"Authorization": f"Bearer {local_token()}"}
         self._streams = []  # Else one that its test has no use for would close.
         self._numbers = itertools.count()
@@ -64,7 +64,7 @@ class RawPeer:
 
     async def join(self, name):
         await self.send(hello(name))
-        self.link = (await self.expect("Welcome"))["link"]
+        self.channel_id = (await self.expect("Welcome"))["channel_id"]
 
     async def send(self, message):
         """Its last eight bytes give way to a check, so the coordinator takes it as meant."""
@@ -93,7 +93,9 @@ class RawPeer:
 
     async def stream(self, *request):
         """A new stream, in a WebSocket, on which that request has been made."""
-        socket = await self._session.ws_connect("/v1/stream", headers={"Gradnet-Link": self.link})
+        socket = await self._session.ws_connect(
+            "/v1/stream", headers={"Gradnet-Link": self.channel_id}
+        )
         self._streams.append(socket)
         await socket.send_bytes(header(*request))
         return socket

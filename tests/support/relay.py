@@ -15,9 +15,9 @@ import time
 from urllib.parse import urlsplit
 
 from gradnet.peer.thread import LoopThread
+from gradnet.settings.values import Address
 from gradnet.transport.home import listening_at
 from gradnet.transport.stream import Header, Kind
-from gradnet.values import Address
 
 _UPGRADE = rb"Upgrade: gradnet-stream"
 _REQUESTS = {  # The stream's name on the way up, and on the way down.

@@ -17,7 +17,7 @@ import gradnet.torch
 from gradnet.cli.describe import default_of, placeholder_of
 from gradnet.cli.main import COMMANDS, main
 from gradnet.cli.models import BY_COMMAND
-from gradnet.reports import ReducerStats
+from gradnet.monitor.reports import ReducerStats
 from gradnet.train.net import Net
 from tests.support import http
 

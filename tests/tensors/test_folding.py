@@ -12,8 +12,8 @@ kinds = st.tuples(st.sampled_from(["float32", "float16"]), st.tuples(st.integers
 tensors = st.tuples(st.sampled_from("dl"), kinds | st.just((None, ())), st.booleans())
 layouts = st.dictionaries(st.sampled_from([0, 1, "a", "b"]), tensors, min_size=1).map(
     lambda found: Layout(
-        TensorSpec((key,), container, *kind, beside)
-        for key, (container, kind, beside) in found.items()
+        TensorSpec((key,), container, *kind, non_gradient)
+        for key, (container, kind, non_gradient) in found.items()
     )
 )
 

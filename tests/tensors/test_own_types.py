@@ -15,7 +15,7 @@ import pytest
 
 import gradnet
 from gradnet.errors import GradientError, LayoutError, StateError
-from gradnet.peer.state import CallerState
+from gradnet.peer.caller_state import CallerState
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import flatten, unflatten
 from tests.tensors.aggregation import aggregate

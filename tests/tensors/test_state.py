@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from gradnet.config import BackwardPassConfig
 from gradnet.errors import StateError
+from gradnet.settings.models import BackwardPassConfig
 from gradnet.tensors.sketch import first_difference, sketch_of
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 

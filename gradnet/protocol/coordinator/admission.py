@@ -2,14 +2,14 @@
 
 from logging import INFO, WARNING
 
+from gradnet.errors.wording import first_few
 from gradnet.protocol import messages as m
+from gradnet.protocol.coordinator.members import MemberRecord, Sync
 from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.roster import Seat, Sync
-from gradnet.protocol.coordinator.run import Run
-from gradnet.protocol.coordinator.wording import first_few
+from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.fields import Position
 from gradnet.protocol.jobs import texts_differ
-from gradnet.protocol.timing import heartbeat_interval, patience
+from gradnet.protocol.timing import heartbeat_interval, stall_timeout
 
 
 def can_replay(run: Run, hello: m.Hello) -> bool:
@@ -22,14 +22,14 @@ def can_replay(run: Run, hello: m.Hello) -> bool:
     return step + 1 + bool(hello.run_id) >= history.oldest
 
 
-def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: float) -> None:
+def admit(run: Run, out: Outbox, channel_id: str, hello: m.Hello, address: str, now: float) -> None:
     """Make the sender of `hello` a member, or tell it why not."""
     config, history, name = run.config, run.steps.history, hello.name
     latest = hello.from_step == "latest" and not hello.stateful
     step = history.latest if latest else hello.claimed.step
     sync = "stateless" if latest else _sync_of(run, hello)
     if sync is None:
-        refuse(out, link, hello, "out_of_step", _why_not(run, hello))
+        refuse(out, channel_id, hello, "out_of_step", _why_not(run, hello))
         return
     run.evict_namesake(hello)
     run.job = run.job.including(hello.job)
@@ -40,7 +40,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         commit = history.commit(history.latest)
     welcome = m.Welcome(
         run_id=run.run_id,
-        link=link,
+        channel_id=channel_id,
         step=at.step,
         digest=at.digest,
         latest=history.latest,
@@ -53,19 +53,21 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         drift_steps=config.drift_steps,
         target_weight=config.target_weight,
         joined_at=joined_at,
-        leases=run.lender.reclaim(hello),
+        leases=run.leases.reclaim(hello),
         compression=config.compression,
-        patience=patience(config),
+        stall_timeout=stall_timeout(config),
         limits=config.limits,
         job=run.job,
         lineage=run.lineage,
         company=first_few(list(run.roster.members)),
     )
-    out.send(link, welcome)
+    out.send(channel_id, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.
     near = step >= history.latest - bool(hello.run_id)
-    seat = Seat(name, link, address, joined_at, now, "behind", hello.instance, sync, hello.profile)
-    run.add(seat, hello, awaited=run.founding if sync == "wanting" else near)
+    member = MemberRecord(
+        name, channel_id, address, joined_at, now, "behind", hello.instance, sync, hello.profile
+    )
+    run.add(member, hello, awaited=run.founding if sync == "wanting" else near)
     verb = "returned" if hello.run_id == run.run_id else "joined"
     out.log(INFO, f"{name} {verb} from {address}; members: {len(run.roster)}", "joined", name)
     if not hello.run_id and len(run.roster) > 1 and texts_differ(hello.job, run.job):
@@ -74,7 +76,7 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
             "taken for an edited copy. If it is another job, stop it, and name the jobs with job="
         )
         out.log(WARNING, text)
-        out.send(link, m.Notice(text, warning=True))
+        out.send(channel_id, m.Notice(text, warning=True))
     if len(run.roster) > config.max_peers and not run.crowded:
         run.crowded = True
         out.log(WARNING, f"more peers than max_peers={config.max_peers}; all are admitted")
@@ -82,9 +84,9 @@ def admit(run: Run, out: Outbox, link: str, hello: m.Hello, address: str, now: f
         out.log(WARNING, f"{name} is not in peer_weights, so it weighs 1")
 
 
-def refuse(out: Outbox, link: str, hello: m.Hello, code: m.Code, reason: str) -> None:
+def refuse(out: Outbox, channel_id: str, hello: m.Hello, code: m.Code, reason: str) -> None:
     out.log(WARNING, f"{hello.name} can't join: {reason}")
-    out.dismiss(link, code, reason)
+    out.dismiss(channel_id, code, reason)
 
 
 def _sync_of(run: Run, hello: m.Hello) -> Sync | None:
@@ -100,7 +102,7 @@ def _sync_of(run: Run, hello: m.Hello) -> Sync | None:
         return "unverified" if replay else "wanting"
     if hello.bound:
         return "good" if replay else "wanting"
-    if any(seat.name != hello.name for seat in run.hangs.holders()):
+    if any(member.name != hello.name for member in run.hangs.holders()):
         return "wanting"
     return "good" if replay else None
 

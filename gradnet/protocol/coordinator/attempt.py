@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gradnet.protocol.events import Reduced
 from gradnet.protocol.messages import Contribute
-from gradnet.protocol.planning.nodes import Node
+from gradnet.protocol.planning.nodes import NodeRecord
 from gradnet.protocol.traffic import COORDINATOR, Share
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.measures import Measure, measures_of
@@ -30,9 +30,9 @@ class Attempt:
     inline: bool
     shares: tuple[Share, ...]
     rule: Rule
-    peers: dict[str, Node] = field(default_factory=dict)
+    peers: dict[str, NodeRecord] = field(default_factory=dict)
     """The contributors, by what their reducers call them."""
-    reducers: dict[int, Node] = field(default_factory=dict)
+    reducers: dict[int, NodeRecord] = field(default_factory=dict)
     """Those other than the coordinator."""
     uploading: set[str] = field(default_factory=set)
     """To the coordinator."""
@@ -66,7 +66,7 @@ class Attempt:
         return self.reduced is not None and not self.downloading and not collecting
 
     @property
-    def summing(self) -> list[Node]:
+    def summing(self) -> list[NodeRecord]:
         """The other reducers that have yet to finish their share."""
         return [node for number, node in self.reducers.items() if number not in self._parts]
 

@@ -6,23 +6,23 @@ and the next plan does without that reducer.
 
 from logging import INFO
 
-from gradnet.config import CoordinatorConfig, is_wary
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collect, EndAttempt, Reduce
 from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.members import Roster
 from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.roster import Roster
 from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.planning.nodes import Node
+from gradnet.protocol.planning.nodes import NodeRecord
 from gradnet.protocol.planning.planner import Planner
-from gradnet.protocol.timing import patience
+from gradnet.protocol.timing import stall_timeout
 from gradnet.protocol.traffic import COORDINATOR, Share
+from gradnet.settings.models import CoordinatorConfig, is_wary
 from gradnet.tensors.framing import EXACT, framing_of
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
 
-MAX_DETOURS = 3
+MAX_REDUCER_FAILURES = 3
 """Once so many of a step's attempts have failed at other reducers, the coordinator does it all."""
 
 
@@ -54,9 +54,14 @@ class Attempts:
         shares: tuple[Share, ...] | None = (Share(COORDINATOR, 0, len(framing.blocks)),)
         peers = []
         if not inline:
-            peers = [self._mesh.by_link[self._roster.members[name].link] for name in contributions]
+            peers = [
+                self._mesh.by_channel[self._roster.members[name].channel_id]
+                for name in contributions
+            ]
             collected = awaited or len(self._roster) > len(peers)
-            shares = self._planner.plan(peers, framing, collected, step.detours >= MAX_DETOURS, now)
+            shares = self._planner.plan(
+                peers, framing, collected, step.reducer_failures >= MAX_REDUCER_FAILURES, now
+            )
         if not shares:
             return
         step.attempts += 1
@@ -73,12 +78,12 @@ class Attempts:
             else:
                 node = attempt.reducers[share.node] = self._mesh.listeners[share.node]
                 self._out.send(
-                    node.link, m.Assign(*key, share, (*attempt.peers,), rule, compression)
+                    node.channel_id, m.Assign(*key, share, (*attempt.peers,), rule, compression)
                 )
         for peer, factor in zip(peers, rule.factors, strict=False):
             step.parts[peer.name].status, step.parts[peer.name].received_after = "sending", None
             coefficient = factor / rule.divisor * step.headroom
-            self._out.send(peer.link, m.Plan(*key, shares, compression, coefficient))
+            self._out.send(peer.channel_id, m.Plan(*key, shares, compression, coefficient))
 
     def collect(self, step: Step, awaited: bool) -> None:
         """Have the coordinator get the whole result, if some peer will have to fetch it there."""
@@ -91,7 +96,7 @@ class Attempts:
                 attempt.reduced.checksum,
             ):
                 self._out.log(INFO, f"step {step.number}: a share was damaged on the way")
-                self.detour(step)
+                self.retry_without_reducer(step)
             return
         if not awaited and attempt.downloading.union(
             attempt.delivered if attempt.reduced else attempt.checksums
@@ -104,11 +109,11 @@ class Attempts:
                 step.number,
                 attempt.number,
                 framing_of(attempt.layout, attempt.compression),
-                {node.link if node else None: share for share, node in links.items()},
+                {node.channel_id if node else None: share for share, node in links.items()},
             )
         )
         for node in attempt.reducers.values():
-            self._out.send(node.link, m.Surrender(step.number, attempt.number))
+            self._out.send(node.channel_id, m.UploadShare(step.number, attempt.number))
 
     def collecting(
         self, step: Step, attempt: Attempt, event: events.Collecting, now: float
@@ -122,19 +127,19 @@ class Attempts:
     def check_collection(self, step: Step, seconds: float, now: float) -> None:
         if (attempt := step.attempt) and attempt.reduced and attempt.uncollected:
             attempt.collecting_for += seconds
-            if attempt.collecting_for >= (limit := patience(self._config)):
+            if attempt.collecting_for >= (limit := stall_timeout(self._config)):
                 reason = f"its share didn't reach the coordinator for {limit:g} s"
                 self.fail(step, self._mesh.coordinator, min(attempt.uncollected), reason, now)
 
-    def fail(self, step: Step, caller: Node, reducer: int, reason: str, now: float) -> None:
+    def fail(self, step: Step, caller: NodeRecord, reducer: int, reason: str, now: float) -> None:
         """The path from `caller` to a reducer of the attempt is at fault."""
         if step.attempt and (node := step.attempt.reducers.get(reducer)):
             self._out.log(INFO, f"step {step.number}: the share of {node.name} failed: {reason}")
             self._mesh.fail(caller, reducer, reason, now)
-            self.detour(step)
+            self.retry_without_reducer(step)
 
-    def detour(self, step: Step) -> None:
-        step.detours += 1
+    def retry_without_reducer(self, step: Step) -> None:
+        step.reducer_failures += 1
         self.drop(step)
 
     def drop(self, step: Step) -> None:
@@ -146,5 +151,5 @@ class Attempts:
                 for name in attempt.contributions:
                     step.reset_clock(name)
             for node in attempt.reducers.values():
-                if node.link in self._mesh.by_link:
-                    self._out.send(node.link, m.Unassign())
+                if node.channel_id in self._mesh.by_channel:
+                    self._out.send(node.channel_id, m.Unassign())

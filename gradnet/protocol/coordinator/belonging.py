@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.run import Run
+from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.jobs import difference
 from gradnet.protocol.lineage import agree_at, maker_of, up_to
 

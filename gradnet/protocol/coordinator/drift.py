@@ -2,13 +2,13 @@
 
 from logging import INFO, WARNING
 
-from gradnet.config import CoordinatorConfig
+from gradnet.protocol.coordinator.members import MemberRecord, Roster
 from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.roster import Roster, Seat
 from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.fields import Sketch
 from gradnet.protocol.messages import Resync
+from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.sketch import first_difference
 
 
@@ -35,28 +35,30 @@ class Drift:
             # sketch. If only such are left, the peers that need a state must still have a donor.
             if not first and self._roster.having("wanting"):
                 first = next((s for s in founders if s.name in step.contributions), None)
-                hashes = {first.name: first.link} if first else {}
+                hashes = {first.name: first.channel_id} if first else {}
             if not first or first.name not in hashes:
                 return
             self.origin = hashes[first.name]
-        for seat in (seat for seat in founders if seat.name in step.contributions):
-            if hashes.get(seat.name) == self.origin:
-                seat.sync = "good"
+        for member in (member for member in founders if member.name in step.contributions):
+            if hashes.get(member.name) == self.origin:
+                member.sync = "good"
             else:
-                self._out.log(INFO, f"{seat.name} starts from another state, and takes the group's")
-                self.resync(seat, Resync(), None)
-                self._steps.expect(seat)
+                self._out.log(
+                    INFO, f"{member.name} starts from another state, and takes the group's"
+                )
+                self.resync(member, Resync(), None)
+                self._steps.expect(member)
 
     def end_founding(self) -> None:
         """At the first commit: founders that were never compared become ordinary joiners."""
         founders = self._roster.having("unverified")
         if founders and not self._roster.having("good"):  # The step was made without any state.
             founders.pop(0).sync, self.origin = "good", None
-        for seat in founders:
-            self.resync(seat, Resync(), None)
-        for seat in self._roster.having("wanting"):
-            if seat.state == "active":
-                self._roster.mark(seat, "behind")
+        for member in founders:
+            self.resync(member, Resync(), None)
+        for member in self._roster.having("wanting"):
+            if member.state == "active":
+                self._roster.mark(member, "behind")
 
     def compare(self, step: Step) -> None:
         """Leave out and repair the contributors whose state differs from most.
@@ -68,9 +70,10 @@ class Drift:
             return
         step.compared.update(step.contributions)
         sketches = {
-            seat.name: sketch
-            for seat in self._roster.having("good")
-            if seat.name in step.contributions and (sketch := step.contributions[seat.name].sketch)
+            member.name: sketch
+            for member in self._roster.having("good")
+            if member.name in step.contributions
+            and (sketch := step.contributions[member.name].sketch)
         }
         if not sketches:
             return
@@ -80,19 +83,19 @@ class Drift:
         soundest = sorted(distinct, key=lambda sketch: sketch.non_finite)
         minority = min((self._unlike(one, sketches) for one in soundest), key=len)
         for name, entry in minority.items():
-            seat, reason = self._roster.members[name], "its state differs from the group's"
-            seat.repairs, seat.suspect = seat.repairs + 1, True
-            self._steps.ledger.count(repairs=1)
+            member, reason = self._roster.members[name], "its state differs from the group's"
+            member.repairs, member.suspect = member.repairs + 1, True
+            self._steps.records.count(repairs=1)
             text = f"step {step.number} leaves out {name} for repair: {reason}"
             self._out.log(WARNING, text, "drifted", name)
-            self.resync(seat, Resync(True, entry), reason)
+            self.resync(member, Resync(True, entry), reason)
 
-    def resync(self, seat: Seat, order: Resync, failure: str | None) -> None:
-        seat.sync = "wanting"
-        if seat.state == "active":
-            self._roster.mark(seat, "behind")
-        self._steps.remove(seat.name, failure)
-        self._out.send(seat.link, order)
+    def resync(self, member: MemberRecord, order: Resync, failure: str | None) -> None:
+        member.sync = "wanting"
+        if member.state == "active":
+            self._roster.mark(member, "behind")
+        self._steps.remove(member.name, failure)
+        self._out.send(member.channel_id, order)
 
     def _unlike(self, reference: Sketch, sketches: dict[str, Sketch]) -> dict[str, int | None]:
         unlike: dict[str, int | None] = {}

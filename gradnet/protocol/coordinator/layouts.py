@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import reduce
 
 from gradnet.errors import LayoutError
-from gradnet.limits import too_large
 from gradnet.protocol.messages import Contribute
+from gradnet.settings.limits import too_large
 from gradnet.tensors.layout import NOTHING, Layout
 
 

@@ -2,9 +2,9 @@
 
 from logging import INFO, WARNING
 
+from gradnet.monitor.reports import EventKind
 from gradnet.protocol.actions import Close, CoordinatorAction, Log, Send
 from gradnet.protocol.messages import Code, Dismissed, FromCoordinator
-from gradnet.reports import EventKind
 
 
 class Outbox:
@@ -14,11 +14,11 @@ class Outbox:
     def add(self, action: CoordinatorAction) -> None:
         self._actions.append(action)
 
-    def send(self, link: str, message: FromCoordinator) -> None:
-        self._actions.append(Send(link, message))
+    def send(self, channel_id: str, message: FromCoordinator) -> None:
+        self._actions.append(Send(channel_id, message))
 
-    def dismiss(self, link: str, code: Code, reason: str) -> None:
-        self._actions += [Send(link, Dismissed(code, reason)), Close(link)]
+    def dismiss(self, channel_id: str, code: Code, reason: str) -> None:
+        self._actions += [Send(channel_id, Dismissed(code, reason)), Close(channel_id)]
 
     def log(
         self, level: int, text: str, kind: EventKind | None = None, peer: str | None = None

@@ -7,11 +7,11 @@ import msgpack
 import numpy as np
 import xxhash
 
-from gradnet.config import BackwardPassConfig, is_wary
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.fields import DataPosition
 from gradnet.protocol.messages import Commit, Contribute
+from gradnet.settings.models import BackwardPassConfig, is_wary
 from gradnet.tensors import rules
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import Layout, largest_value
@@ -26,9 +26,9 @@ def rule_for(
     if not (rule and is_wary(config)):
         return rule
     # Buffers are outside the norm, so only a vote keeps them from being a way round its bound.
-    beside = _vote(config, contributions)
+    non_gradient = _vote(config, contributions)
     scales = tuple(step.clip_factors.get(name, 1.0) for name in contributions)
-    return rule._replace(beside=beside, scales=scales, measured=True)
+    return rule._replace(non_gradient=non_gradient, scales=scales, measured=True)
 
 
 def _vote(config: BackwardPassConfig, contributions: dict[str, Contribute]) -> rules.Rule:
@@ -52,7 +52,7 @@ def _aggregation(
         case "median" | "trimmed_mean":
             return _vote(config, contributions)
         case "sum":
-            return rules.plain_sum(len(weights))._replace(divisor=headroom, beside=by_samples)
+            return rules.plain_sum(len(weights))._replace(divisor=headroom, non_gradient=by_samples)
         case "mean":
             weights = [float(weight > 0) for weight in weights]
         case "weighted_mean":
@@ -60,7 +60,7 @@ def _aggregation(
                 config.peer_weights.get(name, 1.0) if contribution.weight else 0.0
                 for name, contribution in contributions.items()
             ]
-    return rules.weighted_mean(weights)._replace(beside=by_samples) if any(weights) else None
+    return rules.weighted_mean(weights)._replace(non_gradient=by_samples) if any(weights) else None
 
 
 def fits_once_clipped(config: BackwardPassConfig, attempt: Attempt) -> bool:
@@ -85,7 +85,7 @@ def make_commit(
     scale = step.headroom * norm.clip_factor(config.gradient_clipping)
     checksum = reduced.checksum if reduced else 0
     contributors = tuple(contributions)
-    vote = step.attempt.rule.beside if step.attempt and is_wary(config) else None
+    vote = step.attempt.rule.non_gradient if step.attempt and is_wary(config) else None
     notes = [c.note for c in contributions.values() if c.weight] or [b""]
     return Commit(
         step=step.number,

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from gradnet.monitor.reports import PeerRecord
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.layouts import Layouts
 from gradnet.protocol.messages import Contribute
 from gradnet.protocol.timing import MIN_RATE
-from gradnet.reports import PeerRecord
 from gradnet.tensors.layout import Layout
 
 
@@ -34,7 +34,7 @@ class Step:
     """Whether they disagree. That is about tensors which no commit has settled."""
     attempt: Attempt | None = None
     attempts: int = 0
-    detours: int = 0
+    reducer_failures: int = 0
     """How many of them failed at a reducer other than the coordinator."""
     weightless: dict[str, Contribute] | None = None
     """Once it has closed with nothing to sum: the usable contributions, which weigh nothing."""

@@ -4,23 +4,23 @@ from collections.abc import Iterable
 from dataclasses import replace
 from logging import DEBUG, INFO, WARNING
 
-from gradnet.config import CoordinatorConfig, is_wary
+from gradnet.monitor.reports import PeerRecord
+from gradnet.monitor.step_records import Entry, StepRecords
 from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.layouts import Layouts, backed, union
-from gradnet.protocol.coordinator.ledger import Entry, Ledger
+from gradnet.protocol.coordinator.members import MemberRecord, Roster
 from gradnet.protocol.coordinator.outbox import Outbox
 from gradnet.protocol.coordinator.outcome import fits_once_clipped, make_commit, rule_for
-from gradnet.protocol.coordinator.roster import Roster, Seat
 from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.fields import DataPosition, Position
 from gradnet.protocol.history import Delivery, History
 from gradnet.protocol.messages import Code, Contribute, Notice, Refused
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.traffic import COORDINATOR, FromReducer
-from gradnet.reports import PeerRecord
+from gradnet.settings.models import CoordinatorConfig, is_wary
 from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import NOTHING
 
@@ -40,7 +40,7 @@ class Steps:
         start: Position,
     ) -> None:
         self.history = History(start, config.retain_steps, config.retain_bytes)
-        self.ledger = Ledger(config.retain_steps)
+        self.records = StepRecords(config.retain_steps)
         self.open: Step | None = None
         self.started = False
         """Whether `start_peers` members have been present."""
@@ -63,15 +63,15 @@ class Steps:
         if (step := self.open) and step.attempt and name in step.attempt.contributions:
             self.attempts.drop(step)
 
-    def expect(self, seat: Seat) -> None:
+    def expect(self, member: MemberRecord) -> None:
         """Wait for this member from now on; during an attempt, from the next step on."""
-        self._roster.mark(seat, "active")
+        self._roster.mark(member, "active")
         if self.open and not self.open.attempt:
-            self.open.expect(seat.name)
+            self.open.expect(member.name)
 
-    def contribute(self, seat: Seat, contribution: Contribute, now: float) -> bool:
+    def contribute(self, member: MemberRecord, contribution: Contribute, now: float) -> bool:
         """Take a contribution to the step after the latest commit, unless it is refused."""
-        name, compute_seconds = seat.name, self.ledger.since_commit(now)
+        name, compute_seconds = member.name, self.records.since_commit(now)
         if self.open is None:
             self.open = Step(contribution.step, now, compute_seconds, layout=self._layouts.settled)
             for awaited in self._roster.active():
@@ -79,14 +79,16 @@ class Steps:
         step = self.open
         if name in step.contributions:
             reason = f"a second contribution to step {step.number}; the first one stands"
-            self._out.send(seat.link, Refused(step.number, "protocol", reason, seat.last_number))
+            self._out.send(
+                member.channel_id, Refused(step.number, "protocol", reason, member.last_number)
+            )
             return False
         if contribution.layout != step.layout and not self._widen(step, name, contribution):
             return False
         step.add(name, contribution, now)
-        self._roster.mark(seat, "active")
-        seat.handed_in(compute_seconds, contribution.compute_seconds)
-        self.ledger.count(bytes_received=len(contribution.data or b""))
+        self._roster.mark(member, "active")
+        member.handed_in(compute_seconds, contribution.compute_seconds)
+        self.records.count(bytes_received=len(contribution.data or b""))
         return True
 
     def remove(self, name: str, reason: str | None) -> None:
@@ -108,13 +110,13 @@ class Steps:
 
     def lose_reducer(self, node: int) -> None:
         if (step := self.open) and step.attempt and node in step.attempt.reducers:
-            self.attempts.detour(step)
+            self.attempts.retry_without_reducer(step)
 
-    def excuse(self, seat: Seat) -> None:
+    def excuse(self, member: MemberRecord) -> None:
         """Stop waiting for a member that is away. What it has handed in stands."""
-        self._roster.mark(seat, "away")
-        if self.open and seat.name in self.open.pending:
-            self.remove(seat.name, None)
+        self._roster.mark(member, "away")
+        if self.open and member.name in self.open.pending:
+            self.remove(member.name, None)
 
     def rule_out(self, name: str, reason: str) -> None:
         """Leave out a contribution. Its sender has still handed in."""
@@ -139,7 +141,7 @@ class Steps:
             return
         match event:
             case events.Uploading(name, nbytes):
-                self.ledger.count(bytes_received=nbytes)
+                self.records.count(bytes_received=nbytes)
                 step.credit(name, nbytes)
             case events.Uploaded(name) if name in attempt.uploading:
                 attempt.uploading.remove(name)
@@ -166,11 +168,11 @@ class Steps:
                 for name in sorted(attempt.contributions.keys() & step.contributions.keys()):
                     self._refuse(step, name, "transfer", reason)
 
-    def hear(self, link: str, message: m.Interrupted | FromReducer, now: float) -> None:
+    def hear(self, channel_id: str, message: m.Interrupted | FromReducer, now: float) -> None:
         """Take a node's word on the shares that others than the coordinator reduce."""
         step, attempt = self.open, self._current(message.step, message.attempt)
         mesh = self._planner.mesh
-        node = mesh.by_link[link]
+        node = mesh.by_channel[channel_id]
         if not (step and attempt):
             return
         match message:
@@ -186,7 +188,7 @@ class Steps:
                 part = events.Reduced(None, checksum, norms, measures)
                 if share := attempt.add(node.number, part):
                     size = framing_of(attempt.layout, attempt.compression).size(share.blocks)
-                    self.ledger.count(bytes_received=size * len(attempt.peers))
+                    self.records.count(bytes_received=size * len(attempt.peers))
                     self._received(step, attempt, attempt.contributions, now)
             case m.ShareFailed(contributors=keys, reason=reason):
                 peers = [attempt.peers[key] for key in keys if key in attempt.peers]
@@ -268,11 +270,11 @@ class Steps:
             part.status, part.reason, part.weight = "aggregated", None, contribution.weight
         for name, part in step.parts.items():
             self._roster.credit(name, step.number, part)
-        entry = self.ledger.enter(step, commit, now)
+        entry = self.records.enter(step, commit, now)
         others = tuple(name for name in self._roster.members if name not in contributions)
-        seats = filter(None, map(self._roster.last_named, contributions))
-        instances = tuple(seat.instance for seat in seats)
-        commit = replace(commit, totals=self.ledger.totals, bystanders=others, instances=instances)
+        members = filter(None, map(self._roster.last_named, contributions))
+        instances = tuple(member.instance for member in members)
+        commit = replace(commit, totals=self.records.totals, bystanders=others, instances=instances)
         delivery = Delivery(commit, attempt.payload if attempt else None)
         if attempt and not attempt.inline:
             self._planner.finished(now - attempt.began_at)
@@ -346,7 +348,7 @@ class Steps:
         text = f"step {step.number} leaves out {name}: {reason}"
         self._out.log(WARNING, text, "left_out", name)
         unusable = step.number if name in step.unusable else 0
-        self._out.send(self._roster.members[name].link, Notice(text, True, unusable))
+        self._out.send(self._roster.members[name].channel_id, Notice(text, True, unusable))
 
     def _refuse(self, step: Step, name: str, code: Code, reason: str) -> None:
         """Give the caller an error. It stays a member, and may hand in again."""
@@ -354,10 +356,10 @@ class Steps:
         step.fail(name, reason)
         self._stop_awaiting(step, name)
         self._out.log(WARNING, f"step {step.number} refuses {name}: {reason}", "left_out", name)
-        seat = self._roster.members[name]
-        self._out.send(seat.link, Refused(step.number, code, reason, seat.last_number))
+        member = self._roster.members[name]
+        self._out.send(member.channel_id, Refused(step.number, code, reason, member.last_number))
 
     def _stop_awaiting(self, step: Step, name: str) -> None:
-        seat = self._roster.members[name]
-        self._roster.mark(seat, "behind")
-        seat.left_out_of = step.number
+        member = self._roster.members[name]
+        self._roster.mark(member, "behind")
+        member.left_out_of = step.number

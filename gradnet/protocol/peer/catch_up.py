@@ -5,16 +5,16 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Fetch
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.peer.inbox import Inbox
-from gradnet.protocol.peer.sync import StateSync
+from gradnet.protocol.peer.results import Results
+from gradnet.protocol.peer.state_transfer import PeerStateTransfer
 from gradnet.protocol.peer.uplink import Uplink
 
 _MAX_FETCHES = 3  # In a row that fail, while the control channel is well.
 
 
 class CatchUp:
-    def __init__(self, inbox: Inbox, sync: StateSync, uplink: Uplink) -> None:
-        self._inbox = inbox
+    def __init__(self, results: Results, sync: PeerStateTransfer, uplink: Uplink) -> None:
+        self._inbox = results
         self._sync = sync
         self._uplink = uplink
         self._fetch_failures = 0

@@ -7,14 +7,14 @@ from gradnet.protocol.messages import FromPeer
 
 class Uplink:
     def __init__(self) -> None:
-        self.linked = False
+        self.connected = False
         """The control channel is open, and `Welcome` has come on it."""
         self.error: GradnetError | None = None
         self._actions: list[PeerAction] = []
 
     @property
     def up(self) -> bool:
-        return self.linked and not self.error
+        return self.connected and not self.error
 
     def add(self, action: PeerAction) -> None:
         self._actions.append(action)
@@ -26,7 +26,7 @@ class Uplink:
 
     def cut(self) -> None:
         """The channel is lost, and with it the point of all that was to be done over it."""
-        self.linked = False
+        self.connected = False
         self._actions = [action for action in self._actions if isinstance(action, Log)]
 
     def take(self) -> list[PeerAction]:

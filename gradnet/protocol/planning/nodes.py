@@ -10,7 +10,7 @@ Role = Literal["coordinator", "peer", "reducer"]
 
 
 @dataclass(slots=True)
-class Path:
+class PathRecord:
     """From one node to another, as far as it is known."""
 
     failure: str | None = "it has not answered yet"
@@ -20,15 +20,15 @@ class Path:
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class NodeRecord:
     number: int
     role: Role
     name: str
-    link: str
+    channel_id: str
     address: str
     """From which it dials."""
     contact: Contact
-    paths: dict[int, Path] = field(default_factory=dict)
+    paths: dict[int, PathRecord] = field(default_factory=dict)
     callers: set[int] = field(default_factory=set)
     """The nodes that have a ticket for it."""
     measured_rate: float = 0.0
@@ -36,7 +36,7 @@ class Node:
     reported_at: float = -math.inf
     """When the log last said that it can't be reached."""
 
-    def reaches(self, other: "Node") -> bool:
+    def reaches(self, other: "NodeRecord") -> bool:
         path = self.paths.get(other.number)
         return other is self or (path is not None and path.failure is None)
 

@@ -5,15 +5,15 @@ from logging import INFO, WARNING
 from statistics import median, median_high
 from typing import NamedTuple
 
+from gradnet.monitor.reports import PlanReport, ShareReport, Unreachable
 from gradnet.protocol.coordinator.outbox import Outbox
 from gradnet.protocol.messages import INLINE_BYTES
-from gradnet.protocol.planning.division import Link, divide, evenly, link_of
-from gradnet.protocol.planning.mesh import Mesh
-from gradnet.protocol.planning.nodes import Node
-from gradnet.protocol.planning.survey import BUDGET_SECONDS, Survey
+from gradnet.protocol.planning.cost import Link, divide, evenly, link_of
+from gradnet.protocol.planning.nodes import NodeRecord
+from gradnet.protocol.planning.probing import BUDGET_SECONDS, LinkProber
+from gradnet.protocol.planning.routes import Routes
 from gradnet.protocol.planning.windows import Windows, shares_for
 from gradnet.protocol.traffic import COORDINATOR, Share
-from gradnet.reports import PlanReport, ShareReport, Unreachable
 from gradnet.tensors.framing import Framing
 
 _ALIKE = 1.3  # Measured rates within this factor of their median count as equal to it.
@@ -25,20 +25,20 @@ _BUSY = 0.88  # A link without contributors idles until the first shards are in,
 class _Machine(NamedTuple):
     """Nodes that share a link."""
 
-    contributors: list[Node]
-    nodes: list[Node]
+    contributors: list[NodeRecord]
+    nodes: list[NodeRecord]
 
     @property
-    def reducers(self) -> list[Node]:
+    def reducers(self) -> list[NodeRecord]:
         """The coordinator has other work, so it reduces only where no other node can."""
         return [node for node in self.nodes if node.number != COORDINATOR] or self.nodes
 
 
 class Planner:
-    def __init__(self, mesh: Mesh, out: Outbox, heartbeat_timeout: float) -> None:
+    def __init__(self, mesh: Routes, out: Outbox, heartbeat_timeout: float) -> None:
         self.mesh = mesh
-        self.survey = Survey(mesh, out, heartbeat_timeout)
-        self.surveying: list[str] = []
+        self.prober = LinkProber(mesh, out, heartbeat_timeout)
+        self.probing: list[str] = []
         """The peers whose answers the next plan is waiting for."""
         self.peers_reduce = True
         """Whether listening peers are trusted with shares."""
@@ -46,12 +46,12 @@ class Planner:
         self._held_since: float | None = None
         self._curious = False
         self._windows = Windows()
-        self._last: tuple[list[Node], list[tuple[Node, float]]] | None = None
+        self._last: tuple[list[NodeRecord], list[tuple[NodeRecord, float]]] | None = None
         self._forecast = (0.0, 0.0)  # Seconds for the coordinator's link, and with enough reducers.
         self._bottleneck: str | None = None
 
     def plan(
-        self, peers: list[Node], framing: Framing, collected: bool, star: bool, now: float
+        self, peers: list[NodeRecord], framing: Framing, collected: bool, star: bool, now: float
     ) -> tuple[Share, ...] | None:
         """The shares, in order, or `None` if the step must wait for a survey."""
         mesh, self._forecast, self._windows.expected = self.mesh, (0.0, 0.0), 0.0
@@ -65,9 +65,9 @@ class Planner:
             return None
         if self._windows.doubts_the_rates(now):
             self._out.log(INFO, "steps take longer than the links' rates explain; measuring again")
-            self.survey.doubt_all(now)
+            self.prober.doubt_all(now)
         if self._has_time(now):  # Else a reducer that keeps coming back would hold it for ever.
-            self.survey.check_paths(peers, [mesh.coordinator, *reducers], now)
+            self.prober.check_paths(peers, [mesh.coordinator, *reducers], now)
         if self._holding(now):
             return None
         usable = [node for node in reducers if mesh.usable(node, peers, now)]
@@ -85,7 +85,7 @@ class Planner:
         if not ours or ours < _WORTH_TELLING * ideal:
             self._bottleneck = None
         elif not self._bottleneck and ours / _ALIKE <= seconds <= _WORTH_TELLING * ours:
-            megabits = 8e-6 * (self.survey.rate_of(self.mesh.coordinator) or 0)
+            megabits = 8e-6 * (self.prober.rate_of(self.mesh.coordinator) or 0)
             ports = "Give the peers a port that the others can reach (listen=, --listen), or run"
             self._bottleneck = (
                 f"the coordinator's link ({megabits:.0f} Mbit/s) is the bottleneck: a transfer "
@@ -103,7 +103,7 @@ class Planner:
         if not self._last:
             return None
         peers, fractions = self._last
-        rates = [self.survey.rate_of(node) for node, _ in fractions]
+        rates = [self.prober.rate_of(node) for node, _ in fractions]
         shares = [
             ShareReport(name=node.name, role=node.role, fraction=part, bandwidth=rate and 8 * rate)
             for (node, part), rate in zip(fractions, rates, strict=True)
@@ -118,38 +118,38 @@ class Planner:
                 unreachable.append(Unreachable(name=node.name, by=[*failures], reason=reason))
         return PlanReport(shares=shares, unreachable=unreachable, bottleneck=self._bottleneck)
 
-    def _reducers_for(self, peers: list[Node]) -> list[Node]:
+    def _reducers_for(self, peers: list[NodeRecord]) -> list[NodeRecord]:
         return self.mesh.reducers_for(peers if self.peers_reduce else [])
 
     def _holding(self, now: float) -> bool:
-        self.surveying = self.survey.holding(now)
-        if self.surveying and self._held_since is None:
+        self.probing = self.prober.holding(now)
+        if self.probing and self._held_since is None:
             self._held_since = now
-        return bool(self.surveying)
+        return bool(self.probing)
 
     def _has_time(self, now: float) -> bool:
         return self._held_since is None or now - self._held_since < BUDGET_SECONDS
 
-    def _measure(self, peers: list[Node], machines: list[_Machine], now: float) -> bool:
+    def _measure(self, peers: list[NodeRecord], machines: list[_Machine], now: float) -> bool:
         """Begin to measure a link whose rate the plan needs, if there is one, and time for it."""
         if not self._has_time(now) or any(len(m.contributors) == len(peers) for m in machines):
             return False
-        rates = [rate for m in machines if (rate := self.survey.rate_of(m.reducers[0]))]
-        oldest_first = sorted(machines, key=lambda m: self.survey.measured_at(m.reducers[0]))
+        rates = [rate for m in machines if (rate := self.prober.rate_of(m.reducers[0]))]
+        oldest_first = sorted(machines, key=lambda m: self.prober.measured_at(m.reducers[0]))
         for low in (0.0, median_high(rates or [0.0]) / math.sqrt(_ALIKE)):
             for machine in oldest_first:
                 node = machine.reducers[0]
                 callers = [peer for peer in peers if peer not in machine.contributors]
-                if self.survey.measure(node, callers, node, low, now):
+                if self.prober.measure(node, callers, node, low, now):
                     return True
         if any(machine.contributors for machine in machines):
             return False
-        sample = next((peer for peer in peers if self.survey.rate_of(peer)), peers[0])
-        widest = max((m.reducers[0] for m in machines), key=lambda n: self.survey.rate_of(n) or 0)
-        return self.survey.measure(sample, [sample], widest, 0.0, now)
+        sample = next((peer for peer in peers if self.prober.rate_of(peer)), peers[0])
+        widest = max((m.reducers[0] for m in machines), key=lambda n: self.prober.rate_of(n) or 0)
+        return self.prober.measure(sample, [sample], widest, 0.0, now)
 
     def _divide(
-        self, peers: list[Node], machines: list[_Machine], framing: Framing, collected: bool
+        self, peers: list[NodeRecord], machines: list[_Machine], framing: Framing, collected: bool
     ) -> tuple[Share, ...]:
         count, blocks = len(peers), len(framing.blocks)
         rates = self._rates([machine.reducers[0] for machine in machines])
@@ -170,8 +170,8 @@ class Planner:
             for pair in zip(machine.reducers, evenly(total, len(machine.reducers)), strict=True)
         ]
         self._last = (peers, [(node, size / blocks) for node, size in sizes])
-        known = [rate for peer in peers if (rate := self.survey.rate_of(peer))]
-        if known and self.survey.rate_of(self.mesh.coordinator) and not machines[0].contributors:
+        known = [rate for peer in peers if (rate := self.prober.rate_of(peer))]
+        if known and self.prober.rate_of(self.mesh.coordinator) and not machines[0].contributors:
             self._predict(links[0], counts[0] / blocks, min(known), count, framing.nbytes)
         used = [(node, size) for node, size in sizes if size]
         under_way = 0.0
@@ -184,8 +184,8 @@ class Planner:
         numbered = [(node.number, size) for node, size in used]
         return shares_for(numbered, framing, under_way, self._windows.slack)
 
-    def _rates(self, nodes: list[Node]) -> list[float]:
-        rates = [self.survey.rate_of(node) for node in nodes]
+    def _rates(self, nodes: list[NodeRecord]) -> list[float]:
+        rates = [self.prober.rate_of(node) for node in nodes]
         usual = median(filter(None, rates)) if any(rates) else 1.0
         if any(rates) and not rates[0] and nodes[0].number == COORDINATOR:
             rates[0] = usual / 100  # Its echo failed. Better to waste its link than wait for it.
@@ -200,7 +200,7 @@ class Planner:
         self._forecast = (nbytes * ours.seconds(fraction), nbytes * ideal)
 
 
-def _machines(peers: list[Node], reducers: list[Node]) -> list[_Machine]:
+def _machines(peers: list[NodeRecord], reducers: list[NodeRecord]) -> list[_Machine]:
     """The coordinator's comes first."""
     machines: dict[str | int, _Machine] = {}
     for node in reducers:

@@ -1,0 +1,73 @@
+"""Passes a snapshot from a donor's stream to a joiner's, holding only one piece at a time."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from gradnet.protocol.actions import OpenRelay
+from gradnet.transport.serving import RequestRefusedError
+from gradnet.transport.stream import PIECE_BYTES, Header, Kind, Stream
+
+
+class _Transfer:
+    def __init__(self, order: OpenRelay) -> None:
+        self.awaited: dict[int, str] = {Kind.GIVE_STATE: order.donor, Kind.TAKE_STATE: order.joiner}
+        """The link from which each request must come, until it has come."""
+        self.streams: dict[int, Stream] = {}
+        self.joined = asyncio.Event()
+        self.over = asyncio.Event()
+
+    def cut(self) -> None:
+        for stream in self.streams.values():
+            stream.abort()
+        self.awaited.clear()
+        self.joined.set()
+        self.over.set()
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._transfers: dict[int, _Transfer] = {}
+
+    def open(self, order: OpenRelay) -> None:
+        self._transfers[order.transfer] = _Transfer(order)
+
+    def end(self, number: int) -> None:
+        if transfer := self._transfers.pop(number, None):
+            transfer.cut()
+
+    async def give(self, donor: Stream, header: Header, channel_id: str) -> None:
+        """Answer a `GIVE_STATE`."""
+        with self._part(donor, header, channel_id) as transfer:
+            await transfer.joined.wait()
+            joiner, missing = transfer.streams.get(Kind.TAKE_STATE), header.second
+            view = memoryview(bytearray(PIECE_BYTES))
+            while missing:
+                if not joiner or not (count := await donor.read_into(view[:missing])):
+                    transfer.cut()
+                    return
+                await joiner.write(view[:count])
+                missing -= count
+            transfer.over.set()
+        await donor.write(Header(Kind.DONE).pack())
+
+    async def take(self, joiner: Stream, header: Header, channel_id: str) -> None:
+        """Answer a `TAKE_STATE`. The donor's task writes the bytes."""
+        with self._part(joiner, header, channel_id) as transfer:
+            transfer.joined.set()
+            await transfer.over.wait()
+
+    @contextlib.contextmanager
+    def _part(self, stream: Stream, header: Header, channel_id: str) -> Iterator[_Transfer]:
+        transfer = self._transfers.get(header.first)
+        if not transfer or transfer.awaited.get(header.kind) != channel_id:
+            raise RequestRefusedError
+        del transfer.awaited[header.kind]
+        transfer.streams[header.kind] = stream
+        try:
+            yield transfer
+        except BaseException:
+            transfer.cut()
+            raise
+        finally:
+            del transfer.streams[header.kind]

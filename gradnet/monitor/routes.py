@@ -1,0 +1,131 @@
+"""The routes by which people watch a run, and the timeline and log of what happens in it."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+
+from aiohttp import web
+
+from gradnet.monitor.metrics import Metrics
+from gradnet.monitor.openapi import Parameter, Route, document
+from gradnet.monitor.reports import BackwardPassStats, Event, HistoryPoint, PeerReport, StepRecord
+from gradnet.monitor.series import MAX_POINTS, Series
+from gradnet.monitor.status import recent_records, record_of
+from gradnet.protocol.actions import Log
+from gradnet.protocol.coordinator.state import CoordinatorState
+from gradnet.protocol.fields import printable
+from gradnet.transport.responses import http_error, json_response
+
+log = logging.getLogger("gradnet.coordinator")
+
+_EVENTS_KEPT = 1000
+
+
+class Monitoring:
+    def __init__(
+        self,
+        machine: CoordinatorState,
+        stats: Callable[[], BackwardPassStats],
+        now: Callable[[], float],
+    ) -> None:
+        self._machine = machine
+        self._current_stats = stats
+        self._now = now
+        self._timeline: deque[Event] = deque(maxlen=_EVENTS_KEPT)
+        self._metrics = Metrics()
+        self._metrics.follow(machine.run)
+
+    def tell(self, news: Log) -> None:
+        run, text = self._machine.run, printable(news.text)
+        about = {"run_id": run.run_id, "step": run.steps.history.latest + 1, "peer": news.peer}
+        log.log(news.level, "%s", text, extra={"event": news.kind, **about})
+        if news.kind in ("started", "restarted"):  # Told before that run has any gradient.
+            self._metrics.follow(run)
+        if news.kind:
+            self._metrics.happened(news.kind)
+            number = self._timeline[-1].number + 1 if self._timeline else 1
+            event = {"number": number, "time": self._now(), "kind": news.kind, "message": text}
+            self._timeline.append(Event.model_validate(event | about))
+
+    def routes(self) -> list[web.RouteDef]:
+        table = self._table()
+        described = cache(lambda: document(table))
+
+        async def openapi(request: web.Request) -> web.Response:
+            return json_response(described())
+
+        return [
+            *(route.served() for route in table),
+            web.get("/openapi.json", openapi),
+            web.get("/metrics", self._scrape),
+        ]
+
+    def _table(self) -> list[Route]:
+        return [
+            Route(
+                "/stats",
+                "stats",
+                "The run's counters, and what it waits for.",
+                BackwardPassStats,
+                self._current_stats,
+            ),
+            Route(
+                "/peers",
+                "peers",
+                "The members and the last peers to go, by name.",
+                list[PeerReport],
+                lambda: self._machine.run.roster.report(),
+            ),
+            Route(
+                "/steps",
+                "steps",
+                "The most recent step records, oldest first, without their layer_norms.",
+                list[StepRecord],
+                lambda limit: recent_records(self._machine.run, limit, self._now()),
+                [Parameter("limit", "The most records to give.", 100)],
+            ),
+            Route(
+                "/steps/{step}",
+                "step",
+                "The record of one step, open or committed.",
+                StepRecord,
+                self._step,
+                [Parameter("step", "Steps count from 1.")],
+                missing="The step has not opened, or is older than retain_steps.",
+            ),
+            Route(
+                "/history",
+                "history",
+                f"The run's course in at most {MAX_POINTS} points, oldest first.",
+                list[HistoryPoint],
+                self._history,
+                [Parameter("last", "Cover only so many recent steps, of those that are kept.")],
+                public=False,
+            ),
+            Route(
+                "/events",
+                "events",
+                f"The last {_EVENTS_KEPT} joins, failures and other events, oldest first.",
+                list[Event],
+                lambda after: [event for event in self._timeline if event.number > after],
+                [Parameter("after", "Give only the events with a higher number.", 0)],
+            ),
+        ]
+
+    def _step(self, step: int) -> StepRecord:
+        run = self._machine.run
+        if record := record_of(run, step, self._now()):
+            return record
+        gone = 0 < step <= run.steps.history.latest
+        why = "is no longer kept (retain_steps)" if gone else "has not opened"
+        raise http_error(web.HTTPNotFound, f"step {step} {why}")
+
+    def _history(self, last: int | None) -> list[HistoryPoint]:
+        ledger = self._machine.run.steps.records
+        return (ledger.series if last is None else Series(ledger.recent(last))).points()
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        accept = request.headers.get("Accept", "")
+        body, content_type = self._metrics.scrape(self._machine.run, self._current_stats(), accept)
+        return web.Response(body=body, headers={"Content-Type": content_type})

@@ -1,0 +1,167 @@
+"""Finds the nodes that slow a run, by sampling whom it waits for at every tick."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from logging import INFO, WARNING
+from statistics import median_high, median_low
+
+from gradnet.monitor.reports import Cause
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.members import MemberRecord, Roster
+from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.planning.nodes import NodeRecord
+from gradnet.protocol.planning.routes import Routes
+from gradnet.settings.models import BackwardPassConfig
+
+_MEMORY_SECONDS, _MEMORY_STEPS = 10.0, 5  # Older samples fade with the longer of the two.
+_LEAST_SECONDS = 2.0
+_STRAGGLING, _RECOVERED = 0.25, 0.1  # Fractions of the time; apart, so that a verdict doesn't flap.
+_OVERSTATED = 2.0
+_WORDS: dict[Cause, str] = {"compute": "to hand in", "network": "to move its bytes"}
+
+
+@dataclass(slots=True)
+class Account:
+    """The recent seconds for which the run waited for a member or a dedicated reducer."""
+
+    node: NodeRecord
+    delays: dict[Cause, float] = field(default_factory=dict)
+    in_step: float = 0.0
+    """Of those, in the open step."""
+    worst: float = 0.0
+    """In any one step."""
+    waited_for: float = 0.0
+    cause: Cause | None = None
+    """Set while it is a straggler."""
+
+    @property
+    def complaint(self) -> str:
+        who = ("reducer " if self.node.role == "reducer" else "") + self.node.name
+        why = _WORDS[self.cause or "compute"]
+        return f"{who} slows the run, which waits {self.waited_for:.0%} of the time for it {why}"
+
+    def advice(self, config: BackwardPassConfig) -> str:
+        """What to do about it, beyond what the run's settings do already."""
+        name, stated, measured = self.node.name, self.node.contact.rate, self.node.measured_rate
+        if self.cause == "compute" and config.target_weight:
+            return f"Give {name} a smaller batch: a step waits for the one that it is working on."
+        if self.cause == "compute":
+            return (
+                f"Give {name} a smaller batch, or set target_weight so that each peer works at "
+                "its own speed."
+            )
+        if stated and measured and _OVERSTATED * measured < stated:
+            return (
+                f"{name} states a bandwidth of {8e-6 * stated:g} Mbit/s, and was measured at "
+                f"{round(8e-6 * measured, 1):g}. Correct that, or leave it out."
+            )
+        if self.node.role == "reducer":
+            return f"Check the link of {name}, or stop it: the run does without."
+        codec = "compression" if config.compression == "none" else "stronger compression"
+        return f"Check the link of {name}, or send fewer bytes with {codec} or DiLoCo."
+
+
+class Stragglers:
+    def __init__(
+        self, config: BackwardPassConfig, roster: Roster, steps: Steps, mesh: Routes, out: Outbox
+    ) -> None:
+        self._config = config
+        self._roster = roster
+        self._steps = steps
+        self._mesh = mesh
+        self._out = out
+        self._accounts: dict[str, Account] = {}  # By link.
+        self._seconds = 0.0  # Sampled so far, faded like the accounts.
+        self._latest = 0
+
+    def worst_first(self) -> list[Account]:
+        present = (
+            a for channel_id, a in self._accounts.items() if channel_id in self._mesh.by_channel
+        )
+        return sorted((a for a in present if a.cause), key=lambda a: -a.waited_for)
+
+    def sample(self, seconds: float, starved: set[str]) -> None:
+        """Let `seconds` pass. `starved` names the uploads for which the reducer is waiting."""
+        if not self._steps.records.last or not self._roster:  # A first step warms up.
+            return
+        kept = math.exp(-seconds / max(_MEMORY_SECONDS, _MEMORY_STEPS * self._steps.records.pace))
+        before, self._latest = self._latest, self._steps.history.latest
+        self._seconds = self._seconds * kept + seconds
+        self._accounts = {
+            channel_id: self._accounts.get(channel_id) or Account(node)
+            for channel_id, node in self._mesh.by_channel.items()
+        }
+        awaited = self._awaited(starved)
+        for channel_id, account in self._accounts.items():
+            for key in account.delays:
+                account.delays[key] *= kept
+            account.in_step *= kept if before == self._latest else 0.0
+            if cause := awaited.get(channel_id):
+                account.delays[cause] = account.delays.get(cause, 0.0) + seconds
+                account.in_step += seconds
+            account.worst = max(account.worst * kept, account.in_step)
+            account.waited_for = sum(account.delays.values()) / max(self._seconds, _LEAST_SECONDS)
+        usual = median_low(
+            self._accounts[channel_id].waited_for for channel_id in self._roster.by_channel
+        )
+        for channel_id, account in self._accounts.items():
+            self._judge(account, usual)
+            if member := self._roster.by_channel.get(channel_id):
+                member.waited_for, member.straggling = account.waited_for, account.cause
+
+    def _awaited(self, starved: set[str]) -> dict[str, Cause]:
+        """By link. What most nodes are still doing is the run's pace, and no delay."""
+        if not (step := self._steps.open):
+            return {}
+        attempt, members = step.attempt, self._roster.members
+        if attempt and (narrow := self._overstated(attempt)):
+            return {node.channel_id: "network" for node in narrow}
+        if attempt and not attempt.reduced and not attempt.uploading:
+            few = _few(attempt.summing, attempt.shares)
+            return {node.channel_id: "network" for node in attempt.summing if few}
+        needed = step.needs(starved)
+        late = [members[name] for name in needed if name in members and _few(needed, members)]
+        if attempt or not late:
+            return {member.channel_id: "network" for member in late}
+        usual = median_low(member.compute_seconds or 0.0 for member in members.values())
+        return {member.channel_id: self._why_late(member, usual) for member in late}
+
+    def _overstated(self, attempt: Attempt) -> list[NodeRecord]:
+        """The reducers whose links were measured far below what they state, and below the others'.
+
+        Shares advance together, so such a one holds up all, and looks like one peer or another.
+        """
+        nodes = (self._mesh.coordinator, *attempt.reducers.values())
+        usual = median_high([node.measured_rate for node in nodes if node.measured_rate] or [0.0])
+        return [
+            node
+            for node in attempt.reducers.values()
+            if 0 < _OVERSTATED * node.measured_rate < min(node.contact.rate or 0.0, usual)
+        ]
+
+    def _why_late(self, member: MemberRecord, usual: float) -> Cause:
+        """A small gradient rides with the handing in, so only the peer's own clock can tell."""
+        least = max((member.compute_seconds or 0.0) - usual, _RECOVERED * self._steps.records.pace)
+        return "network" if member.transit_seconds > least else "compute"
+
+    def _judge(self, account: Account, usual: float) -> None:
+        was, account.cause, name = account.cause, None, account.node.name
+        if was:
+            slow = account.waited_for >= max(_RECOVERED, 1.5 * usual)
+        else:  # Without its worst step: a peer that freezes once, or saves, is no straggler.
+            rest = max(self._seconds - account.worst, _LEAST_SECONDS)
+            fraction = (sum(account.delays.values()) - account.worst) / rest
+            slow = fraction >= max(_STRAGGLING, 3 * usual)
+        if slow:
+            account.cause = max(account.delays, key=account.delays.__getitem__)
+        if slow and not was:
+            advice = account.advice(self._config)
+            self._out.log(WARNING, f"{account.complaint}. {advice}", "straggling", name)
+        elif was and not slow:
+            self._out.log(INFO, f"{name} no longer slows the run", "recovered", name)
+
+
+def _few(some: Collection[object], of: Collection[object]) -> bool:
+    return 2 * len(some) <= len(of)

@@ -1,0 +1,44 @@
+"""Snapshots of the state that joiners fetch straight from this peer."""
+
+import asyncio
+from typing import NamedTuple
+
+from gradnet.tensors.layout import Bytes
+from gradnet.transport.serving import RequestRefusedError
+from gradnet.transport.stream import Header, Stream
+
+_WRITE_BYTES = 64 * 1024
+
+
+class _Offer(NamedTuple):
+    joiner: int
+    packed: Bytes
+    expiry: asyncio.TimerHandle
+    stall_timeout: float
+
+
+class OfferedSnapshots:
+    def __init__(self) -> None:
+        self.joiners: dict[int, int] = {}
+        """By transfer: the nodes that will fetch a snapshot, which is yet to be taken."""
+        self._offers: dict[int, _Offer] = {}
+
+    def offer(self, transfer: int, packed: Bytes, stall_timeout: float) -> None:
+        """Hold `packed` until its joiner has it, or has kept it waiting for `stall_timeout`."""
+        expiry = asyncio.get_running_loop().call_later(stall_timeout, self._offers.pop, transfer)
+        self._offers[transfer] = _Offer(self.joiners.pop(transfer), packed, expiry, stall_timeout)
+
+    def clear(self) -> None:
+        self.joiners.clear()
+        while self._offers:
+            self._offers.popitem()[1].expiry.cancel()
+
+    async def send(self, stream: Stream, header: Header, caller: str) -> None:
+        """Answer a `TAKE_STATE`."""
+        if not (offer := self._offers.get(header.first)) or str(offer.joiner) != caller:
+            raise RequestRefusedError
+        self._offers.pop(header.first).expiry.cancel()
+        for start in range(0, len(offer.packed), _WRITE_BYTES):
+            async with asyncio.timeout(12 * offer.stall_timeout):  # It may wait for a whole buffer.
+                await stream.write(offer.packed.data[start : start + _WRITE_BYTES])
+            await asyncio.sleep(0)

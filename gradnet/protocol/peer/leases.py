@@ -1,0 +1,70 @@
+"""A peer's side of leases: which it holds, and which it has ready for its caller."""
+
+from collections.abc import Callable
+
+from gradnet.errors import ConfigError
+from gradnet.protocol import messages as m
+from gradnet.protocol.fields import DataPosition, DataSet
+from gradnet.protocol.ranges import Range, Ranges, common, merged, without
+
+
+class PeerLeases:
+    def __init__(self, tell: Callable[[m.FromPeer], None]) -> None:
+        self.data_set: DataSet | None = None
+        self.size = 0
+        """Of the batches that the caller asks for."""
+        self.held: Ranges = ()
+        self._tell = tell
+        self._ready: list[Range] = []
+        self._asking = False
+        self._answer: m.Lent | None = None
+
+    def begin(self) -> None:
+        """The caller starts to ask. An earlier "none left" may no longer be true."""
+        self._answer = None
+
+    def take(self, data_set: DataSet, size: int, may_ask: bool) -> Range | None:
+        """The next lease, which is empty if none is to be had, or `None` for "not yet"."""
+        answer, self._answer = self._answer, None
+        if answer and answer.refusal:
+            self.data_set = None
+            raise ConfigError(answer.refusal)
+        if self._ready and data_set == self.data_set:
+            self.size = size
+            start, stop = self._ready.pop(0)
+            if stop - start > size:
+                self._ready.insert(0, (start + size, stop))
+            return start, min(stop, start + size)
+        if answer:
+            return 0, 0
+        if may_ask and not self._asking:
+            self.data_set, self.size, self._asking = data_set, size, True
+            self._tell(m.Borrow(data_set, size))
+        return None
+
+    def holds(self, lease: Range) -> bool:
+        return not without([lease], self.held)
+
+    def lent(self, message: m.Lent) -> None:
+        self._ready += [part for lease in message.leases for part in without([lease], self.held)]
+        self.held = merged([*self.held, *message.leases])
+        if not message.ahead:
+            self._asking, self._answer = False, message
+
+    def release(self, leases: Ranges, failed: bool = False) -> None:
+        if leases and (ours := common(self.held, leases)):
+            self.held = without(self.held, ours)
+            self._tell(m.Release(ours, failed))
+
+    def settled(self, used: Ranges, position: DataPosition | None) -> None:
+        """A step has committed. The leases `used` in it are spent, or back with the coordinator."""
+        if self.held and position:
+            self.keep(without(position.todo, used))
+
+    def keep(self, leases: Ranges) -> None:
+        """Forget all others: they are spent, or may go to other peers."""
+        self.held = common(self.held, leases)
+        self._ready = [part for lease in self._ready for part in common((lease,), self.held)]
+
+    def disconnected(self) -> None:
+        self._asking = False

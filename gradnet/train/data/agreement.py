@@ -1,0 +1,190 @@
+"""How the peers' summaries combine. Each function takes them by peer, sorted by name."""
+
+import logging
+import math
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from gradnet.errors import DataError
+from gradnet.errors.wording import nearest
+from gradnet.train.data.documents import Mean, Spread, Strict
+from gradnet.train.data.labels import FEW_CLASSES, MAX_CLASSES, Key, Task, is_whole, key_order
+from gradnet.train.data.names import ignoring, name_key, quoted
+from gradnet.train.data.numbers import PLACEHOLDERS
+from gradnet.train.data.summary import Class, Moments, Summary
+
+log = logging.getLogger("gradnet.data")
+
+Summaries = Mapping[str, Summary]
+
+_AMOUNT = re.compile(r"\W*\d[\d\W]*[^\W\d]{0,3}")  # Such as $1,200, 15% or 3 kg.
+
+
+class Numeric(Strict):
+    name: str
+    mean: Mean
+    deviation: Spread  # 0 for a constant column.
+
+
+class Categorical(Strict):
+    name: str
+    categories: tuple[str, ...]
+
+
+Column = Numeric | Categorical
+
+
+def check_columns(summaries: Summaries) -> None:
+    (first, reference), *others = summaries.items()
+    for peer, summary in others:
+        if name_key(summary.label) != name_key(reference.label):
+            raise DataError(
+                f"peer {peer!r} has the label {quoted(summary.label)}, "
+                f"but peer {first!r} has {quoted(reference.label)}"
+            )
+        lacking, extra = _only_in(reference, summary), _only_in(summary, reference)
+        if lacking:
+            cure = f"add it, or have {first!r} {ignoring(lacking[0])}"
+            if alike := nearest(lacking[0], extra):
+                cure = f"if its {quoted(alike)} is the same, rename that"
+            raise DataError(
+                f"peer {peer!r} has no column {quoted(lacking[0])}, which peer {first!r} has; "
+                + cure
+            )
+        if extra:
+            raise DataError(
+                f"peer {peer!r} has a column {quoted(extra[0])}, which peer {first!r} lacks; "
+                + ignoring(extra[0])
+            )
+        if odd := _categorical(summary) ^ _categorical(reference):
+            name = next(name for name in summary.columns if name_key(name) in odd)
+            raise DataError(
+                f"only one of the peers {first!r} and {peer!r} takes column {quoted(name)} as "
+                "categories; give all the same --categorical"
+            )
+
+
+def _categorical(summary: Summary) -> set[str]:
+    pairs = zip(summary.columns, summary.contents, strict=True)
+    return {name_key(name) for name, content in pairs if isinstance(content, tuple)}
+
+
+def _only_in(summary: Summary, other: Summary) -> list[str]:
+    known = set(map(name_key, other.columns))
+    return [name for name in summary.columns if name_key(name) not in known]
+
+
+def without_copies(summaries: Summaries) -> Summaries:
+    first: dict[str, str] = {}
+    for peer, summary in summaries.items():
+        first.setdefault(summary.fingerprint, peer)
+    return {peer: summaries[peer] for peer in first.values()}
+
+
+def pool(parts: Sequence[Moments]) -> tuple[float, float]:
+    """The mean and standard deviation of all rows; the latter is 0 if it is mere rounding."""
+    if not (parts := [part for part in parts if part.count]):
+        return 0.0, 0.0
+    rows = sum(part.count for part in parts)
+    origin = parts[0].mean
+    shift = math.fsum(part.count * (part.mean - origin) for part in parts) / rows
+    squares = math.fsum(
+        part.count * (part.variance + (gap := part.mean - origin - shift) * gap) for part in parts
+    )
+    mean, deviation = origin + shift, math.sqrt(squares / rows)
+    return mean, deviation if deviation > 2 * sys.float_info.epsilon * abs(mean) else 0.0
+
+
+def pool_columns(summaries: Summaries, names: Sequence[str]) -> tuple[Column, ...]:
+    moments: dict[str, list[Moments]] = defaultdict(list)
+    categories: dict[str, set[str]] = defaultdict(set)
+    for summary in summaries.values():
+        for name, content in zip(summary.columns, summary.contents, strict=True):
+            if isinstance(content, Moments):
+                moments[name_key(name)].append(content)
+            else:
+                categories[name_key(name)].update(content)
+
+    def pooled(name: str) -> Column:
+        if name_key(name) in categories:
+            return Categorical(name=name, categories=tuple(sorted(categories[name_key(name)])))
+        mean, deviation = pool(moments[name_key(name)])
+        return Numeric(name=name, mean=mean, deviation=deviation)
+
+    return tuple(map(pooled, names))
+
+
+def pool_target(summaries: Summaries) -> tuple[float, float]:
+    parts = []
+    for peer, summary in summaries.items():
+        if summary.target is None:
+            raise DataError(f"peer {peer!r}: {summary.first_text} is not a number to regress on")
+        parts.append(summary.target)
+    return pool(parts)
+
+
+def pool_classes(summaries: Summaries) -> tuple[Class, ...]:
+    """The union, numbers first and in order, each spelt as by the first peer that has it."""
+    for peer, summary in summaries.items():
+        if not summary.classes:
+            raise DataError(
+                f"peer {peer!r}: column {quoted(summary.label)} has too many distinct numbers "
+                "for classes; use --task regression"
+            )
+    counts: Counter[Key] = Counter()
+    spellings: dict[Key, str] = {}
+    for summary in summaries.values():
+        for each in summary.classes:
+            counts[each.key] += each.count
+            spellings.setdefault(each.key, each.spelling)
+    if not 2 <= len(counts) <= MAX_CLASSES:
+        label = next(iter(summaries.values())).label
+        raise DataError(
+            f"classification needs 2 to {MAX_CLASSES} classes, but over all peers column "
+            f"{quoted(label)} has {len(counts)}, starting with {quoted(min(spellings.values()))}"
+        )
+    keys = sorted(counts, key=key_order)
+    _warn_of_twins([key for key in keys if isinstance(key, str)])
+    return tuple(Class(key=key, spelling=spellings[key], count=counts[key]) for key in keys)
+
+
+def _warn_of_twins(words: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for word in words:
+        if (twin := seen.setdefault(word.casefold().rstrip("."), word)) != word:
+            log.warning("the labels %r and %r look alike, but are two classes", twin, word)
+            return
+
+
+def infer_task(summaries: Summaries) -> Task:
+    keys = {each.key for summary in summaries.values() for each in summary.classes}
+    rows = sum(summary.rows for summary in summaries.values())
+    listed = all(summary.classes for summary in summaries.values())
+    for peer, summary in summaries.items():
+        if summary.first_text:
+            if not listed or _doubtful(keys, rows):
+                raise DataError(
+                    f"peer {peer!r}: {summary.first_text} is not a number, yet the labels don't "
+                    "look like classes; correct it, choose another --label, or if they are "
+                    "classes use --task classification"
+                )
+            return "classification"
+    if not listed or len(keys) > FEW_CLASSES or not all(map(is_whole, keys)):
+        return "regression"
+    counted = keys in (set(range(len(keys))), set(range(1, len(keys) + 1)))
+    return "classification" if counted or len(keys) <= max(2, rows / 2) else "regression"
+
+
+def _doubtful(keys: set[Key], rows: int) -> bool:
+    """Whether labels with text among them are more likely spoilt quantities, or identifiers."""
+    words = [key for key in keys if isinstance(key, str)]
+    numbers = [key for key in keys if isinstance(key, float)]
+    amounts = len(numbers) + sum(_AMOUNT.fullmatch(word) is not None for word in words)
+    return (
+        amounts > FEW_CLASSES
+        or len(keys) > max(FEW_CLASSES, rows / 2)
+        or (len(numbers) > len(words) and not all(map(is_whole, numbers)))
+        or (bool(numbers) and all(word.lower() in PLACEHOLDERS for word in words))
+    )

@@ -1,0 +1,139 @@
+"""The label column, before anyone knows whether it holds classes or quantities."""
+
+import logging
+import unicodedata
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradnet.errors import DataError
+from gradnet.train.data.names import name_key, quoted, tidy
+from gradnet.train.data.numbers import LARGEST, Floats, Locate, Numbers, is_missing, unusable
+
+log = logging.getLogger("gradnet.data")
+
+Task = Literal["classification", "regression"]
+Key = float | str
+"""What makes two labels the same: the value of a number, or else its `text_key`."""
+
+MAX_CLASSES = 4096
+FEW_CLASSES = 20  # More distinct numbers than this are quantities, unless the user says otherwise.
+
+
+def text_key(label: str) -> str:
+    """Case is ignored in words, but not in symbols such as a and A, or the genotypes Aa and AA."""
+    text = tidy(unicodedata.normalize("NFKC", label))
+    return name_key(text) if len(text) > 2 or text.lower() == "no" else text
+
+
+def key_order(key: Key) -> tuple[bool, Key]:
+    return isinstance(key, str), key
+
+
+def plain_spelling(key: Key) -> str:
+    return key if isinstance(key, str) else repr(key).removesuffix(".0")
+
+
+def is_whole(key: Key) -> bool:
+    return isinstance(key, float) and key.is_integer()
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """`values` has each row's number; or, if any label is text, its index into `keys`."""
+
+    name: str
+    values: Floats
+    keys: tuple[Key, ...] = ()
+    spellings: Mapping[Key, str] = field(default_factory=dict)
+    first_text: str | None = None  # The place and content of the first label that is no number.
+
+    def take(self, rows: NDArray[np.intp]) -> Self:
+        return replace(self, values=self.values[rows])
+
+    def spelling(self, key: Key) -> str:
+        return self.spellings.get(key) or plain_spelling(key)
+
+    def classes(self) -> tuple[list[Key], NDArray[np.intp]] | None:
+        """The distinct labels in order and each row's index into them; None if too many."""
+        distinct = np.unique(self.values)
+        if len(distinct) > MAX_CLASSES:
+            return None
+        keys = [self.keys[int(value)] if self.keys else value for value in distinct.tolist()]
+        return keys, np.searchsorted(distinct, self.values)
+
+
+class LabelReader:
+    """Takes the label cells batch by batch. Remembers spellings only while they may be classes."""
+
+    def __init__(self, name: str, numbers: Numbers) -> None:
+        self._name = name
+        self._numbers = numbers
+        self._values = array("d")  # Indices into `_keys` while `_listing`, numbers from then on.
+        self._listing = True
+        self._codes: dict[str, int] = {}
+        self._keys: list[Key] = []
+        self._spellings: dict[Key, str] = {}
+        self._first_text: str | None = None
+        self._warned = False
+
+    def add(self, cells: Sequence[str], locate: Locate) -> None:
+        if self._listing:
+            self._list(cells, locate)
+        if self._listing:
+            self._values.extend(map(self._codes.__getitem__, cells))
+        else:
+            self._values.frombytes(self._numbers.many(cells, locate, labels=True).tobytes())
+
+    def finish(self) -> Labels:
+        if not self._listing:
+            return Labels(self._name, np.frombuffer(self._values) + 0.0)
+        if self._first_text is None:
+            return Labels(self._name, self._look_up(self._keys), (), self._spellings)
+        keys = tuple(sorted(self._spellings, key=key_order))
+        ranks = {key: float(rank) for rank, key in enumerate(keys)}
+        values = self._look_up([ranks[key] for key in self._keys])
+        return Labels(self._name, values, keys, self._spellings, self._first_text)
+
+    def _look_up(self, by_code: Sequence[Key]) -> Floats:
+        return np.array(by_code, np.float64)[np.array(self._values, np.intp)]
+
+    def _list(self, cells: Sequence[str], locate: Locate) -> None:
+        for index, cell in enumerate(cells):
+            if cell in self._codes:
+                continue
+            where, _ = locate(index)
+            key = self._key(cell, where)
+            self._codes[cell] = len(self._keys)
+            self._keys.append(key)
+            known = self._spellings.setdefault(key, spelling := tidy(cell))
+            if isinstance(key, str) and known != spelling and not self._warned:
+                log.warning("%s: %r is taken for the label %r", where, spelling, known)
+                self._warned = True
+            if len(self._spellings) > MAX_CLASSES:
+                self._stop_listing()
+                return
+
+    def _key(self, cell: str, where: str) -> Key:
+        value = self._numbers.one(cell)
+        if is_missing(cell) or (value is not None and abs(value) > LARGEST):
+            raise unusable(where, cell)
+        if value is not None:
+            return value + 0.0  # No negative zero.
+        if "\n" in cell.strip():
+            raise DataError(f"{where}: the label runs over several lines; is a quote left open?")
+        self._first_text = self._first_text or f"{where}: {quoted(tidy(cell))}"
+        return text_key(cell)
+
+    def _stop_listing(self) -> None:
+        if self._first_text:
+            raise DataError(
+                f"{self._first_text} is not a number, and the column has more than {MAX_CLASSES} "
+                "distinct labels, too many for classes; correct it, or choose another --label"
+            )
+        self._values = array("d", self._look_up(self._keys).tobytes())
+        self._listing = False

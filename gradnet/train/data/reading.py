@@ -1,0 +1,69 @@
+"""The one way in for data files."""
+
+import logging
+import os
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gradnet.errors import ConfigError, DataError
+from gradnet.train.data.archive import read_archive
+from gradnet.train.data.delimited import read_delimited
+from gradnet.train.data.files import File
+from gradnet.train.data.names import MissingColumnError, Selection
+from gradnet.train.data.numbers import Mark
+from gradnet.train.data.table import Table
+
+log = logging.getLogger("gradnet.data")
+
+_MARKS: dict[str, Mark] = {"point": ".", ".": ".", "comma": ",", ",": ","}
+# zipfile takes a damaged header for a feature that it has not implemented.
+_DAMAGE = OSError, EOFError, UnicodeError, zlib.error, zipfile.BadZipFile, NotImplementedError
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
+    categorical: Sequence[str] = (),
+    fill_missing: bool = False,
+    decimal: str | None = None,
+    label_optional: bool = False,
+) -> Table:
+    """Read a CSV, TSV or .npz file, gzipped or not. Its content says which it is.
+
+    Every column but `label` and those in `ignore` is a feature; or, given `columns`, just those.
+    Features are numbers, but for those in `categorical`. With `fill_missing` they may have gaps.
+    `decimal` is "point" or "comma", for a file whose numbers don't show which it uses.
+    With `label_optional`, a label column that is absent or unreadable is done without.
+    Raises `DataError`, in one line, for whatever is wrong with the file.
+    """
+    if decimal is not None and decimal.lower() not in _MARKS:
+        raise ConfigError(f"decimal must be 'point' or 'comma', not {decimal!r}")
+    selection = Selection(label, ignore, columns, categorical, fill_missing)
+    try:
+        file = File(Path(os.path.expanduser(path)))
+        mark = _MARKS[decimal.lower()] if decimal else None
+        try:
+            return _read(file, selection, mark)
+        except DataError as error:
+            if not label_optional:
+                raise
+            table = _read(file, replace(selection, label=None), mark)
+            if not isinstance(error, MissingColumnError):
+                log.warning("the labels are passed over: %s", error)
+            return table
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise DataError(f"can't read {os.fspath(path)}: {error.strerror}") from None
+        raise DataError(f"{os.fspath(path)} is damaged or cut short: {error}") from None
+
+
+def _read(file: File, selection: Selection, mark: Mark | None) -> Table:
+    if file.start().startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return read_archive(file, selection)
+    return read_delimited(file, selection, mark)

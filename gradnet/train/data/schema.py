@@ -1,0 +1,213 @@
+"""What the peers agreed on: how a table becomes a model's input, and its output an answer."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field, model_validator
+
+from gradnet.errors import ConfigError, DataError
+from gradnet.errors.wording import nearest
+from gradnet.train.data import agreement
+from gradnet.train.data.agreement import Categorical, Column, Numeric
+from gradnet.train.data.documents import Count, Mean, Spread, Strict, all_distinct, require
+from gradnet.train.data.labels import Key, Labels, Task, text_key
+from gradnet.train.data.names import ignoring, listed, name_key, positions, quoted
+from gradnet.train.data.summary import Class, Summary
+from gradnet.train.data.table import Table
+
+log = logging.getLogger("gradnet.data")
+
+# Beyond this many deviations a feature grows as a logarithm. A column that is nearly always the
+# same would otherwise turn its rare other values into inputs in the hundreds.
+LINEAR_RANGE = 6.0
+
+
+class Schema(Strict):
+    task: Task
+    columns: Annotated[tuple[Column, ...], Field(min_length=1)]
+    label: str
+    classes: tuple[Class, ...] = ()
+    target_mean: Mean = 0.0
+    target_scale: Annotated[Spread, Field(gt=0)] = 1.0
+    rows: Count  # Over all peers, with copies of one table counted once.
+
+    @classmethod
+    def agree(cls, summaries: Mapping[str, Summary], task: Task | None = None) -> Self:
+        """Merge the summaries, given by peer name. Their order has no bearing on any bit."""
+        if task is not None and task not in get_args(Task):
+            raise ConfigError(f"task must be 'classification' or 'regression', not {task!r}")
+        if not summaries:
+            raise DataError("no peer has any data")
+        summaries = dict(sorted(summaries.items()))
+        agreement.check_columns(summaries)
+        summaries = agreement.without_copies(summaries)
+        first = next(iter(summaries.values()))
+        task = task or agreement.infer_task(summaries)
+        columns = agreement.pool_columns(summaries, first.columns)
+        if not any(isinstance(column, Numeric) or column.categories for column in columns):
+            raise DataError("the features are empty in all training rows")
+        mean, deviation = agreement.pool_target(summaries) if task == "regression" else (0.0, 1.0)
+        return cls(
+            task=task,
+            columns=columns,
+            label=first.label,
+            classes=agreement.pool_classes(summaries) if task == "classification" else (),
+            target_mean=mean,
+            target_scale=deviation or 1.0,
+            rows=sum(summary.rows for summary in summaries.values()),
+        )
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def categorical_names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if isinstance(column, Categorical))
+
+    @property
+    def outputs(self) -> int:
+        """The width of the model's last layer."""
+        return len(self.classes) or 1
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(each.spelling for each in self.classes)
+
+    def balanced_weights(self) -> NDArray[np.float32]:
+        """rows / (classes * count) for each class, so that all classes weigh the same."""
+        weights = [self.rows / (len(self.classes) * (each.count or 1)) for each in self.classes]
+        return np.array(weights, np.float32)
+
+    def weights_by_name(self, weights: Mapping[str, float]) -> list[float]:
+        """A weight for each class, and 1 where `weights` names none. Names match as labels do."""
+        places: dict[Key, int] = {}
+        for index, each in enumerate(self.classes):
+            places[each.key] = places[text_key(each.spelling)] = index
+        ordered = [1.0] * len(self.classes)
+        for name, weight in weights.items():
+            place = places.get(text_key(name))
+            with contextlib.suppress(ValueError):
+                place = places.get(float(name), place)
+            if place is None:
+                raise ConfigError(
+                    f"class_weights names {quoted(name)}, which is no class; "
+                    f"the nearest is {quoted(nearest(name, self.class_names) or '')}"
+                )
+            ordered[place] = weight
+        return ordered
+
+    def check_columns(self, table: Table) -> None:
+        """Raise `DataError` unless `table` has exactly these features, and this label."""
+        label = table.labelled().name
+        if name_key(label) != name_key(self.label):
+            raise DataError(
+                f"the label is {quoted(label)}, but the group's is {quoted(self.label)}"
+            )
+        known = self._positions(table)
+        if extra := sorted({*range(len(table.columns))} - {*known}):
+            name = table.columns[extra[0]]
+            raise DataError(
+                f"{table.source} has a column {quoted(name)}, which the group lacks; "
+                + ignoring(name)
+            )
+
+    def warn_of_new_categories(self, table: Table) -> None:
+        for at, column in zip(self._positions(table), self.columns, strict=True):
+            if isinstance(column, Categorical):
+                codes = np.unique(table.features[:, at])
+                present = {table.categories[at][int(code)] for code in codes[~np.isnan(codes)]}
+                if new := sorted(present - set(column.categories)):
+                    log.warning(
+                        "%s, column %s: the model has no category %s, and takes that for a gap",
+                        table.source,
+                        quoted(column.name),
+                        listed(new, 5),
+                    )
+
+    def inputs(self, table: Table) -> NDArray[np.float32]:
+        """The numeric columns standardised, then the others one-hot, each kind in its order.
+
+        A gap or an unknown category gives zeros. Columns that the schema lacks are passed over.
+        """
+        pairs = list(zip(self._positions(table), self.columns, strict=True))
+        numeric = {at: column for at, column in pairs if isinstance(column, Numeric)}
+        categorical = {at: column for at, column in pairs if isinstance(column, Categorical)}
+        order = np.array(list(numeric), np.intp)
+        means = np.array([column.mean for column in numeric.values()])
+        # A model has learnt nothing about a constant column, so that stays 0 whatever it holds.
+        scales = np.array([column.deviation or np.inf for column in numeric.values()])
+        start = len(order)
+        width = start + sum(len(column.categories) for column in categorical.values())
+        x = np.zeros((len(table), width), np.float32)
+        for rows in table.batches():
+            z = np.nan_to_num((table.features[rows, order] - means) / scales)
+            far = np.abs(z) > LINEAR_RANGE
+            z[far] = np.sign(z[far]) * (LINEAR_RANGE + np.log1p(np.abs(z[far]) - LINEAR_RANGE))
+            x[rows, :start] = z
+        for at, column in categorical.items():
+            known = {key: start + index for index, key in enumerate(column.categories)}
+            places = np.array([*(known.get(key, -1) for key in table.categories[at]), -1])
+            hot = places[np.nan_to_num(table.features[:, at], nan=-1).astype(np.intp)]
+            x[hot >= 0, hot[hot >= 0]] = 1
+            start += len(known)
+        return x
+
+    def targets(self, table: Table) -> NDArray[Any]:
+        """int64 class indices of shape (rows,), or standardised float32 of shape (rows, 1)."""
+        labels = table.labelled()
+        if self.task == "classification":
+            return self._class_indices(table.source, labels)
+        if labels.keys:
+            raise DataError(f"{labels.first_text} is not a number to regress on")
+        return ((labels.values - self.target_mean) / self.target_scale).astype(np.float32)[:, None]
+
+    def decode(self, outputs: ArrayLike) -> NDArray[Any]:
+        """For each row of a model's outputs, the label as it was spelt, or the float64 target."""
+        values = np.asarray(outputs)
+        if values.ndim == 1 and self.task == "regression":
+            values = values[:, None]
+        if values.shape[1:] != (self.outputs,):
+            raise DataError(f"expected outputs of shape (rows, {self.outputs}), not {values.shape}")
+        if self.task == "classification":
+            likeliest: NDArray[np.intp] = values.argmax(axis=1)
+            return np.array(self.class_names, object)[likeliest]
+        return np.asarray(values[:, 0], np.float64) * self.target_scale + self.target_mean
+
+    def _positions(self, table: Table) -> list[int]:
+        """Where the columns are in `table`."""
+        order = positions(table.source, table.columns, self.column_names)
+        for at, column in zip(order, self.columns, strict=True):
+            if isinstance(column, Categorical) != (at in table.categories):
+                kind = "categories" if isinstance(column, Categorical) else "numbers"
+                raise DataError(
+                    f"the group takes column {quoted(column.name)} as {kind}; "
+                    "give all peers the same --categorical"
+                )
+        return order
+
+    def _class_indices(self, source: str, labels: Labels) -> NDArray[np.int64]:
+        where = f"{source}, column {quoted(labels.name)}"
+        if (found := labels.classes()) is None:
+            raise DataError(f"{where}: too many distinct labels for {self.outputs} classes")
+        keys, indices = found
+        known = {each.key: index for index, each in enumerate(self.classes)}
+        for key in keys:
+            if key not in known:
+                raise DataError(
+                    f"{where}: {quoted(labels.spelling(key))} is not one of the model's classes, "
+                    f"which are {listed(self.class_names, 10)}"
+                )
+        return np.array([known[key] for key in keys], np.int64)[indices]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        require(all_distinct([*map(name_key, (*self.column_names, self.label))]), "names repeat")
+        require(all_distinct([each.key for each in self.classes]), "classes repeat")
+        fitting = len(self.classes) > 1 if self.task == "classification" else not self.classes
+        require(fitting, "the classes don't fit the task")
+        return self

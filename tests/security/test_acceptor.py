@@ -1,0 +1,116 @@
+"""Closing a server's door."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+
+import pytest
+
+from gradnet.settings.limits import ConnectionLimits
+from gradnet.transport import loop
+from gradnet.transport.acceptor import Acceptor
+
+on_both_loops = pytest.mark.parametrize("run", [asyncio.run, loop.run], ids=["asyncio", "gradnet"])
+at_every_turn = pytest.mark.parametrize("turns", range(7))
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        yield sock
+
+
+@pytest.fixture
+def caller(listener):
+    with socket.create_connection(listener.getsockname(), timeout=10) as sock:
+        yield sock
+
+
+class Handler(asyncio.Protocol):
+    def __init__(self):
+        self.accepted, self.ended = asyncio.Event(), asyncio.Event()
+
+    def take(self):
+        self.accepted.set()
+        return self
+
+    def connection_lost(self, error):
+        self.ended.set()
+
+
+async def accept_and_close(listener, turns, tls=None, clear_too=False):
+    handler = Handler()
+    acceptor = Acceptor(
+        listener, handler.take, tls, ConnectionLimits(handshake_timeout="1h"), clear_too
+    )
+    while not handler.accepted.is_set():
+        await asyncio.sleep(0)
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    async with asyncio.timeout(10):
+        await acceptor.close()
+    return handler
+
+
+@on_both_loops
+@at_every_turn
+def test_a_caller_that_comes_as_it_closes_is_not_left_hanging(listener, caplog, run, turns):
+    """Else a peer would wait there for an answer, and miss the next coordinator's first step."""
+
+    async def main():
+        acceptor = Acceptor(listener, asyncio.Protocol, None, ConnectionLimits())
+        await asyncio.sleep(0)
+        with socket.create_connection(listener.getsockname(), timeout=10) as caller:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            await acceptor.close()
+            listener.close()
+            with contextlib.suppress(ConnectionResetError):
+                assert caller.recv(1) == b""
+
+    run(main())
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@on_both_loops
+@at_every_turn
+def test_a_caller_that_follows_another_is_not_left_hanging(listener, caplog, run, turns):
+    async def main():
+        acceptor = Acceptor(listener, asyncio.Protocol, None, ConnectionLimits())
+        await asyncio.sleep(0)
+        with socket.create_connection(listener.getsockname()), socket.socket() as second:
+            second.settimeout(10)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            # A timer runs last in its turn, so this one calls just after the door begins to close.
+            asyncio.get_running_loop().call_later(0, second.connect, listener.getsockname())
+            await asyncio.sleep(0)
+            await acceptor.close()
+            listener.close()
+            with contextlib.suppress(ConnectionResetError):
+                assert second.recv(1) == b""
+
+    run(main())
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@on_both_loops
+@at_every_turn
+def test_a_handler_hears_that_its_connection_has_ended(listener, caller, run, turns):
+    """Else it would go on to answer a request, on a transport that is closed."""
+
+    async def main():
+        handler = await accept_and_close(listener, turns)
+        return await asyncio.wait_for(handler.ended.wait(), 10)
+
+    assert run(main())
+
+
+@on_both_loops
+@at_every_turn
+@pytest.mark.parametrize("clear_too", [False, True])
+def test_closing_does_not_wait_for_a_tls_handshake(listener, caller, run, turns, clear_too):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    run(accept_and_close(listener, turns, lambda: context, clear_too))
+    assert caller.recv(1) == b""
