@@ -59,5 +59,5 @@ def test_peers_must_agree_on_what_is_a_gradient():
     ours, theirs = (
         Packed.from_tree({"x": x})[0].layout for x in (np.ones(1), NonGradient(np.ones(1)))
     )
-    with pytest.raises(LayoutError, match="'x' has beside True on this peer"):
+    with pytest.raises(LayoutError, match="'x' has non_gradient True on this peer"):
         ours.union(theirs)
