@@ -156,10 +156,12 @@ class Fetch:
 
 @dataclass(frozen=True, slots=True)
 class UploadState:
-    """Send a snapshot to the relay, or serve it if `Donate` said so. The joiner reports failure."""
+    """Send a snapshot of the caller's state. If that fails, the joiner reports it."""
 
     transfer: int
     payload: Any
+    joiner: int | None = None
+    """The node that fetches the snapshot from this peer. Without one, the coordinator relays it."""
 
 
 @dataclass(frozen=True, slots=True)
