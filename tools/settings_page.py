@@ -23,29 +23,29 @@ _HEAD = """\
 
 <!-- `make settings` writes this page. Edit the models' docstrings, or tools/settings_page.py. -->
 
-Each setting has a key for the TOML file, a flag and a variable. A flag overrules a variable, and a
-variable the file: see [Giving settings](commands.md#giving-settings). The column "for" names the
-commands that take it, and `connect` if it is also [a keyword](#keywords-of-connect) in Python.
-[Values](#values) tells how they are typed. Where no default is shown, the setting is off, or its
-meaning says what happens.
+You can [give a setting](commands.md#giving-settings) as a flag, as a variable, or as a key in a
+TOML file. A flag overrules a variable, and a variable overrules the file. The column "for" names
+the commands that take the setting, and `connect` if it is also [a keyword](#keywords-of-connect) in
+Python. [Values](#values) tells how to type each kind of value. Where no default is shown, the
+setting is off, or its meaning says what happens.
 """
 _INTRODUCTIONS = {
     "Launch": "See [`gradnet launch`](commands.md#gradnet-launch).",
-    "Addresses": "[Scaling](scaling.md) tells what a peer gains by listening.",
-    "Data": "[Data](data.md) describes the files.",
-    "Training": "See [Training](training.md). `gradnet.TrainerConfig` has {trainer}.",
-    "Compiler": """The fields of `gradnet.DiffCompilerConfig`. See [Models](models.md). Three
-        settings sound alike: `grad_clip` clamps elements, `gradient_clip` bounds the norm of one
-        peer's gradient, and `gradient_clipping` that of the aggregate.""",
-    "Steps": """The fields of `gradnet.BackwardPassConfig`. See [Protocol](protocol.md),
-        [Resilience](resilience.md), [Unequal machines](unequal.md), [Compression](compression.md)
-        and [Faulty peers](faulty-peers.md).""",
-    "Journal and history": "See [Resilience](resilience.md) and [Storage](storage.md).",
-    "Tokens and TLS": """See [Security](security.md). On a peer, those that say whom to let in
-        concern only the port of `listen`.""",
-    "Log": "See [Logging](logging.md).",
-    "Ray": "See [Ray](ray.md).",
-    "Limits": "[Limits](limits.md) tells what happens beyond each.",
+    "Addresses": "[Slow networks](slow-networks.md) tells what a peer gains by listening.",
+    "Data": "See [Data files](data.md).",
+    "Training": "See [The built-in trainer](training.md). `gradnet.TrainerConfig` has {trainer}.",
+    "Compiler": """The fields of `gradnet.DiffCompilerConfig`. See
+        [Your own model](training.md#your-own-model). [Clipping](aggregation.md#clipping) tells
+        `grad_clip` from the settings that sound alike.""",
+    "Steps": """The fields of `gradnet.BackwardPassConfig`. See
+        [Surviving failures](resilience.md), [Unequal machines](machines.md#unequal-machines),
+        [Compression](slow-networks.md#compression) and [Aggregation](aggregation.md).""",
+    "Journal and history": "See [Losing the coordinator](resilience.md#losing-the-coordinator).",
+    "Tokens and TLS": """See [Security](security.md). On a peer, the settings that say whom to
+        let in concern only the port that `listen` opens.""",
+    "Log": "See [The log](monitoring.md#the-log).",
+    "Ray": "See [Ray](deploy.md#ray).",
+    "Limits": "[Limits](security.md#limits) tells what happens beyond each.",
 }
 _CONNECT = """\
 ## Keywords of `connect`
@@ -92,7 +92,7 @@ def _section(topic: str) -> str:
 
 
 def _rows(key: str) -> list[str]:
-    """One, or more where commands differ in the setting's meaning or default."""
+    """One row for the setting, or several if its meaning or default differs between commands."""
     takers: dict[tuple[str, str, str], list[str]] = {}
     models = dict(BY_COMMAND)
     if key in _connect_keywords():
@@ -132,13 +132,13 @@ def _default(field: FieldInfo) -> str:
 
 
 def _marked_up(meaning: str) -> str:
-    """Flags, routes and names with an underscore are code."""
+    """Put flags, routes and names with an underscore in backticks."""
     code = re.sub(r"(?<![\w/-])(--[a-z][a-z-]*|/[a-z]+|\w+_[\w:]*\w|\w+\(\))", r"`\1`", meaning)
     return code.replace("|", r"\|")
 
 
 def _trainer_fields() -> str:
-    """Those of the Python class, with their defaults where the commands have another."""
+    """The fields of `TrainerConfig`, with each default that differs from the commands'."""
     names = []
     for key, field in gradnet.TrainerConfig.model_fields.items():
         default = describe.default_of(field)

@@ -2,7 +2,9 @@ import re
 
 import pytest
 
-from tests.support.pages import PAGES, tokens
+from tests.support.pages import PAGES, ROOT, tokens
+
+PAGE_AT = {path.resolve(): page for page, path in PAGES.items()}
 
 
 def links(page):
@@ -12,7 +14,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """The anchors that GitHub makes of the page's headings."""
     pairs = zip(tokens(page), tokens(page)[1:], strict=False)
     headings = (text.content for mark, text in pairs if mark.type == "heading_open")
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -24,8 +26,8 @@ def test_every_link_leads_somewhere(page):
         file, _, anchor = link.partition("#")
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists(), link
-        assert not anchor or anchor in anchors(target.stem), link
+        assert not anchor or anchor in anchors(PAGE_AT[target.resolve()]), link
 
 
 def test_the_readme_leads_to_every_page():
-    assert {f"docs/{page}.md" for page in PAGES.keys() - {"README"}} <= set(links("README"))
+    assert set(PAGES.values()) <= {ROOT / link for link in ["README.md", *links("README")]}

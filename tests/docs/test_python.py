@@ -8,13 +8,13 @@ import pytest
 from tests.support.pages import sample, samples
 
 
-class Story(NamedTuple):
+class Setup(NamedTuple):
     """How to run a sample. By default it is a whole program, for one peer."""
 
     prints: str = ""
     """A pattern. What its first group matches must be the same on every peer."""
     peers: tuple[str, ...] = ("",)
-    """Each one's argument."""
+    """Each peer's command-line argument."""
     settings: dict = {}  # noqa: RUF012
     before: str = ""
     gap: str = ""
@@ -23,8 +23,8 @@ class Story(NamedTuple):
 
 
 TWO = ("", "")
-STORIES = {
-    sample("README", "DistributedOptimizer"): Story(
+SETUPS = {
+    sample("README", "DistributedOptimizer"): Setup(
         r"(step 1: .*)",
         TWO,
         before="import torch\n"
@@ -34,30 +34,30 @@ STORIES = {
         after="while optimizer.global_step < 1: optimizer.step(weight=0)\n"
         "print(f'step {optimizer.global_step}: {model.weight.tolist()}')",
     ),
-    sample("api", "About [1, -2, 3]"): Story(r"(\[ 1\.\d* +-(2\.|1\.9)\d* +(3\.|2\.9).*)", TWO),
-    sample("api", "still waiting"): Story(r"1 \{'loss': 0\.25\}"),
-    sample("api", "connect_async"): Story(r"\[1\.5 3\. \]"),
-    sample("models", "compile_model"): Story(r"^(1\.0|0\.9)"),
-    sample("resilience", "class Model"): Story(r"(\[.*\])", TWO),
-    sample("resilience", "position="): Story(r"^1$"),
-    sample("unequal", "sys.argv"): Story(
+    sample("api", "About [1, -2, 3]"): Setup(r"(\[ 1\.\d* +-(2\.|1\.9)\d* +(3\.|2\.9).*)", TWO),
+    sample("api", "still waiting"): Setup(r"1 \{'loss': 0\.25\}"),
+    sample("api", "connect_async"): Setup(r"\[1\.5 3\. \]"),
+    sample("training", "compile_model"): Setup(r"^(1\.0|0\.9)"),
+    sample("resilience", "class Model"): Setup(r"(\[.*\])", TWO),
+    sample("resilience", "position="): Setup(r"^1$"),
+    sample("api", "sys.argv"): Setup(
         r"(\[ 1\. -2\.  3\.\])", ("0.001", "0.004"), {"target_weight": 256}
     ),
-    sample("unequal", "peer.lease"): Story(r"(\[ 1\. -2\.  3\.\] 20000)", TWO),
+    sample("api", "peer.lease"): Setup(r"(\[ 1\. -2\.  3\.\] 20000)", TWO),
 }
 
 
 @pytest.mark.parametrize("each", samples("python"), ids=str)
 def test_it_runs(each, coordinator, script, tmp_path):
-    story = STORIES.get(each, Story())
-    hub = coordinator(start_peers=len(story.peers), **story.settings)
+    setup = SETUPS.get(each, Setup())
+    server = coordinator(start_peers=len(setup.peers), **setup.settings)
     source = "\n".join(
-        [story.before, each.text.replace("\n...\n", f"\n{story.gap}\n"), story.after]
+        [setup.before, each.text.replace("\n...\n", f"\n{setup.gap}\n"), setup.after]
     )
-    options = {"env": {"GRADNET_COORDINATOR": hub.url}, "cwd": tmp_path}
-    peers = [script(source, argument, **options) for argument in story.peers]
+    options = {"env": {"GRADNET_COORDINATOR": server.url}, "cwd": tmp_path}
+    peers = [script(source, argument, **options) for argument in setup.peers]
     for peer in peers:
         assert peer.wait() == 0, peer.output
         assert "Warning:" not in peer.stderr
-        assert re.search(story.prints, peer.stdout), peer.stdout
-    assert len({re.search(story.prints, peer.stdout).groups()[:1] for peer in peers}) == 1
+        assert re.search(setup.prints, peer.stdout), peer.stdout
+    assert len({re.search(setup.prints, peer.stdout).groups()[:1] for peer in peers}) == 1

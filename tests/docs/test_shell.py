@@ -1,4 +1,4 @@
-"""The shell samples are typed into a terminal, but for those that say here why not."""
+"""Each shell sample is typed into a terminal, unless this file says where else it runs."""
 
 import json
 import re
@@ -20,26 +20,26 @@ with gradnet.connect() as peer:
 """
 TOKEN, SERVE = "export GRADNET_TOKEN=a-long-secret", "gradnet coordinator"
 
-# Each is typed in order into one terminal. A string is what the page's text says to do first.
-SITTINGS = [
+# Each is typed in order into one terminal. A plain string is a step that the page gives in prose.
+SEQUENCES = [
     [sample("README", "python train.py"), sample("README", "wine.csv")],
     [sample("commands", "--min-pears"), "gradnet coordinator --config run.toml"],
     [f"{SERVE} --start-peers 4", sample("commands", "gradnet launch")],
-    [sample("compression", SERVE), sample("faulty-peers", SERVE), sample("resilience", SERVE)],
-    [sample("logging", SERVE), sample("monitoring", "--watch")],
+    [sample("slow-networks", SERVE), sample("aggregation", SERVE), sample("resilience", SERVE)],
+    [sample("monitoring", "--log-format"), sample("metrics", "--watch")],
     [
-        sample("dashboard", SERVE),
+        sample("monitoring", "another-secret"),
         "export GRADNET_MONITOR_TOKEN=another-secret",
-        sample("monitoring", "/peers"),
-        sample("monitoring", "openapi.json"),
+        sample("metrics", "/peers"),
+        sample("metrics", "openapi.json"),
     ],
     [sample("metrics", SERVE)],
-    [sample("machines", "--listen"), sample("machines", "python train.py")],
+    [sample("machines", "--listen"), sample("machines", "GRADNET_COORDINATOR=gradnet:")],
     [sample("security", "# on every machine")],
     [
         f"{SERVE} --listen 0.0.0.0:7700",
-        sample("scaling", "gradnet reducer"),
-        sample("scaling", "GRADNET_LISTEN"),
+        sample("slow-networks", "gradnet reducer"),
+        sample("slow-networks", "GRADNET_LISTEN"),
     ],
     [TOKEN, "export SSL_CERT_FILE=ca.pem", sample("security", "fullchain.pem")],
     [TOKEN, sample("security", "--tls-client-ca")],
@@ -47,11 +47,11 @@ SITTINGS = [
     [sample("training", "north.csv")],
 ]
 RUN_ELSEWHERE = {
-    "deploy": "tests/deploy does what can be done without the engines",
-    "proxies": "tests/security/test_nginx.py",
-    "ray": "tests/cluster",
+    sample("commands", "run.toml"),  # The `folder` fixture writes it.
+    sample("machines", "ssh -N"),  # tests/security/test_tunnel.py
+    sample("machines", "https://example.org"),  # tests/security/test_nginx.py
+    *(each for each in samples() if each.page == "deploy"),  # tests/deploy and tests/cluster
 }
-"""Pages whose commands need another program's set-up."""
 FOR_DEVELOPERS = re.compile(
     r"(make|pip|pytest|\S*python -m (benchmarks|tests|tools)|gradnet demo)\b"
 )
@@ -82,34 +82,45 @@ def folder(tmp_path):
     return tmp_path
 
 
-def name_of(sitting):
-    return "+".join(str(step) for step in sitting if not isinstance(step, str))
+def name_of(sequence):
+    return "+".join(str(step) for step in sequence if not isinstance(step, str))
 
 
-@pytest.mark.parametrize("sitting", SITTINGS, ids=name_of)
+@pytest.mark.parametrize("sequence", SEQUENCES, ids=name_of)
 @pytest.mark.slow
-def test_it_works_as_typed(sitting, folder, stopped_later):
+def test_it_works_as_typed(sequence, folder, stopped_later):
     terminal = stopped_later(Terminal(folder))
-    for step in sitting:
+    for step in sequence:
         terminal.type(getattr(step, "text", step))
     terminal.finish()
 
 
 def test_no_sample_is_forgotten():
-    typed = {step for sitting in SITTINGS for step in sitting} | {sample("commands", "run.toml")}
-    typed.add(sample("machines", "ssh -N"))  # tests/security/test_tunnel.py runs it.
+    typed = {step for sequence in SEQUENCES for step in sequence}
     for each in samples("sh", "console", "toml"):
-        if each not in typed and each.page not in RUN_ELSEWHERE:
+        if each not in typed | RUN_ELSEWHERE:
             assert all(map(FOR_DEVELOPERS.match, each.text.splitlines())), f"nothing runs {each}"
     # YAML is run by tests/deploy and tests/observability, and the diff by tests/clients.
     others = {(each.page, each.language) for each in samples("yaml", "nginx", "diff")}
     assert others == {
         ("deploy", "yaml"),
         ("metrics", "yaml"),
-        ("proxies", "nginx"),
+        ("machines", "nginx"),
         ("from-ddp", "diff"),
     }
-    known = {"python", "sh", "console", "toml", "yaml", "nginx", "diff", "json", "text", ""}
+    known = {
+        "python",
+        "sh",
+        "console",
+        "toml",
+        "yaml",
+        "nginx",
+        "diff",
+        "json",
+        "mermaid",
+        "text",
+        "",
+    }
     assert {each.language for each in samples()} <= known
 
 

@@ -1,4 +1,4 @@
-"""The README and the pages under docs/, and the samples in them."""
+"""The manual's pages, and the samples in them."""
 
 from functools import cache
 from pathlib import Path
@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES["benchmarks"] = ROOT / "benchmarks" / "README.md"
 
 
 class Sample(NamedTuple):
@@ -35,7 +36,7 @@ def samples(*languages):
 
 
 def sample(page, marker):
-    """The one on that page that holds `marker`."""
+    """The only sample on the page that holds `marker`."""
     found = [each for each in samples() if each.page == page and marker in each.text]
     assert len(found) == 1, f"{len(found)} samples in {page}.md hold {marker!r}"
     return found[0]
