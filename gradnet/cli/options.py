@@ -1,11 +1,6 @@
 """A command's settings: flags over `GRADNET_*` variables over a TOML file over defaults."""
 
 import argparse
-import codecs
-import os
-import re
-import tomllib
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, get_origin
 
 from gradnet.cli.describe import (
@@ -19,21 +14,15 @@ from gradnet.cli.describe import (
 )
 from gradnet.cli.parser import Parser
 from gradnet.errors import ConfigError
-from gradnet.errors.wording import nearest
-from gradnet.settings.base import ENV_PREFIX, Settings
+from gradnet.settings import reader
+from gradnet.settings.base import Settings
 
 S = TypeVar("S", bound=Settings)
 _KEYS = [key for keys in TOPICS.values() for key in keys]
-_TWINS = {key: f"{key}_file" for key in ("token", "monitor_token")}  # Each overrules the other.
-_TWINS |= {file: key for key, file in _TWINS.items()}
-_TABLES = ("peer_weights", "class_weights", "resources_per_worker")
-_TYPO_LIKENESS = 0.8
 _SOURCES = (
     "Each setting is also a variable and a key of the --config file: --token-file is "
     "GRADNET_TOKEN_FILE and token_file. A flag overrules a variable, and a variable the file."
 )
-# Kubernetes describes a service called gradnet-coordinator in GRADNET_COORDINATOR_PORT and others.
-_KUBERNETES_LINK = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
 
 
 class Loaded(NamedTuple, Generic[S]):
@@ -56,24 +45,22 @@ def load(parser: Parser, model: type[S], arguments: list[str], url: bool = False
         _refuse_foreign(flag[2:].replace("-", "_"), flag, model)
     parsed = parser.parse(arguments)
 
-    found: dict[str, tuple[Any, str]] = {}
-    if path := parsed.config or os.environ.get(f"{ENV_PREFIX}CONFIG"):
-        found |= _from_file(Path(os.path.expanduser(path)), model)
-    flags = {key: (getattr(parsed, key), flag_of(key)) for key in model.model_fields}
-    for source in (_from_environment(model), {k: v for k, v in flags.items() if v[0] is not None}):
-        for key in source.keys() & _TWINS.keys():
-            found.pop(_TWINS[key], None)
-        found |= source
+    file = reader.from_file(parsed.config)
+    for key, (_, origin) in file.items():
+        _refuse_foreign(key, origin, model)
+    reader.refuse_misspelt_variables(["config", *model.model_fields, *_KEYS])
+    values = {key: getattr(parsed, key) for key in model.model_fields}
+    flags = {key: (value, flag_of(key)) for key, value in values.items() if value is not None}
     if url and parsed.url is not None:
-        if parsed.coordinator is not None:
+        if "coordinator" in flags:
             parser.error("give URL or --coordinator, not both")
-        found["coordinator"] = (parsed.url, "URL")
-    values = {key: value for key, (value, _) in found.items()}
-    origins = {key: origin for key, (_, origin) in found.items()}
+        flags["coordinator"] = (parsed.url, "URL")
+    found = reader.merged(file, reader.from_variables(model.model_fields), flags)
     for key, field in model.model_fields.items():
-        if field.is_required() and key not in values:
+        if field.is_required() and key not in found:
             parser.error(f"{' or '.join(flags_of(key))} is required")
-    return Loaded(model._from_sources(values, origins), origins, parsed)
+    origins = {key: origin for key, (_, origin) in found.items()}
+    return Loaded(reader.validated(model, found), origins, parsed)
 
 
 def _add_flags(parser: Parser, model: type[Settings]) -> None:
@@ -91,56 +78,11 @@ def _add_flags(parser: Parser, model: type[Settings]) -> None:
             group.add_argument(*flags_of(key), dest=key, help=text.replace("%", "%%"), **how)
 
 
-def _from_file(path: Path, model: type[Settings]) -> dict[str, tuple[Any, str]]:
-    try:
-        table = tomllib.loads(_decoded(path.read_bytes()))
-    except OSError as error:
-        raise ConfigError(f"can't read {path}: {str(error.strerror).lower()}") from None
-    except ValueError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    found: dict[str, tuple[Any, str]] = {}
-    for typed, value in table.items():
-        key = typed.lower().replace("-", "_")
-        if isinstance(value, dict) and key not in _TABLES:
-            raise ConfigError(f"{path} has a table [{typed}]; settings go at the top level")
-        if key in found:
-            raise ConfigError(f"{path} sets {key} twice")
-        _refuse_foreign(key, f"{typed} in {path}", model)
-        found[key] = (value, f"{typed} in {path}")
-    return found
-
-
 def _refuse_foreign(key: str, origin: str, model: type[Settings]) -> None:
-    """A setting of another command is no misspelling."""
+    """Say which commands have a setting, where this one would take it for a misspelling."""
     if key in _KEYS and key not in model.model_fields:
         from gradnet.cli.models import BY_COMMAND  # Only now: it imports the trainer's settings.
 
         *others, last = (name for name, other in BY_COMMAND.items() if key in other.model_fields)
         owners = f"{', '.join(others)} and {last}" if others else last
         raise ConfigError(f"{origin} is a setting of gradnet {owners}")
-
-
-def _decoded(content: bytes) -> str:
-    """Windows PowerShell saves text as UTF-16."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig"))
-
-
-def _from_environment(model: type[Settings]) -> dict[str, tuple[Any, str]]:
-    """Other commands' variables pass, as do those that resemble no setting."""
-    keys = ["config", *model.model_fields, *_KEYS]
-    variables = {ENV_PREFIX + key.upper(): key for key in keys}
-    found: dict[str, tuple[Any, str]] = {}
-    for variable, value in os.environ.items():
-        if _KUBERNETES_LINK.search(variable):
-            continue
-        if key := variables.get(variable):
-            if value and key in model.model_fields:
-                found[key] = (value, variable)
-        elif variable.startswith(ENV_PREFIX) and (
-            meant := nearest(variable.removeprefix(ENV_PREFIX), keys, _TYPO_LIKENESS)
-        ):
-            raise ConfigError(
-                f"unknown setting {variable}; did you mean {ENV_PREFIX}{meant.upper()}?"
-            )
-    return found

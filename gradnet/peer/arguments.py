@@ -25,17 +25,17 @@ FromStep = int | Literal["latest"] | None
 Leases = Lease | Iterable[Lease]
 
 
-class Joining(NamedTuple):
+class ConnectArguments(NamedTuple):
     """The arguments of `connect`, checked."""
 
     config: PeerConfig
     hello: Hello
     state: CallerState | None
     quiet: bool = False
-    """The caller says when the peer is to announce its run, as it may join again at once."""
+    """Don't log the run yet: the caller may join another at once, from a checkpoint."""
 
 
-class Contribution(NamedTuple):
+class AggregateArguments(NamedTuple):
     """The arguments of `aggregate`, checked."""
 
     gradient: Packed
@@ -45,6 +45,9 @@ class Contribution(NamedTuple):
     leases: Ranges
     timeout: float | None
     note: bytes = b""
+    """A result carries the note of its first contributor: see `note_of`."""
+    clip_norm: float = math.inf
+    """The L2 norm to which the caller clips each result. Error feedback must know it."""
 
 
 def made_up_name() -> str:
@@ -57,7 +60,7 @@ def check_connect(
     position: Mapping[str, Any] | None = None,
     from_step: FromStep = None,
     **settings: Any,
-) -> Joining:
+) -> ConnectArguments:
     return check_joining(peer_config(url, **settings), state, from_step, position)
 
 
@@ -68,7 +71,7 @@ def check_joining(
     position: Mapping[str, Any] | None = None,
     profile: bytes | None = None,
     facets: Mapping[str, str] | None = None,
-) -> Joining:
+) -> ConnectArguments:
     """`facets` describe what is trained, and make up the job if `config` names none."""
     for method in ("state_dict", "load_state_dict") if state is not None else ():
         if not callable(getattr(state, method, None)):
@@ -86,7 +89,7 @@ def check_joining(
         lineage=() if position is None else lineage_in(position),
     )
     log_as_library(config, hello.name)
-    return Joining(config, hello, None if state is None else CallerState(state))
+    return ConnectArguments(config, hello, None if state is None else CallerState(state))
 
 
 def _from_step(value: Any) -> FromStep:
@@ -106,11 +109,12 @@ def check_aggregate(
     scalars: Mapping[str, SupportsFloat] | None,
     leases: Leases,
     timeout: float | str | None,
-) -> Contribution:
+) -> AggregateArguments:
     amount, places, limit = check_weight(weight), check_leases(leases), _timeout(timeout)
     if gradients is None and places and not amount:
         raise GradientError("leases need the gradients made from them; release() gives one back")
-    return Contribution(*Packed.from_tree(gradients), amount, check_scalars(scalars), places, limit)
+    packed, skeleton = Packed.from_tree(gradients)
+    return AggregateArguments(packed, skeleton, amount, check_scalars(scalars), places, limit)
 
 
 def check_weight(weight: SupportsFloat) -> float:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Generator, Mapping
 from typing import Any, Self, SupportsFloat, Unpack
 
 from gradnet.peer import arguments
-from gradnet.peer.arguments import FromStep, Joining, Leases
+from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
@@ -19,9 +19,6 @@ class AsyncPeer(PeerBase):
 
     Its heartbeat runs on the caller's event loop, so do long computations in a thread.
     """
-
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
 
     async def aggregate(
         self,
@@ -100,7 +97,7 @@ class _Away:
 
 
 class _Connecting:
-    def __init__(self, joining: Joining) -> None:
+    def __init__(self, joining: ConnectArguments) -> None:
         self._joining = joining
 
     async def __aenter__(self) -> AsyncPeer:

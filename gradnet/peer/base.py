@@ -1,22 +1,25 @@
-"""What both kinds of peer tell about themselves."""
+"""The properties that `Peer` and `AsyncPeer` share. Any thread may read them."""
 
 from typing import Any
 
 from gradnet.peer.calls import Calls
+from gradnet.peer.node import PeerView
 from gradnet.peer.position import stored
 from gradnet.protocol.fields import Position
 
 
 class PeerBase:
-    _calls: Calls
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._name, self._listen_url = calls.node.state.name, calls.node.listen_url
 
     @property
     def name(self) -> str:
-        return self._calls.member.name
+        return self._name
 
     @property
     def run_id(self) -> str:
-        return self._calls.member.welcome.run_id
+        return self._view.welcome.run_id
 
     @property
     def step(self) -> int:
@@ -34,13 +37,18 @@ class PeerBase:
 
         Store it with a checkpoint that has every result applied, and resume by `position=`.
         """
-        return stored(self.run_id, self._position, self._calls.member.welcome.lineage)
+        welcome = self._view.welcome
+        return stored(welcome.run_id, self._position, welcome.lineage)
 
     @property
     def listen_url(self) -> str | None:
         """Where the node listens, if `listen` was given."""
-        return self._calls.node.listen_url
+        return self._listen_url
+
+    @property
+    def _view(self) -> PeerView:
+        return self._calls.node.view
 
     @property
     def _position(self) -> Position:
-        return self._calls.member.position
+        return self._view.position

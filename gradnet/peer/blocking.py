@@ -8,7 +8,7 @@ from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 
 from gradnet.errors import DisconnectedError
 from gradnet.peer import arguments
-from gradnet.peer.arguments import FromStep, Joining, Leases
+from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
@@ -26,14 +26,14 @@ _Outcome = TypeVar("_Outcome", Result, Result | None)
 class Peer(PeerBase):
     """A member of a run. Get one from `connect`. Its heartbeat outlasts any computation."""
 
-    def __init__(self, joining: Joining) -> None:
+    def __init__(self, joining: ConnectArguments) -> None:
         self._thread = LoopThread()
         self._closed = False
-        self._salvaged: Result | None = None  # Its call was interrupted just as it arrived.
+        self._salvaged: Result | None = None  # Ctrl-C came just as it arrived. It comes next.
         self._before_call = Position()
         unused: list[Calls] = []  # Ctrl-C may come just as the peer has joined.
         try:
-            self._calls = self._thread.call(Calls.join(joining), unused.append)
+            super().__init__(self._thread.call(Calls.join(joining), unused.append))
         except BaseException:
             for calls in unused:
                 self._thread.call(calls.node.close())
@@ -72,9 +72,10 @@ class Peer(PeerBase):
 
     def missed(self) -> Iterator[Result]:
         """The results committed since the last one handed out, oldest first; usually none."""
-        while self._salvaged or not self._calls.caught_up:
-            if result := self._next(self._calls.next_missed()):
-                yield result
+        while self._salvaged or not self._view.caught_up:
+            if not (result := self._next(self._calls.next_missed())):
+                return
+            yield result
 
     def ready(self, weight: SupportsFloat) -> bool:
         """After a micro-batch, report the `weight` accumulated so far. True means: hand in now.
@@ -128,7 +129,7 @@ class Peer(PeerBase):
         unseen = self._salvaged and not self._salvaged.resynced
         return self._before_call if unseen else super()._position
 
-    def _hand_in(self, contribution: arguments.Contribution) -> Result:
+    def _hand_in(self, contribution: arguments.AggregateArguments) -> Result:
         if self._salvaged:
             self._thread.soon(partial(self._calls.release, contribution.leases, False))
         return self._next(self._calls.aggregate(contribution))

@@ -1,4 +1,4 @@
-"""A caller's requests, each as a wait on the node's state machine. Both kinds of peer use these."""
+"""A caller's requests, each as a wait on the node's state machine. Both facades use these."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ from logging import WARNING
 
 from gradnet.errors import GradnetError, StateError, StepTimeoutError
 from gradnet.peer.announcement import announce
-from gradnet.peer.arguments import Contribution, Joining
+from gradnet.peer.arguments import AggregateArguments, ConnectArguments
 from gradnet.peer.caller_state import CallerState
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
@@ -23,154 +23,145 @@ from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
 from gradnet.transport.loop import in_thread
 
-_QUICK_COPY_BYTES = 16 * 2**20
-_ENDLESS = contextlib.nullcontext()
+_QUICK_COPY_BYTES = 16 * 2**20  # A larger copy would hold up the event loop.
+_NO_TIMEOUT = contextlib.nullcontext()
 
 
 class Calls:
-    """Use it from the node's event loop alone.
+    """Only the node's event loop may use it.
 
     The caller's state is touched only during `aggregate`. Only then has the caller applied exactly
     the results that it was handed.
     """
 
     @classmethod
-    async def join(cls, joining: Joining) -> "Calls":
-        calls = cls(await Node.join(joining.config, joining.hello), joining.state)
-        if not joining.quiet:
+    async def join(cls, arguments: ConnectArguments) -> "Calls":
+        calls = cls(await Node.join(arguments.config, arguments.hello), arguments.state)
+        if not arguments.quiet:
             calls.announce_run()
         return calls
 
-    def __init__(self, node: Node, state: CallerState | None) -> None:
+    def __init__(self, node: Node, caller_state: CallerState | None) -> None:
         self.node = node
-        self.member = node.member
-        self._state = state
+        self._state = node.state
+        self._caller_state = caller_state
         self._shuffle = Shuffle()
-        self._structure: tuple[Layout, Tree] | None = None
-        self._resynced: Position | None = None  # Loaded, and the caller not yet told.
-        self._absences = 0
-        self._reminded = False
+        self._structure: tuple[Layout, Tree] | None = None  # Of the caller's last gradient.
+        self._resynced: Position | None = None  # A state was loaded, and the caller not yet told.
+        self._away_depth = 0
+        self._warned_of_leases = False
         self._busy = False
-        self._announced = ""  # The id of a run.
+        self._announced_run = ""
 
     def announce_run(self) -> None:
         """Once for each run: a founder moves to another when a later checkpoint arrives."""
-        welcome = self.member.welcome
-        if self._announced != welcome.run_id:
-            self._announced = welcome.run_id
-            announce(self.member.name, welcome)
+        welcome = self._state.welcome
+        if self._announced_run != welcome.run_id:
+            self._announced_run = welcome.run_id
+            announce(self._state.name, welcome)
 
-    async def aggregate(self, contribution: Contribution) -> Result:
-        gradient = contribution.gradient
+    async def aggregate(self, arguments: AggregateArguments) -> Result:
+        gradient, timeout = arguments.gradient, arguments.timeout
         with self._one_caller():
-            self._must_be_present("aggregate")
+            self._refuse_if_away("aggregate")
             if gradient.layout != NOTHING:
-                self._structure = (gradient.layout, contribution.skeleton)
-            self.node.exchanger.copy_before_send |= contribution.timeout is not None
-            deadline = None
-            if contribution.timeout is not None:
-                deadline = asyncio.get_running_loop().time() + contribution.timeout
+                self._structure = (gradient.layout, arguments.skeleton)
+            self.node.exchanger.prepare(timeout is not None, arguments.clip_norm)
+            deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
             try:
-                await self._hand_in(contribution)
-                while not (result := await self._serve(gradient.layout)):
+                await self._hand_in(arguments)
+                while not (result := await self._advance(gradient.layout)):
                     # Only waiting is cut short. Work on the state would start over with each call.
-                    async with _ENDLESS if deadline is None else asyncio.timeout_at(deadline):
-                        await self.node.change()
+                    async with _NO_TIMEOUT if deadline is None else asyncio.timeout_at(deadline):
+                        await self.node.next_event()
                 self.announce_run()
                 return result
             except TimeoutError:
-                why = f" ({self.member.waiting})" if self.member.waiting else ""
+                why = f" ({self._state.waiting})" if self._state.waiting else ""
                 raise StepTimeoutError(
-                    f"no result for step {self.member.position.step + 1} within "
-                    f"{contribution.timeout:g} s{why}; the contribution may still commit, and that "
-                    "result then comes next"
+                    f"no result for step {self._state.position.step + 1} within {timeout:g} s"
+                    f"{why}; the contribution may still commit, and that result then comes next"
                 ) from None
             finally:
                 self.node.act()
                 if self.node.gradient is gradient:  # It is still needed, but the caller moves on.
                     await self._detach(gradient)
 
-    @property
-    def caught_up(self) -> bool:
-        return self.member.caught_up or self._resynced is not None
-
     async def next_missed(self) -> Result | None:
         """The next result, if it has committed already."""
         with self._one_caller():
-            while not self.caught_up:
-                if taken := self.member.take():
+            while not self._state.caught_up and self._resynced is None:
+                if taken := self._state.take():
                     self.node.act()
                     return self._result(*taken)
-                await self.node.change()
+                await self.node.next_event()
             return None
 
     async def ready(self, weight: float) -> bool:
         with self._one_caller():
-            self._must_be_present("ready")
-            self.member.accumulated(weight)
+            self._refuse_if_away("ready")
+            self._state.accumulated(weight)
             self.node.act()
-            while (verdict := self.member.should_hand_in) is None:
-                await self.node.change()
+            while (verdict := self._state.should_hand_in) is None:
+                await self.node.next_event()
             return verdict
 
     async def lease(self, data_set: DataSet, size: int) -> Lease:
-        member = self.member
+        state = self._state
         with self._one_caller():
-            member.leases.begin()
-            while not member.error:
-                if places := member.leases.take(data_set, size, may_ask=member.connected):
-                    return self._shuffle.lease(data_set, places, member.position.epoch)
-                await self.node.change()
-            raise member.error
+            state.leases.begin()
+            while not state.error:
+                if places := state.leases.take(data_set, size, may_ask=state.connected):
+                    return self._shuffle.lease(data_set, places, state.position.epoch)
+                await self.node.next_event()
+            raise state.error
 
     def release(self, leases: Ranges, failed: bool) -> None:
-        self.member.leases.release(leases, failed)
+        self._state.leases.release(leases, failed)
         self.node.act()
 
     def ask_to_be_awaited(self) -> None:
-        self.member.ask_to_be_awaited()
+        self._state.ask_to_be_awaited()
         self.node.act()
 
     def count_absence(self, change: int) -> None:
-        self._absences += change
-        if self.member.away != bool(self._absences):
-            self.member.set_away(bool(self._absences))
+        """With 1 on entering `away()`, and -1 on leaving it. Such blocks may be nested."""
+        self._away_depth += change
+        if self._state.results.away != bool(self._away_depth):
+            self._state.set_away(bool(self._away_depth))
             self.node.act()
 
     async def profiles(self) -> dict[str, bytes]:
-        """Wait until the run has its `start_peers`, and return what they brought."""
-        while (profiles := self.member.profiles) is None:
-            if self.member.error:
-                raise self.member.error
-            await self.node.change()
+        while (profiles := self._state.profiles) is None:
+            if self._state.error:
+                raise self._state.error
+            await self.node.next_event()
         return profiles
 
-    async def _hand_in(self, contribution: Contribution) -> None:
-        gradient, _, weight, scalars, leases, _, note = contribution
-        member, layout = self.member, gradient.layout
-        if member.leases.held and weight and not leases and not self._reminded:
-            self._reminded = True
+    async def _hand_in(self, arguments: AggregateArguments) -> None:
+        gradient, _, weight, scalars, leases, _, note, _ = arguments
+        state, layout, sketch = self._state, gradient.layout, None
+        if state.leases.held and weight and not leases and not self._warned_of_leases:
+            self._warned_of_leases = True
             self.node.log(
                 WARNING,
-                f"{member.name} holds leases and hands in none, so its samples don't count towards "
+                f"{state.name} holds leases and hands in none, so its samples don't count towards "
                 "the epoch; pass leases= to aggregate",
             )
-        if self._resynced is not None:
-            member.leases.release(leases)
-            return  # The gradient may be from before the state changed.
-        sketch = (
-            await in_thread(self._state.sketch) if self._state and member.wants_sketch else None
-        )
-        room = INLINE_BYTES if member.welcome.compression == EXACT else 0
-        inline = layout.nbytes <= room
+        if self._resynced is not None:  # The gradient may be from before the state was loaded.
+            state.leases.release(leases)
+            return
+        if self._caller_state and state.wants_sketch:
+            sketch = await in_thread(self._caller_state.sketch)
+        inline = layout.nbytes <= (INLINE_BYTES if state.welcome.compression == EXACT else 0)
         carried = inline * layout.nbytes + len(note) + (len(sketch.values) if sketch else 0)
-        check_contribution(layout, carried, len(leases), member.welcome.limits)
+        check_contribution(layout, carried, len(leases), state.welcome.limits)
         if not inline and gradient.scattered:
             await in_thread(gradient.gather)
         data = gradient.read(layout, 0, layout.nbytes) if inline else None
-        worked = self.node.since_commit
-        if member.contribute(weight, layout, data, scalars, leases, sketch, note, worked):
-            self.node.gradient = gradient
+        compute_seconds = self.node.seconds_since_commit
+        if state.contribute(weight, layout, data, scalars, leases, sketch, note, compute_seconds):
+            self.node.hold(gradient)
 
     async def _detach(self, gradient: Packed) -> None:
         try:
@@ -178,60 +169,59 @@ class Calls:
                 gradient.detach()
             else:
                 await in_thread(gradient.detach)
-        finally:  # A cancellation comes out of `in_thread` with the copy made.
+        finally:  # Even if it is cancelled, `in_thread` finishes the copy.
             self.node.exchanger.release_caller_memory()
 
-    async def _serve(self, layout: Layout) -> Result | None:
-        """Do what needs the caller's state. Return the result that is next, if it is here."""
-        sync = self.member.sync
-        while self._state and (sync.requests or sync.payload is not None):
-            await (self._donate(self._state) if sync.requests else self._load(self._state))
-        if self._state and (drift := self.member.drift):
-            self.member.drift = None
-            known = drift.entry is not None and drift.entry < len(self._state.entries)
-            where = f" at {self._state.entries[drift.entry or 0]!r}" if known else ""
-            text = f"the state of {self.member.name} has drifted{where}; it takes the group's"
-            self.node.log(WARNING, text)
-        if (position := self._resynced) is not None:
-            self._resynced = None
-            return resynced_result(position, self._structure)
-        if self.member.up:
-            sync.ask()
-        taken = self.member.take(layout)
+    async def _advance(self, layout: Layout) -> Result | None:
+        """Do what needs the caller's state. Return the next result, if it is here."""
+        transfer = self._state.state_transfer
+        if caller_state := self._caller_state:
+            while transfer.donations or transfer.payload is not None:
+                await (self._donate if transfer.donations else self._load)(caller_state)
+            if drift := transfer.take_drift():
+                known = drift.entry is not None and drift.entry < len(caller_state.entries)
+                where = f" at {caller_state.entries[drift.entry or 0]!r}" if known else ""
+                text = f"the state of {self._state.name} has drifted{where}; it takes the group's"
+                self.node.log(WARNING, text)
+            if (position := self._resynced) is not None:
+                self._resynced = None
+                return resynced_result(position, self._structure)
+            transfer.ask()
+        taken = self._state.take(layout)
         return self._result(*taken) if taken else None
 
     def _result(self, delivery: Delivery, included: bool) -> Result:
         decoded = self.node.exchanger.conclude(delivery, included)
         return make_result(delivery, included, self._structure, decoded)
 
-    async def _donate(self, state: CallerState) -> None:
+    async def _donate(self, caller_state: CallerState) -> None:
         self.node.act()
         try:
-            packed, checksum = await in_thread(state.snapshot)
+            packed, checksum = await in_thread(caller_state.snapshot)
         except StateError as error:
-            self.member.sync.decline(str(error))
+            self._state.state_transfer.decline(str(error))
             raise
-        self.member.sync.donate(self.member.position, packed, len(packed), checksum)
+        self._state.state_transfer.donate(self._state.position, packed, len(packed), checksum)
 
-    async def _load(self, state: CallerState) -> None:
-        packed, loaded = self.member.sync.begin_loading(), False
+    async def _load(self, caller_state: CallerState) -> None:
+        packed, loaded = self._state.state_transfer.begin_loading(), False
 
         def load() -> None:
             nonlocal loaded
-            state.load(packed)
+            caller_state.load(packed)
             loaded = True
 
         try:
             await in_thread(load)
         finally:  # Also if the call is cancelled: the state has changed all the same.
             if loaded:
-                self._resynced = self.member.loaded()
+                self._resynced = self._state.loaded()
                 self.node.exchanger.residual.clear()  # It stems from another model.
             else:
-                self.node.fail(StateError(f"{self.member.name} couldn't load the group's state"))
+                self.node.fail(StateError(f"{self._state.name} couldn't load the group's state"))
 
-    def _must_be_present(self, call: str) -> None:
-        if self._absences:
+    def _refuse_if_away(self, call: str) -> None:
+        if self._away_depth:
             raise GradnetError(f"{call} can't be called inside away()")
 
     @contextlib.contextmanager

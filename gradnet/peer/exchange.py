@@ -38,40 +38,43 @@ class Exchanger:
 
     def __init__(self, requests: Requests, remote_reducer: RemoteReducer) -> None:
         self.residual = Residual()
-        self.caller_bound = math.inf
-        """The L2 norm to which the caller clips each result."""
-        self.copy_before_send = False
-        """The caller may stop waiting in mid-upload. Send copies, so no stream has to break."""
+        self._clip_norm = math.inf
+        self._copy_before_send = False
         self._requests = requests
         self._remote_reducer = remote_reducer
         self._decoded = BufferPool()
-        self._open: set[ShareStream] = set()
-        self._last: _Exchange | None = None  # If it was lossy, until its result is handed out.
+        self._borrowing: set[ShareStream] = set()  # Streams that send from the caller's arrays.
+        self._last: _Exchange | None = None  # A lossy one, until its result is handed out.
+
+    def prepare(self, may_time_out: bool, clip_norm: float) -> None:
+        """A caller that may stop waiting in mid-upload has copies sent, so no stream must break."""
+        self._copy_before_send |= may_time_out
+        self._clip_norm = clip_norm
 
     async def run(
         self, plan: Plan, gradient: Packed, on_break: Callable[[str, int], object]
     ) -> tuple[int, Bytes] | None:
         """The checksum and bytes of the provisional result, unless a share's stream breaks.
 
-        The other streams then go on. If they broke too, their reducers might be blamed instead.
+        The other streams then go on. If they were cut too, the wrong reducer might be blamed.
         """
         self._last = None
-        exchange = _Exchange(plan, gradient, self._requests, self.copy_before_send)
+        exchange = _Exchange(plan, gradient, self._requests, self._copy_before_send)
         if exchange.framing.lossy:
-            exchange.draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
-            exchange.flat, self._last = self._decoded.take(plan.layout.nbytes), exchange
-
-        borrowing = not (self.copy_before_send or exchange.draft)
+            draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
+            exchange.compress(draft, self._decoded.take(plan.layout.nbytes))
+            self._last = exchange
+        borrowing = not (self._copy_before_send or exchange.draft)
 
         async def carry(share: Share) -> None:
             try:
                 async with self._stream(plan, share) as stream:
                     if borrowing:
-                        self._open.add(stream)
+                        self._borrowing.add(stream)
                     try:
                         await exchange.carry(share, stream)
                     finally:
-                        self._open.discard(stream)
+                        self._borrowing.discard(stream)
             except STREAM_ERRORS as error:
                 # The next attempt needs this memory, and aiohttp's errors end up in cycles.
                 traceback.clear_frames(error.__traceback__)
@@ -82,18 +85,16 @@ class Exchanger:
             whole = exchange.received == len(exchange.framing.blocks)
             return (exchange.checksum % 2**64, exchange.wire) if whole else None
         finally:
-            exchange.pacer.close()
-            if not exchange.draft:
-                del exchange.wire
+            exchange.close()
 
     def release_caller_memory(self) -> None:
         """The caller's arrays have been copied, and may change from now on."""
-        self.copy_before_send = True
-        for stream in self._open:
+        self._copy_before_send = True
+        for stream in self._borrowing:
             stream.release_caller_memory()
 
     def conclude(self, delivery: Delivery, included: bool) -> Bytes | None:
-        """A result is being handed out. Returns its flat form, if that was decoded on arrival."""
+        """Update the residual for a result that is handed out. Returns it, if already decoded."""
         last, commit = self._last, delivery.commit
         if last and last.plan.step > commit.step:
             return None
@@ -101,9 +102,9 @@ class Exchanger:
         if included and not commit.skipped and commit.framing.lossy:
             draft = last.draft if last and last.plan.attempt == commit.attempt else None
             if draft and draft.complete and last and last.framing.nbytes == commit.nbytes:
-                scale = min(1.0, commit.scale, self.caller_bound / (commit.grad_norm or 1.0))
+                scale = min(1.0, commit.scale, self._clip_norm / (commit.grad_norm or 1.0))
                 self.residual.settle(draft, np.frombuffer(delivery.payload, np.uint8), scale)
-            else:  # What went into it is unknown. Rather lose the rest than count it twice.
+            else:  # What was sent is unknown. Better to lose the residual than to count it twice.
                 self.residual.clear()
         return last.flat if last and last.wire is delivery.payload else None
 
@@ -137,10 +138,19 @@ class _Exchange:
         self.flat: Bytes | None = None
         self.draft: Draft | None = None
         self.received = self.checksum = 0
-        self.pacer = UploadPacer({share: framing.size(share.blocks) for share in plan.shares})
+        self._pacer = UploadPacer({share: framing.size(share.blocks) for share in plan.shares})
         self._gradient = gradient
         self._copy = copy
         self._requests = requests
+
+    def compress(self, draft: Draft, flat: Bytes) -> None:
+        """Send the encoded `draft`, and decode the result into `flat` as it arrives."""
+        self.draft, self.flat = draft, flat
+
+    def close(self) -> None:
+        self._pacer.close()
+        if not self.draft:  # Free the buffer even if a traceback keeps this object.
+            del self.wire
 
     async def carry(self, share: Share, stream: ShareStream) -> None:
         remote = not isinstance(stream, OwnStream)
@@ -151,10 +161,10 @@ class _Exchange:
         """The share's bytes. For a `remote` reducer, their checksum follows."""
         framing, offsets = self.framing, self.framing.offsets
         origin = at = offsets[share.start]
-        encoded, lane, checksum = share.start, self.pacer.lanes[share], xxh3_64()
+        encoded, lane, checksum = share.start, self._pacer.lanes[share], xxh3_64()
         while at < offsets[share.stop]:
             most = offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, share.stop)]
-            stop = min(most, origin + await self.pacer.allowance(lane, at - origin))
+            stop = min(most, origin + await self._pacer.allowance(lane, at - origin))
             self._requests.bytes_sent += remote * (stop - at)
             if self.draft:
                 blocks = range(encoded, framing.blocks_in(stop - 1) + 1)
@@ -172,11 +182,11 @@ class _Exchange:
                     pieces.append(memoryview(checksum.digest()))
             yield pieces
             del pieces  # They may be the caller's memory.
-            if (at := stop) == most:  # Else the window is full, and it waits in any case.
+            if (at := stop) == most:  # Else the window is full, and the pacer will yield.
                 await asyncio.sleep(0)
 
     async def _download(self, share: Share, stream: ShareStream, remote: bool) -> None:
-        framing, taken, lane = self.framing, share.start, self.pacer.lanes[share]
+        framing, taken, lane = self.framing, share.start, self._pacer.lanes[share]
         origin = at = framing.offsets[share.start]
         end = framing.offsets[share.stop]
 
@@ -184,7 +194,7 @@ class _Exchange:
             nonlocal at, taken
             at += count
             self._requests.bytes_received += remote * count
-            self.pacer.came_back(lane, at - origin)
+            self._pacer.downloaded(lane, at - origin)
             if blocks := range(taken, framing.blocks_in(at)):
                 taken = blocks.stop
                 self._take(blocks)

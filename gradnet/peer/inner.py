@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradnet.peer.arguments import Contribution
+from gradnet.peer.arguments import AggregateArguments
 from gradnet.peer.blocking import Peer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
@@ -14,26 +14,22 @@ class InnerPeer(Peer):
 
     @property
     def current(self) -> bool:
-        """Whether it was handed the latest result, so that work on its model is of use."""
-        return self._calls.member.current
+        """Whether the caller was handed the latest result, so that its next gradient is of use."""
+        return self._view.current
 
     @property
     def needs_state(self) -> bool:
         """Whether its next `aggregate` will load the group's state."""
-        return self._calls.member.sync.wanting
+        return self._view.needs_state
 
     @property
     def has_target(self) -> bool:
         """Whether the run has a `target_weight`."""
-        return self._calls.member.target_weight.target is not None
+        return self._view.welcome.target_weight is not None
 
-    def aggregate_with_note(self, contribution: Contribution, note: bytes) -> Result:
-        """As `aggregate`. A result carries the note of its first contributor: see `note_of`."""
-        return self._hand_in(contribution._replace(note=note))
-
-    def clips_at(self, bound: float) -> None:
-        """Say that the caller clips each result to this L2 norm, which error feedback must know."""
-        self._calls.node.exchanger.caller_bound = bound
+    def hand_in(self, arguments: AggregateArguments) -> Result:
+        """As `aggregate`, but `arguments` may have a `note` and a `clip_norm`."""
+        return self._hand_in(arguments)
 
     def announce_run(self) -> None:
         """Log which run this is, unless that has been done."""
@@ -47,13 +43,13 @@ class InnerPeer(Peer):
         return self._call(self._calls.profiles())
 
     def may_add(self, leases: list[Lease], added: list[Lease]) -> bool:
-        """Whether it still holds `leases`, and no sample of theirs is in `added` or there twice.
+        """Whether the peer still holds `leases`, and no sample is twice in them and `added`.
 
         Samples that were taken from this peer may have been lent to it again since.
         """
         places = tuple(lease._places for lease in (*added, *leases))
         once = ranges.count(ranges.merged(places)) == ranges.count(places)
-        return once and all(self._calls.member.leases.holds(lease._places) for lease in leases)
+        return once and not ranges.without([lease._places for lease in leases], self._view.leases)
 
     def release_except(self, lease: Lease, kept: list[Lease]) -> None:
         """Give back those samples of `lease` that are in none of `kept`."""

@@ -1,10 +1,9 @@
 """The settings of `connect`, from its keywords and the environment."""
 
-import os
 from pathlib import Path
 from typing import Any, TypedDict
 
-from gradnet.settings.base import ENV_PREFIX
+from gradnet.settings import reader
 from gradnet.settings.models import PeerConfig
 
 
@@ -32,23 +31,15 @@ class Options(TypedDict, total=False):
     log_format: str | None
 
 
-_GROUPS = (
-    {"token", "token_file"},
-    {"monitor_token", "monitor_token_file"},
-    {"tls_ca", "tls_fingerprint"},
-    {"tls_cert", "tls_key"},
-)
-"""An argument overrules the variables of its whole group."""
+_GROUPS = (*reader.TOKEN_GROUPS, {"tls_ca", "tls_fingerprint"}, {"tls_cert", "tls_key"})
 
 
 def peer_config(url: str | None, **given: Any) -> PeerConfig:
-    """The settings for `connect`: its arguments, else the environment, else the defaults."""
-    values = {
-        key: value for key, value in {"coordinator": url, **given}.items() if value is not None
+    """The settings for `connect`: its arguments, else the variables, else the defaults."""
+    arguments = {
+        key: (value, "url" if key == "coordinator" else key)
+        for key, value in {"coordinator": url, **given}.items()
+        if value is not None
     }
-    origins = {"coordinator": "url"}
-    overruled = set(values).union(*(group for group in _GROUPS if group & values.keys()))
-    for key in PeerConfig.model_fields:
-        if key not in overruled and (value := os.environ.get(variable := ENV_PREFIX + key.upper())):
-            values[key], origins[key] = value, variable
-    return PeerConfig._from_sources(values, origins)
+    variables = reader.from_variables(PeerConfig.model_fields)
+    return reader.validated(PeerConfig, reader.merged(variables, arguments, groups=_GROUPS))

@@ -19,17 +19,14 @@ class _Offer(NamedTuple):
 
 class OfferedSnapshots:
     def __init__(self) -> None:
-        self.joiners: dict[int, int] = {}
-        """By transfer: the nodes that will fetch a snapshot, which is yet to be taken."""
         self._offers: dict[int, _Offer] = {}
 
-    def offer(self, transfer: int, packed: Bytes, stall_timeout: float) -> None:
-        """Hold `packed` until its joiner has it, or has kept it waiting for `stall_timeout`."""
+    def offer(self, transfer: int, joiner: int, packed: Bytes, stall_timeout: float) -> None:
+        """Hold `packed` until the node `joiner` asks for it, but only for `stall_timeout`."""
         expiry = asyncio.get_running_loop().call_later(stall_timeout, self._offers.pop, transfer)
-        self._offers[transfer] = _Offer(self.joiners.pop(transfer), packed, expiry, stall_timeout)
+        self._offers[transfer] = _Offer(joiner, packed, expiry, stall_timeout)
 
     def clear(self) -> None:
-        self.joiners.clear()
         while self._offers:
             self._offers.popitem()[1].expiry.cancel()
 
@@ -39,6 +36,7 @@ class OfferedSnapshots:
             raise RequestRefusedError
         self._offers.pop(header.first).expiry.cancel()
         for start in range(0, len(offer.packed), _WRITE_BYTES):
-            async with asyncio.timeout(12 * offer.stall_timeout):  # It may wait for a whole buffer.
+            # Generous, as one write may have to wait until the socket's whole buffer has drained.
+            async with asyncio.timeout(12 * offer.stall_timeout):
                 await stream.write(offer.packed.data[start : start + _WRITE_BYTES])
             await asyncio.sleep(0)

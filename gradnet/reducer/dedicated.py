@@ -14,11 +14,9 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import ToReducer
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.settings.models import ReducerConfig
-from gradnet.transport.channel import Channel
 from gradnet.transport.client import Client
-from gradnet.transport.dial import contact_of, dial, redial
-from gradnet.transport.named_tasks import NamedTasks
-from gradnet.transport.requests import Requests
+from gradnet.transport.control import ControlConnection
+from gradnet.transport.dial import contact_of
 from gradnet.transport.responses import json_response
 from gradnet.transport.server import Server
 
@@ -33,92 +31,72 @@ async def lend(config: ReducerConfig, name: str, on_ready: Callable[[str], objec
         client = await resources.enter_async_context(Client(config))
         contact = contact_of(config, server)
         hello = m.Hello(name, instance=secrets.token_hex(8), contact=contact, spare=True)
-        spare = DedicatedReducer(config, hello, client)
-        remote_reducer, stats = spare.remote_reducer, [web.get("/stats", spare.stats)]
-        await server.start(
-            {server.guard.monitor: stats, remote_reducer.caller_of: remote_reducer.routes()}
-        )
-        channel, welcome = await dial(client, config, lambda: hello)
-        on_ready(server.url)
-        if server.tls:
-            log.info("fingerprint %s", server.tls.fingerprint)
-        while reason := await spare.serve(channel, welcome):
-            log.warning("%s is dialling the coordinator again: %s", name, reason)
-            channel, welcome = await redial(client, config, lambda: hello, welcome)
+        await DedicatedReducer(config, hello, client).serve(server, on_ready)
         log.info("the coordinator was stopped")
 
 
 class DedicatedReducer:
-    def __init__(self, config: ReducerConfig, hello: m.Hello, client: Client):
+    def __init__(self, config: ReducerConfig, hello: m.Hello, client: Client) -> None:
         self._config = config
-        self._name = hello.name
-        self._channel: Channel | None = None
-        self._tasks = NamedTasks(self._end)
-        self._requests = Requests(client)
-        self.remote_reducer = RemoteReducer(self._requests, self._tell, self._tasks.run)
+        self._hello = hello
+        self._control = control = ControlConnection(client, config)
+        self._reducer = RemoteReducer(control.requests, control.send, control.tasks.run)
+        self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def serve(self, channel: Channel, welcome: m.Welcome) -> str | None:
-        """Serve one control channel. Returns why it must dial again, unless its work is over."""
-        self._channel = channel
-        self._ended: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        self._requests.use(welcome)
-        self.remote_reducer.use(welcome)
-        self._tasks.run("read", self._read(channel))
-        self._tasks.run("beat", self._beat(channel, welcome))
+    async def serve(self, server: Server, on_ready: Callable[[str], object]) -> None:
+        stats, streams = [web.get("/stats", self._serve_stats)], self._reducer.routes()
+        await server.start({server.guard.monitor: stats, self._reducer.caller_of: streams})
+        self._reducer.use(await self._control.join(self._hello))
+        self._control.start(self)
         try:
-            return await self._ended
-        except asyncio.CancelledError:
-            self._tell(m.Leave())
-            raise
+            on_ready(server.url)
+            if server.tls:
+                log.info("fingerprint %s", server.tls.fingerprint)
+            await self._stopped
         finally:
-            self._channel = None
-            self.remote_reducer.use(None)
-            await self._tasks.close()
-            self._requests.paths.close()
-            await channel.close()
+            self._reducer.use(None)
+            self._control.send(m.Leave())
+            await self._control.close()
 
-    async def stats(self, request: web.Request) -> web.Response:
+    def hello(self) -> m.Hello:
+        return self._hello
+
+    def rejoined(self, welcome: m.Welcome) -> None:
+        self._reducer.use(welcome)
+
+    def receive(self, message: m.Message) -> None:
+        match message:
+            case _ if self._stopped.done():
+                pass
+            case m.Dismissed("retry", reason):
+                self.disconnected(reason)
+            case m.Dismissed("stopped"):
+                self._stopped.set_result(None)
+            case m.Dismissed(code, reason):
+                raise m.ERRORS[code](f"{self._hello.name} was dismissed: {reason}")
+            case _ if isinstance(message, ToReducer):
+                self._reducer.receive(message)
+            case _ if not isinstance(message, m.Heartbeat):
+                raise ProtocolError(f"the coordinator's {type(message).__name__} is out of turn")
+
+    def heartbeat(self, downloaded: int) -> None:
+        self._control.send(m.Heartbeat())
+
+    def disconnected(self, reason: str) -> None:
+        if not self._stopped.done():
+            log.warning("%s is dialling the coordinator again: %s", self._hello.name, reason)
+            self._reducer.use(None)
+            self._control.redial()
+
+    def crashed(self, cause: BaseException) -> None:
+        if not self._stopped.done():
+            self._stopped.set_exception(cause)
+
+    async def _serve_stats(self, request: web.Request) -> web.Response:
         stats = ReducerStats(
-            name=self._name,
+            name=self._hello.name,
             coordinator=self._config.coordinator,
-            connected=self._channel is not None,
-            shares_reduced=self.remote_reducer.shares_reduced,
+            connected=self._control.connected,
+            shares_reduced=self._reducer.shares_reduced,
         )
         return json_response(stats)
-
-    async def _read(self, channel: Channel) -> None:
-        while message := await channel.receive():
-            match message:
-                case m.Dismissed("retry", reason):
-                    return self._end(reason)
-                case m.Dismissed("stopped"):
-                    return self._end(None)
-                case m.Dismissed(code, reason):
-                    raise m.ERRORS[code](f"{self._name} was dismissed: {reason}")
-                case _ if isinstance(message, ToReducer):
-                    self.remote_reducer.receive(message)
-                case m.Heartbeat():
-                    pass
-                case _:
-                    raise ProtocolError(
-                        f"the coordinator's {type(message).__name__} is out of turn"
-                    )
-        return self._end(channel.why_closed)
-
-    async def _beat(self, channel: Channel, welcome: m.Welcome) -> None:
-        while not (reason := channel.beat(welcome)):
-            await asyncio.sleep(welcome.heartbeat_interval)
-            self._tell(m.Heartbeat())
-        self._end(reason)
-
-    def _tell(self, message: m.FromPeer) -> None:
-        if self._channel:
-            self._channel.send(message)
-
-    def _end(self, outcome: str | BaseException | None) -> None:
-        if self._ended.done():
-            pass
-        elif isinstance(outcome, BaseException):
-            self._ended.set_exception(outcome)
-        else:
-            self._ended.set_result(outcome)

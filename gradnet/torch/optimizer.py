@@ -1,6 +1,7 @@
 """Any optimizer, fed the group's gradient."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
@@ -161,9 +162,7 @@ class DistributedOptimizer(GroupOptimizer):
             "sparse": sorted(progress.sparse),
         }
         tensors = progress.sum.flush(self._session.weight) if gradients is None else gradients
-        if self._config.max_grad_norm:
-            self._session.peer.clips_at(self._config.max_grad_norm)
-        update = self._session.exchange(tensors, note)
+        update = self._session.exchange(tensors, note, self._config.max_grad_norm or math.inf)
         if progress.by_hand:
             self._session.peer.ask_to_be_awaited()
         return update

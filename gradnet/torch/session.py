@@ -5,13 +5,14 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from math import inf
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 from torch import Tensor
 
 from gradnet.errors import OtherJobError, StateError
-from gradnet.peer.arguments import FromStep, Joining, check_aggregate, check_joining
+from gradnet.peer.arguments import ConnectArguments, FromStep, check_aggregate, check_joining
 from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import peer_config
@@ -107,7 +108,9 @@ class Session:
             return True
         return (self.peer.ready(self.weight) and self.batches >= batches) or not self.peer.current
 
-    def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Update:
+    def exchange(
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], clip_norm: float = inf
+    ) -> Update:
         """Hand in what was added, as `tensors`, and return the next result."""
         gradients, self.exchanged = None, True
         if self.batches:
@@ -117,11 +120,11 @@ class Session:
             arrays = dict.fromkeys(self._replica.parameters) | self._staging.arrays(tensors)
             gradients, note = {"parameters": arrays, "buffers": moves}, note | {"buffers": others}
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
-        contribution = check_aggregate(gradients, self.weight, scalars, self._leases, None)
+        arguments = check_aggregate(gradients, self.weight, scalars, self._leases, None)
         self._leases = []
         self.drop()
         packed = pack_state(flatten_state(note)).tobytes()
-        return self._update(self.peer.aggregate_with_note(contribution, packed))
+        return self._update(self.peer.hand_in(arguments._replace(note=packed, clip_norm=clip_norm)))
 
     def missed(self) -> Iterator[Update]:
         return map(self._update, self.peer.missed())
@@ -166,11 +169,11 @@ class Session:
         config: PeerConfig,
         from_step: FromStep = None,
         position: Mapping[str, Any] | None = None,
-    ) -> Joining:
+    ) -> ConnectArguments:
         joining = check_joining(config, self._replica, from_step, position, facets=self._facets)
         return joining._replace(quiet=True)
 
-    def _join_first(self, joining: Joining, earlier_jobs: list[Job]) -> None:
+    def _join_first(self, joining: ConnectArguments, earlier_jobs: list[Job]) -> None:
         """A notebook's cell may be run again with other settings.
 
         The earlier wrapper then still holds the run, until the cell has assigned its variables.
@@ -186,7 +189,7 @@ class Session:
                     return
             raise
 
-    def _join(self, joining: Joining) -> None:
+    def _join(self, joining: ConnectArguments) -> None:
         self.peer = InnerPeer(joining)
         self.job: Job = joining.hello.job
         self._announced = False

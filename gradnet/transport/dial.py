@@ -41,7 +41,7 @@ async def dial(
     hello: Callable[[], m.Hello],
     before: m.Welcome | None = None,
 ) -> tuple[Channel, m.Welcome]:
-    """Join, trying for `connect_timeout`; or for `reconnect_timeout`, if it has joined `before`."""
+    """Try for `connect_timeout`; or for `reconnect_timeout`, if the node has joined `before`."""
     seconds = config.reconnect_timeout if before else config.connect_timeout
     silence = before.heartbeat_timeout if before else None
 
@@ -59,7 +59,13 @@ async def dial(
             raise ConnectionError(f"{what}; {too_slow(silence)}") from None
 
     while True:
-        channel, answer = await client.keep_trying(introduce, seconds, grace=silence)
+        try:
+            channel, answer = await client.keep_trying(introduce, seconds, grace=silence)
+        except UnreachableError as error:
+            if not before:
+                raise
+            lost = f"lost the coordinator, and gave up after {seconds:g} s (reconnect_timeout)"
+            raise DisconnectedError(f"{lost}: {error}") from None
         if isinstance(answer, m.JoinPending):
             log.warning("%s", answer.reason)
         try:
@@ -70,25 +76,12 @@ async def dial(
         return channel, answer
 
 
-async def redial(
-    client: Client,
-    config: NodeConfig,
-    hello: Callable[[], m.Hello],
-    before: m.Welcome,
-) -> tuple[Channel, m.Welcome]:
-    try:
-        return await dial(client, config, hello, before)
-    except UnreachableError as error:
-        raise DisconnectedError(
-            f"lost the coordinator, and gave up after {config.reconnect_timeout:g} s "
-            f"(reconnect_timeout): {error}"
-        ) from None
-
-
 async def _open(client: Client, silence: float | None) -> Channel:
-    """A lost coordinator's address may swallow a connection, where a new one would get through, and
-    the next coordinator waits only for `silence`. So dial again sooner than that, but keep the
-    earlier connection: its link may just be slow."""
+    """Open a channel. While it hangs, further tries begin beside it, twice within `silence`.
+
+    A lost coordinator's address may swallow a connection, and its successor waits for members only
+    for `silence`. The earlier tries are kept, as the link may just be slow.
+    """
     url = client.config.coordinator + routes.CONTROL
 
     async def connect() -> aiohttp.ClientWebSocketResponse:
@@ -103,9 +96,9 @@ async def _open(client: Client, silence: float | None) -> Channel:
 
 
 async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.JoinPending:
-    """The next word on a `Hello`. Unless that lets it go on, the channel is closed."""
+    """The next answer to `Hello`. If this raises, the channel has been closed."""
     try:
-        async with asyncio.timeout(silence and 4 * silence):  # Each way it may carry a result.
+        async with asyncio.timeout(silence and 4 * silence):  # Both messages may carry a result.
             message = await channel.receive()
         match message:
             case m.Welcome() | m.JoinPending():

@@ -1,4 +1,4 @@
-"""When a peer that accumulates waits for the coordinator's word."""
+"""When a peer that accumulates waits for the coordinator's answer."""
 
 import pytest
 
@@ -7,29 +7,29 @@ from gradnet.protocol.peer.target_weight import PeerTargetWeight
 
 
 @pytest.fixture
-def pace():
-    pace = PeerTargetWeight(lambda message: None)
-    pace.target = 100
-    return pace
+def peer():
+    peer = PeerTargetWeight(lambda message: None)
+    peer.welcomed(100)
+    return peer
 
 
-def test_a_report_far_from_the_target_waits_for_nothing(pace):
-    pace.report(1, 10)
-    assert pace.verdict() is False
+def test_a_report_far_from_the_target_waits_for_nothing(peer):
+    peer.report(1, 10)
+    assert peer.verdict() is False
 
 
-def test_a_slow_peer_waits_when_its_share_of_the_last_step_suggests_the_target(pace):
-    pace.report(1, 10)
-    pace.tallied(GroupWeight(1, 95, 1, True))
-    pace.report(2, 10)
-    assert pace.verdict() is None
-    pace.tallied(GroupWeight(2, 90, 2, True))
-    assert pace.verdict() is True
+def test_a_slow_peer_waits_when_its_share_of_the_last_step_suggests_the_target(peer):
+    peer.report(1, 10)
+    peer.receive(GroupWeight(1, 95, 1, True))
+    peer.report(2, 10)
+    assert peer.verdict() is None
+    peer.receive(GroupWeight(2, 90, 2, True))
+    assert peer.verdict() is True
 
 
 @pytest.mark.parametrize("hand_in", [False, True])
-def test_news_that_follows_an_answer_does_not_hide_it(pace, hand_in):
-    pace.report(1, 60)
-    pace.tallied(GroupWeight(1, 30, 1, hand_in))
-    pace.tallied(GroupWeight(1, 50))
-    assert pace.verdict() is hand_in
+def test_news_that_follows_an_answer_does_not_hide_it(peer, hand_in):
+    peer.report(1, 60)
+    peer.receive(GroupWeight(1, 30, 1, hand_in))
+    peer.receive(GroupWeight(1, 50))
+    assert peer.verdict() is hand_in

@@ -26,7 +26,7 @@ class Calls(Node):
         self.world.checks.peer_joined(self)
 
     def aggregate(self, batch, layout):
-        member, sync, sketch = self.member, self.member.sync, None
+        member, sync, sketch = self.member, self.member.state_transfer, None
         self.doing, self.impatient = "aggregating", False
         if member.wants_sketch:
             sketch = self.model.sketch()
@@ -42,12 +42,11 @@ class Calls(Node):
             self.offered = batch
         while not self.impatient:
             loaded = False
-            while sync.requests or sync.payload is not None:
-                loaded |= yield from self._donate() if sync.requests else self._load()
+            while sync.donations or sync.payload is not None:
+                loaded |= yield from self._donate() if sync.donations else self._load()
             if loaded:
                 return
-            if member.connected and not member.error:
-                sync.ask()
+            sync.ask()
             if self._apply(member.take(layout)):
                 return
             yield
@@ -87,12 +86,12 @@ class Calls(Node):
     def _donate(self):
         self.doing = "taking a snapshot"
         yield self.world.network.delay()
-        self.member.sync.donate(self.member.position, self.model, 1, self.model.number)
+        self.member.state_transfer.donate(self.member.position, self.model, 1, self.model.number)
         self.doing = "aggregating"
         return False
 
     def _load(self):
-        self.doing, model = "loading", self.member.sync.begin_loading()
+        self.doing, model = "loading", self.member.state_transfer.begin_loading()
         yield self.world.network.delay()
         self.model = model
         self.world.checks.state_loaded(self, self.member.loaded())

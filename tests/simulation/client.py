@@ -32,7 +32,7 @@ class Client(Process):
         return self.name
 
     @property
-    def linked(self):
+    def connected(self):
         return not self.dialling
 
     def hinder(self, seconds=0.0):

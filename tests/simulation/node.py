@@ -24,11 +24,10 @@ class Node(Client):
         self.streams = {}
         """By role, the one connection of each kind."""
         self.paths = StreamPool(world, self)
-        self._joiners = {}  # By transfer, who will fetch a snapshot here.
         self._snapshots = {}
 
     @property
-    def linked(self):
+    def connected(self):
         return not self.dialling and self.member.connected and not self.member.error
 
     def holds(self, commit):
@@ -45,8 +44,8 @@ class Node(Client):
                     self.paths.exchange(plan)
                 case actions.Fetch(steps):
                     self._begin("fetch", self._fetch, steps)
-                case actions.UploadState(transfer, payload) if transfer in self._joiners:
-                    self._snapshots[transfer] = (self._joiners.pop(transfer), payload)
+                case actions.UploadState(transfer, payload, joiner) if joiner:
+                    self._snapshots[transfer] = (joiner, payload)
                     self.after(
                         self.member.welcome.stall_timeout, self._snapshots.pop, transfer, None
                     )
@@ -55,11 +54,7 @@ class Node(Client):
                 case actions.DownloadState(snapshot):
                     self._begin("state", self._download_state, snapshot)
                 case actions.Reconnect():
-                    self.paths, self._joiners, self._snapshots = (
-                        StreamPool(self.world, self),
-                        {},
-                        {},
-                    )
+                    self.paths, self._snapshots = StreamPool(self.world, self), {}
                     self.redial()
 
     # The control channel
@@ -87,8 +82,6 @@ class Node(Client):
         if isinstance(message, m.Probe):
             self.paths.probe(message)
             return
-        if isinstance(message, m.Donate) and message.joiner:
-            self._joiners[message.transfer] = message.joiner
         self.member.receive(message)
 
     def lost(self, reason):
@@ -171,11 +164,13 @@ class Node(Client):
             pieces.append(payload)
             if len(pieces) == PIECES:
                 stream.close()
-                self.member.sync.arrived(snapshot, payload)
+                self.member.state_transfer.arrived(snapshot, payload)
 
         if route := snapshot.route:
             request = ("accept_state", route.ticket, snapshot.transfer)
             stream = self.world.topology.dial(self, route, *request)
         else:
             stream = self.request(self.world.coordinator.relay.accept_download, snapshot.transfer)
-        return self._read(stream, received, partial(self.member.sync.broke, snapshot, "it broke"))
+        return self._read(
+            stream, received, partial(self.member.state_transfer.broke, snapshot, "it broke")
+        )

@@ -1,7 +1,7 @@
-"""A peer's side, from `member` down.
+"""A peer's state machine. Start reading at `PeerState`, which is made of the other modules' parts.
 
-uplink, greeting                its actions; what it says when it dials again
-outstanding, turnout            the contribution under way; which steps it was in
-inbox, catch_up                 results that the caller has yet to see; getting those it lacks
-sync, loans, pace               its half of `joiners`, `lender` and `target`
+state            handles each event, and says where the peer stands when it dials again
+contributions    the contribution under way, and which steps included this peer
+results          the results that the caller has yet to take, and fetching missing ones
+state_transfer, leases, target_weight    the peer's half of the coordinator's module of that name
 """

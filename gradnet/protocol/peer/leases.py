@@ -1,4 +1,4 @@
-"""A peer's side of leases: which it holds, and which it has ready for its caller."""
+"""A peer's half of leases: the samples that it holds, and those not yet given to its caller."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,10 @@ class PeerLeases:
     def __init__(self, tell: Callable[[m.FromPeer], None]) -> None:
         self.data_set: DataSet | None = None
         self.size = 0
-        """Of the batches that the caller asks for."""
+        """The batch size that the caller asks for."""
         self.held: Ranges = ()
         self._tell = tell
-        self._ready: list[Range] = []
+        self._unused: list[Range] = []
         self._asking = False
         self._answer: m.Lent | None = None
 
@@ -24,16 +24,16 @@ class PeerLeases:
         self._answer = None
 
     def take(self, data_set: DataSet, size: int, may_ask: bool) -> Range | None:
-        """The next lease, which is empty if none is to be had, or `None` for "not yet"."""
+        """Hand out the next lease, which is empty if none is left. `None` means "not yet"."""
         answer, self._answer = self._answer, None
         if answer and answer.refusal:
             self.data_set = None
             raise ConfigError(answer.refusal)
-        if self._ready and data_set == self.data_set:
+        if self._unused and data_set == self.data_set:
             self.size = size
-            start, stop = self._ready.pop(0)
+            start, stop = self._unused.pop(0)
             if stop - start > size:
-                self._ready.insert(0, (start + size, stop))
+                self._unused.insert(0, (start + size, stop))
             return start, min(stop, start + size)
         if answer:
             return 0, 0
@@ -42,11 +42,8 @@ class PeerLeases:
             self._tell(m.Borrow(data_set, size))
         return None
 
-    def holds(self, lease: Range) -> bool:
-        return not without([lease], self.held)
-
-    def lent(self, message: m.Lent) -> None:
-        self._ready += [part for lease in message.leases for part in without([lease], self.held)]
+    def receive(self, message: m.Lent) -> None:
+        self._unused += [part for lease in message.leases for part in without([lease], self.held)]
         self.held = merged([*self.held, *message.leases])
         if not message.ahead:
             self._asking, self._answer = False, message
@@ -56,15 +53,15 @@ class PeerLeases:
             self.held = without(self.held, ours)
             self._tell(m.Release(ours, failed))
 
-    def settled(self, used: Ranges, position: DataPosition | None) -> None:
-        """A step has committed. The leases `used` in it are spent, or back with the coordinator."""
+    def committed(self, used: Ranges, position: DataPosition | None) -> None:
+        """The leases that were `used` in the step are spent, or back with the coordinator."""
         if self.held and position:
             self.keep(without(position.todo, used))
 
     def keep(self, leases: Ranges) -> None:
-        """Forget all others: they are spent, or may go to other peers."""
+        """Forget all other leases: they are spent, or may go to other peers."""
         self.held = common(self.held, leases)
-        self._ready = [part for lease in self._ready for part in common((lease,), self.held)]
+        self._unused = [part for lease in self._unused for part in common((lease,), self.held)]
 
     def disconnected(self) -> None:
         self._asking = False

@@ -1,35 +1,40 @@
-"""The results that a peer holds and its caller has yet to see, and fetching those it lacks."""
+"""The results that a peer holds until its caller takes them, and fetching those that it lacks."""
 
+from gradnet.errors import GradnetError, OutOfStepError
 from gradnet.protocol.actions import Fetch
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit
 from gradnet.tensors.folding import Shelf
 
-INBOX_BYTES = 256 * 2**20
-INBOX_STEPS = 10_000
-"""How far ahead of its caller a peer collects results. Two fit, whatever their size."""
+MAX_HELD_BYTES = 256 * 2**20
+MAX_HELD_STEPS = 10_000
+"""How far ahead of its caller a peer holds results in memory. Two fit, whatever their size."""
 JOINING_STEPS = 64
-"""So many fit while the peer gets the group's state, or is away. Beyond memory they go to disk."""
+"""A peer that is joining or away holds at least so many, on disk if they don't fit in memory."""
+_MAX_FAILED_FETCHES = 3  # In a row, on one control channel.
 
 
 class Results:
     def __init__(self, start: Position) -> None:
         self.away = False
+        self.last_fetched = 0
+        self._failed_fetches = 0
         self._shelf = Shelf()
         self.restart(start, 0)
 
     def restart(self, start: Position, latest: int, joining: bool = False) -> None:
         """Forget all results, and go on from `start`."""
         self.handed = start
-        """The last result that the caller has."""
+        """The last result that the caller has taken."""
         self.held = start
-        """The inbox has every result after `handed` up to this one."""
+        """Every result after `handed` is here, up to this one."""
         self.held_commit: Commit | None = None
         self.latest = latest
-        """The last step known to have committed."""
+        """The last step that is known to have committed."""
         self.joining = joining
-        self.fetching = False
+        """`start` is a donor's snapshot, and the caller has not caught up from there yet."""
+        self._fetching = False
         self._deliveries: dict[int, Delivery] = {}
         self._largest = 1
 
@@ -38,44 +43,66 @@ class Results:
         return self._deliveries.get(self.handed.step + 1)
 
     @property
-    def crowded(self) -> bool:
-        """Whether the next result to be fetched should not be kept in memory."""
-        return self.held.step + 1 - self.handed.step > self._in_memory
+    def memory_full(self) -> bool:
+        """Whether the next result to be fetched should go to disk."""
+        return self.held.step + 1 - self.handed.step > self._steps_in_memory
 
     def pop(self) -> None:
         self.handed = self._deliveries.pop(self.handed.step + 1).commit.position
 
-    def learn(self, commit: Commit) -> None:
+    def set_away(self, away: bool) -> None:
+        self.away = away
+
+    def caught_up(self) -> None:
+        self.joining = False
+
+    def welcomed(self, latest: int) -> None:
+        self.latest = latest
+
+    def committed(self, commit: Commit) -> None:
         self.latest = max(self.latest, commit.step)
         self._largest = max(self._largest, commit.nbytes + len(commit.note))
 
     def store(self, delivery: Delivery) -> None:
-        self.learn(delivery.commit)
-        if delivery.commit.step > self.held.step and self.has_room(delivery.commit.step):
-            if self._deliveries:  # It has to wait, and so may many more.
+        """Hold a result if there is room. If there is none, it is fetched later."""
+        if delivery.commit.step > self.held.step and self._has_room(delivery.commit.step):
+            if self._deliveries:  # Many may queue up, so store their layouts compactly.
                 delivery = delivery.folded(self._shelf)
             self._deliveries[delivery.commit.step] = delivery
             while following := self._deliveries.get(self.held.step + 1):
                 self.held, self.held_commit = following.commit.position, following.commit
 
-    def forget_beyond_held(self) -> None:
-        """The next coordinator may never have heard of those steps, and make them anew."""
-        self._deliveries = {n: d for n, d in self._deliveries.items() if n <= self.held.step}
-        self.fetching = False
-
-    def has_room(self, step: int) -> bool:
-        patient = self.joining or self.away
-        return step - self.handed.step <= max(self._in_memory, JOINING_STEPS * patient)
-
-    def fetch(self) -> Fetch | None:
-        """The fetch to begin now, if any."""
+    def begin_fetch(self) -> Fetch | None:
+        """Fetch the first gap, unless a fetch is under way or there is no room."""
         first = self.held.step + 1
-        if self.fetching or first > self.latest or not self.has_room(first):
+        if self._fetching or first > self.latest or not self._has_room(first):
             return None
-        self.fetching = True
+        self._fetching = True
         stop = min((step for step in self._deliveries if step > first), default=self.latest + 1)
         return Fetch(range(first, stop))
 
+    def fetched(self, delivery: Delivery) -> bool:
+        """Take a result that `Fetch` asked for. Returns whether there is room for another."""
+        self._failed_fetches, self.last_fetched = 0, delivery.commit.step
+        self.committed(delivery.commit)
+        self.store(delivery)
+        return self._has_room(self.held.step + 1)
+
+    def end_fetch(self, error: GradnetError | None) -> bool:
+        """Returns whether another fetch is worth trying."""
+        self._fetching = False
+        self._failed_fetches += error is not None
+        return not isinstance(error, OutOfStepError) and self._failed_fetches < _MAX_FAILED_FETCHES
+
+    def disconnected(self) -> None:
+        """Drop the results beyond a gap: a restarted coordinator may make those steps anew."""
+        self._deliveries = {n: d for n, d in self._deliveries.items() if n <= self.held.step}
+        self._fetching, self.joining, self._failed_fetches = False, False, 0
+
+    def _has_room(self, step: int) -> bool:
+        least = JOINING_STEPS if self.joining or self.away else 0
+        return step - self.handed.step <= max(self._steps_in_memory, least)
+
     @property
-    def _in_memory(self) -> int:
-        return min(INBOX_STEPS, max(2, INBOX_BYTES // self._largest))
+    def _steps_in_memory(self) -> int:
+        return min(MAX_HELD_STEPS, max(2, MAX_HELD_BYTES // self._largest))

@@ -1,7 +1,7 @@
 """A peer's state machine: it hands in contributions, and hands out each result once, in order.
 
-Like the coordinator's, it does no I/O. A driver reports an event and carries out `actions()`.
-It outlives its control channels: `hello` says how much of the run it holds.
+It does no I/O. A driver reports an event, and then carries out `actions()`. The state outlives a
+lost control channel, and `hello()` tells the next coordinator how much of the run the peer holds.
 """
 
 from dataclasses import replace
@@ -10,18 +10,14 @@ from typing import Any
 
 from gradnet.errors import GradnetError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Exchange, Log, PeerAction, Reconnect
+from gradnet.protocol.actions import Exchange, Log, PeerAction, Reconnect, Tell
 from gradnet.protocol.fields import Position, Sketch
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.peer.catch_up import CatchUp
-from gradnet.protocol.peer.hello import HelloBuilder
+from gradnet.protocol.peer.contributions import Outstanding, Participation
 from gradnet.protocol.peer.leases import PeerLeases
-from gradnet.protocol.peer.outstanding import Outstanding
-from gradnet.protocol.peer.participation import Participation
 from gradnet.protocol.peer.results import Results
 from gradnet.protocol.peer.state_transfer import PeerStateTransfer
 from gradnet.protocol.peer.target_weight import PeerTargetWeight
-from gradnet.protocol.peer.uplink import Uplink
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.traffic import COORDINATOR
 from gradnet.tensors.layout import NOTHING, Layout
@@ -32,48 +28,31 @@ class PeerState:
 
     def __init__(self, hello: m.Hello, welcome: m.Welcome) -> None:
         self.name = hello.name
-        self.welcome = welcome
-        self.waiting: str | None = None
+        self.error: GradnetError | None = None
+        """Why the membership has ended. The results that are held can still be taken."""
         self.profiles: dict[str, bytes] | None = None
-        self.drift: m.Resync | None = None
-        """Set when the state is found to have drifted, for the driver to say where."""
         self.position = hello.claimed
         """Where the caller stands."""
-        self._uplink = uplink = Uplink()
+        self._actions: list[PeerAction] = []
         self.results = Results(self.position)
-        self.participation = Participation(self.name, hello.instance, uplink.add)
-        self.sync = PeerStateTransfer(uplink.add)
-        self.leases = PeerLeases(uplink.tell)
-        self.target_weight = PeerTargetWeight(uplink.tell)
-        self._catch_up = CatchUp(self.results, self.sync, uplink)
+        self.participation = Participation(self.name, hello.instance, self._actions.append)
+        self.state_transfer = PeerStateTransfer(self.results, self._actions.append, self._tell)
+        self.leases = PeerLeases(self._tell)
+        self.target_weight = PeerTargetWeight(self._tell)
         self._hello = hello
         self._hello_builder = HelloBuilder(hello, welcome)
         self._outstanding: Outstanding | None = None
         self._contributions = 0
-        self._expecting = False  # The caller has called `aggregate`, and has had no answer.
+        self._caller_waits = False  # It has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
+        self._unanswered = 0  # `CaughtUp` messages whose `Awaited` has not come.
+        self._worked = False  # For the next heartbeat.
         self._redial = False
         self.welcomed(welcome)
 
     @property
-    def connected(self) -> bool:
-        return self._uplink.connected
-
-    @property
-    def up(self) -> bool:
-        """Whether it is linked, and has no error."""
-        return self._uplink.up
-
-    @property
-    def error(self) -> GradnetError | None:
-        """Why the peer can go no further than the results that it holds."""
-        return self._uplink.error
-
-    @property
-    def away(self) -> bool:
-        return self.results.away
-
-    # The caller's side
+    def online(self) -> bool:
+        return self.connected and not self.error
 
     @property
     def contribution(self) -> m.Contribute | None:
@@ -82,20 +61,30 @@ class PeerState:
 
     @property
     def current(self) -> bool:
-        return self._catch_up.current
-
-    @property
-    def wants_sketch(self) -> bool:
-        """Whether the next contribution should tell of the caller's state."""
-        every = self.welcome.drift_steps
-        due = not self._hello_builder.bound or (
-            every and (self.results.handed.step + 1) % every == 0
-        )
-        return bool(due and self._hello.stateful and self.current and not self.contribution)
+        """Whether the caller stands at the latest step, so that its gradient is of use."""
+        return not self.state_transfer.needed and self.results.handed.step == self.results.latest
 
     @property
     def caught_up(self) -> bool:
-        return self._catch_up.done
+        """Whether no further result is known of, or may come before the answer to `CaughtUp`."""
+        if self.state_transfer.needed:
+            return True  # No result can be applied to the caller's state.
+        return self.current and (not self._unanswered or self.error is not None)
+
+    @property
+    def wants_sketch(self) -> bool:
+        """Whether the next contribution should carry a sketch of the caller's state."""
+        every, step = self.welcome.drift_steps, self.results.handed.step + 1
+        due = not self._hello_builder.bound or (every and step % every == 0)
+        return bool(due and self._hello.stateful and self.current and not self.contribution)
+
+    @property
+    def should_hand_in(self) -> bool | None:
+        """The answer to `accumulated`, or `None` for "not known yet"."""
+        can_accumulate = self.online and self.current and not self.contribution
+        return self.target_weight.verdict() if can_accumulate else True
+
+    # Events from the caller
 
     def contribute(
         self,
@@ -109,33 +98,33 @@ class PeerState:
         compute_seconds: float | None = None,
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way."""
-        self._refusal, self._expecting = None, True
-        step, digest, _ = self.results.handed
+        self._refusal, self._caller_waits = None, True
+        step, digest = self.results.handed.step + 1, self.results.handed.digest
         if self.error or self.contribution or not self.current:
             if not (self.contribution and self.contribution.leases == leases):
                 self.leases.release(leases)
-            if not (self.error or self.contribution or self.sync.wanting) and weight:
-                self.participation.too_late(step + 1)
+            if not (self.error or self.contribution or self.state_transfer.needed) and weight:
+                self.participation.too_late(step)
             return False
         self._contributions += 1
         rest = (sketch, leases, self.leases.size, self._contributions, note, compute_seconds)
-        contribution = m.Contribute(step + 1, digest, weight, layout, data, scalars, *rest)
+        contribution = m.Contribute(step, digest, weight, layout, data, scalars, *rest)
         self._outstanding = Outstanding(contribution, self.welcome.run_id)
-        self.participation.contributed = step + 1
+        self.participation.contributed(step)
         if contribution.empty:
-            self.participation.excused = step + 1
-        self._uplink.tell(contribution)
+            self.participation.excuse(step)
+        self._tell(contribution)
         return True
 
     def take(self, layout: Layout = NOTHING) -> tuple[Delivery, bool] | None:
-        """The next result and whether this peer's contribution is in it, or `None` for "not yet".
+        """Hand out the next result, and whether it includes this peer. `None` means "not yet".
 
-        Raises the reason if it won't come, or if it doesn't fit the caller's `layout`.
+        Raises the reason if the result won't come, or if it doesn't fit the caller's `layout`.
         """
         refusal, self._refusal = self._refusal, None
         if refusal:
             raise refusal
-        delivery = None if self.sync.wanting else self.results.next
+        delivery = None if self.state_transfer.needed else self.results.next
         if delivery is None:
             if self.error:
                 raise self.error
@@ -147,132 +136,136 @@ class PeerState:
             self.fail(error)
             raise error
         if NOTHING not in (layout, commit.layout):
-            commit.layout.union(layout)  # A peer that is behind has sent nothing to be refused.
+            # Raises `LayoutError`. The coordinator can't, as a peer that is behind sends nothing.
+            commit.layout.union(layout)
         self.results.pop()
-        self._expecting = False
-        self.position = commit.position
+        self.position, self._caller_waits = commit.position, False
         included = self.participation.handed(commit)
-        self._catch_up.handed(commit.step, included)
+        # Steps may also have stopped waiting for a contributor whose download failed.
+        if not included or commit.step == self.results.last_fetched:
+            self._announce_if_current()
         return delivery, included
 
     def accumulated(self, weight: float) -> None:
         if self.connected and self.current and not self.contribution:
+            self._worked = self.welcome.target_weight is None  # Else the report shows the work.
             self.target_weight.report(self.results.handed.step + 1, weight)
 
-    @property
-    def should_hand_in(self) -> bool | None:
-        """After `accumulated`; `None` for "not known yet"."""
-        stuck = self.error or self.contribution or not self.connected or not self.current
-        return True if stuck else self.target_weight.verdict()
-
     def set_away(self, away: bool) -> None:
-        self.results.away = away
+        self.results.set_away(away)
         if away:
-            self._uplink.tell(m.Away())
+            self._tell(m.Away())
         else:
-            self._catch_up.announce()
+            self._announce_if_current()
 
     def ask_to_be_awaited(self) -> None:
-        """For a caller that takes one result for each batch, and so can't gain by itself."""
-        if not self.current and not self.sync.wanting and self.up:
-            self.target_weight.worked = True
-            self._catch_up.claim()
+        """For a caller that takes one result for each batch. It catches up only if steps wait."""
+        if self.online and not self.current and not self.state_transfer.needed:
+            self._worked = True
+            self._announce()
 
     def loaded(self) -> Position:
-        """The caller has loaded what `sync.begin_loading` gave, and stands at this position."""
-        snapshot, self.sync.loading = self.sync.loading, None
-        assert snapshot
-        self.participation.contributed, self._expecting = 0, False
-        self.position = snapshot.position
-        self._hello_builder.loaded(snapshot.position)
-        if snapshot is self.sync.snapshot:
-            self.sync.wanting, self.sync.snapshot = False, None
-            self._catch_up.report_progress()
-            self._catch_up.announce()
-        return snapshot.position  # Else it was overtaken meanwhile, and another must be loaded.
+        """The caller has loaded what `state_transfer.begin_loading` gave. Returns its position."""
+        self.position, self._caller_waits = self.state_transfer.end_loading(), False
+        self.participation.contributed(0)
+        self._hello_builder.loaded(self.position)
+        self._announce_if_current()
+        return self.position
 
-    # The network's side
+    # Events from the network
 
     def hello(self) -> m.Hello:
         """What to say on a new control channel."""
+        trusted = not self.state_transfer.needed
         return replace(
-            self._hello_builder.again(self.welcome, self.results, trusted=not self.sync.wanting),
+            self._hello_builder.build(self.welcome, self.results, trusted),
             contributed_to=self._outstanding.runs if self._outstanding else (),
-            away=self.away,
+            away=self.results.away,
             data_set=self.leases.data_set,
             leases=self.leases.held,
             profile=self._hello.profile if self.profiles is None else None,
         )
 
     def welcomed(self, welcome: m.Welcome) -> None:
+        self.welcome, self.connected = welcome, True
+        self.waiting: str | None = None
+        """What the caller is waiting for, in words."""
         if outstanding := self._outstanding:
             known = welcome.run_id in outstanding.runs
-            self.participation.contributed = outstanding.contribution.step if known else 0
-        self.welcome, self._uplink.connected, self.waiting = welcome, True, None
-        self.leases.keep(welcome.leases)
-        self.target_weight.target = welcome.target_weight
+            self.participation.contributed(outstanding.contribution.step if known else 0)
         if not self._hello_builder.bound and not welcome.needs_state:
             self.position = Position(welcome.step, welcome.digest, welcome.data_position)
             self.results.restart(self.position, 0)
-        self._hello_builder.bound |= not welcome.founding
-        self.results.latest, self.sync.wanting = welcome.latest, False
+        self._hello_builder.welcomed(welcome)
+        self.results.welcomed(welcome.latest)
+        self.state_transfer.welcomed()
+        self.leases.keep(welcome.leases)
+        self.target_weight.welcomed(welcome.target_weight)
         if welcome.needs_state:
-            self._want_state()
+            self._need_state()
         if welcome.commit:
             self._commit(welcome.commit)
         if self._outstanding and self.current:
-            self.participation.contributed = self._outstanding.contribution.step
-            self._uplink.tell(self._outstanding.renew(welcome.run_id, self.results.handed.digest))
+            self.participation.contributed(self._outstanding.contribution.step)
+            self._tell(self._outstanding.renew(welcome.run_id, self.results.handed.digest))
         else:
             self._end_contribution()
-        if self._expecting and self.current and not self.contribution:
+        if self._caller_waits and self.current and not self.contribution:
             # The state or result that the caller was waiting for won't come, and its gradient is
-            # gone. Only a step can answer it now.
+            # gone. An empty contribution gets it the next step's result.
             self.contribute(0.0, NOTHING, b"", {})
 
     def disconnected(self, reason: str) -> None:
         """The control channel is lost. The contribution and its provisional result are kept."""
-        if self.up:
-            self._redial, self.waiting = True, f"dialling the coordinator again: {reason}"
-            self._catch_up.disconnected()
+        if self.online:
+            self.connected, self._redial, self._unanswered = False, True, 0
+            self.waiting = f"dialling the coordinator again: {reason}"
+            self.results.disconnected()
+            self.state_transfer.cancel()
             self.leases.disconnected()
-            self.target_weight.disconnected()
-            self._uplink.cut()
-            self._log(
-                WARNING if self._hello_builder.bound else INFO, f"{self.name} is {self.waiting}"
-            )
+            self.target_weight.forget_report()
+            self._actions[:] = [action for action in self._actions if isinstance(action, Log)]
+            level = WARNING if self._hello_builder.bound else INFO
+            self._log(level, f"{self.name} is {self.waiting}")
 
     def receive(self, message: m.Message) -> None:
-        ours = self.contribution.step if self.contribution else None
+        outstanding, transfer = self._outstanding, self.state_transfer
         match message:
             case m.Commit():
                 self._commit(message)
-            case m.Plan() if self._outstanding and self._outstanding.follow(message):
-                self._uplink.add(Exchange(message))
-            case m.Refused(step, code, reason, self._contributions) if ours and code != "protocol":
+            case m.Plan() if outstanding and outstanding.is_new(message):
+                outstanding.follow(message)
+                self._actions.append(Exchange(message))
+            case m.Refused(step, code, reason, self._contributions) if (
+                outstanding and code != "protocol"
+            ):
                 self._end_contribution()
-                self.participation.contributed, self._expecting = 0, False
+                self.participation.contributed(0)
+                self._caller_waits = False
                 self._refusal = m.ERRORS[code](f"step {step} refuses {self.name}: {reason}")
             case m.Awaited():
-                self._catch_up.answered()
+                self._unanswered = max(0, self._unanswered - 1)
             case m.GroupWeight():
-                self.target_weight.tallied(message)
+                self.target_weight.receive(message)
             case m.Lent():
-                self.leases.lent(message)
+                self.leases.receive(message)
             case m.Revoked():
                 self.leases.keep(())
-            case m.Resync(drifted) if self._hello.stateful:
-                self.drift = message if drifted else None
-                self._want_state()
-            case m.Donate(transfer) if self._hello.stateful:
-                self.sync.requests += [] if self.sync.wanting else [transfer]
-            case m.Snapshot() if self._catch_up.follow(message):
+            case m.Resync() if self._hello.stateful:
+                transfer.note_drift(message)
+                self._need_state()
+            case m.Donate() if self._hello.stateful:
+                transfer.requested(message)
+            case m.Snapshot() if transfer.is_repeat(message):
                 pass
+            case m.Snapshot() if transfer.needed:
+                transfer.download(message)
             case m.Profiles(by_name):
                 self.profiles = by_name
             case m.Notice(text, warning, unusable):
-                self.participation.excused = unusable or self.participation.excused
-                self.waiting = text if ours or self.sync.wanting else None
+                if unusable:
+                    self.participation.excuse(unusable)
+                self.waiting = text if outstanding or transfer.needed else None
                 self._log(WARNING if warning else INFO, text)
             case m.Dismissed("retry", reason):
                 self.disconnected(reason)
@@ -288,48 +281,70 @@ class PeerState:
                 self.fail(ProtocolError(f"the coordinator's {kind} is out of turn"))
 
     def heartbeat(self, downloaded: int) -> None:
-        self._uplink.tell(m.Heartbeat(downloaded, self.target_weight.worked, self.position.step))
-        self.target_weight.worked = False
+        self._tell(m.Heartbeat(downloaded, self._worked, self.position.step))
+        self._worked = False
 
     def downloaded(self, plan: m.Plan, checksum: int, payload: Any) -> None:
         if self._outstanding:
-            self._outstanding.provisional = (checksum, payload)
-        self._uplink.tell(m.Downloaded(plan.step, plan.attempt, checksum))
+            self._outstanding.downloaded(checksum, payload)
+        self._tell(m.Downloaded(plan.step, plan.attempt, checksum))
 
     def interrupted(self, plan: m.Plan, reason: str, node: int = COORDINATOR) -> None:
-        self._uplink.tell(m.Interrupted(plan.step, plan.attempt, reason, node))
+        self._tell(m.Interrupted(plan.step, plan.attempt, reason, node))
 
     def fetched(self, delivery: Delivery) -> bool:
-        """Take a result that `Fetch` asked for. Return whether there is room for another."""
-        return self._catch_up.fetched(delivery)
+        return self.results.fetched(delivery)
 
     def fetch_ended(self, error: GradnetError | None) -> None:
-        if self._catch_up.fetch_ended(error) or not error:
+        if self.results.end_fetch(error) or not error:
             return
         if isinstance(error, OutOfStepError) and self._hello.stateful:
             self._log(WARNING, f"{self.name} has fallen behind; its next aggregate resyncs it")
-            self._want_state()
+            self._need_state()
         else:
             self.fail(error)
 
     def fail(self, error: GradnetError) -> None:
-        """End the membership. The first reason stands."""
+        """End the membership. Only the first error counts."""
         if not self.error:
-            self._uplink.tell(m.Leave())
-            self._uplink.error = error
+            self._tell(m.Leave())
+            self.error = error
             self._end_contribution()
-            self.sync.forget()
+            self.state_transfer.cancel()
 
     def actions(self) -> list[PeerAction]:
-        """Draw the consequences of the events so far, and hand them over."""
-        if self._redial and not self.error and not self.sync.loading:  # `hello` is yet to change.
+        """Take the actions that the events so far call for, to be carried out in order."""
+        transfer = self.state_transfer
+        # Loading a state changes what `hello` says, so dial only afterwards.
+        if self._redial and not self.error and not transfer.loading:
             self._redial = False
-            self._uplink.add(Reconnect())
-        self._catch_up.advance()
-        return self._uplink.take()
+            self._actions.append(Reconnect())
+        # Results are worth fetching only if there is, or will be, a state to apply them to.
+        if self.online and (transfer.snapshot or not transfer.needed):
+            if fetch := self.results.begin_fetch():
+                self._actions.append(fetch)
+            transfer.report_progress()
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _tell(self, message: m.FromPeer) -> None:
+        """Without a channel the message is dropped: the next `Hello` says all that matters."""
+        if self.online:
+            self._actions.append(Tell(message))
 
     def _log(self, level: int, text: str) -> None:
-        self._uplink.add(Log(level, text))
+        self._actions.append(Log(level, text))
+
+    def _announce_if_current(self) -> None:
+        if self.online and self.current and not self.results.away:
+            self.results.caught_up()
+            self._announce()
+
+    def _announce(self) -> None:
+        """Ask that steps wait for this peer again."""
+        self._unanswered += 1
+        self._tell(m.CaughtUp(self.results.latest))
 
     def _commit(self, commit: m.Commit) -> None:
         if commit.data is not None and len(commit.data) != commit.nbytes:
@@ -337,27 +352,71 @@ class PeerState:
             self.fail(ProtocolError(reason))
             return
         self._hello_builder.committed(commit)
-        self.results.learn(commit)
-        if self.sync.wanting and not self.sync.snapshot:
-            pass
+        self.results.committed(commit)
+        if self.state_transfer.needed and not self.state_transfer.snapshot:
+            pass  # There is no state to apply the result to.
         elif commit.skipped or commit.data is not None:
             self.results.store(Delivery(commit, commit.data))
         elif self._outstanding and (delivery := self._outstanding.delivery(commit)):
             self.results.store(delivery)
-        if self.contribution and self.contribution.step <= commit.step:
+        if (contribution := self.contribution) and contribution.step <= commit.step:
             included = commit.includes(self.name, self._hello.instance)
-            used = self.contribution.leases if included else ()
-            self.leases.settled(used, commit.data_position)
+            self.leases.committed(contribution.leases if included else (), commit.data_position)
             self._end_contribution()
 
     def _end_contribution(self) -> None:
         if outstanding := self._outstanding:
             self.leases.release(outstanding.contribution.leases)
             self._outstanding = self.waiting = None
-            if outstanding.streamed:
-                self._uplink.add(Exchange(None))
+            if outstanding.has_plan:
+                self._actions.append(Exchange(None))
 
-    def _want_state(self) -> None:
+    def _need_state(self) -> None:
         self._end_contribution()
-        self._catch_up.want_state(self.position)
-        self.target_weight.disconnected()  # The weight that it reported is void.
+        self.state_transfer.need(self.position)
+        self.target_weight.forget_report()
+
+
+class HelloBuilder:
+    """Keeps track of which run and position the peer claims when it dials again."""
+
+    def __init__(self, first: m.Hello, welcome: m.Welcome) -> None:
+        self.bound = False
+        """The peer's run has committed steps, so the peer will join no other."""
+        self._first = first
+        self._abandoned: m.Welcome | None = None
+        self._last_commit: m.Commit | None = None
+        self._unbound_claim = first.position, first.from_step
+        if first.from_step == "latest":  # Saying it again would skip what has committed since.
+            self.loaded(Position(welcome.step, welcome.digest, welcome.data_position))
+
+    def welcomed(self, welcome: m.Welcome) -> None:
+        self.bound |= not welcome.founding
+
+    def committed(self, commit: m.Commit) -> None:
+        self.bound, self._last_commit = True, commit
+
+    def loaded(self, position: Position) -> None:
+        self._unbound_claim = position, None
+
+    def start_over(self, position: Position, welcome: m.Welcome) -> None:
+        """Until the next `Welcome`, speak as a newcomer whose checkpoint is at `position`."""
+        self.bound, self._abandoned, self._last_commit = False, welcome, None
+        self.loaded(position)
+
+    def build(self, welcome: m.Welcome, results: Results, trusted: bool) -> m.Hello:
+        position, from_step = (results.held, None) if self.bound else self._unbound_claim
+        last = self._last_commit  # A newcomer stands at a step whose result it never held.
+        commit = last if last and last.position == position else results.held_commit
+        return replace(
+            self._first,
+            position=position,
+            from_step=from_step,
+            run_id="" if welcome is self._abandoned else welcome.run_id,
+            job=welcome.job.including(self._first.job),
+            lineage=welcome.lineage,
+            bound=self.bound,
+            trusted=trusted,
+            commit=commit if trusted else None,
+            joined_at=welcome.joined_at,
+        )

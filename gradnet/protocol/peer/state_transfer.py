@@ -1,37 +1,77 @@
-"""A peer's side of state transfers, as joiner and as donor."""
+"""A peer's half of state transfers: as a joiner it loads a snapshot, and as a donor gives one."""
 
 from collections.abc import Callable
 from typing import Any
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import DownloadState, PeerAction, Tell, UploadState
+from gradnet.protocol.actions import DownloadState, Fetch, PeerAction, UploadState
 from gradnet.protocol.fields import Position
+from gradnet.protocol.peer.results import Results
 
 
 class PeerStateTransfer:
-    def __init__(self, act: Callable[[PeerAction], None]) -> None:
-        self.wanting = False
+    def __init__(
+        self,
+        results: Results,
+        act: Callable[[PeerAction], None],
+        tell: Callable[[m.FromPeer], None],
+    ) -> None:
+        self.needed = False
         """The caller's state is not the group's."""
+        self.drift: m.Resync | None = None
+        """The finding that the caller's state has drifted, until `take_drift`."""
         self.snapshot: m.Snapshot | None = None
-        """The one that is on its way, or here."""
+        """The one that is being downloaded, or whose `payload` is here."""
         self.payload: Any = None
         self.loading: m.Snapshot | None = None
-        self.requests: list[int] = []
-        """The transfers that wait for a snapshot of the caller's state."""
+        self.donations: list[m.Donate] = []
+        """The requests that wait for a snapshot of the caller's state."""
+        self._results = results
         self._act = act
+        self._tell = tell
         self._asked = False
+        self._last_transfer = 0  # On this control channel.
+        self._progress: m.Following | None = None  # The last one sent.
 
-    def want(self) -> None:
-        self.wanting = True
-        self.forget()
+    def welcomed(self) -> None:
+        """The new `Welcome` alone decides whether the state is needed."""
+        self.needed, self._last_transfer, self._progress = False, 0, None
+
+    def cancel(self) -> None:
+        """End all transfers, in both directions."""
+        if self.snapshot:
+            self._act(DownloadState(None))
+        self.snapshot = self.payload = None
+        self.donations, self._asked = [], False
+
+    # As a joiner
+
+    def need(self, position: Position) -> None:
+        """The caller's state at `position` must be replaced, so no result is of use to it."""
+        self._restart_results(position, joining=False)
+        self.needed = True
+        self.cancel()
+
+    def note_drift(self, resync: m.Resync) -> None:
+        self.drift = resync if resync.drifted else None
+
+    def take_drift(self) -> m.Resync | None:
+        drift, self.drift = self.drift, None
+        return drift
 
     def ask(self) -> None:
-        if self.wanting and not self._asked:
+        """The caller is ready to load a state."""
+        if self.needed and not self._asked:
             self._asked = True
-            self._act(Tell(m.NeedState()))
+            self._tell(m.NeedState())
+
+    def is_repeat(self, snapshot: m.Snapshot) -> bool:
+        return snapshot.transfer <= self._last_transfer
 
     def download(self, snapshot: m.Snapshot) -> None:
-        self.snapshot, self.payload = snapshot, None
+        """Download `snapshot`, and meanwhile collect the results that follow it."""
+        self._restart_results(snapshot.position, joining=True)
+        self.snapshot, self.payload, self._last_transfer = snapshot, None, snapshot.transfer
         self._act(DownloadState(snapshot))
 
     def arrived(self, snapshot: m.Snapshot, payload: Any) -> None:
@@ -41,25 +81,45 @@ class PeerStateTransfer:
     def broke(self, snapshot: m.Snapshot, reason: str) -> None:
         if snapshot is self.snapshot:
             self.snapshot = None
-            self._act(Tell(m.TransferBroke(snapshot.transfer, reason)))
+            self._tell(m.TransferBroke(snapshot.transfer, reason))
 
     def begin_loading(self) -> Any:
         payload, self.payload, self.loading = self.payload, None, self.snapshot
         return payload
 
+    def end_loading(self) -> Position:
+        loaded, self.loading = self.loading, None
+        assert loaded
+        if loaded is self.snapshot:  # Else its transfer was cancelled, and another must follow.
+            self.needed, self.snapshot = False, None
+            self.report_progress()
+        return loaded.position
+
+    def report_progress(self) -> None:
+        """From these reports the coordinator decides whether steps must wait for the joiner."""
+        if self._results.joining:
+            handed = None if self.needed else self._results.handed.step
+            progress = m.Following(self._results.held.step, handed)
+            if progress != self._progress:
+                self._progress = progress
+                self._tell(progress)
+
+    def _restart_results(self, start: Position, joining: bool) -> None:
+        self._act(Fetch(range(0)))
+        self._results.restart(start, self._results.latest, joining)
+
+    # As a donor
+
+    def requested(self, request: m.Donate) -> None:
+        if not self.needed:
+            self.donations.append(request)
+
     def donate(self, position: Position, payload: Any, nbytes: int, checksum: int) -> None:
-        while self.requests:
-            transfer = self.requests.pop()
-            self._act(Tell(m.Snapshot(transfer, position, nbytes, checksum)))
-            self._act(UploadState(transfer, payload))
+        while self.donations:
+            request = self.donations.pop()
+            self._tell(m.Snapshot(request.transfer, position, nbytes, checksum))
+            self._act(UploadState(request.transfer, payload, request.joiner))
 
     def decline(self, reason: str) -> None:
-        while self.requests:
-            self._act(Tell(m.TransferBroke(self.requests.pop(), reason)))
-
-    def forget(self) -> None:
-        """No transfer that was under way or asked for is any longer."""
-        if self.snapshot:
-            self._act(DownloadState(None))
-        self.snapshot = self.payload = None
-        self.requests, self._asked = [], False
+        while self.donations:
+            self._tell(m.TransferBroke(self.donations.pop().transfer, reason))
