@@ -119,12 +119,12 @@ def member(data):
 
 
 def _call(peer):
-    if snapshot := peer.sync.snapshot:
-        peer.sync.arrived(snapshot, b"state")
-        peer.sync.begin_loading()
+    if snapshot := peer.state_transfer.snapshot:
+        peer.state_transfer.arrived(snapshot, b"state")
+        peer.state_transfer.begin_loading()
         peer.loaded()
-    peer.sync.donate(peer.position, b"state", 5, 0)
-    peer.sync.ask()
+    peer.state_transfer.donate(peer.position, b"state", 5, 0)
+    peer.state_transfer.ask()
     while taken := peer.take():
         make_result(*taken, None)
     _ = peer.wants_sketch, peer.should_hand_in, peer.position.epoch

@@ -56,6 +56,6 @@ def test_a_peer_that_is_away_keeps_every_result_and_few_layouts(coordinator):
         with absent.away():
             for step in range(1, STEPS + 1):
                 peer.aggregate(gradients(step))
-            until(lambda: absent._calls.member.results.held.step == STEPS)
+            until(lambda: absent._calls.node.state.results.held.step == STEPS)
             assert whole_layouts() - before < CACHED
         assert len([assert_right(result) for result in absent.missed()]) == STEPS

@@ -115,7 +115,7 @@ async def test_a_newcomer_that_beat_the_members_to_a_new_coordinator_gets_their_
 async def test_a_peer_that_is_away_keeps_more_results_than_its_memory_takes(
     coordinator, learner, monkeypatch
 ):
-    monkeypatch.setattr("gradnet.protocol.peer.results.INBOX_BYTES", 0)
+    monkeypatch.setattr("gradnet.protocol.peer.results.MAX_HELD_BYTES", 0)
     hub = coordinator(retain_steps=2)
     a = await learner(hub.url, "a", STREAMED, listen="127.0.0.1:0")  # It sums step 1 itself.
     b = await learner(hub.url, "b", STREAMED)

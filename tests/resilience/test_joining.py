@@ -79,7 +79,7 @@ async def test_results_stream_to_a_joiner_whose_download_takes_20_steps(
     files, on_disk = [], requests.on_disk
     monkeypatch.setattr(requests, "on_disk", lambda nbytes: files.append(nbytes) or on_disk(nbytes))
     if spill:
-        monkeypatch.setattr(peer_results, "INBOX_BYTES", 1)
+        monkeypatch.setattr(peer_results, "MAX_HELD_BYTES", 1)
     hub = coordinator(retain_steps=4, heartbeat_timeout="1h", drift_steps="none")
     link = relay(hub.url)
     a = await learner(hub.url, "a", model=heavy(size))

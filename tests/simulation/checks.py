@@ -92,7 +92,7 @@ class Checks:
         # Only the coordinator's memory had the bytes of a large result that it took no part in.
         if not peer.model and self._world.streamed and self._losses:
             return
-        if peer.member and peer.member.sync.wanting:
+        if peer.member and peer.member.state_transfer.needed:
             if not self._world.harmless:
                 return  # All that held the state may be gone.
             if self._world.streamed and self._losses and not all(self._world.stateful):

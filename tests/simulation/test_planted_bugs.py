@@ -18,7 +18,7 @@ from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
 from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.history import History
-from gradnet.protocol.peer.participation import Participation
+from gradnet.protocol.peer.contributions import Participation
 from gradnet.protocol.peer.state import PeerState
 from gradnet.protocol.peer.state_transfer import PeerStateTransfer
 from gradnet.protocol.peer.target_weight import PeerTargetWeight
