@@ -19,7 +19,7 @@ RUN apt-get update \
     && install --directory --owner 10001 --group 10001 /state /out
 COPY --from=build /opt/gradnet /opt/gradnet
 ENV PATH=/opt/gradnet/bin:$PATH PYTHONUNBUFFERED=1
-# By number, or Kubernetes can't tell that it isn't root.
+# By number, or Kubernetes can't tell that the user isn't root.
 USER 10001:10001
 EXPOSE 7700
 # As PID 1, Python would ignore a SIGTERM that came while it was still starting.

@@ -6,17 +6,11 @@ from pathlib import Path
 
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
 
-
-def lowest() -> list[str]:
-    project = tomllib.loads(PYPROJECT.read_text())["project"]
-    unbounded = [each for each in project["dependencies"] if ">=" not in each]
-    if unbounded:
-        raise SystemExit(f"{PYPROJECT} gives no lower bound for {', '.join(unbounded)}")
-    extras = project["optional-dependencies"].values()
-    requirements = [*project["dependencies"], *(each for extra in extras for each in extra)]
-    bounds = (re.match(r"([\w.-]+)[^;]*>=([\w.]+)", each) for each in requirements)
-    return sorted({f"{bound[1]}=={bound[2]}" for bound in bounds if bound})
-
-
-if __name__ == "__main__":
-    print(*lowest(), sep="\n")
+project = tomllib.loads(PYPROJECT.read_text())["project"]
+unbounded = [each for each in project["dependencies"] if ">=" not in each]
+if unbounded:
+    raise SystemExit(f"{PYPROJECT} gives no lower bound for {', '.join(unbounded)}")
+extras = project["optional-dependencies"].values()
+requirements = [*project["dependencies"], *(each for extra in extras for each in extra)]
+bounds = (re.match(r"([\w.-]+)[^;]*>=([\w.]+)", each) for each in requirements)
+print(*sorted({f"{bound[1]}=={bound[2]}" for bound in bounds if bound}), sep="\n")

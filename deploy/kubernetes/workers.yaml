@@ -63,7 +63,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
-            - name: OMP_NUM_THREADS # Else it would count the node's cores.
+            - name: OMP_NUM_THREADS # Else NumPy would use all the node's cores.
               valueFrom:
                 resourceFieldRef:
                   resource: requests.cpu

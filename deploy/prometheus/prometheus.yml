@@ -5,8 +5,8 @@ scrape_configs:
   - job_name: gradnet
     scheme: https
     tls_config:
-      insecure_skip_verify: true # It can't recognise the coordinator by a token, as workers do.
+      insecure_skip_verify: true # Only workers can verify the coordinator by its token.
     authorization:
-      credentials_file: /run/secrets/monitor_token # It can read, and can't join the run.
+      credentials_file: /run/secrets/monitor_token # This token can read, but not join the run.
     static_configs:
       - targets: ["coordinator:7700"]

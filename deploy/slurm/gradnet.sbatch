@@ -26,12 +26,12 @@ mkdir -p "$run_dir"
 host=${COORDINATOR_HOST:-$(scontrol show node "$SLURMD_NODENAME" |
     sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')}
 
-# Others use these nodes too. Tokens go by variables, which they can't read, and never by flags.
+# Other users of a node can read a process's flags but not its variables, so tokens go in those.
 unset GRADNET_TOKEN_FILE GRADNET_MONITOR_TOKEN_FILE GRADNET_TLS_CA
 GRADNET_TOKEN=$(new_token)
 monitor_token=$(new_token)
 export GRADNET_TOKEN
-export GRADNET_CONNECT_TIMEOUT=${GRADNET_CONNECT_TIMEOUT:-1m} # Else a firewall would idle the job.
+export GRADNET_CONNECT_TIMEOUT=${GRADNET_CONNECT_TIMEOUT:-1m} # Don't wait for ever on a firewall.
 export GRADNET_START_PEERS=${GRADNET_START_PEERS:-$SLURM_NTASKS}
 
 # On a free port, as another job may be on this node.
@@ -54,7 +54,7 @@ export no_proxy=$host,${no_proxy:-${NO_PROXY:-localhost}}
 )
 echo "to watch $GRADNET_COORDINATOR: (. ${run_dir@Q}/monitor.env; gradnet stats --watch)"
 
-# Slurm kills what is left when this script ends, so it outlasts the workers' last checkpoint.
+# Slurm kills what is left when this script ends, so survive SIGTERM until the workers have saved.
 trap : TERM
 # launch starts a crashed worker again, which Slurm doesn't. The flags keep a task that ends, or
 # a node that fails, from taking the others along.

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from rich.console import Console
 
-from gradnet.cli.launch.supervisor import Embedded, Supervisor
+from gradnet.cli.launch.own_coordinator import LocalCoordinator
+from gradnet.cli.launch.supervisor import Supervisor
 from gradnet.cli.launch.worker_env import builtin_command, environment_for
-from gradnet.cli.launch.workers import Workers
+from gradnet.cli.launch.workers import LocalWorkers
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.parser import Parser
 from gradnet.cli.progress import ProgressDisplay
@@ -22,14 +23,14 @@ from gradnet.transport import loop
 EPOCHS = 24
 CONFIG = LaunchConfig(workers=4, start_peers=4, epochs=EPOCHS, lr=0.003)
 VICTIM = "worker-3"
-_KILL_AT = 4
-_HOLD_AT = 10
+_KILL_AT_EPOCH = 4
+_PAUSE_AT_EPOCH = 10  # If the victim is not back by then.
 _LAST_LINE = re.compile(r"finished at .* held-out accuracy (\S+), .* model hash (\w+)")
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.parse(arguments)
-    logging.getLogger("gradnet").setLevel(logging.CRITICAL)  # The demo tells what happens.
+    logging.getLogger("gradnet").setLevel(logging.CRITICAL)  # The demo prints its own account.
     return loop.run(_demo(Console(markup=False, highlight=False, soft_wrap=True)))
 
 
@@ -39,15 +40,17 @@ async def _demo(console: Console) -> int:
         "Training on 1,797 handwritten digits (E. Alpaydin and C. Kaynak, UCI, CC BY 4.0)."
     )
     async with Coordinator(CONFIG) as coordinator:
-        own = Embedded(coordinator)
-        console.print(f"A coordinator at {own.contact.url}, and {CONFIG.workers} worker processes.")
+        own = LocalCoordinator(coordinator)
+        console.print(
+            f"A coordinator at {own.endpoint.url}, and {CONFIG.workers} worker processes."
+        )
         environment = {
             variable: value
-            for variable, value in environment_for(CONFIG, own.contact, builtin=True).items()
+            for variable, value in environment_for(CONFIG, own.endpoint, builtin=True).items()
             if not variable.startswith(ENV_PREFIX) or variable == f"{ENV_PREFIX}COORDINATOR"
         }
         with (
-            Workers(lambda name, line, _: _note(last_lines, name, line)) as workers,
+            LocalWorkers(lambda name, line, _: _keep_last_line(last_lines, name, line)) as workers,
             ProgressDisplay(console, seconds_between_lines=1) as progress,
         ):
 
@@ -68,14 +71,14 @@ async def _demo(console: Console) -> int:
             return status
         console.print("", stats_table(coordinator.stats()), "")
         console.print(peers_table(coordinator.peers()), "")
-    _conclude(console, last_lines)
+    _compare_models(console, last_lines)
     return 0
 
 
 async def _watch(
-    coordinator: Coordinator, workers: Workers, progress: ProgressDisplay, console: Console
+    coordinator: Coordinator, workers: LocalWorkers, progress: ProgressDisplay, console: Console
 ) -> None:
-    """Show how far the run is, kill the victim early on, and see it back."""
+    """Show the progress, kill the victim early on, and wait until it has rejoined."""
 
     async def until(condition: Callable[[], object]) -> None:
         while not condition():
@@ -91,13 +94,13 @@ async def _watch(
     def victim() -> str:
         return next(peer.state for peer in coordinator.peers() if peer.name == VICTIM)
 
-    await until(lambda: epoch() >= _KILL_AT)
-    if VICTIM not in workers.running:  # It has failed, or the demo is being stopped.
+    await until(lambda: epoch() >= _KILL_AT_EPOCH)
+    if VICTIM not in workers.running:  # The victim has failed, or the demo is being stopped.
         return
     console.print(f"Killing {VICTIM} at step {coordinator.stats().step}. The others carry on.")
     workers.running[VICTIM].kill()
     await until(lambda: coordinator.stats().lost_peers)
-    await until(lambda: victim() != "lost" or epoch() >= _HOLD_AT)
+    await until(lambda: victim() != "lost" or epoch() >= _PAUSE_AT_EPOCH)
     if victim() == "lost":
         console.print("The others pause for it, or they would finish before Python has started.")
         coordinator.wait_for_start_peers()
@@ -108,12 +111,12 @@ async def _watch(
     await until(lambda: epoch() >= EPOCHS)
 
 
-def _note(last_lines: dict[str, str], name: str, line: str) -> None:
-    if not _LAST_LINE.fullmatch(last_lines.get(name, "")):  # The log may trail the score.
+def _keep_last_line(last_lines: dict[str, str], name: str, line: str) -> None:
+    if not _LAST_LINE.fullmatch(last_lines.get(name, "")):  # Log lines may follow the score.
         last_lines[name] = line
 
 
-def _conclude(console: Console, last_lines: dict[str, str]) -> None:
+def _compare_models(console: Console, last_lines: dict[str, str]) -> None:
     scores = {name: m for name, line in last_lines.items() if (m := _LAST_LINE.fullmatch(line))}
     for name, score in sorted(scores.items()):
         console.print(f"{name}: model hash {score[2]}")

@@ -37,7 +37,7 @@ _TOPICS = {
 TOPICS = {topic: keys.split() for topic, keys in _TOPICS.items()}
 """The settings of all commands, in the order in which they are shown."""
 
-# Where the type doesn't say enough.
+# For the settings whose type doesn't give a helpful placeholder.
 _PLACEHOLDERS = {
     "categorical": "COLUMN",
     "class_weights": "WEIGHTS",
@@ -93,7 +93,7 @@ def placeholder_of(key: str, field: FieldInfo) -> str:
 
 
 def default_of(field: FieldInfo) -> str | None:
-    """As it would be typed. None if there is none, or it follows from other things."""
+    """The default as a user would type it. None if there is none, or it is computed."""
     if field.is_required() or field.default_factory or field.default in (None, ()):
         return None
     return in_units(field.default, field)
@@ -115,7 +115,7 @@ def as_text(value: object) -> str:
 
 
 def parts_of(node: Any) -> Iterator[Any]:
-    """All that a field's type is made of: types, bounds and markers."""
+    """The types, bounds and markers that a field's annotation is made of, recursively."""
     if isinstance(node, FieldInfo):
         inner = [node.annotation, *node.metadata]
     else:

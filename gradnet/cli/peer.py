@@ -9,10 +9,10 @@ from gradnet.cli.process import ExitOnSignals
 from gradnet.cli.progress import ProgressDisplay, step_line
 from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
-from gradnet.train.job import Job
-from gradnet.train.state import Learner
-from gradnet.train.trainer import Report
-from gradnet.train.work import Work
+from gradnet.train.learner import Learner
+from gradnet.train.trainer import StepReport
+from gradnet.train.training_loop import TrainingLoop
+from gradnet.train.workload import Workload
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -20,27 +20,28 @@ def main(parser: Parser, arguments: list[str]) -> int:
     name = config.name or made_up_name()
     log_as_command(config, "%(message)s", name)
     signals = ExitOnSignals()
-    job = Job(Work.load(config), name, signals.deferred)
-    if job.finished:
-        return report_finished(job)
-    with job.connect(config.model_copy(update={"name": name})) as peer:
+    training = TrainingLoop(Workload.load(config), name, signals.deferred)
+    if training.finished:
+        return report_finished(training)
+    with training.connect(config.model_copy(update={"name": name})) as peer:
         if peer.listen_url:
             print(f"listening on {peer.listen_url}", flush=True)
         with ProgressDisplay(Console(), config.progress_interval) as progress:
 
-            def show(learner: Learner, report: Report) -> None:
+            def show(learner: Learner, report: StepReport) -> None:
                 done, epochs = learner.epochs, learner.recipe.epochs
                 progress.update(done / epochs, step_line(report, done, epochs))
                 if learner.finished:
-                    signals.ignore()  # All that is left is to save and report.
+                    signals.ignore()  # Only saving the model remains, so let it finish.
 
-            job.train(peer, show)
-    print(f"finished at {job.learner.outcome()}")
+            training.train(peer, show)
+    print(f"finished at {training.learner.outcome()}")
     return 0
 
 
-def report_finished(job: Job) -> int:
-    job.save_model()
-    print(f"already finished after {int(job.learner.epochs)} epochs; more --epochs would go on")
-    print(f"finished at {job.learner.outcome()}")
+def report_finished(training: TrainingLoop) -> int:
+    training.save_model()
+    epochs = int(training.learner.epochs)
+    print(f"already finished after {epochs} epochs; more --epochs would go on")
+    print(f"finished at {training.learner.outcome()}")
     return 0

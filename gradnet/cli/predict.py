@@ -9,12 +9,12 @@ from pathlib import Path
 
 from gradnet.cli.parser import Parser
 from gradnet.errors import ConfigError, DataError
+from gradnet.errors.wording import first_few
 from gradnet.logs import log_as_command
 from gradnet.settings.base import Settings
 from gradnet.settings.models import LogConfig
 from gradnet.settings.values import File
 from gradnet.tensors.layout import Array
-from gradnet.train import metrics
 from gradnet.train.compiler import Model, compile_model
 from gradnet.train.config import MLP, Decimal, DiffCompilerConfig, ModelName
 from gradnet.train.data import Schema, Table, read_table
@@ -27,7 +27,7 @@ log = logging.getLogger("gradnet.predict")
 _ROWS_PER_WRITE = 10_000
 
 
-class _Arguments(Settings):
+class _PredictArguments(Settings):
     directory: File
     file: Path
     model: ModelName | None
@@ -46,7 +46,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         help="Accept gaps among the features, though training didn't.",
     )
     origins = {"model": "--model", "decimal": "--decimal"}
-    given = _Arguments._from_sources(vars(parser.parse(arguments)), origins)
+    given = _PredictArguments._from_sources(vars(parser.parse(arguments)), origins)
     log_as_command(LogConfig(), "%(message)s")
     saved = _read(given.directory)
     schema, model = saved.recipe.data, _model(saved, given.model)
@@ -92,7 +92,7 @@ def _read(place: Path) -> SavedModel:
 
 
 def _model(saved: SavedModel, given: str | None) -> Model:
-    """Code is imported only on the user's word, never on a file's."""
+    """Import only code that the user names with --model: a model file may be untrusted."""
     settings = saved.recipe.settings
     if settings["model"] == MLP:
         if given not in (None, MLP):
@@ -126,17 +126,16 @@ def _warn_if_behind(saved: SavedModel, path: Path) -> None:
 
 
 def _warn_of_blank_rows(table: Table) -> None:
-    if rows := table.blank_rows:
+    if rows := first_few([str(row) for row in table.blank_rows], 1):
         log.warning(
-            "%s, row %d%s: an empty row gets no prediction, so those below it move up",
+            "%s, row %s: an empty row gets no prediction, so those below it move up",
             table.source,
-            rows[0],
-            f" and {len(rows) - 1} more" if len(rows) > 1 else "",
+            rows,
         )
 
 
 def _write(schema: Schema, outputs: Array) -> None:
-    """As UTF-8 whatever the locale, which may have no way to spell a label."""
+    """Print CSV in UTF-8, since the locale's encoding may lack a label's characters."""
     values = schema.decode(outputs).tolist()
     cells = [schema.label, *(values if schema.classes else (f"{v:.12g}" for v in values))]
     for start in range(0, len(cells), _ROWS_PER_WRITE):
@@ -150,8 +149,6 @@ def _score(schema: Schema, table: Table, outputs: Array) -> None:
     if table.labels is None or not len(table):
         return
     try:
-        log.info(
-            "%d rows: %s", len(table), metrics.describe(schema, outputs, schema.targets(table))
-        )
+        log.info("%d rows: %s", len(table), schema.describe_score(table, outputs))
     except DataError as error:
         log.warning("the labels are passed over: %s", error)

@@ -1,4 +1,4 @@
-"""What a command sets up for its own process: the log, limits and signals."""
+"""What a command sets up for its own process: the limit on open files, and signal handlers."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ class ExitOnSignals:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """A signal that comes in this block acts at its end."""
+        """Delay a stop signal that arrives in this block until the block ends."""
         self._deferring = True
         try:
             yield
@@ -61,14 +61,12 @@ class ExitOnSignals:
         if self._deferring:
             self._pending = self._pending or number
         elif not self._ignoring:
-            self.ignore()  # A scheduler and launch may each send one.
+            self.ignore()  # A second signal, as from a scheduler, must not cut the clean-up short.
             raise SystemExit(128 + number)
 
 
 def _install(numbers: list[int], handler: Callable[[int, FrameType | None], None]) -> None:
     for number in numbers:
-        nohup = (
-            number == getattr(signal, "SIGHUP", 0) and signal.getsignal(number) == signal.SIG_IGN
-        )
-        if not nohup:
+        is_hangup = number == getattr(signal, "SIGHUP", 0)
+        if not (is_hangup and signal.getsignal(number) == signal.SIG_IGN):  # Respect nohup.
             signal.signal(number, handler)

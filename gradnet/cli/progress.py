@@ -10,12 +10,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Column
 
 if TYPE_CHECKING:
-    from gradnet.train.trainer import Report
+    from gradnet.train.trainer import StepReport
 
 _STEP_LINE = re.compile(r"step \d+, epoch ([\d.]+) of (\d+), loss ")
 
 
-def step_line(report: "Report", done: float, epochs: int) -> str:
+def step_line(report: "StepReport", done: float, epochs: int) -> str:
     return (
         f"step {report.step}, epoch {min(done, epochs):.2f} of {epochs}, loss {report.loss:.4f}, "
         f"gradient norm {report.grad_norm:.3g}, {report.duration * 1000:.1f} ms"
@@ -23,7 +23,7 @@ def step_line(report: "Report", done: float, epochs: int) -> str:
 
 
 def fraction_in(line: str) -> float | None:
-    """How far the run is, if this is a `step_line`."""
+    """The fraction of the training that is done, or None unless `line` is from `step_line`."""
     match = _STEP_LINE.match(line)
     return float(match[1]) / int(match[2]) if match else None
 

@@ -1,14 +1,47 @@
-"""A run's figures as tables for a terminal."""
+"""A run as a terminal shows it: its summary, curves, counters, peers and events."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 
+from pydantic import BaseModel
+from rich.console import Console, Group
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from gradnet.errors.wording import duration, first_few
-from gradnet.monitor.reports import BackwardPassStats, PeerReport
+from gradnet.monitor.reports import BackwardPassStats, Event, HistoryPoint, PeerReport
 from gradnet.protocol.fields import printable
+
+_CURVE_WIDTH, _EVENTS, _SCALARS = 30, 5, 4
+_BARS = "▁▂▃▄▅▆▇█"
+_PHASES = ("compute", "waiting", "network")
+
+
+class RunReports(BaseModel):
+    stats: BackwardPassStats
+    peers: list[PeerReport]
+    history: list[HistoryPoint]
+    recent: list[HistoryPoint]
+    events: list[Event]
+
+
+def full_view(run: RunReports) -> Group:
+    parts = (_curves_table(run), stats_table(run.stats), _peers(run), _events_table(run))
+    return _page(run, parts)
+
+
+def screen_view(run: RunReports, console: Console) -> Group:
+    """A view that fits the screen: no counters, and only as many peers as there are lines for."""
+    curves, events = _curves_table(run), _events_table(run)
+    taken = len(console.render_lines(_page(run, (curves, events))))
+    max_rows = max(console.height - taken - 4, 3)  # A gap, the header, the "more" line, the cursor.
+    return _page(run, (curves, _peers(run, max_rows), events))
+
+
+def outage(error: Exception) -> Text:
+    return _plain(f"Since {_clock(time.time())}, {error}; trying on.", "bold red")
 
 
 def stats_table(stats: BackwardPassStats) -> Table:
@@ -45,48 +78,117 @@ def stats_table(stats: BackwardPassStats) -> Table:
         "gradients received": decimal(stats.bytes_received),
         "gradients held now": decimal(stats.total_gradient_bytes),
     }
-    return labelled(rows.items())
+    return _labelled(rows.items())
 
 
 def peers_table(
-    peers: list[PeerReport], room: int | None = None, silent_before: float = 0
+    peers: list[PeerReport], max_rows: int | None = None, silent_before: float = 0
 ) -> Table:
-    """Members come first, those that the run waits for most on top.
+    """Members come before peers that are gone, and those that delay the run most come first.
 
-    With `room` it suits a screen: so many rows at most, of one line each, and fewer columns.
-    A member that was last heard before `silent_before` is marked.
+    `max_rows` fits the table to a screen, with one line for each peer and fewer columns. A member
+    that was last heard from before the time `silent_before` is marked as silent.
     """
     headers = ("peer", "state", "waited for", "compute", "steps", "failures", "repairs", "address")
     table = Table(box=None, pad_edge=False, caption_justify="left")
-    shown = slice(None if room is None else -2)
+    shown = slice(None if max_rows is None else -2)
     for header in headers[shown]:
-        table.add_column(header, no_wrap=room is not None)
+        table.add_column(header, no_wrap=max_rows is not None)
     peers = sorted(peers, key=lambda peer: _rank(peer, silent_before))
-    for peer in peers[:room]:
-        gone, marks = _gone(peer), _marks(peer, silent_before)
-        state = ", ".join([f"{peer.state}: {peer.reason}" if peer.reason else peer.state, *marks])
+    for peer in peers[:max_rows]:
+        gone, warnings = _gone(peer), _warnings(peer, silent_before)
+        state = ", ".join(
+            [f"{peer.state}: {peer.reason}" if peer.reason else peer.state, *warnings]
+        )
         waited_for = "-" if gone else f"{peer.waited_for:.0%}"
         compute = "-" if peer.compute_seconds is None else duration(peer.compute_seconds)
         counts = (peer.contributions, peer.failures, peer.repairs)
         cells = [peer.name, state, waited_for, compute, *counts, peer.address]
-        style = "dim" if gone else "yellow" if marks else None
-        table.add_row(*map(plain, cells[shown]), style=style)
+        style = "dim" if gone else "yellow" if warnings else None
+        table.add_row(*map(_plain, cells[shown]), style=style)
     if more := len(peers) - table.row_count:
         table.caption = f"and {more} more"
     return table
 
 
-def labelled(rows: Iterable[tuple[str, object]]) -> Table:
+def _page(run: RunReports, tables: Sequence[Table]) -> Group:
+    stats = run.stats
+    top = [_plain(stats.summary, "bold yellow" if stats.advice else "bold")]
+    if stats.advice:
+        top.append(_plain(stats.advice))
+    return Group(*top, *(part for table in tables if table.row_count for part in ("", table)))
+
+
+def _peers(run: RunReports, max_rows: int | None = None) -> Table:
+    silent_before = run.stats.time - run.stats.config.heartbeat_timeout / 2
+    return peers_table(run.peers, max_rows, silent_before)
+
+
+def _curves_table(run: RunReports) -> Table:
+    stats, points = run.stats, run.history
+    rows: list[tuple[str, object]] = []
+    names = sorted(stats.scalars, key=lambda name: (name != "loss", name))
+    for name in names[:_SCALARS]:
+        curve = _sparkline([point.scalars.get(name) for point in points])
+        rows.append((name, f"{stats.scalars[name]:<9.4g} {curve}"))
+    if stats.grad_norm is not None:
+        curve = _sparkline([point.grad_norm for point in points])
+        bound = stats.config.gradient_clipping
+        clipped = f"  clipped at {bound:g}" if bound else ""
+        rows.append(("gradient norm", f"{stats.grad_norm:<9.4g} {curve}{clipped}"))
+    if run.recent:
+        rows.append(("step time", _step_time(run.recent)))
+    if last := next((point for point in reversed(points) if point.gradient_bytes), None):
+        size = decimal(round(last.gradient_bytes or 0))
+        if (codec := stats.config.compression) != "none":
+            size += f", sent as {decimal(round(last.wire_bytes or 0))} ({codec})"
+        rows.append(("gradient", size))
+    rows.append(("bottleneck", stats.plan and stats.plan.bottleneck))
+    return _labelled(rows)
+
+
+def _step_time(points: Sequence[HistoryPoint]) -> str:
+    means = {}
+    for phase in _PHASES:
+        values = [getattr(point, f"{phase}_seconds") for point in points]
+        means[phase] = fmean([value for value in values if value is not None] or [0.0])
+    phases = ", ".join(f"{phase} {duration(mean)}" for phase, mean in means.items())
+    return f"{duration(sum(means.values()))}: {phases}"
+
+
+def _sparkline(values: Sequence[float | None]) -> str:
+    """The values as a few bars, scaled from the lowest to the highest."""
+    known = [value for value in values if value is not None]
+    width = min(len(known), _CURVE_WIDTH)
+    groups = [known[len(known) * i // width : len(known) * (i + 1) // width] for i in range(width)]
+    halves = [sum(value / len(group) / 2 for value in group) for group in groups]  # No overflow.
+    low, high = min(halves, default=0.0), max(halves, default=0.0)
+    return "".join(_BARS[round((half - low) / (high - low or 1) * 7)] for half in halves)
+
+
+def _events_table(run: RunReports) -> Table:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(no_wrap=True)
+    for event in run.events[-_EVENTS:]:
+        table.add_row(Text(_clock(event.time), style="dim"), _plain(event.message))
+    return table
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))
+
+
+def _labelled(rows: Iterable[tuple[str, object]]) -> Table:
     """Rows whose value is `None` are left out."""
     table = Table(box=None, show_header=False, pad_edge=False)
     for label, value in rows:
         if value is not None:
-            table.add_row(plain(label, "bold"), plain(value))
+            table.add_row(_plain(label, "bold"), _plain(value))
     return table
 
 
-def plain(value: object, style: str = "") -> Text:
-    """Neither rich nor the terminal finds a command in it."""
+def _plain(value: object, style: str = "") -> Text:
+    """Text in which neither rich markup nor a terminal's escape sequences take effect."""
     return Text(printable(str(value)), style=style)
 
 
@@ -94,9 +196,9 @@ def _gone(peer: PeerReport) -> bool:
     return peer.state in ("left", "lost")
 
 
-def _marks(peer: PeerReport, silent_before: float) -> list[str]:
-    """What needs attention."""
-    marks = {
+def _warnings(peer: PeerReport, silent_before: float) -> list[str]:
+    """Words for what is wrong with a peer."""
+    warnings = {
         "silent": not _gone(peer) and peer.heard_at < silent_before,
         "hung": peer.hung,
         f"slow {peer.straggling}": peer.straggling,
@@ -104,12 +206,12 @@ def _marks(peer: PeerReport, silent_before: float) -> list[str]:
         "outlier": peer.outlier,
         f"lost {peer.times_lost} times": peer.times_lost > 1,
     }
-    return [mark for mark, applies in marks.items() if applies]
+    return [warning for warning, applies in warnings.items() if applies]
 
 
 def _rank(peer: PeerReport, silent_before: float) -> tuple[bool, bool, float, str]:
-    """Fractions of the time count in tenths, so that rows don't trade places every second."""
-    return _gone(peer), not _marks(peer, silent_before), -round(peer.waited_for, 1), peer.name
+    """The sort key. `waited_for` is rounded, so that rows don't trade places every second."""
+    return _gone(peer), not _warnings(peer, silent_before), -round(peer.waited_for, 1), peer.name
 
 
 def _listed(items: list[str]) -> str | None:

@@ -1,8 +1,8 @@
-"""Gradient checkpointing: a block's activations are dropped, and recomputed going back.
+"""Gradient checkpointing: a block's activations are dropped, and recomputed in the backward pass.
 
-A block is traced like any other code. Its nodes are then replaced by one, whose parents are the
-older nodes that it read: arguments, parameters and values closed over alike. (autograd's own
-`checkpoint` sees only the arguments.)
+A block is traced like any other code. Its nodes are then replaced by a single node, whose parents
+are the older nodes that the block read: arguments, parameters and values closed over alike.
+(autograd's own `checkpoint` sees only the arguments.)
 """
 
 import contextlib
@@ -12,22 +12,22 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from gradnet.errors import ConfigError
-from gradnet.train.tape import Node, Rule, Tape, Value, Witness
+from gradnet.train.tape import Rule, Tape, TapeNode, Value
 
 
-class _Run(NamedTuple):
+class _Trace(NamedTuple):
     result: Any
-    outputs: list[Node]
+    outputs: list[TapeNode]
     """The nodes in `result` that the block made."""
-    inputs: list[Node]
+    inputs: list[TapeNode]
     digest: bytes
 
 
 def checkpoint(tape: Tape, function: Callable[..., Any], args: tuple[Any, ...], name: str) -> Any:
-    """`function(*args)`, keeping only what went in."""
-    saved_args = _map(args, lambda leaf: leaf)  # The caller may go on to change its lists.
-    variables = _variables([function, *args])
-    first = _run(tape, function, args)
+    """Return `function(*args)`, and keep only its inputs for the backward pass."""
+    saved_args = _map_leaves(args, lambda leaf: leaf)  # The caller may go on to change its lists.
+    variables = _closure_values([function, *args])
+    first = _trace(tape, function, args)
     if not first.outputs:
         return first.result
     inputs, digest = first.inputs, first.digest
@@ -35,7 +35,7 @@ def checkpoint(tape: Tape, function: Callable[..., Any], args: tuple[Any, ...], 
 
     def recompute(_: object) -> list[Any]:
         with _restored(variables):
-            again = _run(tape, function, saved_args)
+            again = _trace(tape, function, saved_args)
         if again.digest != digest:
             raise ConfigError(
                 f"block {name} did something else when it was recomputed. Pass it what changes "
@@ -48,10 +48,10 @@ def checkpoint(tape: Tape, function: Callable[..., Any], args: tuple[Any, ...], 
     def receiver(place: int) -> Rule:
         return lambda gradient: arrived.update({place: gradient}) or [0.0]
 
-    # The backward pass reaches this node only after all its outputs that matter.
+    # The block's outputs hand their gradients to `arrived`, and only then does this node recompute.
     block = tape.box(0.0, inputs, recompute)._node
     places = {node: place for place, node in enumerate(first.outputs)}
-    boxes: dict[Node, Value] = {}
+    boxes: dict[TapeNode, Value] = {}
 
     def cut(leaf: Value) -> Value:
         node = tape.node_of(leaf)
@@ -61,26 +61,24 @@ def checkpoint(tape: Tape, function: Callable[..., Any], args: tuple[Any, ...], 
             boxes[node] = tape.box(leaf._value, [block], receiver(places[node]))
         return boxes[node]
 
-    return _map(first.result, cut)
+    return _map_leaves(first.result, cut)
 
 
-def _run(tape: Tape, function: Callable[..., Any], args: tuple[Any, ...]) -> _Run:
-    witness = Witness(tape.length)
-    tape.witnesses.append(witness)
-    try:
+def _trace(tape: Tape, function: Callable[..., Any], args: tuple[Any, ...]) -> _Trace:
+    with tape.hashing() as operations:
         result = function(*args)
-    finally:
-        tape.witnesses.pop()
-    found: list[Node | None] = []
-    _map(result, lambda leaf: found.append(tape.node_of(leaf)))
-    outputs = [node for node in dict.fromkeys(found) if node and node.serial >= witness.start]
-    witness.note("return", outputs)
-    return _Run(result, outputs, _older_inputs(outputs, witness.start), witness.hash.digest())
+    found: list[TapeNode | None] = []
+    _map_leaves(result, lambda leaf: found.append(tape.node_of(leaf)))
+    outputs = [node for node in dict.fromkeys(found) if node and node.serial >= operations.start]
+    operations.note("return", outputs)
+    return _Trace(
+        result, outputs, _older_inputs(outputs, operations.start), operations.hash.digest()
+    )
 
 
-def _older_inputs(outputs: list[Node], start: int) -> list[Node]:
+def _older_inputs(outputs: list[TapeNode], start: int) -> list[TapeNode]:
     seen, stack = set(outputs), list(outputs)
-    inputs: list[Node] = []
+    inputs: list[TapeNode] = []
     while stack:
         for parent in stack.pop().parents:
             if parent not in seen:
@@ -89,16 +87,16 @@ def _older_inputs(outputs: list[Node], start: int) -> list[Node]:
     return inputs
 
 
-def _map(tree: Any, function: Callable[[Any], Any]) -> Any:
+def _map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     if type(tree) is dict:
-        return {key: _map(item, function) for key, item in tree.items()}
+        return {key: _map_leaves(item, function) for key, item in tree.items()}
     if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
-        return getattr(tree, "_make", type(tree))([_map(item, function) for item in tree])
+        return getattr(tree, "_make", type(tree))([_map_leaves(item, function) for item in tree])
     return function(tree)
 
 
-def _variables(roots: Sequence[Any]) -> list[tuple[CellType, Any]]:
-    """What the functions among `roots` close over now. A loop's variable will have moved on."""
+def _closure_values(roots: Sequence[Any]) -> list[tuple[CellType, Any]]:
+    """The present values of the functions' closure variables. A loop's variable changes later."""
     found: dict[int, tuple[CellType, Any]] = {}
     stack = list(roots)
     while stack:

@@ -26,7 +26,7 @@ _DEFAULT = DiffCompilerConfig()
 _USE_AUTOGRAD = "a model computes with `import autograd.numpy as np`, and assigns to no array"
 
 
-class _Arguments(LossConfig):
+class _CompileArguments(LossConfig):
     outputs: Count
 
 
@@ -65,7 +65,7 @@ class CompiledModel:
     def __call__(
         self, params: Mapping[str, Array], x: ArrayLike, y: ArrayLike, *, seed: Seed | None = None
     ) -> tuple[float, Params]:
-        """The batch's mean loss, and its gradients clamped to `grad_clip`: the caller's to keep.
+        """The batch's mean loss, and its gradients as new arrays, clamped to `grad_clip`.
 
         `seed` fixes the noise of `net.choice`. By default each call draws new noise.
         """
@@ -124,7 +124,7 @@ def compile_model(
         raise ConfigError(f"config must be a DiffCompilerConfig, not {type(config).__name__}")
     given = {"outputs": outputs, "loss": loss}
     weights = {} if class_weights is None else {"class_weights": class_weights}
-    arguments = _Arguments._from_sources(given | weights, {})
+    arguments = _CompileArguments._from_sources(given | weights, {})
     return CompiledModel(model, config, arguments, arguments.outputs)
 
 
@@ -135,7 +135,7 @@ def differentiate(
     y: ArrayLike,
     seed: Seed | None,
 ) -> tuple[Score, Params]:
-    """The score and its gradients, which are not clamped and may share memory."""
+    """As calling `compiled`, but the gradients are not clamped and may share memory."""
     x = _batch(x, _checked(params))
     try:
         noise = np.random.SeedSequence(seed)
@@ -190,7 +190,7 @@ def _dtype(params: Mapping[str, Array]) -> np.dtype[Any]:
 
 
 def _batch(x: ArrayLike, params: Mapping[str, Array], allow_empty: bool = False) -> Array:
-    """Floats take the parameters' precision. Integers stay, as they may be indices."""
+    """`x` as an array. Floats get the parameters' dtype; integers stay, as they may be indices."""
     x = np.asarray(x)
     if not np.can_cast(x.dtype, np.float64, "same_kind"):
         raise ConfigError(f"x must hold numbers, not {x.dtype}")

@@ -105,23 +105,23 @@ class DiffCompilerConfig(Settings):
     """Clamp each gradient element to this size, or none. The trainer clamps the group's result."""
 
 
-class _Dependent(Settings):
-    """Refuses a setting that another makes idle."""
+class _RefusesUnused(Settings):
+    """Refuses a setting that has no effect because of another's value."""
 
     @model_validator(mode="after")
-    def _check_idle(self) -> Self:
-        for key, why in self._idle().items():
+    def _refuse_unused(self) -> Self:
+        for key, why in self._unused().items():
             if key in self.model_fields_set and getattr(self, key) != ():
                 raise ValueError(f"{key} has no effect {why}")
         return self
 
     @model_serializer(mode="wrap")
-    def _without_idle(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """A dump can be loaded again, as it leaves out what would be refused."""
-        idle = self._idle()
-        return {key: value for key, value in dump(self).items() if key not in idle}
+    def _without_unused(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Leave out the settings that would be refused, so that a dump can be loaded again."""
+        unused = self._unused()
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
-    def _idle(self) -> dict[str, str]:
+    def _unused(self) -> dict[str, str]:
         """The settings that have no effect, each with the reason."""
         return {
             key: f"with {other} {getattr(self, other)}; it needs {other} {value}"
@@ -130,7 +130,7 @@ class _Dependent(Settings):
         }
 
 
-class LossConfig(_Dependent):
+class LossConfig(_RefusesUnused):
     """What is minimized."""
 
     loss: Annotated[LossName, AnyCase] = "cross_entropy"
@@ -144,7 +144,7 @@ class LossConfig(_Dependent):
         return self
 
 
-class StepConfig(_Dependent):
+class StepConfig(_RefusesUnused):
     """The trainer's settings that don't depend on the data."""
 
     accumulation_steps: Count = 1
@@ -238,14 +238,14 @@ class JobConfig(DiffCompilerConfig, StepConfig, DataConfig):
             raise ValueError(f"{what} is for classes, but the task is regression")
         return self
 
-    def _idle(self) -> dict[str, str]:
-        idle = super()._idle()
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused()
         if self.model == MLP:
             why = f"with model {MLP}; it needs a model of your own with discrete operations"
-            idle |= dict.fromkeys(("straight_through", "gumbel_temperature"), why)
+            unused |= dict.fromkeys(("straight_through", "gumbel_temperature"), why)
         if not self.out:
-            idle["checkpoint_interval"] = "without --out, the directory for checkpoints"
-        return idle
+            unused["checkpoint_interval"] = "without --out, the directory for checkpoints"
+        return unused
 
     @property
     def needs_classes(self) -> bool:

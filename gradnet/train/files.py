@@ -20,14 +20,13 @@ from gradnet.errors import ConfigError, check_version
 from gradnet.tensors.layout import Array
 
 VERSION = 1
-Header = dict[str, Any]
 T = TypeVar("T")
 
 _BUSY_SECONDS = 5.0
 
 
-def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Array]) -> None:
-    """One writer at a time: they share the temporary name, so that a crash leaves no litter."""
+def write(path: Path, kind: str, header: dict[str, Any], tensors: Mapping[str, Array]) -> None:
+    """The caller must hold a lock. Writers share one temporary name, so crashes leave no litter."""
     # safetensors copies an array's memory as it lies, and would scramble any other order.
     arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     text = json.dumps({"kind": kind, "version": VERSION, **header})
@@ -38,7 +37,7 @@ def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Array]) -
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        _when_free(lambda: temporary.replace(path))
+        _retry_if_busy(lambda: temporary.replace(path))
     finally:
         temporary.unlink(missing_ok=True)
     if sys.platform != "win32":
@@ -49,10 +48,10 @@ def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Array]) -
             os.close(directory)
 
 
-def read(path: Path, kind: str) -> tuple[Header, dict[str, Array]] | None:
-    """`None` if there is no such file. Raises `ConfigError` if it isn't a sound one of `kind`."""
+def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Array]] | None:
+    """The header and tensors, or None if there is no file. A bad file raises `ConfigError`."""
     try:
-        content = _when_free(path.read_bytes)  # In one go: another peer may replace it at any time.
+        content = _retry_if_busy(path.read_bytes)  # All at once, as a peer may replace the file.
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -81,8 +80,8 @@ def checksum(tensors: Mapping[str, Array], text: str = "") -> str:
     return digest.hexdigest()
 
 
-def _when_free(action: Callable[[], T]) -> T:
-    """Windows can't replace a file that is being read, nor open one that is being replaced."""
+def _retry_if_busy(action: Callable[[], T]) -> T:
+    """Retry on Windows, which can't replace a file being read, nor open one being replaced."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

@@ -15,7 +15,7 @@ class Score(NamedTuple):
     gradient: Array
     """With respect to the model's outputs."""
     weight: float
-    """What the loss is a mean over: the samples, or the sum of their classes' weights."""
+    """The denominator of the mean loss: the samples, or the sum of their classes' weights."""
 
 
 class Loss:

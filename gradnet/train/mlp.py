@@ -12,8 +12,8 @@ from gradnet.train.compiler import Model
 from gradnet.train.net import Net
 from gradnet.train.tape import Rule, Value
 
-DEEP = 8
-"""With fewer hidden layers, blocks would cost a second forward pass and save next to nothing."""
+_MIN_DEPTH_FOR_BLOCKS = 8
+"""With fewer hidden layers, checkpointing would cost a second forward pass and save little."""
 
 
 def mlp(hidden: Sequence[int]) -> Model:
@@ -30,9 +30,9 @@ def mlp(hidden: Sequence[int]) -> Model:
             return x
 
         x, done = x.reshape(len(x), -1), 0
-        if depth >= DEEP:
-            # A layer keeps only its output, so a block saves memory only if it holds several. The
-            # last layers are in none, as they would be recomputed at once.
+        if depth >= _MIN_DEPTH_FOR_BLOCKS:
+            # A layer keeps only its output, so a block saves memory only if it holds several
+            # layers. The last layers are in no block, as they would be recomputed at once.
             size = math.isqrt(depth) + 1
             while done + size < depth:
                 x = net.block(layers, x, done, done + size)
@@ -60,6 +60,6 @@ def _dense_rule(traced: Sequence[int], out: Array, args: tuple[Any, ...], _: obj
     return rule
 
 
-# One operation for a layer: autograd's rule for `maximum` takes five passes, in float64.
+# A layer is one primitive, since autograd's rule for `maximum` takes five passes, in float64.
 _dense = primitive(_dense_forward)
 defvjp_argnums(_dense, _dense_rule)

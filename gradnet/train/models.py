@@ -39,7 +39,7 @@ def _import(source: str) -> ModuleType:
     if not all(name.split(".")) or "/" in name or (file and "." in name):
         raise ConfigError(f"{source} can't be imported; expected a name like models or models.py")
     if str(directory) not in sys.path:
-        sys.path.insert(0, str(directory))  # It stays, for what the model imports when it runs.
+        sys.path.insert(0, str(directory))  # For good: the model may import more when it runs.
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(name)

@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 
 
 class Net:
-    """The first argument of a model function, good for one call.
+    """The first argument of a model function. It is valid for that one call.
 
     Attributes:
         outputs: How many columns the model must return: classes, or regression targets.
@@ -51,7 +51,7 @@ class Net:
         self._draws = 0
 
     def param(self, name: str, shape: int | Sequence[int], init: Init = None) -> Value:
-        """The parameter called `name`. Asking twice shares it.
+        """The parameter called `name`. Asking again gives the same parameter.
 
         Args:
             init: A number, an array, or `function(rng, shape)` with `rng` seeded by the name. By
@@ -73,10 +73,10 @@ class Net:
         return value
 
     def block(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """`function(*args)`. With checkpointing it keeps no activations, and runs again going back.
+        """`function(*args)`. With checkpointing, the backward pass recomputes its activations.
 
-        It may fetch parameters, close over values, hold further blocks, and return nested tuples,
-        lists and dicts.
+        The function may fetch parameters, close over values, hold further blocks, and return nested
+        tuples, lists and dicts.
         """
         if not callable(function):
             raise ConfigError("net.block takes a function and its arguments: net.block(layer, x)")
@@ -131,7 +131,7 @@ class Net:
         return _through(surrogate(), hard) if self._config.straight_through else surrogate()
 
 
-# The usual soft + (hard - soft) is hard only up to rounding.
+# Straight-through estimator. The usual soft + (hard - soft) equals hard only up to rounding.
 _through = primitive(lambda soft, hard: hard)
 defvjp(_through, lambda *_: lambda gradient: gradient)
 
@@ -141,7 +141,7 @@ defvjp(_tanh, lambda tanh, _: lambda gradient: gradient * (1 - tanh * tanh))
 
 
 def initial_value(name: str, shape: Shape, init: Init, seed: int) -> Array:
-    """It depends on the name, so that adding a parameter doesn't change the others."""
+    """Each name has its own generator, so that adding a parameter doesn't change the others."""
     rng = np.random.default_rng([seed, *name.encode()])
     if init is None:
         init = rng.normal(0, (2 / math.prod(shape[:-1])) ** 0.5, shape) if len(shape) > 1 else 0

@@ -1,7 +1,10 @@
-"""Optimizers, as PyTorch defines them. They work in place, and use up the gradient."""
+"""Optimizers, as PyTorch defines them.
+
+`slots` names the arrays that an optimizer keeps for each parameter; they start as zeros. `update`
+makes update number `count`, from 1, to one parameter and its slots. It overwrites `gradient`.
+"""
 
 import math
-from typing import Protocol
 
 import numpy as np
 
@@ -11,18 +14,10 @@ from gradnet.train.config import TrainerConfig
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
-class Optimizer(Protocol):
-    slots: tuple[str, ...]
-    """The names of the arrays that it keeps for each parameter. They start as zeros."""
-
-    def update(self, value: Array, gradient: Array, state: list[Array], count: int) -> None:
-        """Make update number `count`, from 1, to one parameter and its slots."""
-
-
 class SGD:
     def __init__(self, config: TrainerConfig) -> None:
         self._config = config
-        self.slots: tuple[str, ...] = ("velocity",) if config.momentum else ()
+        self.slots = ("velocity",) if config.momentum else ()
 
     def update(self, value: Array, gradient: Array, state: list[Array], count: int) -> None:
         config = self._config
@@ -39,7 +34,7 @@ class SGD:
 class AdamW:
     def __init__(self, config: TrainerConfig) -> None:
         self._config = config
-        self.slots: tuple[str, ...] = ("mean", "mean_square")
+        self.slots = ("mean", "mean_square")
 
     def update(self, value: Array, gradient: Array, state: list[Array], count: int) -> None:
         config = self._config
@@ -49,7 +44,7 @@ class AdamW:
         mean *= config.beta1
         gradient *= 1 - config.beta1
         mean += gradient
-        # The gradient's array is the only scratch space, so the factor above is taken out again.
+        # `gradient` is the only scratch space, so undo its factor (1 - beta1) before squaring it.
         gradient *= math.sqrt(1 - config.beta2) / (1 - config.beta1)
         mean_square *= config.beta2
         mean_square += np.square(gradient, out=gradient)
@@ -59,7 +54,3 @@ class AdamW:
         np.divide(mean, change, out=change)
         change *= config.lr * correction / (1 - config.beta1**count)
         value -= change
-
-
-def optimizer_for(config: TrainerConfig) -> Optimizer:
-    return SGD(config) if config.optimizer == "sgd" else AdamW(config)

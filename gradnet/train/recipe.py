@@ -8,14 +8,15 @@ from pathlib import PurePath
 from typing import Any, Literal, Self
 
 import xxhash
+from pydantic import ValidationError
 
 from gradnet.errors import ConfigError, DataError
 from gradnet.protocol.fields import MAX_PROFILE_BYTES, MAX_TEXT
 from gradnet.protocol.jobs import COLUMNS, SCRIPT
 from gradnet.train.config import MLP, JobConfig, StepConfig, TrainerConfig
-from gradnet.train.data import Schema, Summary, Task
-from gradnet.train.data.documents import Count, Document
+from gradnet.train.data import Schema, TableSummary, Task
 from gradnet.train.data.names import name_key
+from gradnet.train.data.summary import Count, Strict
 
 SHARED = (
     *("model", "hidden", "seed", "held_out", "fill_missing", "loss", "class_weights"),
@@ -23,32 +24,56 @@ SHARED = (
     *("grad_clip", "straight_through", "gumbel_temperature", "epochs"),
 )
 """Peers that differed in one of these would drift apart, or stop at different steps."""
-_SETTLED_BY_THE_GROUP = ("loss", "class_weights", "epochs")
-"""Their defaults follow from all founders' tables, so only a `Recipe` can compare them."""
+_DEPEND_ON_ALL_TABLES = ("loss", "class_weights", "epochs")
+"""The defaults of these follow from all founders' tables, so only a `Recipe` can compare them."""
+
+
+class Document(Strict):
+    """JSON that peers exchange or store. A subclass's first field is its format `version`."""
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        kind = cls.__name__.lower()
+        try:
+            document = cls.model_validate_json(text)
+        except ValidationError as error:
+            problems = error.errors()
+            for problem in problems:
+                if problem["loc"] == ("version",):
+                    raise DataError(
+                        f"the {kind} has version {str(problem['input'])[:20]}, which this gradnet "
+                        "can't read; use the gradnet that wrote it"
+                    ) from None
+            field = ".".join(map(str, problems[0]["loc"]))
+            reason = f"{field[:80]!r}: {problems[0]['msg']}" if field else problems[0]["msg"]
+            raise DataError(f"the {kind} is damaged: {reason}") from None
+        if "version" not in document.model_fields_set:
+            raise DataError(f"the {kind} is damaged: it has no version")
+        return document
 
 
 class Profile(Document):
-    """What a peer brings to the start of a run. Peers that are alike bring the same bytes."""
+    """What a founder tells the others. Equal tables and settings give equal bytes."""
 
     version: Literal[1] = 1
-    summary: Summary
+    summary: TableSummary
     task: Task | None
     settings: dict[str, Any]
 
     @classmethod
-    def of(cls, config: JobConfig, summary: Summary) -> Self:
-        return cls(summary=summary, task=config.task, settings=_shared(config))
+    def of(cls, config: JobConfig, summary: TableSummary) -> Self:
+        return cls(summary=summary, task=config.task, settings=_shared_settings(config))
 
     @property
     def facets(self) -> dict[str, str]:
-        """What makes up the job. The rows don't, as each peer may hold its own."""
+        """What identifies the job. The rows don't, as each peer may hold its own."""
         columns = ", ".join(sorted(repr(name_key(c)) for c in self.summary.columns))
         digest = xxhash.xxh3_64_hexdigest(columns.encode())
-        keys = (key for key in SHARED if key not in _SETTLED_BY_THE_GROUP)
+        keys = (key for key in SHARED if key not in _DEPEND_ON_ALL_TABLES)
         return {
             SCRIPT: "gradnet's built-in trainer",
             "the label": repr(name_key(self.summary.label)),
-            COLUMNS: columns,  # It travels cut to `MAX_TEXT`.
+            COLUMNS: columns,  # The protocol cuts this to `MAX_TEXT`.
             **({"the hash of the columns' names": digest} if len(columns) > MAX_TEXT else {}),
             **{key: _shown(self.settings.get(key)) for key in keys},
         }
@@ -69,27 +94,24 @@ class Recipe(Document):
     version: Literal[1] = 1
     data: Schema
     settings: dict[str, Any]
-    """Those in `SHARED`, with nothing left to a default."""
+    """The settings in `SHARED`, with every default filled in."""
     tables: tuple[str, ...]
     """The fingerprints of the founders' training rows."""
     largest: Count
     """The most training rows that one founder holds."""
 
     @classmethod
-    def agree(cls, profiles: Mapping[str, Profile]) -> Self:
-        """The same on every peer. Raises an error that names a peer which doesn't fit."""
+    def from_profiles(cls, profiles: Mapping[str, Profile]) -> Self:
+        """Every peer computes the same recipe. An error names the peer that doesn't fit."""
         profiles = dict(sorted(profiles.items()))
         summaries = {name: profile.summary for name, profile in profiles.items()}
-        schema = Schema.agree(summaries, _given_task(profiles))
-        (first, settings), *others = (
-            (name, _resolved(JobConfig(**profile.settings), schema))
-            for name, profile in profiles.items()
-        )
-        for name, theirs in others:
-            _compare(f"peer {name!r}", theirs, f"peer {first!r}", settings)
+        # A peer that names no task goes along with those that do.
+        tasks = {name: {"task": each.task} for name, each in profiles.items() if each.task}
+        schema = Schema.from_summaries(summaries, _common(tasks)["task"] if tasks else None)
+        configs = {name: JobConfig(**profile.settings) for name, profile in profiles.items()}
         return cls(
             data=schema,
-            settings=settings,
+            settings=_common({name: _resolved_settings(c, schema) for name, c in configs.items()}),
             tables=tuple(sorted({summary.fingerprint for summary in summaries.values()})),
             largest=max(summary.rows for summary in summaries.values()),
         )
@@ -112,15 +134,15 @@ class Recipe(Document):
         what = [self.data.model_dump_json(), self.settings | {"epochs": None}, self.tables]
         return xxhash.xxh3_64_hexdigest(json.dumps(what, sort_keys=True).encode())
 
-    def lasting(self, epochs: int | None) -> Self:
+    def with_epochs(self, epochs: int | None) -> Self:
         epochs = epochs or default_epochs(self.data.rows)
         return self.model_copy(update={"settings": self.settings | {"epochs": epochs}})
 
-    def check(self, config: JobConfig, whose: str) -> None:
-        """Raise `ConfigError` unless `config` asks for this recipe, which is that of `whose`."""
+    def check(self, config: JobConfig, owner: str) -> None:
+        """Raise `ConfigError` unless `config` fits this recipe. Messages call it `owner`'s."""
         task = self.data.task
-        _compare("this command", {"task": config.task or task}, whose, {"task": task})
-        _compare("this command", _resolved(config, self.data), whose, self.settings)
+        _compare("this command", {"task": config.task or task}, owner, {"task": task})
+        _compare("this command", _resolved_settings(config, self.data), owner, self.settings)
 
     def batch_size(self, config: JobConfig) -> int:
         """By default it grows with the table, or a large one would take very many steps."""
@@ -146,23 +168,20 @@ def portable_name(model: str) -> str:
     return f"{PurePath(source).stem}:{function}"
 
 
-def _given_task(profiles: Mapping[str, Profile]) -> Task | None:
-    """A peer that names no task goes along with those that do."""
-    given = [(f"peer {name!r}", profile.task) for name, profile in profiles.items() if profile.task]
-    if not given:
-        return None
-    (first, task), *others = given
+def _common(settings_by_peer: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """The settings that all peers have. Raises `ConfigError` if two peers differ."""
+    (first, settings), *others = settings_by_peer.items()
     for name, theirs in others:
-        _compare(name, {"task": theirs}, first, {"task": task})
-    return task
+        _compare(f"peer {name!r}", theirs, f"peer {first!r}", settings)
+    return settings
 
 
-def _shared(config: JobConfig) -> dict[str, Any]:
+def _shared_settings(config: JobConfig) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads(json.dumps(config.model_dump(include=set(SHARED))))
     return settings | {"model": portable_name(config.model)}
 
 
-def _resolved(config: JobConfig, schema: Schema) -> dict[str, Any]:
+def _resolved_settings(config: JobConfig, schema: Schema) -> dict[str, Any]:
     given = config.class_weights
     if config.needs_classes and not schema.classes:
         raise ConfigError("the loss is one for classes, but the group's task is regression")
@@ -171,7 +190,7 @@ def _resolved(config: JobConfig, schema: Schema) -> dict[str, Any]:
     else:
         weights = schema.weights_by_name(given) if isinstance(given, dict) else list(given)
     usual = "weighted_cross_entropy" if weights else "cross_entropy" if schema.classes else "mse"
-    return _shared(config) | {
+    return _shared_settings(config) | {
         "loss": config.loss or usual,
         "class_weights": weights,
         "epochs": config.epochs or default_epochs(schema.rows),

@@ -17,20 +17,20 @@ from gradnet.train.recipe import Recipe
 CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
 LOCK_SECONDS = 60.0
-_LEFT_ALONE = "it is left as it is; choose another --out, or empty the directory"
 
 
 class Checkpoint(NamedTuple):
     recipe: Recipe
     trainer: dict[str, Any]
     """As from `Trainer.state_dict`."""
-    walked: int
+    walked: int  # See `Learner`.
     position: dict[str, Any]
     tables: frozenset[str]
     """The fingerprints of the tables that are known to belong to this job."""
 
     @property
     def progress(self) -> tuple[int, int]:
+        """The samples and the steps so far."""
         return self.walked + leased_samples(self.position), self.position["step"]
 
 
@@ -41,7 +41,7 @@ class SavedModel(NamedTuple):
 
 
 def leased_samples(position: dict[str, Any]) -> int:
-    """How many are done with, over all epochs."""
+    """How many leased samples the run has finished with, over all epochs."""
     if not (data := position["data"]):
         return 0
     epoch_end = (data["todo"][0][0] // data["size"] + 1) * data["size"]
@@ -75,7 +75,7 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         return Checkpoint(_recipe_in(header), trainer, walked, header["position"], tables)
 
 
-def _recipe_in(header: files.Header) -> Recipe:
+def _recipe_in(header: dict[str, Any]) -> Recipe:
     return Recipe.from_json(json.dumps(header["recipe"]))
 
 
@@ -95,7 +95,7 @@ class OutDirectory:
         except OSError as error:
             why = "it is a file" if self._path.is_file() else str(error.strerror).lower()
             raise ConfigError(f"can't write to {self._path}: {why}") from None
-        with untouched():
+        with advising_another_directory():
             # A model is written after its checkpoint, so it is read first.
             model, checkpoint = read_model(self.model_path), read_checkpoint(self.checkpoint_path)
             if model and not checkpoint:
@@ -106,18 +106,18 @@ class OutDirectory:
 
     def check(self, recipe: Recipe) -> Checkpoint | None:
         """The checkpoint as it is now. Raises `ConfigError` if it is not of this recipe."""
-        with untouched():
+        with advising_another_directory():
             if found := read_checkpoint(self.checkpoint_path):
                 _same_job(self.checkpoint_path, found.recipe, recipe)
         return found
 
     def save(self, checkpoint: Checkpoint, *, model: bool = False, wait: bool = True) -> None:
-        """Replace the files that are behind. Without `wait`, leave it to a peer that is writing."""
+        """Replace the files that are behind. Without `wait`, give up if a peer is writing."""
         try:
             with self._lock.acquire(LOCK_SECONDS if wait else 0):
                 try:
                     self._save_checkpoint(checkpoint)
-                finally:  # A spoilt checkpoint must not cost the model.
+                finally:  # Save the model even if the old checkpoint is damaged.
                     if model:
                         self._save_model(checkpoint)
         except filelock.Timeout:
@@ -147,26 +147,24 @@ class OutDirectory:
         files.write(self.checkpoint_path, "checkpoint", header, tensors)
 
     def _save_model(self, new: Checkpoint) -> None:
-        with untouched():
+        with advising_another_directory():
             if old := read_model(self.model_path):
                 _same_job(self.model_path, old.recipe, new.recipe)
         if not old or old.progress < new.progress:
             samples, step = new.progress
-            header = {
-                "recipe": new.recipe.model_dump(mode="json"),
-                "step": step,
-                "samples": samples,
-            }
+            recipe = new.recipe.model_dump(mode="json")
+            header = {"recipe": recipe, "step": step, "samples": samples}
             files.write(self.model_path, "model", header, new.trainer["params"])
 
 
 @contextlib.contextmanager
-def untouched() -> Iterator[None]:
-    """Add the cure to a complaint about a file in the directory."""
+def advising_another_directory() -> Iterator[None]:
+    """Add what the user can do to a `ConfigError` about a file in the directory."""
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{error}; {_LEFT_ALONE}") from None
+        advice = "it is left as it is; choose another --out, or empty the directory"
+        raise ConfigError(f"{error}; {advice}") from None
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """autograd's tape, with nodes that are numbered, keep their dtype and free their activations.
 
-autograd traces the operations, knows their derivatives and walks the graph. The numbers tell a
-checkpointed block which nodes are its own.
+autograd traces the operations, knows their derivatives and walks the graph. The serial numbers tell
+a checkpointed block which nodes it has made.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,14 +23,14 @@ Rule = Callable[[Any], Iterable[Any]]
 """From the gradient of a node to those of its parents."""
 
 
-class Witness:
-    """A hash of the operations since node `start`: what they were, and on which inputs."""
+class OperationHash:
+    """A hash of the operations since node `start`, which shows whether a block repeated itself."""
 
     def __init__(self, start: int) -> None:
         self.start = start
         self.hash = xxhash.xxh3_128()
 
-    def note(self, operation: str, inputs: Iterable["Node"]) -> None:
+    def note(self, operation: str, inputs: Iterable[TapeNode]) -> None:
         places = [n.serial - self.start if n.serial >= self.start else ~n.serial for n in inputs]
         self.hash.update(f"{operation}{places}".encode())
 
@@ -40,31 +42,45 @@ class Tape:
         self.level = level
         self.length = 0
         self.closed = False
-        self.witnesses: list[Witness] = []
+        self.hashes: list[OperationHash] = []
 
-    def box(self, value: Any, parents: Sequence["Node"] = (), rule: Rule | None = None) -> Value:
+    def box(self, value: Any, parents: Sequence[TapeNode] = (), rule: Rule | None = None) -> Value:
         """Trace `value`, as an input or as a function of `parents`."""
-        return new_box(value, self.level, Node.__new__(Node).join(self, value, parents, rule))
+        return new_box(
+            value, self.level, TapeNode.__new__(TapeNode).attach(self, value, parents, rule)
+        )
 
-    def node_of(self, value: Value) -> "Node | None":
+    @contextmanager
+    def hashing(self) -> Iterator[OperationHash]:
+        """Hash the operations that are traced in this `with` block."""
+        self.hashes.append(OperationHash(self.length))
+        try:
+            yield self.hashes[-1]
+        finally:
+            self.hashes.pop()
+
+    def node_of(self, value: Value) -> TapeNode | None:
         node = value._node if isbox(value) else None
-        return node if isinstance(node, Node) and node.tape is self else None
+        return node if isinstance(node, TapeNode) and node.tape is self else None
 
-    def pull_back(self, seeds: Sequence[tuple["Node", Any]], inputs: Sequence["Node"]) -> list[Any]:
-        """The gradients of `inputs`, given those of some later nodes. This uses the nodes up."""
-        gradients: dict[Node, Any] = {}
+    def pull_back(
+        self, seeds: Sequence[tuple[TapeNode, Any]], inputs: Sequence[TapeNode]
+    ) -> list[Any]:
+        """The gradients of `inputs`, given those of later nodes. A node can be walked only once."""
+        gradients: dict[TapeNode, Any] = {}
 
-        def collector(node: Node) -> Rule:
+        def collector(node: TapeNode) -> Rule:
             return lambda gradient: gradients.update({node: gradient}) or ()
 
         end = self.box(0.0, [node for node, _ in seeds], lambda _: [seed for _, seed in seeds])
-        links = [(node, node.parents, node.rule) for node in inputs]
+        # Make the inputs leaves for now, so that the backward pass stops at them.
+        originals = [(node, node.parents, node.rule) for node in inputs]
         for node in inputs:
             node.parents, node.rule = (), collector(node)
         try:
             backward_pass(0.0, end._node)
         finally:
-            for node, parents, rule in links:
+            for node, parents, rule in originals:
                 node.parents, node.rule = parents, rule
         return [gradients[node] if node in gradients else node.space.zeros() for node in inputs]
 
@@ -79,7 +95,7 @@ def recording() -> Iterator[Tape]:
             tape.closed = True
 
 
-class Node:
+class TapeNode:
     """One traced operation. autograd makes it, as it does a `VJPNode`."""
 
     __slots__ = ("parents", "rule", "serial", "space", "tape")
@@ -91,20 +107,22 @@ class Node:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         traced: tuple[int, ...],
-        parents: tuple["Node", ...],
+        parents: tuple[TapeNode, ...],
     ) -> None:
         if any(parent.tape.closed for parent in parents):
             raise ConfigError("the model uses a traced value that it kept from an earlier call")
         rule = VJPNode(value, function, args, kwargs, traced, parents).vjp
-        self.join(parents[0].tape, value, parents, rule)
-        if self.tape.witnesses:
+        self.attach(parents[0].tape, value, parents, rule)
+        if self.tape.hashes:
             constants = [arg for position, arg in enumerate(args) if position not in traced]
             name = getattr(function, "__name__", "")
             operation = f"{name}{traced}{_describe([constants, kwargs])}"
-            for witness in self.tape.witnesses:
-                witness.note(operation, parents)
+            for operations in self.tape.hashes:
+                operations.note(operation, parents)
 
-    def join(self, tape: Tape, value: Any, parents: Sequence["Node"], rule: Rule | None) -> Self:
+    def attach(
+        self, tape: Tape, value: Any, parents: Sequence[TapeNode], rule: Rule | None
+    ) -> Self:
         self.tape, self.parents, self.rule = tape, parents, rule
         self.space = vspace(value)
         self.serial = tape.length
@@ -129,7 +147,7 @@ class Node:
         return gradient.astype(self.space.dtype, copy=False) if inexact else gradient
 
 
-notrace_primitives[Node] = notrace_primitives[VJPNode]
+notrace_primitives[TapeNode] = notrace_primitives[VJPNode]
 
 
 def _describe(constant: Any) -> str:

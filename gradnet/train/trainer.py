@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gradnet.errors import ConfigError, GradientError
+from gradnet.peer.result import Result
 from gradnet.tensors.accumulation import (
     GradientAccumulator,
     GradientScalingStrategy,
@@ -22,10 +23,7 @@ from gradnet.tensors.norms import scale_in_place
 from gradnet.train.compiler import CompiledModel, Model, Params, clamp, differentiate
 from gradnet.train.config import DiffCompilerConfig, TrainerConfig
 from gradnet.train.losses import Loss
-from gradnet.train.optimizers import optimizer_for
-
-if TYPE_CHECKING:
-    from gradnet.peer.result import Result
+from gradnet.train.optimizers import SGD, AdamW
 
 log = logging.getLogger("gradnet.trainer")
 
@@ -34,7 +32,7 @@ DIVERGED_AFTER = 25
 
 
 class DivergedError(GradientError, ConfigError):
-    """Starting again with the same settings won't help."""
+    """It is a `ConfigError` too, since starting again with the same settings won't help."""
 
     def __init__(self, sign: str, lr: float, note: str = "") -> None:
         super().__init__(
@@ -44,7 +42,7 @@ class DivergedError(GradientError, ConfigError):
         self.sign = sign
 
 
-class Contribution(NamedTuple):
+class AccumulatedGradients(NamedTuple):
     """The arguments for `aggregate`."""
 
     gradients: Params
@@ -52,7 +50,7 @@ class Contribution(NamedTuple):
     scalars: dict[str, float]
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """One step. All but `duration` is the same on every peer."""
 
     step: int
@@ -62,10 +60,9 @@ class Report(NamedTuple):
     """Of the aggregate, before any clipping of it."""
     duration: float
     """Seconds from this peer's first micro-batch of the step to the end of the update."""
-    skipped: bool
 
 
-class _Batch(NamedTuple):
+class _MicroBatch(NamedTuple):
     samples: int
     weight: float
     loss: float
@@ -102,24 +99,19 @@ class Trainer:
         self.params = self._model.init(example, seed)
         self.updates = 0
         self.accumulator = GradientAccumulator(config.accumulation_steps, config.scaling)
-        self._optimizer = optimizer_for(config)
+        self._optimizer = SGD(config) if config.optimizer == "sgd" else AdamW(config)
         self._slots = {slot: self._zeros() for slot in self._optimizer.slots}
         self._scratch = np.empty(max(value.size for value in self.params.values()), np.float32)
         self._seed = [seed, *name.encode()]
         self._draws = 0
         self._refused_in_a_row = 0
         self._began: float | None = None
-        self._drop()
+        self._reset_accumulation()
 
     @property
     def ready(self) -> bool:
         """Whether `accumulation_steps` micro-batches were added, refused ones included."""
         return self._added >= self._config.accumulation_steps
-
-    @property
-    def weight(self) -> float:
-        """The weight that `hand_over` would give now: samples, or the sum of class weights."""
-        return math.fsum(batch.weight for batch in self._batches)
 
     def add(self, x: ArrayLike, y: ArrayLike) -> bool:
         """Add one micro-batch, also when `ready`. False if it was left out as not finite.
@@ -130,7 +122,7 @@ class Trainer:
         seed = [self.updates, self._draws, *self._seed]
         with np.errstate(all="ignore"):
             score, gradients = differentiate(self._model, self.params, x, y, seed)
-            batch = _Batch(len(score.gradient), score.weight, score.loss)
+            batch = _MicroBatch(len(score.gradient), score.weight, score.loss)
             if batch.weight != batch.samples:
                 emphasis = batch.weight / batch.samples
                 gradients = {name: value * emphasis for name, value in gradients.items()}
@@ -147,13 +139,14 @@ class Trainer:
         self._batches.append(batch)
         return True
 
-    def hand_over(self) -> Contribution:
-        """Take out what was added. With nothing usable it is zeros of weight 0."""
-        batches, weight = self._batches, self.weight
+    def hand_over(self) -> AccumulatedGradients:
+        """Take out the accumulated gradients. With no usable batch, they are zeros of weight 0."""
+        batches = self._batches
+        weight = math.fsum(batch.weight for batch in batches)
         gradients = self.accumulator.flush() if weight else self._zeros()
-        self._drop()
+        self._reset_accumulation()
         if not weight:
-            return Contribution(gradients, 0.0, {"loss": 0.0})
+            return AccumulatedGradients(gradients, 0.0, {"loss": 0.0})
         factor = self._correction(batches)
         if bound := self._config.gradient_clip:
             size = math.hypot(*map(norm, gradients.values()))
@@ -161,17 +154,17 @@ class Trainer:
         for gradient in gradients.values():
             scale_in_place(gradient, factor)
         loss = math.fsum(batch.loss * (batch.weight / weight) for batch in batches)
-        return Contribution(gradients, weight, {"loss": loss})
+        return AccumulatedGradients(gradients, weight, {"loss": loss})
 
-    def apply(self, result: "Result") -> Report:
-        """Unless `result` is skipped, update the model, and drop what was added: it is stale."""
+    def apply(self, result: Result) -> StepReport:
+        """Unless `result` is skipped, update the model and drop the now stale micro-batches."""
         began, self._began = self._began or time.perf_counter(), None
         loss = math.nan
         if not result.skipped:
             loss = result.scalars.get("loss", math.nan)
             self._update(result.gradients)
         duration = time.perf_counter() - began
-        return Report(result.step, loss, result.grad_norm, duration, result.skipped)
+        return StepReport(result.step, loss, result.grad_norm, duration)
 
     def predict(self, x: ArrayLike) -> Array:
         """Logits or regression values, of shape (samples, outputs)."""
@@ -191,7 +184,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over `state`, and drop what was added. One that doesn't fit changes nothing."""
+        """Load `state`, and drop the micro-batches. A state that doesn't fit changes nothing."""
         optimizer = {"updates": self.updates, **self._slots}
         _check_fits(state, {"params": self.params, "optimizer": optimizer}, "state")
         for name, value in self.params.items():
@@ -200,10 +193,13 @@ class Trainer:
                 arrays[name][...] = state["optimizer"][slot][name]
         self.updates = int(state["optimizer"]["updates"])
         self._draws = self._refused_in_a_row = 0
-        self._drop()
+        self._reset_accumulation()
 
-    def _correction(self, batches: list[_Batch]) -> float:
-        """What the flush lacks to be a mean by class weight, over at most `accumulation_steps`."""
+    def _correction(self, batches: list[_MicroBatch]) -> float:
+        """The factor that turns the accumulator's output into a mean by class weight.
+
+        With fixed scaling, it also keeps more than `accumulation_steps` batches from enlarging it.
+        """
         if self._config.scaling is GradientScalingStrategy.DYNAMIC:
             return sum(b.samples for b in batches) / math.fsum(b.weight for b in batches)
         emphasis = math.fsum(batch.weight / batch.samples for batch in batches)
@@ -211,14 +207,14 @@ class Trainer:
 
     def _update(self, gradients: Params) -> None:
         self.updates += 1
-        with np.errstate(all="ignore"):  # `add` finds out, and says so.
+        with np.errstate(all="ignore"):  # The next `add` reports weights that are not finite.
             for name, value in self.params.items():
                 gradient = self._scratch[: value.size].reshape(value.shape)
                 clamp(gradients[name], self._bound, out=gradient)
                 state = [arrays[name] for arrays in self._slots.values()]
                 self._optimizer.update(value, gradient, state, self.updates)
         self._draws = 0
-        self._drop()
+        self._reset_accumulation()
 
     def _refuse(self, error: GradientError) -> None:
         self._refused_in_a_row += 1
@@ -228,9 +224,9 @@ class Trainer:
         if self._refused_in_a_row == 1:
             log.warning("%s", error)
 
-    def _drop(self) -> None:
+    def _reset_accumulation(self) -> None:
         self.accumulator.reset()
-        self._batches: list[_Batch] = []
+        self._batches: list[_MicroBatch] = []
         self._added = 0
 
     def _zeros(self) -> Params:

@@ -1,7 +1,9 @@
-"""Commands for launch to run as workers."""
+"""Commands for launch to run as workers, and helpers for the processes that tests start."""
 
 import sys
 import textwrap
+
+import psutil
 
 
 def python(source):
@@ -14,6 +16,21 @@ def shell(source):
     return ["--", "sh", "-c", source]
 
 
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+# Runs `gradnet *argv` on a terminal. The hang-up is what ends it when this program is killed, so
+# it must not inherit an ignored SIGHUP from nohup.
+IN_TERMINAL = """
+import os, pty, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+os.environ.update(TERM="xterm", LINES="24", PYTHONIOENCODING="utf-8")
+sys.exit(os.waitstatus_to_exitcode(pty.spawn([sys.executable, "-m", "gradnet", *sys.argv[1:]])))
+"""
 ONE_STEP = """
 import gradnet, numpy
 with gradnet.connect() as peer:

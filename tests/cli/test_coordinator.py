@@ -4,15 +4,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 
 import gradnet
 from tests.support.waiting import PATIENCE, until
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
-def test_a_stop_signal_and_the_same_command_only_delay_the_peers(daemon, number):
-    # No timer can end the step within the test's patience; only the signal can.
+def test_a_stop_signal_and_the_same_command_only_delay_the_peers(daemon):
+    # No timer can end the step before the test times out. Only the signal can.
     server = daemon(timeout="1h", heartbeat_timeout="1h")
     with (
         ThreadPoolExecutor() as pool,
@@ -23,7 +21,7 @@ def test_a_stop_signal_and_the_same_command_only_delay_the_peers(daemon, number)
         assert computing.aggregate(np.ones(2)).digest == first.result(PATIENCE).digest
         call = pool.submit(waiting.aggregate, np.ones(2))
         until(lambda: server.stats()["pending_steps"])
-        server.signal(number)
+        server.signal(signal.SIGINT)
         assert server.wait() == 0
         daemon(listen=server.url.removeprefix("http://"), timeout="1h", heartbeat_timeout="1h")
         for result in (computing.aggregate(np.full(2, 3.0)), call.result(PATIENCE)):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gradnet.cli.launch.workers import Workers
+from gradnet.cli.launch.workers import LocalWorkers
 from tests.cli.programs import ONE_STEP, python, shell
 from tests.support import http
 from tests.support.processes import GRADNET
@@ -54,7 +54,7 @@ async def test_a_slow_reader_still_gets_the_last_lines():
         subprocess.run(["sleep", "1.2"], check=True)
         lines.append(line)
 
-    with Workers(read_slowly) as workers:
+    with LocalWorkers(read_slowly) as workers:
         workers.start("a", ["sh", "-c", "echo 1; echo 2"], os.environ)
         await workers.next_exit()
         assert lines == ["1", "2"]
@@ -80,19 +80,11 @@ def test_the_cores_are_divided_unless_the_user_has_chosen(
     assert re.findall(r"\] (.*)", stdout) == [f"{threads} {threads} {threads}"] * workers
 
 
-def test_the_first_step_on_the_embedded_coordinator_has_all_workers(cli, toml):
+def test_the_first_step_on_launchs_own_coordinator_has_all_workers(cli, toml):
     path = toml("workers = 3\ntoken = 'right'")
     status, stdout, _ = cli("launch", "--config", path, *python(ONE_STEP))
     assert status == 0
     assert re.findall(r"\] (.*)", stdout) == ["worker-1 worker-2 worker-3"] * 3
-
-
-def test_two_launches_share_an_external_coordinator_which_outlives_them(command, coordinator):
-    server = coordinator(start_peers=2, token="right")
-    words = ["launch", "-n1", "--coordinator", server.url, "--token=right", *python(ONE_STEP)]
-    launches = [command(*words), command(*words)]
-    assert [launch.wait() for launch in launches] == [0, 0]
-    assert len(server.get("/steps/1")["peers"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -137,8 +129,10 @@ def test_a_run_that_can_never_reach_min_peers_again_is_ended(cli):
     assert "the run can't go on: min_peers is 2, with 1 left" in stderr
 
 
-def test_a_run_that_could_never_start_is_refused(refusal):
+def test_settings_that_cannot_work_are_refused(refusal):
     assert "needs 3 peers, but -n is 2" in refusal("launch", "-n2", "--min-peers=3", "--", "true")
+    said = refusal("launch", "-n1", "--tls-fingerprint", "a" * 64, "--", "true")
+    assert "--tls-fingerprint needs --coordinator" in said
 
 
 def test_a_command_that_cannot_be_run_is_refused(refusal, tmp_path):
@@ -172,11 +166,6 @@ def test_max_peers_makes_room_for_the_workers_unless_it_is_given(command, words,
     launch = command("launch", "-n9", *words, "--", "sleep", "60")
     url = launch.expect(r"listening on (\S+)")[1]
     assert http.get(f"{url}/stats")["config"]["max_peers"] == expected
-
-
-def test_a_certificate_to_trust_needs_a_coordinator_to_check(refusal):
-    said = refusal("launch", "-n1", "--tls-fingerprint", "a" * 64, "--", "true")
-    assert "--tls-fingerprint needs --coordinator" in said
 
 
 def test_workers_get_no_variable_that_concerns_one_port(cli, monkeypatch):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from gradnet.cli.launch import supervisor
-from tests.cli.programs import python, shell
+from tests.cli.programs import alive, python, shell
 from tests.support.waiting import until
 
 REPORTS_SIGNALS = """
@@ -36,60 +36,49 @@ HAS_DESCENDANTS = """
 """
 
 
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.fixture
 def launched(command, tmp_path):
-    """`launched(source, *argv)` gives a launch of two workers that are ready, and its family."""
-    family = []
+    """`launched(source, *argv)` gives a launch of two ready workers, and its descendants."""
+    descendants = []
 
     def start(source, *argv):
         launch = command("launch", "-n2", *python(source), *argv, cwd=tmp_path)
         launch.expect(r"(?s)\] ready .*\] ready ")
-        family.extend(psutil.Process(launch.pid).children(recursive=True))
-        return launch, family
+        descendants.extend(psutil.Process(launch.pid).children(recursive=True))
+        return launch, descendants
 
     yield start
-    for process in family:
+    for process in descendants:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
-def test_signals_reach_each_worker_once_and_a_stop_signal_sets_the_status(launched, number):
+def test_signals_reach_each_worker_once_and_a_stop_signal_sets_the_status(launched):
     launch, _ = launched(REPORTS_SIGNALS, "obey")
     launch.signal(signal.SIGUSR1)
     until(lambda: launch.stdout.count("got") == 2)
-    launch.signal(number)
-    assert launch.wait() == 128 + number
+    launch.signal(signal.SIGTERM)
+    assert launch.wait() == 143
     for name in ("worker-1", "worker-2"):
-        assert re.findall(rf"{name}\] got (\d+)", launch.stdout) == [
-            f"{signal.SIGUSR1}",
-            f"{number}",
-        ]
+        assert re.findall(rf"{name}\] got (\d+)", launch.stdout) == [f"{signal.SIGUSR1}", "15"]
     assert "Traceback" not in launch.stderr
 
 
 def test_workers_end_in_their_own_way_when_a_scheduler_signals_every_process(launched):
-    launch, family = launched(REPORTS_SIGNALS, "obey")
-    for process in family:  # Parents come first.
+    launch, descendants = launched(REPORTS_SIGNALS, "obey")
+    for process in descendants:  # Parents come first.
         process.terminate()
     assert launch.wait() == 0
     assert launch.stdout.count("got 15") == 2
 
 
 def test_a_second_signal_kills_workers_that_ignore_the_first(launched):
-    launch, family = launched(REPORTS_SIGNALS, "ignore")
+    launch, descendants = launched(REPORTS_SIGNALS, "ignore")
     launch.signal(signal.SIGINT)
     until(lambda: launch.stdout.count("got") == 2)
     launch.signal(signal.SIGINT)
     assert launch.wait() == 130
-    assert not any(map(alive, family))
+    assert not any(map(alive, descendants))
 
 
 def test_a_worker_that_ignores_the_signal_is_killed_after_the_grace_period(cli, monkeypatch):
@@ -98,19 +87,17 @@ def test_a_worker_that_ignores_the_signal_is_killed_after_the_grace_period(cli, 
     assert cli("launch", "-n1", *stubborn).status == 143
 
 
-def test_when_all_workers_finish_launch_exits_0_and_leaves_no_process(launched, tmp_path):
-    launch, family = launched(HAS_DESCENDANTS)
-    assert len(family) >= 8
-    (tmp_path / "finish").touch()
-    assert launch.wait() == 0
-    until(lambda: not any(map(alive, family)))
-    assert sys.platform != "linux" or not any(process.is_running() for process in family)
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
-def test_no_process_outlives_a_launch_that_is_ended(launched, number):
-    launch, family = launched(HAS_DESCENDANTS)
-    assert len(family) >= 8
-    launch.signal(number)
-    assert launch.wait() in (128 + number, -number)
-    until(lambda: not any(map(alive, family)))
+@pytest.mark.parametrize(
+    ("number", "status"), [(None, 0), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_no_process_outlives_a_launch_however_it_ends(launched, tmp_path, number, status):
+    launch, descendants = launched(HAS_DESCENDANTS)
+    assert len(descendants) >= 8
+    if number:
+        launch.signal(number)
+    else:
+        (tmp_path / "finish").touch()
+    assert launch.wait() == status
+    until(lambda: not any(map(alive, descendants)))
+    if not number and sys.platform == "linux":  # Not even a zombie is left.
+        assert not any(process.is_running() for process in descendants)

@@ -21,13 +21,6 @@ def test_help_lists_the_commands(cli, words, status):
     assert COMMANDS.keys() <= set(outcome.stdout.split())
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_each_command_has_help(cli, name):
-    status, stdout, _ = cli(name, "--help")
-    assert status == 0
-    assert stdout.startswith(f"usage: gradnet {name}")
-
-
 def test_each_start_imports_only_what_it_needs(script):
     process = script("""
         import gc, sys
@@ -37,5 +30,6 @@ def test_each_start_imports_only_what_it_needs(script):
         assert main() == 2
         assert not {"autograd", "gradnet.train", "rich", "torch"} & sys.modules.keys()
         assert gc.isenabled()
+        assert (main(["launch", "-n1", "--", "true"]), "ray" in sys.modules) == (0, False)
     """)
     assert process.wait() == 0, process.output

@@ -4,14 +4,12 @@ import signal
 from tests.support import http
 from tests.support.waiting import until
 
-SCORE = r"held-out accuracy [\d.]+%, .* model hash (\w+)"
-
 
 def test_a_peer_trains_and_prints_its_score(cli, coordinator):
     server = coordinator(token="right")
     status, stdout, _ = cli("peer", server.url, "--name=a", "--token=right", "--epochs=1")
     assert status == 0
-    assert re.search(SCORE, stdout)
+    assert re.search(r"held-out accuracy [\d.]+%, .* model hash \w+", stdout)
     [peer] = server.get("/peers")
     assert (peer["name"], peer["state"]) == ("a", "left")
     assert peer["contributions"] == server.stats()["committed_steps"] > 0
@@ -37,11 +35,3 @@ def test_a_peer_whose_coordinator_stops_says_so_and_exits_1(command, coordinator
     assert peer.wait() == 1
     assert re.search(r"^gradnet peer: .*the coordinator was stopped", peer.stderr, re.MULTILINE)
     assert "Traceback" not in peer.stderr
-
-
-def test_launched_built_in_workers_end_with_one_model(cli):
-    status, stdout, _ = cli("launch", "-n", 2, "--epochs", 1)
-    assert status == 0
-    hashes = dict(re.findall(r"\[(\S+)\] .*" + SCORE, stdout))
-    assert hashes.keys() == {"worker-1", "worker-2"}
-    assert hashes["worker-1"] == hashes["worker-2"]

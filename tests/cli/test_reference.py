@@ -1,7 +1,5 @@
 """What --help and docs/settings.md say of the settings."""
 
-import pytest
-
 from gradnet.cli.describe import TOPICS, default_of, flag_of
 from gradnet.cli.models import BY_COMMAND
 from gradnet.cli.options import load
@@ -30,16 +28,8 @@ def test_the_defaults_that_are_shown_can_be_typed_back():
     assert load(Parser(), model, words).config.model_dump() == model().model_dump()
 
 
-@pytest.mark.parametrize(
-    "shown",
-    [
-        "Addresses: --listen HOST:PORT",
-        "Port 0 picks a free one. Default: 127.0.0.1:7700.",
-        "--heartbeat-timeout DURATION",
-        "--log-format text|json",
-        "--state-dir DIR",
-        "GRADNET_TOKEN_FILE",
-    ],
-)
-def test_help_gives_topics_kinds_of_value_and_defaults(cli, shown):
-    assert shown in " ".join(cli("coordinator", "--help").stdout.split())
+def test_help_gives_topics_kinds_of_value_and_defaults(cli):
+    text = " ".join(cli("coordinator", "--help").stdout.split())
+    assert "Addresses: --listen HOST:PORT" in text
+    assert "Port 0 picks a free one. Default: 127.0.0.1:7700." in text
+    assert "GRADNET_TOKEN_FILE" in text

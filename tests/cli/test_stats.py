@@ -9,6 +9,7 @@ import pytest
 import gradnet
 from gradnet.cli.tables import peers_table
 from gradnet.monitor.reports import PeerReport
+from tests.cli.programs import IN_TERMINAL
 from tests.support.waiting import until
 
 CROWD = """
@@ -28,11 +29,6 @@ CROWD = """
                 await asyncio.gather(*map(hand_in, [slow, *others]))
 
     asyncio.run(main())
-"""
-IN_TERMINAL = """
-    import os, pty, sys
-    os.environ.update(COLUMNS="80", LINES="24")
-    pty.spawn([sys.executable, "-m", "gradnet", *sys.argv[1:]])
 """
 
 
@@ -63,7 +59,7 @@ def test_the_table_shows_the_runs_figures_and_each_peer(cli, coordinator):
     assert " \n" not in stdout
 
 
-def test_it_shows_the_course_of_the_loss_the_clip_bound_and_the_compression(cli, coordinator):
+def test_it_shows_the_loss_curve_the_clip_bound_and_the_compression(cli, coordinator):
     server = coordinator(gradient_clipping=2, compression="int8")
     with gradnet.connect(server.url) as peer:
         for loss in (8, 1, 4):
@@ -119,24 +115,9 @@ def test_json_is_what_the_coordinator_serves(cli, coordinator):
     assert json.loads(stdout) | clocks == server.stats() | clocks
 
 
-def test_the_url_and_token_may_come_from_the_environment(cli, coordinator, monkeypatch):
-    server = coordinator(token="right")
-    monkeypatch.setenv("GRADNET_COORDINATOR", server.url)
-    monkeypatch.setenv("GRADNET_TOKEN", "right")
-    assert rows(cli("stats").stdout)["run"] == [f"{server.stats()['run_id']}, idle"]
-
-
-def test_watch_follows_the_run_until_ctrl_c(command, coordinator):
-    server = coordinator()
-    watcher = command("stats", server.url, "--watch")
-    watcher.expect(r"committed steps +0")
-    after_steps(server, 2)
-    watcher.expect(r"committed steps +2")
-    watcher.signal(signal.SIGINT)
-    assert (watcher.wait(), watcher.stderr) == (130, "")
-
-
-def test_watch_outlasts_a_restart_of_the_coordinator(command, coordinator):
+def test_watch_follows_the_run_through_a_restart_of_the_coordinator_until_ctrl_c(
+    command, coordinator
+):
     server = coordinator()
     watcher = command("stats", server.url, "--watch")
     watcher.expect("Waiting for the first peer")
@@ -145,6 +126,8 @@ def test_watch_outlasts_a_restart_of_the_coordinator(command, coordinator):
     after_steps(coordinator(listen=str(server.server.address)), 2)
     watcher.expect("the last step was 2")
     assert watcher.stdout.count("no coordinator") == 1
+    watcher.signal(signal.SIGINT)
+    assert (watcher.wait(), watcher.stderr) == (130, "")
 
 
 def test_watch_fails_at_once_on_a_wrong_url(cli, coordinator):
@@ -158,7 +141,7 @@ def test_a_screen_has_room_for_the_straggler_among_256_peers(script, coordinator
     server = coordinator()
     script(CROWD, server.url)
     until(lambda: server.stats()["stragglers"])
-    watcher = script(IN_TERMINAL, "stats", server.url, "--watch", env={"TERM": "xterm"})
+    watcher = script(IN_TERMINAL, "stats", server.url, "--watch", env={"COLUMNS": "80"})
     screen = watcher.expect(r"(?s)(.+?)\x1b\[1A")[1]  # Up to the first redrawing.
     lines = re.sub(r"\x1b\[[\d;?]*\w", "", screen).strip().splitlines()
     header = next(i for i, line in enumerate(lines) if line.startswith("peer "))

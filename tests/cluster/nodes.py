@@ -74,7 +74,7 @@ class Cluster:
         return psutil.Process(node.pid).children(recursive=True)
 
     def remove(self, host):
-        """As a power cut would: nothing on it gets to say goodbye."""
+        """Kill the node as a power cut would, so that no process can close a connection first."""
         if self._nodes[host].popen.poll() is None:
             doomed = [psutil.Process(self._nodes[host].pid), *self.processes(host)]
             for act in (psutil.Process.suspend, psutil.Process.kill):

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from tests.cli.programs import ONE_STEP, python, shell
+from tests.cli.programs import ONE_STEP, alive, python, shell
 from tests.cluster.nodes import HEAD, OTHER
 from tests.support.processes import GRADNET
 from tests.support.waiting import until
@@ -32,12 +32,6 @@ with gradnet.connect() as peer:
         time.sleep(0.02)
     print("ended at", peer.step)
 """
-
-
-def alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def command_lines(cluster):
@@ -191,7 +185,7 @@ def test_training_outlives_a_node(cluster, launch):
 
 
 def test_losing_the_head_ends_the_launch(cluster, launch):
-    """The last test here. Ray dies on the coordinator's node, and launch itself lives on."""
+    """This must be the last test here. Ray dies on the head, while launch's process lives on."""
     impatient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "5"}
     process = launch("-n1", *shell("echo up; sleep 600"), env=impatient)
     process.expect(r"\] up")

@@ -32,15 +32,6 @@ def test_without_the_extra_it_says_how_to_get_it(refusal, monkeypatch):
     assert "pip install '.[ray]'" in refusal("launch", "-n1", "--", "true")
 
 
-def test_ray_is_imported_only_when_asked_for(script):
-    process = script("""
-        import sys
-        from gradnet.cli.main import main
-        print(main(["launch", "-n1", "--", "true"]), "ray" in sys.modules)
-    """)
-    assert (process.wait(), process.stdout) == (0, "0 False\n")
-
-
 def test_auto_does_not_follow_a_client_url_in_the_environment(refusal, monkeypatch):
     pytest.importorskip("ray")
     monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")
@@ -51,6 +42,6 @@ def test_auto_does_not_follow_a_client_url_in_the_environment(refusal, monkeypat
 def test_loopback_is_refused_only_on_a_cluster_of_several_machines(setting):
     connection = pytest.importorskip("gradnet.cli.launch.cluster.connection")
     config = LaunchConfig(workers=2, ray="auto", **setting)
-    connection.check_reach(config, ["192.0.2.1", "192.0.2.1"])
+    connection.check_reachable(config, ["192.0.2.1", "192.0.2.1"])
     with pytest.raises(ConfigError, match="other nodes can't reach"):
-        connection.check_reach(config, ["192.0.2.1", "192.0.2.2"])
+        connection.check_reachable(config, ["192.0.2.1", "192.0.2.2"])

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from gradnet.errors import DataError
-from gradnet.train.data import Schema, Summary, Table
+from gradnet.train.data import Schema, Table, TableSummary
+from gradnet.train.data.archive import column_names, labels_of
 
 
 def refusal(call, *args, **options):
@@ -13,16 +14,22 @@ def refusal(call, *args, **options):
     return line
 
 
+def from_arrays(x, y=None, columns=None, label="label"):
+    features = np.array(x, float).reshape(len(x), -1)
+    labels = None if y is None else labels_of("the data", label, np.asarray(y))
+    return Table("the data", tuple(columns or column_names("x", np.shape(x))), features, labels)
+
+
 def labelled(labels):
     """A table whose one feature is the row's index."""
-    return Table.from_arrays(np.arange(len(labels)), labels)
+    return from_arrays(np.arange(len(labels)), labels)
 
 
 def agreed(*tables, task=None):
-    """The schema of peers a, b, ... after their summaries have travelled as JSON."""
-    sent = [Summary.of(table).model_dump_json() for table in tables]
-    received = map(Summary.model_validate_json, sent)
-    return Schema.agree(dict(zip("abcdefgh", received, strict=False)), task)
+    """The schema of peers a, b, ... after their summaries have been sent as JSON."""
+    sent = [TableSummary.of(table, table).model_dump_json() for table in tables]
+    received = map(TableSummary.model_validate_json, sent)
+    return Schema.from_summaries(dict(zip("abcdefgh", received, strict=False)), task)
 
 
 def spelt(table):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradnet.train.data import read_table
-from gradnet.train.data.advice import warn_of_ids
+from gradnet.train.data.hints import warn_of_ids
 from tests.data.tables import agreed, refusal
 
 OPTIONS = {"label": "y", "categorical": ["colour"], "fill_missing": True}
@@ -81,7 +81,7 @@ def test_merging_two_spellings_of_a_category_warns_once(saved, caplog, first, se
     assert message.endswith(f"4, column 'colour': {second!r} is taken for the category {first!r}")
 
 
-def test_a_typing_mistake_keeps_its_own_cure_beside_the_flags(saved):
+def test_a_typing_mistake_keeps_its_own_advice_beside_the_flags(saved):
     rows = "".join(f"{n},{n % 4 or ''},{'rgb'[n % 3]},u\n" for n in range(20))
     path = saved(f"a,b,colour,y\n1O,1,r,u\n{rows}")
     said = refusal(read_table, path, label="y")

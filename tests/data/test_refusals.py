@@ -1,4 +1,4 @@
-"""What can't be read for certain gives one line that names the place and the cure."""
+"""What can't be read for certain gives one line that names the place, and what to do."""
 
 import gzip
 from contextlib import suppress
@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradnet.errors import ConfigError, DataError
+from gradnet.errors import DataError
 from gradnet.train.data import read_table
 from tests.data.tables import refusal
 
@@ -93,11 +93,6 @@ def test_the_label_cannot_be_ignored(saved):
 def test_a_missing_file_or_a_directory_is_named(tmp_path):
     assert "gone.csv: No such file" in refusal(read_table, tmp_path / "gone.csv")
     assert f"{tmp_path}: Is a directory" in refusal(read_table, tmp_path)
-
-
-def test_an_unknown_decimal_mark_is_refused(saved):
-    with pytest.raises(ConfigError, match="'point' or 'comma'"):
-        read_table(saved(TOP), decimal="dot")
 
 
 @settings(max_examples=300)

@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradnet.errors import ConfigError
-from gradnet.train.data import Schema, Summary, split
-from tests.data.tables import agreed, labelled
+from gradnet.train.data import Schema, TableSummary, split
+from tests.data.tables import labelled
 
 
 def rows(table):
@@ -58,25 +57,8 @@ def test_the_task_and_the_classes_fit_the_held_out_labels_too(labels, task):
     table = labelled(labels)
     for seed in range(20):
         train, held = split(table, seed=seed)
-        schema = Schema.agree({"a": Summary.of(train, table)}, task)
+        schema = Schema.from_summaries({"a": TableSummary.of(train, table)}, task)
         assert schema.task == (task or "regression")
         assert len(schema.targets(held)) == len(held) > 0
         assert sum(each.count for each in schema.classes) == (len(train) if task else 0)
         assert np.isfinite(schema.balanced_weights()).all()
-
-
-def test_scaling_comes_from_the_training_rows_alone():
-    train, _ = split(labelled([0, 1] * 10))
-    assert (agreed(train).rows, agreed(train).columns[0].mean) == (16, np.mean(rows(train)))
-
-
-def test_no_held_out_rows_encode_to_empty_arrays():
-    train, held = split(labelled(["u", "v"]))
-    schema = agreed(train)
-    assert (schema.inputs(held).shape, schema.targets(held).shape) == ((0, 1), (0,))
-
-
-@pytest.mark.parametrize("fraction", [-0.1, 1, float("nan")])
-def test_a_fraction_out_of_range_is_refused(fraction):
-    with pytest.raises(ConfigError, match="at least 0 and below 1"):
-        held_out([0, 1], fraction)

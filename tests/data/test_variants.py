@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradnet.train.data import Table, read_table
-from tests.data.tables import spelt
+from gradnet.train.data import read_table
+from tests.data.tables import from_arrays, spelt
 
 NAMES = ["größe", "unit price", "espèce"]
 X = [[1.125, 1234.5], [-0.5, 20.0], [7.0, 1500000.25]]
@@ -22,7 +22,7 @@ Y = ["café", "thé", "café"]
 CLEAN = "größe,unit price,espèce\n1.125,1234.5,café\n-0.5,20,thé\n7,1500000.25,café\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 HEADER, BODY = CLEAN.split("\n", 1)
-FINGERPRINT = Table.from_arrays(X, Y, columns=NAMES[:2], label=NAMES[2]).fingerprint()
+FINGERPRINT = from_arrays(X, Y, columns=NAMES[:2], label=NAMES[2]).fingerprint()
 
 
 def each_line(change):
@@ -108,7 +108,7 @@ def test_other_content_gives_another_fingerprint(saved, old, new):
         ("x,y\n1.234,a\n", None, [1.234]),
         ("x\ty\n1.234\ta\n", None, [1.234]),
         ("x;y\n1.234;a\n", "point", [1.234]),
-        ("x;y\n1.234;a\n", "Comma", [1234]),
+        ("x;y\n1.234;a\n", "comma", [1234]),
         ("x;y\n1,234;a\n", "point", [1234]),
         ("x;y\n1,234;0,5\n", None, [1.234]),
         ("x;y\n" + "1.234;a\n" * 9000 + "0,5;b\n", None, [1234] * 9000 + [0.5]),

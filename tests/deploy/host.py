@@ -1,4 +1,4 @@
-"""Runs what an engine would, as local processes. Only hosts, ports and paths are changed."""
+"""Runs a deployment's commands as local processes. Only hosts, ports and paths are changed."""
 
 import contextlib
 import itertools
@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 TOKEN, MONITOR_TOKEN = secrets.token_hex(), secrets.token_hex()
 TOKENS = {"GRADNET_TOKEN": TOKEN, "GRADNET_MONITOR_TOKEN": MONITOR_TOKEN}
-# Below three members the run pauses, so it can't end before a lost worker's successor has joined.
+# With fewer than three members the run pauses, so it can't end before a lost worker is replaced.
 ALL_THREE = {"GRADNET_MIN_PEERS": "3", "GRADNET_EPOCHS": "60"}
 
 
@@ -39,7 +39,7 @@ class Container(Process):
 
 
 class Host:
-    """One deployment: its folders, and the loopback ports that stand for its own."""
+    """One deployment: its folders, and the loopback ports that stand in for its own."""
 
     def __init__(self, path, keep):
         self.path = path
@@ -53,7 +53,7 @@ class Host:
         self.url = self.local("http://127.0.0.1:7700")
 
     def folder(self, name=None):
-        """The same one for the same name, and a new one for none."""
+        """The folder of that name, or without a name a new one."""
         path = self.path / (name or f"folder-{next(self._numbers)}")
         path.mkdir(exist_ok=True)
         return path
@@ -71,7 +71,7 @@ class Host:
         return re.sub(r"([\w.-]+):(\d{4})\b", address, text)
 
     def start(self, words, environment, paths=None, names=(), cwd=None):
-        """It inherits none of our variables, and starts in a folder that it must leave empty."""
+        """The process inherits none of our variables, and must leave its directory empty."""
         root = self.folder("read-only")
         base = {key: value for key, value in os.environ.items() if key.startswith("PYTHONPYCACHE")}
         base |= {"PATH": f"{BIN}{os.pathsep}{os.defpath}", "HOME": "/proc/none"}  # No home.

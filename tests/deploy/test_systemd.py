@@ -47,6 +47,7 @@ def test_systemd_finds_no_fault(host):
     assert "gradnet" not in result.stderr  # An unknown key or a bad value only gets a warning.
 
 
+@pytest.mark.slow
 def test_workers_train_over_tls_through_a_stop_and_a_crash(host):
     coordinator_unit = Unit(host, COORDINATOR, TOKENS | ALL_THREE)
     coordinator = coordinator_unit.start()

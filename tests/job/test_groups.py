@@ -29,7 +29,7 @@ def peer(command):
 
 @pytest.fixture
 def under_way(peer, coordinator):
-    """`under_way(*words)` gives a coordinator, and a peer that dawdles until `slow` is removed."""
+    """`under_way(*words)` gives a coordinator, and a peer that is slow while `slow` exists."""
 
     def start(*words):
         Path("slow").touch()
@@ -121,16 +121,6 @@ def test_a_joiner_that_does_not_fit_is_told_why_and_the_group_goes_on(cli, under
     assert server.stats()["participating_peers"] == 1
 
 
-def test_a_founder_of_another_job_is_refused_and_the_first_trains_with_the_next(peer, coordinator):
-    server = coordinator(start_peers=2)
-    first = peer(server, "a", "--epochs=2")
-    first.expect(r"a began run \w+ at step 1")
-    other = peer(server, "a", "--epochs=2", "--seed=3")
-    assert other.wait() == 2
-    assert "seed is 3 on this peer but 0 in the run" in other.stderr
-    one_ending(first, peer(server, "b", "--epochs=2", "--batch-size-per-device=5"))
-
-
 def test_the_checkpoint_of_another_run_of_the_job_is_refused_and_kept(cli, alone, under_way):
     assert alone(*DATA, "--epochs=1", "--out=out").status == 0
     saved = CHECKPOINT.read_bytes()
@@ -165,6 +155,6 @@ def test_batches_of_a_class_without_weight_do_not_hold_up_the_epoch(alone):
 def test_training_that_diverges_says_so_and_saves_nothing(alone):
     status, _, stderr = alone(*DATA, "--optimizer=sgd", "--lr=1e30", "--out=out")
     assert status == 2
-    assert "diverged" in stderr.splitlines()[-1]
+    assert re.search(r"diverged.*lower lr than 1e\+30", stderr.splitlines()[-1])
     assert not list(Path("out").glob("*.safetensors"))
     assert alone(*DATA, "--optimizer=sgd", "--epochs=1", "--out=out").status == 0

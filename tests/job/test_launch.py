@@ -1,17 +1,13 @@
 """launch with built-in workers, and what it does when a worker crashes."""
 
-import contextlib
-import os
 import re
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.cli.programs import python, shell
+from tests.cli.programs import IN_TERMINAL, python, shell
 from tests.job.support import CHECKPOINT, DATA, MODEL, PROBE, endings, one_ending, stored
-from tests.support.processes import GRADNET
 from tests.support.waiting import until
 
 
@@ -19,7 +15,6 @@ from tests.support.waiting import until
     ("word", "said"),
     [
         ("--data=none.csv", "can't read none.csv"),
-        ("--label=knid", "the nearest is 'kind'"),
         ("--task=regression", "is not a number to regress on"),
         ("--model=nowhere:model", "no module nowhere"),
         ("--class-weights=1,2", "2 weights, but there are 3 classes"),
@@ -37,8 +32,8 @@ def test_a_peer_finds_a_mistake_in_its_data_before_it_dials(refusal, dead_url):
 
 
 @pytest.fixture
-def dawdling(command):
-    """`dawdling(*words)` gives a launch that has begun, and is slow until `slow` is removed."""
+def slow_launch(command):
+    """`slow_launch(*words)` gives a launch that has begun, and is slow while `slow` exists."""
 
     def start(*words):
         Path("slow").touch()
@@ -49,19 +44,8 @@ def dawdling(command):
     return start
 
 
-def test_a_crashed_worker_comes_back_and_ends_with_the_same_model(dawdling):
-    launch = dawdling("--out=out")
-    Path("crash-worker-2").touch()
-    launch.expect("worker-2 exited with status 9; restart 1 of 3")
-    launch.expect("worker-2 has taken the group's state")
-    Path("slow").unlink()
-    one_ending(launch)
-    assert len(endings(launch.stdout)) == 2
-
-
-@pytest.mark.parametrize("external", [False, True])
-def test_a_worker_that_is_not_back_in_time_is_stopped(dawdling, coordinator, external):
-    launch = dawdling(*[f"--coordinator={coordinator(start_peers=2).url}"] * external)
+def test_a_worker_that_is_not_back_in_time_is_stopped(slow_launch, coordinator):
+    launch = slow_launch(f"--coordinator={coordinator(start_peers=2).url}")
     name = launch.expect(r"\[(\S+-2)\]")[1]
     Path(f"stall-{name}").touch()
     Path(f"crash-{name}").touch()
@@ -73,9 +57,9 @@ def test_a_worker_that_is_not_back_in_time_is_stopped(dawdling, coordinator, ext
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name)
 @pytest.mark.slow
-def test_a_launch_with_a_journal_goes_on_where_it_was_stopped(dawdling, command, number):
+def test_a_launch_with_a_journal_goes_on_where_it_was_stopped(slow_launch, command, number):
     words = ["--out=out", "--state-dir=state", "--heartbeat-timeout=2", "--checkpoint-interval=0.1"]
-    stopped = dawdling(*words)
+    stopped = slow_launch(*words)
     until(CHECKPOINT.exists)
     stopped.signal(number)
     stopped.wait()
@@ -89,20 +73,12 @@ def test_a_launch_with_a_journal_goes_on_where_it_was_stopped(dawdling, command,
     assert (model["samples"], model["step"]) == (10 * 80, checkpoint["updates"] + len(skipped))
 
 
-def test_on_a_terminal_the_workers_share_one_bar():
-    ours, theirs = os.openpty()
-    words = [*GRADNET, "launch", "-n2", *DATA, "--epochs=2"]
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PYTHONIOENCODING": "utf-8"}
-    shown = b""
-    with subprocess.Popen(words, stdout=theirs, stderr=theirs, env=env) as launch:
-        os.close(theirs)
-        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
-            while chunk := terminal.read(4096):
-                shown += chunk
-    assert launch.returncode == 0
-    assert re.search(r"━.*100%.*epoch 2.00 of 2", shown.decode())
-    assert b"] step" not in shown
-    assert len(endings(shown.decode())) == 2
+def test_on_a_terminal_the_workers_share_one_bar(script):
+    launch = script(IN_TERMINAL, "launch", "-n2", *DATA, "--epochs=2", env={"COLUMNS": "120"})
+    one_ending(launch)
+    assert re.search(r"━.*100%.*epoch 2.00 of 2", launch.stdout)
+    assert "] step" not in launch.stdout
+    assert len(endings(launch.stdout)) == 2
 
 
 @pytest.mark.parametrize(("status", "starts"), [(0, 1), (2, 1), (3, 3)])

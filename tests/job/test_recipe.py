@@ -2,36 +2,27 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from gradnet.errors import ConfigError
 from gradnet.train.config import JobConfig
 from gradnet.train.recipe import Profile, Recipe
-from gradnet.train.work import Work
+from gradnet.train.workload import Workload
 from tests.data.tables import refusal
 from tests.job.support import write_csv
 
 
 def profile(task):
-    return Work.load(JobConfig(data="n.csv", label="y", task=task)).profile
+    return Workload.load(JobConfig(data="n.csv", label="y", task=task)).profile
 
 
 def test_founders_with_one_file_share_it_unless_they_name_different_tasks():
     write_csv("n.csv", "xy", [[row, row % 3] for row in range(100)])
-    recipe = Recipe.agree({"a": profile(None), "b": profile("regression")})
+    recipe = Recipe.from_profiles({"a": profile(None), "b": profile("regression")})
     assert (recipe.data.task, len(recipe.tables)) == ("regression", 1)
+    tasks = {"a": None, "b": "classification", "c": "regression"}
     with pytest.raises(ConfigError, match="'c' has task regression, but peer 'b' has classif"):
-        Recipe.agree(
-            {"a": profile(None), "b": profile("classification"), "c": profile("regression")}
-        )
-
-
-def test_counts_are_regressed_on_even_if_the_training_rows_could_be_classes(alone):
-    write_csv("n.csv", "xy", np.c_[np.arange(25), [*range(21), 0, 1, 2, 3]])
-    status, stdout, _ = alone("--data=n.csv", "--label=y", "--epochs=1")
-    assert status == 0
-    assert "held-out RMSE" in stdout
+        Recipe.from_profiles({name: profile(task) for name, task in tasks.items()})
 
 
 @pytest.mark.parametrize(
@@ -49,7 +40,7 @@ def test_counts_are_regressed_on_even_if_the_training_rows_could_be_classes(alon
 def test_altered_profiles_and_recipes_are_refused(change):
     write_csv("n.csv", "xy", [[0, "u"], [1, "v"]])
     own = profile(None)
-    for document, part in ((own, "summary"), (Recipe.agree({"a": own}), "data")):
+    for document, part in ((own, "summary"), (Recipe.from_profiles({"a": own}), "data")):
         read, fields = document.from_json, document.model_dump(mode="json")
         assert read(json.dumps(fields)) == document
         assert "damaged" in refusal(read, json.dumps(fields | {part: fields[part] | change}))
@@ -65,4 +56,4 @@ def test_a_profile_with_an_impossible_variance_is_refused(new):
 def test_class_weights_do_not_change_the_length_of_an_epoch():
     write_csv("n.csv", "xy", [[row, "uuuv"[row % 4]] for row in range(100)])
     config = JobConfig(data="n.csv", label="y", class_weights="v=5")
-    assert Recipe.agree({"a": Work.load(config).profile}).row_weight == 2
+    assert Recipe.from_profiles({"a": Workload.load(config).profile}).row_weight == 2

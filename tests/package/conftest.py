@@ -15,7 +15,7 @@ def archives(tmp_path_factory):
 
 @pytest.fixture(scope="session", params=["wheel", "git"])
 def environment(request, tmp_path_factory):
-    """A new one, with the base install. The git URL gives the last commit."""
+    """A new virtual environment with the base install. The git URL gives the last commit."""
     if request.param == "wheel":
         requirement = str(request.getfixturevalue("archives")[1])
     else:

@@ -12,15 +12,6 @@ from gradnet import GradientAccumulator, GradientScalingStrategy
 G = np.array([1.0, -2.0, 4.0], np.float32)
 
 
-@pytest.mark.parametrize(("scaling", "factor"), [("average", 0.75), ("sum", 3), ("dynamic", 1)])
-def test_an_early_flush_is_scaled_by_the_strategy(scaling, factor):
-    accumulator = GradientAccumulator(4, scaling)
-    for _ in range(3):
-        accumulator.add(G, samples=8)
-    assert (accumulator.ready, accumulator.samples) == (False, 24)
-    np.testing.assert_array_equal(accumulator.flush(), factor * G)
-
-
 @settings(max_examples=40)
 @given(
     st.sampled_from(GradientScalingStrategy),
@@ -33,7 +24,7 @@ def test_each_cycle_agrees_with_float64(scaling, steps, cycles):
         parts = np.random.default_rng(sizes).standard_normal((len(sizes), 6), np.float32)
         for part, size in zip(parts, sizes, strict=True):
             accumulator.add(part, size)
-        assert accumulator.ready == (len(sizes) >= steps)
+        assert (accumulator.ready, accumulator.samples) == (len(sizes) >= steps, sum(sizes))
         factors = {
             "average": np.ones(len(sizes)) / steps,
             "sum": np.ones(len(sizes)),

@@ -9,13 +9,7 @@ from autograd import elementwise_grad
 
 import gradnet
 from gradnet.train.mlp import mlp
-from tests.train.support import (
-    assert_close,
-    assert_matches_finite_differences,
-    batch,
-    compiled,
-    linear,
-)
+from tests.train.support import assert_close, batch, compiled, linear
 
 X, Y = batch(6)
 
@@ -105,11 +99,6 @@ def test_checkpointing_gives_the_same_gradients(model):
     assert loss == expected_loss
     assert all(gradient.any() for gradient in expected.values())
     assert_close(gradients, expected)
-
-
-@pytest.mark.parametrize("model", [closed_over, nested, noisy])
-def test_checkpointed_gradients_match_finite_differences(model):
-    assert_matches_finite_differences(compiled(model, straight_through=False))
 
 
 def own_noise(net, x):

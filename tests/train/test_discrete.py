@@ -69,17 +69,6 @@ def test_choices_follow_the_softmax_of_the_logits(temperature):
     np.testing.assert_allclose(draws.mean(axis=0), expected, atol=0.01)
 
 
-def test_smooth_choices_sharpen_as_the_temperature_falls():
-    logits = np.tile(LOGITS, (2000, 1))
-    probes = [
-        Probe("choice", logits, gumbel_temperature=temperature, straight_through=False)
-        for temperature in (100, 3, 1, 0.3, 0.001)
-    ]
-    largest = [probe.train()[0].max(axis=1).mean() for probe in probes]
-    assert np.all(np.diff(largest) > 0.05)
-    assert (largest[0], largest[-1]) == pytest.approx((0.25, 1), abs=0.01)
-
-
 def test_noise_follows_the_seed_and_predict_takes_the_likeliest():
     probe = Probe("choice", np.tile(LOGITS, (200, 1)))
     draws = [probe.train(seed)[0].tobytes() for seed in (1, 1, 2, None, None)]

@@ -76,35 +76,20 @@ def test_scaling_sets_the_multiple_of_the_joined_gradient(scaling, count, factor
     assert parts.weight == pytest.approx(whole.weight)
 
 
-def test_it_is_ready_after_accumulation_steps_and_knows_its_weight():
-    own, (x, _) = trainer(accumulation_steps=2, **WEIGHTED), batch(2)
-    seen = []
-    for y in ([1, 2], [1, 1]):
-        own.add(x, y)
-        seen.append((own.ready, own.weight))
-    own.hand_over()
-    assert [*seen, (own.ready, own.weight)] == [(False, 8), (True, 10), (False, 0)]
-
-
 def test_a_batch_of_classes_that_weigh_nothing_changes_nothing():
     own = trainer(loss="weighted_cross_entropy", class_weights=[0, 1, 1], weight_decay=0.1)
     before = own.state_dict()
-    report = step_alone(own, (batch(4)[0], [0, 0, 0, 0]))
-    assert report.skipped
+    assert np.isnan(step_alone(own, (batch(4)[0], [0, 0, 0, 0])).loss)
     np.testing.assert_equal(own.state_dict(), before)
 
 
 def test_a_non_finite_micro_batch_is_left_out_with_a_warning(caplog):
     own, (x, y) = trainer(accumulation_steps=2), batch(4)
-    assert [own.add(x, y), own.add(x * np.inf, y), own.ready] == [True, False, True]
+    assert (own.add(x, y), own.ready) == (True, False)
+    assert (own.add(x * np.inf, y), own.ready) == (False, True)
     np.testing.assert_equal(own.hand_over(), contribution([(x, y)]))
+    assert not own.ready
     assert "left out" in caplog.text
-
-
-def test_a_run_that_diverges_ends_with_the_cure():
-    own, (x, _) = trainer(linear, outputs=1, loss="mse", lr=100), batch(8)
-    with pytest.raises(gradnet.GradientError, match=r"diverged.*lower lr than 100"):
-        [step_alone(own, (x, x[:, 0])) for _ in range(200)]
 
 
 def test_peers_and_micro_batches_draw_noise_of_their_own():

@@ -9,12 +9,12 @@ import shutil
 
 from rich.console import Console
 
-from gradnet.cli.launch.cluster.config import ClusterConfig
-from gradnet.cli.launch.output import Output
-from gradnet.cli.launch.supervisor import Embedded, OwnCoordinator, Supervisor
+from gradnet.cli.launch.output import WorkerOutput
+from gradnet.cli.launch.own_coordinator import LocalCoordinator, OwnCoordinator
+from gradnet.cli.launch.supervisor import Supervisor
 from gradnet.cli.launch.worker_env import builtin_command, environment_for
-from gradnet.cli.launch.workers import Crew, OnLine, Workers
-from gradnet.cli.models import LaunchConfig
+from gradnet.cli.launch.workers import LocalWorkers, OnLine, WorkerPool
+from gradnet.cli.models import ClusterConfig, LaunchConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import allow_many_files
@@ -48,9 +48,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if split < len(arguments) and not command:
         parser.error("expected a COMMAND after --")
     _refuse_unused(config, origins, bool(command))
-    by_count = {"start_peers": config.workers, "max_peers": max(config.max_peers, config.workers)}
-    config = config.model_copy(update={k: n for k, n in by_count.items() if k not in origins})
-    if config.cut_off and config.workers < (needed := max(config.min_peers, config.start_peers)):
+    defaults = {"start_peers": config.workers, "max_peers": max(config.max_peers, config.workers)}
+    config = config.model_copy(update={k: n for k, n in defaults.items() if k not in origins})
+    needed = max(config.min_peers, config.start_peers)
+    if config.only_own_workers and config.workers < needed:
         raise ConfigError(
             f"a step needs {needed} peers, but -n is {config.workers}; "
             "to let others join, give the coordinator a port with --listen"
@@ -64,16 +65,16 @@ def main(parser: Parser, arguments: list[str]) -> int:
         raise ConfigError(f"can't run {command[0]}: {why}")
     log_as_command(config, "[launch] %(message)s")
     allow_many_files()
-    output = Output(config)
-    with output.said_for_all(logging.getLogger("gradnet.data")):
-        if not command and not _prepare(config):
+    output = WorkerOutput(config)
+    with output.dropping_repeats(logging.getLogger("gradnet.data")):
+        if not command and not _check_builtin_job(config):
             return 0
     return loop.run(_launch(config, command, output))
 
 
 def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: bool) -> None:
     for key, origin in origins.items():
-        if origin.startswith(ENV_PREFIX):  # It may be meant for another command.
+        if origin.startswith(ENV_PREFIX):  # A variable may be meant for another command.
             continue
         if not config.coordinator and key in ("tls_ca", "tls_fingerprint"):
             raise ConfigError(f"{origin} needs --coordinator, whose certificate it is to check")
@@ -90,43 +91,44 @@ def _refuse_unused(config: LaunchConfig, origins: dict[str, str], own_command: b
 
 
 def _for_ray(config: LaunchConfig) -> LaunchConfig:
-    """There the coordinator listens beyond loopback, so it needs a token."""
+    """Check that Ray can be used. Add a token, as the coordinator will listen on the network."""
     if not importlib.util.find_spec("ray"):
         raise ConfigError(
             "--ray needs gradnet's ray extra; in a clone of gradnet, run: pip install '.[ray]'"
         )
     if config.ray == "auto" and "://" in os.environ.get("RAY_ADDRESS", ""):
         raise ConfigError("--ray auto would follow RAY_ADDRESS, a URL; give the head's HOST:PORT")
-    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # It would upload this directory.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # Ray would upload the project.
     invites = config.listen.port and (config.advertise or not is_loopback(config.listen.host))
     if invites or config.coordinator or config.token or config.tls_client_ca or config.insecure:
         return config
     return config.model_copy(update={"token": secrets.token_urlsafe(32)})
 
 
-def _prepare(config: LaunchConfig) -> bool:
-    """Meet a built-in worker's mistakes once, and not N times. False if the job is finished."""
-    from gradnet.cli.peer import report_finished  # Other commands needn't wait for the trainer.
-    from gradnet.train.job import Job
-    from gradnet.train.work import Work
+def _check_builtin_job(config: LaunchConfig) -> bool:
+    """Raise a mistake once, here, and not in each worker. False if no training is left to do."""
+    # Imported late: a user's own COMMAND doesn't need the trainer.
+    from gradnet.cli.peer import report_finished
+    from gradnet.train.training_loop import TrainingLoop
+    from gradnet.train.workload import Workload
 
     if config.data and config.data.exists() and not (config.data.is_file() or config.data.is_dir()):
         raise ConfigError(f"each worker reads {config.data}, so it must be a file and not a pipe")
-    job = Job(Work.load(config), "launch")
-    if job.finished:
-        report_finished(job)
+    training = TrainingLoop(Workload.load(config), "launch")
+    if training.finished:
+        report_finished(training)
         return False
-    if config.cut_off:
-        job.rehearse()
+    if config.only_own_workers:
+        training.dry_run()
     return True
 
 
-async def _launch(config: LaunchConfig, command: list[str], output: Output) -> int:
+async def _launch(config: LaunchConfig, command: list[str], output: WorkerOutput) -> int:
     builtin = not command
     async with contextlib.AsyncExitStack() as stack:
         prefix = "worker"
         if config.coordinator:
-            prefix = made_up_name()  # Other hosts launch workers too.
+            prefix = made_up_name()  # Names must differ from those of other hosts' workers.
             await get_json(config.client, "/stats", config.connect_timeout, retry=True)
         names = [f"{prefix}-{number}" for number in range(1, config.workers + 1)]
         if config.ray:
@@ -134,24 +136,24 @@ async def _launch(config: LaunchConfig, command: list[str], output: Output) -> i
 
             await stack.enter_async_context(connected(config))
         coordinator = None if config.coordinator else await _own_coordinator(config, stack)
-        if contact := coordinator.contact if coordinator else None:
-            log.info("listening on %s", contact.url)
-            if contact.fingerprint:
-                log.info("fingerprint %s", contact.fingerprint)
-            if contact.invitation:  # A secret, so it stays out of the log.
-                print(f"invitation {contact.invitation.text()}", flush=True)
+        if endpoint := coordinator.endpoint if coordinator else None:
+            log.info("listening on %s", endpoint.url)
+            if endpoint.fingerprint:
+                log.info("fingerprint %s", endpoint.fingerprint)
+            if endpoint.invitation:  # A secret, so it stays out of the log.
+                print(f"invitation {endpoint.invitation.text()}", flush=True)
         if builtin and (console := Console()).is_terminal:
-            output.bar = stack.enter_context(ProgressDisplay(console))
+            output.use_bar(stack.enter_context(ProgressDisplay(console)))
             config = config.model_copy(update={"progress_interval": _BAR_SECONDS})
-        workers = await _crew(config, names, output, stack)
-        environment = environment_for(config, contact, builtin)
+        workers = await _worker_pool(config, names, output, stack)
+        environment = environment_for(config, endpoint, builtin)
 
         def start(name: str) -> None:
             workers.start(name, command or builtin_command(config), environment)
 
         status = await Supervisor(config, workers, coordinator, start, builtin).run(names)
-        if status and isinstance(coordinator, Embedded):  # It was stopped, or it failed.
-            coordinator.expect_restart()
+        if status and isinstance(coordinator, LocalCoordinator):
+            coordinator.expect_restart()  # Launch was stopped or has failed, and may be run again.
         return status
 
 
@@ -162,14 +164,14 @@ async def _own_coordinator(
         from gradnet.cli.launch.cluster.coordinator import RayCoordinator
 
         return await stack.enter_async_context(RayCoordinator(config).serving())
-    return Embedded(await stack.enter_async_context(Coordinator(config)))
+    return LocalCoordinator(await stack.enter_async_context(Coordinator(config)))
 
 
-async def _crew(
+async def _worker_pool(
     config: LaunchConfig, names: list[str], on_line: OnLine, stack: contextlib.AsyncExitStack
-) -> Crew:
+) -> WorkerPool:
     if config.ray:
         from gradnet.cli.launch.cluster.workers import RayWorkers
 
         return await stack.enter_async_context(RayWorkers(config, on_line).placed(names))
-    return stack.enter_context(Workers(on_line))
+    return stack.enter_context(LocalWorkers(on_line))

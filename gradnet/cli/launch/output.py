@@ -11,21 +11,24 @@ from gradnet.logs import worker_json
 from gradnet.settings.models import LogConfig
 
 
-class Output:
-    """An `OnLine`. Each line gets its worker's name, and stays on its stream."""
+class WorkerOutput:
+    """An `OnLine` that prefixes each line with its worker's name, and keeps it on its stream."""
 
     def __init__(self, config: LogConfig) -> None:
-        self.bar: ProgressDisplay | None = None
-        """If set, all workers' progress goes into it, and their other lines above it."""
+        self._bar: ProgressDisplay | None = None
         self._json = config.log_format == "json"
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
+
+    def use_bar(self, bar: ProgressDisplay) -> None:
+        """Show all workers' progress in this one bar, and their other lines above it."""
+        self._bar = bar
 
     @contextlib.contextmanager
-    def said_for_all(self, logger: logging.Logger) -> Iterator[None]:
-        """What launch itself logs there in this block is dropped when workers repeat it."""
+    def dropping_repeats(self, logger: logging.Logger) -> Iterator[None]:
+        """Remember what `logger` logs in this block, and drop workers' lines that repeat it."""
 
         def note(record: logging.LogRecord) -> bool:
-            self._said.add(record.getMessage())
+            self._logged.add(record.getMessage())
             return True
 
         logger.addFilter(note)
@@ -35,14 +38,14 @@ class Output:
             logger.removeFilter(note)
 
     def __call__(self, name: str, line: str, is_stderr: bool) -> None:
-        if is_stderr and any(line.endswith(m) or json.dumps(m) in line for m in self._said):
+        if is_stderr and any(line.endswith(m) or json.dumps(m) in line for m in self._logged):
             return
         stream = sys.stderr if is_stderr else sys.stdout
         text = worker_json(name, line) if is_stderr and self._json else f"[{name}] {line}"
-        if not self.bar:
+        if not self._bar:
             stream.buffer.write(f"{text}\n".encode(stream.encoding, errors="replace"))
             stream.buffer.flush()
         elif (fraction := fraction_in(line)) is not None:
-            self.bar.update(fraction, line)
+            self._bar.update(fraction, line)
         else:
             print(text, file=stream, flush=True)

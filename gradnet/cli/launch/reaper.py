@@ -1,8 +1,8 @@
-"""A small program that stands between launch and one worker, so that nothing outlives either.
+"""A small program between launch and one worker, which ensures that no process is left behind.
 
-Its stdin is a pipe from launch: one line with the command as JSON, then one byte for each signal
-to pass on. The pipe closes however launch ends, even by SIGKILL, and the reaper then kills the
-worker. Once the worker has ended, the reaper kills what it started, and ends in the same way.
+Its stdin is a pipe from launch: one line with the command as JSON, then one byte for each signal to
+pass on. The pipe closes however launch ends, even by SIGKILL, and the reaper then kills the worker.
+When the worker ends, the reaper kills its descendants and exits as the worker did.
 
 It is run as a script and imports only the standard library, so it costs a few megabytes.
 """
@@ -25,14 +25,14 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda option, 
 
 
 def main() -> int:
-    # A scheduler may signal every process of a job. The worker must get its time to clean up.
+    # A scheduler may signal every process of a job. Survive that, so that the worker can clean up.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)  # The worker would inherit SIG_IGN.
+            signal.signal(number, lambda *_: None)  # Not SIG_IGN, which the worker would inherit.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's actors block SIGINT.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphaned descendants become this process's children.
-    with open(0, "rb", buffering=0, closefd=False) as orders:
-        command = json.loads(orders.readline())
+    with open(0, "rb", buffering=0, closefd=False) as pipe:
+        command = json.loads(pipe.readline())
     try:
         worker = subprocess.Popen(
             command,
@@ -43,7 +43,7 @@ def main() -> int:
     except OSError as error:
         print(f"can't run {command[0]}: {str(error.strerror).lower()}", file=sys.stderr)
         return _CANNOT_RUN
-    threading.Thread(target=_obey, args=[worker.pid], daemon=True).start()
+    threading.Thread(target=_forward_signals, args=[worker.pid], daemon=True).start()
     while (ended := os.wait())[0] != worker.pid:
         pass
     worker.returncode = os.waitstatus_to_exitcode(ended[1])
@@ -54,9 +54,9 @@ def main() -> int:
     return worker.returncode
 
 
-def _obey(group: int) -> None:
-    while order := os.read(0, 1):
-        _signal_group(group, order[0])
+def _forward_signals(group: int) -> None:
+    while byte := os.read(0, 1):
+        _signal_group(group, byte[0])
     _signal_group(group, signal.SIGKILL)
 
 
@@ -66,7 +66,7 @@ def _signal_group(group: int, number: int) -> None:
 
 
 def _kill_orphans() -> None:
-    """Each one killed hands its own children up to this process, hence the rounds."""
+    """Repeat until none is left, since the children of a killed orphan become orphans in turn."""
     unkillable: set[int] = set()
     while orphans := _children() - unkillable:
         for pid in orphans:

@@ -1,21 +1,19 @@
-"""Sees launch's workers to their end, restarting those that crash."""
+"""Runs launch's workers until all have ended, and restarts those that crash."""
 
 import asyncio
 import logging
 import signal
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
-from gradnet.cli.launch.workers import Crew, Exit
+from gradnet.cli.launch.own_coordinator import OwnCoordinator
+from gradnet.cli.launch.workers import WorkerExit, WorkerPool
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.process import STOP_SIGNALS, on_signals
-from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
 from gradnet.monitor.reports import PeerReport
-from gradnet.settings.security import Invitation
 from gradnet.transport import loop
 from gradnet.transport.client import get_json
 
@@ -25,61 +23,8 @@ GRACE_SECONDS = 10.0
 """How long workers get to end after a stop signal. A second signal kills them at once."""
 
 _OTHER_SIGNALS = [getattr(signal, n) for n in ("SIGUSR1", "SIGUSR2") if hasattr(signal, n)]
-_FINAL = (0, 2, 126, 127)  # Success, a mistake, and a command that can't be run.
+_NEVER_RESTARTED = (0, 2, 126, 127)  # Success, a user's mistake, a command that can't be run.
 _POLL_SECONDS = 0.1
-
-
-class Contact(NamedTuple):
-    """How a coordinator is reached."""
-
-    url: str
-    workers_url: str
-    fingerprint: str | None
-    """Unless a restart may change it. Workers then recognise the coordinator by its token."""
-    invitation: Invitation | None = None
-
-
-class OwnCoordinator(Protocol):
-    """The one that launch has started, wherever it runs."""
-
-    @property
-    def contact(self) -> Contact: ...
-
-    @property
-    def failed(self) -> bool:
-        """Whether it has ended for good. Whoever started it raises the reason."""
-
-    def expect(self, start_peers: int, only_if_founding: bool) -> None: ...
-    async def waiting(self) -> bool: ...
-    async def peers(self) -> list[PeerReport]: ...
-
-
-class Embedded:
-    """An `OwnCoordinator` in this process."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        server = coordinator.server
-        pinned = server.tls and server.local_url.startswith("https://") and server.tls.lasting
-        fingerprint = server.tls.fingerprint if server.tls and (pinned or server.tls_only) else None
-        self.contact = Contact(server.url, server.local_url, fingerprint, server.invitation)
-
-    @property
-    def failed(self) -> bool:
-        return self._coordinator.ended.is_set()
-
-    def expect(self, start_peers: int, only_if_founding: bool) -> None:
-        self._coordinator.set_start_peers(start_peers, only_if_founding)
-
-    def expect_restart(self) -> None:
-        """Have peers from elsewhere wait for the next launch, once this coordinator stops."""
-        self._coordinator.may_return = True
-
-    async def waiting(self) -> bool:
-        return bool(self._coordinator.stats().waiting)
-
-    async def peers(self) -> list[PeerReport]:
-        return self._coordinator.peers()
 
 
 class Supervisor:
@@ -87,13 +32,13 @@ class Supervisor:
 
     Args:
         start: Starts the worker of that name.
-        builtin: Whether the workers are built-in ones, of which any that finishes has the model.
+        builtin: Whether the workers run the built-in trainer, where one that finishes is enough.
     """
 
     def __init__(
         self,
         config: LaunchConfig,
-        workers: Crew,
+        workers: WorkerPool,
         coordinator: OwnCoordinator | None,
         start: Callable[[str], None],
         builtin: bool,
@@ -103,13 +48,13 @@ class Supervisor:
         self._coordinator = coordinator
         self._start = start
         self._builtin = builtin
-        self.failure: Exit | None = None
+        self.failure: WorkerExit | None = None
         """The first worker that failed for good."""
         self._status = 0
         self._stopping = False
         self._finished: set[str] = set()
         self._restarts: Counter[str] = Counter()
-        self._crashes: dict[str, Exit] = {}  # The last of each worker.
+        self._last_crash: dict[str, WorkerExit] = {}
         self._dismissed: set[str] = set()
         on_signals(STOP_SIGNALS, self._on_stop_signal)
         on_signals(_OTHER_SIGNALS, workers.send_signal)
@@ -120,21 +65,21 @@ class Supervisor:
             self._start(name)
         watchdog = asyncio.create_task(self._watch())
         while self._workers.running:
-            self._ended(await self._workers.next_exit())
-            self._expect_fewer()
+            self._on_exit(await self._workers.next_exit())
+            self._lower_start_peers()
         await loop.cancel(watchdog)
         return self._status
 
-    def _ended(self, ended: Exit) -> None:
+    def _on_exit(self, ended: WorkerExit) -> None:
         name, limit = ended.name, self._config.max_restarts
         if self._stopping or name in self._dismissed:
             return
         if not ended.status:
             self._finished.add(name)
-        elif self._finished and self._builtin and ended.status not in _FINAL:
+        elif self._finished and self._builtin and ended.status not in _NEVER_RESTARTED:
             log.warning("%s, but the others have finished", ended)
         elif (
-            ended.status in _FINAL
+            ended.status in _NEVER_RESTARTED
             or ended.final
             or self._restarts[name] >= limit
             or (self._finished and not self._workers.running)
@@ -143,24 +88,25 @@ class Supervisor:
             self._fail(ended)
         else:
             self._restarts[name] += 1
-            self._crashes[name] = ended
+            self._last_crash[name] = ended
             log.warning("%s; restart %d of %d", ended, self._restarts[name], limit)
             self._start(name)
 
-    def _fail(self, ended: Exit) -> None:
+    def _fail(self, ended: WorkerExit) -> None:
         self.failure = self.failure or ended
         self._status = self._status or (ended.status if ended.status > 0 else 1)
 
-    def _expect_fewer(self) -> None:
+    def _lower_start_peers(self) -> None:
         """The first step must not wait for a worker that has ended."""
         if not self._coordinator:
             return
         wanted = self._config.start_peers
-        # A latecomer is to wait until it is stopped, and not to train from the start.
-        latecomers = bool(self._finished and (self._builtin or self._crashes))
+        # A worker that joins after the training has finished must keep waiting until it is stopped,
+        # and not train again from step 1.
+        latecomers = bool(self._finished and (self._builtin or self._last_crash))
         from_elsewhere = max(0, wanted - self._config.workers)
         expected = min(wanted, len(self._workers.running) + from_elsewhere)
-        self._coordinator.expect(expected, only_if_founding=latecomers)
+        self._coordinator.set_start_peers(expected, only_if_founding=latecomers)
 
     async def _watch(self) -> None:
         while not self._stopping:
@@ -173,24 +119,28 @@ class Supervisor:
 
     async def _stop_if_stuck(self) -> None:
         left, needed = len(self._workers.running), self._config.min_peers
-        if not (self._coordinator and self._config.cut_off) or (self._builtin and self._finished):
+        if not (self._coordinator and self._config.only_own_workers) or (
+            self._builtin and self._finished
+        ):
             return
-        if 0 < left < needed and await self._coordinator.waiting():
+        if 0 < left < needed and await self._coordinator.is_step_waiting():
             log.error("the run can't go on: min_peers is %d, with %d left", needed, left)
             self._status = self._status or 1
             self._stop(signal.SIGTERM)
 
     async def _dismiss_latecomers(self) -> None:
-        """A worker that finds the run over would start a new one, or wait for ever."""
+        """Stop workers that missed the end of the run: they would start a new one, or hang."""
         running = self._workers.running.keys() - self._dismissed
-        if not (self._finished and running and (self._builtin or running <= self._crashes.keys())):
+        if not (
+            self._finished and running and (self._builtin or running <= self._last_crash.keys())
+        ):
             return
         peers = await self._peers()
         if not peers.keys() & self._finished:
-            late = running & peers.keys()  # They have started another run already.
+            late = running & peers.keys()  # These workers have started a new run already.
         elif any(p.state not in ("left", "lost") and not p.needs_state for p in peers.values()):
             return
-        else:  # One that has left may be saving its model.
+        else:  # A worker that left in good order may still be saving its model.
             late = running - {name for name, peer in peers.items() if peer.state == "left"}
         for name in sorted(late & self._workers.running.keys()):
             log.info("stopping %s: the others have finished without it", name)
@@ -198,9 +148,9 @@ class Supervisor:
             worker = self._workers.running[name]
             worker.send_signal(signal.SIGTERM)
             asyncio.get_running_loop().call_later(GRACE_SECONDS, worker.kill)
-            if not self._builtin:  # It may have had a task of its own, such as saving the model.
+            if not self._builtin:  # A user's worker may have had a duty, such as saving the model.
                 log.error("%s crashed and never finished its command, so the launch fails", name)
-                self._fail(self._crashes[name])
+                self._fail(self._last_crash[name])
 
     async def _peers(self) -> dict[str, PeerReport]:
         if self._coordinator:
@@ -210,7 +160,7 @@ class Supervisor:
                 listed = await get_json(self._config.client, "/peers")
                 peers = TypeAdapter(list[PeerReport]).validate_python(listed)
             except (GradnetError, ValidationError):
-                peers = []  # The workers find that out for themselves.
+                peers = []  # The workers report a lost coordinator themselves.
         return {peer.name: peer for peer in peers}
 
     def _on_stop_signal(self, number: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gradnet.cli.describe import as_text, flag_of
-from gradnet.cli.launch.supervisor import Contact
+from gradnet.cli.launch.own_coordinator import Endpoint
 from gradnet.cli.models import LaunchConfig
 from gradnet.errors import ConfigError
 from gradnet.settings.base import ENV_PREFIX
@@ -22,7 +22,7 @@ _NOT_INHERITED = (
     *ServerConfig.model_fields,
     *ClientConfig.model_fields,
 )
-"""These are launch's own, or can't hold for several workers at once."""
+"""The settings that are launch's own, or that several workers can't share, such as a port."""
 
 
 def builtin_command(config: JobConfig) -> list[str]:
@@ -41,7 +41,7 @@ def builtin_command(config: JobConfig) -> list[str]:
     return command
 
 
-def environment_for(config: LaunchConfig, own: Contact | None, builtin: bool) -> dict[str, str]:
+def environment_for(config: LaunchConfig, own: Endpoint | None, builtin: bool) -> dict[str, str]:
     """The variables with which workers find the run. On Ray they add to those of the node."""
     if config.ray:
         environment = {name: v for name, v in os.environ.items() if name.startswith(ENV_PREFIX)}
@@ -59,23 +59,23 @@ def environment_for(config: LaunchConfig, own: Contact | None, builtin: bool) ->
         client |= {"tls_ca": None, "tls_fingerprint": own.fingerprint}
         if own.invitation:
             client["token"] = own.invitation.token
-        if not config.tls_client_ca:  # Else they show the coordinator its own certificate.
+        if not config.tls_client_ca:  # With it, workers present the coordinator's certificate.
             client |= {"tls_cert": None, "tls_key": None}
         bypass_proxy(environment, urlsplit(own.workers_url).hostname or "")
     for key, value in client.items():
-        if value:  # A worker may change its directory.
+        if value:  # Paths are made absolute, as a worker may change its directory.
             text = str(value.absolute() if isinstance(value, Path) else value)
             environment[ENV_PREFIX + key.upper()] = text
     inherited = {"job", "connect_timeout", "reconnect_timeout", *LogConfig.model_fields}
     for key in inherited & config.model_fields_set:
         environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
-    if builtin:  # Their lines are read as plain text.
+    if builtin:  # Launch parses their progress lines, which must have no colours.
         environment |= {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0"}
     return environment
 
 
 def bypass_proxy(environment: dict[str, str], hosts: str) -> None:
-    """Add to the hosts that are dialled directly."""
+    """Add `hosts` to those that are dialled without a proxy."""
     for variable in {"no_proxy", "NO_PROXY"} & environment.keys() or {"NO_PROXY"}:
         environment[variable] = ",".join(filter(None, (environment.get(variable), hosts)))
 
@@ -87,6 +87,6 @@ def _cores() -> int:
 
 
 def _thread_limits(cores: int) -> dict[str, str]:
-    """The variables that keep a worker to so many cores, unless the user has chosen."""
+    """The variables that limit a worker's threads to `cores`, unless the user has set them."""
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores))
     return {variable: os.environ.get(variable) or threads for variable in _THREAD_VARIABLES}

@@ -1,4 +1,4 @@
-"""Worker processes on this machine: their start, their output and their end."""
+"""Pools of workers, and the pool whose workers are processes on this machine."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, NamedTuple, Protocol, Self
 
 from gradnet.errors import ConfigError
 
@@ -20,7 +21,7 @@ OnLine = Callable[[str, str, bool], None]
 """Takes a worker's name, a line of its output, and whether that came on stderr."""
 
 
-class Exit(NamedTuple):
+class WorkerExit(NamedTuple):
     name: str
     status: int
     reason: str = ""
@@ -36,93 +37,26 @@ class Exit(NamedTuple):
         return f"{self.name} was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
 
 
-class Running(Protocol):
+class Worker(Protocol):
     def send_signal(self, number: int) -> None: ...
     def kill(self) -> None: ...
 
 
-class Crew(Running, Protocol):
-    """Workers, wherever they run. A signal goes to them all."""
-
-    @property
-    def running(self) -> Mapping[str, Running]: ...
-    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None: ...
-    async def next_exit(self) -> Exit: ...
-
-
-class Worker:
-    """A command under a reaper (see reaper.py), or on Windows on its own."""
-
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        kept = sys.platform != "win32"
-        if sys.platform != "win32":
-            # Where it is ignored, as Ray may have it, every exit status reads as 0. The `signal`
-            # module would work only on the main thread.
-            ctypes.CDLL(None).signal(signal.SIGCHLD, None)
-        try:
-            self.process = subprocess.Popen(
-                _REAPER if kept else command,
-                env=environment,
-                stdin=subprocess.PIPE if kept else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise ConfigError(f"can't run {command[0]}: {str(error.strerror).lower()}") from None
-        self._order(json.dumps(list(command)).encode() + b"\n")
-
-    def send_signal(self, number: int) -> None:
-        if self.process.stdin:
-            self._order(bytes([number]))
-        else:
-            self.process.terminate()
-
-    def kill(self) -> None:
-        """End it, and all that it started. Doing so again does nothing."""
-        if self.process.stdin:
-            with contextlib.suppress(BrokenPipeError):
-                self.process.stdin.close()
-        else:
-            self.process.kill()
-
-    def _order(self, data: bytes) -> None:
-        if (pipe := self.process.stdin) and not pipe.closed:
-            with contextlib.suppress(BrokenPipeError):  # It has just ended.
-                pipe.write(data)
-                pipe.flush()
-
-
-class Workers:
-    """Leaving the `with` block kills what is left.
-
-    `on_line` is called from other threads, one call at a time.
-    """
+class WorkerPool(ABC):
+    """Workers, wherever they run. Other threads call `on_line`, one call at a time."""
 
     def __init__(self, on_line: OnLine) -> None:
         self.running: dict[str, Worker] = {}
         self._on_line = on_line
-        self._passing_on = threading.Lock()
-        self._exits: asyncio.Queue[Exit] = asyncio.Queue()
-        self._watchers: list[threading.Thread] = []
+        self._exits: asyncio.Queue[WorkerExit] = asyncio.Queue()
 
-    def __enter__(self) -> "Workers":
-        return self
+    @abstractmethod
+    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None: ...
 
-    def __exit__(self, *exception: object) -> None:
-        self.kill()
-        for watcher in self._watchers:
-            watcher.join()
-
-    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        worker = self.running[name] = Worker(command, {**environment, "GRADNET_NAME": name})
-        loop = asyncio.get_running_loop()
-        self._watchers.append(_thread(self._watch, name, worker.process, loop))
-
-    async def next_exit(self) -> Exit:
-        """Wait until a worker has ended and its output has been passed on."""
+    async def next_exit(self) -> WorkerExit:
+        """Wait until a worker has ended and all its output has been passed on."""
         ended = await self._exits.get()
-        self.running.pop(ended.name).kill()  # This closes the pipe to its reaper.
+        self.running.pop(ended.name).kill()  # This closes the pipe to a local worker's reaper.
         return ended
 
     def send_signal(self, number: int) -> None:
@@ -133,30 +67,97 @@ class Workers:
         for worker in self.running.values():
             worker.kill()
 
+
+class _LocalWorker:
+    """A command that runs under a reaper (see reaper.py), except on Windows."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        has_reaper = sys.platform != "win32"
+        if sys.platform != "win32":
+            # If SIGCHLD is ignored, as Ray may arrange, every exit status reads as 0. Reset it
+            # through libc, since the `signal` module works only on the main thread.
+            ctypes.CDLL(None).signal(signal.SIGCHLD, None)
+        try:
+            self.process = subprocess.Popen(
+                _REAPER if has_reaper else command,
+                env=environment,
+                stdin=subprocess.PIPE if has_reaper else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ConfigError(f"can't run {command[0]}: {str(error.strerror).lower()}") from None
+        self._tell_reaper(json.dumps(list(command)).encode() + b"\n")
+
+    def send_signal(self, number: int) -> None:
+        if self.process.stdin:
+            self._tell_reaper(bytes([number]))
+        else:
+            self.process.terminate()
+
+    def kill(self) -> None:
+        """Kill the worker and its descendants. A second call does nothing."""
+        if self.process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self.process.stdin.close()
+        else:
+            self.process.kill()
+
+    def _tell_reaper(self, data: bytes) -> None:
+        if (pipe := self.process.stdin) and not pipe.closed:
+            with contextlib.suppress(BrokenPipeError):  # The reaper has just ended.
+                pipe.write(data)
+                pipe.flush()
+
+
+class LocalWorkers(WorkerPool):
+    """Processes on this machine. Leaving the `with` block kills those that still run."""
+
+    def __init__(self, on_line: OnLine) -> None:
+        super().__init__(on_line)
+        self._output_lock = threading.Lock()
+        self._watchers: list[threading.Thread] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+        for watcher in self._watchers:
+            watcher.join()
+
+    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        worker = self.running[name] = _LocalWorker(command, {**environment, "GRADNET_NAME": name})
+        loop = asyncio.get_running_loop()
+        self._watchers.append(_start_thread(self._watch, name, worker.process, loop))
+
     def _watch(
         self, name: str, process: "subprocess.Popen[bytes]", loop: asyncio.AbstractEventLoop
     ) -> None:
-        pipes = (process.stdout, process.stderr)
-        pumps = [_thread(self._pump, name, pipe, pipe is process.stderr) for pipe in pipes]
+        readers = [
+            _start_thread(self._forward, name, process.stdout, False),
+            _start_thread(self._forward, name, process.stderr, True),
+        ]
         status = process.wait()
-        for pump in pumps:
+        for reader in readers:
             # Wait for a slow reader of the output, but not for a process that escaped the reaper
             # and holds the pipe.
-            pump.join(2)
-            while pump.is_alive() and self._passing_on.locked():
-                pump.join(2)
-        loop.call_soon_threadsafe(self._exits.put_nowait, Exit(name, status))
+            reader.join(2)
+            while reader.is_alive() and self._output_lock.locked():
+                reader.join(2)
+        loop.call_soon_threadsafe(self._exits.put_nowait, WorkerExit(name, status))
 
-    def _pump(self, name: str, pipe: IO[bytes], is_stderr: bool) -> None:
+    def _forward(self, name: str, pipe: IO[bytes], is_stderr: bool) -> None:
         # Universal newlines turn each redrawing of a progress bar into a line.
         with open(pipe.fileno(), errors="replace", closefd=False) as lines, pipe:
             for line in lines:
                 # Keep reading whatever happens to the output, or the worker would block.
-                with self._passing_on, contextlib.suppress(OSError):
+                with self._output_lock, contextlib.suppress(OSError):
                     self._on_line(name, line.rstrip("\n"), is_stderr)
 
 
-def _thread(target: Callable[..., None], *arguments: object) -> threading.Thread:
+def _start_thread(target: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=target, args=arguments, daemon=True)
     thread.start()
     return thread

@@ -1,10 +1,9 @@
 """The user's data: files to tables, and the peers' tables to one schema."""
 
 from gradnet.train.data.labels import Task
-from gradnet.train.data.reading import read_table
+from gradnet.train.data.reading import load_digits, read_table
 from gradnet.train.data.schema import Schema
-from gradnet.train.data.splitting import split
-from gradnet.train.data.summary import Summary
-from gradnet.train.data.table import Table
+from gradnet.train.data.summary import TableSummary
+from gradnet.train.data.table import Table, split
 
-__all__ = ["Schema", "Summary", "Table", "Task", "read_table", "split"]
+__all__ = ["Schema", "Table", "TableSummary", "Task", "load_digits", "read_table", "split"]

@@ -1,31 +1,26 @@
-"""Tables from .npz files."""
+"""Tables from .npz files. Messages count their rows from 1."""
 
 import tokenize
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradnet.errors import DataError
-from gradnet.train.data.arrays import (
-    categories_of,
-    column_names,
-    features_of,
-    labels_of,
-    same_length,
-)
 from gradnet.train.data.categories import CategoryReader
-from gradnet.train.data.files import File, unsupported
-from gradnet.train.data.names import Selection, ignoring, name_key, positions, quoted, tidy
-from gradnet.train.data.numbers import Numbers
-from gradnet.train.data.table import Table
+from gradnet.train.data.files import DataFile, unsupported
+from gradnet.train.data.labels import LabelReader, Labels
+from gradnet.train.data.names import Selection, ignoring, name_key, place, positions, quoted, tidy
+from gradnet.train.data.numbers import Floats, Locate, NumberParser, unusable, unusable_among
+from gradnet.train.data.table import Table, row_batches
 
 
-def read_archive(file: File, selection: Selection) -> Table:
+def read_archive(file: DataFile, selection: Selection) -> Table:
     source = file.name
     arrays = dict(_load(file, selection))
     label = None
@@ -44,15 +39,15 @@ def read_archive(file: File, selection: Selection) -> Table:
     ignore = [name for name in selection.ignore if name_key(name) not in whole - selection.named()]
     chosen, _ = replace(selection, ignore=ignore).apply(source, names, source)
     used = {origins[index][1] for index in chosen} | {label}
-    rows = same_length(source, {name: arrays[name] for name in arrays if name in used})
+    rows = _common_length(source, {name: arrays[name] for name in arrays if name in used})
 
     columns = tuple(names[index] for index in chosen)
     categorical = selection.categories_among(source, columns)
     features, categories = np.empty((rows, len(chosen))), {}
-    numbers = Numbers(selection)
+    numbers = NumberParser(selection)
 
     def run_of(at: int) -> tuple[str, int | None]:
-        """Neighbours from one array are copied together, and a column of categories alone."""
+        """Groups adjacent columns of one array, to copy at once. Categories form groups of one."""
         return origins[chosen[at]][1], at if at in categorical else None
 
     for (name, alone), run in groupby(range(len(chosen)), run_of):
@@ -63,15 +58,15 @@ def read_archive(file: File, selection: Selection) -> Table:
             values = values[:, indices]
         if alone is None:
             span = slice(places[0], places[-1] + 1)
-            features_of(source, columns[span], values, numbers, features[:, span])
+            _copy_features(source, columns[span], values, numbers, features[:, span])
         else:
             reader, out = CategoryReader(numbers, not selection.columns), features[:, alone]
-            categories[alone] = categories_of(source, columns[alone], values, reader, out)
+            categories[alone] = _copy_categories(source, columns[alone], values, reader, out)
     labels = None if label is None else labels_of(source, label, arrays[label])
     return Table(source, columns, features, labels, categories)
 
 
-def _members(file: File) -> dict[str, str]:
+def _members(file: DataFile) -> dict[str, str]:
     """Each array's name, and that of its member in the archive."""
     with file.binary() as stream, zipfile.ZipFile(stream) as archive:
         members = archive.namelist()
@@ -80,7 +75,7 @@ def _members(file: File) -> dict[str, str]:
     return {tidy(member.removesuffix(".npy")): member for member in members}
 
 
-def _load(file: File, selection: Selection) -> Iterator[tuple[str, NDArray[Any]]]:
+def _load(file: DataFile, selection: Selection) -> Iterator[tuple[str, NDArray[Any]]]:
     members = _members(file)
     named = selection.named()
     needed = named | {key.rpartition("[")[0] for key in named}
@@ -102,3 +97,84 @@ def _load(file: File, selection: Selection) -> Iterator[tuple[str, NDArray[Any]]
                 raise DataError(
                     f"{file.name}: array {quoted(name)} {problem}, or {ignoring(name)}"
                 ) from None
+
+
+def column_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """One name for a vector; else one for each value of a row, in C order."""
+    return [name] if len(shape) < 2 else [f"{name}[{index}]" for index in range(prod(shape[1:]))]
+
+
+def _common_length(source: str, arrays: Mapping[str, NDArray[Any]]) -> int:
+    """The number of rows, which the last array sets."""
+    last = list(arrays)[-1]
+    rows = arrays[last].shape[:1]
+    for name, values in reversed(list(arrays.items())):
+        if not values.ndim or values.shape[:1] != rows:
+            unlike = f", but {quoted(last)} has {rows[0]} rows" if rows else ""
+            raise DataError(
+                f"{source}: array {quoted(name)} has shape {values.shape}{unlike}; "
+                f"if it is not part of the table, {ignoring(name)}"
+            )
+    if not rows[0]:
+        raise DataError(f"{source} has no rows")
+    return len(arrays[last])
+
+
+def _copy_features(
+    source: str, names: Sequence[str], values: NDArray[Any], numbers: NumberParser, out: Floats
+) -> None:
+    """Check `values`, of shape (rows, len(names)), and copy them into `out`."""
+    for rows, locate in _batches(source, names, len(values)):
+        if values.dtype.kind not in "biuf":
+            cells = _cells(values[rows])
+            out[rows] = numbers.many(cells, locate).reshape(-1, len(names))
+            continue
+        out[rows] = values[rows]
+        for index in unusable_among(out[rows]):
+            if not np.isnan(value := out[rows].flat[index]):
+                raise unusable(locate(index)[0], str(value))
+            numbers.gap("nan", locate(index)[0])
+
+
+def _copy_categories(
+    source: str, name: str, values: NDArray[Any], reader: CategoryReader, out: Floats
+) -> tuple[str, ...]:
+    """The categories of one column, with each row's index into them put in `out`."""
+    for rows, locate in _batches(source, [name], len(values)):
+        cells = _cells(values[rows])
+        if values.dtype.kind == "f":
+            cells = ["" if cell == "nan" else cell for cell in cells]
+        out[rows] = reader.add(cells, locate)
+    return reader.finish(out)
+
+
+def labels_of(source: str, name: str, values: NDArray[Any]) -> Labels:
+    if values.size != len(values):
+        raise DataError(
+            f"{source}: the label {quoted(name)} has shape {values.shape}; give one label a row"
+        )
+    if values.dtype.kind in "iuf":
+        numbers = values.astype(np.float64).ravel() + 0.0
+        if faults := unusable_among(numbers):
+            raise unusable(place(source, faults[0] + 1, name), str(numbers[faults[0]]))
+        return Labels(name, numbers)
+    reader = LabelReader(name, NumberParser(Selection()))
+    for rows, locate in _batches(source, [name], len(values)):
+        reader.add(_cells(values[rows]), locate)
+    return reader.finish()
+
+
+def _cells(values: NDArray[Any]) -> list[str]:
+    if values.dtype.kind == "S":
+        return [cell.decode(errors="backslashreplace") for cell in values.flat]
+    return ["" if cell is None else str(cell) for cell in values.flat]
+
+
+def _batches(source: str, names: Sequence[str], rows: int) -> Iterator[tuple[slice, Locate]]:
+    for batch in row_batches(rows, len(names)):
+
+        def locate(index: int, start: int = batch.start) -> tuple[str, str]:
+            row, column = divmod(index, len(names))
+            return place(source, start + row + 1, names[column]), names[column]
+
+        yield batch, locate

@@ -10,7 +10,7 @@ import numpy as np
 from gradnet.errors import DataError
 from gradnet.train.data.labels import plain_spelling, text_key
 from gradnet.train.data.names import ignoring, tidy
-from gradnet.train.data.numbers import Floats, Locate, Mark, Numbers, number
+from gradnet.train.data.numbers import Floats, Locate, Mark, NumberParser, number
 
 log = logging.getLogger("gradnet.data")
 
@@ -20,7 +20,7 @@ MAX_CATEGORIES = 256  # Each is one more input of the model, in every row.
 class CategoryReader:
     """Takes one column batch by batch. Two cells are one category if they have one `_key`."""
 
-    def __init__(self, numbers: Numbers, limited: bool) -> None:
+    def __init__(self, numbers: NumberParser, limited: bool) -> None:
         self._numbers = numbers
         self._limited = limited
         self._by_cell: dict[str, float] = {}
@@ -29,14 +29,14 @@ class CategoryReader:
         self._warned = False
 
     def add(self, cells: Sequence[str], locate: Locate) -> Floats:
-        """Provisional codes for the cells, and NaN for a gap."""
+        """A provisional code for each cell, or NaN for a gap. `finish` makes the codes final."""
         for index, cell in enumerate(cells):
             if cell not in self._by_cell:
                 self._by_cell[cell] = self._code(cell, *locate(index))
         return np.fromiter(map(self._by_cell.__getitem__, cells), np.float64, len(cells))
 
     def finish(self, codes: Floats) -> tuple[str, ...]:
-        """The categories in order. All that `add` gave becomes indices into them, in place."""
+        """Return the sorted categories, and turn `codes` into indices into them, in place."""
         keys = sorted(self._by_key)
         ranks = np.argsort([self._by_key[key] for key in keys])
         present = ~np.isnan(codes)
@@ -60,9 +60,9 @@ class CategoryReader:
 
 
 def _key(text: str) -> str:
-    """As for labels, but a code that is too long for a float keeps its digits.
+    """Like a label's key, but a number that is too long for a float keeps its digits.
 
-    The file's decimal mark has no say, so that a cell is the same category in any file.
+    The file's decimal mark is not used, so that a cell is the same category in any file.
     """
     values = [value for mark in get_args(Mark) if (value := number(text, mark)) is not None]
     if not values or math.isinf(values[0]) or (text.isdigit() and values[0] >= 2**53):

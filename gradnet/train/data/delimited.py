@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gradnet.errors import DataError
-from gradnet.train.data.advice import flags_for
 from gradnet.train.data.categories import CategoryReader
-from gradnet.train.data.files import File
-from gradnet.train.data.header import Header, find_header, records
+from gradnet.train.data.files import DataFile
+from gradnet.train.data.header import TableHeader, find_header, records
+from gradnet.train.data.hints import flags_for
 from gradnet.train.data.labels import LabelReader
 from gradnet.train.data.names import Selection, place, quoted, tidy
 from gradnet.train.data.numbers import (
@@ -22,7 +22,7 @@ from gradnet.train.data.numbers import (
     Convention,
     Locate,
     Mark,
-    Numbers,
+    NumberParser,
     find_convention,
     is_gap,
     is_number,
@@ -34,7 +34,7 @@ _SURVEYED_BATCHES = 16
 _BLANK = " \t\n\xa0\x1a"  # The last is DOS's end-of-file mark.
 
 
-class _Batch(NamedTuple):
+class _RowBatch(NamedTuple):
     source: str
     names: Sequence[str]
     lines: list[int]
@@ -42,7 +42,7 @@ class _Batch(NamedTuple):
     blank_lines: list[int]
 
     def cells(self, columns: Sequence[int]) -> tuple[list[str], Locate]:
-        """Those of the given columns, row after row."""
+        """The cells of the given columns, row after row."""
 
         def locate(index: int) -> tuple[str, str]:
             row, column = divmod(index, len(columns))
@@ -61,23 +61,23 @@ class _Columns(NamedTuple):
     categorical: list[int]
     label: int | None
     must_be_empty: list[int]
-    loose_end: range
-    """The last columns, as far back as they may be empty."""
+    optional_tail: range
+    """The columns after the last one that must have a value."""
 
     @property
     def numeric(self) -> list[int]:
         return [at for at in self.features if at not in self.categorical]
 
 
-def read_delimited(file: File, selection: Selection, decimal: Mark | None) -> Table:
+def read_delimited(file: DataFile, selection: Selection, decimal: Mark | None) -> Table:
     with file.text() as text:
         header = find_header(file.name, text, selection.named())
     columns = _columns(file.name, header, selection)
     try:
         return _read(file, header, columns, selection, decimal)
     except CellError as error:
-        # Such a table seldom has just one column of the kind. Spare its owner a try for each.
-        flags = [] if selection.columns else _survey(file, header, columns)
+        # Other columns probably need flags too. Name them all, to spare the user a try for each.
+        flags = [] if selection.columns else _suggest_flags(file, header, columns)
         if selection.fill_missing:
             flags = [flag for flag in flags if flag != "--fill-missing"]
         if len(flags) < 2:
@@ -85,25 +85,29 @@ def read_delimited(file: File, selection: Selection, decimal: Mark | None) -> Ta
         added, named = " ".join(flags), {shlex.split(flag)[-1] for flag in flags}
         if error.text_in is not None and error.text_in not in named:
             raise DataError(f"{error}; for the table's other cells, add: {added}") from None
-        cure = f"to read the table with its columns as they are, add: {added}"
-        raise DataError(f"{error.problem}; {cure}") from None
+        advice = f"to read the table with its columns as they are, add: {added}"
+        raise DataError(f"{error.problem}; {advice}") from None
 
 
-def _columns(source: str, header: Header, selection: Selection) -> _Columns:
+def _columns(source: str, header: TableHeader, selection: Selection) -> _Columns:
     features, label = selection.apply(source, header.names, f"{source}, row {header.line}")
     among = selection.categories_among(source, [header.names[at] for at in features])
-    # Data under no name would be lost without a word, unless the caller listed what it wants.
+    # A column without a name would be dropped silently, so it must be empty, or else unwanted.
     nameless = {at for at, name in enumerate(header.names) if not name}
     must_be_empty = [] if selection.columns else sorted(nameless - header.index_columns)
     last_needed = max(
         [-1 if label is None else label, *([] if selection.fill_missing else features)]
     )
-    loose_end = range(last_needed + 1, len(header.names))
-    return _Columns(features, [features[at] for at in among], label, must_be_empty, loose_end)
+    optional_tail = range(last_needed + 1, len(header.names))
+    return _Columns(features, [features[at] for at in among], label, must_be_empty, optional_tail)
 
 
 def _read(
-    file: File, header: Header, columns: _Columns, selection: Selection, decimal: Mark | None
+    file: DataFile,
+    header: TableHeader,
+    columns: _Columns,
+    selection: Selection,
+    decimal: Mark | None,
 ) -> Table:
     numeric, label = columns.numeric, columns.label
 
@@ -115,7 +119,7 @@ def _read(
             cells = (batch.cells(group) for batch in batches for group in groups)
             return find_convention(cells, header.delimiter)
 
-    numbers = Numbers(selection, convention)
+    numbers = NumberParser(selection, convention)
     labels = None if label is None else LabelReader(header.names[label], numbers)
     readers = {at: CategoryReader(numbers, not selection.columns) for at in columns.categorical}
     places = {at: place for place, at in enumerate(columns.features)}
@@ -146,8 +150,8 @@ def _read(
     )
 
 
-def _survey(file: File, header: Header, columns: _Columns) -> list[str]:
-    """The flags that the first rows call for."""
+def _suggest_flags(file: DataFile, header: TableHeader, columns: _Columns) -> list[str]:
+    """The flags that the first rows need."""
     rows: list[list[str]] = []
     with suppress(DataError), closing(_batches(file, header, columns)) as batches:
         for batch in islice(batches, _SURVEYED_BATCHES):
@@ -156,8 +160,10 @@ def _survey(file: File, header: Header, columns: _Columns) -> list[str]:
     return flags_for(cells, {header.names[at] for at in columns.categorical})
 
 
-def _batches(file: File, header: Header, columns: _Columns) -> Generator[_Batch, None, None]:
-    """The rows below the header that aren't blank, each at least as wide as it."""
+def _batches(
+    file: DataFile, header: TableHeader, columns: _Columns
+) -> Generator[_RowBatch, None, None]:
+    """The rows below the header, without blank ones. Each is at least as wide as the header."""
     width, numeric = len(header.names), columns.numeric
     size = max(1, _BATCH_CELLS // width)
     lines: list[int] = []
@@ -176,14 +182,14 @@ def _batches(file: File, header: Header, columns: _Columns) -> Generator[_Batch,
             lines.append(line)
             rows.append(row)
             if len(rows) == size:
-                yield _Batch(file.name, header.names, lines, rows, blank_lines)
+                yield _RowBatch(file.name, header.names, lines, rows, blank_lines)
                 lines, rows, blank_lines = [], [], []
     if rows:
-        yield _Batch(file.name, header.names, lines, rows, blank_lines)
+        yield _RowBatch(file.name, header.names, lines, rows, blank_lines)
 
 
 def _check_quotes(
-    source: str, header: Header, line: int, row: list[str], numeric: Sequence[int]
+    source: str, header: TableHeader, line: int, row: list[str], numeric: Sequence[int]
 ) -> None:
     """Refuse a cell of several lines if, without its quotes, each of them would be a row."""
 
@@ -206,7 +212,9 @@ def _check_quotes(
         line = end
 
 
-def _check_shape(source: str, header: Header, line: int, row: list[str], columns: _Columns) -> None:
+def _check_shape(
+    source: str, header: TableHeader, line: int, row: list[str], columns: _Columns
+) -> None:
     width = len(header.names)
     if len(row) < width:
         column = next(filter(None, header.names[len(row) :]), "")
@@ -216,15 +224,15 @@ def _check_shape(source: str, header: Header, line: int, row: list[str], columns
         )
     for at in chain(columns.must_be_empty, range(width, len(row))):
         if row[at].strip(_BLANK):
-            cure = "name the column"
+            advice = "name the column"
             if at >= width:
-                cure += f", or put quotes around a cell that holds {header.delimiter!r}"
+                advice += f", or put quotes around a cell that holds {header.delimiter!r}"
             raise DataError(
                 f"{source}, row {line}, column {at + 1}: {quoted(tidy(row[at]))} has no name "
-                f"above it in the header in row {header.line}; {cure}"
+                f"above it in the header in row {header.line}; {advice}"
             )
-    # An empty last cell that was pushed over the edge looks like a trailing delimiter.
-    if len(row) > header.row_cells and any(row[at].strip(_BLANK) for at in columns.loose_end):
+    # A stray delimiter shifts a row's cells. If the last was empty, only the row's length shows it.
+    if len(row) > header.row_cells and any(row[at].strip(_BLANK) for at in columns.optional_tail):
         raise DataError(
             f"{source}, row {line} has {len(row)} cells where other rows have {header.row_cells}, "
             f"so its cells may have moved; put quotes around a cell that holds "

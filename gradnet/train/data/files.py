@@ -33,7 +33,7 @@ def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
     return error.object[error.start : error.end].decode("cp1252", "backslashreplace"), error.end
 
 
-# Falling back byte by byte needs no first pass, and suits a file that two programs wrote to.
+# Bytes that aren't UTF-8 are read as Windows-1252, so a file may even mix the two encodings.
 _FALLBACK = "gradnet-windows-1252"
 codecs.register_error(_FALLBACK, _as_windows_1252)
 
@@ -42,8 +42,8 @@ def unsupported(source: str, kind: str) -> DataError:
     return DataError(f"{source} is {kind}; save the table as CSV, TSV or .npz")
 
 
-class File:
-    """Can be opened any number of times. What comes through a pipe is held in memory for that."""
+class DataFile:
+    """A file that can be opened many times. To allow that, a pipe's content is held in memory."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)

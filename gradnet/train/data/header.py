@@ -19,20 +19,20 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)
 _PANDAS_INDEX = re.compile(r"unnamed: 0(\.\d+)?", re.IGNORECASE)
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     delimiter: str
     line: int
     last_line: int
     names: list[str]  # "" for a column that has none.
-    index_columns: set[int]  # Those that only number or name the rows.
-    row_cells: int  # In the shortest of the first rows, counting empty ones at its end.
+    index_columns: set[int]  # The columns that only number or name the rows.
+    row_cells: int  # The cells in the shortest sampled row, with empty ones at its end.
 
 
 class _Row(NamedTuple):
     line: int
     last_line: int
     cells: list[str]  # Tidied, without empty ones at the end.
-    length: int  # With those.
+    length: int  # The number of cells, with those empty ones.
 
     @property
     def filled(self) -> int:
@@ -62,8 +62,8 @@ def records(
         raise DataError(f"{source}, row {last + 1}: {error}; is a quote left open?") from None
 
 
-def find_header(source: str, text: Iterable[str], named: set[str]) -> Header:
-    """`named` has the keys of the names that the header is expected to hold."""
+def find_header(source: str, text: Iterable[str], named: set[str]) -> TableHeader:
+    """`named` has the `name_key` of each column that the user has named."""
     lines = _sample(text)
     if not lines:
         raise DataError(f"{source} is empty")
@@ -71,12 +71,12 @@ def find_header(source: str, text: Iterable[str], named: set[str]) -> Header:
     delimiters = _DELIMITERS
     if hint and hint[1] != '"':
         delimiters, lines[0] = hint[1], ""
-    readings = [_Reading(source, lines, delimiter, named) for delimiter in delimiters]
-    if not (readings := [reading for reading in readings if reading.rows]):
+    candidates = [_Candidate(source, lines, delimiter, named) for delimiter in delimiters]
+    if not (candidates := [each for each in candidates if each.rows]):
         for _ in records(source, lines, delimiters[0]):  # Raises if a quote is the cause.
             pass
         raise DataError(f"{source} is empty")
-    return max(readings, key=_Reading.score).header()
+    return max(candidates, key=_Candidate.score).header()
 
 
 def _sample(text: Iterable[str]) -> list[str]:
@@ -92,8 +92,8 @@ def _sample(text: Iterable[str]) -> list[str]:
     return lines if filled else []
 
 
-class _Reading:
-    """The first lines as they read with one delimiter."""
+class _Candidate:
+    """The first lines, split with one candidate delimiter. The best `score` wins."""
 
     def __init__(self, source: str, lines: Sequence[str], delimiter: str, named: set[str]) -> None:
         self._source = source
@@ -111,21 +111,21 @@ class _Reading:
             tail = self.rows[len(self.rows) // 2 :]
             counts = Counter(row.filled for row in tail)
             self._width = max(counts, key=lambda width: (counts[width], width))
-            self._data = self._first_data()
-            self._at = self._find()
+            self._data_row = self._find_data_row()
+            self._header_row = self._find_header_row()
 
     def score(self) -> tuple[int, bool, float, int]:
-        row = self.rows[self._at]
+        row = self.rows[self._header_row]
         cells = [cell for row in self.rows[-3:] for cell in row.cells]
-        # Numbers speak for a delimiter, and cells with another one left in them against it.
+        # Numbers count for a delimiter. Cells that still hold another delimiter count against it.
         unsplit = sum(not set(cell).isdisjoint(";|") for cell in cells)
         tidiness = (sum(map(is_number, cells)) - unsplit) / len(cells)
         fits = len(row.cells) > 1 or self._width == 1
-        return self._hits(row), fits, tidiness, len(row.cells)
+        return self._names_found(row), fits, tidiness, len(row.cells)
 
-    def header(self) -> Header:
-        row, below = self.rows[self._at], self.rows[self._at + 1 :]
-        if self._at == self._data and not self._unlike_data(row, below):
+    def header(self) -> TableHeader:
+        row, below = self.rows[self._header_row], self.rows[self._header_row + 1 :]
+        if self._header_row == self._data_row and not self._unlike_data(row, below):
             raise DataError(
                 f"{self._source}, row {row.line}: expected a header, but column 1 starts with "
                 f"{row.cells[0][:40]!r} and the row looks like data; add a row of column names"
@@ -137,19 +137,19 @@ class _Reading:
             index_columns.add(0)
         names = ["" if at in index_columns else name for at, name in enumerate(names)]
         cells = max(len(names), min((each.length for each in below), default=0))
-        return Header(self._delimiter, row.line, row.last_line, names, index_columns, cells)
+        return TableHeader(self._delimiter, row.line, row.last_line, names, index_columns, cells)
 
-    def _first_data(self) -> int:
-        """The first full row with a number in it that no row without numbers follows."""
+    def _find_data_row(self) -> int:
+        """The first full row with a number, unless the row after it has none."""
         numeric = [any(map(is_number, row.cells)) for row in self.rows] + [True]
         for at, row in enumerate(self.rows):
             if row.filled >= self._width and numeric[at] and numeric[at + 1]:
                 return at
         return len(self.rows)
 
-    def _find(self) -> int:
-        """The row that best has the expected names; failing that, the last full one above data."""
-        last = min(self._data, len(self.rows) - 1)
+    def _find_header_row(self) -> int:
+        """The row with the most expected names, or else the last full row above the data."""
+        last = min(self._data_row, len(self.rows) - 1)
         candidates = [at for at in range(last + 1) if not self._holds_name_as_value(at)]
 
         def fullness(at: int) -> int:
@@ -158,24 +158,24 @@ class _Reading:
 
         titles = [at for at in candidates if 2 * fullness(at) <= self._width]
         others = [at for at in candidates if at not in titles] or titles
-        above = [at for at in reversed(others) if at < self._data]
-        best = max(above + others, key=lambda at: (self._hits(self.rows[at]), fullness(at)))
-        if (late := self._below_numbers(best)) is not None:
+        above = [at for at in reversed(others) if at < self._data_row]
+        best = max(above + others, key=lambda at: (self._names_found(self.rows[at]), fullness(at)))
+        if (late := self._header_below_numbers(best)) is not None:
             return late
-        if self._hits(self.rows[best]):
+        if self._names_found(self.rows[best]):
             return best
-        if self._data == len(self.rows):  # No numbers tell the header from the rest.
+        if self._data_row == len(self.rows):  # No numbers tell the header from the rest.
             return max(others, key=fullness)
-        return max(above, key=fullness, default=self._data)
+        return max(above, key=fullness, default=self._data_row)
 
-    def _below_numbers(self, rival: int) -> int | None:
-        """A header with more of the names than `rival`, under titles that passed for data."""
-        if (hits := self._hits(self.rows[rival])) == len(self._named):
+    def _header_below_numbers(self, rival: int) -> int | None:
+        """A row with more expected names than `rival`, below title rows that looked like data."""
+        if (hits := self._names_found(self.rows[rival])) == len(self._named):
             return None
-        headed = rival < self._data and self.rows[rival].filled >= self._width
-        for at in range(self._data + 1, len(self.rows) - 1):
+        headed = rival < self._data_row and self.rows[rival].filled >= self._width
+        for at in range(self._data_row + 1, len(self.rows) - 1):
             row, below = self.rows[at], self.rows[at + 1 :]
-            if self._hits(row) <= hits or self._holds_name_as_value(at):
+            if self._names_found(row) <= hits or self._holds_name_as_value(at):
                 continue
             named = {i for i, name in enumerate(_names(row)) if name_key(name) in self._named}
             over_numbers = {
@@ -183,16 +183,16 @@ class _Reading:
                 for i, cell in enumerate(row.cells)
                 if not (is_number(cell) or is_missing(cell)) and _all_numbers(_column(below, i))
             }
-            # A class may be spelt like the label. It recurs, or stands under a header among text.
+            # A class that is spelt like the label recurs in its column, or has text below it.
             recurs = any(row.cells[i] in _column(below, i) for i in named)
             if not recurs and (over_numbers & named if headed else over_numbers):
                 return at
         return None
 
     def _holds_name_as_value(self, at: int) -> bool:
-        """Whether a row is data under a header, though a cell of it is spelt like a column."""
+        """Whether a row is data, although one of its cells is spelt like an expected name."""
         row, below = self.rows[at], self.rows[at + 1 :]
-        if self._hits(row) != 1:
+        if self._names_found(row) != 1:
             return False
         headers = [
             above
@@ -201,7 +201,9 @@ class _Reading:
         ]
         if not headers:
             return False
-        if any(map(self._hits, headers)) and any(cell and is_gap(cell) for cell in row.cells):
+        if any(map(self._names_found, headers)) and any(
+            cell and is_gap(cell) for cell in row.cells
+        ):
             return True
         words = {
             i: cell for i, cell in enumerate(row.cells) if not (is_number(cell) or is_gap(cell))
@@ -211,11 +213,11 @@ class _Reading:
         recurs = any(cell in _column(below, i) for i, cell in words.items())
         return recurs or len(words) < len(row.cells)
 
-    def _hits(self, row: _Row) -> int:
+    def _names_found(self, row: _Row) -> int:
         return len(self._named.intersection(map(name_key, _names(row))))
 
     def _unlike_data(self, row: _Row, below: Sequence[_Row]) -> bool:
-        """Whether a row with numbers in it is a header all the same, as one of years is."""
+        """Whether a row with numbers is a header nonetheless, as a row of years may be."""
         numbers = [cell for cell in row.cells if is_number(cell)]
         if len(numbers) > 2 and numbers == [str(count) for count in range(len(numbers))]:
             return True  # What pandas calls unnamed columns.
@@ -224,7 +226,7 @@ class _Reading:
             word = cell and not is_number(cell) and cell not in column
             if word and (_all_numbers(column) or name_key(cell) in self._named):
                 return True
-        return len(self._named) > 1 and self._hits(row) == len(self._named)
+        return len(self._named) > 1 and self._names_found(row) == len(self._named)
 
 
 def _names(row: _Row) -> list[str]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gradnet.errors import DataError
 from gradnet.train.data.names import name_key, quoted, tidy
-from gradnet.train.data.numbers import LARGEST, Floats, Locate, Numbers, is_missing, unusable
+from gradnet.train.data.numbers import LARGEST, Floats, Locate, NumberParser, is_missing, unusable
 
 log = logging.getLogger("gradnet.data")
 
@@ -68,13 +68,13 @@ class Labels:
 
 
 class LabelReader:
-    """Takes the label cells batch by batch. Remembers spellings only while they may be classes."""
+    """Reads label cells batch by batch. It keeps spellings until they are too many for classes."""
 
-    def __init__(self, name: str, numbers: Numbers) -> None:
+    def __init__(self, name: str, numbers: NumberParser) -> None:
         self._name = name
         self._numbers = numbers
-        self._values = array("d")  # Indices into `_keys` while `_listing`, numbers from then on.
-        self._listing = True
+        self._values = array("d")  # Indices into `_keys` while `_may_be_classes`, then numbers.
+        self._may_be_classes = True
         self._codes: dict[str, int] = {}
         self._keys: list[Key] = []
         self._spellings: dict[Key, str] = {}
@@ -82,15 +82,15 @@ class LabelReader:
         self._warned = False
 
     def add(self, cells: Sequence[str], locate: Locate) -> None:
-        if self._listing:
-            self._list(cells, locate)
-        if self._listing:
+        if self._may_be_classes:
+            self._register(cells, locate)
+        if self._may_be_classes:
             self._values.extend(map(self._codes.__getitem__, cells))
         else:
             self._values.frombytes(self._numbers.many(cells, locate, labels=True).tobytes())
 
     def finish(self) -> Labels:
-        if not self._listing:
+        if not self._may_be_classes:
             return Labels(self._name, np.frombuffer(self._values) + 0.0)
         if self._first_text is None:
             return Labels(self._name, self._look_up(self._keys), (), self._spellings)
@@ -102,7 +102,7 @@ class LabelReader:
     def _look_up(self, by_code: Sequence[Key]) -> Floats:
         return np.array(by_code, np.float64)[np.array(self._values, np.intp)]
 
-    def _list(self, cells: Sequence[str], locate: Locate) -> None:
+    def _register(self, cells: Sequence[str], locate: Locate) -> None:
         for index, cell in enumerate(cells):
             if cell in self._codes:
                 continue
@@ -115,7 +115,7 @@ class LabelReader:
                 log.warning("%s: %r is taken for the label %r", where, spelling, known)
                 self._warned = True
             if len(self._spellings) > MAX_CLASSES:
-                self._stop_listing()
+                self._switch_to_numbers()
                 return
 
     def _key(self, cell: str, where: str) -> Key:
@@ -129,11 +129,11 @@ class LabelReader:
         self._first_text = self._first_text or f"{where}: {quoted(tidy(cell))}"
         return text_key(cell)
 
-    def _stop_listing(self) -> None:
+    def _switch_to_numbers(self) -> None:
         if self._first_text:
             raise DataError(
                 f"{self._first_text} is not a number, and the column has more than {MAX_CLASSES} "
                 "distinct labels, too many for classes; correct it, or choose another --label"
             )
         self._values = array("d", self._look_up(self._keys).tobytes())
-        self._listing = False
+        self._may_be_classes = False

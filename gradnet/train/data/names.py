@@ -19,7 +19,7 @@ def tidy(text: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """Equal for all spellings of one name. Upper case comes first for the dotless i's sake."""
+    """Equal for all spellings of a name. `upper` makes Turkish dotless i match the dotted one."""
     return tidy(tidy(name).upper().casefold())
 
 
@@ -48,10 +48,10 @@ def positions(source: str, names: Sequence[str], wanted: Sequence[str]) -> list[
     known = {name_key(name): index for index, name in enumerate(names) if name}
     keys = {name: name_key(name) for name in wanted}
     if missing := [name for name in wanted if keys[name] not in known]:
-        spare = [names[known[key]] for key in known.keys() - keys.values()]
+        unwanted = [names[known[key]] for key in known.keys() - keys.values()]
         if len(parts := missing[0].split(",")) > 1 and known.keys() >= set(map(name_key, parts)):
             hint = "; give the flag once for each column"
-        elif closest := nearest(missing[0], spare, 0.6):
+        elif closest := nearest(missing[0], unwanted, 0.6):
             hint = f"; the nearest is {quoted(closest)}"
         elif len(missing) > 1:
             hint = f", nor {listed(missing[1:])}"

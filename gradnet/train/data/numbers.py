@@ -60,10 +60,10 @@ def is_gap(cell: str) -> bool:
 
 
 class CellError(DataError):
-    """A feature's cell holds nothing, or text in the column `text_in`."""
+    """A feature's cell is a gap, or holds text. In the latter case `text_in` names the column."""
 
-    def __init__(self, problem: str, cure: str, text_in: str | None = None) -> None:
-        super().__init__(f"{problem}; {cure}")
+    def __init__(self, problem: str, advice: str, text_in: str | None = None) -> None:
+        super().__init__(f"{problem}; {advice}")
         self.problem = problem
         self.text_in = text_in
 
@@ -88,10 +88,10 @@ class Convention(NamedTuple):
 
 
 def find_convention(batches: Iterable[tuple[Sequence[str], Locate]], delimiter: str) -> Convention:
-    """The decimal mark of a file: that of its first number which reads only one way.
+    """The decimal mark of a file: that of its first number that can be read in only one way.
 
-    With none, 1.234 is taken as a fraction, but not among semicolons, where it is as likely to be
-    a thousand. 1,234 is never guessed at.
+    If there is no such number, 1.234 is taken as a fraction, except in a file with semicolons,
+    where it is as likely to be a thousand. 1,234 is never guessed at.
     """
     doubt = None
     for cells, locate in batches:
@@ -111,7 +111,7 @@ def find_convention(batches: Iterable[tuple[Sequence[str], Locate]], delimiter: 
     return Convention(".")
 
 
-class Numbers:
+class NumberParser:
     """Parses one file's cells. `find` is called once, and only if a cell has a point or comma."""
 
     def __init__(
@@ -131,7 +131,7 @@ class Numbers:
         return number(cell, self._mark(cell) if is_number(cell) else ".")
 
     def many(self, cells: Sequence[str], locate: Locate, *, labels: bool = False) -> Floats:
-        """The values of all cells, NaN for a gap to be filled, or a `DataError` for the first."""
+        """The cells' values, with NaN for a gap. The first bad cell raises `DataError`."""
         values = self._plain(cells)
         if values is None:
             known = {cell: self._any(cell) for cell in set(cells)}
@@ -144,7 +144,7 @@ class Numbers:
         return values
 
     def gap(self, cell: str, where: str) -> float:
-        """NaN, if the features may have gaps."""
+        """NaN if gaps are allowed. Otherwise raise `CellError`."""
         if self._selection.fill_missing:
             return np.nan
         problem = (
@@ -153,7 +153,7 @@ class Numbers:
         raise CellError(f"{where}: {problem}", "fill it in, remove the row, or use --fill-missing")
 
     def _plain(self, cells: Sequence[str]) -> Floats | None:
-        """The fast way, for cells that `float` reads as `number` would."""
+        """The fast path. None unless `float` reads every cell as `number` would."""
         text = "\0".join(cells)
         if "_" in text:
             return None

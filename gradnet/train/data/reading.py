@@ -1,4 +1,4 @@
-"""The one way in for data files."""
+"""Reads a data file of any supported kind into a `Table`."""
 
 import logging
 import os
@@ -8,17 +8,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gradnet.errors import ConfigError, DataError
-from gradnet.train.data.archive import read_archive
+import numpy as np
+
+from gradnet.errors import DataError
+from gradnet.train.data.archive import column_names, read_archive
 from gradnet.train.data.delimited import read_delimited
-from gradnet.train.data.files import File
+from gradnet.train.data.files import DataFile
+from gradnet.train.data.labels import Labels
 from gradnet.train.data.names import MissingColumnError, Selection
 from gradnet.train.data.numbers import Mark
 from gradnet.train.data.table import Table
 
 log = logging.getLogger("gradnet.data")
 
-_MARKS: dict[str, Mark] = {"point": ".", ".": ".", "comma": ",", ",": ","}
+DIGITS = Path(__file__).parents[1] / "datasets" / "digits.csv.gz"
+_MARKS: dict[str, Mark] = {"point": ".", "comma": ","}
 # zipfile takes a damaged header for a feature that it has not implemented.
 _DAMAGE = OSError, EOFError, UnicodeError, zlib.error, zipfile.BadZipFile, NotImplementedError
 
@@ -39,15 +43,13 @@ def read_table(
     Every column but `label` and those in `ignore` is a feature; or, given `columns`, just those.
     Features are numbers, but for those in `categorical`. With `fill_missing` they may have gaps.
     `decimal` is "point" or "comma", for a file whose numbers don't show which it uses.
-    With `label_optional`, a label column that is absent or unreadable is done without.
+    With `label_optional`, a label column that is absent or unreadable is skipped.
     Raises `DataError`, in one line, for whatever is wrong with the file.
     """
-    if decimal is not None and decimal.lower() not in _MARKS:
-        raise ConfigError(f"decimal must be 'point' or 'comma', not {decimal!r}")
     selection = Selection(label, ignore, columns, categorical, fill_missing)
     try:
-        file = File(Path(os.path.expanduser(path)))
-        mark = _MARKS[decimal.lower()] if decimal else None
+        file = DataFile(Path(os.path.expanduser(path)))
+        mark = _MARKS[decimal] if decimal else None
         try:
             return _read(file, selection, mark)
         except DataError as error:
@@ -63,7 +65,14 @@ def read_table(
         raise DataError(f"{os.fspath(path)} is damaged or cut short: {error}") from None
 
 
-def _read(file: File, selection: Selection, mark: Mark | None) -> Table:
+def load_digits() -> Table:
+    """The handwritten digits that ship with gradnet (see datasets/README.md), 64 pixels a row."""
+    rows = np.loadtxt(DIGITS, delimiter=",")
+    x, y = rows[:, :-1].copy(), rows[:, -1].copy()
+    return Table("the digits", tuple(column_names("x", x.shape)), x, Labels("digit", y))
+
+
+def _read(file: DataFile, selection: Selection, mark: Mark | None) -> Table:
     if file.start().startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return read_archive(file, selection)
     return read_delimited(file, selection, mark)

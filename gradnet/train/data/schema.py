@@ -2,21 +2,21 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from gradnet.errors import ConfigError, DataError
 from gradnet.errors.wording import nearest
-from gradnet.train.data import agreement
-from gradnet.train.data.agreement import Categorical, Column, Numeric
-from gradnet.train.data.documents import Count, Mean, Spread, Strict, all_distinct, require
+from gradnet.train.data import pooling
 from gradnet.train.data.labels import Key, Labels, Task, text_key
 from gradnet.train.data.names import ignoring, listed, name_key, positions, quoted
-from gradnet.train.data.summary import Class, Summary
+from gradnet.train.data.pooling import Categorical, Column, Numeric
+from gradnet.train.data.summary import Class, Count, Mean, Spread, Strict, TableSummary, check_names
 from gradnet.train.data.table import Table
 
 log = logging.getLogger("gradnet.data")
@@ -36,26 +36,26 @@ class Schema(Strict):
     rows: Count  # Over all peers, with copies of one table counted once.
 
     @classmethod
-    def agree(cls, summaries: Mapping[str, Summary], task: Task | None = None) -> Self:
-        """Merge the summaries, given by peer name. Their order has no bearing on any bit."""
-        if task is not None and task not in get_args(Task):
-            raise ConfigError(f"task must be 'classification' or 'regression', not {task!r}")
+    def from_summaries(
+        cls, summaries: Mapping[str, TableSummary], task: Task | None = None
+    ) -> Self:
+        """Merge the summaries, given by peer name. Their order doesn't affect the result."""
         if not summaries:
             raise DataError("no peer has any data")
         summaries = dict(sorted(summaries.items()))
-        agreement.check_columns(summaries)
-        summaries = agreement.without_copies(summaries)
+        pooling.check_columns(summaries)
+        summaries = pooling.without_copies(summaries)
         first = next(iter(summaries.values()))
-        task = task or agreement.infer_task(summaries)
-        columns = agreement.pool_columns(summaries, first.columns)
+        task = task or pooling.infer_task(summaries)
+        columns = pooling.pool_columns(summaries, first.columns)
         if not any(isinstance(column, Numeric) or column.categories for column in columns):
             raise DataError("the features are empty in all training rows")
-        mean, deviation = agreement.pool_target(summaries) if task == "regression" else (0.0, 1.0)
+        mean, deviation = pooling.pool_target(summaries) if task == "regression" else (0.0, 1.0)
         return cls(
             task=task,
             columns=columns,
             label=first.label,
-            classes=agreement.pool_classes(summaries) if task == "classification" else (),
+            classes=pooling.pool_classes(summaries) if task == "classification" else (),
             target_mean=mean,
             target_scale=deviation or 1.0,
             rows=sum(summary.rows for summary in summaries.values()),
@@ -118,16 +118,15 @@ class Schema(Strict):
 
     def warn_of_new_categories(self, table: Table) -> None:
         for at, column in zip(self._positions(table), self.columns, strict=True):
-            if isinstance(column, Categorical):
-                codes = np.unique(table.features[:, at])
-                present = {table.categories[at][int(code)] for code in codes[~np.isnan(codes)]}
-                if new := sorted(present - set(column.categories)):
-                    log.warning(
-                        "%s, column %s: the model has no category %s, and takes that for a gap",
-                        table.source,
-                        quoted(column.name),
-                        listed(new, 5),
-                    )
+            if not isinstance(column, Categorical):
+                continue
+            if new := sorted({*table.categories_in_use(at)} - {*column.categories}):
+                log.warning(
+                    "%s, column %s: the model has no category %s, and takes that for a gap",
+                    table.source,
+                    quoted(column.name),
+                    listed(new, 5),
+                )
 
     def inputs(self, table: Table) -> NDArray[np.float32]:
         """The numeric columns standardised, then the others one-hot, each kind in its order.
@@ -166,17 +165,26 @@ class Schema(Strict):
             raise DataError(f"{labels.first_text} is not a number to regress on")
         return ((labels.values - self.target_mean) / self.target_scale).astype(np.float32)[:, None]
 
-    def decode(self, outputs: ArrayLike) -> NDArray[Any]:
+    def decode(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """For each row of a model's outputs, the label as it was spelt, or the float64 target."""
-        values = np.asarray(outputs)
-        if values.ndim == 1 and self.task == "regression":
-            values = values[:, None]
-        if values.shape[1:] != (self.outputs,):
-            raise DataError(f"expected outputs of shape (rows, {self.outputs}), not {values.shape}")
         if self.task == "classification":
-            likeliest: NDArray[np.intp] = values.argmax(axis=1)
+            likeliest: NDArray[np.intp] = outputs.argmax(axis=1)
             return np.array(self.class_names, object)[likeliest]
-        return np.asarray(values[:, 0], np.float64) * self.target_scale + self.target_mean
+        return np.asarray(outputs[:, 0], np.float64) * self.target_scale + self.target_mean
+
+    def describe_score(self, table: Table, outputs: NDArray[Any]) -> str:
+        """How well a model's outputs match the labels of `table`, which must have rows."""
+        targets = self.targets(table)
+        if self.task == "regression":
+            error = float(np.mean(np.square(np.subtract(outputs, targets, dtype=np.float64))))
+            text = f"RMSE {math.sqrt(error) * self.target_scale:.4g}"
+            if targets.min() < targets.max():
+                text += f", R2 {1 - error / targets.var(dtype=np.float64):.3f}"
+            return text
+        correct = outputs.argmax(axis=1) == targets
+        counts = np.bincount(targets)
+        recalls = np.bincount(targets, correct)[counts > 0] / counts[counts > 0]
+        return f"accuracy {correct.mean():.1%}, balanced {recalls.mean():.1%}"
 
     def _positions(self, table: Table) -> list[int]:
         """Where the columns are in `table`."""
@@ -206,8 +214,7 @@ class Schema(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        require(all_distinct([*map(name_key, (*self.column_names, self.label))]), "names repeat")
-        require(all_distinct([each.key for each in self.classes]), "classes repeat")
-        fitting = len(self.classes) > 1 if self.task == "classification" else not self.classes
-        require(fitting, "the classes don't fit the task")
+        check_names([*self.column_names, self.label], self.classes)
+        if not (len(self.classes) > 1 if self.task == "classification" else not self.classes):
+            raise ValueError("the classes don't fit the task")
         return self

@@ -1,18 +1,24 @@
-"""What a peer tells the others about its table."""
+"""What a peer tells the others about its table. Its size doesn't grow with the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gradnet.errors import DataError
-from gradnet.train.data.documents import Count, Mean, Spread, Strict, all_distinct, require
 from gradnet.train.data.labels import FEW_CLASSES, MAX_CLASSES, Labels, is_whole
 from gradnet.train.data.names import name_key
 from gradnet.train.data.numbers import Floats
 from gradnet.train.data.table import Table
+
+Count = Annotated[int, Field(ge=1, le=2**53)]
+Mean = Annotated[float, Field(ge=-1e101, le=1e101)]
+Spread = Annotated[float, Field(ge=0, le=1e203)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
 
 
 class Moments(Strict):
@@ -27,9 +33,7 @@ class Class(Strict):
     count: Annotated[int, Field(ge=0, le=2**53)]  # Of training rows; 0 if all are held out.
 
 
-class Summary(Strict):
-    """Of one table. Its size doesn't grow with the rows."""
-
+class TableSummary(Strict):
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     rows: Count
     columns: Annotated[tuple[str, ...], Field(min_length=1)]
@@ -40,14 +44,9 @@ class Summary(Strict):
     first_text: str | None  # The place and content of the first such label.
 
     @classmethod
-    def of(cls, table: Table, whole: Table | None = None) -> Self:
-        """`table` has the training rows, and `whole` the held-out ones as well.
-
-        The latter only say which labels there are, so that the task and the classes fit them too.
-        """
+    def of(cls, table: Table, whole: Table) -> Self:
+        """`table` has the training rows. `whole` adds the held-out ones, for their classes."""
         labels = table.labelled()
-        if not len(table):
-            raise DataError(f"{table.source} has no rows")
         target = None if labels.keys else _moments(table, labels.values[:, None])[0]
         return cls(
             fingerprint=table.fingerprint(),
@@ -55,35 +54,44 @@ class Summary(Strict):
             columns=table.columns,
             contents=_contents(table),
             label=labels.name,
-            classes=_classes(labels if whole is None else whole.labelled(), labels),
+            classes=_classes(whole.labelled(), labels),
             target=target,
             first_text=labels.first_text,
         )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        keys = [each.key for each in self.classes]
-        require(len(self.contents) == len(self.columns), "each column needs its contents")
-        require(all_distinct([*map(name_key, (*self.columns, self.label))]), "names repeat")
-        require(all_distinct(keys), "classes repeat")
-        require((self.target is None) != (self.first_text is None), "labels are numbers or text")
+        _require(len(self.contents) == len(self.columns), "each column needs its contents")
+        check_names([*self.columns, self.label], self.classes)
+        _require((self.target is None) != (self.first_text is None), "labels are numbers or text")
         if self.target is not None:
-            require(not any(isinstance(key, str) for key in keys), "a numeric label is text")
+            _require(
+                not any(isinstance(c.key, str) for c in self.classes), "a numeric label is text"
+            )
         if self.classes or self.target is None:
-            require(sum(each.count for each in self.classes) == self.rows, "counts don't add up")
+            _require(sum(each.count for each in self.classes) == self.rows, "counts don't add up")
         return self
+
+
+def check_names(columns: Sequence[str], classes: Sequence[Class]) -> None:
+    _require(len({name_key(name) for name in columns}) == len(columns), "names repeat")
+    _require(len({each.key for each in classes}) == len(classes), "classes repeat")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
 
 
 def _contents(table: Table) -> tuple[Moments | tuple[str, ...], ...]:
     contents: list[Moments | tuple[str, ...]] = [*_moments(table, table.features)]
-    for at, categories in table.categories.items():
-        codes = np.unique(table.features[:, at])
-        contents[at] = tuple(categories[int(code)] for code in codes[~np.isnan(codes)])
+    for at in table.categories:
+        contents[at] = table.categories_in_use(at)
     return tuple(contents)
 
 
 def _moments(table: Table, values: Floats) -> tuple[Moments, ...]:
-    """In two passes, around the least value: an offset costs no digits, and a constant gives 0."""
+    """Two passes, relative to the minimum: a large offset loses no digits, a constant gives 0."""
     origin = np.nan_to_num(np.fmin.reduce(values))
 
     def total(term: Callable[[Floats], ArrayLike]) -> Floats:
@@ -104,7 +112,7 @@ def _classes(labels: Labels, training: Labels) -> tuple[Class, ...]:
         return ()
     keys, _ = found
     if not labels.keys and len(keys) > FEW_CLASSES and not all(map(is_whole, keys)):
-        return ()  # Measurements, which the other peers have no need to see.
+        return ()  # These are measurements, which the other peers have no need to see.
     indices = np.searchsorted(np.unique(labels.values), training.values)
     counts = np.bincount(indices, minlength=len(keys))
     return tuple(

@@ -1,4 +1,4 @@
-"""A clean table in memory."""
+"""A table in memory, and its split into training and held-out rows."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,15 +7,14 @@ from typing import Self
 
 import numpy as np
 import xxhash
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from gradnet.errors import DataError
-from gradnet.train.data.arrays import column_names, features_of, labels_of, same_length
-from gradnet.train.data.labels import Labels
-from gradnet.train.data.names import Selection, name_key, tidy
-from gradnet.train.data.numbers import Floats, Numbers
+from gradnet.train.data.labels import FEW_CLASSES, Labels
+from gradnet.train.data.names import name_key
+from gradnet.train.data.numbers import Floats
 
 _BATCH_CELLS = 2**16
+_ROWS_PER_CLASS = 5  # Whole numbers that repeat this often may be classes, however many they are.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,33 +32,6 @@ class Table:
     categories: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     blank_rows: Sequence[int] = ()  # The file's rows that were skipped, with data below them.
 
-    @classmethod
-    def from_arrays(
-        cls,
-        x: ArrayLike,
-        y: ArrayLike | None = None,
-        *,
-        columns: Sequence[str] | None = None,
-        label: str = "label",
-        source: str = "the data",
-    ) -> Self:
-        """The columns are named as those of an array `x` in a .npz file, unless names are given."""
-        arrays = {"x": np.asarray(x)} | ({} if y is None else {"y": np.asarray(y)})
-        same_length(source, arrays)
-        names = column_names("x", arrays["x"].shape)
-        if columns is not None:
-            if len(columns) != len(names) or not all(map(tidy, columns)):
-                raise DataError(f"{source} needs a name for each of its {len(names)} columns")
-            names = list(map(tidy, columns))
-        if y is None:
-            Selection().apply(source, names, source)
-        else:
-            Selection(label).apply(source, [*names, label], source)
-        values = arrays["x"].reshape(len(arrays["x"]), -1)
-        features = features_of(source, names, values, Numbers(Selection()))
-        labels = None if y is None else labels_of(source, label, arrays["y"])
-        return cls(source, tuple(names), features, labels)
-
     def __len__(self) -> int:
         return len(self.features)
 
@@ -68,14 +40,15 @@ class Table:
         return replace(self, features=self.features[rows], labels=labels)
 
     def labelled(self) -> Labels:
-        if self.labels is None:
-            raise DataError(f"{self.source} was read without a label; name its column with --label")
+        assert self.labels, "only a table to predict for may lack labels"
         return self.labels
 
+    def categories_in_use(self, column: int) -> tuple[str, ...]:
+        codes = np.unique(self.features[:, column])
+        return tuple(self.categories[column][int(code)] for code in codes[~np.isnan(codes)])
+
     def batches(self) -> Iterator[slice]:
-        """Runs of rows, short enough that a temporary copy of one costs nothing."""
-        step = max(1, _BATCH_CELLS // len(self.columns))
-        return (slice(start, start + step) for start in range(0, len(self), step))
+        return row_batches(len(self), len(self.columns))
 
     def fingerprint(self) -> str:
         """Equal for the same rows in the same order, however the columns are ordered and spelt."""
@@ -90,3 +63,45 @@ class Table:
             digest.update(json.dumps([name_key(labels.name), labels.keys]).encode())
             digest.update(labels.values.astype("<f8").tobytes())
         return digest.hexdigest()
+
+
+def row_batches(rows: int, columns: int) -> Iterator[slice]:
+    """Ranges of rows, so short that a temporary copy of one takes little memory."""
+    step = max(1, _BATCH_CELLS // columns)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def split(table: Table, fraction: float = 0.2, *, seed: int = 0) -> tuple[Table, Table]:
+    """The training rows and the held-out rows, each in the table's order.
+
+    Rows are held out at even intervals along the sorted labels, so each class, or each range of a
+    target, gives its share. If the labels look like classes, each keeps a training row, so a tiny
+    table may hold out none. The task is not used, since peers split before they agree on it.
+    """
+    labels = table.labelled()
+    # The raw stream is the same in all NumPy versions, unlike the output of `Generator`.
+    noise = np.random.PCG64(seed % 2**64).random_raw(len(table) + 1)
+    order = np.lexsort((noise[1:], labels.values))
+    eligible = np.ones(len(table), bool)
+    if _look_like_classes(labels):
+        eligible[np.unique(labels.values[order], return_index=True)[1]] = False
+
+    count = min(round(fraction * len(table)), len(table) - 1)
+    held = np.zeros(len(table), bool)
+    if count > 0:
+        offset = int(noise[0]) % len(table)
+        picks = (np.arange(count) * len(table) + offset) // count
+        # A pick that falls on the training row that a class keeps moves to the next eligible row.
+        candidates = np.flatnonzero(eligible)
+        moved = np.searchsorted(candidates, picks)
+        held[order[candidates[moved[moved < len(candidates)]]]] = True
+    return table.take(np.flatnonzero(~held)), table.take(np.flatnonzero(held))
+
+
+def _look_like_classes(labels: Labels) -> bool:
+    """True wherever the peers might infer classification."""
+    if labels.keys:
+        return True
+    distinct = np.unique(labels.values)
+    few = max(FEW_CLASSES, len(labels.values) / _ROWS_PER_CLASS)
+    return len(distinct) <= few and not (distinct % 1).any()

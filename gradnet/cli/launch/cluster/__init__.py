@@ -1,1 +1,1 @@
-"""`gradnet launch --ray`. Only `config` may be imported without the `ray` extra."""
+"""`gradnet launch --ray`. These modules need the `ray` extra."""

@@ -1,6 +1,6 @@
-"""What runs on the cluster's nodes. An actor starts empty, also when Ray has restarted it.
+"""The Ray actors that run on the cluster's nodes. One that Ray restarts has lost its state.
 
-Tokens come as arguments of methods: Ray stores and logs an actor's options and variables.
+Tokens are passed as arguments of methods, since Ray stores and logs an actor's options.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import ray
 
-from gradnet.cli.launch.supervisor import Contact, Embedded
+from gradnet.cli.launch.own_coordinator import Endpoint, LocalCoordinator
 from gradnet.cli.launch.worker_env import bypass_proxy
-from gradnet.cli.launch.workers import Exit, Workers
+from gradnet.cli.launch.workers import LocalWorkers, WorkerExit
 from gradnet.cli.process import allow_many_files
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
@@ -31,25 +31,25 @@ Line = tuple[str, bool]
 _BACKLOG = 1000
 
 
-class _Outbox(queue.Queue[T]):
-    """Any thread puts in what launch is to fetch."""
+class _FetchQueue(queue.Queue[T]):
+    """Output that waits for launch to fetch it. Any thread may put items in."""
 
     def __init__(self) -> None:
         super().__init__(_BACKLOG)
         self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def put(self, item: T, block: bool = True, timeout: float | None = None) -> None:
         with contextlib.suppress(queue.Full):
             super().put(item, block, timeout)
-        self._loop.call_soon_threadsafe(self._news.set)
+        self._loop.call_soon_threadsafe(self._changed.set)
 
     async def fetch(self, work: asyncio.Task[Any]) -> list[T]:
-        """Wait for some items. There are none only once `work` is done."""
-        work.add_done_callback(wake := lambda _: self._news.set())
+        """Wait for items, and return them all. The list is empty only once `work` is done."""
+        work.add_done_callback(wake := lambda _: self._changed.set())
         while self.empty() and not work.done():
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         work.remove_done_callback(wake)
         return [self.get_nowait() for _ in range(self.qsize())]
 
@@ -58,7 +58,7 @@ class WorkerActor:
     """Holds one worker's resources, and runs its command as local launch would."""
 
     def __init__(self) -> None:
-        self._workers: Workers | None = None
+        self._workers: LocalWorkers | None = None
 
     async def node(self) -> str:
         return str(ray.util.get_node_ip_address())
@@ -66,20 +66,20 @@ class WorkerActor:
     async def start(
         self, name: str, command: Sequence[str], variables: Mapping[str, str], cwd: str, python: str
     ) -> None:
-        """`cwd` and `python` are those of launch."""
-        await self.kill()  # Launch may have lost touch with this actor for a while.
-        lines = self._lines = _Outbox[Line]()
+        """`cwd` and `python` are launch's own directory and interpreter."""
+        await self.kill()  # An earlier command still runs if launch lost touch with this actor.
+        lines = self._lines = _FetchQueue[Line]()
         try:
             os.chdir(cwd)
         except OSError:
             lines.put((f"this node has no directory {cwd}; running in {os.getcwd()}", True))
         if command[0] == python:
             command = [sys.executable, *command[1:]]
-        self._workers = Workers(lambda _, line, is_stderr: lines.put((line, is_stderr)))
+        self._workers = LocalWorkers(lambda _, line, is_stderr: lines.put((line, is_stderr)))
         self._workers.start(name, command, _on_this_node(variables))
         self._exit = asyncio.create_task(self._workers.next_exit())
 
-    async def read(self) -> list[Line] | Exit | None:
+    async def read(self) -> list[Line] | WorkerExit | None:
         """The next lines, and after the last one the exit. None if nothing was started here."""
         if not self._workers:
             return None
@@ -95,7 +95,7 @@ class WorkerActor:
 
 
 def _on_this_node(variables: Mapping[str, str]) -> dict[str, str]:
-    """The node's variables hold Ray's choice of GPUs. `python` is the one that runs Ray."""
+    """Keep the node's variables, which hold Ray's choice of GPUs. Put Ray's Python on the PATH."""
     inherited = {name: v for name, v in os.environ.items() if not name.startswith(ENV_PREFIX)}
     environment = {"PYTHONUNBUFFERED": "1", **inherited, "PWD": os.getcwd()}
     path = [os.path.dirname(sys.executable), *os.get_exec_path()]
@@ -112,42 +112,42 @@ class CoordinatorActor:
     """Serves a coordinator from its own process."""
 
     def __init__(self) -> None:
-        self._embedded: Embedded | None = None
+        self._local: LocalCoordinator | None = None
 
-    async def start(self, config: CoordinatorConfig, level: int) -> Contact:
-        if not self._embedded:
+    async def start(self, config: CoordinatorConfig, level: int) -> Endpoint:
+        if not self._local:
             allow_many_files()
-            self._records = _Outbox[logging.LogRecord]()
+            self._records = _FetchQueue[logging.LogRecord]()
             logger = logging.getLogger("gradnet")
             logger.handlers = [logging.handlers.QueueHandler(self._records)]
             logger.setLevel(level)
             self._coordinator = await Coordinator(config).__aenter__()
             self._serving = asyncio.create_task(self._serve())
-            self._embedded = Embedded(self._coordinator)
-        return self._embedded.contact
+            self._local = LocalCoordinator(self._coordinator)
+        return self._local.endpoint
 
     async def read(self) -> list[logging.LogRecord] | GradnetError | None:
-        """The next records of its log; none after `stop`, or else why it has ended.
+        """The next log records. At its end, why the coordinator failed, or [] if it was stopped.
 
         None if nothing was started here.
         """
-        if not self._embedded:
+        if not self._local:
             return None
         return await self._records.fetch(self._serving) or self._serving.result() or []
 
     async def stop(self) -> None:
-        if self._embedded:
+        if self._local:
             self._coordinator.ended.set()
 
-    async def expect(self, start_peers: int, only_if_founding: bool) -> None:
-        if self._embedded:
-            self._embedded.expect(start_peers, only_if_founding)
+    async def set_start_peers(self, start_peers: int, only_if_founding: bool) -> None:
+        if self._local:
+            self._local.set_start_peers(start_peers, only_if_founding)
 
-    async def waiting(self) -> bool:
-        return bool(self._embedded and await self._embedded.waiting())
+    async def is_step_waiting(self) -> bool:
+        return bool(self._local and await self._local.is_step_waiting())
 
     async def peers(self) -> list[PeerReport]:
-        return await self._embedded.peers() if self._embedded else []
+        return await self._local.peers() if self._local else []
 
     async def _serve(self) -> GradnetError | None:
         await self._coordinator.ended.wait()

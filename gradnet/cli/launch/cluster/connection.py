@@ -19,20 +19,20 @@ from gradnet.errors import ConfigError, UnreachableError
 from gradnet.settings.values import Address, is_loopback
 from gradnet.transport.failures import cause_of
 
-_KNOCK_SECONDS = 10.0  # Unless `connect_timeout` is given.
+_CONNECT_SECONDS = 10.0  # Unless `connect_timeout` is given.
 _HANDSHAKE_SECONDS = 20.0  # What Ray gets on top of `connect_timeout`.
 
 
 @contextlib.asynccontextmanager
 async def connected(config: LaunchConfig) -> AsyncIterator[None]:
-    """Ray ends all that this process has placed once it leaves the block, or dies."""
-    seconds = config.connect_timeout or _KNOCK_SECONDS
+    """When this process leaves the block or dies, Ray ends all the actors that it has started."""
+    seconds = config.connect_timeout or _CONNECT_SECONDS
     if isinstance(config.ray, Address):
-        await _knock(config.ray, seconds)
-    await _init(str(config.ray), seconds + _HANDSHAKE_SECONDS)
+        await _wait_for_port(config.ray, seconds)
+    await _init_ray(str(config.ray), seconds + _HANDSHAKE_SECONDS)
     try:
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        check_reach(config, [node["NodeManagerAddress"] for node in nodes])
+        check_reachable(config, [node["NodeManagerAddress"] for node in nodes])
         if "placement_timeout" not in config.model_fields_set:
             _check_capacity(config, [node["Resources"] for node in nodes])
         yield
@@ -40,25 +40,25 @@ async def connected(config: LaunchConfig) -> AsyncIterator[None]:
         ray.shutdown()
 
 
-async def once_back(call: Callable[[], Any]) -> Any:
-    """Call an actor that Ray may be restarting. Its own retries would each print a line."""
+async def call_actor(call: Callable[[], Any]) -> Any:
+    """Retry a call while Ray restarts the actor. Ray's own retries would each print a line."""
     while True:
         with contextlib.suppress(ActorUnavailableError):
             return await call()
         await asyncio.sleep(0.2)
 
 
-def amounts(resources: Mapping[str, float]) -> str:
+def in_words(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items()) or "nothing"
 
 
-def gist(error: BaseException) -> str:
+def last_line(error: BaseException) -> str:
     """The last line of one of Ray's errors, which may hold a whole traceback."""
     return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
 
 
-async def _knock(address: Address, seconds: float) -> None:
-    """Ray itself would try for many minutes."""
+async def _wait_for_port(address: Address, seconds: float) -> None:
+    """Fail within `seconds` if nothing listens there. `ray.init` would try for many minutes."""
     failure: OSError = TimeoutError()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
@@ -73,8 +73,8 @@ async def _knock(address: Address, seconds: float) -> None:
     raise UnreachableError(f"no Ray cluster at {address}: {cause_of(failure)}")
 
 
-async def _init(address: str, seconds: float) -> None:
-    """On a thread that can be left behind, where Ray also leaves the signals to launch."""
+async def _init_ray(address: str, seconds: float) -> None:
+    """Run `ray.init` on a thread: it can be abandoned there, and installs no signal handlers."""
     outcome: Future[None] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -85,8 +85,8 @@ async def _init(address: str, seconds: float) -> None:
         except Exception as error:
             outcome.set_exception(error)
 
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # A stack dump on SIGTERM.
-    atexit.unregister(ray.shutdown)  # It would wait for that thread.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # No stack dump on SIGTERM.
+    atexit.unregister(ray.shutdown)  # At exit it would wait for an abandoned `ray.init`.
     threading.Thread(target=init, daemon=True).start()
     try:
         await asyncio.wait_for(asyncio.wrap_future(outcome), seconds)
@@ -100,7 +100,7 @@ async def _init(address: str, seconds: float) -> None:
         raise UnreachableError(f"can't join the Ray cluster at {address}: {cause}") from None
 
 
-def check_reach(config: LaunchConfig, addresses: list[str]) -> None:
+def check_reachable(config: LaunchConfig, addresses: list[str]) -> None:
     """Given a loopback address, a worker on another machine would dial itself."""
     if config.coordinator:
         flag, host = "--coordinator", urlsplit(config.coordinator).hostname or ""
@@ -122,7 +122,8 @@ def _check_capacity(config: LaunchConfig, nodes: list[dict[str, float]]) -> None
     if room < config.workers:
         total = {name: sum(node.get(name, 0) for node in nodes) for name in demand}
         raise ConfigError(
-            f"the Ray cluster can hold {room} of {config.workers} workers of {amounts(demand)}: it "
-            f"has {amounts(total)} on {len(nodes)} node{'s' * (len(nodes) > 1)}. Ask for less, or "
-            "give --placement-timeout to wait for it to grow"
+            f"the Ray cluster can hold {room} of {config.workers} workers of "
+            f"{in_words(demand)}: it has {in_words(total)} on {len(nodes)} node"
+            f"{'s' * (len(nodes) > 1)}. Ask for less, or give --placement-timeout to wait for it "
+            "to grow"
         )

@@ -10,15 +10,16 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from gradnet.cli.launch.cluster.actors import Line, WorkerActor
-from gradnet.cli.launch.cluster.connection import amounts, gist, once_back
-from gradnet.cli.launch.workers import Exit, OnLine
+from gradnet.cli.launch.cluster.connection import call_actor, in_words, last_line
+from gradnet.cli.launch.workers import OnLine, WorkerExit, WorkerPool
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.process import STOP_SIGNALS
 from gradnet.errors import ConfigError
@@ -26,14 +27,15 @@ from gradnet.transport import loop
 
 log = logging.getLogger("gradnet.launch")
 
-_QUIET_SECONDS = 10.0  # A longer wait for room is told.
-_KILL = 0
-# Else a dying actor kills the reaper, before that can kill what the worker has started.
-_SPARE_KEEPER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
+_QUIET_SECONDS = 10.0  # A longer wait for a node is logged.
+_KILL = 0  # In place of a signal's number.
+_OnLines = Callable[[list[Line]], Awaitable[None]]
+# By default a dying actor kills the reaper, which then can't kill the worker's descendants.
+_SPARE_THE_REAPER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 
-class _Place:
-    """The actor of one worker, over all that worker's restarts."""
+class _Slot:
+    """The actor that holds one worker's resources, through all of that worker's restarts."""
 
     def __init__(self, name: str, config: LaunchConfig) -> None:
         self.name = name
@@ -47,18 +49,18 @@ class _Place:
                 resources=config.resources_per_worker,
                 scheduling_strategy="SPREAD",
                 max_restarts=-1,
-                runtime_env=_SPARE_KEEPER,
+                runtime_env=_SPARE_THE_REAPER,
             )
             .remote()
         )
 
-    async def found(self) -> None:
+    async def wait_until_placed(self) -> None:
         """Wait until the actor is on a node. Raises `TimeoutError` or `RayError`."""
         seconds = self._config.placement_timeout
-        notice = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._tell_of_wait)
+        notice = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._warn_of_wait)
         try:
             async with asyncio.timeout(seconds):
-                node = await once_back(self.actor.node.remote)
+                node = await call_actor(self.actor.node.remote)
         finally:
             notice.cancel()
         if node != self._node:
@@ -66,24 +68,24 @@ class _Place:
         self._node = node
 
     def no_room(self) -> str:
-        demand, seconds = amounts(self._config.demand), self._config.placement_timeout
+        demand, seconds = in_words(self._config.demand), self._config.placement_timeout
         return f"found no node with {demand} free within {seconds:g} s (--placement-timeout)"
 
-    def _tell_of_wait(self) -> None:
-        demand, seconds = amounts(self._config.demand), self._config.placement_timeout
+    def _warn_of_wait(self) -> None:
+        demand, seconds = in_words(self._config.demand), self._config.placement_timeout
         log.warning("%s waits up to %g s for Ray to place it with %s", self.name, seconds, demand)
 
 
-class _Worker:
+class _RayWorker:
     """One run of the command."""
 
-    def __init__(self, place: _Place) -> None:
-        self._place = place
-        self._orders: asyncio.Queue[int] = asyncio.Queue()
+    def __init__(self, slot: _Slot) -> None:
+        self._slot = slot
+        self._signals: asyncio.Queue[int] = asyncio.Queue()
         self._stopped = asyncio.Event()
 
     def send_signal(self, number: int) -> None:
-        self._orders.put_nowait(number)
+        self._signals.put_nowait(number)
         if number == _KILL or number in STOP_SIGNALS:
             self._stopped.set()
 
@@ -91,128 +93,112 @@ class _Worker:
         self.send_signal(_KILL)
 
     async def run(
-        self, command: Sequence[str], variables: Mapping[str, str]
-    ) -> AsyncIterator[list[Line] | Exit]:
-        """Its lines as they come, and at last its exit."""
-        name, actor = self._place.name, self._place.actor
+        self, command: Sequence[str], variables: Mapping[str, str], on_lines: _OnLines
+    ) -> WorkerExit:
+        name, actor = self._slot.name, self._slot.actor
         if ended := await self._find_room():
-            yield ended
-            return
-        orders = None
-        news = None
+            return ended
+        forwarder = None
         try:
             await actor.start.remote(name, command, variables, os.getcwd(), sys.executable)
-            orders = asyncio.create_task(self._pass_orders())
-            while isinstance(news := await actor.read.remote(), list):
-                yield news
-        except RayTaskError as error:
-            news = Exit(name, 1, f"can't be started: {gist(error)}")
-        except RayError:
-            news = None
+            forwarder = asyncio.create_task(self._forward_signals())
+            while isinstance(answer := await actor.read.remote(), list):
+                await on_lines(answer)
+            ended = answer
+        except RayError as error:
+            if isinstance(error, RayTaskError):
+                ended = WorkerExit(name, 1, f"can't be started: {last_line(error)}")
         finally:
-            await loop.cancel(orders)
-        yield news or Exit(name, 1, "was lost with its node or its Ray actor")
+            await loop.cancel(forwarder)
+        return ended or WorkerExit(name, 1, "was lost with its node or its Ray actor")
 
-    async def _find_room(self) -> Exit | None:
-        name = self._place.name
-        found = asyncio.create_task(self._place.found())
+    async def _find_room(self) -> WorkerExit | None:
+        name = self._slot.name
+        placed = asyncio.create_task(self._slot.wait_until_placed())
         stopped = asyncio.create_task(self._stopped.wait())
         try:
-            await asyncio.wait([found, stopped], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([placed, stopped], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await loop.cancel(found, stopped)
-        if found.cancelled() or not stopped.cancelled():
-            return Exit(name, -signal.SIGTERM)
-        if isinstance(error := found.exception(), TimeoutError):
-            return Exit(name, 1, self._place.no_room(), final=True)
-        return Exit(name, 1, f"can't be placed: {gist(error)}", final=True) if error else None
+            await loop.cancel(placed, stopped)
+        if placed.cancelled() or not stopped.cancelled():
+            return WorkerExit(name, -signal.SIGTERM)
+        if not (error := placed.exception()):
+            return None
+        timed_out = isinstance(error, TimeoutError)
+        reason = self._slot.no_room() if timed_out else f"can't be placed: {last_line(error)}"
+        return WorkerExit(name, 1, reason, final=True)
 
-    async def _pass_orders(self) -> None:
-        """One at a time, as Ray keeps no order among calls to such an actor."""
-        actor = self._place.actor
+    async def _forward_signals(self) -> None:
+        """Make one call at a time, since Ray may reorder the calls to an async actor."""
+        actor = self._slot.actor
         while True:
-            number = await self._orders.get()
-            with contextlib.suppress(RayError):  # Reading its output fails as well.
+            number = await self._signals.get()
+            with contextlib.suppress(RayError):  # `run` notices the lost actor, and reports it.
                 await (actor.kill.remote() if number == _KILL else actor.send_signal.remote(number))
 
 
-class RayWorkers:
-    """A `Crew`. `on_line` is called from other threads, one call at a time."""
-
+class RayWorkers(WorkerPool):
     def __init__(self, config: LaunchConfig, on_line: OnLine) -> None:
-        self.running: dict[str, _Worker] = {}
+        super().__init__(on_line)
         self._config = config
-        self._on_line = on_line
-        self._passing_on = asyncio.Lock()
-        self._places: dict[str, _Place] = {}
+        self._output_lock = asyncio.Lock()
+        self._slots: dict[str, _Slot] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._exits: asyncio.Queue[Exit] = asyncio.Queue()
 
     @contextlib.asynccontextmanager
     async def placed(self, names: list[str]) -> AsyncIterator[Self]:
-        """Find room for all, so that none starts unless all can."""
+        """Place every worker's actor first, so that no worker starts unless all can."""
         try:
-            self._places = {name: _Place(name, self._config) for name in names}
+            self._slots = {name: _Slot(name, self._config) for name in names}
         except ValueError as error:
-            raise ConfigError(f"Ray refuses {amounts(self._config.demand)}: {error}") from None
+            raise ConfigError(f"Ray refuses {in_words(self._config.demand)}: {error}") from None
         try:
-            await loop.together(*map(_first_placement, self._places.values()))
+            await loop.together(*map(_first_placement, self._slots.values()))
             yield self
         finally:
             await loop.cancel(*self._watchers.values())
             self.running.clear()
-            self._release()
+            self._release_unused()
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        worker = self.running[name] = _Worker(self._places[name])
-        watch = self._watch(name, worker.run(command, environment))
-        self._watchers[name] = asyncio.create_task(watch)
+        worker = self.running[name] = _RayWorker(self._slots[name])
+        run = partial(worker.run, command, environment, partial(self._pass_on, name))
+        self._watchers[name] = asyncio.create_task(self._watch(name, run))
 
-    async def next_exit(self) -> Exit:
-        """Wait until a worker has ended and its output has been passed on."""
-        self._release()
-        ended = await self._exits.get()
-        del self.running[ended.name]
-        return ended
+    async def next_exit(self) -> WorkerExit:
+        self._release_unused()
+        return await super().next_exit()
 
-    def send_signal(self, number: int) -> None:
-        for worker in self.running.values():
-            worker.send_signal(number)
-
-    def kill(self) -> None:
-        self.send_signal(_KILL)
-
-    def _release(self) -> None:
+    def _release_unused(self) -> None:
         """Give back the resources of the workers that were not started again."""
-        for name in self._places.keys() - self.running.keys():
-            ray.kill(self._places.pop(name).actor)
+        for name in self._slots.keys() - self.running.keys():
+            ray.kill(self._slots.pop(name).actor)
 
-    async def _watch(self, name: str, news: AsyncIterator[list[Line] | Exit]) -> None:
-        ended = Exit(name, 1, "was lost by an internal error", final=True)
+    async def _watch(self, name: str, run: Callable[[], Awaitable[WorkerExit]]) -> None:
         try:
-            async for item in news:
-                if isinstance(item, Exit):
-                    ended = item
-                    continue
-                async with self._passing_on:  # A slow reader must not hold up signals.
-                    await asyncio.to_thread(self._pass_on, name, item)
+            ended = await run()
         except Exception:
             log.exception("internal error")
+            ended = WorkerExit(name, 1, "was lost by an internal error", final=True)
         self._exits.put_nowait(ended)
 
-    def _pass_on(self, name: str, lines: list[Line]) -> None:
-        for line, is_stderr in lines:
-            with contextlib.suppress(OSError):
-                self._on_line(name, line, is_stderr)
+    async def _pass_on(self, name: str, lines: list[Line]) -> None:
+        def write() -> None:
+            for line, is_stderr in lines:
+                with contextlib.suppress(OSError):
+                    self._on_line(name, line, is_stderr)
+
+        async with self._output_lock:  # On a thread, so that a slow reader can't delay signals.
+            await asyncio.to_thread(write)
 
 
-async def _first_placement(place: _Place) -> None:
+async def _first_placement(slot: _Slot) -> None:
     try:
-        await place.found()
+        await slot.wait_until_placed()
     except TimeoutError:
-        raise ConfigError(f"{place.name} {place.no_room()}") from None
+        raise ConfigError(f"{slot.name} {slot.no_room()}") from None
     except RayError as error:
         raise ConfigError(
-            f"{place.name} can't be placed: {gist(error)}. Every node needs this version of "
+            f"{slot.name} can't be placed: {last_line(error)}. Every node needs this version of "
             "gradnet, in the Python that runs Ray"
         ) from None

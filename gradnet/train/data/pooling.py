@@ -1,4 +1,4 @@
-"""How the peers' summaries combine. Each function takes them by peer, sorted by name."""
+"""Merges the summaries of the peers' tables. `Summaries` are by peer name, in sorted order."""
 
 import logging
 import math
@@ -9,15 +9,14 @@ from collections.abc import Mapping, Sequence
 
 from gradnet.errors import DataError
 from gradnet.errors.wording import nearest
-from gradnet.train.data.documents import Mean, Spread, Strict
 from gradnet.train.data.labels import FEW_CLASSES, MAX_CLASSES, Key, Task, is_whole, key_order
 from gradnet.train.data.names import ignoring, name_key, quoted
 from gradnet.train.data.numbers import PLACEHOLDERS
-from gradnet.train.data.summary import Class, Moments, Summary
+from gradnet.train.data.summary import Class, Mean, Moments, Spread, Strict, TableSummary
 
 log = logging.getLogger("gradnet.data")
 
-Summaries = Mapping[str, Summary]
+Summaries = Mapping[str, TableSummary]
 
 _AMOUNT = re.compile(r"\W*\d[\d\W]*[^\W\d]{0,3}")  # Such as $1,200, 15% or 3 kg.
 
@@ -46,12 +45,12 @@ def check_columns(summaries: Summaries) -> None:
             )
         lacking, extra = _only_in(reference, summary), _only_in(summary, reference)
         if lacking:
-            cure = f"add it, or have {first!r} {ignoring(lacking[0])}"
+            advice = f"add it, or have {first!r} {ignoring(lacking[0])}"
             if alike := nearest(lacking[0], extra):
-                cure = f"if its {quoted(alike)} is the same, rename that"
+                advice = f"if its {quoted(alike)} is the same, rename that"
             raise DataError(
                 f"peer {peer!r} has no column {quoted(lacking[0])}, which peer {first!r} has; "
-                + cure
+                + advice
             )
         if extra:
             raise DataError(
@@ -66,12 +65,12 @@ def check_columns(summaries: Summaries) -> None:
             )
 
 
-def _categorical(summary: Summary) -> set[str]:
+def _categorical(summary: TableSummary) -> set[str]:
     pairs = zip(summary.columns, summary.contents, strict=True)
     return {name_key(name) for name, content in pairs if isinstance(content, tuple)}
 
 
-def _only_in(summary: Summary, other: Summary) -> list[str]:
+def _only_in(summary: TableSummary, other: TableSummary) -> list[str]:
     known = set(map(name_key, other.columns))
     return [name for name in summary.columns if name_key(name) not in known]
 
@@ -84,7 +83,7 @@ def without_copies(summaries: Summaries) -> Summaries:
 
 
 def pool(parts: Sequence[Moments]) -> tuple[float, float]:
-    """The mean and standard deviation of all rows; the latter is 0 if it is mere rounding."""
+    """The mean and standard deviation of all rows. A deviation that is mere rounding gives 0."""
     if not (parts := [part for part in parts if part.count]):
         return 0.0, 0.0
     rows = sum(part.count for part in parts)
@@ -126,7 +125,7 @@ def pool_target(summaries: Summaries) -> tuple[float, float]:
 
 
 def pool_classes(summaries: Summaries) -> tuple[Class, ...]:
-    """The union, numbers first and in order, each spelt as by the first peer that has it."""
+    """All peers' classes, numbers first. Each is spelt as by the first peer that has it."""
     for peer, summary in summaries.items():
         if not summary.classes:
             raise DataError(
@@ -146,15 +145,15 @@ def pool_classes(summaries: Summaries) -> tuple[Class, ...]:
             f"{quoted(label)} has {len(counts)}, starting with {quoted(min(spellings.values()))}"
         )
     keys = sorted(counts, key=key_order)
-    _warn_of_twins([key for key in keys if isinstance(key, str)])
+    _warn_of_lookalikes([key for key in keys if isinstance(key, str)])
     return tuple(Class(key=key, spelling=spellings[key], count=counts[key]) for key in keys)
 
 
-def _warn_of_twins(words: Sequence[str]) -> None:
+def _warn_of_lookalikes(words: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for word in words:
-        if (twin := seen.setdefault(word.casefold().rstrip("."), word)) != word:
-            log.warning("the labels %r and %r look alike, but are two classes", twin, word)
+        if (alike := seen.setdefault(word.casefold().rstrip("."), word)) != word:
+            log.warning("the labels %r and %r look alike, but are two classes", alike, word)
             return
 
 
@@ -164,7 +163,7 @@ def infer_task(summaries: Summaries) -> Task:
     listed = all(summary.classes for summary in summaries.values())
     for peer, summary in summaries.items():
         if summary.first_text:
-            if not listed or _doubtful(keys, rows):
+            if not listed or _unlike_classes(keys, rows):
                 raise DataError(
                     f"peer {peer!r}: {summary.first_text} is not a number, yet the labels don't "
                     "look like classes; correct it, choose another --label, or if they are "
@@ -173,12 +172,12 @@ def infer_task(summaries: Summaries) -> Task:
             return "classification"
     if not listed or len(keys) > FEW_CLASSES or not all(map(is_whole, keys)):
         return "regression"
-    counted = keys in (set(range(len(keys))), set(range(1, len(keys) + 1)))
-    return "classification" if counted or len(keys) <= max(2, rows / 2) else "regression"
+    consecutive = keys in (set(range(len(keys))), set(range(1, len(keys) + 1)))
+    return "classification" if consecutive or len(keys) <= max(2, rows / 2) else "regression"
 
 
-def _doubtful(keys: set[Key], rows: int) -> bool:
-    """Whether labels with text among them are more likely spoilt quantities, or identifiers."""
+def _unlike_classes(keys: set[Key], rows: int) -> bool:
+    """Whether labels that include text are more likely mistyped quantities or ids than classes."""
     words = [key for key in keys if isinstance(key, str)]
     numbers = [key for key in keys if isinstance(key, float)]
     amounts = len(numbers) + sum(_AMOUNT.fullmatch(word) is not None for word in words)

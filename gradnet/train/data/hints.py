@@ -1,4 +1,4 @@
-"""What to tell the owner of a table that has more in it than measurements."""
+"""Hints for a user whose table holds ids, categories or gaps beside its measurements."""
 
 import logging
 import re
@@ -19,9 +19,9 @@ _FEWEST_IDS = 10
 
 
 def flags_for(columns: Mapping[str, Sequence[str]], categorical: set[str]) -> list[str]:
-    """The further flags with which feature columns of these cells would be read.
+    """The flags that the user should add to have these feature columns read.
 
-    A column with as many numbers as words gets none: its words are more likely mistakes.
+    A column with at least as many numbers as words gets none: its words are likely typing mistakes.
     """
     flags, gaps = [], False
     for name, cells in columns.items():
@@ -42,7 +42,7 @@ def flags_for(columns: Mapping[str, Sequence[str]], categorical: set[str]) -> li
 
 
 def warn_of_ids(table: Table) -> None:
-    """A model that learns from row numbers scores well on a sorted file, and on nothing else."""
+    """Warn of id columns: a model that learns from them scores well only on the file itself."""
     for name, values in zip(table.columns, table.features.T, strict=True):
         if (
             _ID.search(name)

@@ -1,4 +1,4 @@
-"""Tables from .npz files and from arrays in memory."""
+"""Tables from .npz files."""
 
 import zipfile
 from contextlib import suppress
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradnet.errors import DataError
-from gradnet.train.data import Table, read_table
+from gradnet.train.data import read_table
 from tests.data.tables import refusal, spelt
 
 X = np.arange(12).reshape(3, 2, 2)
@@ -81,21 +81,3 @@ def test_no_damaged_byte_crashes_the_reader_or_changes_a_number(archive, saved):
         with suppress(DataError):
             table = read_table(saved(intact[:at] + b"\x7f" + intact[at + 1 :]))
             assert np.array_equal(table.features, X.reshape(3, 4))
-
-
-def test_arrays_in_memory_give_the_table_of_their_archive(archive):
-    table = Table.from_arrays(X, Y, label="y")
-    assert table.fingerprint() == read_table(archive(x=X, y=Y), label="y").fingerprint()
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"y": [1, 2]}, "has 2 rows"),
-        ({"columns": "abc"}, "each of its 4 columns"),
-        ({"columns": "abcA"}, "both named"),
-        ({"y": ["a", None, "b"]}, "row 2, column 'label': the cell is empty"),
-    ],
-)
-def test_arrays_in_memory_are_checked_too(options, expected):
-    assert expected in refusal(Table.from_arrays, X, **options)

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
@@ -14,65 +15,83 @@ from gradnet.peer.inner import InnerPeer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.settings.models import PeerConfig
-from gradnet.train.batches import Batches, batches_for
+from gradnet.train.learner import Learner
 from gradnet.train.recipe import Profile, Recipe
-from gradnet.train.saved import Checkpoint, OutDirectory, untouched
-from gradnet.train.state import JobState, Learner
-from gradnet.train.trainer import DivergedError, Report
-from gradnet.train.work import Work
+from gradnet.train.saved import Checkpoint, OutDirectory, advising_another_directory
+from gradnet.train.trainer import DivergedError, StepReport
+from gradnet.train.workload import LeasedBatches, WalkedBatches, Workload
 
 log = logging.getLogger("gradnet.job")
 
-OnStep = Callable[[Learner, Report], None]
+OnStep = Callable[[Learner, StepReport], None]
 Shield = Callable[[], AbstractContextManager[object]]
 
 
-class Job:
+class TrainingLoop:
     """Making one reads the checkpoint, if there is one.
 
     Args:
-        shield: Gives a context that no signal interrupts. Anywhere else one may raise: the learner
-            is then at a step boundary, and `train` saves it on the way out.
+        shield: Makes a context that signals can't interrupt. Outside it a signal may raise at any
+            point, but the learner is then between two steps, and `train` saves it.
     """
 
-    def __init__(self, work: Work, name: str, shield: Shield = contextlib.nullcontext) -> None:
-        self._work = work
+    def __init__(
+        self, workload: Workload, name: str, shield: Shield = contextlib.nullcontext
+    ) -> None:
+        self._workload = workload
+        self._config = workload.config
         self._name = name
         self._shield = shield
-        self._profile = work.profile.to_bytes()
-        self._out = OutDirectory(work.config.out) if work.config.out else None
+        self._profile = workload.profile.to_bytes()  # It raises here if it is too large.
+        self._out = OutDirectory(workload.config.out) if workload.config.out else None
         checkpoint = self._out.open() if self._out else None
-        self._state = JobState(work, name, self._resumed(checkpoint))
-        self._save_at = time.monotonic() + work.config.checkpoint_interval
-        self._settled: tuple[Recipe, Batches] | None = None
+        self._learner = self._resumed(checkpoint)  # Otherwise None until there is a recipe.
+        self._save_at = time.monotonic() + workload.config.checkpoint_interval
+        self._batches: LeasedBatches | WalkedBatches
+        self._prepared_for: Recipe | None = None
 
     @property
     def learner(self) -> Learner:
-        assert self._state.learner
-        return self._state.learner
+        assert self._learner
+        return self._learner
 
     @property
     def finished(self) -> bool:
-        return bool(self._state.learner and self._state.learner.finished)
+        return bool(self._learner and self._learner.finished)
 
-    def rehearse(self) -> None:
-        """Raise what a group would run into if all its peers were like this one."""
-        learner = self._state.learner
-        if not learner:
-            recipe = Recipe.agree({self._name: self._work.profile})
-            learner = Learner(self._work, recipe, self._name)
+    def state_dict(self) -> dict[str, Any]:
+        """This object is its peer's `state`. The state carries the recipe, which joiners lack."""
+        if not (learner := self._learner):
+            return {}
+        recipe, trainer = learner.recipe.model_dump_json(), learner.trainer.state_dict()
+        return {"recipe": recipe, "trainer": trainer, "walked": learner.walked}
+
+    def load_state_dict(self, state: Any) -> None:
+        if not isinstance(state, Mapping) or state.keys() != {"recipe", "trainer", "walked"}:
+            raise ConfigError("the group doesn't run the built-in trainer")
+        recipe, learner = Recipe.from_json(state["recipe"]), self._learner
+        if not learner or learner.recipe != recipe:
+            learner = Learner(self._workload, recipe, self._name)
+        learner.load(state["trainer"], state["walked"])
+        self._learner = learner
+
+    def dry_run(self) -> None:
+        """Raise the errors that a group would meet if all its peers were like this one."""
+        if not (learner := self._learner):
+            recipe = Recipe.from_profiles({self._name: self._workload.profile})
+            learner = Learner(self._workload, recipe, self._name)
         if self._out:
             self._out.check(learner.recipe)
-        learner.add(np.arange(min(2, len(self._work.training))))
+        learner.add(np.arange(min(2, len(self._workload.training))))
 
     def connect(self, config: PeerConfig) -> InnerPeer:
-        position = self._state.learner.position if self._state.learner else None
+        position = self._learner.position if self._learner else None
         if position and self._out:
             log.info("resuming from %s, at step %d", self._out.checkpoint_path, position["step"])
-        if self._work.config.data and not self._out:
+        if self._config.data and not self._out:
             log.warning("without --out DIR, this peer won't save the model")
-        facets = self._work.profile.facets
-        joining = check_joining(config, self._state, None, position, self._profile, facets)
+        facets = self._workload.profile.facets
+        joining = check_joining(config, self, None, position, self._profile, facets)
         try:
             return InnerPeer(joining)
         except OutOfStepError as error:
@@ -84,7 +103,7 @@ class Job:
     def train(self, peer: InnerPeer, on_step: OnStep) -> None:
         """Train to the end, and save. If that is cut short, leave the run and save a checkpoint.
 
-        A model that has diverged is never saved, so that it is in no later run's way.
+        A model that has diverged is never saved, or a later run would resume from it.
         """
         try:
             self._train(peer, on_step)
@@ -107,7 +126,7 @@ class Job:
     def save_model(self) -> None:
         if sign := self.learner.divergence():
             raise self._diverged(sign)
-        if sign := self.learner.rise(2):
+        if sign := self.learner.loss_rise(2):
             log.warning("training has made the model worse: %s; try a lower lr", sign)
         if self._out:
             with self._shield():
@@ -117,88 +136,93 @@ class Job:
         note = ""
         if self._out and (path := self._out.checkpoint_path).exists():
             note = f". Choose another --out as well: the earlier {path} goes on only with this lr"
-        return DivergedError(sign, self._work.config.lr, note)
+        return DivergedError(sign, self._config.lr, note)
 
     def _resumed(self, checkpoint: Checkpoint | None) -> Learner | None:
-        """A checkpoint that doesn't know this table may yet be that of the group it will join."""
+        """None if the checkpoint lacks this table, as it may be of a group that this peer joins."""
         if not (checkpoint and self._out):
             return None
-        whose = str(self._out.checkpoint_path)
-        with untouched():
-            if self._work.fingerprint in checkpoint.tables:
-                return Learner.resume(self._work, checkpoint, self._name, whose)
-            checkpoint.recipe.lasting(self._work.config.epochs).check(self._work.config, whose)
+        owner = str(self._out.checkpoint_path)
+        with advising_another_directory():
+            if self._workload.fingerprint in checkpoint.tables:
+                return Learner.resume(self._workload, checkpoint, self._name, owner)
+            checkpoint.recipe.with_epochs(self._config.epochs).check(self._config, owner)
         return None
 
     def _train(self, peer: InnerPeer, on_step: OnStep) -> None:
         try:
-            # Peers save before they leave, so one that finds them gone can't miss their checkpoint.
-            self._take_if_finished()
+            # The group may have finished. Peers save before they leave, so the checkpoint tells.
+            self._load_finished_checkpoint()
             while not self.finished:
                 self._apply(peer, self._step(peer), on_step)
                 missed = peer.missed()
                 while not self.finished and (result := next(missed, None)):
                     self._apply(peer, result, on_step)
         except OutOfStepError:
-            if not self._take_if_finished():
+            if not self._load_finished_checkpoint():
                 raise
         except StateError as error:
             if isinstance(error.__cause__, ConfigError | DataError):
                 raise error.__cause__ from None
             raise
 
-    def _take_if_finished(self) -> bool:
-        checkpoint = self._out.open() if self._out else None
-        if checkpoint:
-            recipe = checkpoint.recipe.lasting(self._work.config.epochs)
+    def _load_finished_checkpoint(self) -> bool:
+        if self._out and (checkpoint := self._out.open()):
+            recipe = checkpoint.recipe.with_epochs(self._config.epochs)
             if checkpoint.progress[0] >= recipe.epochs * recipe.data.rows:
-                self._state.learner = self._resumed(checkpoint) or self._state.learner
+                self._learner = self._resumed(checkpoint) or self._learner
         if self.finished:
             log.info("the others have finished without this peer")
         return self.finished
 
     def _step(self, peer: InnerPeer) -> Result:
-        if not self._state.learner and not peer.needs_state:
+        if not self._learner and not peer.needs_state:
             log.info("%s has joined; training starts once the run has its start_peers", peer.name)
             profiles = {name: Profile.from_json(data) for name, data in peer.profiles().items()}
             if not peer.needs_state:  # A founder with a checkpoint may have come meanwhile.
-                self._state.learner = Learner(self._work, Recipe.agree(profiles), self._name)
-        if not self._state.learner or peer.needs_state:
+                self._learner = Learner(self._workload, Recipe.from_profiles(profiles), self._name)
+        if not self._learner or peer.needs_state:
             return peer.aggregate(None, weight=0)
-        learner, batches = self.learner, self._batches(peer)
+        learner = self._learner
+        if learner.recipe is not self._prepared_for:
+            self._prepare(peer, learner.recipe)
         used: list[Lease] = []
         samples = 0
-        while len((batch := batches.next()).rows):
-            if learner.add(batch.rows):
-                used += batch.leases
-                samples += len(batch.rows)
+        while True:
+            rows, leases = self._batches.take()
+            if not len(rows):
+                break
+            if learner.add(rows):
+                used += leases
+                samples += len(rows)
             else:
-                peer.release(batch.leases, failed=True)
+                peer.release(leases, failed=True)
             if peer.ready(samples) and learner.trainer.ready:
                 break
         gradients, weight, scalars = learner.trainer.hand_over()
         if not samples:
             return peer.aggregate(None, weight=0)
-        weight *= batches.discount
+        weight *= self._batches.weight_factor
         return peer.aggregate(gradients, weight=weight, scalars=scalars, leases=used)
 
-    def _batches(self, peer: InnerPeer) -> Batches:
-        recipe = self.learner.recipe
-        if not self._settled or self._settled[0] is not recipe:
-            if self._out:
-                self._out.check(recipe)  # Before the training, whose outcome would have no place.
-            if self._work.fingerprint not in recipe.tables:
-                log.warning(
-                    "the group began without %s, whose rows now count, but have no part in the "
-                    "scaling or the epochs; a coordinator with --start-peers N waits for N tables",
-                    self._work.training.source,
-                )
-                recipe.data.warn_of_new_categories(self._work.training)
-            self._settled = recipe, batches_for(peer, self._work, recipe)
-        return self._settled[1]
+    def _prepare(self, peer: InnerPeer, recipe: Recipe) -> None:
+        """Get ready to train by a recipe that is new to this peer."""
+        workload = self._workload
+        if self._out:
+            self._out.check(recipe)  # Find out now, not after training, if the model can be saved.
+        if workload.fingerprint not in recipe.tables:
+            log.warning(
+                "the group began without %s, whose rows now count, but have no part in the "
+                "scaling or the epochs; a coordinator with --start-peers N waits for N tables",
+                workload.training.source,
+            )
+            recipe.data.warn_of_new_categories(workload.training)
+        shared = recipe.tables == (workload.fingerprint,)
+        self._batches = (LeasedBatches if shared else WalkedBatches)(peer, workload, recipe)
+        self._prepared_for = recipe
 
     def _apply(self, peer: InnerPeer, result: Result, on_step: OnStep) -> None:
-        if not self._state.learner:
+        if not self._learner:
             return
         with self._shield():
             report = self.learner.apply(result, peer.position)
@@ -209,11 +233,11 @@ class Job:
         if time.monotonic() >= self._save_at:
             with self._shield():
                 self._try_saving(wait=False)
-            self._save_at = time.monotonic() + self._work.config.checkpoint_interval
+            self._save_at = time.monotonic() + self._config.checkpoint_interval
 
     def _try_saving(self, wait: bool) -> bool:
         """A failure is only logged: the disk may have room again by the next time."""
-        learner = self._state.learner
+        learner = self._learner
         if not (self._out and learner and learner.step) or learner.divergence():
             return False
         try:
