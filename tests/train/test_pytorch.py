@@ -1,14 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.train.support import (
-    CLASS_WEIGHTS,
-    WEIGHTED,
-    assert_close,
-    batch,
-    step_alone,
-    trainer,
-)
+from tests.train.support import CLASS_WEIGHTS, WEIGHTED, assert_close, batch, step_alone, trainer
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
