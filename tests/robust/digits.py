@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradnet.train.config import DiffCompilerConfig, TrainerConfig
-from gradnet.train.digits import DIGITS
+from gradnet.train.data.reading import DIGITS
 from gradnet.train.mlp import mlp
 from gradnet.train.trainer import Trainer
 from tests.sharded.site import Site
