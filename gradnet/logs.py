@@ -2,7 +2,7 @@
 
 gradnet's loggers have no handler of their own, not even a null one. So in a program that sets up
 no logging, Python prints the warnings, such as whom a step has long waited for. The only other
-line is the one in which a peer says which run it is in: see `peer/announcement.py`.
+line is the one in which a peer says which run it is in: see `announce`.
 """
 
 import json
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("gradnet")
 
-TIMED = "%(asctime)s %(levelname)s %(message)s"
+_TIMED = "%(asctime)s %(levelname)s %(message)s"
 _EXTRAS = ("event", "peer", "step", "run_id")
 
 
 class _Stderr(logging.Handler):
-    """Writes to whichever stream that is now. A progress bar replaces it, to keep lines above."""
+    """Looks up `sys.stderr` each time: a progress bar replaces it, to keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -50,8 +50,8 @@ class _Json(logging.Formatter):
         return json.dumps({k: v for k, v in fields.items() if v is not None}, default=str)
 
 
-def log_as_command(config: "LogConfig", pattern: str = TIMED, node: str | None = None) -> None:
-    """Take over the log of the whole process. Other libraries are heard from warnings up."""
+def log_as_command(config: "LogConfig", pattern: str = _TIMED, node: str | None = None) -> None:
+    """Take over the log of the whole process. Other libraries log only warnings and errors."""
     level = logging.getLevelNamesMapping()[config.log_level.upper()]
     handler = _handler(config, pattern, node)
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))
@@ -63,7 +63,7 @@ def log_as_command(config: "LogConfig", pattern: str = TIMED, node: str | None =
 
 
 def log_as_library(config: "LogConfig", node: str | None) -> None:
-    """Do what the caller has set of `config`, if anything, and only to gradnet's own loggers."""
+    """Apply only the log settings that the caller gave, and only to gradnet's own loggers."""
     asked = config.model_fields_set & {"log_level", "log_format"}
     if not asked or _ours(logging.root):
         return
@@ -71,8 +71,22 @@ def log_as_library(config: "LogConfig", node: str | None) -> None:
     if "log_format" in asked or not log.hasHandlers():
         for earlier in _ours(log):
             log.removeHandler(earlier)
-        log.addHandler(_handler(config, TIMED, node))
+        log.addHandler(_handler(config, _TIMED, node))
         log.propagate = False
+
+
+def announce(logger: logging.Logger, text: str, **about: object) -> None:
+    """Log at INFO, yet so that it shows at Python's default level, which is WARNING.
+
+    A level that is set on one of gradnet's loggers holds, as does one above WARNING on the root.
+    """
+    by_default = not (logger.level or log.level) and logger.isEnabledFor(logging.WARNING)
+    if by_default or logger.isEnabledFor(logging.INFO):
+        record = logger.makeRecord(
+            logger.name, logging.INFO, __file__, 0, text, (), None, extra=about
+        )
+        if handler := logger if logger.hasHandlers() else logging.lastResort:
+            handler.handle(record)
 
 
 def complain(line: str) -> None:
@@ -105,5 +119,5 @@ def _ours(logger: logging.Logger) -> list[logging.Handler]:
 
 
 def _uncaught(error: BaseException | None) -> None:
-    if not isinstance(error, SystemExit):  # That ends a thread in silence.
+    if not isinstance(error, SystemExit):  # Python doesn't report that one either.
         log.critical("uncaught %r", error, exc_info=error)

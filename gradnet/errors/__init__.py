@@ -3,7 +3,7 @@
 import re
 
 MASK = "***"
-# The other forms are what remains of an invitation that has lost its beginning, or both ends.
+# An invitation, or what is left of one that was cut off at the start or at both ends.
 _INVITATION = re.compile(
     r"(?<=gradnet://)[^\s'\"]+|[\w.-]*[0-9a-f]{32}\.[\w-]{43}[\w.-]*|\b\d\.[0-9a-f]{32}[\w.-]*",
     re.IGNORECASE,

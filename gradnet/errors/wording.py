@@ -12,7 +12,7 @@ def nearest(word: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
 
 
 def hint(word: str, valid: Iterable[str]) -> str:
-    """The end of an error's message, if `word` may be a misspelling. A far guess would mislead."""
+    """A suggestion to end an error's message with, or nothing if no valid word is close."""
     meant = nearest(word, valid, 0.6)
     return f"; did you mean {meant}?" if meant else ""
 

@@ -1,1 +1,1 @@
-"""The peer node and its blocking facade. Import them from `gradnet`."""
+"""A peer: `blocking` and `awaited` are its facades, over `calls`, which is over `node`."""

@@ -11,7 +11,6 @@ from gradnet.logs import log_as_library
 from gradnet.peer.caller_state import CallerState, Stateful
 from gradnet.peer.job import job_of
 from gradnet.peer.lease import Lease
-from gradnet.peer.options import peer_config
 from gradnet.peer.position import lineage_in, restored
 from gradnet.protocol.fields import MAX_SCALARS, DataSet
 from gradnet.protocol.messages import Hello
@@ -52,16 +51,6 @@ class AggregateArguments(NamedTuple):
 
 def made_up_name() -> str:
     return f"{socket.gethostname().split('.')[0][:40]}-{secrets.token_hex(3)}"
-
-
-def check_connect(
-    url: str | None,
-    state: Stateful | None = None,
-    position: Mapping[str, Any] | None = None,
-    from_step: FromStep = None,
-    **settings: Any,
-) -> ConnectArguments:
-    return check_joining(peer_config(url, **settings), state, from_step, position)
 
 
 def check_joining(

@@ -9,7 +9,7 @@ from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
 from gradnet.peer.lease import Lease
-from gradnet.peer.options import Options
+from gradnet.peer.options import Options, peer_config
 from gradnet.peer.result import Result
 from gradnet.tensors.tree import Tree
 
@@ -30,8 +30,8 @@ class AsyncPeer(PeerBase):
         leases: Leases = (),
     ) -> Result:
         """As `Peer.aggregate`. Cancelling it is like a timeout: no result is lost."""
-        contribution = arguments.check_aggregate(gradients, weight, scalars, leases, timeout)
-        return await self._calls.aggregate(contribution)
+        checked = arguments.check_aggregate(gradients, weight, scalars, leases, timeout)
+        return await self._calls.aggregate(checked)
 
     def missed(self) -> "_Missed":
         """As `Peer.missed`. Use it with `async for`, or `await` it for a list."""
@@ -97,11 +97,11 @@ class _Away:
 
 
 class _Connecting:
-    def __init__(self, joining: ConnectArguments) -> None:
-        self._joining = joining
+    def __init__(self, checked: ConnectArguments) -> None:
+        self._arguments = checked
 
     async def __aenter__(self) -> AsyncPeer:
-        self._peer = AsyncPeer(await Calls.join(self._joining))
+        self._peer = AsyncPeer(await Calls.join(self._arguments))
         return self._peer
 
     async def __aexit__(self, *exception: object) -> None:
@@ -123,5 +123,5 @@ def connect_async(
     **options: Unpack[Options],
 ) -> _Connecting:
     """As `connect`. Use it with `async with`, or `await` it and close the peer yourself."""
-    settings = {"name": name, "token": token, "listen": listen, **options}
-    return _Connecting(arguments.check_connect(url, state, position, from_step, **settings))
+    config = peer_config(url, name=name, token=token, listen=listen, **options)
+    return _Connecting(arguments.check_joining(config, state, from_step, position))

@@ -13,7 +13,7 @@ from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
 from gradnet.peer.lease import Lease
-from gradnet.peer.options import Options
+from gradnet.peer.options import Options, peer_config
 from gradnet.peer.result import Result
 from gradnet.peer.thread import LoopThread
 from gradnet.protocol.fields import Position
@@ -24,22 +24,22 @@ _Outcome = TypeVar("_Outcome", Result, Result | None)
 
 
 class Peer(PeerBase):
-    """A member of a run. Get one from `connect`. Its heartbeat outlasts any computation."""
+    """A member of a run. Get one from `connect`. Its heartbeat has a thread of its own."""
 
-    def __init__(self, joining: ConnectArguments) -> None:
+    def __init__(self, checked: ConnectArguments) -> None:
         self._thread = LoopThread()
         self._closed = False
         self._salvaged: Result | None = None  # Ctrl-C came just as it arrived. It comes next.
         self._before_call = Position()
         unused: list[Calls] = []  # Ctrl-C may come just as the peer has joined.
         try:
-            super().__init__(self._thread.call(Calls.join(joining), unused.append))
+            super().__init__(self._thread.call(Calls.join(checked), unused.append))
         except BaseException:
             for calls in unused:
                 self._thread.call(calls.node.close())
             self._thread.stop()
             raise
-        # This also keeps a forked child from ever finalizing the loop, which it shares with us.
+        # This reference also keeps a forked child from finalizing the loop, whose sockets we share.
         atexit.register(self.close)
 
     def aggregate(
@@ -129,10 +129,10 @@ class Peer(PeerBase):
         unseen = self._salvaged and not self._salvaged.resynced
         return self._before_call if unseen else super()._position
 
-    def _hand_in(self, contribution: arguments.AggregateArguments) -> Result:
+    def _hand_in(self, checked: arguments.AggregateArguments) -> Result:
         if self._salvaged:
-            self._thread.soon(partial(self._calls.release, contribution.leases, False))
-        return self._next(self._calls.aggregate(contribution))
+            self._thread.soon(partial(self._calls.release, checked.leases, False))
+        return self._next(self._calls.aggregate(checked))
 
     def _call(self, work: Coroutine[Any, Any, T], salvage: Callable[[T], None] | None = None) -> T:
         if self._closed:
@@ -180,5 +180,5 @@ def connect(
         **options: `job`, `advertise`, `bandwidth`, `connect_timeout`, `tls_ca`, `tls_fingerprint`
             and the other settings of a node, which docs/settings.md lists.
     """
-    settings = {"name": name, "token": token, "listen": listen, **options}
-    return Peer(arguments.check_connect(url, state, position, from_step, **settings))
+    config = peer_config(url, name=name, token=token, listen=listen, **options)
+    return Peer(arguments.check_joining(config, state, from_step, position))

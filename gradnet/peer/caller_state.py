@@ -32,7 +32,7 @@ class CallerState:
         self._state = state
 
     def sketch(self) -> Sketch:
-        # gradnet's own states hold things that may differ between peers, and say what must not.
+        # gradnet's own states have entries that may differ between peers, and leave those out.
         compared = self._read(getattr(self._state, "_compared_state", self._state.state_dict))
         exact, rigid, values, self.entries = sketch_of(compared)
         return Sketch(exact, rigid, values, non_finite_in(compared))
@@ -54,7 +54,7 @@ class CallerState:
             check_typed(self._example(), untyped)
 
     def _example(self) -> Any:
-        """The state as it is, for its types. A joiner's may not be readable before it is loaded."""
+        """The present state, whose types guide unpacking. A joiner may be unable to give one."""
         with contextlib.suppress(Exception):
             return self._state.state_dict()
 

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from logging import WARNING
+from logging import WARNING, getLogger
 
 from gradnet.errors import GradnetError, StateError, StepTimeoutError
-from gradnet.peer.announcement import announce
+from gradnet.logs import announce
 from gradnet.peer.arguments import AggregateArguments, ConnectArguments
 from gradnet.peer.caller_state import CallerState
 from gradnet.peer.lease import Lease, Shuffle
@@ -14,7 +14,7 @@ from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
 from gradnet.protocol.fields import DataSet, Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.messages import INLINE_BYTES
+from gradnet.protocol.messages import INLINE_BYTES, Resync
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.wire import check_contribution
 from gradnet.tensors.framing import EXACT
@@ -50,15 +50,19 @@ class Calls:
         self._resynced: Position | None = None  # A state was loaded, and the caller not yet told.
         self._away_depth = 0
         self._warned_of_leases = False
+        self._logged_drift: Resync | None = None
         self._busy = False
         self._announced_run = ""
 
     def announce_run(self) -> None:
-        """Once for each run: a founder moves to another when a later checkpoint arrives."""
+        """Log which run this is: a peer that trains alone by mistake has no other sign of it."""
         welcome = self._state.welcome
-        if self._announced_run != welcome.run_id:
-            self._announced_run = welcome.run_id
-            announce(self._state.name, welcome)
+        if self._announced_run != welcome.run_id:  # A founder may be moved to another run.
+            self._announced_run, step = welcome.run_id, welcome.latest + 1
+            verb = "joined" if welcome.company else "began" if welcome.founding else "resumed"
+            company = welcome.company or "no other peer so far"
+            text = f"{self._state.name} {verb} run {welcome.run_id} at step {step}, with {company}"
+            announce(getLogger("gradnet.peer"), text, run_id=welcome.run_id, step=step)
 
     async def aggregate(self, arguments: AggregateArguments) -> Result:
         gradient, timeout = arguments.gradient, arguments.timeout
@@ -178,7 +182,8 @@ class Calls:
         if caller_state := self._caller_state:
             while transfer.donations or transfer.payload is not None:
                 await (self._donate if transfer.donations else self._load)(caller_state)
-            if drift := transfer.take_drift():
+            if (drift := self._state.drift) and drift is not self._logged_drift:
+                self._logged_drift = drift
                 known = drift.entry is not None and drift.entry < len(caller_state.entries)
                 where = f" at {caller_state.entries[drift.entry or 0]!r}" if known else ""
                 text = f"the state of {self._state.name} has drifted{where}; it takes the group's"

@@ -22,13 +22,14 @@ def job_of(name: str | None, facets: Mapping[str, str]) -> Job:
 
 @cache  # The file may be edited while the program runs.
 def _running_script() -> dict[str, str]:
-    """Nothing for a notebook, `python -c` or an installed tool, such as a profiler or Ray's worker.
+    """The script's name, and hashes of its text and arguments.
 
+    Empty for a notebook, `python -c` or an installed tool, such as a profiler or Ray's worker.
     Those run all kinds of code under one name, and the same code may be a script elsewhere.
     """
     try:
         path = Path(getattr(sys.modules["__main__"], "__file__", None) or "").resolve()
-        lines = path.read_bytes().splitlines()  # Whichever way this system ends them.
+        lines = path.read_bytes().splitlines()  # So that line endings don't count.
     except OSError:
         return {}
     if any(path.is_relative_to(Path(sysconfig.get_path(key)).resolve()) for key in _INSTALLED):

@@ -11,7 +11,7 @@ from gradnet.protocol.ranges import Range
 Indices = NDArray[np.int64]
 
 _LISTED_SAMPLES = 2**20
-"""A longer order is never listed: that would take much memory, and stop the heartbeat meanwhile."""
+"""A larger data set is permuted index by index. A list would take memory, and stall heartbeats."""
 _ROUNDS = 6
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -31,15 +31,15 @@ class Lease:
 
 
 class Shuffle:
-    """Turns places in a data set's endless order into leases.
+    """Turns places into rows. Place p is entry p % size of the shuffle of epoch p // size.
 
-    Checkpoints name places, so the order is kept for good. `RandomState` gives the same numbers in
-    every version of NumPy.
+    Checkpoints store places, so the shuffles must never change. `RandomState` gives the same
+    numbers in every version of NumPy.
     """
 
     def __init__(self) -> None:
         self._key: tuple[DataSet, int] | None = None
-        self._drawn: Indices = np.empty(0, np.int64)  # The epoch's order, or the keys to it.
+        self._drawn: Indices = np.empty(0, np.int64)  # The shuffle, or the keys for `_permuted`.
 
     def lease(self, data_set: DataSet, places: Range, epoch_if_empty: int) -> Lease:
         (start, stop), size = places, data_set.size
@@ -59,7 +59,7 @@ class Shuffle:
 
 
 def _permuted(offsets: Indices, size: int, keys: Indices) -> Indices:
-    """A Feistel network permutes the numbers of so many bits. One beyond `size` goes in again."""
+    """A Feistel network with cycle walking: a value beyond `size` is permuted again."""
     half = ((size - 1).bit_length() + 1) // 2
     values, outside = offsets.astype(np.uint64), np.arange(len(offsets))
     while len(outside):

@@ -26,8 +26,7 @@ from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
 from gradnet.transport.channel import too_slow
 from gradnet.transport.client import Client
-from gradnet.transport.control import ControlConnection
-from gradnet.transport.dial import contact_of
+from gradnet.transport.control import ControlConnection, contact_of
 from gradnet.transport.failures import cause_of
 from gradnet.transport.responses import json_response
 from gradnet.transport.server import Server

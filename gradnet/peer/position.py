@@ -1,7 +1,6 @@
 """A peer's place in a run, in the form that callers keep in their checkpoints.
 
-docs/storage.md describes the format. It is kept for good: change it only with a new `VERSION`
-and a migration.
+docs/storage.md describes the format. Change it only with a new `VERSION` and a migration.
 """
 
 from collections.abc import Mapping
@@ -41,7 +40,7 @@ def stored(run_id: str, position: Position, lineage: Lineage) -> dict[str, Any]:
 
 
 def lineage_in(value: Mapping[str, Any]) -> Lineage:
-    """Where a position lists no runs, the one that it names has made all its steps."""
+    """A position without a lineage has all its steps from the run that it names."""
     try:
         return _LINEAGES.validate_python(value.get("lineage", [(value.get("run_id", ""), 1)]))
     except ValidationError:

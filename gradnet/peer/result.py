@@ -35,7 +35,7 @@ class Result:
     resynced: bool = False
     """The group's state was loaded instead. Such a result is also `skipped`."""
     digest: str
-    """Stands for this result and all before it."""
+    """A hash of this result and all before it."""
     scalars: dict[str, float]
     """The weighted mean of each scalar that contributors reported."""
     _commit: Commit | None = field(default=None, repr=False)
@@ -63,9 +63,9 @@ def make_result(
     own: tuple[Layout, Tree] | None,
     decoded: Bytes | None = None,
 ) -> Result:
-    """Turn a delivery into a result, using up its payload, or what that was `decoded` to.
+    """The result takes over the memory of `decoded`, if that is given, or else of the payload.
 
-    `own` is the caller's last structure.
+    `own` is the layout and the containers of the caller's last gradient.
     """
     commit, payload = delivery
     layout = commit.layout.unfolded()

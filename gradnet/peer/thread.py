@@ -81,7 +81,7 @@ class LoopThread:
         self._thread.join()
 
     def _run(self, made: Future[asyncio.AbstractEventLoop]) -> None:
-        # Made on the main thread, Windows' loop would take the program's signal wakeup for good.
+        # Make the loop here. On the main thread, Windows' loop would take over signal wakeups.
         try:
             loop = new_event_loop()
         except Exception as error:

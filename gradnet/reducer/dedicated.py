@@ -15,8 +15,7 @@ from gradnet.protocol.traffic import ToReducer
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.settings.models import ReducerConfig
 from gradnet.transport.client import Client
-from gradnet.transport.control import ControlConnection
-from gradnet.transport.dial import contact_of
+from gradnet.transport.control import ControlConnection, contact_of
 from gradnet.transport.responses import json_response
 from gradnet.transport.server import Server
 

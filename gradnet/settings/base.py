@@ -1,4 +1,4 @@
-"""The base of all settings models: whatever is wrong with one is said in one line."""
+"""The base of all settings models: a bad value gives an error of one line."""
 
 import re
 from collections.abc import Mapping

@@ -22,7 +22,7 @@ class Limits(NamedTuple):
 
 
 CEILING = Limits(1_000_000, 2**40, 2**30, MAX_NESTING, MAX_KEY_LENGTH)
-"""No setting goes higher. Nodes accept this much from their coordinator, so they need none."""
+"""No setting goes higher. Nodes accept this much from their coordinator, and need no settings."""
 
 
 def too_large(what: str, nbytes: int, limit: int) -> str:
@@ -34,7 +34,7 @@ def too_large(what: str, nbytes: int, limit: int) -> str:
 
 
 class ConnectionLimits(Settings):
-    """Of every node that listens."""
+    """The limits of every node that listens."""
 
     max_connections: Count = 8192
     """Most authenticated connections to this machine's port. A peer holds up to five."""
@@ -43,7 +43,7 @@ class ConnectionLimits(Settings):
 
 
 class MessageLimits(Settings):
-    """Of what the coordinator accepts from peers."""
+    """The limits on what the coordinator accepts from peers."""
 
     max_tensors: Annotated[Count, Field(le=CEILING.max_tensors)] = 100_000
     """Most tensors in a peer's gradient."""

@@ -177,14 +177,14 @@ def _check_dialable(advertise: Address | None) -> None:
 
 
 class ClientConfig(TrustConfig):
-    """Whoever dials a coordinator."""
+    """The settings of any program that dials a coordinator."""
 
     coordinator: Url = f"http://{DEFAULT_ADDRESS}"
     """The coordinator's invitation, or its URL."""
 
     @property
     def encrypted(self) -> bool:
-        """Whether clear text is ruled out. On loopback, that is decided at each dial."""
+        """Whether TLS is required. If not, each dial on loopback may still choose it."""
         url = urlsplit(self.coordinator)
         return url.scheme == "https" or not (self.insecure or is_loopback(url.hostname or ""))
 

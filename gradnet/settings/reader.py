@@ -1,6 +1,5 @@
 """Reads settings from a TOML file and `GRADNET_*` variables, and merges in flags or keywords."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -11,9 +10,10 @@ from typing import Any, TypeVar
 from gradnet.errors import ConfigError
 from gradnet.errors.wording import nearest
 from gradnet.settings.base import ENV_PREFIX, Settings
+from gradnet.settings.values import decoded
 
 S = TypeVar("S", bound=Settings)
-Source = dict[str, tuple[Any, str]]
+Given = dict[str, tuple[Any, str]]
 """By setting: its value, and what the user called it, such as `--min-peers`."""
 
 TOKEN_GROUPS = ({"token", "token_file"}, {"monitor_token", "monitor_token_file"})
@@ -23,21 +23,21 @@ _TYPO_LIKENESS = 0.8
 _KUBERNETES_VARIABLE = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
 
 
-def merged(*sources: Source, groups: Sequence[set[str]] = TOKEN_GROUPS) -> Source:
+def merged(*sources: Given, groups: Sequence[set[str]] = TOKEN_GROUPS) -> Given:
     """A later source overrules earlier ones. If it sets any key of a group, it overrules all."""
-    found: Source = {}
+    found: Given = {}
     for source in sources:
         overruled = {key for group in groups if group & source.keys() for key in group}
         found = {key: given for key, given in found.items() if key not in overruled} | source
     return found
 
 
-def validated(model: type[S], source: Source) -> S:
+def validated(model: type[S], source: Given) -> S:
     values = {key: value for key, (value, _) in source.items()}
     return model._from_sources(values, {key: origin for key, (_, origin) in source.items()})
 
 
-def from_variables(keys: Iterable[str]) -> Source:
+def from_variables(keys: Iterable[str]) -> Given:
     """An empty variable counts as unset."""
     names = {key: ENV_PREFIX + key.upper() for key in keys}
     return {key: (value, name) for key, name in names.items() if (value := os.environ.get(name))}
@@ -51,18 +51,18 @@ def refuse_misspelt_variables(keys: Sequence[str]) -> None:
             raise ConfigError(f"unknown setting {name}; did you mean {ENV_PREFIX}{meant.upper()}?")
 
 
-def from_file(given: str | None) -> Source:
+def from_file(name: str | None) -> Given:
     """From the TOML file at this path, or else at that of `GRADNET_CONFIG`, if there is one."""
-    if not (name := given or os.environ.get(f"{ENV_PREFIX}CONFIG")):
+    if not (name := name or os.environ.get(f"{ENV_PREFIX}CONFIG")):
         return {}
     path = Path(os.path.expanduser(name))
     try:
-        table = tomllib.loads(_decoded(path.read_bytes()))
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", decoded(path.read_bytes())))
     except OSError as error:
         raise ConfigError(f"can't read {path}: {str(error.strerror).lower()}") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    found: Source = {}
+    found: Given = {}
     for typed, value in table.items():
         key = typed.lower().replace("-", "_")
         if isinstance(value, dict) and key not in _TABLES:
@@ -71,9 +71,3 @@ def from_file(given: str | None) -> Source:
             raise ConfigError(f"{path} sets {key} twice")
         found[key] = (value, f"{typed} in {path}")
     return found
-
-
-def _decoded(content: bytes) -> str:
-    """Windows PowerShell saves text as UTF-16."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig"))

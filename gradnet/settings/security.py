@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from gradnet.errors import ConfigError, without_invitations
 from gradnet.settings.base import Settings
-from gradnet.settings.values import Address, File, Fingerprint, Token
+from gradnet.settings.values import Address, File, Fingerprint, Token, decoded
 
 _MAX_TOKEN_BYTES = 4096
 _INVITATION_VERSION = "1"
@@ -23,7 +23,7 @@ _AROUND_AN_INVITATION = "\"'`<>().,;\u2018\u2019\u201c\u201d"
 class Invitation:
     """All that is needed to join: `gradnet://HOST:PORT/VERSION.TOKEN.FINGERPRINT.CHECK`.
 
-    The check leaves the address out, so that people can change that to a tunnel's.
+    CHECK doesn't cover the address, so that people can put a tunnel's address in its place.
     """
 
     address: Address
@@ -39,7 +39,7 @@ class Invitation:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Takes it as people paste it: quoted, wrapped, or with the word that precedes it."""
+        """Accepts it as people paste it: quoted, wrapped, or after the word "invitation"."""
         word = "".join(text.split()).strip(_AROUND_AN_INVITATION)
         found = re.search(
             r"gradnet://\[?([\w.:+%-]+)\]?:(\d{1,5})/((\d+)\..*)", word, re.IGNORECASE
@@ -102,7 +102,7 @@ class IdentityConfig(Settings):
 
 
 class TrustConfig(IdentityConfig):
-    """How whoever dials a coordinator knows that it is the right one."""
+    """How a client verifies the coordinator's certificate."""
 
     tls_ca: File | None = None
     """PEM certificates of the CAs to trust for the coordinator, in place of the system's."""
@@ -151,8 +151,7 @@ def _read_token(path: Path, key: str) -> str:
     except (OSError, ValueError) as error:
         cause = str(getattr(error, "strerror", error)).lower()
         raise ValueError(f"can't read {key} {path}: {cause}") from None
-    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # As Windows PowerShell saves text.
-    token = content.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()
+    token = decoded(content, errors="replace").strip()
     if not token or len(content) > _MAX_TOKEN_BYTES or len(token.split()) > 1:
         raise ValueError(f"{key} {path} must hold one token and nothing else")
     return token

@@ -34,7 +34,7 @@ def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str
     raise ValueError(f"expected {expected}")
 
 
-def _not_a_switch(value: object) -> object:
+def _not_a_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
@@ -45,13 +45,13 @@ def seconds_in(text: str) -> float:
 
 
 def _seconds(value: object) -> object:
-    return seconds_in(value) if isinstance(value, str) else _not_a_switch(value)
+    return seconds_in(value) if isinstance(value, str) else _not_a_bool(value)
 
 
 def _bytes(value: object) -> object:
     if isinstance(value, str):
         return round(_quantity(value, _BYTES, "a size such as 64MiB or 2GB"))
-    return _not_a_switch(value)
+    return _not_a_bool(value)
 
 
 def _bits_per_second(value: object) -> object:
@@ -117,7 +117,7 @@ def _token(token: str) -> str:
 
 
 def _url(text: str, info: ValidationInfo) -> str:
-    """A bare host is dialled with TLS if an earlier field of the model says whom to trust."""
+    """A host without a scheme gets https if `tls_ca` or `tls_fingerprint` is set."""
     text, earlier = text.strip(), info.data or {}
     bare = "://" not in text
     scheme = "https" if earlier.get("tls_ca") or earlier.get("tls_fingerprint") else "http"
@@ -137,15 +137,21 @@ def _url(text: str, info: ValidationInfo) -> str:
 
 
 def _fingerprint(text: str) -> str:
-    """Also the whole line, as the coordinator or `openssl x509 -fingerprint -sha256` prints it."""
+    """Also takes the line that the coordinator or `openssl x509 -fingerprint -sha256` prints."""
     digits = re.sub(r"^(fingerprint +)?sha256(:| fingerprint=)|:", "", text.strip().lower())
     if not re.fullmatch(r"[0-9a-f]{64}", digits):
         raise ValueError("expected sha256: and 64 hexadecimal digits")
     return f"sha256:{digits}"
 
 
+def decoded(content: bytes, errors: str = "strict") -> str:
+    """A file's text. Windows PowerShell saves UTF-16, with a byte order mark."""
+    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return content.decode("utf-16" if wide else "utf-8-sig", errors)
+
+
 def is_loopback(host: str) -> bool:
-    """As far as that can be told without looking the name up."""
+    """Judged by the text alone, without a DNS query."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -173,7 +179,7 @@ def _address(value: object) -> object:
 
 
 def _advertised(value: object) -> object:
-    """Without a port it has port 0, which stands for the one that the node listens on."""
+    """A missing port becomes 0, which stands for the port that the node listens on."""
     bare = isinstance(value, str) and re.fullmatch(r"\[.*\]|[^:]*[^:\d][^:]*", value.strip())
     return _address(f"{bare[0]}:0" if bare else value)
 
@@ -191,10 +197,10 @@ OrNone = BeforeValidator(_none)
 Pairs = BeforeValidator(_pairs)
 Items = BeforeValidator(_items)
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_switch)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_bool)]
 Duration = Annotated[
     float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds), Kind("DURATION")
 ]

@@ -1,11 +1,12 @@
 """What `DistributedOptimizer` and `DiLoCo` share: being an optimizer, and being a peer."""
 
 import contextlib
+import inspect
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, SupportsFloat
+from typing import Any, NamedTuple, Self, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -13,23 +14,25 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
 from gradnet.errors import ConfigError
+from gradnet.errors.wording import hint
 from gradnet.peer.arguments import check_scalars, check_weight
+from gradnet.peer.blocking import connect
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.lease import Lease
+from gradnet.peer.options import Options
 from gradnet.torch.checkpoint import VERSION, check_entry
-from gradnet.torch.lifetime import Lifetime, end_earlier, open_at
+from gradnet.torch.lifetime import Lifetime, end_earlier, open_as
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session, Update
 from gradnet.torch.tracked import Tracked
 
 log = logging.getLogger("gradnet.torch")
 
-_HOPELESS = 16  # After so many overflows in a row, the batch is to blame and not the loss scale.
+_MAX_OVERFLOWS = 16  # In a row. From then on the batch is to blame, and not the loss scale.
 
 
-@dataclass
-class Batch:
-    """What one call of `step` stands for."""
+class LocalWork(NamedTuple):
+    """The batches behind one call of `step`."""
 
     weight: float
     leases: list[Lease]
@@ -39,10 +42,10 @@ class Batch:
 
 
 @dataclass
-class _Tally:
-    weight: float = 0.0
-    calls: int = 0
-    overflows: int = 0
+class _Counts:
+    added_weight: float = 0.0
+    added_batches: int = 0  # Calls of `add_weight` since the last `step`.
+    overflows: int = 0  # In a row.
     warned: set[str] = field(default_factory=set)
 
 
@@ -61,22 +64,22 @@ class GroupOptimizer(Optimizer):
     ) -> None:
         _check_wrapped(type(self).__name__, optimizer, model)
         self._inner = optimizer
-        self._tally = _Tally()
-        # The peer holds the replica, and that must not hold this wrapper, nor its schedulers.
+        self._counts = _Counts()
+        # The peer holds the replica. If that held this wrapper, it could never be collected.
         ref = weakref.ref(self)
         self._tracked = Tracked(optimizer, lambda: getattr(ref(), "global_step", 0))
         # Compiling is each machine's own choice, and mustn't change the parameters' names.
         model = getattr(model, "_orig_mod", model)
         end_earlier(model)
         self._replica = make_replica(optimizer, model, weakref.proxy(self._tracked))
-        seat = url, options.get("name")
+        identity = url, options.get("name")
         try:
-            earlier_jobs = [lifetime.job for lifetime in open_at(seat)]
+            earlier_jobs = [lifetime.session.job for lifetime in open_as(identity)]
             self._session = Session(self._replica, url, options, earlier_jobs)
         except BaseException:
             self._replica.unhook()
             raise
-        self._lifetime = Lifetime(self, model, seat, self._session.job, self._session.close)
+        self._lifetime = Lifetime(self, model, identity, self._session)
 
     # Being a peer
 
@@ -112,15 +115,15 @@ class GroupOptimizer(Optimizer):
 
     def add_weight(self, weight: SupportsFloat) -> None:
         """Count one batch towards the next `step`, for loops in which a framework calls that."""
-        self._tally.weight += check_weight(weight)
-        self._tally.calls += 1
+        self._counts.added_weight += check_weight(weight)
+        self._counts.added_batches += 1
 
     @contextlib.contextmanager
     def away(self) -> Iterator[None]:
         """Let the group go on while this peer evaluates or saves. It catches up afterwards.
 
-        Not so before its first `step`, or in a loop that calls `synchronize`: there the following
-        steps do that.
+        Before its first `step`, or in a loop that calls `synchronize`, it catches up only in the
+        steps that follow.
         """
         with self._session.peer.away():
             yield
@@ -155,7 +158,7 @@ class GroupOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint. Load the model's as well, before the next `step`."""
-        self._succeed()
+        self._replace_predecessor()
         ours = state_dict.get("gradnet")
         if ours is not None:
             check_entry(ours, self._saved())
@@ -203,16 +206,15 @@ class GroupOptimizer(Optimizer):
         """Whether steps may be applied without the caller's loop seeing them."""
         return True
 
-    def _warn_once(self, text: str) -> None:
-        if text not in self._tally.warned:
-            self._tally.warned.add(text)
-            log.warning("%s", text)
+    def _warn_once(self, text: str, *arguments: object) -> None:
+        if text not in self._counts.warned:
+            self._counts.warned.add(text)
+            log.warning(text, *arguments)
 
-    def _succeed(self) -> None:
-        """Join again if a predecessor has left: it may have been the last to hold the state."""
-        if self._lifetime.sweep() or self._session.provisional:
+    def _replace_predecessor(self) -> None:
+        """Join again if a dropped wrapper has left: it may have been the last with the state."""
+        if self._lifetime.collect_predecessors() or self._session.provisional:
             self._session.rejoin()
-            self._lifetime.job = self._session.job
 
     def _catch_up(self) -> None:
         for update in self._session.missed():
@@ -223,30 +225,30 @@ class GroupOptimizer(Optimizer):
         self._apply(self._hand_in())
         self._catch_up()
 
-    def _batch(
+    def _take_work(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
-    ) -> Batch | None:
-        """The caller's work since the last step, unless its samples have gone to other peers."""
+    ) -> LocalWork | None:
+        """The caller's work since the last step, or `None` if its samples have gone to others."""
         detached = {
             k: v.detach() if isinstance(v, Tensor) else v for k, v in (scalars or {}).items()
         }
         numbers = check_scalars(detached)
-        self._succeed()
+        self._replace_predecessor()
         self._session.announce_run()
         self._tracked.count_call()
-        total, calls = self._tally.weight, self._tally.calls
+        total, batches = self._counts.added_weight, self._counts.added_batches
         if weight is not None:
-            total, calls = check_weight(weight), calls or 1
-        self._tally.weight, self._tally.calls = 0.0, 0
+            total, batches = check_weight(weight), batches or 1
+        self._counts.added_weight, self._counts.added_batches = 0.0, 0
         if self._session.take_padding():
-            return Batch(0.0, [], {}, padding=True)
-        leases = self._session.take_leases(calls or 1)
+            return LocalWork(0.0, [], {}, padding=True)
+        leases = self._session.take_leases(batches or 1)
         if leases is None:
             return None
-        return Batch(total if calls else sum(map(len, leases)) or 1.0, leases, numbers)
+        return LocalWork(total if batches else sum(map(len, leases)) or 1.0, leases, numbers)
 
     def _unscale(self, gradients: list[Tensor]) -> bool:
-        """Undo GradScaler's scale, if it is calling and hasn't. False if it saw an overflow."""
+        """Undo the loss scale if GradScaler leaves that to us. False if it saw an overflow."""
         scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
         if found_inf is not None and found_inf:
             return False
@@ -256,13 +258,29 @@ class GroupOptimizer(Optimizer):
                 gradient.mul_(inverse.to(gradient.device))
         return True
 
-    def _note_overflow(self, batch: Batch, finite: bool) -> None:
+    def _add(self, work: LocalWork, finite: bool) -> None:
         """A batch that overflowed takes part with weight 0, and its samples come round again."""
-        self._tally.overflows = 0 if finite else self._tally.overflows + 1
+        self._counts.overflows = 0 if finite else self._counts.overflows + 1
         if not finite:
-            self._replica.buffers.mend()
-            self._session.peer.release(batch.leases, failed=self._tally.overflows >= _HOPELESS)
-            batch.weight, batch.leases = 0.0, []
+            self._replica.buffers.undo_overflow()
+            self._session.peer.release(work.leases, failed=self._counts.overflows >= _MAX_OVERFLOWS)
+            work = work._replace(weight=0.0, leases=[])
+        self._session.add(work.weight, work.leases, work.scalars)
+
+
+def check_keywords(wrapper: type, given: Iterable[str]) -> None:
+    """`connect` would refuse unknown keywords too, but couldn't suggest the wrapper's own."""
+    parameters = [p for f in (wrapper, connect) for p in inspect.signature(f).parameters.values()]
+    known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} | {*Options.__annotations__}
+    for key in given:
+        if key in ("state", "position"):
+            raise ConfigError(
+                f"the optimizer sets {key} itself; use its track() and load_state_dict()"
+            )
+        if key not in known:
+            raise ConfigError(
+                f"{wrapper.__name__} has no keyword {key}{hint(key, {*known, 'url'})}"
+            )
 
 
 def _check_wrapped(wrapper: str, optimizer: object, model: object) -> None:

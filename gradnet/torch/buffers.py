@@ -11,19 +11,19 @@ from gradnet.tensors.tree import NonGradient
 
 
 class ModelBuffers:
-    """The persistent ones. Only changes travel, so a constant table or mask costs no bytes."""
+    """The persistent buffers. Only changes travel, so a constant table or mask costs no bytes."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._homes: dict[str, tuple[nn.Module, str]] = {}
+        self._owners: dict[str, tuple[nn.Module, str]] = {}
         for name, _ in model.named_buffers():
             path, _, key = name.rpartition(".")
             if key not in (module := model.get_submodule(path))._non_persistent_buffers_set:
-                self._homes[name] = module, key
+                self._owners[name] = module, key
         self.agreed: dict[str, Tensor] = {}
         """The group's values after the last step."""
-        self._resumed = False
-        self._sealed = False
-        self._loaded = False
+        self._resumed = False  # `agreed` comes from a checkpoint.
+        self._training = False
+        self._loaded = False  # The model was loaded, and has not been trained since.
         self.adopt()
 
     def adopt(self) -> None:
@@ -33,22 +33,21 @@ class ModelBuffers:
         changes, as when weights are swapped out and back. It then counts as such a change.
         """
         self._loaded = True
-        if not (self._resumed or self._sealed):
-            self.agreed = {name: self._own(name).detach().clone() for name in self._homes}
+        if not (self._resumed or self._training):
+            self.agreed = {name: self._own(name).detach().clone() for name in self._owners}
 
-    def seal(self) -> None:
-        """Training goes on from here."""
-        self._sealed, self._loaded = True, False
+    def begin_training(self) -> None:
+        self._training, self._loaded = True, False
 
     def expect_checkpoint(self) -> None:
-        """The optimizer's is being loaded. Adopt the model's, whether it came first or follows."""
-        self._sealed = self._resumed = False
+        """The optimizer is being loaded. Adopt the model's buffers, loaded before or after it."""
+        self._training = self._resumed = False
         if self._loaded:
             self.adopt()
 
     def resume(self, agreed: Mapping[str, Tensor]) -> None:
         """Take the group's values from a checkpoint whose model has moved on from them."""
-        self.agreed |= {name: agreed[name].clone() for name in agreed.keys() & self._homes.keys()}
+        self.agreed |= {name: agreed[name].clone() for name in agreed.keys() & self._owners.keys()}
         self._resumed = True
 
     def changes(self) -> tuple[dict[str, NonGradient], dict[str, Tensor]]:
@@ -57,7 +56,7 @@ class ModelBuffers:
         A move is in float64, so that adding it back gives exactly the new value.
         """
         moves, others = {}, {}
-        for name in self._homes:
+        for name in self._owners:
             own, agreed = self._pair(name)
             if own.is_floating_point():
                 moves[name] = NonGradient(None)
@@ -69,7 +68,7 @@ class ModelBuffers:
             before, after = agreed.cpu().double(), own.cpu().double()
             changed = _changed(before, after)
             if (changed & ~before.isfinite()).any() and not _spoilt(before, after):
-                others[name] = own  # As a running minimum does, it began at infinity.
+                others[name] = own  # It began at infinity, as a running minimum does.
             elif changed.any():
                 moves[name] = NonGradient(torch.where(changed, after - before, 0.0).numpy())
         return moves, others
@@ -84,24 +83,24 @@ class ModelBuffers:
         self.restore()
 
     def restore(self) -> None:
-        self.seal()
+        self.begin_training()
         self._resumed = False
-        for name, home in self._homes.items():
+        for name, owner in self._owners.items():
             own, agreed = self._pair(name)
             if own.shape != agreed.shape:
-                setattr(*home, agreed.clone())
+                setattr(*owner, agreed.clone())
             elif not torch.equal(own, agreed):  # A constant may be a view that can't be written.
                 own.copy_(agreed)
 
-    def mend(self) -> None:
-        """After a batch that overflowed: keep what it did to buffers from spoiling the others'."""
-        for name in self._homes:
+    def undo_overflow(self) -> None:
+        """Reset buffers that a batch made non-finite, lest they spoil the batches added to it."""
+        for name in self._owners:
             own, agreed = self._pair(name)
             if own.is_floating_point() and own.shape == agreed.shape and _spoilt(agreed, own):
                 own.copy_(agreed)
 
     def _own(self, name: str) -> Tensor:
-        buffer: Tensor = getattr(*self._homes[name])  # A module may assign a new tensor.
+        buffer: Tensor = getattr(*self._owners[name])  # A module may assign a new tensor.
         return buffer
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """The "gradnet" entry in an optimizer's `state_dict()`.
 
-docs/pytorch.md describes the format. It is kept for good: change it only with a new `VERSION` and a
-migration.
+docs/storage.md describes the format. Change it only with a new `VERSION` and a migration.
 """
 
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ VERSION = 1
 
 
 def check_entry(entry: object, own: Mapping[str, Any]) -> None:
-    """Raise `StateError` unless `entry` suits a wrapper whose own further keys are `own`."""
+    """Raise `StateError` unless `entry` has the common keys, and those of this wrapper's `own`."""
     if not isinstance(entry, Mapping) or "version" not in entry:
         raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
     check_version("the checkpoint", entry["version"], VERSION, StateError)
@@ -29,7 +28,7 @@ def check_entry(entry: object, own: Mapping[str, Any]) -> None:
 
 
 def _check_counting(saved: int | None, ours: int | None) -> None:
-    """A step of the run is `local_steps` of `global_step`, so another count would move that."""
+    """`global_step` is the run's step times `local_steps`, so another factor would move it."""
     if saved != ours:
         there, here = (
             f"DiLoCo with local_steps={steps}" if steps else "DistributedOptimizer"

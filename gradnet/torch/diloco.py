@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradnet.errors import StateError
-from gradnet.torch.base import GroupOptimizer, evaluate
-from gradnet.torch.config import DiLoCoConfig, check_keywords
+from gradnet.settings.base import Settings
+from gradnet.settings.values import Count, Fraction, Positive
+from gradnet.torch.base import GroupOptimizer, check_keywords, evaluate
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Update
 from gradnet.torch.staging import all_finite, gradient_for
@@ -20,8 +21,15 @@ from gradnet.torch.tracked import Tracked
 log = logging.getLogger("gradnet.torch")
 
 
+class _DiLoCoConfig(Settings):
+    max_grad_norm: Positive | None
+    local_steps: Count
+    outer_lr: Positive
+    outer_momentum: Fraction
+
+
 class _AnchoredReplica(Replica):
-    """Between exchanges the parameters are this peer's own, and the anchors the group's."""
+    """An anchor is the group's value of a parameter at the last exchange."""
 
     def __init__(
         self, optimizer: Optimizer, model: nn.Module, tracked: Tracked, local_steps: int
@@ -29,7 +37,7 @@ class _AnchoredReplica(Replica):
         super().__init__(optimizer, model, tracked)
         self._local_steps = local_steps
         self.anchors: dict[str, Tensor] = {}
-        """At least float32, beside each parameter that is or was trained."""
+        """For each parameter that is or was trained, on its device and in at least float32."""
         self.momenta: dict[str, Tensor] = {}
 
     def anchor(self) -> None:
@@ -129,7 +137,7 @@ class DiLoCo(GroupOptimizer):
         **options: Any,
     ) -> None:
         check_keywords(DiLoCo, options)
-        self._config = DiLoCoConfig(
+        self._config = _DiLoCoConfig(
             local_steps=local_steps,
             outer_lr=outer_lr,
             outer_momentum=outer_momentum,
@@ -158,19 +166,17 @@ class DiLoCo(GroupOptimizer):
         """
         loss, session, replica = evaluate(closure), self._session, self._replica
         replica.tracked.follow()
-        batch = self._batch(weight, scalars)
-        if batch:
+        if work := self._take_work(weight, scalars):
             parameters = [p for p in replica.trained().values() if p.grad is not None]
             gradients = [p.grad for p in parameters if p.grad is not None]
             finite = self._unscale(gradients) and all_finite(gradients)
-            self._note_overflow(batch, finite)
             replica.anchor()
             if finite:
                 if self._config.max_grad_norm:
                     nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm)
                 replica.update()
-            session.add(batch.weight, batch.leases, batch.scalars)
-        if not session.peer.current or (batch and session.due(self._config.local_steps)):
+            self._add(work, finite)
+        if not session.peer.current or (work and session.ready(self._config.local_steps)):
             self._sit_out()
         replica.tracked.follow()
         return loss
@@ -193,7 +199,8 @@ class DiLoCo(GroupOptimizer):
 
     def _sit_out(self) -> None:
         update = self._hand_in()
-        # A donor has ended its round. To begin that round now would keep the whole group waiting.
+        # The donor gave its state at the end of a round. Hand in nothing for that round: training
+        # through it now would keep the whole group waiting.
         while update.result.resynced:
             update = self._hand_in()
         self._apply(update)
@@ -218,4 +225,4 @@ class DiLoCo(GroupOptimizer):
         self._replica.load_outer(saved["anchors"], saved["momenta"])
         if saved["batches"]:
             self._replica.buffers.resume(saved["buffers"])
-        self._session.batches, self._session.weight = saved["batches"], saved["weight"]
+        self._session.resume_round(saved["batches"], saved["weight"])

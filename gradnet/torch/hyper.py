@@ -12,7 +12,7 @@ from gradnet.errors import StateError
 Hyper = list[dict[str, Any]]
 
 _LOCAL = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
-"""Each machine's own."""
+"""Keys that may differ between machines."""
 
 
 def hyper_of(optimizer: Optimizer) -> Hyper:
@@ -40,7 +40,7 @@ def set_hyper(optimizer: Optimizer, hyper: Hyper) -> None:
 
 @contextlib.contextmanager
 def using(optimizer: Optimizer, hyper: Hyper) -> Iterator[bool]:
-    """Gives whether the optimizer's own settings differ. Those come back, for its scheduler."""
+    """Set `hyper` for one update, and yield whether it differs from the optimizer's own."""
     own = hyper_of(optimizer)
     if own == hyper:
         yield False
@@ -48,7 +48,7 @@ def using(optimizer: Optimizer, hyper: Hyper) -> Iterator[bool]:
     set_hyper(optimizer, hyper)
     try:
         yield True
-    finally:  # Some optimizers count in their groups. What the update has changed stays so.
+    finally:  # Restore them for the scheduler, except counters that the update itself changed.
         triples = zip(own, hyper, hyper_of(optimizer), strict=True)
         back = [{k: v for k, v in a.items() if b.get(k) == c.get(k)} for a, b, c in triples]
         set_hyper(optimizer, back)

@@ -5,11 +5,10 @@ import gc
 import logging
 import threading
 import weakref
-from collections.abc import Callable
 
 from torch import nn
 
-from gradnet.protocol.jobs import Job
+from gradnet.torch.session import Session
 
 log = logging.getLogger("gradnet.torch")
 
@@ -17,23 +16,22 @@ _open: set["Lifetime"] = set()
 
 
 class Lifetime:
-    """Calls `leave` when `wrapper` is closed or collected. `leave` must not keep that alive.
+    """Closes `session` when `wrapper` is closed or collected. So it must not hold the wrapper.
 
-    Open wrappers with an equal `seat` may be predecessors, as when a notebook's cell is run again.
-    `job` is the job under which the wrapper has joined.
+    `identity` is the URL and name that the wrapper was given. An open wrapper with the same
+    identity may be its predecessor, as when a notebook's cell is run again.
     """
 
     def __init__(
-        self, wrapper: object, model: nn.Module, seat: object, job: Job, leave: Callable[[], None]
+        self, wrapper: object, model: nn.Module, identity: object, session: Session
     ) -> None:
-        self.job = job
+        self.session = session
         self._model = weakref.ref(model)
-        self._seat = seat
-        self._leave = leave
-        self._earlier = open_at(seat)
+        self._identity = identity
+        self._earlier = open_as(identity)
         self._closer: threading.Thread | None = None
         self._finalizer = weakref.finalize(wrapper, self._end_soon)
-        self._finalizer.atexit = False  # The peer sees to that.
+        self._finalizer.atexit = False  # The peer closes itself at exit.
         _open.add(self)
 
     @property
@@ -44,10 +42,10 @@ class Lifetime:
         self._finalizer.detach()
         _open.discard(self)
         self._earlier = []
-        self._leave()
+        self.session.close()
 
-    def sweep(self) -> bool:
-        """Whether a predecessor was dropped since this wrapper joined. If so, it has left by now.
+    def collect_predecessors(self) -> bool:
+        """Wait until the predecessors that were dropped have left. Returns whether there were any.
 
         Call it before the first step. In the constructor it is too early, as the caller's variable
         has yet to be reassigned.
@@ -61,15 +59,15 @@ class Lifetime:
         return bool(closers)
 
     def _end_soon(self) -> None:
-        # The collector may be running on the peer's own thread, for which closing waits.
+        # Closing waits for the peer's thread, and the garbage collector may be running on that one.
         closer = threading.Thread(target=self.end, name="gradnet-close", daemon=False)
         with contextlib.suppress(RuntimeError):  # The program is ending, which closes it too.
             closer.start()
             self._closer = closer
 
 
-def open_at(seat: object) -> list[Lifetime]:
-    return [lifetime for lifetime in _open.copy() if lifetime._seat == seat]
+def open_as(identity: object) -> list[Lifetime]:
+    return [lifetime for lifetime in _open.copy() if lifetime._identity == identity]
 
 
 def end_earlier(model: nn.Module) -> None:

@@ -1,7 +1,5 @@
 """Any optimizer, fed the group's gradient."""
 
-import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
@@ -12,29 +10,32 @@ from torch.optim import Optimizer, SparseAdam
 
 from gradnet.errors import ConfigError
 from gradnet.peer.inner import clipped_norm
+from gradnet.settings.base import Settings
+from gradnet.settings.values import Count, Positive
 from gradnet.torch.accumulation import WeightedSum
-from gradnet.torch.base import GroupOptimizer, evaluate
-from gradnet.torch.config import OptimizerConfig, check_keywords
+from gradnet.torch.base import GroupOptimizer, check_keywords, evaluate
 from gradnet.torch.hyper import hyper_of, using
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Update
 from gradnet.torch.staging import all_finite, gradient_for
 
-log = logging.getLogger("gradnet.torch")
+
+class _OptimizerConfig(Settings):
+    max_grad_norm: Positive | None
+    accumulation_steps: Count
 
 
 @dataclass
 class _Progress:
     sum: WeightedSum = field(default_factory=WeightedSum)
-    sparse: set[str] = field(default_factory=set)
-    shown: bool = False
+    sparse: set[str] = field(default_factory=set)  # Parameters whose gradients are sparse.
+    synchronized: bool = False
     """Between `synchronize` and `step`."""
     update: Update | None = None
     """The one whose gradient is in `.grad`."""
     by_hand: bool | None = None
-    """The caller sees each gradient before it is applied, and may change it. Unknown at first."""
+    """The caller uses `synchronize`, so it must see every gradient. `None` before any step."""
     grad_norm: float | None = None
-    warned: bool = False
 
 
 class DistributedOptimizer(GroupOptimizer):
@@ -60,7 +61,7 @@ class DistributedOptimizer(GroupOptimizer):
         **options: Any,
     ) -> None:
         check_keywords(DistributedOptimizer, options)
-        self._config = OptimizerConfig(
+        self._config = _OptimizerConfig(
             max_grad_norm=max_grad_norm, accumulation_steps=accumulation_steps
         )
         self._progress = _Progress()
@@ -90,14 +91,14 @@ class DistributedOptimizer(GroupOptimizer):
             scalars: Numbers such as the loss, whose means appear in the step's record.
         """
         loss, progress = evaluate(closure), self._progress
-        if not progress.shown:
+        if not progress.synchronized:
             progress.by_hand = False
-            self._fetch(weight, scalars)
+            self._contribute(weight, scalars)
         elif vars(self).get("grad_scale") is not None:
             raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
-        update, progress.update, progress.shown = progress.update, None, False
+        update, progress.update, progress.synchronized = progress.update, None, False
         if update:
-            self._make(update)
+            self._update_model(update)
         if update or not self._session.peer.current:
             self._catch_up()
         return loss
@@ -110,48 +111,48 @@ class DistributedOptimizer(GroupOptimizer):
     ) -> bool:
         """Put the group's gradient in `.grad`, for the next `step` to apply.
 
-        False, and `.grad` is `None`, if that `step` will make no update. What the caller does to
-        the gradient must be the same on all peers, and so must a choice to leave out `step`. A
-        peer that is behind can't do that to missed steps unseen, so it is given them one for each
-        call, while the group waits for it. Every call hands in anew, so make one for each batch.
+        Returns false, and sets `.grad` to `None`, if that `step` will make no update. All peers
+        must change the gradient in the same way, and agree on whether to leave out `step`. So a
+        peer that is behind is given one missed step for each call, while the group waits for it.
+        Every call hands in anew, so make one for each batch.
         """
         progress = self._progress
-        progress.by_hand, progress.update, progress.shown = True, None, False
-        self._fetch(weight, scalars)
+        progress.by_hand, progress.update, progress.synchronized = True, None, False
+        self._contribute(weight, scalars)
         if not progress.update:
             self._inner.zero_grad()
-        progress.shown = True
+        progress.synchronized = True
         return progress.update is not None and not progress.update.result.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._progress.update, self._progress.shown = None, False  # `step` may have been left out.
+        # The caller may have left out `step` after `synchronize`.
+        self._progress.update, self._progress.synchronized = None, False
         super().zero_grad(set_to_none)
 
-    def _fetch(
+    def _contribute(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
     ) -> None:
         session, progress = self._session, self._progress
         self._replica.tracked.follow()
-        if (batch := self._batch(weight, scalars)) is None:
+        if (work := self._take_work(weight, scalars)) is None:
             return
-        if not session.batches:  # What is left was dropped, as when a checkpoint is loaded.
+        if not session.batches:  # Any earlier batches were dropped, as on loading a checkpoint.
             progress.sum.clear()
-        if batch.padding:
+        if work.padding:
             progress.update = self._hand_in()
             self._set_gradients(progress.update)
             return
         gradients = {n: p.grad for n, p in self._replica.trained().items() if p.grad is not None}
         progress.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
-        alone = self._config.accumulation_steps == 1 and not session.peer.has_target
+        single_batch = self._config.accumulation_steps == 1 and not session.peer.has_target
         finite = self._unscale(list(gradients.values()))
-        if finite and (progress.by_hand or not alone):  # Else the reducer finds out, at no cost.
+        if finite and (progress.by_hand or not single_batch):  # Else the reducer checks for free.
             finite = all_finite(list(gradients.values()))
-        self._note_overflow(batch, finite)
-        session.add(batch.weight, batch.leases, batch.scalars)
-        if batch.weight and not alone:
-            progress.sum.add(gradients, batch.weight)
-        if session.due(self._config.accumulation_steps):
-            progress.update = self._hand_in(gradients if alone else None)
+        self._add(work, finite)
+        if finite and work.weight and not single_batch:
+            progress.sum.add(gradients, work.weight)
+        if session.ready(self._config.accumulation_steps):
+            progress.update = self._hand_in(gradients if single_batch else None)
             self._set_gradients(progress.update)
 
     def _hand_in(self, gradients: Mapping[str, Tensor] | None = None) -> Update:
@@ -162,7 +163,7 @@ class DistributedOptimizer(GroupOptimizer):
             "sparse": sorted(progress.sparse),
         }
         tensors = progress.sum.flush(self._session.weight) if gradients is None else gradients
-        update = self._session.exchange(tensors, note, self._config.max_grad_norm or math.inf)
+        update = self._session.exchange(tensors, note)
         if progress.by_hand:
             self._session.peer.ask_to_be_awaited()
         return update
@@ -176,18 +177,18 @@ class DistributedOptimizer(GroupOptimizer):
             super()._catch_up()
 
     def _apply(self, update: Update) -> None:
-        self._tally.weight = 0.0  # Those batches' gradients are about to be overwritten.
+        self._counts.added_weight = 0.0  # Those batches' gradients are about to be overwritten.
         self._session.drop()
         self._set_gradients(update)
-        self._make(update)
-        self._inner.zero_grad()  # The caller may not, before its next backward pass.
+        self._update_model(update)
+        self._inner.zero_grad()  # The caller may not do so before its next backward pass.
 
     @torch.no_grad()
     def _set_gradients(self, update: Update) -> None:
         result, note, factor = update.result, update.note, 1.0
         if not result.skipped:
             self._progress.grad_norm = result.grad_norm
-            self._progress.sparse.update(note["sparse"])  # This peer may be the next to say.
+            self._progress.sparse.update(note["sparse"])  # Our note may be the next step's.
             if bound := note["max_grad_norm"]:  # By the commit's norm, which is the same for all.
                 factor = min(1.0, bound / (clipped_norm(result) + 1e-6))
         for name, parameter in self._replica.trained().items():
@@ -200,17 +201,14 @@ class DistributedOptimizer(GroupOptimizer):
             sparse = name in note["sparse"] or isinstance(self._inner, SparseAdam)
             parameter.grad = gradient.to_sparse(1) if sparse else gradient
 
-    def _make(self, update: Update) -> None:
-        """Update the model from `.grad`."""
-        progress, tracked = self._progress, self._replica.tracked
+    def _update_model(self, update: Update) -> None:
         if not update.result.skipped:
             with using(self._inner, update.note["hyper"]) as differing:
                 self._replica.update()
-            if differing and not progress.warned:
-                progress.warned = True
-                log.warning(
+            if differing:
+                self._warn_once(
                     "step %d is applied with another peer's learning rate or other settings. If a "
                     "scheduler moves them, call optimizer.track(scheduler=scheduler)",
                     update.result.step,
                 )
-        tracked.follow()
+        self._replica.tracked.follow()

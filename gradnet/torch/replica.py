@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradnet.errors import ConfigError, StateError
 from gradnet.torch.buffers import ModelBuffers
-from gradnet.torch.hyper import hyper_of, set_hyper
+from gradnet.torch.hyper import hyper_of, set_hyper, settings_in
 from gradnet.torch.slots import load_slots, slots_of
 from gradnet.torch.tracked import Tracked
 
@@ -22,7 +23,7 @@ class Replica:
         self.optimizer = optimizer
         self.tracked = tracked
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        """The model's, also frozen ones: a run's names are fixed, and they may thaw."""
+        """Frozen ones too: they may be unfrozen, and a run's names are fixed."""
         known = set(self.parameters.values())
         others = (parameter for parameter in self._optimized() if parameter not in known)
         self.parameters |= {f"(outside the model) {n}": p for n, p in enumerate(others)}
@@ -57,11 +58,27 @@ class Replica:
         return trained
 
     def kind(self) -> dict[str, str]:
-        """By what it is trained."""
         return {
             "the wrapper": "DistributedOptimizer",
             "the optimizer": type(self.optimizer).__name__,
         }
+
+    def facets(self) -> dict[str, str]:
+        """What tells this job from another, if the user has named neither.
+
+        They must be the same on every machine and at every step. So the settings come from the
+        optimizer's `defaults`: schedulers and checkpoints change only its parameter groups.
+        """
+        shapes = sorted((name, tuple(tensor.shape)) for name, tensor in self.parameters.items())
+        count = sum(tensor.numel() for tensor in self.parameters.values())
+        layout = xxhash.xxh3_64_hexdigest(repr(shapes).encode())[:8]
+        facets = self.kind() | {"the model": f"{count:,} parameters in layout {layout}"}
+        for key, value in settings_in(self.optimizer.defaults).items():
+            # Six digits are the same whether a rate is a float or a float32 tensor.
+            numbers = value if isinstance(value, tuple) else (value,)
+            shown = (f"{n:g}" if type(n) in (int, float) else repr(n) for n in numbers)
+            facets[f"the optimizer's {key}"] = ", ".join(shown)
+        return facets
 
     def state_dict(self) -> dict[str, Any]:
         own = {"hyper": hyper_of(self.optimizer), "tracked": self.tracked.state_dict()}
@@ -87,7 +104,7 @@ class Replica:
         }
 
     def _build(self) -> dict[str, str]:
-        """What loading a state can't make equal. An optimizer's state goes by place, not name."""
+        """What must match before a state is loaded. An optimizer's state is keyed by position."""
         build = self.kind()
         for name, parameter in self.parameters.items():
             build[f"parameter {name!r}"] = f"{parameter.dtype} {tuple(parameter.shape)}"
@@ -120,7 +137,7 @@ class Replica:
 
 
 class _Adopt:
-    """Buffers that the user loads into the model are no forward pass's change."""
+    """A hook, so that buffers which the user loads aren't taken for a forward pass's changes."""
 
     def __init__(self, buffers: ModelBuffers | None = None) -> None:
         self._buffers = buffers

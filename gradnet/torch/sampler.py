@@ -22,7 +22,7 @@ class LeaseSampler(Sampler[list[int]]):
 
     A peer that has no samples for a step applies it here, between two passes. A loop that calls
     `synchronize` must see every step, so it is given a batch of padding, which counts for nothing.
-    So is a loop that has made no step yet, as it may turn out to be such a one.
+    So is a loop that has made no step yet, as it may turn out to call `synchronize`.
 
     Args:
         optimizer: A `DistributedOptimizer` or `DiLoCo`.
@@ -44,38 +44,35 @@ class LeaseSampler(Sampler[list[int]]):
         size = len(dataset) if isinstance(dataset, Sized) else dataset
         self._optimizer = optimizer
         self._data_set, self.batch_size = check_lease(size, batch_size, seed)
-        optimizer._session.has_sampler = True
+        optimizer._session.sampler_added()
 
     def __iter__(self) -> Iterator[list[int]]:
         optimizer, session = self._optimizer, self._optimizer._session
-        optimizer._succeed()
-        if optimizer._tally.calls:
+        optimizer._replace_predecessor()
+        if optimizer._counts.added_batches:
             raise ConfigError(
                 "batches that add_weight() counted in the last pass over the LeaseSampler have had "
                 "no step(); call it at the end of each pass, or accumulate with accumulation_steps="
             )
-        left, too_many, session.too_many_lent = len(session.lent), session.too_many_lent, None
-        session.release(session.lent)  # The caller broke off the last pass.
-        session.lent.clear()
-        if too_many and left >= too_many:
+        if left := session.begin_pass():
             raise ConfigError(
                 f"the last pass over the LeaseSampler gave {left} more batches than were counted. "
                 "Call step() or add_weight() once for every batch: add_weight(n) for each of "
                 "several in one step(), and add_weight(0) for one that is passed over. A "
                 "DataLoader takes this sampler as batch_sampler=, not as sampler="
             )
-        # A loader that draws ahead ends this pass early, and its caller may still break off. It
-        # stays ahead by a fixed number of batches, while a loop that miscounts falls further back.
+        # Batches may be left uncounted innocently, if a loader prefetches and the caller breaks
+        # off. But a loader's lead is constant, while a loop that miscounts falls ever further back.
         lead, uncounted = math.inf, 0
         for given, indices in enumerate(self._pass(), 1):
             yield indices
-            uncounted = len(session.lent) - optimizer._tally.calls
+            uncounted = len(session.lent) - optimizer._counts.added_batches
             if lead == math.inf and uncounted < given:
                 lead = uncounted
         if uncounted > lead:
-            session.too_many_lent = 1
+            session.end_pass(1)
         elif not multiprocessing.active_children():  # No workers: the last batch was handed over.
-            session.too_many_lent = max(uncounted, 1)
+            session.end_pass(max(uncounted, 1))
 
     def _pass(self) -> Iterator[list[int]]:
         optimizer, session = self._optimizer, self._optimizer._session

@@ -22,7 +22,6 @@ from gradnet.settings.models import PeerConfig
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import NonGradient
-from gradnet.torch.job import facets_of
 from gradnet.torch.replica import Replica
 from gradnet.torch.staging import Staging
 
@@ -35,7 +34,7 @@ class Update(NamedTuple):
     result: Result
     tensors: dict[str, Array | None]
     note: dict[str, Any]
-    """What its first contributor sent along. Empty if the result is skipped."""
+    """The first contributor's learning rates and the like. Empty if the result is skipped."""
 
 
 class Session:
@@ -46,21 +45,20 @@ class Session:
     ) -> None:
         self._replica = replica
         self._staging = Staging()
-        self._facets = facets_of(replica)
+        self._facets = replica.facets()
         settings = {key: value for key, value in options.items() if key != "from_step"}
-        joining = self._joining(peer_config(url, **settings), options.get("from_step"))
-        self._config = joining.config.model_copy(update={"name": joining.hello.name})
-        self._from_step = joining.hello.from_step
+        arguments = self._arguments(peer_config(url, **settings), options.get("from_step"))
+        self._config = arguments.config.model_copy(update={"name": arguments.hello.name})
+        self._from_step = arguments.hello.from_step
         self._announced = False
         self._trained_elsewhere = _has_stepped(replica)
         """The optimizer was loaded or trained before it was wrapped, so it has no position."""
         self.provisional = False
         """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""
-        self._join_first(joining, earlier_jobs)
+        self._join_first(arguments, earlier_jobs)
         self.lent: deque[Lease] = deque()
-        """What a sampler has handed out, and the caller has not yet trained on. Empty: padding."""
-        self.too_many_lent: int | None = None
-        """If so many are still `lent` at the next pass, the caller has miscounted its batches."""
+        """The sampler's batches that the caller has yet to train on. An empty one is padding."""
+        self._uncounted_limit: float = inf
         self.has_sampler = False
         self.exchanged = False
         self.batches = 0
@@ -74,27 +72,41 @@ class Session:
             self._announced = True
             self.peer.announce_run()
 
+    def sampler_added(self) -> None:
+        self.has_sampler = True
+
+    def end_pass(self, uncounted_limit: int) -> None:
+        """If so many batches are still `lent` at the next pass, the caller has miscounted."""
+        self._uncounted_limit = uncounted_limit
+
+    def begin_pass(self) -> int:
+        """Give back what the sampler's last pass left. Returns how many batches were miscounted."""
+        left, limit, self._uncounted_limit = len(self.lent), self._uncounted_limit, inf
+        self._release(self.lent)
+        self.lent.clear()
+        return left if left >= limit else 0
+
     def take_padding(self) -> bool:
-        """Whether the caller's last batch was padding."""
+        """If the caller's last batch was padding, remove it from `lent` and return true."""
         if padding := bool(self.lent) and not self.lent[0]:
             self.lent.popleft()
         return padding
 
     def take_leases(self, count: int) -> list[Lease] | None:
-        """Those of the caller's last `count` batches, or `None` if they have gone to others."""
+        """Remove the leases of `count` batches from `lent`. `None` if they have gone to others."""
         leases = [self.lent.popleft() for _ in range(min(count, len(self.lent)))]
         if not leases or self.peer.may_add(leases, self._leases):
             return leases
-        self.release(leases)
+        self._release(leases)
         return None
 
-    def release(self, leases: Iterable[Lease]) -> None:
-        """Give back their samples, but for those that were added."""
+    def _release(self, leases: Iterable[Lease]) -> None:
+        """Give back their samples, except those that `add` was given."""
         for lease in filter(None, leases):
             self.peer.release_except(lease, self._leases)
 
     def add(self, weight: float, leases: list[Lease], scalars: Mapping[str, SupportsFloat]) -> None:
-        self._replica.buffers.seal()
+        self._replica.buffers.begin_training()
         self.batches += 1
         self.weight += weight
         self._leases += leases
@@ -102,15 +114,13 @@ class Session:
             total, counted = self._scalars.get(name, (0.0, 0.0))
             self._scalars[name] = (total + weight * float(value), counted + weight)
 
-    def due(self, batches: int) -> bool:
-        """Whether to hand in: it has `batches`, and the group its `target_weight`."""
+    def ready(self, batches: int) -> bool:
+        """Report the weight so far. True once there are `batches`, and any `target_weight`."""
         if self.batches >= batches and not self.peer.has_target:
             return True
         return (self.peer.ready(self.weight) and self.batches >= batches) or not self.peer.current
 
-    def exchange(
-        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], clip_norm: float = inf
-    ) -> Update:
+    def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Update:
         """Hand in what was added, as `tensors`, and return the next result."""
         gradients, self.exchanged = None, True
         if self.batches:
@@ -123,8 +133,11 @@ class Session:
         arguments = check_aggregate(gradients, self.weight, scalars, self._leases, None)
         self._leases = []
         self.drop()
-        packed = pack_state(flatten_state(note)).tobytes()
-        return self._update(self.peer.hand_in(arguments._replace(note=packed, clip_norm=clip_norm)))
+        packed, bound = pack_state(flatten_state(note)).tobytes(), note.get("max_grad_norm") or inf
+        return self._update(self.peer.hand_in(arguments._replace(note=packed, clip_norm=bound)))
+
+    def resume_round(self, batches: int, weight: float) -> None:
+        self.batches, self.weight = batches, weight
 
     def missed(self) -> Iterator[Update]:
         return map(self._update, self.peer.missed())
@@ -142,7 +155,7 @@ class Session:
     def rejoin(self) -> None:
         """Leave and join, before any step. If nobody else is there, that begins a new run."""
         self.peer.close()
-        self._join(self._joining(self._config, self._from_step))
+        self._join(self._arguments(self._config, self._from_step))
         self.provisional = False
 
     def resume(self, position: Mapping[str, Any]) -> None:
@@ -152,48 +165,48 @@ class Session:
             return
         self.drop()
         self.lent.clear()
-        if self._config.listen:  # Its port is free only once another has taken its seat.
+        if self._config.listen:  # Free the port first, by way of a peer that doesn't listen.
             dialling = self._config.model_copy(update={"listen": None, "advertise": None})
             self._take_over(dialling, position)
         self._take_over(self._config, position)
 
     def _take_over(self, config: PeerConfig, position: Mapping[str, Any]) -> None:
-        """Join before leaving. Else the first step may commit, and the checkpoint lie ahead."""
-        joining = self._joining(config, position=position)
-        # It leaves also if the run refuses the checkpoint: this replica is no longer the group's.
+        """Join before leaving. In between, step 1 could commit and the checkpoint be refused."""
+        arguments = self._arguments(config, position=position)
+        # The old peer leaves even if the run refuses the checkpoint: the model has changed.
         with self.peer:
-            self._join(joining._replace(hello=replace(joining.hello, succeeds=self._instance)))
+            self._join(arguments._replace(hello=replace(arguments.hello, succeeds=self._instance)))
 
-    def _joining(
+    def _arguments(
         self,
         config: PeerConfig,
         from_step: FromStep = None,
         position: Mapping[str, Any] | None = None,
     ) -> ConnectArguments:
-        joining = check_joining(config, self._replica, from_step, position, facets=self._facets)
-        return joining._replace(quiet=True)
+        arguments = check_joining(config, self._replica, from_step, position, facets=self._facets)
+        return arguments._replace(quiet=True)
 
-    def _join_first(self, joining: ConnectArguments, earlier_jobs: list[Job]) -> None:
+    def _join_first(self, arguments: ConnectArguments, earlier_jobs: list[Job]) -> None:
         """A notebook's cell may be run again with other settings.
 
         The earlier wrapper then still holds the run, until the cell has assigned its variables.
         Only the first step can tell whether that wrapper is gone.
         """
         try:
-            self._join(joining)
+            self._join(arguments)
         except OtherJobError:
-            for job in earlier_jobs if joining.hello.job.derived else ():
+            for job in earlier_jobs if arguments.hello.job.derived else ():
                 with contextlib.suppress(OtherJobError):
-                    self._join(joining._replace(hello=replace(joining.hello, job=job)))
+                    self._join(arguments._replace(hello=replace(arguments.hello, job=job)))
                     self.provisional = True
                     return
             raise
 
-    def _join(self, joining: ConnectArguments) -> None:
-        self.peer = InnerPeer(joining)
-        self.job: Job = joining.hello.job
+    def _join(self, arguments: ConnectArguments) -> None:
+        self.peer = InnerPeer(arguments)
+        self.job: Job = arguments.hello.job
         self._announced = False
-        self._instance: str = joining.hello.instance
+        self._instance: str = arguments.hello.instance
 
     def _update(self, result: Result) -> Update:
         if self._trained_elsewhere and result.resynced and result.step:

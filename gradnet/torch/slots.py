@@ -19,7 +19,7 @@ def slots_of(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def load_slots(optimizer: Optimizer, slots: Mapping[str, Any]) -> None:
-    """Load them into tensors that keep no snapshot alive."""
+    """Load copies of the tensors. Views would keep the whole snapshot in memory."""
     given, groups = _sparse(slots), optimizer.param_groups
     numbered = optimizer.state_dict()["param_groups"]
     optimizer.load_state_dict(given | {"param_groups": numbered})
@@ -34,7 +34,7 @@ def load_slots(optimizer: Optimizer, slots: Mapping[str, Any]) -> None:
 
 
 def _own_copy(sent: Tensor, parameter: Tensor, device: torch.device) -> Tensor:
-    """In the dtype that was sent, where PyTorch rounds a wider one to the parameter's."""
+    """Keeps the dtype that was sent. `load_state_dict` rounds it to the parameter's."""
     if sent.dim() and sent.shape == parameter.shape and not sent.is_sparse:
         return laid_out_like(parameter, sent, copy=True)
     return sent.to(device, copy=True)

@@ -1,4 +1,4 @@
-"""Between tensors and the NumPy arrays that travel."""
+"""Converts between tensors and the NumPy arrays that travel."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from gradnet.tensors.torch_views import as_array, as_tensor
 
 
 class Staging:
-    """Shows CPU tensors as they are, and copies others into pinned buffers that it keeps."""
+    """Views CPU tensors without a copy. Others are copied into pinned buffers, which are reused."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
@@ -40,7 +40,9 @@ def gradient_for(parameter: Tensor, array: Array) -> Tensor:
     """`array` on the parameter's device and in its memory format, copied only if need be."""
     tensor = as_tensor(array)
     if parameter.is_complex():
-        aligned = not tensor.data_ptr() % parameter.element_size()  # Only to its halves, so far.
+        aligned = (
+            not tensor.data_ptr() % parameter.element_size()
+        )  # It may be aligned only as reals.
         tensor = torch.view_as_complex(tensor if aligned else tensor.clone())
     return laid_out_like(parameter, tensor, copy=False)
 

@@ -14,7 +14,7 @@ from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 
 log = logging.getLogger("gradnet.torch")
 
-_SELDOM = 32  # Loops leave out a scheduler's step after an overflow, but not so many in a row.
+_MAX_UNSTEPPED = 32  # Loops skip a scheduler's step after an overflow, but not so many in a row.
 
 
 class Tracked:
@@ -24,19 +24,19 @@ class Tracked:
         self._global_step = global_step
         self._objects: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # States that came before their objects.
-        self._hyper: Hyper = []  # The optimizer's when those came.
+        self._hyper: Hyper = []  # The optimizer's settings when those states came.
         self._unstepped = 0  # The caller's steps since it last stepped a scheduler itself.
-        self._counted = 0  # The `global_step` at the last of those.
+        self._counted = 0  # The `global_step` at the caller's last step.
         self._warned = False
 
     def add(self, name: str, thing: Stateful) -> None:
         if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
             raise ConfigError(f"can't track {name}: it needs state_dict() and load_state_dict()")
-        flatten_state({name: thing.state_dict()})  # Else the first joiner would end this peer.
+        flatten_state({name: thing.state_dict()})  # Fail now, and not when a joiner asks for it.
         self._objects[name] = thing
         if name in self._unclaimed:
             thing.load_state_dict(self._unclaimed.pop(name))
-            if isinstance(thing, LRScheduler):  # Making it has moved the rate that it goes on from.
+            if isinstance(thing, LRScheduler):  # Its constructor has changed the learning rate.
                 set_hyper(self._optimizer, self._hyper)
         known = self._schedulers.pop(name, None) is thing
         if isinstance(thing, LRScheduler) and not isinstance(thing, ReduceLROnPlateau):
@@ -68,7 +68,7 @@ class Tracked:
 
     def _note_stepped(self) -> None:
         unstepped, self._unstepped = self._unstepped, 0
-        if unstepped >= _SELDOM and not self._warned:
+        if unstepped >= _MAX_UNSTEPPED and not self._warned:
             self._warned = True
             log.warning(
                 "scheduler.step() came after %d steps, as if its schedule were in epochs. But a "
@@ -87,9 +87,9 @@ def _steps_of(scheduler: LRScheduler) -> int:
 def _hold_back(
     scheduler: LRScheduler, global_step: Callable[[], int], instead: Callable[[], None]
 ) -> None:
-    """Make `scheduler.step()` only call `instead`, once it stands at `global_step`.
+    """Make `scheduler.step()` call `instead` if the scheduler already stands at `global_step`.
 
-    By a subclass, as an attribute would end up in its `state_dict()`.
+    This takes a subclass, as an attribute would end up in the scheduler's `state_dict()`.
     """
     kind = type(scheduler)
 

@@ -1,7 +1,7 @@
 """The control channel: messages on a WebSocket, the same at both ends.
 
-A message is one binary frame. A long one is sent in pieces, so that it shows life on a slow link:
-each starts with the byte that msgpack never uses, and then 0, or 1 for the last.
+A message is one binary frame. A long one is sent in pieces, which on a slow link count as signs of
+life. A piece starts with 0xc1, which msgpack never uses, and then 1 if it is the last or else 0.
 
 A damaged message or frame ends the channel, with a close code that tells the other end why.
 """
@@ -28,7 +28,7 @@ from gradnet.settings.limits import CEILING, Limits
 from gradnet.transport.loop import cancel
 
 MAX_BACKLOG_BYTES = 64 * 2**20
-"""A channel whose other end has left this much unread, or two messages, is given up."""
+"""A channel is given up once this much is unsent, and more than two of the longest messages."""
 CLOSE_SECONDS = 1.0
 
 _PIECE_BYTES = 32 * 1024
@@ -44,7 +44,7 @@ class Channel:
         self, socket: web.WebSocketResponse | ClientWebSocketResponse, limits: Limits = CEILING
     ) -> None:
         self.damaged = False
-        """It has closed because one end got other bytes than were sent. Both ends are well."""
+        """It has closed because bytes changed on the way, and not because an end has failed."""
         self._max_bytes = limits.max_message_bytes
         self._socket = socket
         self._encoder, self._decoder = Encoder(), Decoder(limits)
@@ -66,8 +66,8 @@ class Channel:
             return False
         self._queue_commit()
         if isinstance(message, Commit):
-            # It goes to every member at once. Encoding each copy only when it is written spares
-            # holding them all, in memory that would be faulted in anew for every step.
+            # A commit goes to every member at once. Encoding each copy only when it is written
+            # avoids holding them all, which would cost page faults in every step.
             self._commit = message
         else:
             self._queue(message)
@@ -101,8 +101,8 @@ class Channel:
     def beat(self, welcome: Welcome, heard: bool = False) -> str | None:
         """Call it once per heartbeat interval. Returns a reason once the other end seems gone.
 
-        Silence is counted in beats, so that time for which this process stood still isn't. `heard`
-        says that there was life on another way.
+        Silence is counted in beats and not in seconds, so that a freeze of this process is not
+        blamed on the other end. `heard` says that bytes have come on a stream.
         """
         self._silent_beats = 0 if heard else self._silent_beats + 1
         if self._silent_beats > math.ceil(welcome.heartbeat_timeout / welcome.heartbeat_interval):
@@ -110,7 +110,7 @@ class Channel:
         return None
 
     async def close(self, wait: bool = True) -> None:
-        """Send what is queued and close, giving up after `CLOSE_SECONDS`, or without `wait`."""
+        """Send what is queued and close. Gives up after `CLOSE_SECONDS`, or now if not `wait`."""
         self._closing = True
         self._wake.set()
         try:

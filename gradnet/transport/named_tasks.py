@@ -10,14 +10,14 @@ from gradnet.transport.loop import cancel
 class NamedTasks:
     def __init__(self, on_error: Callable[[BaseException], object]) -> None:
         self._on_error = on_error
-        self._tasks: set[asyncio.Task[None]] = set()  # Also those that have yet to unwind.
+        self._tasks: set[asyncio.Task[None]] = set()  # Includes cancelled ones, until they end.
         self._by_name: dict[str, asyncio.Task[None]] = {}
 
     def get(self, name: str) -> "asyncio.Task[None] | None":
         return self._by_name.get(name)
 
     def run(self, name: str, work: Coroutine[Any, Any, None] | None) -> None:
-        """Cancel the task that has this name, and start `work` under it."""
+        """Cancel the task that has this name. Start `work`, if any, under that name."""
         if before := self._by_name.pop(name, None):
             before.cancel()
         if work:

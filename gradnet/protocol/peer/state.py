@@ -31,6 +31,8 @@ class PeerState:
         self.error: GradnetError | None = None
         """Why the membership has ended. The results that are held can still be taken."""
         self.profiles: dict[str, bytes] | None = None
+        self.drift: m.Resync | None = None
+        """The last finding that the caller's state has drifted. The driver logs it."""
         self.position = hello.claimed
         """Where the caller stands."""
         self._actions: list[PeerAction] = []
@@ -252,7 +254,7 @@ class PeerState:
             case m.Revoked():
                 self.leases.keep(())
             case m.Resync() if self._hello.stateful:
-                transfer.note_drift(message)
+                self.drift = message if message.drifted else None
                 self._need_state()
             case m.Donate() if self._hello.stateful:
                 transfer.requested(message)

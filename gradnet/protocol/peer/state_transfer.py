@@ -18,8 +18,6 @@ class PeerStateTransfer:
     ) -> None:
         self.needed = False
         """The caller's state is not the group's."""
-        self.drift: m.Resync | None = None
-        """The finding that the caller's state has drifted, until `take_drift`."""
         self.snapshot: m.Snapshot | None = None
         """The one that is being downloaded, or whose `payload` is here."""
         self.payload: Any = None
@@ -51,13 +49,6 @@ class PeerStateTransfer:
         self._restart_results(position, joining=False)
         self.needed = True
         self.cancel()
-
-    def note_drift(self, resync: m.Resync) -> None:
-        self.drift = resync if resync.drifted else None
-
-    def take_drift(self) -> m.Resync | None:
-        drift, self.drift = self.drift, None
-        return drift
 
     def ask(self) -> None:
         """The caller is ready to load a state."""
