@@ -23,7 +23,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
 async def _serve(config: CoordinatorConfig) -> None:
     coordinator = Coordinator(config)
-    coordinator.may_return = True  # Peers wait for it, as the user may run this command again.
+    coordinator.expect_restart()  # Peers wait for it, as the user may run this command again.
     on_signals(STOP_SIGNALS, lambda _: coordinator.ended.set())
     async with coordinator:
         server = coordinator.server

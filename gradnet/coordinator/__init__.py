@@ -1,1 +1,9 @@
-"""The daemon: drives the state machine and serves HTTP. Private."""
+"""The coordinator process: it drives `CoordinatorState`, and serves HTTP. Private.
+
+daemon          `Coordinator`: the control channels, the clock, and carrying out actions
+streams         who may open a stream, and the replay of retained results
+collector       gathers the shares that remote reducers have summed
+state_transfer  relays a snapshot from a donor to a joiner
+journal, rows   the SQLite file, and the format of its rows
+writer, folder  writes the journal on a thread; the other files beside it
+"""

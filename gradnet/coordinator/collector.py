@@ -1,12 +1,15 @@
-"""Gathers the result of a shared-out attempt, for the peers that will fetch it here."""
+"""Gathers the result of a sharded attempt, for peers that will fetch it here."""
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from gradnet.protocol import events
-from gradnet.protocol.actions import Collect
+from gradnet.protocol.actions import OWN_REDUCER, Collect, Collected, Collecting
+from gradnet.protocol.coordinator.attempts import Report
 from gradnet.protocol.traffic import Share
 from gradnet.reducer.host import OwnStream, Reducer
+from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
 from gradnet.transport.failures import cause_of
 from gradnet.transport.serving import RequestRefusedError
@@ -24,9 +27,7 @@ class _Collection:
 
 
 class Collector:
-    def __init__(
-        self, reducer: Reducer, report: Callable[[Collect, events.AttemptEvent], None]
-    ) -> None:
+    def __init__(self, reducer: Reducer, report: Callable[[Report, Any], None]) -> None:
         self._reducer = reducer
         self._report = report
         self._buffers = BufferPool()
@@ -40,9 +41,10 @@ class Collector:
         try:
             current = self._current = _Collection(order, self._buffers)
         except MemoryError:
-            self._report(order, events.NoMemory())
+            self._report(no_memory(order), None)
             return
-        if (share := current.unclaimed.pop(None, None)) and (pipeline := self._reducer.pipeline):
+        share, pipeline = current.unclaimed.pop(OWN_REDUCER, None), self._reducer.pipeline
+        if share and pipeline:
             current.own = asyncio.create_task(self._take(current, share, OwnStream(pipeline)))
 
     def end(self) -> None:
@@ -62,22 +64,24 @@ class Collector:
     async def _take(self, current: _Collection, share: Share, source: Stream | OwnStream) -> None:
         order, framing = current.order, current.order.framing
         view = current.wire.data[framing.offsets[share.start] : framing.offsets[share.stop]]
+        news = partial(Collecting, order.step, order.attempt, share.node)
         if isinstance(source, Stream):
             current.streams[share.node] = source
         try:
-            await source.fill(view, lambda _: self._report(order, events.Collecting(share.node)))
+            await source.fill(view, lambda _: self._tell(current, news()))
             if isinstance(source, Stream):
                 await source.write(Header(Kind.DONE).pack())
         except OSError as error:
-            self._tell(current, events.Collecting(share.node, failure=cause_of(error)))
+            self._tell(current, news(failure=cause_of(error)))
             return
         finally:
             current.streams.pop(share.node, None)
         current.checksums.append(framing.checksum(current.wire, share.blocks))
-        self._tell(current, events.Collecting(share.node, done=True))
+        self._tell(current, news(done=True))
         if len(current.checksums) == len(order.shares):
-            self._tell(current, events.Collected(current.wire, sum(current.checksums) % 2**64))
+            whole = Collected(order.step, order.attempt, sum(current.checksums) % 2**64)
+            self._tell(current, whole, current.wire)
 
-    def _tell(self, collection: _Collection, event: events.AttemptEvent) -> None:
+    def _tell(self, collection: _Collection, report: Report, payload: Any = None) -> None:
         if collection is self._current:
-            self._report(collection.order, event)
+            self._report(report, payload)

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from aiohttp import web
 
@@ -19,13 +19,11 @@ from gradnet.coordinator.writer import JournalWriter
 from gradnet.errors import ProtocolError
 from gradnet.monitor.dashboard import Dashboard
 from gradnet.monitor.reports import BackwardPassStats, PeerReport, StepRecord
-from gradnet.monitor.routes import Monitoring
-from gradnet.monitor.status import stats_of
+from gradnet.monitor.routes import Monitor
 from gradnet.protocol import actions
+from gradnet.protocol import messages as m
+from gradnet.protocol.coordinator.attempts import Report
 from gradnet.protocol.coordinator.state import CoordinatorState
-from gradnet.protocol.events import AttemptEvent, Collecting, Uploading
-from gradnet.protocol.timing import stall_timeout
-from gradnet.protocol.traffic import Assign
 from gradnet.reducer.host import Reducer
 from gradnet.reducer.summation import reduce_inline
 from gradnet.settings.models import CoordinatorConfig
@@ -64,27 +62,25 @@ class Coordinator:
             if config.state_dir:
                 journal = Journal(config.state_dir, config.retain_steps)
                 undo.callback(journal.close)
-            past = journal.read() if journal else None
+            past, entries = journal.read() if journal else (None, [])
             self.server = Server(config.listen, config, directory=config.state_dir)
             undo.pop_all()
         self._epoch = time.time() - time.monotonic()
-        self.machine = CoordinatorState(
+        self.state = CoordinatorState(
             config, lambda: secrets.token_hex(6), self.now(), past, machine_id()
         )
         self.ended = asyncio.Event()
         """Set if it can't go on. Leaving `async with` then raises the reason."""
-        self.may_return = journal is not None
-        """Whether its peers wait for a successor when it stops. Otherwise they get an error."""
+        self._may_return = journal is not None
         self._failure: Exception | None = None
         self._journal = journal and JournalWriter(
             journal, config.heartbeat_timeout, self.now, self._deliver, self._give_up
         )
         self._limits = config.limits
         self._relay = Relay()
-        self._reducer = Reducer(self._report)
+        self._reducer = Reducer(self._reducer_reported)
         self._collector = Collector(self._reducer, self._report)
-        self._reducer.stall_timeout = stall_timeout(config)
-        self._monitoring = Monitoring(self.machine, self.stats, self.now)
+        self._monitor = Monitor(self.state, entries, self.stats, self.now)
         self._connections: dict[str, _Connection] = {}
         self._acting = self._warned_of_limit = False
         self._ticker: asyncio.Task[None] | None = None
@@ -94,36 +90,40 @@ class Coordinator:
         return self._epoch + time.monotonic()
 
     def stats(self) -> BackwardPassStats:
-        nbytes, now = self._reducer.nbytes + self._collector.nbytes, self.now()
-        stats = stats_of(self.machine.run, nbytes, now, self.machine.joiners(now))
+        nbytes = self._reducer.nbytes + self._collector.nbytes
+        stats = self._monitor.current.stats(nbytes, self.state.pending_joins(), self.now())
         return self._journal.explain(stats) if self._journal else stats
 
     def peers(self) -> list[PeerReport]:
         """The members and the last peers to go, by name."""
-        return self.machine.run.roster.report()
+        return self._monitor.current.peers()
 
     def last_step(self) -> StepRecord | None:
         """The record of the last committed step."""
-        return self.machine.run.steps.records.last
+        return self._monitor.current.records.last
 
     def set_start_peers(self, count: int, only_if_founding: bool = False) -> None:
         """For this run and later ones. With `only_if_founding`, not once a step has committed."""
-        if self.machine.run.founding or not only_if_founding:
-            self.machine.run.start_peers = count
+        if self.state.run.founding or not only_if_founding:
+            self.state.run.set_start_peers(count)
 
     def wait_for_start_peers(self) -> None:
         """Close no further step until the run has `start_peers` members, as at its start."""
-        self.machine.run.steps.started = False
+        self.state.run.wait_for_start_peers()
+
+    def expect_restart(self) -> None:
+        """When it stops, have its peers wait for a successor, as they do if it has a journal."""
+        self._may_return = True
 
     async def __aenter__(self) -> Self:
         guard = self.server.guard
         dashboard = Dashboard(guard)
-        streams = Streams(self.machine, self._reducer, self._collector, self._relay, self._tie)
+        streams = Streams(self.state, self._reducer, self._collector, self._relay, self._tie)
         protocol = [web.get(routes.CONTROL, self._control), *streams.routes()]
         await self.server.start(
             {
                 guard.member: protocol,
-                guard.monitor: self._monitoring.routes(),
+                guard.monitor: self._monitor.routes(),
                 dashboard.check: dashboard.routes(),
             }
         )
@@ -139,7 +139,7 @@ class Coordinator:
         traceback: TracebackType | None,
     ) -> None:
         await cancel(self._ticker)
-        self.machine.stop(returning=self.may_return)
+        self.state.stop(returning=self._may_return)
         self._act()
         if self._journal:
             await self._journal.close()
@@ -156,7 +156,7 @@ class Coordinator:
             while True:
                 if self._journal:  # While peers wait for the disk, no clock runs against them.
                     await self._journal.written.wait()
-                again_at = self.machine.tick(self.now(), self._reducer.starved())
+                again_at = self.state.tick(self.now())
                 self._act()
                 await asyncio.sleep(max(again_at - self.now(), 0.001))
         except Exception as error:  # Without its clock it would serve on, and wait for ever.
@@ -164,7 +164,7 @@ class Coordinator:
 
     def _give_up(self, error: Exception) -> None:
         self._failure = error
-        self.machine.stop(returning=True)
+        self.state.stop(returning=True)
         self._act()
         self.ended.set()
 
@@ -175,11 +175,11 @@ class Coordinator:
             await socket.prepare(request)
         except ConnectionError:  # The caller has hung up already.
             return web.Response()
-        key = secrets.token_urlsafe(16)
-        connection = self._connections[key] = _Connection(Channel(socket, self._limits))
-        self.machine.connected(key, origin_of(request), self.now())
+        channel_id = secrets.token_urlsafe(16)
+        connection = self._connections[channel_id] = _Connection(Channel(socket, self._limits))
+        self.state.connected(channel_id, origin_of(request), self.now())
         self._act()
-        reader = asyncio.create_task(self._read(key, connection))
+        reader = asyncio.create_task(self._read(channel_id, connection))
         try:
             await connection.closed.wait()
             await cancel(reader)
@@ -187,9 +187,9 @@ class Coordinator:
                 cut(other)
             await connection.channel.close()
         finally:
-            del self._connections[key]
+            del self._connections[channel_id]
             if self._journal:
-                self._journal.forget(key)
+                self._journal.forget(channel_id)
             cut(request)
         return socket
 
@@ -206,52 +206,49 @@ class Coordinator:
                 log.warning("%s", reason)
             raise http_error(web.HTTPServiceUnavailable, reason)
 
-    async def _read(self, key: str, connection: _Connection) -> None:
+    async def _read(self, channel_id: str, connection: _Connection) -> None:
         def on_piece(nbytes: int) -> None:
-            self.machine.receiving(key, nbytes, self.now())
+            self.state.receiving(channel_id, nbytes, self.now())
 
         try:
             while message := await connection.channel.receive(on_piece):
-                self.machine.receive(key, message, self.now())
+                self.state.receive(channel_id, message, self.now())
                 self._act()
         except ProtocolError as error:
-            self.machine.malformed(key, str(error))
+            self.state.malformed(channel_id, str(error))
         except Exception:
             log.exception("internal error; dropping the connection that led to it")
         finally:
             connection.closed.set()
-            ended = (
-                self.machine.damaged if connection.channel.damaged else self.machine.disconnected
-            )
-            ended(key, self.now())
+            ended = self.state.damaged if connection.channel.damaged else self.state.disconnected
+            ended(channel_id, self.now())
             self._act()
 
     @contextlib.contextmanager
-    def _tie(self, key: str, request: web.Request) -> Iterator[None]:
-        """Have `request` cut if the control channel `key` closes."""
-        requests = self._connections[key].requests
+    def _tie(self, channel_id: str, request: web.Request) -> Iterator[None]:
+        """Have `request` cut if the control channel `channel_id` closes."""
+        requests = self._connections[channel_id].requests
         requests[id(request)] = request
         try:
             yield
         finally:
             del requests[id(request)]
 
-    def _report(
-        self, order: actions.Reduce | actions.Collect | Assign, event: AttemptEvent
-    ) -> None:
-        if isinstance(order, Assign) and not self._reducer.is_current(order):
-            return  # Another run may be at the same step and attempt.
-        self.machine.report(order, event, self.now())
-        bytes_alone = isinstance(event, Collecting) and not (event.done or event.failure)
-        if not (bytes_alone or isinstance(event, Uploading)):  # Those lead to nothing.
-            self._act()
+    def _reducer_reported(self, report: Report) -> None:
+        pipeline = self._reducer.pipeline
+        self._report(report, pipeline.wire if pipeline else None)
+
+    def _report(self, report: Report, payload: Any) -> None:
+        self.state.report(report, self.now(), payload)
+        if not isinstance(report, actions.Collecting) or report.done or report.failure:
+            self._act()  # A few more bytes of a collection lead to nothing, and come often.
 
     def _act(self) -> None:
         if self._acting:  # An action led to an event. The loop below sees to its consequences.
             return
         self._acting = True
         try:
-            while batch := self.machine.actions(self.now()):
+            while batch := self.state.actions(self.now()):
                 for action in batch:
                     self._do(action)
         finally:
@@ -259,29 +256,37 @@ class Coordinator:
 
     def _do(self, action: actions.CoordinatorAction) -> None:
         match action:
+            case actions.Send(actions.OWN_REDUCER, m.Assign() as order):
+                self._reducer.begin(order)
+            case actions.Send(actions.OWN_REDUCER, m.Unassign()):
+                self._reducer.end()
             case actions.Send() | actions.Close():
                 (self._journal.send if self._journal else self._deliver)(action)
-            case actions.Reduce(inline=True):
-                self._report(action, reduce_inline(action))
-            case actions.Reduce():
-                self._reducer.begin(action.assignment)
+            case actions.ReduceInline():
+                self._report(*reduce_inline(action))
             case actions.Collect():
                 self._collector.begin(action)
-            case actions.EndAttempt():
-                self._reducer.end()
+            case actions.EndCollection():
                 self._collector.end()
             case actions.OpenRelay():
                 self._relay.open(action)
             case actions.EndRelay(transfer):
                 self._relay.end(transfer)
-            case actions.RecordRun() | actions.RecordStep() if self._journal:
+            case actions.RecordRun() if self._journal:
                 self._journal.record(action)
+            case actions.RecordStep():
+                entry = self._monitor.committed(action.delivery.commit)
+                if self._journal:
+                    self._journal.record(action, entry)
+            case actions.Elapsed(seconds):
+                self._reducer.report_progress(seconds)
+                self._monitor.sample(seconds)
             case actions.Log():
-                self._monitoring.tell(action)
+                self._monitor.tell(action)
 
     def _deliver(self, action: actions.Send | actions.Close) -> None:
         connection = self._connections[action.channel_id]
         if isinstance(action, actions.Close):
             connection.closed.set()
         elif not connection.channel.send(action.message):
-            self.machine.malformed(action.channel_id, "it has stopped reading its messages")
+            self.state.malformed(action.channel_id, "it has stopped reading its messages")

@@ -63,7 +63,7 @@ def identities(directory: Path) -> dict[str, tuple[int, int]]:
 
 
 class Credentials:
-    """A copy of the token and certificate. With others, a restart would shut the peers out."""
+    """A copy of the token and certificate. If they were lost, a restart would shut peers out."""
 
     def __init__(self, directory: Path) -> None:
         self._contents: dict[Path, bytes] = {}

@@ -19,8 +19,10 @@ import xxhash
 from gradnet.coordinator import folder, rows
 from gradnet.coordinator.folder import Credentials, LastStep, LastStepNote
 from gradnet.errors import ConfigError, GradnetError, JournalError, check_version
+from gradnet.monitor.step_records import Entry
 from gradnet.protocol.actions import RecordRun, RecordStep
 from gradnet.protocol.coordinator.run_selector import Past
+from gradnet.protocol.history import Delivery
 from gradnet.tensors.folding import Shelf
 from gradnet.tensors.layout import Layout
 
@@ -41,26 +43,26 @@ class Journal:
         self._path = directory / folder.JOURNAL
         self._retain_steps = retain_steps
         self._last = LastStep()
-        self._layouts: dict[Layout, int] = {}  # Their keys.
+        self._layouts: dict[Layout, int] = {}  # The key of each one's row.
         self._last_uses: dict[int, int] = {}  # By a layout's key, the last step that has it.
         self._shelf = Shelf()
         self._complaint = ""  # Why the last try at mending failed.
-        self._db, self._note = self._open(stall_timeout=1)
+        self._db, self._note = self._open(lock_timeout=1)
         self._files = folder.identities(directory)
 
-    def read(self) -> Past | None:
-        """The run that it holds, if that has committed a step. Logs any steps that it has lost."""
+    def read(self) -> tuple[Past | None, list[Entry]]:
+        """The run, if that has committed a step, and its step records. Logs any lost steps."""
         with self._explained():
-            past = self._read()
+            contents = self._read()
             self._report_loss(self._note.read())
-            return past
+            return contents
 
-    def write(self, record: RecordRun | RecordStep) -> None:
+    def write(self, record: RecordRun | RecordStep, entry: Entry | None = None) -> None:
         # The note must never be ahead of the journal, wherever the process is killed.
         with self._explained():
             if isinstance(record, RecordStep):
                 with self._db:
-                    self._write_step(record)
+                    self._write_step(record, entry)
                 self._note_down(self._last._replace(step=record.delivery.commit.step))
                 return
             with self._db:
@@ -74,17 +76,17 @@ class Journal:
     def mend(self, credentials: Credentials) -> None:
         """If the files were deleted or replaced, write them anew from those that are still open."""
         files = folder.identities(self.directory)
-        # A name that was missing even then has never been right: the deleting was still going on.
-        astray = {name for name in folder.FILES if files.get(name, ()) != self._files.get(name)}
-        if not astray and not self._complaint:
+        # A file that was missing at the last mending counts too: the deleting was still going on.
+        changed = {name for name in folder.FILES if files.get(name, ()) != self._files.get(name)}
+        if not changed and not self._complaint:
             return
         what = f"the journal in {self.directory} was deleted or replaced"
         try:
             with self._explained():
-                if folder.JOURNAL in astray:
-                    self._move_in(credentials)
+                if folder.JOURNAL in changed:
+                    self._copy_to_new_files(credentials)
                 else:
-                    if folder.WAL in astray:
+                    if folder.WAL in changed:
                         self._renew_wal()
                     self._renew_note()
         except GradnetError as error:
@@ -104,11 +106,11 @@ class Journal:
             self._db.close()
         self._note.close()
 
-    def _open(self, stall_timeout: float) -> tuple[sqlite3.Connection, LastStepNote]:
+    def _open(self, lock_timeout: float) -> tuple[sqlite3.Connection, LastStepNote]:
         with contextlib.ExitStack() as undo:
             try:
                 folder.create(self.directory)
-                db = sqlite3.connect(self._path, timeout=stall_timeout, check_same_thread=False)
+                db = sqlite3.connect(self._path, timeout=lock_timeout, check_same_thread=False)
             except (OSError, sqlite3.Error) as error:
                 cause = str(getattr(error, "strerror", error)).lower()
                 raise ConfigError(f"can't keep a journal in {self.directory}: {cause}") from None
@@ -144,26 +146,27 @@ class Journal:
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("SELECT 1 FROM sqlite_master").fetchone()  # This makes the -wal file.
 
-    def _read(self) -> Past | None:
+    def _read(self) -> tuple[Past | None, list[Entry]]:
         if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise ValueError("SQLite's check fails")
         layouts = _rows(self._db, "layouts")  # One at a time: each step may have its own.
         by_key = {key: self._shelf.fold(rows.unpack_layout(body)) for key, body in layouts}
         runs, steps, results = (dict(_rows(self._db, each)) for each in ("run", "steps", "results"))
         if not runs:
-            return None
-        past = Past(rows.unpack_run(runs[0]), [], [])
-        self._last = LastStep(past.run.run_id, max(steps, default=0))
+            return None, []
+        run, deliveries, entries = rows.unpack_run(runs[0]), list[Delivery](), []
+        self._last = LastStep(run.run_id, max(steps, default=0))
         self._layouts = {layout: key for key, layout in by_key.items()}
         for number, body in steps.items():
             delivery, entry = rows.unpack_step(body, by_key, results.get(number))
             commit = delivery.commit
             self._last_uses[self._layouts[commit.layout]] = number
-            if past.deliveries and past.deliveries[-1].commit.digest != commit.previous:
-                past.deliveries.clear()  # The run was rebuilt from a peer, further on.
-            past.deliveries.append(delivery)
-            past.entries.extend([entry] if entry else [])
-        return past if steps else None
+            if deliveries and deliveries[-1].commit.digest != commit.previous:
+                deliveries.clear()  # The run was rebuilt from a peer, further on.
+            deliveries.append(delivery)
+            entries.extend([entry] if entry else [])
+        committed_at = entries[-1].record.committed_at if entries else None
+        return Past(run, deliveries, committed_at) if steps else None, entries
 
     def _report_loss(self, noted: LastStep | None) -> None:
         if noted is None:
@@ -183,11 +186,11 @@ class Journal:
         self._last = last
         self._note.write(last)
 
-    def _move_in(self, credentials: Credentials) -> None:
+    def _copy_to_new_files(self, credentials: Credentials) -> None:
         """Copy the open journal into new files, and go on with those."""
         # Everything goes into the main file, which stays readable whatever becomes of its name.
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        db, note = self._open(stall_timeout=0)
+        db, note = self._open(lock_timeout=0)
         with contextlib.ExitStack() as undo:
             undo.callback(db.close)
             undo.callback(note.close)
@@ -217,14 +220,14 @@ class Journal:
         if identity := folder.identities(self.directory).get(folder.LAST_STEP):
             self._files[folder.LAST_STEP] = identity
 
-    def _write_step(self, record: RecordStep) -> None:
+    def _write_step(self, record: RecordStep, entry: Entry | None) -> None:
         commit, payload = record.delivery
         oldest = commit.step - max(self._retain_steps, 2) + 1
         if commit.layout not in self._layouts:
             self._add_layout(commit.layout, oldest)
         layout_key = self._layouts[commit.layout]
         self._last_uses[layout_key] = commit.step
-        self._put("steps", commit.step, rows.pack_step(commit, layout_key, record.entry))
+        self._put("steps", commit.step, rows.pack_step(commit, layout_key, entry))
         if payload is not None and commit.nbytes <= _MAX_RESULT_BYTES:
             self._put("results", commit.step, memoryview(payload))
         self._db.execute("DELETE FROM steps WHERE key < ?", [oldest])

@@ -12,7 +12,7 @@ from gradnet.transport.stream import PIECE_BYTES, Header, Kind, Stream
 class _Transfer:
     def __init__(self, order: OpenRelay) -> None:
         self.awaited: dict[int, str] = {Kind.GIVE_STATE: order.donor, Kind.TAKE_STATE: order.joiner}
-        """The link from which each request must come, until it has come."""
+        """The `channel_id` from which each request must come, until it has come."""
         self.streams: dict[int, Stream] = {}
         self.joined = asyncio.Event()
         self.over = asyncio.Event()

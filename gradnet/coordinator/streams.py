@@ -1,14 +1,19 @@
 """The coordinator's end of all streams: who may open one, and which part answers each request."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from aiohttp import web
 
 from gradnet.coordinator.collector import Collector
-from gradnet.coordinator.results import send_results
 from gradnet.coordinator.state_transfer import Relay
+from gradnet.protocol.coordinator.members import MemberRecord
 from gradnet.protocol.coordinator.state import CoordinatorState
+from gradnet.protocol.history import History
+from gradnet.protocol.timing import stall_timeout
+from gradnet.protocol.wire import Encoder
 from gradnet.reducer.host import Reducer, echo
 from gradnet.transport import routes
 from gradnet.transport.responses import http_error
@@ -16,21 +21,23 @@ from gradnet.transport.serving import Handler, RequestRefusedError, serve_stream
 from gradnet.transport.stream import Header, Kind, Stream
 
 Tie = Callable[[str, web.Request], contextlib.AbstractContextManager[None]]
-"""Ties a request to a link, so that the request is cut if that control channel closes."""
+"""Ties a request to a `channel_id`, so that the request is cut if that channel closes."""
+
+_WRITE_BYTES = 2**20
 
 
 class Streams:
-    """Handlers know their caller by the link of its control channel."""
+    """Handlers know their caller by its `channel_id`."""
 
     def __init__(
         self,
-        machine: CoordinatorState,
+        state: CoordinatorState,
         reducer: Reducer,
         collector: Collector,
         relay: Relay,
         tie: Tie,
     ) -> None:
-        self._machine = machine
+        self._state = state
         self._reducer = reducer
         self._tie = tie
         self._handlers: dict[Kind, Handler] = {
@@ -47,20 +54,39 @@ class Streams:
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         channel_id = request.headers.get(routes.CHANNEL_HEADER, "")
-        if channel_id not in self._machine.run.planner.mesh.by_channel:
+        if channel_id not in self._state.run.planner.routes.by_channel:
             raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
         with self._tie(channel_id, request):
             return await serve_stream(request, routes.NO_PROOF, self._handlers, channel_id)
 
     async def _exchange(self, stream: Stream, header: Header, channel_id: str) -> None:
-        await self._reducer.exchange(stream, header, self._member(channel_id))
+        node, timeout = self._member(channel_id).node, stall_timeout(self._state.run.config)
+        await self._reducer.exchange(stream, header, node.number, timeout)
 
     async def _results(self, stream: Stream, header: Header, channel_id: str) -> None:
+        """Send retained results to a peer that is behind."""
         self._member(channel_id)
-        await send_results(stream, header, self._machine.run.steps.history)
+        history, encoder = self._state.run.steps.history, Encoder()
+        for step in range(header.first, header.second + 1):
+            if not history.get(step) or (commit := history.commit(step)) is None:
+                break
+            encoded = encoder.seal(replace(commit, data=None))
+            await stream.write(Header(Kind.RESULT, len(encoded)).pack(), encoded)
+            for start in range(0, commit.nbytes, _WRITE_BYTES):
+                if (piece := _piece(history, step, start)) is None:
+                    raise ConnectionAbortedError(f"the result of step {step} is no longer held")
+                await stream.write(piece)
+                await asyncio.sleep(0)
+        await stream.write(Header(Kind.DONE).pack())
 
-    def _member(self, channel_id: str) -> str:
-        """The name of the peer behind a link. A dedicated reducer is refused."""
-        if not (member := self._machine.run.roster.by_channel.get(channel_id)):
+    def _member(self, channel_id: str) -> MemberRecord:
+        """A dedicated reducer is refused."""
+        if not (member := self._state.run.members.by_channel.get(channel_id)):
             raise RequestRefusedError
-        return member.name
+        return member
+
+
+def _piece(history: History, step: int, start: int) -> bytes | None:
+    """Looked up and copied each time, so that a slow reader keeps no dropped result in memory."""
+    delivery = history.get(step)
+    return bytes(memoryview(delivery.payload)[start : start + _WRITE_BYTES]) if delivery else None

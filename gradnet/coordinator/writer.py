@@ -14,6 +14,7 @@ from functools import partial
 from gradnet.coordinator.folder import Credentials
 from gradnet.coordinator.journal import Journal
 from gradnet.monitor.reports import BackwardPassStats, Wait
+from gradnet.monitor.step_records import Entry
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close, RecordRun, RecordStep, Send
 from gradnet.transport.loop import cancel
@@ -23,12 +24,14 @@ log = logging.getLogger("gradnet.coordinator")
 _WATCH_SECONDS = 1.0
 _WORRYING_SECONDS = 2.0
 _REPEAT_SECONDS = 30.0
-_MAX_HELD = 10_000  # Messages for one link. Beyond that it is closed, and its peer dials again.
+_MAX_HELD = 10_000  # Messages for one channel. Beyond that it is closed, and its peer redials.
 
 
 class JournalWriter:
-    """Use it from the event loop. It calls `deliver` for each `Send` and `Close` that may go ahead,
-    and `fail` once if the journal can't be written."""
+    """Use it from the event loop.
+
+    It calls `deliver` for each action that may go ahead, and `fail` once if a write fails.
+    """
 
     def __init__(
         self,
@@ -43,13 +46,13 @@ class JournalWriter:
         self._heartbeat_timeout = heartbeat_timeout
         self._now, self._deliver, self._fail = now, deliver, fail
         self._thread = ThreadPoolExecutor(1, "gradnet-journal")
-        self._records: deque[RecordRun | RecordStep] = deque()
+        self._records: deque[tuple[RecordRun | RecordStep, Entry | None]] = deque()
         self._job: asyncio.Future[None] | None = None
         self._failed = False
         self._mend_due = self._mending = False
-        self._unwritten: tuple[int, float] | None = None  # The latest such step, and since when.
+        self._unwritten: tuple[int, float] | None = None  # The last unwritten step, and since when.
         self._held: dict[str, list[Send | Close]] = {}
-        self._unwelcomed: set[str] = set()  # The links whose `Welcome` is held.
+        self._unwelcomed: set[str] = set()  # The channels whose `Welcome` is held.
         self._watcher: asyncio.Task[None] | None = None
         self.written = asyncio.Event()
         """Set while no commit waits for the disk."""
@@ -58,24 +61,22 @@ class JournalWriter:
     def start(self) -> None:
         self._watcher = asyncio.create_task(self._watch())
 
-    def record(self, record: RecordRun | RecordStep) -> None:
+    def record(self, record: RecordRun | RecordStep, entry: Entry | None = None) -> None:
         if self._failed:
             return
         if isinstance(record, RecordStep):
             since = self._unwritten[1] if self._unwritten else self._now()
             self._unwritten = record.delivery.commit.step, since
             self.written.clear()
-        elif self._records and isinstance(self._records[-1], RecordRun):
+        elif self._records and isinstance(self._records[-1][0], RecordRun):
             self._records.pop()  # It is out of date before it was written.
-        self._records.append(record)
+        self._records.append((record, entry))
         self._work()
 
     def send(self, action: Send | Close) -> None:
         """Deliver it now, or once the commits so far are written."""
-        channel_id, message = (
-            action.channel_id,
-            action.message if isinstance(action, Send) else None,
-        )
+        channel_id = action.channel_id
+        message = action.message if isinstance(action, Send) else None
         if not self._unwritten or (isinstance(action, Close) and channel_id not in self._held):
             self._deliver(action)
         elif isinstance(message, m.Heartbeat | m.JoinPending):
@@ -89,7 +90,7 @@ class JournalWriter:
             self._deliver(Close(channel_id))
 
     def forget(self, channel_id: str) -> None:
-        """The link has closed."""
+        """The channel has closed."""
         self._held.pop(channel_id, None)
         self._unwelcomed.discard(channel_id)
 
@@ -128,8 +129,8 @@ class JournalWriter:
         """Give the thread its next job, unless it has one."""
         if self._job or self._failed or not (self._mend_due or self._records):
             return
-        record = None if self._mend_due else self._records.popleft()
-        work = partial(self._journal.write, record) if record else self._mend
+        record, entry = (None, None) if self._mend_due else self._records.popleft()
+        work = partial(self._journal.write, record, entry) if record else self._mend
         self._mending, self._mend_due = self._mend_due, False
         self._job = asyncio.get_running_loop().run_in_executor(self._thread, work)
         self._job.add_done_callback(partial(self._done, isinstance(record, RecordStep)))
@@ -144,7 +145,7 @@ class JournalWriter:
             self._release()
             self._fail(error)
             return
-        if was_commit and not any(isinstance(record, RecordStep) for record in self._records):
+        if was_commit and not any(isinstance(each, RecordStep) for each, _ in self._records):
             self._release()
         self._work()
 
@@ -157,7 +158,7 @@ class JournalWriter:
                 self._deliver(action)
 
     async def _watch(self) -> None:
-        """Have the state folder looked after, and tell everyone who waits long for the disk."""
+        """Have deleted files written anew, and tell everyone who waits long for the disk."""
         quiet_until = 0.0
         while not self._failed:
             await asyncio.sleep(self._period)
@@ -172,9 +173,7 @@ class JournalWriter:
                 text = f"step {wait.step}, after {wait.seconds:.0f} s: {wait.reason}"
                 log.warning("%s", text)
                 for channel_id in self._held.keys() - self._unwelcomed:
-                    if any(
-                        _is_commit(action) for action in self._held[channel_id]
-                    ):  # Not to reducers.
+                    if any(map(_is_commit, self._held[channel_id])):  # Not to dedicated reducers.
                         self._deliver(Send(channel_id, m.Notice(text, warning=True)))
 
 

@@ -15,8 +15,10 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from gradnet import __version__
-from gradnet.monitor.reports import BackwardPassStats, EventKind, PeerReport, RunState, StepRecord
+from gradnet.monitor.reports import BackwardPassStats, PeerReport, RunState, StepRecord
+from gradnet.monitor.status import RunMonitor
 from gradnet.protocol.coordinator.runs import Run
+from gradnet.protocol.fields import EventKind
 
 MAX_PEER_LABELS = 256
 """Names that get series, in the life of a process. Stragglers and outliers have as many more."""
@@ -39,10 +41,8 @@ _COUNTERS = {  # By field of `Totals`.
 
 
 class Metrics:
-    """Call `follow` before a run can count anything."""
-
     def __init__(self) -> None:
-        self._counts: dict[str, float] = dict.fromkeys(_COUNTERS, 0.0)
+        self._of_earlier_runs = Counter[str]()
         self._events = dict.fromkeys(get_args(EventKind), 0)
         self._peer_labels: set[str] = set()
         self._scalar_labels: set[str] = set()
@@ -62,12 +62,8 @@ class Metrics:
         )
         self._compute, self._waiting, self._network = map(self._phases.labels, _PHASES)
 
-    def follow(self, run: Run) -> None:
-        """Count what `run` does from now on."""
-        run.steps.records.meter = self
-
-    def counted(self, key: str, amount: float) -> None:
-        self._counts[key] += amount
+    def ended(self, run: Run) -> None:
+        self._of_earlier_runs.update(run.counts)
 
     def committed(self, record: StepRecord) -> None:
         if record.duration is not None:
@@ -80,19 +76,22 @@ class Metrics:
     def happened(self, kind: EventKind) -> None:
         self._events[kind] += 1
 
-    def scrape(self, run: Run, stats: BackwardPassStats, accept: str) -> tuple[bytes, str]:
+    def scrape(
+        self, monitor: RunMonitor, stats: BackwardPassStats, accept: str
+    ) -> tuple[bytes, str]:
         """The answer in the format that an Accept header asks for, and its content type."""
-        peers = run.roster.report()
-        families = [*_of_run(run, stats, peers), *self._counters(), *self._labelled(stats, peers)]
+        peers, counters = monitor.peers(), self._counters(monitor.run)
+        families = [*_of_run(monitor, stats, peers), *counters, *self._labelled(stats, peers)]
         registry = CollectorRegistry()
         registry.register(self._process)
-        registry.register(_Snapshot(families))
+        registry.register(_Families(families))
         encode, content_type = choose_encoder(accept)
         return encode(registry), content_type
 
-    def _counters(self) -> Iterator[Metric]:
+    def _counters(self, run: Run) -> Iterator[Metric]:
         for key, (name, text) in _COUNTERS.items():
-            yield CounterMetricFamily(f"gradnet_{name}", text, self._counts[key])
+            total = self._of_earlier_runs[key] + run.counts[key]
+            yield CounterMetricFamily(f"gradnet_{name}", text, total)
         yield _by("kind", "events_total", "Entries of the timeline.", self._events)
         for family in (*self._duration.collect(), *self._phases.collect()):
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
@@ -103,21 +102,21 @@ class Metrics:
         scalars = {
             name: value
             for name, value in stats.scalars.items()
-            if _admit(self._scalar_labels, name, MAX_SCALAR_LABELS)
+            if _claim(self._scalar_labels, name, MAX_SCALAR_LABELS)
         }
         members = [
             peer
             for peer in peers
             if peer.state in _PRESENT
-            and self._has_label(peer.name, bool(peer.straggling) or peer.outlier)
+            and self._label(peer.name, bool(peer.straggling) or peer.outlier)
         ]
-        lost = {p.name: p.times_lost for p in peers if p.times_lost and self._has_label(p.name)}
+        lost = {p.name: p.times_lost for p in peers if p.times_lost and self._label(p.name)}
         # A straggler that is no member is a dedicated reducer, which has only a link to be slow.
         causes = {peer.name: peer.straggling for peer in members}
         straggling = {
             name: causes.get(name) or "network"
             for name in stats.stragglers
-            if self._has_label(name, True)
+            if self._label(name, True)
         }
         unlabelled = {
             "peer": stats.members - len(members),
@@ -129,11 +128,11 @@ class Metrics:
         yield from _of_members(members)
         yield _straggling(straggling)
 
-    def _has_label(self, name: str, stands_out: bool = False) -> bool:
-        return _admit(self._peer_labels, name, MAX_PEER_LABELS * (1 + stands_out))
+    def _label(self, name: str, stands_out: bool = False) -> bool:
+        return _claim(self._peer_labels, name, MAX_PEER_LABELS * (1 + stands_out))
 
 
-class _Snapshot(Collector):
+class _Families(Collector):
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 
@@ -141,8 +140,10 @@ class _Snapshot(Collector):
         return self._families
 
 
-def _of_run(run: Run, stats: BackwardPassStats, peers: list[PeerReport]) -> Iterator[Metric]:
-    last, wait = run.steps.records.last, stats.waiting
+def _of_run(
+    monitor: RunMonitor, stats: BackwardPassStats, peers: list[PeerReport]
+) -> Iterator[Metric]:
+    run, last, wait = monitor.run, monitor.records.last, stats.waiting
     yield _by("version", "build_info", "The coordinator's version.", {__version__: 1})
     states = {state: state == stats.state for state in get_args(RunState)}
     yield _by("state", "run_state", "1 for the state that the run is in.", states)
@@ -218,7 +219,8 @@ def _by(label: str, name: str, text: str, values: Mapping[str, float | None]) ->
     return family
 
 
-def _admit(known: set[str], name: str, limit: int) -> bool:
+def _claim(known: set[str], name: str, limit: int) -> bool:
+    """Give `name` a label if any is left. Returns whether it has one."""
     if len(known) < limit:
         known.add(name)
     return name in known

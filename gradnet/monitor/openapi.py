@@ -40,7 +40,7 @@ class Parameter(NamedTuple):
     default: int | None = None
 
 
-class Route(NamedTuple):
+class Endpoint(NamedTuple):
     """A GET route that answers with JSON. `answer` takes the parameters as keywords."""
 
     path: str
@@ -76,9 +76,9 @@ class _AsSent(GenerateJsonSchema):
         return described
 
 
-def document(routes: Iterable[Route]) -> dict[str, Any]:
+def document(routes: Iterable[Endpoint]) -> dict[str, Any]:
     """Describes the public `routes`, and the `/healthz` that every server has."""
-    health = Route("/healthz", "health", "Whether the coordinator serves.", Health, dict)
+    health = Endpoint("/healthz", "health", "Whether the coordinator serves.", Health, dict)
     table = [health, *(route for route in routes if route.public)]
     mode: Literal["serialization"] = "serialization"
     found, shared = TypeAdapter.json_schemas(
@@ -91,7 +91,7 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
         content = {"application/json": {"schema": found[model, mode]}}
         return {"description": description, "content": content}
 
-    def operation(route: Route) -> dict[str, Any]:
+    def operation(route: Endpoint) -> dict[str, Any]:
         errors = {
             "400": "A parameter is not a whole number." if route.parameters else "",
             "404": route.missing,

@@ -16,8 +16,8 @@ MEMORY = 50
 """Running means weigh a peer's first so many steps alike, and then let older ones fade."""
 _FEWEST_PEERS = 3  # Of two that differ, neither is the odd one.
 _FEWEST_STEPS = 10
-_FAR = 3.0
-_ASTRAY = 0.5
+_FAR = 3.0  # Times the usual distance.
+_ASTRAY = 0.5  # Times the usual cosine.
 _AGREEMENT = 1.2  # Times 1/√peers, which is the cosine of pure noise with a mean that holds it.
 _RETURN = 0.8  # An outlier has to come back this far within a limit, so that the flag is steady.
 _WIDEST_RATIO = 1000.0  # So that one freak step is soon forgotten.
@@ -35,14 +35,24 @@ class RunningMean:
 
 
 @dataclass(slots=True)
-class Standing:
+class Trend:
+    """One peer's running means."""
+
     log_distance: RunningMean = field(default_factory=RunningMean)
-    """Each step's is relative to that step's median."""
+    """The logarithm of its distance from the result, over the group's median distance."""
     cosine: RunningMean = field(default_factory=RunningMean)
     usual_cosine: RunningMean = field(default_factory=RunningMean)
     """The group's median, over the same steps."""
     outlier: str | None = None
     """Why it is one."""
+
+    @property
+    def mean_distance(self) -> float | None:
+        return math.exp(self.log_distance.value) if self.log_distance.steps else None
+
+    @property
+    def mean_cosine(self) -> float | None:
+        return self.cosine.value if self.cosine.steps else None
 
     def verdict(self) -> str | None:
         slack, distance = _RETURN if self.outlier else 1.0, math.exp(self.log_distance.value)
@@ -54,24 +64,22 @@ class Standing:
         return None
 
 
-def judge(standings: dict[str, Standing], measures: dict[str, Measure], result: Norm) -> list[str]:
+def judge(trends: dict[str, Trend], measures: dict[str, Measure], result: Norm) -> list[str]:
     """Take in one step. Returns the peers that have become outliers, or ceased to be."""
     if len(measures) < _FEWEST_PEERS:
         return []
     usual = max(median(m.distance.units for m in measures.values()), _ROUNDING * result.units)
     cosines = {name: _cosine(measure, result) for name, measure in measures.items()}
     usual_cosine, changed = median(cosines.values()), []
-    for name, standing in standings.items():
+    for name, trend in trends.items():
         if usual:
-            ratio = min(
-                max(measures[name].distance.units / usual, 1 / _WIDEST_RATIO), _WIDEST_RATIO
-            )
-            standing.log_distance.add(math.log(ratio))
+            ratio = measures[name].distance.units / usual
+            trend.log_distance.add(math.log(min(max(ratio, 1 / _WIDEST_RATIO), _WIDEST_RATIO)))
         if usual_cosine > _AGREEMENT / math.sqrt(len(measures)):
-            standing.cosine.add(cosines[name])
-            standing.usual_cosine.add(usual_cosine)
-        before, standing.outlier = standing.outlier, standing.verdict()
-        if bool(before) != bool(standing.outlier):
+            trend.cosine.add(cosines[name])
+            trend.usual_cosine.add(usual_cosine)
+        before, trend.outlier = trend.outlier, trend.verdict()
+        if bool(before) != bool(trend.outlier):
             changed.append(name)
     return changed
 

@@ -5,26 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, with_config
 
+from gradnet.protocol.fields import EventKind
 from gradnet.settings.models import BackwardPassConfig
 
 RunState = Literal["idle", "starting", "running", "paused"]
 PeerStatus = Literal["pending", "sending", "received", "aggregated", "failed"]
 PeerState = Literal["active", "behind", "away", "left", "lost"]
 Cause = Literal["compute", "network"]
-EventKind = Literal[
-    "started",
-    "restarted",
-    "paused",
-    "resumed",
-    "joined",
-    "left",
-    "lost",
-    "left_out",
-    "straggling",
-    "recovered",
-    "drifted",
-    "outlier",
-]
 
 
 class Report(BaseModel):
@@ -190,7 +177,7 @@ class PeerReport(Report):
 
 
 @with_config(Report.model_config)
-@dataclass(slots=True)  # The open step updates these, and a model is slow to write to.
+@dataclass(slots=True)  # Each step makes one for each peer, and a model is slow to make.
 class PeerRecord:
     """One peer's part in one step. Seconds count from the step's opening."""
 

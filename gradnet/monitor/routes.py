@@ -2,19 +2,21 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 from aiohttp import web
 
 from gradnet.monitor.metrics import Metrics
-from gradnet.monitor.openapi import Parameter, Route, document
+from gradnet.monitor.openapi import Endpoint, Parameter, document
 from gradnet.monitor.reports import BackwardPassStats, Event, HistoryPoint, PeerReport, StepRecord
 from gradnet.monitor.series import MAX_POINTS, Series
-from gradnet.monitor.status import recent_records, record_of
+from gradnet.monitor.status import RunMonitor
+from gradnet.monitor.step_records import Entry
 from gradnet.protocol.actions import Log
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.fields import printable
+from gradnet.protocol.messages import Commit
 from gradnet.transport.responses import http_error, json_response
 
 log = logging.getLogger("gradnet.coordinator")
@@ -22,26 +24,38 @@ log = logging.getLogger("gradnet.coordinator")
 _EVENTS_KEPT = 1000
 
 
-class Monitoring:
+class Monitor:
+    """Follows the coordinator through its runs. The daemon tells it of commits, ticks and logs."""
+
     def __init__(
         self,
-        machine: CoordinatorState,
+        state: CoordinatorState,
+        entries: Iterable[Entry],
         stats: Callable[[], BackwardPassStats],
         now: Callable[[], float],
     ) -> None:
-        self._machine = machine
+        self.current = RunMonitor(state.run, self.tell, entries)
+        self._state = state
         self._current_stats = stats
         self._now = now
         self._timeline: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self._metrics = Metrics()
-        self._metrics.follow(machine.run)
+
+    def committed(self, commit: Commit) -> Entry | None:
+        """Record a step, and return what the journal should keep of it."""
+        self._follow()
+        if entry := self.current.committed(commit):
+            self._metrics.committed(entry.record)
+        return entry
+
+    def sample(self, seconds: float) -> None:
+        self.current.stragglers.sample(seconds)
 
     def tell(self, news: Log) -> None:
-        run, text = self._machine.run, printable(news.text)
+        self._follow()
+        run, text = self._state.run, printable(news.text)
         about = {"run_id": run.run_id, "step": run.steps.history.latest + 1, "peer": news.peer}
         log.log(news.level, "%s", text, extra={"event": news.kind, **about})
-        if news.kind in ("started", "restarted"):  # Told before that run has any gradient.
-            self._metrics.follow(run)
         if news.kind:
             self._metrics.happened(news.kind)
             number = self._timeline[-1].number + 1 if self._timeline else 1
@@ -61,31 +75,37 @@ class Monitoring:
             web.get("/metrics", self._scrape),
         ]
 
-    def _table(self) -> list[Route]:
+    def _follow(self) -> None:
+        """Turn to the next run, if there is one. The start of each run is logged."""
+        if self.current.run is not self._state.run:
+            self._metrics.ended(self.current.run)
+            self.current = RunMonitor(self._state.run, self.tell)
+
+    def _table(self) -> list[Endpoint]:
         return [
-            Route(
+            Endpoint(
                 "/stats",
                 "stats",
                 "The run's counters, and what it waits for.",
                 BackwardPassStats,
                 self._current_stats,
             ),
-            Route(
+            Endpoint(
                 "/peers",
                 "peers",
                 "The members and the last peers to go, by name.",
                 list[PeerReport],
-                lambda: self._machine.run.roster.report(),
+                lambda: self.current.peers(),
             ),
-            Route(
+            Endpoint(
                 "/steps",
                 "steps",
                 "The most recent step records, oldest first, without their layer_norms.",
                 list[StepRecord],
-                lambda limit: recent_records(self._machine.run, limit, self._now()),
+                lambda limit: self.current.recent(limit, self._now()),
                 [Parameter("limit", "The most records to give.", 100)],
             ),
-            Route(
+            Endpoint(
                 "/steps/{step}",
                 "step",
                 "The record of one step, open or committed.",
@@ -94,7 +114,7 @@ class Monitoring:
                 [Parameter("step", "Steps count from 1.")],
                 missing="The step has not opened, or is older than retain_steps.",
             ),
-            Route(
+            Endpoint(
                 "/history",
                 "history",
                 f"The run's course in at most {MAX_POINTS} points, oldest first.",
@@ -103,7 +123,7 @@ class Monitoring:
                 [Parameter("last", "Cover only so many recent steps, of those that are kept.")],
                 public=False,
             ),
-            Route(
+            Endpoint(
                 "/events",
                 "events",
                 f"The last {_EVENTS_KEPT} joins, failures and other events, oldest first.",
@@ -114,18 +134,17 @@ class Monitoring:
         ]
 
     def _step(self, step: int) -> StepRecord:
-        run = self._machine.run
-        if record := record_of(run, step, self._now()):
+        if record := self.current.record(step, self._now()):
             return record
-        gone = 0 < step <= run.steps.history.latest
+        gone = 0 < step <= self._state.run.steps.history.latest
         why = "is no longer kept (retain_steps)" if gone else "has not opened"
         raise http_error(web.HTTPNotFound, f"step {step} {why}")
 
     def _history(self, last: int | None) -> list[HistoryPoint]:
-        ledger = self._machine.run.steps.records
-        return (ledger.series if last is None else Series(ledger.recent(last))).points()
+        records = self.current.records
+        return (records.series if last is None else Series(records.recent(last))).points()
 
     async def _scrape(self, request: web.Request) -> web.Response:
         accept = request.headers.get("Accept", "")
-        body, content_type = self._metrics.scrape(self._machine.run, self._current_stats(), accept)
+        body, content_type = self._metrics.scrape(self.current, self._current_stats(), accept)
         return web.Response(body=body, headers={"Content-Type": content_type})

@@ -1,140 +1,174 @@
-"""A run, as told to people: what it waits for, its figures and its records."""
+"""One run, as told to people: its stats, its peers and the records of its steps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from logging import INFO, WARNING
 
-from gradnet.errors.wording import duration, first_few
-from gradnet.monitor.reports import BackwardPassStats, JoinerWait, RunState, StepRecord, Wait
-from gradnet.monitor.step_records import open_record
-from gradnet.monitor.summary import silent_member, summary_of
+from gradnet.monitor import reports
+from gradnet.monitor.outliers import Trend, judge
+from gradnet.monitor.reports import BackwardPassStats, JoinerWait, PeerReport, StepRecord
+from gradnet.monitor.step_records import Entry, StepRecords
+from gradnet.monitor.stragglers import Stragglers
+from gradnet.monitor.summary import summary_of
+from gradnet.protocol.actions import Log
+from gradnet.protocol.coordinator.admission import Applicant
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.members import MemberRecord, Replica
 from gradnet.protocol.coordinator.runs import Run
+from gradnet.protocol.coordinator.waits import state_of, wait_of
+from gradnet.protocol.messages import Commit
+from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.ranges import count
 from gradnet.settings.models import BackwardPassConfig
+from gradnet.tensors.norms import Norm
+
+_FROM_MEMBER = [name for name in PeerReport.model_fields if hasattr(MemberRecord, name)]
+"""The fields of a `PeerReport` that are copied from the peer's `MemberRecord`."""
 
 
-def state_of(run: Run) -> RunState:
-    if not run.roster:
-        return "idle"
-    if not run.steps.started:
-        return "starting"
-    return "paused" if len(run.roster) < run.config.min_peers else "running"
+class RunMonitor:
+    """`entries` are the records of steps that earlier coordinators committed."""
+
+    def __init__(self, run: Run, log: Callable[[Log], None], entries: Iterable[Entry] = ()) -> None:
+        self.run = run
+        self.records = StepRecords(run.config.retain_steps)
+        self.stragglers = Stragglers(run, self.records, log)
+        self._log = log
+        self._trends: dict[str, Trend] = {}
+        for entry in entries:
+            self.records.keep(entry)
+
+    def committed(self, commit: Commit) -> Entry | None:
+        """Record the step that has just committed. One that a peer brought back has no record."""
+        step, now = self.run.steps.last, self.run.steps.committed_at
+        if not step or now is None:
+            return None
+        if step.attempt and step.attempt.measures:
+            self._find_outliers(step.number, step.attempt)
+        return self.records.enter(step, commit, now)
+
+    def stats(
+        self, reducer_bytes: int, pending: Iterable[tuple[Applicant, str]], now: float
+    ) -> BackwardPassStats:
+        run, stragglers = self.run, self.stragglers.worst_first()
+        history, totals, step = run.steps.history, run.steps.totals, run.steps.open
+        last, data, nodes = self.records.last, run.leases.position, run.planner.routes.by_channel
+        failing = step is not None and step.failed
+        held = sum(len(c.data or b"") for c in step.contributions.values()) if step else 0
+        current = {name for name, peer in step.peers.items() if peer.on_record} if step else ()
+        waits = run.state_transfer.waits(now)
+        waits += [(each.hello.name, [], why, now - each.since) for each, why in pending]
+        joiners = [JoinerWait(name=n, peers=p, reason=why, seconds=s) for n, p, why, s in waits]
+        stats = BackwardPassStats(
+            total_steps=totals.committed + (step is not None),
+            completed_steps=totals.committed - totals.failed,
+            pending_steps=int(step is not None and not failing),
+            failed_steps=totals.failed + failing,
+            total_gradient_bytes=held + reducer_bytes,
+            participating_peers=len(run.steps.participants.union(current)),
+            committed_steps=totals.committed,
+            skipped_steps=totals.skipped,
+            retries=totals.retries,
+            total_weight=totals.weight,
+            run_id=run.run_id,
+            state=state_of(run),
+            waiting=_wait_report(run, now),
+            joiners=sorted(joiners, key=lambda joiner: -joiner.seconds),
+            stragglers=[account.node.name for account in stragglers],
+            members=len(run.members),
+            lost_peers=totals.lost,
+            needing_state=[member.name for member in run.members.having(Replica.INVALID)],
+            state_transfers=totals.state_transfers,
+            repairs=totals.repairs,
+            accumulated_weight=run.target_weight.total,
+            epoch=data.epoch if data else None,
+            samples_left=count(data.todo) if data else None,
+            dropped_samples=data.dropped if data else 0,
+            step=history.latest,
+            digest=history.digest or None,
+            grad_norm=last.grad_norm if last else None,
+            scalars=last.scalars if last else {},
+            step_seconds=last.duration if last else None,
+            bytes_received=totals.bytes_received,
+            plan=_plan_report(run.planner),
+            reducers=sorted(node.name for node in nodes.values() if node.role == "reducer"),
+            retained_from=history.oldest,
+            retained_bytes=history.nbytes,
+            time=now,
+            run_seconds=now - run.began_at,
+            config=BackwardPassConfig(
+                **{key: getattr(run.config, key) for key in BackwardPassConfig.model_fields}
+            ),
+        )
+        text, stats.advice = summary_of(run, stats, self.records, stragglers)
+        stats.summary = f"{text}."
+        return stats
+
+    def peers(self) -> list[PeerReport]:
+        """The members and the last peers to go, by name."""
+        return [self._peer(member) for member in self.run.members.with_departed()]
+
+    def record(self, number: int, now: float) -> StepRecord | None:
+        """The record of a step, open or committed, if it is still kept."""
+        if (step := self.run.steps.open) and step.number == number:
+            return self.records.of_open(step, now)
+        return self.records.record(number)
+
+    def recent(self, limit: int, now: float) -> list[StepRecord]:
+        """The last `limit` records, with that of the open step, and without their layer norms."""
+        step = self.run.steps.open
+        newest = [self.records.of_open(step, now)] if step and limit else []
+        return self.records.recent(limit - len(newest)) + newest
+
+    def _peer(self, member: MemberRecord) -> PeerReport:
+        present = member.channel_id in self.run.members.by_channel
+        account = self.stragglers.accounts.get(member.channel_id) if present else None
+        trend = self._trends.get(member.name) or Trend()
+        return PeerReport(
+            **{name: getattr(member, name) for name in _FROM_MEMBER},
+            state=member.presence,
+            address=member.node.address,
+            waited_for=account.waited_for if account else 0.0,
+            straggling=account.cause if account else None,
+            distance=trend.mean_distance,
+            cosine=trend.mean_cosine,
+            outlier=trend.outlier is not None,
+        )
+
+    def _find_outliers(self, step: int, attempt: Attempt) -> None:
+        known = self.run.members.last_named
+        self._trends = {name: trend for name, trend in self._trends.items() if known(name)}
+        trends = {name: self._trends.setdefault(name, Trend()) for name in attempt.measures}
+        norms = attempt.reduced.layer_norms if attempt.reduced else ()
+        centre = Norm.joint(norms).times(1 / attempt.rule.gain)  # Distances were measured from it.
+        for name in judge(trends, attempt.measures, centre):
+            if why := trends[name].outlier:
+                text = f"step {step}: {name} is an outlier: {why}"
+                self._log(Log(WARNING, text, "outlier", name))
+            else:
+                text = f"step {step}: {name} is no longer an outlier"
+                self._log(Log(INFO, text, "recovered", name))
 
 
-def wait_of(run: Run, now: float) -> Wait | None:
-    """For whom and why the next step waits."""
-    step, members = run.steps.open, len(run.roster)
-    if (since := run.waiting_since) is None or not members:
+def _wait_report(run: Run, now: float) -> reports.Wait | None:
+    if (since := run.waiting_since) is None or not (wait := wait_of(run, now)):
         return None
-    peers: Iterable[str] = ()
-    if not run.steps.started:
-        reason = f"waiting for peers to join: {members} of start_peers={run.start_peers}"
-    elif run.grace.recovering and not (step and step.attempt):
-        peers = run.grace.names
-        reason = f"waiting for {_listed(peers) or 'its peers'} to find the coordinator again"
-    elif not step:
+    step = run.steps.history.latest + 1
+    return reports.Wait(step=step, peers=wait[0], reason=wait[1], seconds=now - since)
+
+
+def _plan_report(planner: Planner) -> reports.PlanReport | None:
+    if not planner.last:
         return None
-    elif members < run.config.min_peers:
-        reason = f"paused until peers join: {members} of min_peers={run.config.min_peers}"
-    elif step.attempt and step.attempt.reduced and not step.attempt.downloading:
-        peers = [step.attempt.reducers[node].name for node in step.attempt.uncollected or ()]
-        reason = f"waiting for {_listed(peers)} to send the coordinator their share of the result"
-    elif step.attempt and step.attempt.reduced:
-        peers = step.attempt.downloading
-        reason = f"waiting for {_listed(peers)} to download the result"
-    elif step.attempt and not step.attempt.uploading:
-        peers = [node.name for node in step.attempt.summing]
-        reason = f"waiting for the uploads to {_listed(peers)}"
-    elif step.attempt:
-        peers = step.attempt.uploading & run.starved or step.attempt.uploading
-        reason = f"waiting for {_listed(peers)} to upload"
-    elif step.pending:
-        peers = step.pending
-        reason = f"waiting for {_listed(peers)} to hand in"
-        if target := run.config.target_weight:
-            reason += f": {run.target.total:g} of target_weight={target:g}"
-    elif run.planner.probing:
-        peers = run.planner.probing
-        reason = f"waiting for {_listed(set(peers))} to try the links to the reducers"
-    elif run.held_by:
-        peers = run.held_by
-        reason = f"waiting for {_listed(peers)} to catch up, who can't while steps go on"
-    else:
-        peers = run.roster.members.keys() - step.contributions.keys()
-        reason = f"waiting for {_listed(peers)} to catch up: min_peers={run.config.min_peers}"
-    if member := silent_member(run, now):  # A reducer that waits for it would else get the blame.
-        reason += f"; {member.name} has been silent for {duration(now - member.heard_at)}"
-    number = run.steps.history.latest + 1
-    return Wait(step=number, peers=sorted(set(peers)), reason=reason, seconds=now - since)
-
-
-def stats_of(
-    run: Run, reducer_bytes: int, now: float, joiners: Iterable[JoinerWait] = ()
-) -> BackwardPassStats:
-    history, ledger, step = run.steps.history, run.steps.records, run.steps.open
-    failing = step is not None and step.failed
-    held = sum(len(c.data or b"") for c in step.contributions.values()) if step else 0
-    last, totals, data = ledger.last, ledger.totals, run.leases.position
-    stats = BackwardPassStats(
-        total_steps=totals.committed + (step is not None),
-        completed_steps=totals.committed - totals.failed,
-        pending_steps=int(step is not None and not failing),
-        failed_steps=totals.failed + failing,
-        total_gradient_bytes=held + reducer_bytes,
-        participating_peers=len(ledger.names)
-        + len(step.parts.keys() - ledger.names if step else ()),
-        committed_steps=totals.committed,
-        skipped_steps=totals.skipped,
-        retries=totals.retries,
-        total_weight=totals.weight,
-        run_id=run.run_id,
-        state=state_of(run),
-        waiting=wait_of(run, now),
-        joiners=sorted(joiners, key=lambda joiner: -joiner.seconds),
-        stragglers=[account.node.name for account in run.stragglers.worst_first()],
-        members=len(run.roster),
-        lost_peers=totals.lost,
-        needing_state=[member.name for member in run.roster.having("wanting")],
-        state_transfers=totals.state_transfers,
-        repairs=totals.repairs,
-        accumulated_weight=run.target.total,
-        epoch=data.epoch if data else None,
-        samples_left=count(data.todo) if data else None,
-        dropped_samples=data.dropped if data else 0,
-        step=history.latest,
-        digest=history.digest or None,
-        grad_norm=last.grad_norm if last else None,
-        scalars=last.scalars if last else {},
-        step_seconds=last.duration if last else None,
-        bytes_received=totals.bytes_received,
-        plan=run.planner.report(),
-        reducers=sorted(
-            n.name for n in run.planner.mesh.by_channel.values() if n.role == "reducer"
-        ),
-        retained_from=history.oldest,
-        retained_bytes=history.nbytes,
-        time=now,
-        run_seconds=now - run.began_at,
-        config=BackwardPassConfig(
-            **{key: getattr(run.config, key) for key in BackwardPassConfig.model_fields}
-        ),
-    )
-    text, stats.advice = summary_of(run, stats)
-    stats.summary = f"{text}."
-    return stats
-
-
-def record_of(run: Run, number: int, now: float) -> StepRecord | None:
-    """The record of a step, open or committed, if it is still kept."""
-    step = run.steps.open
-    if step and step.number == number:
-        return open_record(step, now)
-    return run.steps.records.record(number)
-
-
-def recent_records(run: Run, limit: int, now: float) -> list[StepRecord]:
-    """The last `limit` records, with that of the open step, and without their layer norms."""
-    newest = [open_record(run.steps.open, now)] if run.steps.open and limit else []
-    return run.steps.records.recent(limit - len(newest)) + newest
-
-
-def _listed(peers: Iterable[str]) -> str:
-    return first_few(sorted(peers))
+    peers, fractions = planner.last
+    shares, unreachable = [], []
+    for node, fraction in fractions:
+        bits = (rate := planner.prober.rate_of(node)) and 8 * rate
+        shares.append(
+            reports.ShareReport(name=node.name, role=node.role, fraction=fraction, bandwidth=bits)
+        )
+    for node in planner.candidates(peers):
+        paths = ((peer.name, peer.paths.get(node.number)) for peer in peers)
+        if failures := {name: path.failure for name, path in paths if path and path.failure}:
+            reason = next(iter(failures.values()))
+            unreachable.append(reports.Unreachable(name=node.name, by=[*failures], reason=reason))
+    return reports.PlanReport(shares=shares, unreachable=unreachable, bottleneck=planner.bottleneck)

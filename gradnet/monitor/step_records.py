@@ -1,14 +1,13 @@
-"""A run's counters, and the records of its recent steps."""
+"""The records of a run's recent steps."""
 
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradnet.monitor.reports import StepRecord
+from gradnet.monitor.reports import PeerRecord, PeerStatus, StepRecord
 from gradnet.monitor.series import Series
-from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.fields import Totals
+from gradnet.protocol.coordinator.step import Participant, Standing, Step
 from gradnet.protocol.messages import Commit
 from gradnet.tensors.folding import Shelf
 from gradnet.tensors.layout import Array, Layout, name_of
@@ -20,27 +19,12 @@ class Entry(NamedTuple):
     layer_norms: Array  # Named only when someone asks: a model may have thousands of tensors.
 
 
-class Meter(Protocol):
-    """Is told of what a ledger takes in."""
-
-    def counted(self, key: str, amount: float) -> None: ...
-
-    def committed(self, record: StepRecord) -> None: ...
-
-
 class StepRecords:
     def __init__(self, kept: int) -> None:
-        self.names: set[str] = set()
-        self._counts: dict[str, Any] = Totals()._asdict()
         self.series = Series()
-        self.meter: Meter | None = None
         self._kept = kept
         self._entries: dict[int, Entry] = {}
         self._shelf = Shelf()
-
-    @property
-    def totals(self) -> Totals:
-        return Totals(**self._counts)
 
     @property
     def last(self) -> StepRecord | None:
@@ -52,20 +36,9 @@ class StepRecords:
         last = self.last
         return (last.duration or last.seconds) if last else 0.0
 
-    def since_commit(self, now: float) -> float | None:
-        last = self.last
-        return max(0.0, now - last.committed_at) if last else None
-
     def recent(self, steps: int) -> list[StepRecord]:
         """Oldest first, and without their layer norms."""
         return [entry.record for entry in islice(reversed(self._entries.values()), steps)][::-1]
-
-    def count(self, **amounts: float) -> None:
-        """Add to fields of `totals`."""
-        for key, amount in amounts.items():
-            self._counts[key] += amount
-            if self.meter:
-                self.meter.counted(key, amount)
 
     def keep(self, entry: Entry) -> None:
         self._entries[entry.record.step] = entry._replace(layout=self._shelf.fold(entry.layout))
@@ -74,11 +47,10 @@ class StepRecords:
 
     def enter(self, step: Step, commit: Commit, now: float) -> Entry:
         """Take in a step that has just committed."""
-        failed = step.failed
-        record = _record(
+        record = self._record(
             step,
             now,
-            status="failed" if failed else "completed",
+            status="failed" if step.failed else "completed",
             committed=True,
             skipped=commit.skipped,
             contributors=len(commit.contributors),
@@ -93,11 +65,6 @@ class StepRecords:
         values = np.array([norm.value * step.headroom for norm in norms])
         entry = Entry(record, commit.layout, values)
         self.keep(entry)
-        self.count(committed=1, failed=failed, skipped=commit.skipped, weight=commit.weight)
-        self.count(retries=max(step.attempts - 1, 0))
-        self.names.update(step.parts)
-        if self.meter:
-            self.meter.committed(record)
         return entry
 
     def record(self, number: int) -> StepRecord | None:
@@ -113,22 +80,39 @@ class StepRecords:
         }
         return record.model_copy(update={"layer_norms": norms})
 
+    def of_open(self, step: Step, now: float) -> StepRecord:
+        """The record of a step so far."""
+        return self._record(step, now, status="failed" if step.failed else "pending")
 
-def open_record(step: Step, now: float) -> StepRecord:
-    """The record of a step so far."""
-    return _record(step, now, status="failed" if step.failed else "pending")
+    def _record(self, step: Step, now: float, **outcome: Any) -> StepRecord:
+        attempt, last = step.attempt, self.last
+        sending_since = attempt.began_at if attempt else now
+        peers = {
+            name: PeerRecord(_status(p), p.failure, p.weight, p.handed_in_after, p.received_after)
+            for name, p in sorted(step.peers.items())
+            if p.on_record
+        }
+        for name, measure in attempt.measures.items() if attempt else ():
+            if name in peers:
+                peers[name].grad_norm = measure.norm.value
+        return StepRecord(
+            step=step.number,
+            attempts=step.attempts,
+            peers=peers,
+            opened_at=step.opened_at,
+            compute_seconds=max(0.0, step.opened_at - last.committed_at) if last else None,
+            seconds=now - step.opened_at,
+            waiting_seconds=sending_since - step.opened_at,
+            network_seconds=now - sending_since,
+            **outcome,
+        )
 
 
-def _record(step: Step, now: float, **outcome: Any) -> StepRecord:
-    sending_since = step.attempt.began_at if step.attempt else now
-    return StepRecord(
-        step=step.number,
-        attempts=step.attempts,
-        peers=dict(sorted(step.parts.items())),
-        opened_at=step.opened_at,
-        compute_seconds=step.compute_seconds,
-        seconds=now - step.opened_at,
-        waiting_seconds=sending_since - step.opened_at,
-        network_seconds=now - sending_since,
-        **outcome,
-    )
+def _status(peer: Participant) -> PeerStatus:
+    if peer.standing is Standing.AGGREGATED:
+        return "aggregated"
+    if peer.failure:
+        return "failed"
+    if peer.standing is Standing.AWAITED:
+        return "pending"
+    return "sending" if peer.received_after is None else "received"

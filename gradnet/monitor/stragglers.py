@@ -1,19 +1,19 @@
 """Finds the nodes that slow a run, by sampling whom it waits for at every tick."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from logging import INFO, WARNING
 from statistics import median_high, median_low
 
 from gradnet.monitor.reports import Cause
+from gradnet.monitor.step_records import StepRecords
+from gradnet.protocol.actions import Log
 from gradnet.protocol.coordinator.attempt import Attempt
-from gradnet.protocol.coordinator.members import MemberRecord, Roster
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.steps import Steps
-from gradnet.protocol.planning.nodes import NodeRecord
-from gradnet.protocol.planning.routes import Routes
-from gradnet.settings.models import BackwardPassConfig
+from gradnet.protocol.coordinator.members import MemberRecord
+from gradnet.protocol.coordinator.runs import Run
+from gradnet.protocol.coordinator.step import Standing
+from gradnet.protocol.planning.routes import NodeRecord
 
 _MEMORY_SECONDS, _MEMORY_STEPS = 10.0, 5  # Older samples fade with the longer of the two.
 _LEAST_SECONDS = 2.0
@@ -29,10 +29,11 @@ class Account:
     node: NodeRecord
     delays: dict[Cause, float] = field(default_factory=dict)
     in_step: float = 0.0
-    """Of those, in the open step."""
+    """The part of `delays` that fell in the open step."""
     worst: float = 0.0
-    """In any one step."""
+    """The most that fell in any one step."""
     waited_for: float = 0.0
+    """`delays`, as a fraction of the time."""
     cause: Cause | None = None
     """Set while it is a straggler."""
 
@@ -42,9 +43,10 @@ class Account:
         why = _WORDS[self.cause or "compute"]
         return f"{who} slows the run, which waits {self.waited_for:.0%} of the time for it {why}"
 
-    def advice(self, config: BackwardPassConfig) -> str:
+    def advice(self, run: Run) -> str:
         """What to do about it, beyond what the run's settings do already."""
-        name, stated, measured = self.node.name, self.node.contact.rate, self.node.measured_rate
+        config, name, stated = run.config, self.node.name, self.node.contact.rate
+        measured = run.planner.prober.measured_rate(self.node)
         if self.cause == "compute" and config.target_weight:
             return f"Give {name} a smaller batch: a step waits for the one that it is working on."
         if self.cause == "compute":
@@ -64,37 +66,35 @@ class Account:
 
 
 class Stragglers:
-    def __init__(
-        self, config: BackwardPassConfig, roster: Roster, steps: Steps, mesh: Routes, out: Outbox
-    ) -> None:
-        self._config = config
-        self._roster = roster
-        self._steps = steps
-        self._mesh = mesh
-        self._out = out
-        self._accounts: dict[str, Account] = {}  # By link.
+    def __init__(self, run: Run, records: StepRecords, log: Callable[[Log], None]) -> None:
+        self.accounts: dict[str, Account] = {}
+        """By `channel_id`. Those of nodes that have gone stay until the next sample."""
+        self._run = run
+        self._records = records
+        self._log = log
         self._seconds = 0.0  # Sampled so far, faded like the accounts.
         self._latest = 0
 
     def worst_first(self) -> list[Account]:
-        present = (
-            a for channel_id, a in self._accounts.items() if channel_id in self._mesh.by_channel
-        )
-        return sorted((a for a in present if a.cause), key=lambda a: -a.waited_for)
+        present = self._run.planner.routes.by_channel
+        slow = (a for a in self.accounts.values() if a.cause and a.node.channel_id in present)
+        return sorted(slow, key=lambda account: -account.waited_for)
 
-    def sample(self, seconds: float, starved: set[str]) -> None:
-        """Let `seconds` pass. `starved` names the uploads for which the reducer is waiting."""
-        if not self._steps.records.last or not self._roster:  # A first step warms up.
+    def sample(self, seconds: float) -> None:
+        """Charge `seconds` to the nodes for which the run is waiting now."""
+        run = self._run
+        # The first step doesn't count, since peers warm up in it.
+        if not self._records.last or not run.members or run.grace.recovering:
             return
-        kept = math.exp(-seconds / max(_MEMORY_SECONDS, _MEMORY_STEPS * self._steps.records.pace))
-        before, self._latest = self._latest, self._steps.history.latest
+        kept = math.exp(-seconds / max(_MEMORY_SECONDS, _MEMORY_STEPS * self._records.pace))
+        before, self._latest = self._latest, run.steps.history.latest
         self._seconds = self._seconds * kept + seconds
-        self._accounts = {
-            channel_id: self._accounts.get(channel_id) or Account(node)
-            for channel_id, node in self._mesh.by_channel.items()
+        self.accounts = {
+            channel_id: self.accounts.get(channel_id) or Account(node)
+            for channel_id, node in run.planner.routes.by_channel.items()
         }
-        awaited = self._awaited(starved)
-        for channel_id, account in self._accounts.items():
+        awaited = self._awaited()
+        for channel_id, account in self.accounts.items():
             for key in account.delays:
                 account.delays[key] *= kept
             account.in_step *= kept if before == self._latest else 0.0
@@ -103,25 +103,21 @@ class Stragglers:
                 account.in_step += seconds
             account.worst = max(account.worst * kept, account.in_step)
             account.waited_for = sum(account.delays.values()) / max(self._seconds, _LEAST_SECONDS)
-        usual = median_low(
-            self._accounts[channel_id].waited_for for channel_id in self._roster.by_channel
-        )
-        for channel_id, account in self._accounts.items():
+        usual = median_low(self.accounts[key].waited_for for key in run.members.by_channel)
+        for account in self.accounts.values():
             self._judge(account, usual)
-            if member := self._roster.by_channel.get(channel_id):
-                member.waited_for, member.straggling = account.waited_for, account.cause
 
-    def _awaited(self, starved: set[str]) -> dict[str, Cause]:
-        """By link. What most nodes are still doing is the run's pace, and no delay."""
-        if not (step := self._steps.open):
+    def _awaited(self) -> dict[str, Cause]:
+        """By `channel_id`. If most nodes are still at work, that is the run's pace and no delay."""
+        if not (step := self._run.steps.open):
             return {}
-        attempt, members = step.attempt, self._roster.members
+        attempt, members = step.attempt, self._run.members.by_name
         if attempt and (narrow := self._overstated(attempt)):
             return {node.channel_id: "network" for node in narrow}
-        if attempt and not attempt.reduced and not attempt.uploading:
+        if attempt and not attempt.reduced and not step.having(Standing.UPLOADING):
             few = _few(attempt.summing, attempt.shares)
             return {node.channel_id: "network" for node in attempt.summing if few}
-        needed = step.needs(starved)
+        needed = step.needed
         late = [members[name] for name in needed if name in members and _few(needed, members)]
         if attempt or not late:
             return {member.channel_id: "network" for member in late}
@@ -131,19 +127,16 @@ class Stragglers:
     def _overstated(self, attempt: Attempt) -> list[NodeRecord]:
         """The reducers whose links were measured far below what they state, and below the others'.
 
-        Shares advance together, so such a one holds up all, and looks like one peer or another.
+        Shares advance together, so such a reducer holds up all, and some peer would get the blame.
         """
-        nodes = (self._mesh.coordinator, *attempt.reducers.values())
-        usual = median_high([node.measured_rate for node in nodes if node.measured_rate] or [0.0])
-        return [
-            node
-            for node in attempt.reducers.values()
-            if 0 < _OVERSTATED * node.measured_rate < min(node.contact.rate or 0.0, usual)
-        ]
+        planner, remote = self._run.planner, attempt.remote.values()
+        rates = {n: planner.prober.measured_rate(n) for n in (planner.routes.coordinator, *remote)}
+        usual = median_high([*filter(None, rates.values())] or [0.0])
+        return [n for n in remote if 0 < _OVERSTATED * rates[n] < min(n.contact.rate or 0, usual)]
 
     def _why_late(self, member: MemberRecord, usual: float) -> Cause:
-        """A small gradient rides with the handing in, so only the peer's own clock can tell."""
-        least = max((member.compute_seconds or 0.0) - usual, _RECOVERED * self._steps.records.pace)
+        """A small gradient travels inside `Contribute`, so only the peer's own clock can tell."""
+        least = max((member.compute_seconds or 0.0) - usual, _RECOVERED * self._records.pace)
         return "network" if member.transit_seconds > least else "compute"
 
     def _judge(self, account: Account, usual: float) -> None:
@@ -157,10 +150,10 @@ class Stragglers:
         if slow:
             account.cause = max(account.delays, key=account.delays.__getitem__)
         if slow and not was:
-            advice = account.advice(self._config)
-            self._out.log(WARNING, f"{account.complaint}. {advice}", "straggling", name)
+            advice = account.advice(self._run)
+            self._log(Log(WARNING, f"{account.complaint}. {advice}", "straggling", name))
         elif was and not slow:
-            self._out.log(INFO, f"{name} no longer slows the run", "recovered", name)
+            self._log(Log(INFO, f"{name} no longer slows the run", "recovered", name))
 
 
 def _few(some: Collection[object], of: Collection[object]) -> bool:

@@ -4,10 +4,13 @@ from statistics import median
 from typing import NamedTuple
 
 from gradnet.errors.wording import duration, first_few
-from gradnet.monitor.reports import BackwardPassStats, PeerReport
+from gradnet.monitor.reports import BackwardPassStats
+from gradnet.monitor.step_records import StepRecords
+from gradnet.monitor.stragglers import Account
 from gradnet.protocol.coordinator.hangs import complaint
 from gradnet.protocol.coordinator.members import MemberRecord
 from gradnet.protocol.coordinator.runs import Run
+from gradnet.protocol.coordinator.waits import silent_member
 
 _PACE_STEPS = 20
 _NOTICEABLE_SECONDS = 2.0
@@ -15,63 +18,71 @@ _NEWS_SECONDS = 300.0  # For so long a lost peer is worth a mention.
 _OFTEN_LOST = 3
 
 
-class Summary(NamedTuple):
+class Headline(NamedTuple):
     text: str
     """Without its full stop."""
     advice: str | None = None
 
-    def after(self, lead: str) -> "Summary":
-        return Summary(f"{lead}; {self.text}" if self.text else lead, self.advice)
+    def after(self, lead: str) -> "Headline":
+        return Headline(f"{lead}; {self.text}" if self.text else lead, self.advice)
 
 
-_CALM = Summary("")
+_CALM = Headline("")
 
 
-def summary_of(run: Run, stats: BackwardPassStats) -> Summary:
-    """`stats` has all its other fields."""
+def summary_of(
+    run: Run, stats: BackwardPassStats, records: StepRecords, stragglers: list[Account]
+) -> Headline:
+    """`stats` is complete but for its summary and advice. The worst straggler comes first."""
     if run.grace.recovering and stats.members < run.config.min_peers:
-        return Summary("Waiting for the run's peers to find the coordinator again")
+        return Headline("Waiting for the run's peers to find the coordinator again")
     if not stats.members:
         if not stats.step:
-            return Summary("Waiting for the first peer to join")
-        return (_joiner(stats) or _CALM).after(
-            f"No peer is connected; the last step was {stats.step}"
-        )
+            return Headline("Waiting for the first peer to join")
+        lead = f"No peer is connected; the last step was {stats.step}"
+        return (_joiner(stats) or _CALM).after(lead)
     if stats.state == "starting":
         count = f"{stats.members} of start_peers={run.start_peers}"
-        return Summary(f"Waiting for peers to join: {count}")
+        return Headline(f"Waiting for peers to join: {count}")
     if stats.state == "paused":
         return _paused(run, stats)
-    hung = [member for member in run.roster.members.values() if member.hung]
-    if hung and all(member.hung or member.needs_state for member in run.roster.members.values()):
+    hung = [member for member in run.members.by_name.values() if member.hung]
+    if hung and all(member.hung or member.needs_state for member in run.members.by_name.values()):
         return (_hung(run) or _CALM).after(f"No peer is training; the last step was {stats.step}")
     # A wait that every step has is told by the pace and the stragglers, which don't flicker.
-    ledger, wait = run.steps.records, stats.waiting
-    unusual = max(_NOTICEABLE_SECONDS, 1.5 * ledger.pace)
-    if wait and (wait.seconds >= unusual or not ledger.last):
+    wait = stats.waiting
+    unusual = max(_NOTICEABLE_SECONDS, 1.5 * records.pace)
+    if wait and (wait.seconds >= unusual or not records.last):
         lead = f"Step {wait.step}, after {duration(wait.seconds)}: {wait.reason}"
         if member := silent_member(run, stats.time):  # The reason names it.
             limit = f"heartbeat_timeout, {duration(run.config.heartbeat_timeout)}"
-            return Summary(
+            return Headline(
                 lead, f"{member.name} is frozen or cut off. It is dropped after {limit}."
             )
         return (_joiner(stats) or _CALM).after(lead)
-    return _training(run, stats, unusual)
+    return _training(run, stats, records, stragglers, unusual)
 
 
-def _training(run: Run, stats: BackwardPassStats, unusual: float) -> Summary:
-    ledger, latest = run.steps.records, stats.step
-    count = sum(not member.hung for member in run.roster.members.values())
+def _training(
+    run: Run,
+    stats: BackwardPassStats,
+    records: StepRecords,
+    stragglers: list[Account],
+    unusual: float,
+) -> Headline:
+    latest = stats.step
+    count = sum(not member.hung for member in run.members.by_name.values())
     peers = f"{count} peer" + "s" * (count != 1)
-    if not (records := ledger.recent(_PACE_STEPS)):
+    if not (recent := records.recent(_PACE_STEPS)):
         lead = f"Waiting for the first gradient of step {latest + 1}, with {peers}"
         return (_joiner(stats) or _CALM).after(lead)
-    if len(records) > 1 and records[-1].skipped and records[-2].skipped:
+    if len(recent) > 1 and recent[-1].skipped and recent[-2].skipped:
         text = f"Steps are skipped: step {latest}, with {peers}, had no usable gradient"
-        return Summary(text, "If the events tell of NaN, training has diverged.")
-    lead, idle = f"Training at step {latest + 1} with {peers}", ledger.since_commit(stats.time) or 0
-    if not (timed := [record for record in records if record.duration is not None]):
-        return Summary(f"{lead}; the last commit was {duration(idle)} ago")
+        return Headline(text, "If the events tell of NaN, training has diverged.")
+    lead = f"Training at step {latest + 1} with {peers}"
+    idle = run.steps.since_commit(stats.time) or 0
+    if not (timed := [record for record in recent if record.duration is not None]):
+        return Headline(f"{lead}; the last commit was {duration(idle)} ago")
     if not stats.waiting and idle >= unusual:
         lead = f"No gradient has come for {duration(idle)}, since step {latest}, with {peers}"
         return (_joiner(stats) or _CALM).after(lead)
@@ -79,7 +90,7 @@ def _training(run: Run, stats: BackwardPassStats, unusual: float) -> Summary:
     waiting = sum(record.waiting_seconds for record in timed) / (sum(lengths) or 1)
     trouble = (
         _hung(run)
-        or _stragglers(run)
+        or _stragglers(run, stragglers)
         or _bottleneck(stats)
         or _often_lost(run, stats)
         or _joiner(stats)
@@ -88,79 +99,65 @@ def _training(run: Run, stats: BackwardPassStats, unusual: float) -> Summary:
     return (trouble or _CALM).after(f"{lead}, {duration(median(lengths))} a step")
 
 
-def _paused(run: Run, stats: BackwardPassStats) -> Summary:
+def _paused(run: Run, stats: BackwardPassStats) -> Headline:
     text = f"Paused until peers join: {stats.members} of min_peers={run.config.min_peers}"
-    lost = [peer for peer in _ever_lost(run, stats) if peer.state == "lost"]
+    lost = [peer for peer in _ever_lost(run) if peer.presence == "lost"]
     if lost:
         names = [peer.name for peer in sorted(lost, key=lambda peer: -peer.heard_at)]
         text += f"; {first_few(names)} {'were' if names[1:] else 'was'} lost"
-    return Summary(text, "Start another peer, and the run resumes by itself.")
+    return Headline(text, "Start another peer, and the run resumes by itself.")
 
 
-def silent_member(run: Run, now: float) -> MemberRecord | None:
-    """Of those that the open step depends on, the longest silent, if that is worth telling."""
-    if not (step := run.steps.open):
-        return None
-    names, members = (
-        step.attempt.contributions if step.attempt else step.pending,
-        run.roster.members,
-    )
-    needed = (members[name] for name in names if name in members)
-    member = min(needed, key=lambda member: (member.heard_at, member.name), default=None)
-    return member if member and now - member.heard_at > run.config.heartbeat_timeout / 2 else None
-
-
-def _joiner(stats: BackwardPassStats) -> Summary | None:
+def _joiner(stats: BackwardPassStats) -> Headline | None:
     if not stats.joiners or (joiner := stats.joiners[0]).seconds < _NOTICEABLE_SECONDS:
         return None
-    return Summary(f"{joiner.name} can't take part yet: {joiner.reason}")
+    return Headline(f"{joiner.name} can't take part yet: {joiner.reason}")
 
 
-def _hung(run: Run) -> Summary | None:
-    if not (hung := [member for member in run.roster.members.values() if member.hung]):
+def _hung(run: Run) -> Headline | None:
+    if not (hung := [member for member in run.members.by_name.values() if member.hung]):
         return None
     advice = f"Restart {hung[0].name}. If it is only slow, raise timeout or set target_weight."
-    return Summary(complaint(hung), advice)
+    return Headline(complaint(hung), advice)
 
 
-def _stragglers(run: Run) -> Summary | None:
-    if not (slow := run.stragglers.worst_first()):
+def _stragglers(run: Run, slow: list[Account]) -> Headline | None:
+    if not slow:
         return None
     names = [account.node.name for account in slow]
     text = f"{first_few(names)} slow the run" if slow[1:] else slow[0].complaint
-    return Summary(text, slow[0].advice(run.config))
+    return Headline(text, slow[0].advice(run))
 
 
-def _bottleneck(stats: BackwardPassStats) -> Summary | None:
+def _bottleneck(stats: BackwardPassStats) -> Headline | None:
     """The plan's own warning says what to do."""
     slow = stats.plan and stats.plan.bottleneck
-    return Summary("the coordinator's link slows the run") if slow else None
+    return Headline("the coordinator's link slows the run") if slow else None
 
 
-def _often_lost(run: Run, stats: BackwardPassStats) -> Summary | None:
-    for peer in sorted(_ever_lost(run, stats), key=lambda peer: -peer.times_lost):
-        when = peer.heard_at if peer.state == "lost" else peer.joined_at
+def _often_lost(run: Run, stats: BackwardPassStats) -> Headline | None:
+    for peer in sorted(_ever_lost(run), key=lambda peer: -peer.times_lost):
+        when = peer.heard_at if peer.presence == "lost" else peer.joined_at
         if peer.times_lost >= _OFTEN_LOST and stats.time - when < _NEWS_SECONDS:
-            return Summary(
+            return Headline(
                 f"{peer.name} has been lost {peer.times_lost} times",
                 f"{peer.name} keeps crashing or losing its link. Its own log tells which.",
             )
     return None
 
 
-def _late_majority(run: Run, waiting: float) -> Summary | None:
-    """Those that take over twice as long as the quickest, and are too many to be stragglers."""
-    times = {s.name: s.compute_seconds for s in run.roster.members.values() if s.compute_seconds}
+def _late_majority(run: Run, waiting: float) -> Headline | None:
+    """Peers that take over twice as long as the quickest, and are too many to be stragglers."""
+    times = {p.name: p.compute_seconds for p in run.members.by_name.values() if p.compute_seconds}
     limit = 2 * min(times.values(), default=0.0)
     late = sorted((name for name in times if times[name] > limit), key=lambda name: -times[name])
     if waiting <= 0.5 or not late or run.config.target_weight:
         return None
-    return Summary(
+    return Headline(
         f"{waiting:.0%} of that is waiting, last for {first_few(late)}",
         "Set target_weight, so that each peer works at its own speed.",
     )
 
 
-def _ever_lost(run: Run, stats: BackwardPassStats) -> list[PeerReport]:
-    peers = run.roster.report() if stats.lost_peers else []
-    return [peer for peer in peers if peer.times_lost and peer.state != "left"]
+def _ever_lost(run: Run) -> list[MemberRecord]:
+    return [p for p in run.members.with_departed() if p.times_lost and p.presence != "left"]

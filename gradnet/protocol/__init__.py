@@ -1,15 +1,17 @@
-"""Messages and state machines, without I/O and without a clock. Private.
+"""The messages and the two state machines, without I/O and without a clock. Private.
 
-There are two state machines, `CoordinatorState` and `PeerState`. Each takes events and
-gives actions. docs/architecture.md follows a gradient through them.
+A state machine takes events and the time, and returns actions for its driver to carry out.
 
-The one is in `coordinator/` and `planning/`, and the other in `peer/`.
+    coordinator/        `CoordinatorState` and its parts
+    planning/           the coordinator's choice of who reduces what
+    peer/               `PeerState` and its parts
 
-What both sides share:
-    messages, traffic, transfers    the control messages; `fields` has the values inside them
-    wire                            messages to msgpack and back, checked
-    actions, events                 what a machine asks of its driver; a reducer's news for it
-    history, ranges                 retained results; sets of places in a data set
-    jobs, lineage                   what a peer trains; which runs made a checkpoint's steps
-    tickets, timing                 how nodes know each other; times that follow from settings
+Both sides share the rest:
+
+    messages, traffic   the control messages; `traffic` has those that direct the streams
+    fields, wire        the values inside messages; messages to msgpack and back
+    actions             what the state machines ask of their drivers
+    history, ranges     the retained results; sets of places in a data set
+    jobs, lineage       what a peer trains; which runs made a checkpoint's steps
+    timing              the times that follow from the settings
 """

@@ -1,18 +1,19 @@
 """What the state machines ask their drivers to do."""
 
 from dataclasses import dataclass, field
+from logging import INFO, WARNING
 from typing import Any
 
-from gradnet.monitor.reports import EventKind
-from gradnet.monitor.step_records import Entry
+from gradnet.protocol import messages as m
+from gradnet.protocol.fields import EventKind
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
-from gradnet.protocol.messages import Contribute, FromCoordinator, FromPeer, Plan, Snapshot
-from gradnet.protocol.traffic import Assign, Share
+from gradnet.protocol.traffic import Share
 from gradnet.tensors.framing import Framing
-from gradnet.tensors.layout import Layout
-from gradnet.tensors.rules import Rule
+
+OWN_REDUCER = ""
+"""The `channel_id` under which the coordinator sends orders to the reducer that it hosts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,56 +34,70 @@ class Send:
     """Send `message` on the control channel `channel_id`."""
 
     channel_id: str
-    message: FromCoordinator
+    message: m.FromCoordinator
 
 
 @dataclass(frozen=True, slots=True)
 class Close:
-    """Flush and close the control channel `channel_id`, and cut its shard streams."""
+    """Flush and close the control channel `channel_id`, and cut its node's streams."""
 
     channel_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class Reduce:
-    """Reduce the coordinator's share of an attempt. Report how it goes with `Machine.report`."""
+class Elapsed:
+    """The coordinator has been awake for `seconds` more. Its reducer should report its progress."""
 
-    step: int
-    attempt: int
-    layout: Layout
-    contributions: dict[str, Contribute]
-    """By peer name, in the order of the sum."""
-    rule: Rule
-    inline: bool
-    """Whether the contributions carry their bytes. If not, the peers upload them."""
-    share: Share
-    compression: str
+    seconds: float
 
-    @property
-    def assignment(self) -> Assign:
-        key, names = (self.step, self.attempt, self.layout), (*self.contributions,)
-        return Assign(*key, self.share, names, self.rule, self.compression)
+
+@dataclass(frozen=True, slots=True)
+class ReduceInline:
+    """Sum contributions that carry their bytes. Answer with `CoordinatorState.report`."""
+
+    order: m.Assign
+    contributions: tuple[m.Contribute, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Collect:
-    """Gather an attempt's whole result. Report how it goes with `Machine.report`."""
+    """Gather an attempt's whole result. Answer with `Collecting` and `Collected`."""
 
     step: int
     attempt: int
     framing: Framing
-    shares: dict[str | None, Share]
-    """By the link of the reducer that uploads it. `None` is the coordinator's own."""
+    shares: dict[str, Share]
+    """By the `channel_id` of the reducer that has it."""
 
 
 @dataclass(frozen=True, slots=True)
-class EndAttempt:
-    """The attempt was committed or dropped: free its buffers and end its streams."""
+class Collecting:
+    """An answer to `Collect`: more of the share of `node` has come, or its stream has failed."""
+
+    step: int
+    attempt: int
+    node: int
+    done: bool = False
+    failure: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """The last answer to `Collect`: the coordinator has all shares."""
+
+    step: int
+    attempt: int
+    checksum: int
+
+
+@dataclass(frozen=True, slots=True)
+class EndCollection:
+    """The attempt was committed or dropped: stop collecting its result."""
 
 
 @dataclass(frozen=True, slots=True)
 class OpenRelay:
-    """Pass a snapshot from the link `donor` to the link `joiner`, once they connect."""
+    """Pass on a snapshot, once both ends have connected. Each is named by its `channel_id`."""
 
     transfer: int
     donor: str
@@ -112,17 +127,50 @@ class RecordStep:
     """Journal a commit, before any later action tells of it."""
 
     delivery: Delivery
-    """Without the payload, unless someone may need it from the journal."""
-    entry: Entry | None
+    """It lacks the payload, unless some peer may need that from the journal."""
     retained_from: int
 
 
 CoordinatorAction = (
-    (Send | Close | Log)
-    | (Reduce | Collect | EndAttempt)
+    (Send | Close | Log | Elapsed)
+    | (ReduceInline | Collect | EndCollection)
     | (OpenRelay | EndRelay)
     | (RecordRun | RecordStep)
 )
+
+
+class Outbox:
+    """Where the parts of the coordinator's state machine put their actions."""
+
+    def __init__(self) -> None:
+        self._actions: list[CoordinatorAction] = []
+
+    def add(self, action: CoordinatorAction) -> None:
+        self._actions.append(action)
+
+    def send(self, channel_id: str, message: m.FromCoordinator) -> None:
+        self._actions.append(Send(channel_id, message))
+
+    def dismiss(self, channel_id: str, code: m.Code, reason: str) -> None:
+        self._actions += [Send(channel_id, m.Dismissed(code, reason)), Close(channel_id)]
+
+    def log(
+        self, level: int, text: str, kind: EventKind | None = None, peer: str | None = None
+    ) -> None:
+        self._actions.append(Log(level, text, kind, peer))
+
+    def log_departure(self, who: str, name: str, reason: str | None, tail: str = "") -> None:
+        """A node was lost for `reason`. Without a reason, it left in good order."""
+        if reason:
+            self.log(WARNING, f"{who} is lost: {reason}{tail}", "lost", name)
+        else:
+            self.log(INFO, f"{who} left{tail}", "left", name)
+
+    def take(self) -> list[CoordinatorAction]:
+        """The actions since the last call, to be carried out in order."""
+        actions, self._actions = self._actions, []
+        return actions
+
 
 # For a peer
 
@@ -131,25 +179,19 @@ CoordinatorAction = (
 class Tell:
     """Send `message` to the coordinator."""
 
-    message: FromPeer
+    message: m.FromPeer
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """Stop any exchange and carry out `plan`, if there is one.
+    """Stop any exchange, and carry out `plan` if there is one. Tell `PeerState` how it ends."""
 
-    Report with `Member.downloaded` or `.interrupted`.
-    """
-
-    plan: Plan | None
+    plan: m.Plan | None
 
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Stop any fetch, and download the results of `steps`, if there are any.
-
-    Report each with `Member.fetched`, and the end with `.fetch_ended`.
-    """
+    """Stop any fetch, and download the results of `steps`. Tell `PeerState` of each and the end."""
 
     steps: range
 
@@ -161,22 +203,19 @@ class UploadState:
     transfer: int
     payload: Any
     joiner: int | None = None
-    """The node that fetches the snapshot from this peer. Without one, the coordinator relays it."""
+    """The node that fetches the snapshot from this peer. If none, it goes to the coordinator."""
 
 
 @dataclass(frozen=True, slots=True)
 class DownloadState:
-    """Stop any download of state, and begin that of `snapshot`, if there is one.
+    """Stop any download of state, and begin that of `snapshot`. Tell `PeerState` how it ends."""
 
-    Report with `Member.sync.arrived` or `.broke`.
-    """
-
-    snapshot: Snapshot | None
+    snapshot: m.Snapshot | None
 
 
 @dataclass(frozen=True, slots=True)
 class Reconnect:
-    """Drop the control channel and all streams. Dial until `Member.hello` gets its `Welcome`."""
+    """Drop the control channel and all streams. Dial until a `Hello` gets its `Welcome`."""
 
 
 PeerAction = Tell | Exchange | Fetch | UploadState | DownloadState | Reconnect | Log

@@ -1,6 +1,6 @@
-"""The kinds of value inside messages. Their annotations are checked against what arrives."""
+"""The values inside messages and actions. What arrives is checked against these annotations."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, StrictBytes
 
@@ -35,6 +35,20 @@ Scalars = Annotated[dict[Name, Real], Field(max_length=MAX_SCALARS)]
 Profile = Annotated[StrictBytes, Field(max_length=MAX_PROFILE_BYTES)]
 Leases = Annotated[tuple[tuple[Natural, Natural], ...], AfterValidator(_not_empty)]
 """Places in the endless order of a data set: epoch e is places e·size to (e + 1)·size."""
+EventKind = Literal[
+    "started",
+    "restarted",
+    "paused",
+    "resumed",
+    "joined",
+    "left",
+    "lost",
+    "left_out",
+    "straggling",
+    "recovered",
+    "drifted",
+    "outlier",
+]
 
 
 class DataSet(NamedTuple):
@@ -47,7 +61,7 @@ class DataPosition(NamedTuple):
 
     data_set: DataSet
     todo: Annotated[Leases, Field(min_length=1)]
-    """What the current epoch still lacks."""
+    """The places of the current epoch that no step has used yet."""
     dropped: Natural = 0
     """Samples given up as non-finite, over all epochs."""
 
@@ -84,7 +98,7 @@ class Totals(NamedTuple):
 
 
 class Sketch(NamedTuple):
-    """A peer's state in brief, as `tensors/sketch.py` makes and compares it."""
+    """A few numbers that stand for a peer's state, as `tensors/sketch.py` makes them."""
 
     exact: Hash
     rigid: Hash

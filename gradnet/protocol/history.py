@@ -19,7 +19,7 @@ class Delivery(NamedTuple):
 
     @property
     def whole(self) -> bool:
-        """False for a commit that outlived a coordinator whose memory held the bytes."""
+        """False if the coordinator lacks the bytes: it never collected them, or has restarted."""
         return self.payload is not None or self.commit.skipped
 
     @property
@@ -40,12 +40,12 @@ class History:
     def __init__(self, start: Position, max_steps: int, max_bytes: int) -> None:
         self.position = start
         self.nbytes = 0
-        self._base = start  # Just before the first that is kept.
+        self._base = start  # The position before the oldest result that is kept.
         self._last_gap = 0
         self._max_steps = max_steps
         self._max_bytes = max_bytes
         self._kept: deque[Delivery] = deque()
-        self._sizes: deque[int] = deque()  # To work one out anew would unfold its layout.
+        self._sizes: deque[int] = deque()  # To compute a size again would unfold its layout.
         self._shelf = Shelf()
 
     @property
@@ -58,7 +58,7 @@ class History:
 
     @property
     def oldest(self) -> int:
-        """The first step from which on a peer can be handed every result."""
+        """The oldest step from which a peer can be replayed without a gap."""
         return max(self._base.step, self._last_gap) + 1
 
     def append(self, delivery: Delivery) -> None:

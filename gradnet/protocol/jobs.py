@@ -12,12 +12,10 @@ MAX_FACETS = 64
 
 SCRIPT = "the script"
 COMMAND = "the script's text and arguments"
-"""Never a difference, as scripts get edited. If it is equal, the script is a renamed copy.
-
-Its value is a hash of the text, a space, and a hash of the arguments.
-"""
+"""A hash of the text, a space, and a hash of the arguments. It may differ within one job, since
+scripts get edited. If it is equal, another `SCRIPT` is only a renamed copy."""
 COLUMNS = "the columns"
-"""A list, of which a message shows only the items that differ."""
+"""A list of names. An error message shows only those that differ."""
 
 
 class Job(NamedTuple):

@@ -31,22 +31,24 @@ from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.traffic import Assign as Assign
 from gradnet.protocol.traffic import Contact, FromReducer, ToReducer
+from gradnet.protocol.traffic import Donate as Donate
 from gradnet.protocol.traffic import Downloaded as Downloaded
+from gradnet.protocol.traffic import Following as Following
 from gradnet.protocol.traffic import Interrupted as Interrupted
-from gradnet.protocol.traffic import Members as Members
+from gradnet.protocol.traffic import NeedState as NeedState
 from gradnet.protocol.traffic import Plan as Plan
 from gradnet.protocol.traffic import Probe as Probe
 from gradnet.protocol.traffic import Probed as Probed
+from gradnet.protocol.traffic import Resync as Resync
 from gradnet.protocol.traffic import ShareFailed as ShareFailed
 from gradnet.protocol.traffic import ShareReduced as ShareReduced
+from gradnet.protocol.traffic import Snapshot as Snapshot
+from gradnet.protocol.traffic import TransferBroke as TransferBroke
 from gradnet.protocol.traffic import Unassign as Unassign
+from gradnet.protocol.traffic import UploadComplete as UploadComplete
+from gradnet.protocol.traffic import UploadProgress as UploadProgress
 from gradnet.protocol.traffic import UploadShare as UploadShare
-from gradnet.protocol.transfers import Donate as Donate
-from gradnet.protocol.transfers import Following as Following
-from gradnet.protocol.transfers import NeedState as NeedState
-from gradnet.protocol.transfers import Resync as Resync
-from gradnet.protocol.transfers import Snapshot as Snapshot
-from gradnet.protocol.transfers import TransferBroke as TransferBroke
+from gradnet.protocol.traffic import ValidTickets as ValidTickets
 from gradnet.settings.limits import CEILING, Limits
 from gradnet.settings.values import Compression, Name
 from gradnet.tensors.framing import EXACT, Framing, framing_of
@@ -104,9 +106,9 @@ class Commit:
     bystanders: tuple[Text, ...] = ()
     """The other members. A coordinator that has only this commit waits for them as well."""
     note: StrictBytes = b""
-    """That of the first contributor with any weight."""
+    """The `Contribute.note` of the first contributor with any weight."""
     instances: tuple[Id, ...] = ()
-    """The contributors' `Hello.instance`. A name alone may mean a namesake."""
+    """The contributors' `Hello.instance`. Two peers may have used one name in turn."""
     compression: Compression = EXACT
 
     def includes(self, name: str, instance: str) -> bool:
@@ -151,23 +153,23 @@ class Hello:
     spare: StrictBool = False
     """It is no peer, but a dedicated reducer."""
     succeeds: Id = ""
-    """The `instance` whose seat it takes, as a program does once it has loaded a checkpoint."""
+    """The `instance` that it replaces, as a program does once it has loaded a checkpoint."""
     job: Job = field(default_factory=Job)
     lineage: Lineage = ()
-    """That of `position`. A peer that was a member gives its run's job and lineage."""
+    """The lineage of `position`. A former member gives its run's job and lineage."""
 
     # From a peer that was a member before
     run_id: Id = ""
     bound: StrictBool = False
-    """That run has committed steps, so no other run will do."""
+    """The peer has had a commit of that run, so it can't go on in any other."""
     contributed_to: tuple[Id, ...] = ()
     """The runs to which its unanswered contribution went."""
     trusted: StrictBool = True
     """Its state, if it has one, is the group's."""
     commit: Commit | None = None
-    """That of `position`. It may be the only copy left."""
+    """The commit of `position`. It may be the only copy left."""
     joined_at: Real | None = None
-    """As its last `Welcome` said, so that the oldest member stays so."""
+    """From its last `Welcome`, so that dialling again doesn't change who is the oldest member."""
     away: StrictBool = False
     data_set: DataSet | None = None
     leases: Leases = ()
@@ -193,14 +195,14 @@ class Contribute:
     scalars: Scalars = field(default_factory=dict)
     sketch: Sketch | None = None
     leases: Leases = ()
-    """Those that it used. As many new ones, of `lease_size`, come with the commit."""
+    """The leases that it used. As many new ones, of `lease_size`, come with the commit."""
     lease_size: Natural = 0
     number: Natural = 0
     """Counts the peer's contributions, so that a repeated message is never taken for a new one."""
     note: StrictBytes = b""
     """What must be the same for all and can't be averaged, such as a learning rate."""
     compute_seconds: Weight | None = None
-    """Since the last commit reached the peer. The rest of the coordinator's wait was the link's."""
+    """Since the last commit reached the peer. The rest of the time was the network's."""
 
     @property
     def empty(self) -> bool:
@@ -279,25 +281,25 @@ class Welcome:
     heartbeat_timeout: Seconds
     data_position: DataPosition | None = None
     commit: Commit | None = None
-    """That of the step after `step`, whose provisional result the peer may hold.
+    """The commit of the next step, whose provisional result the peer may hold.
 
-    Or the latest, for a peer that will stand there without having been handed it: a run may be
-    rebuilt from that peer, and the others may lack the commit.
+    A peer that will stand at the latest step without having seen its commit gets that one instead:
+    a run may be rebuilt from this peer, and the others may then need it.
     """
     founding: StrictBool = False
     """The run has no commit yet. Contributions carry a sketch, so that all start alike."""
     needs_state: StrictBool = False
-    """It stands nowhere, whatever `step` says, until it has loaded the group's state."""
+    """The peer must load the group's state first. Until then `step` means nothing."""
     drift_steps: Ordinal | None = None
     target_weight: Weight | None = None
     joined_at: Real | None = None
     leases: Leases = ()
-    """Those of `Hello` that are still the peer's."""
+    """The leases of its `Hello` that the peer may keep."""
     compression: Compression = EXACT
     stall_timeout: Seconds = 10.0
-    """How long a node bears with another whose bytes don't move."""
+    """How long a stream between two nodes may stand still."""
     limits: Limits = CEILING
-    """So that the caller hears of one before anything is sent, and stays a member."""
+    """The peer checks these before it sends, so that exceeding one doesn't cost its membership."""
     job: Job = field(default_factory=Job)
     lineage: Lineage = ()
     company: Text = ""
@@ -326,7 +328,7 @@ class Awaited:
 
 @dataclass(frozen=True, slots=True)
 class GroupWeight:
-    """What the other peers hold for `step`. With `number` 0 it answers nothing."""
+    """The weight that the other peers hold for `step`. With `number` 0 it comes unasked."""
 
     step: Ordinal
     others: Real
@@ -365,7 +367,7 @@ class Notice:
     text: Text
     warning: StrictBool
     unusable: Natural = 0
-    """The step that leaves out this peer's contribution for what is in it, not for being late."""
+    """The step, if any, that left this peer's contribution out as unusable rather than as late."""
 
 
 @dataclass(frozen=True, slots=True)

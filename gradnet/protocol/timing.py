@@ -3,7 +3,7 @@
 from gradnet.settings.models import BackwardPassConfig
 
 MIN_RATE = 8 * 1024
-"""Bytes a second at which a peer that the step needs keeps its clock from running."""
+"""A peer that moves so many bytes a second is slow but not stalled, and never times out."""
 
 
 def heartbeat_interval(config: BackwardPassConfig) -> float:
@@ -11,5 +11,5 @@ def heartbeat_interval(config: BackwardPassConfig) -> float:
 
 
 def stall_timeout(config: BackwardPassConfig) -> float:
-    """How long a stream between nodes may stall. By then a frozen node has been found out."""
+    """How long a stream between nodes may stall. A frozen node is dropped before that."""
     return min(config.timeout, 2 * config.heartbeat_timeout)

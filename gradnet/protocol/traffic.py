@@ -1,4 +1,4 @@
-"""The control messages that direct bulk traffic: surveys, plans, and the orders of reducers.
+"""The control messages that direct the streams: probes, attempts and state transfers.
 
 They call a node by the number that the coordinator gave its control channel.
 """
@@ -8,9 +8,9 @@ import struct
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import AfterValidator, Field, InstanceOf, StrictBytes
+from pydantic import AfterValidator, Field, InstanceOf, StrictBool, StrictBytes
 
-from gradnet.protocol.fields import Hash, Id, Natural, Ordinal, Seconds, Text, Weight
+from gradnet.protocol.fields import Hash, Id, Natural, Ordinal, Position, Seconds, Text, Weight
 from gradnet.settings.values import Compression, Fingerprint, Host
 from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import Layout
@@ -32,15 +32,15 @@ def _norms(packed: bytes) -> bytes:
 
 
 class Contact(NamedTuple):
-    """What a node says of its place in the network."""
+    """How a node can be reached, and over what link, by its own account."""
 
     address: tuple[Host, Port] | None = None
     """Where it listens. A wildcard stands for the address from which it dials."""
     rate: Rate | None = None
     fingerprint: Fingerprint | None = None
-    """Of its certificate, if it serves TLS. So no CA is needed between nodes."""
+    """Its certificate's, if it serves TLS. Callers pin that, so nodes need no CA."""
     machine: Id = ""
-    """The same for nodes that share a link."""
+    """Names the computer. Nodes on one computer share its link."""
 
 
 class Route(NamedTuple):
@@ -48,15 +48,17 @@ class Route(NamedTuple):
 
     node: Natural
     host: Host | Literal[""] = ""
-    """Empty for the coordinator's, as the caller knows it."""
+    """If empty, the host at which the caller reaches the coordinator."""
     port: Natural = 0
     ticket: Id = ""
     proof: Id = ""
-    """What the right node answers."""
+    """What the node must answer, to show that it is the one meant."""
     fingerprint: Fingerprint | None = None
 
 
 class Finding(NamedTuple):
+    """What a probe found out about the path to `node`."""
+
     node: Natural
     failure: Text | None = None
     round_trip: Weight = 0.0
@@ -79,7 +81,7 @@ class Share(NamedTuple):
         return range(self.start, self.stop)
 
 
-# From the coordinator
+# Probes
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +91,17 @@ class Probe:
     number: Ordinal
     routes: tuple[Route, ...]
     limit: Seconds
-    """For dialling."""
+    """How long dialling may take."""
     seconds: Weight = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Probed:
+    number: Ordinal
+    findings: tuple[Finding, ...]
+
+
+# Between the coordinator and a contributor
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +114,29 @@ class Plan:
     shares: tuple[Share, ...]
     compression: Compression = EXACT
     coefficient: Weight = 1.0
-    """The result holds this peer's gradient times so much."""
+    """The result holds this peer's gradient times this factor."""
+
+
+@dataclass(frozen=True, slots=True)
+class Downloaded:
+    """The peer holds all of an attempt's provisional result."""
+
+    step: Ordinal
+    attempt: Ordinal
+    checksum: Hash
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupted:
+    """The peer's stream with `node` broke."""
+
+    step: Ordinal
+    attempt: Ordinal
+    reason: Text
+    node: Natural = COORDINATOR
+
+
+# To a reducer
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,8 +147,8 @@ class Assign:
     attempt: Ordinal
     layout: InstanceOf[Layout]
     share: Share
-    contributors: Annotated[tuple[Text, ...], Field(min_length=1)]
-    """In the order of the sum: by name for the coordinator, and by number for other nodes."""
+    contributors: Annotated[tuple[Natural, ...], Field(min_length=1)]
+    """In the order of the sum."""
     rule: Rule
     compression: Compression = EXACT
 
@@ -138,39 +171,37 @@ class Unassign:
 
 
 @dataclass(frozen=True, slots=True)
-class Members:
-    """A node has gone. Of those up to `newest`, only these may still use their tickets."""
+class ValidTickets:
+    """A node has gone. Of the nodes up to `newest`, only `nodes` may still use their tickets."""
 
     nodes: tuple[Natural, ...]
     newest: Natural
 
 
-# From a node
+# From a reducer
 
 
 @dataclass(frozen=True, slots=True)
-class Probed:
-    number: Ordinal
-    findings: tuple[Finding, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Downloaded:
-    """The peer holds all of an attempt's provisional result."""
+class UploadProgress:
+    """How far the uploads to a reducer have come. The coordinator finds stalls from these."""
 
     step: Ordinal
     attempt: Ordinal
-    checksum: Hash
+    seconds: Weight
+    """Since the last such report, without any time for which the reducer stood still."""
+    received: tuple[Natural, ...]
+    """The bytes so far, in the order of `Assign.contributors`."""
+    awaited: tuple[Natural, ...]
+    """The contributors without whose next bytes the sum can't go on."""
 
 
 @dataclass(frozen=True, slots=True)
-class Interrupted:
-    """The peer's stream with `node` broke."""
+class UploadComplete:
+    """The reducer has all of one upload, and its checksum matches."""
 
     step: Ordinal
     attempt: Ordinal
-    reason: Text
-    node: Natural = COORDINATOR
+    contributor: Natural
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,19 +211,75 @@ class ShareReduced:
     checksum: Hash
     norms: tuple[tuple[Natural, Annotated[StrictBytes, AfterValidator(_norms)]], ...]
     measures: tuple[tuple[_Square, _Square], ...] = ()
-    """Of each contribution, if the rule asks for them."""
+    """One for each contribution, if the rule asks for them."""
 
 
 @dataclass(frozen=True, slots=True)
 class ShareFailed:
-    """The reducer can't go on, because of `contributors` or, with none, by itself."""
+    """The reducer can't go on because of `contributors`. With none, the trouble is its own."""
 
     step: Ordinal
     attempt: Ordinal
-    contributors: tuple[Text, ...]
+    contributors: tuple[Natural, ...]
     reason: Text | None
-    """`None` for NaN or infinity."""
+    """`None` for NaN or infinity: in those contributions or, with none, in the sum."""
 
 
-ToReducer = Assign | UploadShare | Unassign | Members
-FromReducer = ShareReduced | ShareFailed
+# State transfers
+
+
+@dataclass(frozen=True, slots=True)
+class NeedState:
+    """The caller is ready to load the group's state."""
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A donor's answer to `Donate`, which the coordinator passes on to the joiner."""
+
+    transfer: Ordinal
+    position: Position
+    nbytes: Natural
+    checksum: Hash
+    route: Route | None = None
+    """The way to the donor. The coordinator sets it, unless it relays the snapshot."""
+
+
+@dataclass(frozen=True, slots=True)
+class TransferBroke:
+    """A donor or joiner can't go on with a state transfer."""
+
+    transfer: Ordinal
+    reason: Text
+
+
+@dataclass(frozen=True, slots=True)
+class Following:
+    """A joiner's progress in catching up."""
+
+    held: Natural
+    """The last step whose result it has downloaded."""
+    handed: Natural | None
+    """The last step whose result its caller has had. `None` until the state is loaded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resync:
+    """The peer's state is not the group's, so it must load that. Its contribution is void."""
+
+    drifted: StrictBool = False
+    entry: Natural | None = None
+    """The first entry of its sketch that differs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Donate:
+    """Take a snapshot at the next step boundary, and upload it."""
+
+    transfer: Ordinal
+    joiner: Ordinal | None = None
+    """Instead of uploading it, let this node fetch it."""
+
+
+ToReducer = Assign | UploadShare | Unassign | ValidTickets
+FromReducer = UploadProgress | UploadComplete | ShareReduced | ShareFailed

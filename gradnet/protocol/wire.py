@@ -25,7 +25,7 @@ from gradnet.settings.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits
 from gradnet.tensors.layout import DTYPES, Layout, TensorSpec
 from gradnet.tensors.unpacking import TooManyValuesError, unpack
 
-_VALUES_PER_TENSOR = 16  # It takes six, and one for each key and each dimension.
+_VALUES_PER_TENSOR = 16  # A tensor takes six, and one for each key and each dimension.
 _OTHER_VALUES = 2**19
 _LIST_LENGTH = 100_000  # However low `max_tensors` is: there are also lists of leases and peers.
 _FIELD_BYTES = 64 * 1024  # A contribution's scalars and small fields fit in this.
@@ -39,7 +39,7 @@ class DamagedError(ProtocolError):
 
 
 def _failing_fast(schema: Any) -> Any:
-    """Otherwise pydantic reports on every bad item, at a thousand times the item's size."""
+    """Stop at a list's first bad item. Each error takes a thousand times the item's memory."""
     if isinstance(schema, list):
         return [_failing_fast(item) for item in schema]
     if not isinstance(schema, dict):
@@ -57,8 +57,8 @@ _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in 
 _VALIDATORS = {name: _validator(kind) for name, kind in _KINDS.items()}
 _CARRYING_COMMITS = {kind for kind, names in _FIELDS.items() if "commit" in names}
 _CARRYING_LAYOUTS = {kind for kind, names in _FIELDS.items() if "layout" in names}
-_ROLLS = ("contributors", "bystanders", "instances")
-"""The fields of a commit that grow with the group. Every peer would read them in every step."""
+_PEER_LISTS = ("contributors", "bystanders", "instances")
+"""The fields of a commit that grow with the group. They are sent only when they change."""
 
 
 _Key = Annotated[str, Field(strict=True, max_length=MAX_KEY_LENGTH)]
@@ -83,7 +83,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self._layout: Layout | None = None
-        self._rolls: dict[str, tuple[str, ...]] = {}
+        self._peer_lists: dict[str, tuple[str, ...]] = {}
         self._numbers = itertools.count()
 
     def encode(self, message: Message, check: bytes | None = None) -> bytes:
@@ -104,8 +104,8 @@ class Encoder:
         if layout := fields.get("layout"):
             fields["layout"] = None if layout == self._layout else layout.specs
             self._layout = layout
-        for name in _ROLLS if isinstance(message, Commit) else ():
-            before, self._rolls[name] = self._rolls.get(name), fields[name]
+        for name in _PEER_LISTS if isinstance(message, Commit) else ():
+            before, self._peer_lists[name] = self._peer_lists.get(name), fields[name]
             if fields[name] == before:
                 fields[name] = None
         return fields
@@ -119,7 +119,7 @@ class Decoder:
         self._max_values = _VALUES_PER_TENSOR * limits.max_tensors + _OTHER_VALUES
         self._max_length = max(limits.max_tensors, _LIST_LENGTH)
         self._layout: Layout | None = None
-        self._rolls: dict[str, tuple[str, ...]] = {}
+        self._peer_lists: dict[str, tuple[str, ...]] = {}
         self._numbers = itertools.count()
 
     def unseal(self, data: bytes) -> Message:
@@ -182,14 +182,14 @@ class Decoder:
         return message
 
     def _commit(self, fields: dict[str, Any]) -> Commit:
-        repeated = [name for name in self._rolls if fields.get(name, ()) is None]
+        repeated = [name for name in self._peer_lists if fields.get(name, ()) is None]
         fields.update(dict.fromkeys(repeated, ()))  # They were checked when they came.
         commit: Commit = _VALIDATORS["Commit"].validate_python(fields)
-        for name in _ROLLS:
-            if name in repeated:  # Nobody has seen it yet, and a copy costs as much as the check.
-                object.__setattr__(commit, name, self._rolls[name])
+        for name in _PEER_LISTS:
+            if name in repeated:  # In place: nobody has seen it yet, and a copy would be slow.
+                object.__setattr__(commit, name, self._peer_lists[name])
             else:
-                self._rolls[name] = getattr(commit, name)
+                self._peer_lists[name] = getattr(commit, name)
         return commit
 
 
@@ -208,7 +208,7 @@ def layout_from(raw: object, limits: Limits = CEILING) -> Layout:
 
 
 def check_contribution(layout: Layout, carried: int, leases: int, limits: Limits) -> None:
-    """Raises `GradientError` if one with `carried` bytes of data, note and sketch is too large."""
+    """Raise `GradientError` if it exceeds `limits`. `carried` counts its data, note and sketch."""
     nbytes = _checked_length(layout, limits) + carried + _LEASE_BYTES * leases + _FIELD_BYTES
     if nbytes > limits.max_message_bytes:
         raise GradientError(too_large("message", nbytes, limits.max_message_bytes))

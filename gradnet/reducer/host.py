@@ -1,4 +1,4 @@
-"""A reducer as any node hosts it: the share under way, and the streams that serve it."""
+"""The reducer that the coordinator, a listening peer and a dedicated reducer each host."""
 
 import asyncio
 from collections import deque
@@ -7,10 +7,11 @@ from functools import partial
 
 from xxhash import xxh3_64
 
-from gradnet.protocol import events
+from gradnet.protocol import messages as m
 from gradnet.protocol.planning.probing import MAX_ECHO_SECONDS
-from gradnet.protocol.traffic import Assign
+from gradnet.protocol.traffic import FromReducer
 from gradnet.reducer.pipeline import Pipeline
+from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
 from gradnet.transport.loop import together
 from gradnet.transport.serving import RequestRefusedError
@@ -19,40 +20,37 @@ from gradnet.transport.stream import CHECKSUM_BYTES, PIECE_BYTES, Chunks, Header
 
 
 class Reducer:
-    """It knows a contributor by a `key`, which its home vouches for."""
+    """Reduces one share at a time, and calls `report` with each message for the coordinator.
 
-    def __init__(self, report: Callable[[Assign, events.AttemptEvent], None]) -> None:
+    It judges nothing. Its host calls `report_progress` now and then, and from those reports the
+    coordinator finds stalled uploads.
+    """
+
+    def __init__(self, report: Callable[[FromReducer], object]) -> None:
         self.pipeline: Pipeline | None = None
-        self.stall_timeout = 0.0
-        """For how many seconds a request may wait for its order, which its plan has outrun."""
-        self._report = report
-        self._order: Assign | None = None
+        self._report_to = report
+        self._order: m.Assign | None = None
+        self._began_at = 0.0
         self._buffers = BufferPool(), BufferPool()  # For results, and for uploads.
         self._begun = asyncio.Event()
         # Each contributor that has opened its stream, with the way to cut that while it lasts.
-        self._streams: dict[str, Callable[[], None] | None] = {}
+        self._streams: dict[int, Callable[[], None] | None] = {}
 
     @property
     def nbytes(self) -> int:
         return self.pipeline.nbytes if self.pipeline else 0
 
-    def starved(self) -> set[str]:
-        return self.pipeline.starved() if self.pipeline else set()
-
     def under_way(self, step: int, attempt: int) -> Pipeline | None:
-        order = self.pipeline.order if self.pipeline else None
+        order = self._order
         return self.pipeline if order and (order.step, order.attempt) == (step, attempt) else None
 
-    def is_current(self, order: Assign) -> bool:
-        return order is self._order
-
-    def begin(self, order: Assign) -> None:
+    def begin(self, order: m.Assign) -> None:
         self.end()
-        self._order = order
+        self._order, self._began_at = order, asyncio.get_running_loop().time()
         try:
             self.pipeline = Pipeline(order, partial(self._report, order), *self._buffers)
         except MemoryError:
-            self._report(order, events.NoMemory())
+            self._report(order, no_memory(order))
         self._begun.set()
         self._begun.clear()
 
@@ -63,14 +61,24 @@ class Reducer:
             cut()
         self.pipeline, self._order, self._streams = None, None, {}
 
-    async def exchange(self, stream: Stream, header: Header, key: str) -> None:
-        """Answer a contributor's `EXCHANGE`."""
+    def report_progress(self, seconds: float) -> None:
+        """The host has been awake for `seconds` since its last call."""
+        if (pipeline := self.pipeline) and (awaited := pipeline.awaited()):
+            order, received = pipeline.order, (*pipeline.received.values(),)
+            seconds = min(seconds, asyncio.get_running_loop().time() - self._began_at)
+            self._report_to(m.UploadProgress(order.step, order.attempt, seconds, received, awaited))
+
+    async def exchange(self, stream: Stream, header: Header, node: int, timeout: float) -> None:
+        """Answer the `EXCHANGE` of the contributor `node`, whose identity the host has checked.
+
+        Its `Plan` may have outrun this reducer's `Assign`, so it waits for that for `timeout`.
+        """
         _, step, attempt = header
-        async with asyncio.timeout(self.stall_timeout):
+        async with asyncio.timeout(timeout):
             while not ((pipeline := self.under_way(step, attempt)) or stream.closed):
                 await self._begun.wait()
         streams, sent = self._streams, 0
-        if not pipeline or stream.closed or key not in pipeline.received or key in streams:
+        if not pipeline or stream.closed or node not in pipeline.received or node in streams:
             raise RequestRefusedError
 
         async def download() -> None:
@@ -83,48 +91,52 @@ class Reducer:
             # On a busy node the commit can overtake this task. Its stream is still good.
             (stream.release_caller_memory if sent == pipeline.size else stream.abort)()
 
-        streams[key] = cut
+        streams[node] = cut
         try:
-            await together(self._take_upload(pipeline, key, stream), download())
+            await together(self._take_upload(pipeline, node, stream), download())
         finally:
-            streams[key] = None
+            streams[node] = None
 
-    async def _take_upload(self, pipeline: Pipeline, key: str, source: Source) -> None:
+    def _report(self, order: m.Assign, report: FromReducer) -> None:
+        if order is self._order:  # Else it is stale, and another run may be at the same step.
+            self._report_to(report)
+
+    async def _take_upload(self, pipeline: Pipeline, node: int, source: Source) -> None:
         """Raises `OSError` if it breaks, having reported that."""
         order, ours, theirs = pipeline.order, xxh3_64(), bytearray(CHECKSUM_BYTES)
         room, missing = memoryview(b""), pipeline.size + CHECKSUM_BYTES
+        key = order.step, order.attempt
 
         def took(count: int) -> memoryview:
             nonlocal room, missing
             missing -= count
             if missing >= CHECKSUM_BYTES:
                 ours.update(room[:count])
-                self._report(order, events.Uploading(key, count))
-                pipeline.filled(key, count)
+                pipeline.filled(node, count)
             if missing > CHECKSUM_BYTES:
-                room = pipeline.room_now(key)
+                room = pipeline.room_now(node)
             else:
                 room = memoryview(theirs)[CHECKSUM_BYTES - missing :]
             return room
 
         try:
             while missing:
-                room = await pipeline.room(key)
+                room = await pipeline.room(node)
                 await source.read_on(room, took)
         except BaseException:
-            self._report(order, events.Broke(key, f"it ended {missing} bytes short"))
+            self._report(order, m.ShareFailed(*key, (node,), f"it ended {missing} bytes short"))
             raise
         finally:
             del room  # An error's traceback may end up in a cycle, which would keep its memory.
         if ours.digest() == theirs:
-            self._report(order, events.Uploaded(key))
-            pipeline.confirm(key)
+            self._report(order, m.UploadComplete(*key, node))
+            pipeline.confirm(node)
         else:
-            self._report(order, events.Broke(key, "it was damaged on the way"))
+            self._report(order, m.ShareFailed(*key, (node,), "it was damaged on the way"))
 
 
 class OwnStream(Source):
-    """The stream between a peer and the reducer that it hosts."""
+    """Stands in for a stream between a node and the reducer that it hosts."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
@@ -132,18 +144,18 @@ class OwnStream(Source):
         self._unfed: deque[memoryview] = deque()
 
     async def send(self, chunks: Chunks) -> None:
-        pipeline, key = self._pipeline, str(self._pipeline.order.share.node)
+        pipeline, node = self._pipeline, self._pipeline.order.share.node
         async for pieces in chunks:
             self._unfed += pieces
             while self._unfed:
-                room = await pipeline.room(key)
+                room = await pipeline.room(node)
                 piece = self._unfed.popleft()
                 if len(piece) > len(room):
                     self._unfed.appendleft(piece[len(room) :])
                 count = min(len(piece), len(room))
                 room[:count] = piece[:count]
-                pipeline.filled(key, count)
-        pipeline.confirm(key)
+                pipeline.filled(node, count)
+        pipeline.confirm(node)
 
     async def read_into(self, view: memoryview) -> int:
         shard = (await self._pipeline.result(self._read))[: len(view)]
@@ -155,7 +167,7 @@ class OwnStream(Source):
         self._unfed = deque(memoryview(bytes(piece)) for piece in self._unfed)
 
 
-async def echo(stream: Stream, header: Header, key: str) -> None:
+async def echo(stream: Stream, header: Header, caller: str) -> None:
     """Answer an `ECHO`."""
     view = memoryview(bytearray(PIECE_BYTES))
     async with asyncio.timeout(2 * MAX_ECHO_SECONDS):

@@ -1,7 +1,8 @@
 """Reduces the uploads of a share while they arrive, and hands out its result while that grows.
 
-A shard is whatever every contributor has delivered, once that is as much as the plan finds worth
-a call. So it is small on a slow link, where latency counts, and a whole lap on a fast one.
+Each upload waits for the others in a ring buffer. A lap is the run of blocks that fills the ring
+once. A shard is whatever every contributor has delivered, once that reaches the plan's least size.
+So shards are small on a slow link, where latency counts, and a whole lap on a fast one.
 """
 
 import asyncio
@@ -9,11 +10,10 @@ import itertools
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable
 
-from gradnet.protocol.events import NoMemory, NonFinite, Reduced
-from gradnet.protocol.traffic import Assign
-from gradnet.reducer.summation import Summation, non_finite
+from gradnet.protocol.traffic import Assign, ShareFailed, ShareReduced
+from gradnet.reducer.summation import Summation, no_memory, non_finite
 from gradnet.tensors.buffers import BufferPool
-from gradnet.tensors.layout import BLOCK
+from gradnet.tensors.layout import BLOCK, Bytes
 from gradnet.tensors.rules import NonFiniteError
 
 WINDOW_BYTES = 2**20
@@ -33,14 +33,14 @@ class Pipeline:
     A result or a NaN is reported only once every upload is confirmed, since a damaged upload could
     have caused either. So after a NaN the uploads run to their end, and are answered with zeros.
 
-    Without memory its streams stand still until `end`. If they broke instead, their peers might
-    tell the coordinator so before it has heard the true cause.
+    If memory runs out, its streams stand still until `end`. If they broke instead, their peers
+    might report that before the coordinator has heard the true cause.
     """
 
     def __init__(
         self,
         order: Assign,
-        report: Callable[[Reduced | NonFinite | NoMemory], None],
+        report: Callable[[ShareReduced | ShareFailed], None],
         buffers: BufferPool | None = None,
         rings: BufferPool | None = None,
     ) -> None:
@@ -52,8 +52,7 @@ class Pipeline:
         self.size = framing.size(share.blocks)
         self.received = dict.fromkeys(order.contributors, 0)
         """The bytes of each upload so far."""
-        # An upload waits for the other copies in a ring, which each lap of blocks fills anew.
-        # Several reducers may be on one machine, and then share its cache.
+        # With several shares, reducers may be on one machine and share its cache.
         window = WINDOW_BYTES if self.size == framing.nbytes else WINDOW_BYTES // 2
         window = min(window, ALL_WINDOWS_BYTES // len(self.received))
         window = min(window, 2 * share.window) if share.window and not framing.lossy else window
@@ -70,7 +69,7 @@ class Pipeline:
         self._needed = self._next_shard()
         self._grown = asyncio.Event()
         self._unconfirmed = set(self.received)
-        self._outcome: Reduced | NonFinite | None = None
+        self._outcome: ShareReduced | ShareFailed | None = None
         self._failed = self._ended = False
 
     @property
@@ -78,43 +77,48 @@ class Pipeline:
         """The memory that the attempt holds."""
         return self.size + self._ring_bytes * len(self._rings)
 
-    def starved(self) -> set[str]:
-        """The peers whose copy of the next shard, or whose checksum, is missing."""
-        if self._failed:
-            return set()
-        if self._done == self.size:
-            return set(self._unconfirmed)
-        return {key for key, received in self.received.items() if received < self._needed}
+    @property
+    def wire(self) -> Bytes | None:
+        """The share's result, once it is whole."""
+        return self._summation.wire if self._summation and self._outcome else None
 
-    async def room(self, key: str) -> memoryview:
+    def awaited(self) -> tuple[int, ...]:
+        """The contributors whose copy of the next shard, or whose checksum, is missing."""
+        if self._failed:
+            return ()
+        if self._done == self.size:
+            return tuple(self._unconfirmed)
+        return tuple(node for node, received in self.received.items() if received < self._needed)
+
+    async def room(self, node: int) -> memoryview:
         """Where the next bytes of an unfinished upload go. It waits while that is a lap ahead."""
-        while not (room := self.room_now(key)):
+        while not (room := self.room_now(node)):
             self._check()
             await self._grown.wait()
         return room
 
-    def room_now(self, key: str) -> memoryview:
+    def room_now(self, node: int) -> memoryview:
         """As `room`, but empty where that would wait or raise, and once the upload is whole."""
         if self._ended or self._failed:
             return memoryview(b"")
-        at = self.received[key]
+        at = self.received[node]
         lap = self._lap_at(at)
         free = len(lap)
         if self._done < lap.start:
             free = min(free, self._done - self._lap_at(self._done).start)
-        return self._rings[key].data[at - lap.start : free]
+        return self._rings[node].data[at - lap.start : free]
 
-    def filled(self, key: str, count: int) -> None:
+    def filled(self, node: int, count: int) -> None:
         """So many bytes of the last `room` are in."""
         self._check()
-        lagged = self.received[key] < self._needed
-        self.received[key] += count
+        lagged = self.received[node] < self._needed
+        self.received[node] += count
         if lagged and not self._failed:
             self._reduce()
 
-    def confirm(self, key: str) -> None:
-        """The whole upload of `key` is in, and is what its peer sent."""
-        self._unconfirmed.discard(key)
+    def confirm(self, node: int) -> None:
+        """The whole upload of `node` is in, and is what its peer sent."""
+        self._unconfirmed.discard(node)
         if self._outcome and not self._unconfirmed:
             self._report(self._outcome)
 
@@ -151,7 +155,7 @@ class Pipeline:
         return range(self._laps[following - 1], self._laps[following])
 
     def _next_shard(self) -> int:
-        """Where it ends at the least. No shard waits for bytes that a full ring has no room for."""
+        """The earliest end of the next shard. It is within the lap, as the ring holds no more."""
         wanted = self._done + max(self._share.shard, self._framing.grain)
         stop = min(wanted, self._lap_at(self._done).stop)
         return self._framing.reducible(self._origin + stop) - self._origin
@@ -168,7 +172,7 @@ class Pipeline:
             self._outcome, self._summation = non_finite(self.order, error), None
         except MemoryError:
             self._failed, self._summation = True, None
-            self._report(NoMemory())
+            self._report(no_memory(self.order))
             return
         self._done = ready
         self._needed = self._next_shard()

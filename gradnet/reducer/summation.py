@@ -1,14 +1,12 @@
 """The result of one share of an attempt, built shard by shard."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gradnet.protocol.actions import Reduce
-from gradnet.protocol.events import NoMemory, NonFinite, Reduced
-from gradnet.protocol.traffic import Assign
+from gradnet.protocol.actions import Collect, ReduceInline
+from gradnet.protocol.traffic import Assign, ShareFailed, ShareReduced
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.codecs import noise_for
 from gradnet.tensors.framing import Piece
@@ -27,7 +25,7 @@ class Summation:
         self.wire = (buffers or BufferPool()).take(framing.size(order.share.blocks))
         """The share's result, as it travels."""
         self.done = self._origin
-        """Up to this byte of the whole result, the share's are final."""
+        """The share is final up to this offset, which counts from the start of the whole result."""
         self._norms = BlockNorms(order.layout)
         self._checksum = 0
         rule = order.rule
@@ -58,9 +56,10 @@ class Summation:
         self._checksum += framing.checksum(self.wire, completed, origin)
         self.done = stop
 
-    def result(self) -> Reduced:
+    def result(self) -> ShareReduced:
         measures = self._gauge.result() if self._gauge else ()
-        return Reduced(self.wire, self._checksum % 2**64, self._norms.result(), measures)
+        order, checksum = self._order, self._checksum % 2**64
+        return ShareReduced(order.step, order.attempt, checksum, self._norms.result(), measures)
 
     def _measure(self, gauge: Gauge, copies: list[Bytes], completed: range) -> None:
         """Measure whole blocks only, so that it makes no difference where shards end."""
@@ -108,24 +107,29 @@ class Summation:
         return delivered
 
 
-def non_finite(order: Assign, error: NonFiniteError) -> NonFinite:
-    return NonFinite([order.contributors[position] for position in error.positions])
+def non_finite(order: Assign, error: NonFiniteError) -> ShareFailed:
+    culprits = tuple(order.contributors[position] for position in error.positions)
+    return ShareFailed(order.step, order.attempt, culprits, None)
 
 
-def reduce_inline(order: Reduce) -> Reduced | NonFinite | NoMemory:
-    """Reduce contributions that came in control messages, as one shard."""
-    layout, assignment, copies = order.layout, order.assignment, []
-    for contribution in order.contributions.values():
+def no_memory(order: Assign | Collect) -> ShareFailed:
+    return ShareFailed(order.step, order.attempt, (), "it has no memory for its share")
+
+
+def reduce_inline(action: ReduceInline) -> tuple[ShareReduced | ShareFailed, bytes | None]:
+    """Reduce contributions that came in control messages. Returns the report and the result."""
+    order, layout, copies = action.order, action.order.layout, []
+    for contribution in action.contributions:
         copy = np.frombuffer(contribution.data or b"", np.uint8)
         if contribution.layout != layout:
             packed = Packed(contribution.layout, contribution.layout.views(copy))
             copy = np.frombuffer(packed.read(layout, 0, layout.nbytes), np.uint8)
         copies.append(copy)
     try:
-        summation = Summation(assignment)
+        summation = Summation(order)
         summation.add(copies, layout.nbytes)
     except NonFiniteError as error:
-        return non_finite(assignment, error)
+        return non_finite(order, error), None
     except MemoryError:
-        return NoMemory()
-    return replace(summation.result(), payload=summation.wire.tobytes())
+        return no_memory(order), None
+    return summation.result(), summation.wire.tobytes()

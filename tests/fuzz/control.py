@@ -8,7 +8,6 @@ import numpy as np
 from pydantic_core import to_json
 
 from gradnet.errors import GradnetError, ProtocolError
-from gradnet.monitor import status
 from gradnet.peer.result import make_result
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
@@ -47,21 +46,21 @@ class _Checked(Scene):
     @property
     def members(self):
         """Those that send heartbeats. A changed `Hello` names one that never does."""
-        return super().members & self.links.keys()
+        return super().members & self.channels.keys()
 
     def play(self, event):
         match event:
             case ["connect", str(name)]:
                 self.connect(name)
-            case ["say", str(name), raw] if name in self.links:
+            case ["say", str(name), raw] if name in self.channels:
                 try:
                     message = message_in(raw, self.config.limits)
                 except ProtocolError as error:
-                    self.machine.malformed(self.links[name], str(error))
+                    self.state.malformed(self.channels[name], str(error))
                     self.act()
                 else:
                     self.say(name, message)
-            case ["crash", str(name)] if name in self.links:
+            case ["crash", str(name)] if name in self.channels:
                 self.crash(name)
             case ["wait", float(seconds)] if seconds >= 0:
                 self.wait(min(seconds, 6))
@@ -73,8 +72,8 @@ class _Checked(Scene):
     def _do(self, action):
         super()._do(action)
         match action:
-            case actions.Send(link, message):
-                encoder, reader = self._wires[link]
+            case actions.Send(channel_id, message) if channel_id != actions.OWN_REDUCER:
+                encoder, reader = self._wires[channel_id]
                 reader.decode(encoder.encode(message))
             case actions.Log(_, text):
                 assert text.isprintable()
@@ -91,8 +90,7 @@ def machine(data):
     scene = _Checked(**SETTINGS[number % len(SETTINGS)], max_gradient_bytes="64MiB")
     for event in events[:60]:
         scene.play(event)
-    run = scene.machine.run
-    to_json((scene.stats, run.roster.report(), status.recent_records(run, 5, scene.now)))
+    to_json((scene.stats, scene.peers, scene.monitor.recent(5, scene.now)))
 
 
 def member_seeds():

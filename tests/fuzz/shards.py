@@ -90,7 +90,7 @@ def reducer_seeds():
     mean = Rule((1.0, 0.5, 0.0), 1.5)
     rules = mean, Rule((1.0, 1.0, 1.0), 3.0, mean, trim=1, scales=(1.0, 0.5, 0.0), measured=True)
     orders = [
-        m.Assign(1, 1, LAYOUT, Share(3, 0, 2), ("1", "2", "4"), rule, compression)
+        m.Assign(1, 1, LAYOUT, Share(3, 0, 2), (1, 2, 4), rule, compression)
         for compression in COMPRESSIONS
         for rule in rules
     ]
@@ -104,19 +104,18 @@ def reducer(data):
     """An order, and then each contributor's stream. What the reducer reports can be read."""
 
     async def serve(order, header, filling):
-        deputy = RemoteReducer(None, lambda report: message_in(plain(report)), lambda *_: None)
-        deputy.receive(order)
-        host = deputy._reducer
-        streams = {
-            key: _Stream(header, filling, host.pipeline.size) for key in order.contributors[:9]
-        }
-        handlers = {Kind.EXCHANGE: host.exchange}
+        remote = RemoteReducer(None, lambda report: message_in(plain(report)), lambda *_: None)
+        remote.receive(order)
+        size = remote._reducer.pipeline.size
+        streams = {str(node): _Stream(header, filling, size) for node in order.contributors[:9]}
+        handlers = {Kind.EXCHANGE: remote._exchange}
         tasks = [
             asyncio.create_task(serve_requests(p, handlers, key)) for key, p in streams.items()
         ]
         for _ in range(20):  # After a failure the streams stand still, by design.
             await asyncio.sleep(0)
-        deputy.receive(m.Unassign())
+        remote._reducer.report_progress(1.0)
+        remote.receive(m.Unassign())
         await asyncio.gather(*tasks)
 
     match items_in(data):

@@ -3,7 +3,7 @@
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import DataSet
 from tests.fuzz.inputs import plain
-from tests.protocol.mesh_scene import MeshScene
+from tests.protocol.network_scene import NetworkScene
 from tests.protocol.test_state import donate, sketch
 
 SETTINGS = [
@@ -17,7 +17,7 @@ SETTINGS = [
 ]
 
 
-class Recording(MeshScene):
+class Recording(NetworkScene):
     """The first event numbers the settings. Each other is a verb of `Scene`, and its arguments."""
 
     def __init__(self, number):

@@ -99,7 +99,7 @@ async def test_a_slow_fetch_keeps_no_dropped_result_in_memory(group, join, relay
     hub, a = await group("a", retain_steps=2)
     gradient, link = full(10 * STREAMED, 1), relay(hub.url)
     await a.aggregate(gradient)
-    memory = weakref.ref(hub._coordinator.machine.run.steps.history.get(1).payload)
+    memory = weakref.ref(hub._coordinator.state.run.steps.history.get(1).payload)
     stall = link.stall("fetch", after=1000)
     b = await join(link.url, "b")
     await until_async(lambda: stall.hits)

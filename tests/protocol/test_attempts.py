@@ -2,9 +2,8 @@
 
 import pytest
 
-from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.steps import MAX_BREAKS
+from gradnet.protocol.coordinator.attempts import MAX_BREAKS
 from gradnet.protocol.traffic import Share
 from tests.protocol.scene import LARGE, Scene, layout_of
 
@@ -18,7 +17,7 @@ def scene():
 
 
 def test_the_commit_waits_until_every_contributor_holds_the_result(scene):
-    assert list(scene.order.contributions) == ["a", "b", "c"]
+    assert scene.contributors == ["a", "b", "c"]
     whole = Share(0, 0, 16, shard=scene.order.share.shard)
     assert scene.got("a", m.Plan) == [m.Plan(1, 1, LARGE, (whole,), coefficient=1 / 3)]
     scene.reduce()
@@ -68,8 +67,9 @@ def test_a_commit_never_credits_a_peer_with_the_upload_of_its_earlier_namesake(s
 def test_news_of_a_dropped_attempt_is_ignored(scene):
     dropped = scene.order
     scene.crash("c")
-    for event in (events.Broke("a", "cut"), events.NonFinite(["b"]), events.Reduced(b"", 1, ())):
-        scene.report(event, dropped)
+    for reason in ("cut", None):
+        scene.report(m.ShareFailed(1, dropped.attempt, dropped.contributors[:1], reason))
+    scene.report(m.ShareReduced(1, dropped.attempt, 1, ()))
     scene.reduce()
     scene.download("b")
     scene.say("a", m.Downloaded(1, dropped.attempt, 7))
@@ -89,7 +89,7 @@ def test_a_broken_upload_is_tried_again_with_everyone(scene):
 
 def test_an_upload_that_keeps_breaking_is_refused_and_the_step_goes_on(scene):
     for _ in range(MAX_BREAKS):
-        scene.report(events.Broke("b", "reset"))
+        scene.fail("b", reason="reset")
     scene.finish()
     assert scene.results("b") == ["ac"]
     assert [refused.code for refused in scene.got("b", m.Refused)] == ["transfer"]
@@ -131,7 +131,7 @@ def test_a_retry_waits_for_min_peers():
 
 
 def test_a_non_finite_upload_is_left_out_and_its_sender_gets_the_result(scene):
-    scene.report(events.NonFinite(["b"]))
+    scene.fail("b")
     scene.finish()
     assert scene.results("b") == ["ac"]
     assert "NaN" in scene.record(1).peers["b"].reason
@@ -140,7 +140,7 @@ def test_a_non_finite_upload_is_left_out_and_its_sender_gets_the_result(scene):
 def test_without_memory_for_the_result_those_still_present_get_an_error(scene):
     scene.upload("c")
     scene.crash("c")
-    scene.report(events.NoMemory())
+    scene.fail(reason="it has no memory")
     assert all("no memory" in scene.got(name, m.Refused)[0].reason for name in "ab")
 
     scene.hand_in("a")

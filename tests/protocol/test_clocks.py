@@ -1,8 +1,7 @@
 """How long one peer may keep a step waiting, and how the wait is told."""
 
-from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.step import MIN_RATE
+from gradnet.protocol.timing import MIN_RATE
 from tests.protocol.scene import Scene
 
 
@@ -14,10 +13,9 @@ def uploading(*names, **settings):
 
 def trickle(scene, name, rate, seconds):
     """`name` uploads `rate` bytes a second, and is silent otherwise."""
-    order = scene.order
     for _ in range(seconds):
-        scene.wait(1, starved=name, silent=name)
-        scene.report(events.Uploading(name, rate), order)
+        scene.receive(name, rate)
+        scene.wait(1, awaited=name, silent=name)
 
 
 def test_no_clock_runs_until_the_first_contribution_opens_the_step():
@@ -101,17 +99,17 @@ def test_an_upload_below_the_minimum_rate_is_left_out_and_the_others_send_again(
 
 def test_a_fast_start_buys_no_time_to_stall_later():
     scene = uploading("a", "b")
-    scene.wait(0.5, starved="b")
-    scene.report(events.Uploading("b", 1000 * MIN_RATE))
-    scene.wait(2.2, starved="b")
-    assert list(scene.order.contributions) == ["a"]
+    scene.wait(0.5, awaited="b")
+    scene.receive("b", 50 * MIN_RATE)
+    scene.wait(2.2, awaited="b")
+    assert scene.contributors == ["a"]
 
 
 def test_time_held_up_by_flow_control_or_a_retry_does_not_count():
     scene = uploading(*"abc")
     trickle(scene, "c", MIN_RATE, seconds=10)
     scene.crash("c")
-    scene.wait(1.5, starved="ab")
+    scene.wait(1.5, awaited="ab")
     scene.finish()
     assert scene.results("a") == ["ab"]
 
@@ -121,14 +119,14 @@ def test_time_spent_computing_does_not_count_against_the_upload():
     scene.hand_in_large("a")
     scene.wait(1.8)
     scene.hand_in_large("b")
-    scene.wait(1.8, starved="b")
+    scene.wait(1.8, awaited="b")
     scene.finish()
     assert scene.results("a") == ["ab"]
 
 
 def test_a_stalled_upload_is_kept_when_the_step_needs_it_for_min_peers():
     scene = uploading("a", "b", min_peers=2)
-    scene.wait(10, starved="b")
+    scene.wait(10, awaited="b")
     assert scene.stats.waiting.reason == "waiting for b to upload"
     scene.finish()
     assert scene.results("a") == ["ab"]
@@ -136,7 +134,7 @@ def test_a_stalled_upload_is_kept_when_the_step_needs_it_for_min_peers():
 
 def test_a_stalled_peer_gets_another_chance_when_the_others_are_lost():
     scene = uploading("a", "b")
-    scene.wait(2.2, starved="b")
+    scene.wait(2.2, awaited="b")
     scene.crash("a")
     scene.finish()
     assert scene.results("b") == ["b"]
@@ -148,11 +146,11 @@ def test_a_stalled_peer_gets_another_chance_when_the_others_are_lost():
 
 def test_a_second_chance_at_an_upload_comes_with_a_fresh_clock():
     scene = uploading("a", "b")
-    scene.wait(2.2, starved="b")
+    scene.wait(2.2, awaited="b")
     scene.crash("a")
     scene.join("c")
     scene.hand_in_large("c")
-    scene.wait(1, starved="b")
+    scene.wait(1, awaited="b")
     scene.finish()
     assert scene.results("b") == ["b"]
 

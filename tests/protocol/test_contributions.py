@@ -200,7 +200,7 @@ def test_a_long_message_counts_as_life_and_holds_the_clock_while_it_comes():
     scene = Scene("a", "b", timeout=1, heartbeat_timeout=1)
     scene.hand_in("a")
     for _ in range(16):
-        scene.machine.receiving(scene.links["b"], 8 * 1024, scene.now)
+        scene.state.receiving(scene.channels["b"], 8 * 1024, scene.now)
         scene.wait(0.5, silent="b")
     assert len(scene.got("b", m.Heartbeat)) == 16
     scene.hand_in("b")

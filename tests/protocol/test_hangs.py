@@ -36,7 +36,7 @@ def test_a_hung_peer_is_named_and_not_counted_until_it_moves():
     assert "with 1 peer," in scene.stats.summary
     assert "the loop of h seems hung" in scene.stats.summary
     assert "Restart h" in scene.stats.advice
-    assert [peer.name for peer in scene.machine.run.roster.report() if peer.hung] == ["h"]
+    assert [peer.name for peer in scene.monitor.peers() if peer.hung] == ["h"]
 
     scene.crash("a")
     assert scene.stats.summary.startswith("No peer is training")
@@ -141,7 +141,7 @@ def test_a_peer_that_died_while_the_coordinator_stood_still_is_counted_in_the_en
     scene.now += 100
     scene.crash("b")
     scene.wait(5.2)
-    states = {peer.name: peer.state for peer in scene.machine.run.roster.report()}
+    states = {peer.name: peer.state for peer in scene.monitor.peers()}
     assert (scene.stats.lost_peers, states) == (1, {"a": "active", "b": "lost"})
 
 

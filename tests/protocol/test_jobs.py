@@ -68,7 +68,7 @@ def test_what_makes_two_jobs_differ(peer, run, words):
 @pytest.mark.parametrize("brings", [{}, foreign(9)], ids=["nothing", "a later checkpoint"])
 def test_another_job_is_refused_and_changes_nothing(name, steps, brings):
     scene = trained(steps, "a")
-    member = scene.links["a"]
+    member = scene.channels["a"]
     scene.join(name, job=MINUS, **brings)
     refusal = scene.dismissal(name)
     assert refusal.code == "job"

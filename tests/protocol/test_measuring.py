@@ -3,18 +3,18 @@
 import pytest
 
 from gradnet.protocol.traffic import Contact
-from tests.protocol.mesh_scene import GRADIENT, RATE, MeshScene
+from tests.protocol.network_scene import GRADIENT, RATE, NetworkScene
 
 
 def test_reducers_on_the_coordinators_machine_add_no_link():
-    scene = MeshScene("abcd", spares="rs", machines=dict.fromkeys("rs", "coordinator"))
+    scene = NetworkScene("abcd", reducers="rs", machines=dict.fromkeys("rs", "coordinator"))
     fractions = scene.run_step(*"abcd")
     assert fractions["r"] + fractions["s"] == pytest.approx(1 / 3, abs=0.05)
     assert "coordinator" not in fractions
 
 
 def test_a_narrow_coordinator_does_not_narrow_the_windows_to_other_reducers():
-    scene = MeshScene("", "abcd", "rst")
+    scene = NetworkScene("", "abcd", "rst")
     scene.rates["coordinator"], scene.round_trip = RATE / 100, 0.02
     scene.run_step(*"abcd")
     scene.begin(*"abcd")
@@ -23,14 +23,14 @@ def test_a_narrow_coordinator_does_not_narrow_the_windows_to_other_reducers():
 
 @pytest.mark.parametrize("without_pipes", ["a", "abcd"])
 def test_a_narrow_coordinator_gets_little_though_peers_reach_it_only_by_http(without_pipes):
-    scene = MeshScene("abcd")
+    scene = NetworkScene("abcd")
     scene.rates["coordinator"] = RATE / 20
     scene.blocked = {(name, "coordinator") for name in without_pipes}
     assert scene.run_step(*"abcd").get("coordinator", 0) < 0.03
 
 
 def test_all_links_get_measured_though_figures_expire_between_two_steps():
-    scene = MeshScene("abcdefgh", timeout=10_000, heartbeat_timeout=3000)
+    scene = NetworkScene("abcdefgh", timeout=10_000, heartbeat_timeout=3000)
     scene.rates["h"], scene.round_trip = RATE / 10, 0.05
     for _ in range(4):
         fractions = scene.run_step(*"abcdefgh")
@@ -39,7 +39,7 @@ def test_all_links_get_measured_though_figures_expire_between_two_steps():
 
 
 def test_late_steps_widen_the_windows_and_then_have_the_links_measured_again():
-    scene = MeshScene("abcd", spares="r")
+    scene = NetworkScene("abcd", reducers="r")
     scene.run_step(*"abcd")
     scene.rates["r"], windows = RATE / 10, []
     for _ in range(3):
@@ -56,7 +56,7 @@ def test_late_steps_widen_the_windows_and_then_have_the_links_measured_again():
 
 
 def test_windows_go_on_growing_while_that_makes_late_steps_faster():
-    scene, windows = MeshScene("abcd", spares="r"), []
+    scene, windows = NetworkScene("abcd", reducers="r"), []
     scene.run_step(*"abcd")
     for seconds in (16, 8, 4):
         scene.begin(*"abcd")
@@ -68,7 +68,7 @@ def test_windows_go_on_growing_while_that_makes_late_steps_faster():
 
 
 def test_a_reducer_that_keeps_coming_back_holds_a_step_for_a_bounded_time():
-    scene = MeshScene("", "ab")
+    scene = NetworkScene("", "ab")
     for turn in range(20):
         scene.join("r", spare=True, contact=Contact(("0.0.0.0", 1)))
         if not turn:
@@ -78,10 +78,10 @@ def test_a_reducer_that_keeps_coming_back_holds_a_step_for_a_bounded_time():
 
 
 def test_a_reducer_is_replaced_by_a_namesake_at_its_address_and_not_by_its_own_late_hello():
-    scene = MeshScene("", "ab", "r")
-    hello, first = scene.hellos["r"], scene.links["r"]
+    scene = NetworkScene("", "ab", "r")
+    hello, first = scene.hellos["r"], scene.channels["r"]
     scene.connect("r")
     scene.say("r", hello)
-    second = scene.links["r"]
+    second = scene.channels["r"]
     scene.join("r", spare=True, contact=hello.contact)
     assert [scene.sent[link][-1].code for link in (first, second)] == ["retry", "replaced"]

@@ -86,7 +86,7 @@ def test_a_connection_that_never_says_hello_is_closed():
 def test_a_namesake_replaces_the_earlier_peer_and_its_contribution():
     scene = Scene("a", "b")
     scene.hand_in("a", weight=100.0)
-    earlier = scene.links["a"]
+    earlier = scene.channels["a"]
     scene.join("a")
     assert scene.sent[earlier][-1].code == "replaced"
 
@@ -98,7 +98,7 @@ def test_a_namesake_replaces_the_earlier_peer_and_its_contribution():
 def test_a_peer_that_hands_its_seat_to_its_successor_is_not_lost(position):
     scene = Scene()
     scene.join("a", stateful=True)
-    earlier = scene.links["a"]
+    earlier = scene.channels["a"]
     scene.join("a", stateful=True, position=position, succeeds=scene.hellos["a"].instance)
     assert scene.sent[earlier][-1].code == "replaced"
     assert (scene.members, scene.stats.lost_peers, scene.logged("is lost")) == ({"a"}, 0, [])
@@ -201,7 +201,7 @@ def test_stopping_tells_members_strangers_and_latecomers():
     scene = Scene("a", "b")
     scene.hand_in_large("a", "b")
     scene.connect("c")
-    scene.machine.stop()
+    scene.state.stop()
     scene.connect("d")
     assert {scene.dismissal(name).code for name in "abcd"} == {"stopped"}
     assert scene.order is None

@@ -4,7 +4,7 @@ import pytest
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.planning.probing import BUDGET_SECONDS
-from tests.protocol.mesh_scene import GRADIENT, RATE, MeshScene
+from tests.protocol.network_scene import GRADIENT, RATE, NetworkScene
 
 
 def about(fractions):
@@ -13,23 +13,23 @@ def about(fractions):
 
 
 def echoes(scene):
-    return [probe for name in scene.links for probe in scene.got(name, m.Probe) if probe.seconds]
+    return [probe for name in scene.channels for probe in scene.got(name, m.Probe) if probe.seconds]
 
 
 def test_on_equal_links_the_coordinator_takes_the_share_of_a_spare_machine():
-    fractions = MeshScene("abcd").run_step(*"abcd")
+    fractions = NetworkScene("abcd").run_step(*"abcd")
     assert fractions == about({"coordinator": 1 / 3} | dict.fromkeys("abcd", 1 / 6))
 
 
 def test_enough_spare_machines_leave_the_peers_little_to_reduce():
-    fractions = dict.fromkeys("abcd", 0) | MeshScene("abcd", spares="rst").run_step(*"abcd")
+    fractions = dict.fromkeys("abcd", 0) | NetworkScene("abcd", reducers="rst").run_step(*"abcd")
     assert fractions == about(
         dict.fromkeys("abcd", 0) | dict.fromkeys(["coordinator", *"rst"], 1 / 4)
     )
 
 
 def test_stated_rates_are_used_without_being_measured():
-    scene = MeshScene("", "abcd", "rs", stated={"r": RATE, "s": 2 * RATE}, bandwidth=8 * RATE)
+    scene = NetworkScene("", "abcd", "rs", stated={"r": RATE, "s": 2 * RATE}, bandwidth=8 * RATE)
     scene.rates["s"] = RATE / 100
     assert scene.run_step(*"abcd") == about({"coordinator": 0.25, "r": 0.25, "s": 0.5})
     assert {s.name: s.bandwidth for s in scene.stats.plan.shares}["s"] == 16 * RATE
@@ -37,27 +37,27 @@ def test_stated_rates_are_used_without_being_measured():
 
 
 def test_a_peer_whose_link_is_measured_to_be_slow_gets_no_share():
-    scene = MeshScene("abcd")
+    scene = NetworkScene("abcd")
     scene.rates["d"] = RATE / 4
     assert "d" not in scene.run_step(*"abcd")
     assert scene.results("d") == ["abcd"]
 
 
 def test_peers_on_one_machine_share_its_link_and_so_its_share():
-    scene = MeshScene("abcdef", machines=dict(zip("abcdef", "xxyyzz", strict=True)))
+    scene = NetworkScene("abcdef", machines=dict(zip("abcdef", "xxyyzz", strict=True)))
     fractions = scene.run_step(*"abcdef")
     # A machine carries 2 + 2s gradients, and the coordinator's 6s.
     assert fractions == about({"coordinator": 0.4} | dict.fromkeys("abcdef", 0.1))
 
 
 def test_a_group_on_one_machine_measures_nothing_and_reduces_there():
-    scene = MeshScene("abcd", machines=dict.fromkeys("abcd", "x"))
+    scene = NetworkScene("abcd", machines=dict.fromkeys("abcd", "x"))
     assert scene.run_step(*"abcd") == about(dict.fromkeys("abcd", 0.25))
     assert echoes(scene) == []
 
 
 def test_a_reducer_that_one_peer_cannot_reach_gets_no_share_until_a_later_try_succeeds():
-    scene = MeshScene("", "abc", "rs")
+    scene = NetworkScene("", "abc", "rs")
     scene.blocked.add(("b", "r"))
     for _ in range(3):
         assert scene.run_step(*"abc").keys() == {"coordinator", "s"}
@@ -74,7 +74,7 @@ def test_a_reducer_that_one_peer_cannot_reach_gets_no_share_until_a_later_try_su
 
 @pytest.mark.parametrize(("width", "warnings"), [(1, 1), (8, 0)])
 def test_the_log_says_once_that_a_star_is_held_up_by_the_coordinators_link(width, warnings):
-    scene = MeshScene("", "abcdefgh")
+    scene = NetworkScene("", "abcdefgh")
     scene.rates["coordinator"] = width * RATE
     for _ in range(4):
         scene.run_step(*"abcdefgh", seconds=8 * GRADIENT.nbytes / RATE / width)
@@ -84,7 +84,7 @@ def test_the_log_says_once_that_a_star_is_held_up_by_the_coordinators_link(width
 
 def test_a_survey_holds_each_step_only_for_its_budget_and_ends_once_all_is_measured():
     names = [f"p{number:02}" for number in range(16)]
-    scene, held = MeshScene(names), []
+    scene, held = NetworkScene(names), []
     for _ in range(6):
         began = scene.now
         scene.run_step(*names)
@@ -95,7 +95,7 @@ def test_a_survey_holds_each_step_only_for_its_budget_and_ends_once_all_is_measu
 
 
 def test_a_peer_that_answers_no_probe_is_named_and_holds_the_step_for_a_while_only():
-    scene = MeshScene("", "ab", "r")
+    scene = NetworkScene("", "ab", "r")
     scene.mute.add("b")
     scene.begin("a", "b")
     assert scene.stats.waiting.reason == "waiting for b to try the links to the reducers"
@@ -104,7 +104,7 @@ def test_a_peer_that_answers_no_probe_is_named_and_holds_the_step_for_a_while_on
 
 
 def test_a_listener_that_nobody_reaches_is_reported_once_with_the_cure():
-    scene = MeshScene("abc")
+    scene = NetworkScene("abc")
     scene.blocked = {("a", "c"), ("b", "c")}
     for _ in range(3):
         scene.run_step(*"abc", seconds=1)

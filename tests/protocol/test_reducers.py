@@ -6,21 +6,21 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.attempts import MAX_REDUCER_FAILURES
 from gradnet.protocol.fields import Position
 from gradnet.protocol.traffic import Contact
-from tests.protocol.mesh_scene import RATE, MeshScene
+from tests.protocol.network_scene import RATE, NetworkScene
 from tests.simulation.batches import Model
 
 
-def under_way(spares="r", **settings):
+def under_way(reducers="r", **settings):
     """Two peers upload to the coordinator and to dedicated reducers."""
-    stated = dict.fromkeys([*spares, *"ab"], RATE)
-    scene = MeshScene("", "ab", spares, stated, bandwidth=8 * RATE, timeout=2, **settings)
+    stated = dict.fromkeys([*reducers, *"ab"], RATE)
+    scene = NetworkScene("", "ab", reducers, stated, bandwidth=8 * RATE, timeout=2, **settings)
     scene.begin("a", "b")
-    assert scene.fractions.keys() == {"coordinator", *spares}
+    assert scene.fractions.keys() == {"coordinator", *reducers}
     return scene
 
 
 def retained(scene, step):
-    return scene.machine.run.steps.history.get(step) is not None
+    return scene.history.get(step) is not None
 
 
 def finish(scene):
@@ -122,13 +122,13 @@ def test_time_spent_waiting_for_a_reducer_that_is_then_lost_counts_against_no_pe
     scene.reduce()
     scene.wait(1.9)
     scene.crash("r")
-    scene.wait(1, starved="b")
+    scene.wait(1, awaited="b")
     finish(scene)
     assert scene.results("a") == ["ab"]
 
 
 def test_a_founder_that_dials_its_donor_in_vain_is_still_awaited_and_gets_the_relay():
-    scene = MeshScene(start_peers=2, timeout=2)
+    scene = NetworkScene(start_peers=2, timeout=2)
     scene.join("a", "b", stateful=True, contact=Contact(("0.0.0.0", 1)))
     for number, name in enumerate("ab"):
         scene.hand_in(name, sketch=Model(number).sketch())

@@ -2,7 +2,6 @@
 
 import pytest
 
-from gradnet.protocol import events
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position, Sketch
 from gradnet.protocol.peer.state import PeerState
@@ -189,7 +188,7 @@ def test_a_large_result_is_journaled_only_if_a_contributor_lacks_it(downloads, j
     scene.download(*downloads)
     for name in sorted({"a", "b"} - set(downloads)):
         scene.crash(name)
-    assert scene.journal.read().deliveries[-1].payload == journaled
+    assert scene.journal.read()[0].deliveries[-1].payload == journaled
 
 
 @pytest.mark.parametrize(("donor", "journaled"), [(True, None), (False, b"result")])
@@ -198,9 +197,9 @@ def test_a_large_result_is_journaled_for_a_peer_that_no_holder_can_give_a_state(
     scene.join("a", stateful=donor)
     scene.join("b", stateful=True)
     scene.hand_in("a", "b", layout=LARGE, data=None, sketch=Sketch(0, 0, b""))
-    scene.report(events.NonFinite(["b"]))
+    scene.fail("b")
     scene.finish()
-    assert scene.journal.read().deliveries[-1].payload == journaled
+    assert scene.journal.read()[0].deliveries[-1].payload == journaled
 
 
 def test_the_furthest_checkpoint_founds_the_run():

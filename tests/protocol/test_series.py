@@ -45,6 +45,6 @@ def test_ever_new_scalar_names_take_bounded_room():
 def test_history_outlasts_retain_steps_and_a_restart_keeps_what_the_journal_has():
     scene = Scene("a", retain_steps=3)
     scene.steps(10, "a")
-    assert len(scene.machine.run.steps.records.series.points()) == 10
+    assert len(scene.monitor.records.series.points()) == 10
     scene.restart()
-    assert [p.step for p in scene.machine.run.steps.records.series.points()] == [8, 9, 10]
+    assert [p.step for p in scene.monitor.records.series.points()] == [8, 9, 10]

@@ -35,7 +35,7 @@ def test_an_epoch_ends_with_its_last_sample_and_a_peer_without_a_lease_does_not_
 def test_the_next_lease_comes_ahead_of_the_commit():
     scene = Scene("a")
     scene.hand_in("a", leases=borrow(scene, "a"), lease_size=2)
-    assert scene.sent[scene.links["a"]][-2] == m.Lent(((2, 4),), ahead=True)
+    assert scene.sent[scene.channels["a"]][-2] == m.Lent(((2, 4),), ahead=True)
 
 
 def test_the_lease_of_a_peer_that_was_left_out_goes_to_another_and_counts_once():

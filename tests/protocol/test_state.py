@@ -24,7 +24,7 @@ def founded(*names, **settings):
 
 
 def donate(scene, donor):
-    position = scene.machine.run.steps.history.position
+    position = scene.history.position
     scene.say(donor, m.Snapshot(scene.last(donor, m.Donate).transfer, position, 8, 0))
 
 

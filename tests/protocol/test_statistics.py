@@ -2,7 +2,6 @@
 
 import pytest
 
-from gradnet.monitor.status import recent_records
 from tests.protocol.scene import Scene
 
 
@@ -83,7 +82,7 @@ def test_only_recent_records_are_kept_while_counters_cover_the_run():
     scene = Scene("a", "b", retain_steps=3)
     scene.steps(10, "a", "b")
     scene.hand_in("a")
-    records = recent_records(scene.machine.run, 100, scene.now)
+    records = scene.monitor.recent(100, scene.now)
     assert [record.step for record in records] == [8, 9, 10, 11]
     assert scene.record(7) is scene.record(12) is None
     assert counts(scene) == (10, 1, 0, 10)

@@ -5,7 +5,7 @@ import pytest
 from gradnet.monitor.metrics import Metrics
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Sketch
-from tests.protocol.mesh_scene import RATE, MeshScene
+from tests.protocol.network_scene import RATE, NetworkScene
 from tests.protocol.scene import Scene
 
 
@@ -19,10 +19,6 @@ def steps(scene, count, **delays):
             scene.hand_in(name)
 
 
-def peers(scene):
-    return {peer.name: peer for peer in scene.machine.run.roster.report()}
-
-
 def kinds(scene, *wanted):
     return [(line.kind, line.peer) for line in scene.log if line.kind in wanted]
 
@@ -31,7 +27,7 @@ def test_the_peer_that_hands_in_late_is_named_with_what_it_costs():
     scene = Scene(*"abcd")
     steps(scene, 40, c=0.5)
     assert scene.stats.stragglers == ["c"]
-    slow, other = peers(scene)["c"], peers(scene)["a"]
+    slow, other = scene.peers["c"], scene.peers["a"]
     assert (slow.straggling, other.straggling, other.waited_for) == ("compute", None, 0)
     assert slow.waited_for == pytest.approx(0.8, abs=0.01)
     assert (slow.compute_seconds, other.compute_seconds) == pytest.approx((0.5, 0.1))
@@ -68,9 +64,9 @@ def test_a_slow_link_is_told_from_slow_compute():
     scene = Scene(*"abc")
     for _ in range(10):
         scene.hand_in_large(*"abc")
-        scene.wait(0.4, starved="b")
+        scene.wait(0.4, awaited="b")
         scene.finish()
-    assert (scene.stats.stragglers, peers(scene)["b"].straggling) == (["b"], "network")
+    assert (scene.stats.stragglers, scene.peers["b"].straggling) == (["b"], "network")
 
 
 @pytest.mark.parametrize(("own", "cause"), [(0.1, "network"), (0.5, "compute"), (1e9, "compute")])
@@ -81,13 +77,13 @@ def test_with_a_small_gradient_the_peers_own_clock_tells_which(own, cause):
         scene.hand_in(*"ab", compute_seconds=0.1)
         scene.wait(0.4)
         scene.hand_in("c", compute_seconds=own)
-    slow = peers(scene)["c"]
+    slow = scene.peers["c"]
     assert (slow.straggling, slow.compute_seconds) == (cause, pytest.approx(min(own, 0.5)))
 
 
 def with_slow_reducer(slow, **nodes):
     """In each step all other shares are summed at once."""
-    scene = MeshScene(**nodes, stated=dict.fromkeys("abcdrs", RATE), bandwidth=8 * RATE)
+    scene = NetworkScene(**nodes, stated=dict.fromkeys("abcdrs", RATE), bandwidth=8 * RATE)
     for _ in range(10):
         scene.begin(*"abcd")
         scene.upload(*"abcd")
@@ -100,14 +96,14 @@ def with_slow_reducer(slow, **nodes):
 
 
 @pytest.mark.parametrize(
-    ("slow", "nodes"), [("r", {"outbound": "abcd", "spares": "rs"}), ("c", {"listening": "abcd"})]
+    ("slow", "nodes"), [("r", {"outbound": "abcd", "reducers": "rs"}), ("c", {"listening": "abcd"})]
 )
 def test_a_reducer_that_alone_finishes_late_is_named(slow, nodes):
     scene = with_slow_reducer(slow, **nodes)
     assert kinds(scene, "straggling") == [("straggling", slow)]
     assert scene.stats.stragglers == [slow]
     assert scene.stats.advice.startswith(f"Check the link of {slow},")
-    scraped, _ = Metrics().scrape(scene.machine.run, scene.stats, "")
+    scraped, _ = Metrics().scrape(scene.monitor, scene.stats, "")
     assert f'gradnet_peer_straggling{{cause="network",peer="{slow}"}} 1' in scraped.decode()
     scene.leave(slow)
     assert not scene.stats.stragglers
@@ -115,7 +111,7 @@ def test_a_reducer_that_alone_finishes_late_is_named(slow, nodes):
 
 @pytest.mark.parametrize(("narrow", "named"), [(["r"], ["r"]), (["r", "s", "coordinator"], [])])
 def test_late_steps_expose_a_reducer_that_overstates_its_link_unless_all_do(narrow, named):
-    scene = MeshScene("", "abcd", "rs", dict.fromkeys("abcdrs", RATE), bandwidth=8 * RATE)
+    scene = NetworkScene("", "abcd", "rs", dict.fromkeys("abcdrs", RATE), bandwidth=8 * RATE)
     scene.rates.update(dict.fromkeys(narrow, RATE / 10))
     for _ in range(8):
         scene.run_step(*"abcd", seconds=20)  # All shares end together.
@@ -137,7 +133,7 @@ def test_a_frozen_peer_is_called_silent_and_no_straggler():
 
 
 def test_a_frozen_peer_is_named_also_when_it_is_a_reducer_that_waits_for_it():
-    scene = MeshScene(listening="ab", stated=dict.fromkeys("ab", RATE), bandwidth=8 * RATE)
+    scene = NetworkScene(listening="ab", stated=dict.fromkeys("ab", RATE), bandwidth=8 * RATE)
     scene.begin(*"ab")
     scene.wait(3, silent="b")
     assert scene.stats.waiting.reason.endswith("to a, b; b has been silent for 3.0 s")
@@ -158,7 +154,7 @@ def test_a_peer_in_a_crash_loop_is_named_until_it_has_settled():
         scene.crash("c")
         scene.join("c", from_step="latest")
     assert scene.stats.summary.endswith("; c has been lost 3 times.")
-    assert [peer.times_lost for peer in peers(scene).values()] == [0, 0, 3]
+    assert [peer.times_lost for peer in scene.peers.values()] == [0, 0, 3]
     steps(scene, 6, a=55, b=55, c=55)
     assert scene.stats.advice is None
 
@@ -245,7 +241,7 @@ def test_a_straggler_that_has_gone_is_no_longer_blamed():
     steps(scene, 20, c=0.5)
     scene.crash("c")
     assert not scene.stats.stragglers
-    assert peers(scene)["c"].straggling is None
+    assert scene.peers["c"].straggling is None
 
 
 def test_the_summary_follows_a_run_from_its_first_peer_to_its_last():

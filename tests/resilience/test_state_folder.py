@@ -46,9 +46,9 @@ class Disk:
 def disk(monkeypatch):
     disk, write = Disk(), Journal.write
 
-    def slow_write(journal, record):
+    def slow_write(journal, record, entry):
         assert disk.working.wait(PATIENCE)
-        write(journal, record)
+        write(journal, record, entry)
         disk.written.append(record)
 
     monkeypatch.setattr(Journal, "write", slow_write)

@@ -18,7 +18,7 @@ def seconds_for(settings):
     copies = [noise(SIZE, seed).view(np.uint8) for seed in range(len(NAMES))]
 
     def reduce():
-        summation = Summation(scene.order.assignment)
+        summation = Summation(scene.order)
         for start in range(0, layout.nbytes, SHARD):
             summation.add([copy[start:] for copy in copies], start + SHARD)
 

@@ -27,11 +27,10 @@ RULES = {
 def reduce_all(scene, values):
     """Play the reducer of a large attempt, in which each peer uploads its one of `values`."""
     order = scene.order
-    copies = [full(LARGE.nbytes // 4, values[name]).view(np.uint8) for name in order.contributions]
-    summation = Summation(order.assignment)
+    copies = [full(LARGE.nbytes // 4, values[name]).view(np.uint8) for name in scene.contributors]
+    summation = Summation(order)
     summation.add(copies, LARGE.nbytes)
-    scene.upload(*order.contributions)
-    scene.report(summation.result())
+    scene.report(summation.result(), summation.wire)
 
 
 def test_a_weight_over_the_bound_counts_as_the_bound():
@@ -80,7 +79,7 @@ def test_only_a_step_with_a_gradient_over_the_bound_takes_a_second_attempt():
         scene.hand_in("b", gradient=(0.0, 1.0))
     assert [scene.record(step).attempts for step in (1, 2, 3)] == [1, 2, 2]
     assert {name: p.grad_norm for name, p in scene.record(2).peers.items()} == {"a": 10, "b": 1}
-    assert [peer.clipped for peer in scene.machine.run.roster.report()] == [2, 0]
+    assert [peer.clipped for peer in scene.monitor.peers()] == [2, 0]
     assert [line.level for line in scene.logged("scales down the gradient of a")].count(
         WARNING
     ) == 1
@@ -115,5 +114,5 @@ def test_bytes_that_decode_beyond_the_dtype_cost_only_their_sender_its_place():
         np.append(full(1, top).view(np.uint8), np.full(256, 127, np.uint8)) for top in (1, 1e9)
     ]
     with pytest.raises(NonFiniteError) as caught:
-        Summation(scene.order.assignment).add(copies, 260)
+        Summation(scene.order).add(copies, 260)
     assert caught.value.positions == [1]

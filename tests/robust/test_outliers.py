@@ -25,7 +25,7 @@ def play(scene, steps, faults=None, signal=SIGNAL, spread=1.0):
 
 
 def reports(scene):
-    return {peer.name: peer for peer in scene.machine.run.roster.report()}
+    return scene.peers
 
 
 def test_the_first_steps_figures_are_numpys():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.protocol.mesh_scene import MeshScene
+from tests.protocol.network_scene import NetworkScene
 from tests.robust.reference import VOTES, clipped, norm, vote
 from tests.sharded.site import Site
 from tests.support.group import INLINE, assert_one_answer, noise, step
@@ -19,11 +19,11 @@ SETTINGS = {
 }
 
 
-async def two_steps(spares, settings):
+async def two_steps(reducers, settings):
     """The last result, the figures on each peer, and who reduced. The second step has residuals."""
     async with Site(**settings) as site:
         peers = await site.join("abcd", bandwidth="1Gbit")
-        for name in spares:
+        for name in reducers:
             await site.spare(name, bandwidth="1Gbit")
         for _ in range(2):
             results = await step(peers, GRADIENTS)
@@ -59,7 +59,7 @@ async def test_dedicated_reducers_give_the_coordinators_bits_and_peers_get_no_sh
 
 
 def test_a_reducer_that_reports_no_norms_fails_the_attempt():
-    scene = MeshScene(outbound="abc", spares="x", max_peer_norm=1)
+    scene = NetworkScene(outbound="abc", reducers="x", max_peer_norm=1)
     scene.begin(*"abc")
     assert "x" in scene.fractions
     scene.reduce()
@@ -68,7 +68,7 @@ def test_a_reducer_that_reports_no_norms_fails_the_attempt():
 
 
 def test_a_bound_on_weight_alone_leaves_peers_their_shares():
-    assert set(MeshScene("abc", max_peer_weight=9).run_step(*"abc")) >= set("abc")
+    assert set(NetworkScene("abc", max_peer_weight=9).run_step(*"abc")) >= set("abc")
 
 
 @pytest.mark.parametrize("rule", VOTES)

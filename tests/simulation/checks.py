@@ -3,9 +3,9 @@
 from collections import Counter
 
 from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
-from gradnet.monitor.status import stats_of, wait_of
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Log, RecordStep, Reduce, Send
+from gradnet.protocol.actions import Log, RecordStep, ReduceInline, Send
+from gradnet.protocol.coordinator.waits import wait_of
 from gradnet.protocol.lineage import up_to
 from tests.simulation.batches import Batch, Checkpoint, numbers_in, places_in
 from tests.simulation.chain import Chain, Link
@@ -123,32 +123,34 @@ class Checks:
             match action:
                 case Send(_, m.Heartbeat()):
                     pass
-                case Send(link, message):
+                case Send("", m.Unassign()):
+                    pass
+                case Send(link, message) if link:
                     self.sharing.told(run, link, message)
                     self._check_belonging(run, coordinator.peers[link], message)
                     self._told(coordinator.peers[link], message)
-                case Reduce():
+                case ReduceInline() | Send():
                     handed_in = len(run.steps.open.contributions)
                     assert handed_in >= run.config.min_peers, "no step closes below min_peers"
-                case RecordStep(delivery, entry) if entry:
+                case RecordStep(delivery) if run.steps.last:
                     self._committed(run, self.sharing.committed(run, delivery.commit), actions)
-                    self._note_turnout(coordinator, entry.record)
+                    self._note_turnout(coordinator, run.steps.last)
                 case Log(_, text):
                     self.seen["rebuilt"] += "rebuilt" in text
 
     def coordinator_rests(self, run):
-        if not ((run.steps.open or run.leases.withholding) and run.roster):
+        if not ((run.steps.open or run.leases.withholding) and run.members):
             return
         wait = wait_of(run, self._clock.now)
         assert wait, "no silent wait"
         if not run.grace.recovering:
-            for_joiners = not run.steps.started or len(run.roster) < run.config.min_peers
-            assert for_joiners or wait.peers, "no silent wait: it says for whom"
-            present = {node.name for node in run.planner.mesh.by_channel.values()}
-            assert present.issuperset(wait.peers), "no wait for the departed"
+            for_joiners = not run.started or len(run.members) < run.config.min_peers
+            assert for_joiners or wait[0], "no silent wait: it says for whom"
+            present = {node.name for node in run.planner.routes.by_channel.values()}
+            assert present.issuperset(wait[0]), "no wait for the departed"
 
     def check_statistics(self, run):
-        stats = stats_of(run, 0, self._clock.now)
+        stats = self._world.coordinator.monitor.stats(0, [], self._clock.now)
         parts = stats.completed_steps + stats.pending_steps + stats.failed_steps
         assert stats.total_steps == parts, "statistics add up"
         assert not (self._world.harmless and stats.lost_peers), "the coordinator blames nobody"
@@ -217,9 +219,9 @@ class Checks:
                 self._check_survivor(before, link)
 
     def _note_turnout(self, coordinator, record):
-        for link, seat in coordinator.machine.run.roster.by_channel.items():
+        for link, seat in coordinator.machine.run.members.by_channel.items():
             peer, part = coordinator.peers[link], record.peers.get(seat.name)
-            if part and part.status == "aggregated" and peer.offered:
+            if part and part.standing == "aggregated" and peer.offered:
                 self.last_included[peer] = peer.offered
 
     def _check_drift(self, link, every):

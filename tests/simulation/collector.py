@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gradnet.protocol import events
+from gradnet.protocol import actions
 from tests.simulation.batches import assemble
 
 
@@ -22,7 +22,7 @@ class Collector:
         self._order, self._unclaimed, self._parts, self._streams = None, {}, {}, []
 
     def take_own(self, payload):
-        if payload and (share := self._unclaimed.pop(None, None)):
+        if payload and (share := self._unclaimed.pop("", None)):
             self._take(share, payload)
 
     def accept(self, stream, link, key):
@@ -38,12 +38,13 @@ class Collector:
             return
         self._streams.append(stream)
         stream.on_data = received
-        broke = events.Collecting(share.node, failure="it ended short")
-        stream.on_close = partial(self._report, order, broke)
+        broke = actions.Collecting(*key, share.node, failure="it ended short")
+        stream.on_close = partial(self._report, broke)
 
     def _take(self, share, payload):
         self._parts[share] = payload
-        self._report(self._order, events.Collecting(share.node, done=True))
+        key = self._order.step, self._order.attempt
+        self._report(actions.Collecting(*key, share.node, done=True))
         if len(self._parts) == len(self._order.shares):
             checksum, whole = assemble(self._parts)
-            self._report(self._order, events.Collected(whole, checksum))
+            self._report(actions.Collected(*key, checksum), whole)

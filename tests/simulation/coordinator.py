@@ -3,7 +3,9 @@
 import itertools
 from functools import partial
 
-from gradnet.protocol import actions, events
+from gradnet.monitor.status import RunMonitor
+from gradnet.protocol import actions
+from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.messages import Hello
 from tests.simulation.collector import Collector
@@ -18,7 +20,7 @@ _TICK_SECONDS = 0.15  # Coarser than the daemon's, yet not so as to look like a 
 class Coordinator(Process):
     def __init__(self, world):
         super().__init__(world.clock, "coordinator")
-        past = world.journal.read() if world.journal else None
+        past, entries = world.journal.read() if world.journal else (None, [])
         self.machine = CoordinatorState(
             world.config,
             world.new_run_id,
@@ -26,6 +28,7 @@ class Coordinator(Process):
             past,
             world.topology.coordinator.contact.machine,
         )
+        self.monitor = RunMonitor(self.machine.run, self._do, entries)
         self.reducer = FakeReducer(world, self, self._report)
         self.collector = Collector(world, self._report)
         self.site = world.topology.coordinator
@@ -61,7 +64,8 @@ class Coordinator(Process):
         self.machine.connected(link, f"10.0.0.{peer.site.machine}", self.clock.now)
 
     def accept_stream(self, end, link, plan):
-        self.reducer.accept(end, self._name_of(link), plan)
+        member = self.machine.run.members.by_channel.get(link)
+        self.reducer.accept(end, member and member.node.number, plan)
 
     def accept_pipe(self, end, link, plan):
         """For a probe."""
@@ -81,6 +85,8 @@ class Coordinator(Process):
     def act(self):
         checks = self._world.checks
         while batch := self.machine.actions(self.clock.now):
+            if self.monitor.run is not self.machine.run:
+                self.monitor = RunMonitor(self.machine.run, self._do)
             checks.coordinator_decided(self, batch)
             for action in batch:
                 if self._doom:
@@ -97,29 +103,39 @@ class Coordinator(Process):
 
     def _do(self, action):
         match action:
+            case actions.Send("", m.Assign() as order):
+                self.reducer.begin(order)
+            case actions.Send("", _):
+                self.reducer.end()
             case actions.Send(link, message):
                 self._controls[link].send(message)
             case actions.Close(link):
                 self._controls.pop(link).end.close()
-            case actions.Reduce():
-                self.reducer.begin(action.assignment, action.inline and action.contributions)
+            case actions.ReduceInline(order, contributions):
+                self.reducer.begin(order, contributions)
+                self.reducer.end()
             case actions.Collect():
                 self.collector.begin(action)
                 self.collector.take_own(self.reducer.result)
-            case actions.EndAttempt():
+            case actions.EndCollection():
                 self.collector.end()
-                self.reducer.end()
             case actions.OpenRelay():
                 self.relay.open(action)
             case actions.EndRelay(transfer):
                 self.relay.end(transfer)
-            case actions.RecordRun() | actions.RecordStep() if self._world.journal:
-                self._world.journal.records.append(action)
+            case actions.RecordRun() | actions.RecordStep():
+                step = isinstance(action, actions.RecordStep)
+                entry = self.monitor.committed(action.delivery.commit) if step else None
+                if self._world.journal:
+                    self._world.journal.records.append((action, entry))
+            case actions.Elapsed(seconds):
+                self.reducer.progress(seconds)
+                self.monitor.stragglers.sample(seconds)
             case actions.Log(_, text):
                 self.clock.note(self.name, text)
 
     def _tick(self):
-        self.machine.tick(self.clock.now, self.reducer.starved())
+        self.machine.tick(self.clock.now)
         self.after(_TICK_SECONDS, self._tick)
 
     def _receive(self, link, message):
@@ -131,11 +147,11 @@ class Coordinator(Process):
         del self._controls[link]
         self.machine.disconnected(link, self.clock.now)
 
-    def _report(self, order, event):
-        self.machine.report(order, event, self.clock.now)
-        if isinstance(event, events.Reduced):
-            self.collector.take_own(event.payload)
+    def _report(self, report, payload=None):
+        self.machine.report(report, self.clock.now, payload or self.reducer.result)
+        if isinstance(report, m.ShareReduced):
+            self.collector.take_own(self.reducer.result)
 
     def _name_of(self, link):
-        seat = self.machine.run.roster.by_channel.get(link)
+        seat = self.machine.run.members.by_channel.get(link)
         return seat.name if seat else None

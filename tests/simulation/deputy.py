@@ -1,8 +1,7 @@
 """A reducer away from the coordinator, which takes its orders as `gradnet.reducer.remote` does."""
 
-from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.tickets import bearer_of, proof_for
+from gradnet.protocol.planning.routes import bearer_of, proof_for
 from tests.simulation.reducer import FakeReducer
 
 PHASES = ("assigned", "summing", "reduced", "surrendering", "dismissed")
@@ -12,31 +11,32 @@ PHASES = ("assigned", "summing", "reduced", "surrendering", "dismissed")
 class RemoteReducer:
     def __init__(self, world, node):
         self.reducer = FakeReducer(world, node, self._report)
+        self.reducer.on_piece = lambda: self._reach("summing")
         self.upload = None
         """That of its share's result to the coordinator."""
         self._world = world
         self._node = node
         self._welcome = None
-        self._members = m.Members((), 0)
+        self._members = m.ValidTickets((), 0)
         self._pipes = {}
 
     def use(self, welcome):
         self._end()
-        self._welcome, self._members = welcome, m.Members((), 0)
+        self._welcome, self._members = welcome, m.ValidTickets((), 0)
 
     def receive(self, message):
         match message:
             case m.Assign():
                 self._end()
                 self.reducer.begin(message)
-                self._watch(message, {})
+                self._node.after(self._welcome.stall_timeout / 5, self._watch, message)
                 self._reach("assigned")
             case m.UploadShare(step, attempt) if self.reducer.under_way(step, attempt):
                 self._upload_share(self.reducer.order)
             case m.Unassign():
                 self._end()
                 self._reach("dismissed")
-            case m.Members():
+            case m.ValidTickets():
                 self._members = message
                 self._pipes = {pipe: caller for pipe, caller in self._pipes.items() if pipe.open}
                 for pipe, caller in self._pipes.items():
@@ -55,7 +55,7 @@ class RemoteReducer:
         end.send(proof_for(self._welcome.channel_id, caller))
         if plan:
             self._pipes[end] = caller
-            self.reducer.accept(end, str(caller), plan)
+            self.reducer.accept(end, caller, plan)
 
     def _admits(self, caller):
         return caller > self._members.newest or caller in self._members.nodes
@@ -70,32 +70,19 @@ class RemoteReducer:
         self.upload = None
         self.reducer.end()
 
-    def _report(self, order, event):
-        key, tell = (order.step, order.attempt), self._node.tell
-        match event:
-            case events.Uploading():
-                self._reach("summing")
-            case events.Reduced(payload, checksum, norms):
-                self._reach("reduced")
-                tell(m.ShareReduced(*key, checksum, norms))
-                if self.upload:
-                    self.upload.send(payload)
-            case events.NonFinite(contributors):
-                tell(m.ShareFailed(*key, (*contributors,), None))
-            case events.Broke(contributor, reason):
-                tell(m.ShareFailed(*key, (contributor,), reason))
-            case events.NoMemory():
-                tell(m.ShareFailed(*key, (), "it has no memory for its share"))
+    def _report(self, report):
+        result = self.reducer.result
+        if reduced := isinstance(report, m.ShareReduced):
+            self._reach("reduced")
+        if not isinstance(report, m.UploadComplete):
+            self._node.tell(report)
+        if reduced and self.upload:
+            self.upload.send(result)
 
-    def _watch(self, order, before):
-        reducer = self.reducer
-        if reducer.order is not order or not (starved := reducer.starved()):
-            return
-        counts = {key: len(reducer.pieces[key]) for key in sorted(starved)}
-        if stalled := [key for key, count in counts.items() if before.get(key) == count]:
-            self._report(order, events.Broke(stalled[0], "it stalled"))
-        else:
-            self._node.after(self._welcome.stall_timeout, self._watch, order, counts)
+    def _watch(self, order):
+        if self.reducer.order is order:
+            self.reducer.progress(self._welcome.stall_timeout / 5)
+            self._node.after(self._welcome.stall_timeout / 5, self._watch, order)
 
     def _upload_share(self, order):
         if self.upload:

@@ -235,7 +235,7 @@ def coordinator_is_killed(world, peer):
         coordinator.exit(abruptly=choose([False, True]))
         world.restart_coordinator()
 
-    kinds = [actions.RecordStep, actions.RecordStep, actions.RecordRun, actions.Reduce, None]
+    kinds = [*[actions.RecordStep] * 2, actions.RecordRun, actions.ReduceInline, None]
     if coordinator.alive:
         coordinator.doom(choose(kinds), world.random.randrange(6), die)
 

@@ -2,19 +2,20 @@
 
 from functools import partial
 
-from gradnet.protocol import events
+from gradnet.protocol import messages as m
 from gradnet.protocol.timing import stall_timeout
 from tests.simulation.batches import PIECES, checksum_of, numbers_in, payload_of
 
 
 class FakeReducer:
-    """Reduces one share at a time, in any process. `report` takes the order and an event."""
+    """Reduces one share at a time, in any process. `report` takes a message."""
 
     def __init__(self, world, process, report):
         self.order = self.result = None
         self.out_of_memory = False
         """Whether the next attempt fails for want of memory."""
         self.pieces = {}
+        self.on_piece = lambda: None
         self._world = world
         self._process = process
         self._report = report
@@ -22,11 +23,18 @@ class FakeReducer:
         self._early = []  # A plan may outrun the reducer's order.
         self._failed = False
 
-    def starved(self):
-        if not self.order or self.result or self._failed:
-            return set()
+    def progress(self, seconds):
+        if not (order := self.order) or self.result or self._failed:
+            return
         done = min(map(len, self.pieces.values()))
-        return {key for key, pieces in self.pieces.items() if len(pieces) == done}
+        awaited = tuple(key for key, pieces in self.pieces.items() if len(pieces) == done)
+        size = order.framing.size(order.share.blocks)
+        received = tuple(len(pieces) * size // PIECES for pieces in self.pieces.values())
+        self._report(m.UploadProgress(*self.key, seconds, received, awaited))
+
+    @property
+    def key(self):
+        return self.order.step, self.order.attempt
 
     def under_way(self, step, attempt):
         return self.order and (self.order.step, self.order.attempt) == (step, attempt)
@@ -36,9 +44,12 @@ class FakeReducer:
         self.order, self.pieces = order, {key: [] for key in order.contributors}
         if self.out_of_memory:
             self.out_of_memory = False
-            self._fail(events.NoMemory())
+            self._fail(m.ShareFailed(*self.key, (), "no memory"))
         elif inline:
-            self.pieces = {key: numbers_in(c.data) * PIECES for key, c in inline.items()}
+            self.pieces = {
+                key: numbers_in(c.data) * PIECES
+                for key, c in zip(order.contributors, inline, strict=True)
+            }
             self._reduce()
         early, self._early = self._early, []
         for request in early:
@@ -79,18 +90,18 @@ class FakeReducer:
         if self._failed:
             return
         self.pieces[key].append(number)
-        self._report(self.order, events.Uploading(key, self.order.layout.nbytes // PIECES))
+        self.on_piece()
         self._reduce()
         if len(self.pieces[key]) == PIECES:
-            self._report(self.order, events.Uploaded(key))
+            self._report(m.UploadComplete(*self.key, key))
 
     def _stream_closed(self, key):
         if len(self.pieces[key]) < PIECES:
-            self._report(self.order, events.Broke(key, "it ended short"))
+            self._report(m.ShareFailed(*self.key, (key,), "it ended short"))
 
     def _fail(self, event):
         self._failed = True
-        self._report(self.order, event)
+        self._report(event)
 
     def _reduce(self):
         done, order, checks = min(map(len, self.pieces.values())), self.order, self._world.checks
@@ -103,10 +114,10 @@ class FakeReducer:
             for key, batch in batches.items()
             if not batch.finite and batch.number % blocks in order.share.blocks
         ]:
-            self._fail(events.NonFinite(culprits))
+            self._fail(m.ShareFailed(*self.key, (*culprits,), None))
         elif done == PIECES:
             self.result = result = payload_of(batch.number for batch in batches.values())
             checks.sharing.sums[checksum_of(result, range(blocks))] = result
-            self._report(order, events.Reduced(result, checksum_of(result, order.share.blocks), ()))
+            self._report(m.ShareReduced(*self.key, checksum_of(result, order.share.blocks), ()))
             for stream in self._streams.values():
                 stream.send(result)

@@ -25,7 +25,7 @@ class Sharing:
             case m.Plan(layout=layout, shares=shares):
                 blocks = [block for share in shares for block in share.blocks]
                 assert blocks == list(range(len(blocks))), "each block has one reducer"
-                mesh = run.planner.mesh
+                mesh = run.planner.routes
                 caller = mesh.by_channel.get(link)
                 for reducer in filter(None, (mesh.listeners.get(share.node) for share in shares)):
                     assert not caller or caller.reaches(reducer), "a plan uses only paths that work"
@@ -53,7 +53,7 @@ class Sharing:
         payload = self.sums[commit.checksum]
         assert not kept or kept.payload == payload, "one answer: the coordinator's copy is right"
         self._seen["held by the peers alone"] += not kept
-        for link in run.roster.by_channel:
+        for link in run.members.by_channel:
             peer = self._world.coordinator.peers[link]
             if peer.alive and peer.member and not peer.member.error and not peer.holds(commit):
                 if peer.name in commit.contributors:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from gradnet.protocol.coordinator.reconnect_grace import ReconnectGrace
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.drift import Drift
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
-from gradnet.protocol.coordinator.reconnect_grace import ReconnectGrace
 from gradnet.protocol.coordinator.run_selector import RunSelector
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer

@@ -10,11 +10,11 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.fields import DataSet
 from gradnet.protocol.jobs import derived_job
 from gradnet.settings.models import CoordinatorConfig
+from tests.protocol.scene import Journal
 from tests.simulation.batches import LARGE_LAYOUTS, SMALL_LAYOUTS, Model, payload_of
 from tests.simulation.checks import Checks
 from tests.simulation.coordinator import Coordinator
 from tests.simulation.faults import FAULTS, HARMLESS
-from tests.simulation.journal import Journal
 from tests.simulation.mesh_faults import MESH_FAULTS
 from tests.simulation.network import Clock, Network
 from tests.simulation.peer import Peer
@@ -185,7 +185,7 @@ class World:
     def _next_job(self):
         """Other tensors, on the same coordinator."""
         before, self.layouts, self._goal = self.checks.chain.last, self.layouts[::-1], math.inf
-        self._until(lambda: not self.coordinator.machine.run.roster, "all have left")
+        self._until(lambda: not self.coordinator.machine.run.members, "all have left")
         self.stateful, self.job = self.stateful[:1], derived_job({"the model": "second"})
         for _ in range(self.size):
             self.add_peer(afresh=True)

@@ -6,8 +6,7 @@ import itertools
 import numpy as np
 
 from gradnet.peer.result import make_result
-from gradnet.protocol.events import NonFinite
-from gradnet.protocol.history import Delivery
+from gradnet.protocol.messages import ShareFailed
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.reducer.summation import Summation, non_finite
 from gradnet.tensors.layout import BLOCK
@@ -35,26 +34,27 @@ def aggregate(trees, weights=None, *, reducer=None, **settings):
         scene.hand_in(name, weight=weights[name], layout=layout, data=data)
     while order := scene.order:
         size = order.layout.nbytes
-        uploads = {n: gradients[n].read(order.layout, 0, size) for n in order.contributions}
-        scene.report(reducer(order, uploads))
+        names = dict(zip(order.contributors, scene.contributors, strict=True))
+        uploads = {n: gradients[name].read(order.layout, 0, size) for n, name in names.items()}
+        scene.report(*reducer(order, uploads))
         if scene.order is order:
-            scene.download(*uploads)
-    return make_result(Delivery(*scene.machine.run.steps.history.get(1)), True, (layout, skeleton))
+            scene.download(*names.values())
+    return make_result(scene.history.get(1), True, (layout, skeleton))
 
 
 def in_shards(blocks):
     """A reducer that cuts shards of these many blocks, in turn."""
 
     def reducer(order, uploads):
-        summation, sizes = Summation(order.assignment), itertools.cycle(blocks)
+        summation, sizes = Summation(order), itertools.cycle(blocks)
         copies = [np.frombuffer(upload, np.uint8) for upload in uploads.values()]
         try:
             while summation.done < order.layout.nbytes:
                 stop = min(summation.done + next(sizes) * BLOCK, order.layout.nbytes)
                 summation.add([copy[summation.done :] for copy in copies], stop)
         except NonFiniteError as error:
-            return non_finite(order.assignment, error)
-        return summation.result()
+            return non_finite(order, error), None
+        return summation.result(), summation.wire
 
     return reducer
 
@@ -62,31 +62,31 @@ def in_shards(blocks):
 def pipelined(random):
     """A reducer whose uploads arrive in random pieces and at random paces."""
 
-    async def upload(pipeline, name, data):
+    async def upload(pipeline, node, data):
         largest = random.choice([BLOCK // 3, BLOCK, 5 * BLOCK])
         while data:
-            room = await pipeline.room(name)
+            room = await pipeline.room(node)
             size = min(random.randint(1, largest), len(room))
             room[:size] = data[:size]
-            pipeline.filled(name, size)
+            pipeline.filled(node, size)
             data = data[size:]
             for _ in range(random.randrange(3)):
                 await asyncio.sleep(0)
-        pipeline.confirm(name)
+        pipeline.confirm(node)
 
     async def download(pipeline):
         return b"".join([bytes(shard) async for (shard,) in pipeline.shards()])
 
     async def run(order, uploads):
         outcomes = []
-        pipeline = Pipeline(order.assignment, outcomes.append)
+        pipeline = Pipeline(order, outcomes.append)
         streams = [download(pipeline), *(upload(pipeline, *item) for item in uploads.items())]
         downloaded, *_ = await asyncio.gather(*streams)
         (outcome,) = outcomes
-        if isinstance(outcome, NonFinite):
+        if isinstance(outcome, ShareFailed):
             assert len(downloaded) == order.layout.nbytes
         else:
-            assert downloaded == outcome.payload.tobytes()
-        return outcome
+            assert downloaded == pipeline.wire.tobytes()
+        return outcome, pipeline.wire
 
     return lambda order, uploads: asyncio.run(asyncio.wait_for(run(order, uploads), 30))

@@ -48,7 +48,7 @@ class LocalCoordinator:
 
     def expect_restart(self) -> None:
         """When this coordinator stops, have other hosts' peers wait for the next launch."""
-        self._coordinator.may_return = True
+        self._coordinator.expect_restart()
 
     async def is_step_waiting(self) -> bool:
         return bool(self._coordinator.stats().waiting)

@@ -1,15 +1,18 @@
-"""The coordinator's side, from `machine` down.
+"""The coordinator's state machine.
 
-outbox, plausibility            its actions; checks on what nodes claim
-succession, admission, spares   which run it serves; who may join; dedicated reducers
-belonging                       whether a peer's job and checkpoint fit the run
-run, roster, absences           one run; its members; those that may return
-hangs                           members whose loop stands still
-steps, attempts                 decide about the open `step` and its `attempt`, which hold data
-layouts, outcome                which tensors a result has; its rule and its commit
-joiners, drift                  giving peers the group's state; whose state that is
-lender, target                  leases; `target_weight`
-screening, outliers             bounding contributions; finding faulty peers
-ledger, series, stragglers      counters and records; their course; who slows the run
-status, summary, wording        all that, as told to people
+state           `CoordinatorState`: the control channels, the dedicated reducers and the clock
+run_selector    which run it serves: a new one, the journal's, or one rebuilt from the peers
+admission       whether a peer may join that run, and at which step
+runs            one run: passes each event to a part below, and calls the parts in order
+members         who is in the run, who was, and who may return
+steps           opens, closes and commits each step
+attempts        directs the reducers, and decides what a failure costs
+step, attempt   the records of those two, with the standing of each peer
+outcome         a result's layout, its rule and its commit
+norm_limit      `max_peer_norm`
+state_transfer  gives joiners the group's state
+drift, hangs    whose state is the group's; what to do if all its holders hang
+leases          who holds which samples
+target_weight   when peers stop accumulating
+waits           for whom and why the run waits
 """

@@ -1,19 +1,94 @@
-"""Where in a run a peer that says `Hello` stands, if it can stand in it at all."""
+"""Whether a peer that says `Hello` may join a run, and where in the run it then stands."""
 
 from logging import INFO, WARNING
+from typing import NamedTuple
 
 from gradnet.errors.wording import first_few
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.members import MemberRecord, Sync
-from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.actions import Outbox
+from gradnet.protocol.coordinator.members import MemberRecord, Replica
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.fields import Position
-from gradnet.protocol.jobs import texts_differ
+from gradnet.protocol.jobs import difference, texts_differ
+from gradnet.protocol.lineage import agree_at, maker_of, up_to
+from gradnet.protocol.ranges import merged
 from gradnet.protocol.timing import heartbeat_interval, stall_timeout
+
+_MAX_COUNT = 2**62  # Counting on from here never reaches what a message can't hold.
+
+
+class Applicant(NamedTuple):
+    channel_id: str
+    hello: m.Hello
+    address: str
+    connected_at: float
+    since: float
+    """When its `Hello` came."""
+
+
+class Objection(NamedTuple):
+    code: m.Code
+    reason: str
+
+
+def flaw_in(hello: m.Hello) -> str | None:
+    """Why no true peer can have sent this. A run that was built on it would fail all others."""
+    commit = hello.commit
+    counts = [n for n in commit.totals if isinstance(n, int)] if commit else []
+    data = hello.claimed.data
+    places = data.todo if data else ()
+    if max(hello.claimed.step, *counts, *(stop for _, stop in places), 0) >= _MAX_COUNT:
+        return "it counts further than any run"
+    if data and (merged(places) != places or places[-1][1] > (data.epoch + 1) * data.data_set.size):
+        return "its samples are out of order, or lie outside one epoch"
+    if commit and commit.data is not None and len(commit.data) != commit.nbytes:
+        return f"its commit carries {len(commit.data)} bytes, not {commit.nbytes}"
+    if hello.contact.rate and hello.contact.rate < 1:
+        return "its link carries less than a byte a second"
+    return None
+
+
+def objection_to(run: Run, hello: m.Hello) -> Objection | None:
+    """Why a peer that has made no step in `run` doesn't belong in it, by job or by checkpoint."""
+    if differs := difference(hello.job, run.job):
+        return Objection(
+            "job",
+            f"the coordinator serves another job: {differs}. Wait until that job has ended, or "
+            "start another coordinator. If the two are meant to be one job, make them alike, or "
+            f"give this peer job={run.job.name!r} (also GRADNET_JOB or --job)",
+        )
+    if hello.bound:  # Its run was begun by newcomers after a restart, and has lost to this one.
+        began_after = hello.lineage[-1][1] - 1 if hello.lineage else 0
+        return None if _passed(run, hello, began_after) else _unrelated(run, hello)
+    if not hello.position or leads_on(run, hello) or _passed_checkpoint(run, hello):
+        return None
+    return _unrelated(run, hello)
+
+
+def foreign(run: Run, hello: m.Hello) -> bool:
+    """Whether `run` has nothing to do with the run that the sender of `hello` was a member of."""
+    inherited = {run_id for run_id, _ in run.lineage[:-1]}
+    theirs = {hello.run_id, *(run_id for run_id, _ in hello.lineage)}
+    unrelated = inherited and not theirs & {run.run_id, *inherited}
+    return bool(unrelated or difference(hello.job, run.job))
+
+
+def leads_on(run: Run, hello: m.Hello) -> bool:
+    """Whether the peer's state has all of the run's training behind it, and more.
+
+    Before the run's first step it is enough to be further along another branch of that training.
+    Otherwise the order in which founders arrive would decide which checkpoint wins.
+    """
+    history = run.steps.history
+    if not hello.stateful or hello.claimed.step <= history.latest:
+        return False
+    if run.founding and dict(hello.lineage).keys() & dict(run.lineage).keys():
+        return True
+    return not history.digest or agree_at(hello.lineage, run.lineage, history.latest)
 
 
 def can_replay(run: Run, hello: m.Hello) -> bool:
-    """Whether the run leads on from the peer's position, by results that are still to be had."""
+    """Whether the peer's position is one of the run's, and all later results are retained."""
     step, history = hello.claimed.step, run.steps.history
     ours = history.position_after(step)
     if not ours or (hello.position and hello.position.digest != ours.digest):
@@ -22,21 +97,21 @@ def can_replay(run: Run, hello: m.Hello) -> bool:
     return step + 1 + bool(hello.run_id) >= history.oldest
 
 
-def admit(run: Run, out: Outbox, channel_id: str, hello: m.Hello, address: str, now: float) -> None:
-    """Make the sender of `hello` a member, or tell it why not."""
+def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: float) -> None:
+    """Make the applicant a member, or tell it why not. `hello` is its own, as corrected."""
     config, history, name = run.config, run.steps.history, hello.name
+    channel_id, address = applicant.channel_id, applicant.address
     latest = hello.from_step == "latest" and not hello.stateful
     step = history.latest if latest else hello.claimed.step
-    sync = "stateless" if latest else _sync_of(run, hello)
-    if sync is None:
-        refuse(out, channel_id, hello, "out_of_step", _why_not(run, hello))
+    if not (replica := Replica.NONE if latest else _replica_of(run, hello)):
+        refuse(out, applicant, "out_of_step", _why_not(run, hello))
         return
     run.evict_namesake(hello)
-    run.job = run.job.including(hello.job)
-    at = (sync != "wanting" and history.position_after(step)) or Position()
+    needs_state = replica is Replica.INVALID
+    at = (not needs_state and history.position_after(step)) or Position()
     joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now
-    commit = history.commit(step + 1) if hello.run_id and sync != "wanting" else None
-    if sync == "wanting" or (step == history.latest and not hello.commit):
+    commit = history.commit(step + 1) if hello.run_id else None
+    if needs_state or (step == history.latest and not hello.commit):
         commit = history.commit(history.latest)
     welcome = m.Welcome(
         run_id=run.run_id,
@@ -49,62 +124,94 @@ def admit(run: Run, out: Outbox, channel_id: str, hello: m.Hello, address: str, 
         data_position=at.data,
         commit=commit,
         founding=run.founding,
-        needs_state=sync == "wanting",
+        needs_state=needs_state,
         drift_steps=config.drift_steps,
         target_weight=config.target_weight,
         joined_at=joined_at,
-        leases=run.leases.reclaim(hello),
+        leases=run.leases.reclaim(run.steps.open, hello),
         compression=config.compression,
         stall_timeout=stall_timeout(config),
         limits=config.limits,
-        job=run.job,
+        job=run.job.including(hello.job),
         lineage=run.lineage,
-        company=first_few(list(run.roster.members)),
+        company=first_few(list(run.members.by_name)),
     )
     out.send(channel_id, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.
     near = step >= history.latest - bool(hello.run_id)
-    member = MemberRecord(
-        name, channel_id, address, joined_at, now, "behind", hello.instance, sync, hello.profile
-    )
-    run.add(member, hello, awaited=run.founding if sync == "wanting" else near)
+    node = run.planner.routes.add("peer", name, channel_id, address, hello.contact)
+    times = min(applicant.connected_at, joined_at), joined_at, now
+    handed = 0 if hello.bound else hello.claimed.step  # A former member's next heartbeat tells.
+    member = MemberRecord(name, channel_id, node, hello.instance, replica, *times, handed)
+    run.add(member, hello, awaited=run.founding if needs_state else near)
     verb = "returned" if hello.run_id == run.run_id else "joined"
-    out.log(INFO, f"{name} {verb} from {address}; members: {len(run.roster)}", "joined", name)
-    if not hello.run_id and len(run.roster) > 1 and texts_differ(hello.job, run.job):
+    out.log(INFO, f"{name} {verb} from {address}; members: {len(run.members)}", "joined", name)
+    if not hello.run_id and len(run.members) > 1 and texts_differ(hello.job, run.job):
         text = (
             f"{name} runs a script of the same name as the run's, but with another text, and is "
             "taken for an edited copy. If it is another job, stop it, and name the jobs with job="
         )
         out.log(WARNING, text)
         out.send(channel_id, m.Notice(text, warning=True))
-    if len(run.roster) > config.max_peers and not run.crowded:
-        run.crowded = True
-        out.log(WARNING, f"more peers than max_peers={config.max_peers}; all are admitted")
     if config.aggregation == "weighted_mean" and name not in config.peer_weights:
         out.log(WARNING, f"{name} is not in peer_weights, so it weighs 1")
 
 
-def refuse(out: Outbox, channel_id: str, hello: m.Hello, code: m.Code, reason: str) -> None:
-    out.log(WARNING, f"{hello.name} can't join: {reason}")
-    out.dismiss(channel_id, code, reason)
+def refuse(out: Outbox, applicant: Applicant, code: m.Code, reason: str) -> None:
+    out.log(WARNING, f"{applicant.hello.name} can't join: {reason}")
+    out.dismiss(applicant.channel_id, code, reason)
 
 
-def _sync_of(run: Run, hello: m.Hello) -> Sync | None:
+def _replica_of(run: Run, hello: m.Hello) -> Replica | None:
     """What the peer's state is worth in this run, or `None` if the peer can't follow it."""
     if hello.bound and not hello.trusted:
-        return "wanting"
+        return Replica.INVALID
     if hello.claimed.step > run.steps.history.latest:
         return None  # To give it the group's state would throw away training.
     replay = can_replay(run, hello)
     if not hello.stateful:
-        return "stateless" if replay else None
+        return Replica.NONE if replay else None
     if run.founding:
-        return "unverified" if replay else "wanting"
+        return Replica.UNVERIFIED if replay else Replica.INVALID
     if hello.bound:
-        return "good" if replay else "wanting"
+        return Replica.VALID if replay else Replica.INVALID
     if any(member.name != hello.name for member in run.hangs.holders()):
-        return "wanting"
-    return "good" if replay else None
+        return Replica.INVALID
+    return Replica.VALID if replay else None
+
+
+def _passed_checkpoint(run: Run, hello: m.Hello) -> bool:
+    """Whether the run went through the peer's checkpoint: by its digest, or else by lineage."""
+    step, digest, _ = hello.claimed
+    ours = run.steps.history.position_after(step)
+    return ours.digest == digest if ours and ours.digest else _passed(run, hello, step)
+
+
+def _passed(run: Run, hello: m.Hello, step: int) -> bool:
+    return step <= run.steps.history.latest and agree_at(hello.lineage, run.lineage, step)
+
+
+def _unrelated(run: Run, hello: m.Hello) -> Objection:
+    step, latest = hello.claimed.step, run.steps.history.latest
+    maker = maker_of(hello.lineage, step)
+    ours = [run_id for run_id, _ in run.lineage]
+    if step > latest:
+        what = f"its step {step} lies ahead of the run, whose next step is {latest + 1}"
+    elif maker == maker_of(run.lineage, step):
+        what = f"it holds another result of step {step} than the run's"
+    elif maker in ours[:-1]:
+        left_at = run.lineage[ours.index(maker) + 1][1] - 1
+        what = f"its checkpoint is of step {step} of run {maker}, which the group left at {left_at}"
+    else:
+        shared = set(up_to(hello.lineage, step)) & set(up_to(run.lineage, step))
+        kind = "another branch of this run" if shared else "an unrelated run"
+        what = f"its checkpoint is of step {step} of {kind} ({maker or 'id unknown'})"
+    return Objection(
+        "out_of_step",
+        f"{what}, so joining run {run.run_id} would discard its training. The checkpoint is left "
+        "as it is. To train on from it, use another coordinator, or stop the group and start this "
+        "peer first. To join the group, start this peer without the checkpoint",
+    )
 
 
 def _why_not(run: Run, hello: m.Hello) -> str:

@@ -1,40 +1,60 @@
-"""Directing an attempt: who is told what, and what becomes of it when a reducer or a path fails.
+"""Directs an attempt: tells each reducer and contributor its part, and takes their reports.
 
-Trouble with any reducer but the coordinator costs nobody's contribution. The attempt is dropped,
-and the next plan does without that reducer.
+All reducers get the same orders and make the same reports, the coordinator's own too. Only the
+blame differs. Trouble at a remote reducer costs no contribution: the attempt is made again without
+that reducer. The coordinator is the last resort, so trouble there is the contributor's.
 """
 
-from logging import INFO
+from collections import Counter
+from logging import INFO, WARNING
+from typing import Any
 
-from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Collect, EndAttempt, Reduce
+from gradnet.protocol.actions import (
+    OWN_REDUCER,
+    Collect,
+    Collected,
+    Collecting,
+    EndCollection,
+    Outbox,
+    ReduceInline,
+)
 from gradnet.protocol.coordinator.attempt import Attempt
-from gradnet.protocol.coordinator.members import Roster
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.planning.nodes import NodeRecord
+from gradnet.protocol.coordinator.members import Membership
+from gradnet.protocol.coordinator.outcome import fits_once_clipped
+from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.planning.planner import Planner
+from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.protocol.timing import stall_timeout
-from gradnet.protocol.traffic import COORDINATOR, Share
-from gradnet.settings.models import CoordinatorConfig, is_wary
+from gradnet.protocol.traffic import COORDINATOR, FromReducer, Share
+from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.framing import EXACT, framing_of
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
 
 MAX_REDUCER_FAILURES = 3
-"""Once so many of a step's attempts have failed at other reducers, the coordinator does it all."""
+"""Once so many of a step's attempts have failed at remote reducers, the coordinator does it all."""
+MAX_BREAKS = 3
+"""A peer whose upload breaks this often in one step gets an error instead of another attempt."""
+_ROUNDING = 1e-9  # Five fifths of a timeout may add up to a little less than the timeout.
+
+Report = FromReducer | m.Downloaded | m.Interrupted | Collecting | Collected
 
 
 class Attempts:
     def __init__(
-        self, config: CoordinatorConfig, roster: Roster, planner: Planner, out: Outbox
+        self,
+        config: CoordinatorConfig,
+        members: Membership,
+        planner: Planner,
+        counts: Counter[str],
+        out: Outbox,
     ) -> None:
         self._config = config
-        self._roster = roster
+        self._members = members
         self._planner = planner
-        planner.peers_reduce = not is_wary(config)
-        self._mesh = planner.mesh
+        self._routes = planner.routes
+        self._counts = counts
         self._out = out
 
     def begin(
@@ -43,113 +63,260 @@ class Attempts:
         contributions: dict[str, m.Contribute],
         layout: Layout,
         rule: Rule,
-        awaited: bool,
+        for_absent: bool,
         now: float,
     ) -> None:
-        """Unless a survey comes first. An `awaited` result is needed by peers that have gone."""
+        """Begin an attempt, unless the planner must probe first.
+
+        `for_absent` says that peers which have vanished may return for the result.
+        """
         compression = self._config.compression if layout.nbytes else EXACT
         framing = framing_of(layout, compression)
         carried = all(c.data is not None or not c.layout.nbytes for c in contributions.values())
         inline = carried and compression == EXACT and layout.nbytes <= m.INLINE_BYTES
+        nodes = [self._members.by_name[name].node for name in contributions]
         shares: tuple[Share, ...] | None = (Share(COORDINATOR, 0, len(framing.blocks)),)
-        peers = []
         if not inline:
-            peers = [
-                self._mesh.by_channel[self._roster.members[name].channel_id]
-                for name in contributions
-            ]
-            collected = awaited or len(self._roster) > len(peers)
-            shares = self._planner.plan(
-                peers, framing, collected, step.reducer_failures >= MAX_REDUCER_FAILURES, now
-            )
+            collected = for_absent or len(self._members) > len(nodes)
+            star = step.reducer_failures >= MAX_REDUCER_FAILURES
+            shares = self._planner.plan(nodes, framing, collected, star, now)
         if not shares:
             return
-        step.attempts += 1
+        number, peers = step.attempts + 1, {node.number: node for node in nodes}
+        by_node = {share.node: share for share in shares}
+        remote = {node: self._routes.listeners[node] for node in by_node if node != COORDINATOR}
         attempt = Attempt(
-            step.attempts, now, layout, compression, contributions, inline, shares, rule
+            number, now, layout, compression, contributions, inline, rule, peers, by_node, remote
         )
-        step.attempt, key = attempt, (step.number, step.attempts, layout)
-        attempt.peers = {str(peer.number): peer for peer in peers}
-        attempt.downloading = {peer.name for peer in peers}
+        step.begin_attempt(attempt)
         for share in shares:
-            if share.node == COORDINATOR:
-                attempt.uploading = set(attempt.downloading)
-                self._out.add(Reduce(*key, contributions, rule, inline, share, compression))
-            else:
-                node = attempt.reducers[share.node] = self._mesh.listeners[share.node]
-                self._out.send(
-                    node.channel_id, m.Assign(*key, share, (*attempt.peers,), rule, compression)
-                )
-        for peer, factor in zip(peers, rule.factors, strict=False):
-            step.parts[peer.name].status, step.parts[peer.name].received_after = "sending", None
+            order = m.Assign(step.number, number, layout, share, (*peers,), rule, compression)
+            if inline:
+                self._out.add(ReduceInline(order, (*contributions.values(),)))
+                return
+            self._out.send(_channel_of(attempt, share.node), order)
+        for node, factor in zip(nodes, rule.factors, strict=True):
             coefficient = factor / rule.divisor * step.headroom
-            self._out.send(peer.channel_id, m.Plan(*key, shares, compression, coefficient))
+            plan = m.Plan(step.number, number, layout, shares, compression, coefficient)
+            self._out.send(node.channel_id, plan)
 
-    def collect(self, step: Step, awaited: bool) -> None:
-        """Have the coordinator get the whole result, if some peer will have to fetch it there."""
+    def report(
+        self, step: Step, node: NodeRecord, report: Report, payload: Any, now: float
+    ) -> None:
+        """Take what `node` says of an attempt. A report on one that has ended is ignored."""
         attempt = step.attempt
-        if not attempt or not attempt.reducers:
+        if not attempt or (report.step, report.attempt) != (step.number, attempt.number):
+            return
+        summing = node.number in attempt.shares and node.number not in attempt.outcomes
+        match report:
+            case m.ShareReduced() if summing:
+                self._reduced(step, attempt, node, report, payload, now)
+            case m.Downloaded(checksum=checksum):
+                step.download_ended(node.name, checksum)
+            case m.UploadComplete(contributor=number) if summing and node.number == COORDINATOR:
+                self._count_bytes(attempt, node, number, _size(attempt, node), now)
+                if (name := attempt.peers[number].name) in step.having(Standing.UPLOADING):
+                    step.uploaded([name], now, last_share=not attempt.summing)
+            case m.UploadProgress() if summing:
+                self._find_stalls(step, attempt, node, report, now)
+            case m.ShareFailed() if node.number in (*attempt.shares, COORDINATOR):
+                self._share_failed(step, attempt, node, report, now)
+            case m.Interrupted(reason=reason, node=reducer) if node.number in attempt.peers:
+                self._stream_broke(step, node, reducer, reason, now)
+            case Collecting(node=reducer, failure=str(reason)):
+                self._blame_path(step, node, reducer, reason, now)
+            case Collecting(node=reducer, done=done):
+                attempt.collecting(reducer, done)
+            case Collected(checksum=checksum):
+                attempt.collected(payload, checksum)
+
+    def collect(self, step: Step, for_absent: bool) -> None:
+        """Have the coordinator get the whole result, if some peer will have to fetch it there."""
+        if not (attempt := step.attempt) or not attempt.remote:
             return
         if attempt.uncollected is not None:
-            if attempt.reduced and attempt.collected_checksum not in (
-                None,
-                attempt.reduced.checksum,
-            ):
+            total = attempt.reduced
+            if total and attempt.collected_checksum not in (None, total.checksum):
                 self._out.log(INFO, f"step {step.number}: a share was damaged on the way")
                 self.retry_without_reducer(step)
             return
-        if not awaited and attempt.downloading.union(
-            attempt.delivered if attempt.reduced else attempt.checksums
-        ).issuperset(self._roster.members):
+        receiving = step.having(Standing.UPLOADING) | step.having(Standing.DOWNLOADING)
+        if not for_absent and (receiving | step.holders).issuperset(self._members.by_name):
             return
-        attempt.uncollected = set(attempt.reducers)
-        links = {share: attempt.reducers.get(share.node) for share in attempt.shares}
-        self._out.add(
-            Collect(
-                step.number,
-                attempt.number,
-                framing_of(attempt.layout, attempt.compression),
-                {node.channel_id if node else None: share for share, node in links.items()},
-            )
-        )
-        for node in attempt.reducers.values():
+        attempt.begin_collection()
+        shares = {_channel_of(attempt, node): share for node, share in attempt.shares.items()}
+        framing = framing_of(attempt.layout, attempt.compression)
+        self._out.add(Collect(step.number, attempt.number, framing, shares))
+        for node in attempt.remote.values():
             self._out.send(node.channel_id, m.UploadShare(step.number, attempt.number))
 
-    def collecting(
-        self, step: Step, attempt: Attempt, event: events.Collecting, now: float
-    ) -> None:
-        attempt.collecting_for = 0.0
-        if event.failure:
-            self.fail(step, self._mesh.coordinator, event.node, event.failure, now)
-        elif event.done and attempt.uncollected:
-            attempt.uncollected.discard(event.node)
+    def download_stalled(self, step: Step, name: str) -> None:
+        """Commit without waiting for it. Its contribution counts, since that is all in."""
+        step.download_ended(name)
+        self._out.log(WARNING, f"step {step.number}: the download of {name} has stalled")
+        if not (step.attempt and step.attempt.remote):  # Else a reducer may be to blame.
+            self._members.leave_behind(self._members.by_name[name], step.number)
 
-    def check_collection(self, step: Step, seconds: float, now: float) -> None:
+    def tick(self, step: Step, seconds: float, now: float) -> None:
+        self._retry_if_broken(step)
         if (attempt := step.attempt) and attempt.reduced and attempt.uncollected:
-            attempt.collecting_for += seconds
-            if attempt.collecting_for >= (limit := stall_timeout(self._config)):
+            limit, coordinator = stall_timeout(self._config), self._routes.coordinator
+            if attempt.run_collection_clock(seconds) >= limit:
                 reason = f"its share didn't reach the coordinator for {limit:g} s"
-                self.fail(step, self._mesh.coordinator, min(attempt.uncollected), reason, now)
-
-    def fail(self, step: Step, caller: NodeRecord, reducer: int, reason: str, now: float) -> None:
-        """The path from `caller` to a reducer of the attempt is at fault."""
-        if step.attempt and (node := step.attempt.reducers.get(reducer)):
-            self._out.log(INFO, f"step {step.number}: the share of {node.name} failed: {reason}")
-            self._mesh.fail(caller, reducer, reason, now)
-            self.retry_without_reducer(step)
+                self._blame_path(step, coordinator, min(attempt.uncollected), reason, now)
 
     def retry_without_reducer(self, step: Step) -> None:
-        step.reducer_failures += 1
-        self.drop(step)
+        self.drop(step, reducer_failed=True)
 
-    def drop(self, step: Step) -> None:
-        """End the attempt, committed or not."""
-        if attempt := step.attempt:
-            step.attempt = None
-            self._out.add(EndAttempt())
-            if attempt.reducers and attempt.reduced:  # One of them may have held up the downloads.
-                for name in attempt.contributions:
-                    step.reset_clock(name)
-            for node in attempt.reducers.values():
-                if node.channel_id in self._mesh.by_channel:
-                    self._out.send(node.channel_id, m.Unassign())
+    def drop(self, step: Step, reducer_failed: bool = False) -> None:
+        """Give up the attempt. The step can then close again, with what is left."""
+        if step.attempt:
+            self.release(step.attempt)
+            step.drop_attempt(reducer_failed)
+
+    def release(self, attempt: Attempt) -> None:
+        """Tell the reducers that the attempt was committed or dropped."""
+        for node in () if attempt.inline else attempt.shares:
+            channel_id = _channel_of(attempt, node)
+            if node == COORDINATOR or channel_id in self._routes.by_channel:
+                self._out.send(channel_id, m.Unassign())
+        if attempt.uncollected is not None:
+            self._out.add(EndCollection())
+
+    def _reduced(
+        self,
+        step: Step,
+        attempt: Attempt,
+        reducer: NodeRecord,
+        report: m.ShareReduced,
+        payload: Any,
+        now: float,
+    ) -> None:
+        if len(report.measures) != (len(attempt.peers) if attempt.rule.measured else 0):
+            reason = "it didn't measure the contributions"
+            self._blame_path(step, self._routes.coordinator, reducer.number, reason, now)
+            return
+        attempt.add(reducer.number, report, payload)
+        if attempt.inline:
+            return
+        nbytes = _size(attempt, reducer) * len(attempt.peers)
+        self._counts["bytes_received"] += nbytes - attempt.received_by(reducer.number)
+        pending = () if reducer.number == COORDINATOR else step.having(Standing.UPLOADING)
+        names = [name for name in attempt.contributions if name not in pending]
+        step.uploaded(names, now, last_share=not attempt.summing)
+
+    def _count_bytes(
+        self, attempt: Attempt, reducer: NodeRecord, contributor: int, nbytes: int, now: float
+    ) -> int:
+        """Take the length of an upload so far. Returns how many of its bytes are new."""
+        new = attempt.note_received(reducer.number, contributor, nbytes)
+        self._counts["bytes_received"] += new
+        member = self._members.by_channel.get(attempt.peers[contributor].channel_id)
+        if new and member and reducer.number == COORDINATOR:
+            member.heard(now)  # Its heartbeats may be queued behind these bytes.
+        return new
+
+    def _find_stalls(
+        self, step: Step, attempt: Attempt, reducer: NodeRecord, news: m.UploadProgress, now: float
+    ) -> None:
+        """Run the clock of each upload for which `reducer` waits, and act on any that is late."""
+        own, size, awaited = reducer.number == COORDINATOR, _size(attempt, reducer), {*news.awaited}
+        limit = self._config.timeout if own else stall_timeout(self._config)
+        # A peer sends all shares at one pace, so each gets only its part of the least rate.
+        scale = framing_of(attempt.layout, attempt.compression).nbytes / (size or 1)
+        clocks: dict[NodeRecord, float] = {}
+        for peer, nbytes in zip(attempt.peers.values(), news.received, strict=False):
+            new = self._count_bytes(attempt, reducer, peer.number, min(nbytes, size), now)
+            seconds = news.seconds if peer.number in awaited else 0.0
+            clock = step.run_clock(peer.name, reducer.number, seconds, new * scale)
+            if peer.number in awaited and clock + _ROUNDING >= limit:
+                clocks[peer] = clock
+        if own:
+            attempt.note_awaited(p.name for p in attempt.peers.values() if p.number in awaited)
+            for name in sorted({peer.name for peer in clocks} & step.needed):
+                if step.handed_in > self._config.min_peers:
+                    step.leave_out(name, Standing.STALLED, f"its upload stalled for {limit:g} s")
+                    self.drop(step)
+        elif clocks:
+            reason = f"an upload broke: it stalled for {limit:g} s"
+            self._blame_path(step, max(clocks, key=clocks.__getitem__), reducer.number, reason, now)
+
+    def _share_failed(
+        self, step: Step, attempt: Attempt, reducer: NodeRecord, report: m.ShareFailed, now: float
+    ) -> None:
+        peers = [attempt.peers[n] for n in report.contributors if n in attempt.peers]
+        own = reducer.number == COORDINATOR
+        if report.reason is None:
+            self._non_finite(step, attempt, [peer.name for peer in peers])
+        elif peers:
+            reason = report.reason if own else f"an upload broke: {report.reason}"
+            self._stream_broke(step, peers[0], reducer.number, reason, now)
+        elif not own:
+            self._blame_path(step, self._routes.coordinator, reducer.number, report.reason, now)
+        else:  # The coordinator's only trouble of its own is a lack of memory.
+            self.drop(step)
+            reason = f"the reducer has no memory for a result of {attempt.layout.nbytes} bytes"
+            for name in sorted(attempt.contributions.keys() & step.contributions.keys()):
+                step.refuse(name, "transfer", reason)
+
+    def _stream_broke(
+        self, step: Step, peer: NodeRecord, reducer: int, reason: str, now: float
+    ) -> None:
+        if reducer != COORDINATOR:
+            self._blame_path(step, peer, reducer, reason, now)
+        elif peer.name in step.having(Standing.UPLOADING):
+            step.upload_broke(peer.name, reason)
+            self._retry_if_broken(step)
+        else:
+            step.download_ended(peer.name)
+
+    def _blame_path(
+        self, step: Step, caller: NodeRecord, reducer: int, reason: str, now: float
+    ) -> None:
+        """Try again without the path from `caller` to that remote reducer."""
+        if step.attempt and (node := step.attempt.remote.get(reducer)):
+            self._out.log(INFO, f"step {step.number}: the share of {node.name} failed: {reason}")
+            self._routes.fail(caller, reducer, reason, now)
+            self.retry_without_reducer(step)
+
+    def _retry_if_broken(self, step: Step) -> None:
+        """Try again for broken uploads to the coordinator, but not while another upload stalls.
+
+        A stall leaves the other streams idle, and a proxy that cuts those would cut them again.
+        """
+        broken = {name: peer.broken for name, peer in step.peers.items() if peer.broken}
+        if not broken:
+            return
+        others = step.needed & step.having(Standing.UPLOADING) - broken.keys()
+        moment = min(1.0, self._config.timeout / 20)
+        if any(step.peers[name].clocks.get(COORDINATOR, 0.0) >= moment for name in others):
+            return
+        self.drop(step)
+        for name in sorted(broken.keys() & step.contributions.keys()):
+            self._out.log(INFO, f"step {step.number}: the upload of {name} broke: {broken[name]}")
+            if step.count_break(name) >= MAX_BREAKS:
+                step.refuse(name, "transfer", f"its upload keeps breaking: {broken[name]}")
+
+    def _non_finite(self, step: Step, attempt: Attempt, names: list[str]) -> None:
+        """Leave out `names`. With none, it is the sum itself that overflows."""
+        self.drop(step)
+        reason = "its gradient holds NaN or infinity"
+        if not names:
+            if step.headroom == 1 and fits_once_clipped(self._config, attempt):
+                step.set_headroom(2.0 ** len(attempt.contributions).bit_length())
+                return
+            names, reason = list(attempt.contributions), "the sum overflows the gradients' dtype"
+        for name in names:
+            if name in step.contributions:
+                self._members.by_name[name].suspect_state()
+                step.leave_out(name, Standing.NON_FINITE, reason)
+
+
+def _channel_of(attempt: Attempt, reducer: int) -> str:
+    return OWN_REDUCER if reducer == COORDINATOR else attempt.remote[reducer].channel_id
+
+
+def _size(attempt: Attempt, reducer: NodeRecord) -> int:
+    """The bytes of one upload to `reducer`."""
+    framing = framing_of(attempt.layout, attempt.compression)
+    return framing.size(attempt.shares[reducer.number].blocks)

@@ -1,103 +1,106 @@
 """Whose state is the group's: the first founder's at the start, and the majority's from then on."""
 
+from collections.abc import Callable
 from logging import INFO, WARNING
 
-from gradnet.protocol.coordinator.members import MemberRecord, Roster
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.actions import Outbox
+from gradnet.protocol.coordinator.members import MemberRecord, Membership, Replica
+from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.fields import Sketch
 from gradnet.protocol.messages import Resync
-from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.sketch import first_difference
+
+Origin = int | str | None
+"""Names the state that a run starts from: its hash, or else the `channel_id` of its one holder."""
 
 
 class Drift:
-    def __init__(self, config: CoordinatorConfig, roster: Roster, steps: Steps, out: Outbox):
-        self.origin: int | str | None = None
-        """The hash of the state that the run starts from, or else the link of its one holder."""
-        self._tolerance = config.drift_tolerance
-        self._roster = roster
-        self._steps = steps
+    def __init__(
+        self,
+        tolerance: float,
+        members: Membership,
+        resync: Callable[[MemberRecord, Resync, str | None], None],
+        out: Outbox,
+    ) -> None:
+        self.origin: Origin = None
+        self._tolerance = tolerance
+        self._members = members
+        self._resync = resync
         self._out = out
 
-    def compare_founders(self) -> None:
-        """Until the first commit, have each founder whose state differs take the first's."""
-        step, founders = self._steps.open, self._roster.having("unverified")
-        if not (step and founders and self._steps.started):
-            return
+    def compare_founders(self, step: Step) -> list[MemberRecord]:
+        """Have each founder whose state differs load the first founder's. Returns those."""
+        if not (founders := self._members.having(Replica.UNVERIFIED)):
+            return []
         hashes: dict[str, int | str] = {
             name: c.sketch.exact for name, c in step.contributions.items() if c.sketch
         }
-        if not self._roster.having("good"):
-            first = next((s for s in founders if s.name in hashes or s.name in step.pending), None)
+        if not self._members.having(Replica.VALID):
+            awaited = step.having(Standing.AWAITED)
+            first = next((f for f in founders if f.name in hashes or f.name in awaited), None)
             # A founder that was waiting for a state when the run was founded anew hands in no
             # sketch. If only such are left, the peers that need a state must still have a donor.
-            if not first and self._roster.having("wanting"):
-                first = next((s for s in founders if s.name in step.contributions), None)
+            if not first and self._members.having(Replica.INVALID):
+                first = next((f for f in founders if f.name in step.contributions), None)
                 hashes = {first.name: first.channel_id} if first else {}
             if not first or first.name not in hashes:
-                return
+                return []
             self.origin = hashes[first.name]
+        different = []
         for member in (member for member in founders if member.name in step.contributions):
             if hashes.get(member.name) == self.origin:
-                member.sync = "good"
+                member.validate_state()
             else:
-                self._out.log(
-                    INFO, f"{member.name} starts from another state, and takes the group's"
-                )
-                self.resync(member, Resync(), None)
-                self._steps.expect(member)
+                text = f"{member.name} starts from another state, and takes the group's"
+                self._out.log(INFO, text)
+                self._resync(member, Resync(), None)
+                different.append(member)
+        return different
 
     def end_founding(self) -> None:
-        """At the first commit: founders that were never compared become ordinary joiners."""
-        founders = self._roster.having("unverified")
-        if founders and not self._roster.having("good"):  # The step was made without any state.
-            founders.pop(0).sync, self.origin = "good", None
+        """At the first commit, founders that were never compared become ordinary joiners."""
+        founders = self._members.having(Replica.UNVERIFIED)
+        if founders and not self._members.having(Replica.VALID):  # No contributor had a state.
+            founders.pop(0).validate_state()
+            self.origin = None
         for member in founders:
-            self.resync(member, Resync(), None)
-        for member in self._roster.having("wanting"):
-            if member.state == "active":
-                self._roster.mark(member, "behind")
+            self._resync(member, Resync(), None)
+        for member in self._members.having(Replica.INVALID):
+            if member.presence == "active":
+                self._members.mark(member, "behind")
 
-    def compare(self, step: Step) -> None:
-        """Leave out and repair the contributors whose state differs from most.
+    def compare(self, step: Step) -> int:
+        """Leave out and repair the contributors whose state differs from most. Returns how many.
 
-        A newcomer, as during a survey, is cause to compare again. A repaired peer is not: its
-        donor may have drifted since handing in, and it would be repaired for ever.
+        A step is compared again if a newcomer hands in while it is held. It is not for a repaired
+        peer: the donor may have drifted since it handed in, and the repairs would never end.
         """
-        if step.attempts or step.compared.issuperset(step.contributions):
-            return
-        step.compared.update(step.contributions)
+        if step.attempts or all(step.peers[name].compared for name in step.contributions):
+            return 0
+        step.mark_compared()
         sketches = {
             member.name: sketch
-            for member in self._roster.having("good")
+            for member in self._members.having(Replica.VALID)
             if member.name in step.contributions
             and (sketch := step.contributions[member.name].sketch)
         }
         if not sketches:
-            return
+            return 0
         distinct = {sketch.exact: sketch for sketch in sketches.values()}.values()
         # Of equally small minorities `min` takes the first. So a tie goes to the oldest member,
         # unless its state has turned to NaN.
         soundest = sorted(distinct, key=lambda sketch: sketch.non_finite)
         minority = min((self._unlike(one, sketches) for one in soundest), key=len)
         for name, entry in minority.items():
-            member, reason = self._roster.members[name], "its state differs from the group's"
-            member.repairs, member.suspect = member.repairs + 1, True
-            self._steps.records.count(repairs=1)
+            member, reason = self._members.by_name[name], "its state differs from the group's"
+            member.suspect_state(drifted=True)
             text = f"step {step.number} leaves out {name} for repair: {reason}"
             self._out.log(WARNING, text, "drifted", name)
-            self.resync(member, Resync(True, entry), reason)
-
-    def resync(self, member: MemberRecord, order: Resync, failure: str | None) -> None:
-        member.sync = "wanting"
-        if member.state == "active":
-            self._roster.mark(member, "behind")
-        self._steps.remove(member.name, failure)
-        self._out.send(member.channel_id, order)
+            self._resync(member, Resync(True, entry), reason)
+        return len(minority)
 
     def _unlike(self, reference: Sketch, sketches: dict[str, Sketch]) -> dict[str, int | None]:
+        """The peers that differ from `reference`, with the first entry that does, if known."""
         unlike: dict[str, int | None] = {}
         for name, sketch in sketches.items():
             if sketch.rigid != reference.rigid or len(sketch.values) != len(reference.values):

@@ -1,18 +1,18 @@
 """Leases of the shared data set: who holds which samples, and which the epoch still lacks.
 
 Each sample counts once because of one check: a contribution is summed only if its leases are
-still to do and nobody else's. Who holds what is mere planning, and isn't journaled.
+still to do and nobody else's. Who holds what only avoids clashes, so it isn't journaled.
 """
 
 from collections import deque
 from logging import WARNING
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.members import MemberRecord, Roster
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.actions import Outbox
+from gradnet.protocol.coordinator.members import MemberRecord, Membership
+from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.fields import DataPosition, DataSet
+from gradnet.protocol.history import History
 from gradnet.protocol.ranges import Range, Ranges, common, count, merged, without
 
 MAX_STRIKES = 3
@@ -22,34 +22,35 @@ MAX_FRAGMENTS = 2**16
 
 
 class CoordinatorLeases:
-    def __init__(self, roster: Roster, steps: Steps, out: Outbox) -> None:
-        self._roster = roster
-        self._steps = steps
+    def __init__(self, members: Membership, history: History, out: Outbox) -> None:
+        self._members = members
+        self._history = history
         self._out = out
-        self._declared: DataPosition | None = None  # Until a commit carries it.
+        self._declared: DataPosition | None = None  # The data set, until a commit carries it.
         self._held: dict[str, Ranges] = {}
         self._requests: list[tuple[MemberRecord, m.Borrow]] = []
-        self._struck: list[Ranges] = [()] * MAX_STRIKES  # At least once, at least twice, ...
-        self._failed: dict[str, Ranges] = {}  # By each member that borrows: what it has struck.
+        # The samples that were in at least one non-finite batch, in at least two, and so on.
+        self._struck: list[Ranges] = [()] * MAX_STRIKES
+        self._failed: dict[str, Ranges] = {}  # Those of each member's own non-finite batches.
 
     @property
     def position(self) -> DataPosition | None:
-        return self._steps.history.position.data or self._declared
+        return self._history.position.data or self._declared
 
     @property
     def withholding(self) -> bool:
         """Whether a request for a lease is unanswered."""
         return bool(self._requests)
 
-    def reclaim(self, hello: m.Hello) -> Ranges:
-        """Which of its leases a peer that is about to be seated may keep."""
-        history, name = self._steps.history, hello.name
+    def reclaim(self, step: Step | None, hello: m.Hello) -> Ranges:
+        """Give a returning peer back those of its leases that are still free, and return them."""
+        history, name = self._history, hello.name
         missed = history.commit(hello.claimed.step + 1)
-        # If a step went on without it, its leases may be another's who has yet to return.
+        # If a step went on without it, its leases may have gone to a peer that has yet to return.
         included = bool(missed and missed.includes(name, hello.instance))
         current = hello.claimed.step + included >= history.latest
         if hello.data_set and self._declare(hello.data_set) == hello.data_set and current:
-            self._held[name] = common(self._free(name), hello.leases)
+            self._held[name] = common(self._free(step, name), hello.leases)
         return self._held.get(name, ())
 
     def remove(self, name: str) -> None:
@@ -57,7 +58,7 @@ class CoordinatorLeases:
         self._failed.pop(name, None)
         self._requests = [request for request in self._requests if request[0].name != name]
 
-    def borrow(self, member: MemberRecord, request: m.Borrow) -> None:
+    def request(self, member: MemberRecord, request: m.Borrow) -> None:
         self._failed.setdefault(member.name, ())
         self._requests = [other for other in self._requests if other[0] is not member]
         self._requests.append((member, request))
@@ -68,25 +69,27 @@ class CoordinatorLeases:
             self._revoke(member)
             return
         if release.failed:
-            member.suspect = True
+            member.suspect_state()
             self._strike(member.name, common(held, release.leases))
         self._held[member.name] = without(held, release.leases)
 
-    def contributed(self, member: MemberRecord, contribution: m.Contribute) -> None:
+    def contributed(self, step: Step, member: MemberRecord, contribution: m.Contribute) -> None:
+        """Leave the contribution out of `step`, unless its leases are free to its peer."""
         name, leases = member.name, contribution.leases
-        if contribution.empty:  # Whatever it holds, it has lost sight of.
+        if contribution.empty:  # The peer no longer knows of any leases that it holds.
             self._revoke(member)
         elif leases and not self._plainly_its_own(name, leases):
-            free = self._free(name)
+            free = self._free(step, name)
             if not _within(free, leases):
-                self._steps.rule_out(name, "its leases are spent, or have gone to another peer")
+                reason = "its leases are spent, or have gone to another peer"
+                step.leave_out(name, Standing.UNUSABLE, reason)
             elif len(without(free, leases)) > max(len(free), MAX_FRAGMENTS):
                 reason = f"its leases cut the epoch into over {MAX_FRAGMENTS} pieces"
-                self._steps.rule_out(name, reason)
+                step.leave_out(name, Standing.UNUSABLE, reason)
 
-    def advance(self, hold: bool) -> None:
-        """Take leases from peers that steps don't wait for. Answer requests, unless told not to."""
-        for name, member in self._roster.unawaited.items():
+    def advance(self, step: Step | None, hold: bool) -> None:
+        """Take leases from peers that steps don't wait for. Answer requests, unless on `hold`."""
+        for name, member in self._members.unawaited.items():
             if self._held.get(name):
                 self._revoke(member)
         while self._requests and not hold:
@@ -99,16 +102,15 @@ class CoordinatorLeases:
                 )
                 self._out.send(member.channel_id, m.Lent((), refusal=refusal))
             else:
-                free = self._free() if member.state == "active" else ()
-                self._out.send(
-                    member.channel_id, m.Lent(self._lend(member.name, free, request.size))
-                )
+                free = self._free(step) if member.presence == "active" else ()
+                lease = self._lend(member.name, free, request.size)
+                self._out.send(member.channel_id, m.Lent(lease))
 
     def settle(self, step: Step) -> DataPosition | None:
-        """Where the run stands in its data once `step` has committed."""
+        """Spend the leases of `step`, which is about to commit. Returns the data position."""
         if not (position := self.position):
             return None
-        for name in sorted(step.non_finite):
+        for name in sorted(step.having(Standing.NON_FINITE)):
             self._strike(name, merged(step.contributions[name].leases))
         spent = [lease for used in (step.outcome or {}).values() for lease in used.leases]
         todo = without(position.todo, spent)
@@ -129,15 +131,15 @@ class CoordinatorLeases:
         """Replace the leases just spent, so that the next ones cost no round trip."""
         if not self.position:
             return
-        members = self._roster.members
+        members = self._members.by_name
         wanted = {
             name: len(used.leases)
             for name, used in contributions.items()
-            if used.lease_size and name in members and members[name].state == "active"
-            if not self._not_for(name)  # Such a one asks, and is steered round what it struck.
+            if used.lease_size and name in members and members[name].presence == "active"
+            if not self._not_for(name)  # That peer must ask, and gets other samples.
         }
         lent: dict[str, list[Range]] = {name: [] for name in wanted}
-        free = list(reversed(self._free())) if wanted else []
+        free = list(reversed(self._free(None))) if wanted else []
         turns = deque(name for name, number in wanted.items() if number)
         while turns and free:
             name, (start, stop) = turns.popleft(), free.pop()
@@ -158,16 +160,17 @@ class CoordinatorLeases:
         return self._declared.data_set
 
     def _plainly_its_own(self, name: str, leases: Ranges) -> bool:
-        """The usual case, told without looking at every other peer. What one holds is free to it:
-        it was lent from what was free, and each commit cuts it down to what is left to do.
+        """A quick check for the usual case, which looks at no other peer's leases.
+
+        What a peer holds was free when it was lent, and each commit trims it to what is left to do.
         """
         pieces = len(self.position.todo) + len(leases) if self.position else 0
         return pieces <= MAX_FRAGMENTS and _within(self._held.get(name, ()), leases)
 
-    def _free(self, also: str | None = None) -> Ranges:
-        """What is to do and nobody's, counting that of the peer `also` as nobody's."""
+    def _free(self, step: Step | None, also: str | None = None) -> Ranges:
+        """The samples that are still to do, and that no peer holds except perhaps `also`."""
         taken = [lease for name, held in self._held.items() if name != also for lease in held]
-        if step := self._steps.open:
+        if step:
             # An attempt may hold the contribution of a peer that has gone since.
             for pending in (step.contributions, step.attempt.contributions if step.attempt else {}):
                 for name in pending.keys() - step.unusable - {also}:
@@ -185,10 +188,10 @@ class CoordinatorLeases:
         self._out.send(member.channel_id, m.Revoked())
 
     def _not_for(self, name: str) -> Ranges:
-        """What the peer has struck and another has yet to try. The peer may be what is faulty."""
+        """Samples that failed at this peer, and that another has yet to try: it may be faulty."""
         own = everywhere = self._failed.get(name, ())
         for other, failed in self._failed.items() if own else ():
-            if self._roster.members[other].state != "away":
+            if self._members.by_name[other].presence != "away":
                 everywhere = common(everywhere, failed)
         return without(own, everywhere)
 
@@ -205,7 +208,7 @@ class CoordinatorLeases:
             f"non-finite {MAX_STRIKES} times"
         )
         self._out.log(WARNING, text)
-        for channel_id in self._roster.by_channel:
+        for channel_id in self._members.by_channel:
             self._out.send(channel_id, m.Notice(text, warning=True))
 
 

@@ -1,17 +1,31 @@
-"""Who is a member of a run, and who was."""
+"""Who is a member of a run, who was, and who may return."""
 
-import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum, auto
 from operator import attrgetter
 from typing import Literal
 
-from gradnet.monitor.outliers import Standing
-from gradnet.monitor.reports import Cause, PeerRecord, PeerReport, PeerState
+from gradnet.protocol.actions import Outbox
+from gradnet.protocol.messages import Profiles
+from gradnet.protocol.planning.routes import NodeRecord
 
 _DEPARTED_KEPT = 256
 
-Sync = Literal["stateless", "unverified", "good", "wanting"]
-"""Whether a peer's state is the group's. A founder's is `unverified` until it is compared."""
+Presence = Literal["active", "behind", "away", "left", "lost"]
+"""Steps wait for an `active` member, and not for one that is `behind` or `away`."""
+
+
+class Replica(StrEnum):
+    """Whether a peer's copy of the state is the group's."""
+
+    NONE = auto()
+    """The peer joined without `state=`."""
+    UNVERIFIED = auto()
+    """A founder's, until it has been compared."""
+    VALID = auto()
+    INVALID = auto()
+    """The peer must load the group's state before it can contribute."""
 
 
 @dataclass(slots=True, eq=False)
@@ -20,131 +34,242 @@ class MemberRecord:
 
     name: str
     channel_id: str
-    address: str
+    node: NodeRecord
+    instance: str
+    replica: Replica
+    connected_at: float
     joined_at: float
     heard_at: float
-    state: PeerState
-    """Changed through `Roster.mark` alone."""
-    instance: str
-    sync: Sync
-    profile: bytes | None
+    handed: int
+    """The step at which its caller's state stands, as far as the peer has said."""
+    presence: Presence = "behind"
     reason: str | None = None
+    """Why it was lost."""
     left_out_of: int = 0
     """The last step that went on without it."""
     last_number: int = 0
-    """That of its last `Contribute`."""
+    """The `number` of its last `Contribute`."""
     suspect: bool = False
-    """Its last batch was non-finite, which its state may be to blame for. Or it has drifted."""
-    handed: int = 0
-    """The step at which its own state stands, as far as it has said."""
+    """It has drifted, or its last batch was non-finite. So it is a donor only as a last resort."""
     idle: float = 0.0
     """Seconds for which its loop has done nothing, not counting those spent waiting for others."""
     hung: bool = False
+    compute_seconds: float | None = None
+    transit_seconds: float = 0.0
+    """The time that the last commit and its next contribution spent in the network."""
+
+    # Counted over all the times that a peer of this name was a member.
     contributions: int = 0
     failures: int = 0
     repairs: int = 0
     times_lost: int = 0
+    clipped: int = 0
     last_step: int | None = None
     weight: float = 0.0
-    compute_seconds: float | None = None
-    transit_seconds: float = 0.0
-    """What the last commit and its own handing in spent on the way."""
-    waited_for: float = 0.0
-    straggling: Cause | None = None
-    clipped: int = 0
-    standing: Standing = field(default_factory=Standing)
-
-    def handed_in(self, after: float | None, own: float | None) -> None:
-        """That was `after` seconds from the last commit, of which `own` passed at the peer."""
-        self.compute_seconds = after if after is None or own is None else min(after, own)
-        self.transit_seconds = (after or 0.0) - (self.compute_seconds or 0.0)
 
     @property
     def needs_state(self) -> bool:
-        return self.sync == "wanting"
+        return self.replica is Replica.INVALID
 
-    @property
-    def distance(self) -> float | None:
-        mean = self.standing.log_distance
-        return math.exp(mean.value) if mean.steps else None
+    def heard(self, now: float) -> None:
+        self.heard_at = now
 
-    @property
-    def cosine(self) -> float | None:
-        return self.standing.cosine.value if self.standing.cosine.steps else None
+    def numbered(self, number: int) -> None:
+        self.last_number = number
 
-    @property
-    def outlier(self) -> bool:
-        return self.standing.outlier is not None
+    def handed_in(self, after: float | None, own: float | None) -> None:
+        """It did so `after` seconds from the last commit, of which `own` passed at the peer."""
+        self.compute_seconds = after if after is None or own is None else min(after, own)
+        self.transit_seconds = (after or 0.0) - (self.compute_seconds or 0.0)
+
+    def validate_state(self) -> None:
+        self.replica = Replica.VALID
+
+    def invalidate_state(self) -> None:
+        self.replica = Replica.INVALID
+
+    def suspect_state(self, drifted: bool = False) -> None:
+        self.suspect = True
+        self.repairs += drifted
+
+    def progressed(self, handed: int = 0) -> None:
+        self.idle, self.hung, self.handed = 0.0, False, max(self.handed, handed)
+
+    def idled(self, seconds: float) -> None:
+        self.idle += seconds
+
+    def declare_hung(self) -> None:
+        self.hung = True
+
+    def count_clip(self) -> None:
+        self.clipped += 1
 
 
-class Roster:
+class Membership:
     def __init__(self) -> None:
-        self.members: dict[str, MemberRecord] = {}
+        self.by_name: dict[str, MemberRecord] = {}
         self.by_channel: dict[str, MemberRecord] = {}
         self.unawaited: dict[str, MemberRecord] = {}
         """The members that are `behind` or `away`, so that no event has to look through all."""
+        self.to_replay: dict[str, int] = {}
+        """Lost peers that have no state, and so can only be replayed: each one's last step."""
         self.changes = 0
         """How often a member has come or gone."""
         self._departed: dict[str, MemberRecord] = {}
 
     def __len__(self) -> int:
-        return len(self.members)
+        return len(self.by_name)
 
     def add(self, member: MemberRecord) -> None:
         if earlier := self._departed.pop(member.name, None):
             member.contributions, member.failures = earlier.contributions, earlier.failures
             member.last_step, member.repairs = earlier.last_step, earlier.repairs
-            member.clipped, member.standing = earlier.clipped, earlier.standing
             member.weight, member.times_lost = earlier.weight, earlier.times_lost
-        self.members[member.name] = self.by_channel[member.channel_id] = member
-        self.mark(member, member.state)
+            member.clipped = earlier.clipped
+        self.to_replay.pop(member.name, None)
+        self.by_name[member.name] = self.by_channel[member.channel_id] = member
+        self.mark(member, member.presence)
         self.changes += 1
 
-    def mark(self, member: MemberRecord, state: PeerState) -> None:
-        member.state = state
-        if state in ("behind", "away"):
+    def mark(self, member: MemberRecord, presence: Presence) -> None:
+        member.presence = presence
+        if presence in ("behind", "away"):
             self.unawaited[member.name] = member
         else:
             self.unawaited.pop(member.name, None)
 
-    def remove(self, member: MemberRecord, reason: str | None) -> None:
-        """Without a reason the peer left in good order."""
-        del self.members[member.name], self.by_channel[member.channel_id]
+    def leave_behind(self, member: MemberRecord, step: int) -> None:
+        """Steps don't wait for `member` until it has caught up with `step`."""
+        self.mark(member, "behind")
+        member.left_out_of = step
+
+    def remove(self, member: MemberRecord, replay_after: int | None = None) -> None:
+        """If the peer may return, `replay_after` is the last step that it can have seen."""
+        del self.by_name[member.name], self.by_channel[member.channel_id]
         self.mark(member, "left")
         self.changes += 1
-        member.waited_for, member.straggling, member.hung = 0.0, None, False
-        if reason:
-            self.mark_lost(member, reason)
+        member.hung = False
+        if replay_after is not None and member.replica is Replica.NONE:
+            self.to_replay[member.name] = replay_after
         self._departed[member.name] = member
         if len(self._departed) > _DEPARTED_KEPT:
             del self._departed[next(iter(self._departed))]
 
     def mark_lost(self, member: MemberRecord, reason: str) -> None:
-        """Count against a peer that it is no longer a member."""
-        member.state, member.reason = "lost", reason
+        """A peer that was removed did not leave in good order."""
+        member.presence, member.reason = "lost", reason
         member.times_lost += 1
 
+    def count_step(self, name: str, step: int, weight: float | None) -> None:
+        """The peer is in the result of `step` with `weight`. With `None` it failed in that step."""
+        if not (member := self.last_named(name)):
+            return
+        if weight is None:
+            member.failures += 1
+        else:
+            member.contributions += 1
+            member.weight += weight
+            member.last_step = step
+
+    def committed(self, contributors: Iterable[str], oldest: int) -> None:
+        """A step has committed, and results are now retained from step `oldest` on."""
+        self.to_replay = {name: at for name, at in self.to_replay.items() if at + 1 >= oldest}
+        for name in self.by_name.keys() & contributors:
+            self.by_name[name].suspect = False
+
     def last_named(self, name: str) -> MemberRecord | None:
-        return self.members.get(name) or self._departed.get(name)
+        return self.by_name.get(name) or self._departed.get(name)
 
     def active(self) -> list[str]:
-        return [member.name for member in self.members.values() if member.state == "active"]
+        return [member.name for member in self.by_name.values() if member.presence == "active"]
 
-    def having(self, *sync: Sync) -> list[MemberRecord]:
-        """The members whose state is one of `sync`, oldest first."""
-        members = [member for member in self.members.values() if member.sync in sync]
+    def having(self, *replicas: Replica) -> list[MemberRecord]:
+        """Oldest member first."""
+        members = [member for member in self.by_name.values() if member.replica in replicas]
         return sorted(members, key=attrgetter("joined_at"))
 
-    def credit(self, name: str, step: int, part: PeerRecord) -> None:
-        """Count a peer's part in a committed step."""
-        if member := self.last_named(name):
-            if part.status == "aggregated":
-                member.contributions += 1
-                member.weight += part.weight or 0.0
-                member.last_step = step
-            else:
-                member.failures += 1
+    def with_departed(self) -> list[MemberRecord]:
+        """The members and the last peers to go, by name."""
+        return [member for _, member in sorted((self._departed | self.by_name).items())]
 
-    def report(self) -> list[PeerReport]:
-        members = sorted((self._departed | self.members).items())
-        return [PeerReport.model_validate(member, from_attributes=True) for _, member in members]
+
+class ReconnectGrace:
+    """Members that have vanished, and have `grace` seconds to return.
+
+    Steps usually go on without them. They wait only during a recovery: when the coordinator has
+    restarted or stood still, or a damaged message has closed a channel. The peers are not at
+    fault then, and must not lose their batches.
+    """
+
+    def __init__(self, grace: float) -> None:
+        self.members_unknown = False
+        """A recovery is under way, and the coordinator doesn't know who its members were."""
+        self.after_freeze = False
+        """The coordinator stood still a moment ago, so a node that hangs up has good reason."""
+        self._grace = grace
+        self._deadlines: dict[str, float] = {}
+        self._recovery_ends: float | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._deadlines)
+
+    @property
+    def recovering(self) -> bool:
+        """Whether to hold steps and leases: someone may return with a commit, or with a lease."""
+        return self._recovery_ends is not None and (self.members_unknown or bool(self._deadlines))
+
+    def add(self, name: str, now: float) -> None:
+        self._deadlines[name] = now + self._grace
+
+    def discard(self, name: str) -> None:
+        self._deadlines.pop(name, None)
+
+    def recover(self, names: Iterable[str] | None, now: float) -> None:
+        """Hold steps for `names`, and for whoever vanishes soon. `None` stands for anyone."""
+        self._recovery_ends = now + self._grace
+        self.members_unknown = names is None
+        for name in names or ():
+            self.add(name, now)
+
+    def hold_steps_for(self, name: str, now: float) -> None:
+        self.add(name, now)
+        self._recovery_ends = now + self._grace
+
+    def thawed(self, now: float) -> None:
+        """The coordinator stood still, and may commit a step before it finds that peers hung up."""
+        self.recover(None if self.members_unknown else self.names, now)
+        self.after_freeze = True
+
+    def committed(self) -> None:
+        """A commit ends a recovery, except after a freeze: later losses are ordinary ones."""
+        if not self.after_freeze:
+            self._recovery_ends, self.members_unknown = None, False
+
+    def tick(self, now: float) -> None:
+        self._deadlines = {name: end for name, end in self._deadlines.items() if now < end}
+        if self._recovery_ends is not None and now >= self._recovery_ends:
+            self._recovery_ends, self.members_unknown, self.after_freeze = None, False, False
+
+
+class ProfileExchange:
+    """Sends each member that brings a profile the profiles with which the run started."""
+
+    def __init__(self, out: Outbox) -> None:
+        self.waiting: dict[MemberRecord, bytes] = {}
+        self._out = out
+        self._profiles: dict[str, bytes] = {}
+
+    def add(self, member: MemberRecord, profile: bytes) -> None:
+        self.waiting[member] = profile
+
+    def remove(self, member: MemberRecord) -> None:
+        self.waiting.pop(member, None)
+
+    def answer(self) -> None:
+        if not self._profiles:  # Of equal profiles, that of the first name stands for all.
+            members = sorted(self.waiting, key=attrgetter("name"), reverse=True)
+            names = {self.waiting[member]: member.name for member in members}
+            self._profiles = {name: profile for profile, name in names.items()}
+        while self.waiting:
+            self._out.send(self.waiting.popitem()[0].channel_id, Profiles(self._profiles))

@@ -1,34 +1,99 @@
-"""The arithmetic of closing a step: the rule for an attempt, and the commit for what it gave."""
+"""What a step comes to: the layout of its result, the rule for summing, and the commit."""
 
 import math
 from collections import Counter
+from collections.abc import Iterable
+from functools import reduce
 
 import msgpack
 import numpy as np
 import xxhash
 
+from gradnet.errors import LayoutError
 from gradnet.protocol.coordinator.attempt import Attempt
-from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.fields import DataPosition
+from gradnet.protocol.fields import DataPosition, Position
 from gradnet.protocol.messages import Commit, Contribute
+from gradnet.settings.limits import too_large
 from gradnet.settings.models import BackwardPassConfig, is_wary
 from gradnet.tensors import rules
 from gradnet.tensors.framing import EXACT
-from gradnet.tensors.layout import Layout, largest_value
+from gradnet.tensors.layout import NOTHING, Layout, largest_value
 from gradnet.tensors.norms import Norm
 
 
+class Layouts:
+    """Which tensors a run's gradients have. Contributions fill in each other's `None`s."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.settled: Layout | None = None
+        """The tensors that committed steps have had, with their shapes."""
+        self._max_bytes = max_bytes
+
+    def settle(self, layout: Layout) -> None:
+        if layout != NOTHING:
+            self.settled = self.settled.union(layout) if self.settled else layout.unfolded()
+
+    def merge(
+        self, layout: Layout | None, contributions: dict[str, Contribute]
+    ) -> tuple[Layout | None, dict[str, str]]:
+        """Merge the contributions into `layout`. Also return the misfits, each with its reason."""
+        misfits = {}
+        for name, contribution in contributions.items():
+            if contribution.empty:
+                continue
+            try:
+                layout = self._grown(layout, contribution.layout) if layout else contribution.layout
+            except LayoutError as error:
+                misfits[name] = str(error)
+        return layout, misfits
+
+    def vote(self, contributions: dict[str, Contribute]) -> dict[str, str]:
+        """The misfits under the layout that most contributions fit. A tie goes to the earliest."""
+        candidates = dict.fromkeys(c.layout for c in contributions.values() if not c.empty)
+        misfits = (self.merge(layout, contributions)[1] for layout in candidates)
+        return min(misfits, key=len, default={})
+
+    def _grown(self, layout: Layout, other: Layout) -> Layout:
+        """Each gradient is within the limit, yet a result has the tensors of all."""
+        grown = layout.union(other)
+        if grown.nbytes > self._max_bytes and grown.nbytes > layout.nbytes:
+            excess = too_large("gradient", grown.nbytes, self._max_bytes)
+            raise LayoutError(f"with the run's other tensors {excess}")
+        return grown
+
+
+def union(contributions: Iterable[Contribute]) -> Layout | None:
+    """The layout of the sum of contributions that agree."""
+    layouts = [contribution.layout for contribution in contributions if not contribution.empty]
+    return reduce(Layout.union, layouts) if layouts else None
+
+
+def backed(layout: Layout, contributions: dict[str, Contribute]) -> Layout:
+    """`layout`, with `None` for each tensor that no more than half of the contributions have."""
+    layouts = Counter(contribution.layout for contribution in contributions.values())
+    if 2 * layouts[layout] > len(contributions):
+        return layout
+    return Layout(
+        spec
+        if 2 * sum(n for each, n in layouts.items() if each.specs[i].dtype) > len(contributions)
+        else spec._replace(dtype=None, shape=())
+        for i, spec in enumerate(layout.specs)
+    )
+
+
 def rule_for(
-    config: BackwardPassConfig, contributions: dict[str, Contribute], step: Step
+    config: BackwardPassConfig,
+    contributions: dict[str, Contribute],
+    headroom: float,
+    clip_factors: Iterable[float],
 ) -> rules.Rule | None:
     """How to combine the contributions, or `None` if they weigh nothing."""
-    rule = _aggregation(config, contributions, step.headroom)
+    rule = _aggregation(config, contributions, headroom)
     if not (rule and is_wary(config)):
         return rule
-    # Buffers are outside the norm, so only a vote keeps them from being a way round its bound.
+    # The norm leaves out non-gradient tensors, so only a vote bounds what a peer does to them.
     non_gradient = _vote(config, contributions)
-    scales = tuple(step.clip_factors.get(name, 1.0) for name in contributions)
-    return rule._replace(non_gradient=non_gradient, scales=scales, measured=True)
+    return rule._replace(non_gradient=non_gradient, scales=tuple(clip_factors), measured=True)
 
 
 def _vote(config: BackwardPassConfig, contributions: dict[str, Contribute]) -> rules.Rule:
@@ -73,37 +138,39 @@ def fits_once_clipped(config: BackwardPassConfig, attempt: Attempt) -> bool:
 
 def make_commit(
     config: BackwardPassConfig,
-    step: Step,
+    previous: Position,
+    attempt: Attempt | None,
+    headroom: float,
     contributions: dict[str, Contribute],
     layout: Layout,
-    previous: str,
     data: DataPosition | None,
 ) -> Commit:
-    """The commit for the step's finished attempt. Without an attempt the step is skipped."""
-    reduced = step.attempt.reduced if step.attempt else None
-    norm = Norm.joint(reduced.layer_norms if reduced else ()).times(step.headroom)
-    scale = step.headroom * norm.clip_factor(config.gradient_clipping)
+    """The commit of the step after `previous`. Without an `attempt` that step is skipped."""
+    step = previous.step + 1
+    reduced = attempt.reduced if attempt else None
+    norm = Norm.joint(reduced.layer_norms if reduced else ()).times(headroom)
+    scale = headroom * norm.clip_factor(config.gradient_clipping)
     checksum = reduced.checksum if reduced else 0
     contributors = tuple(contributions)
-    vote = step.attempt.rule.non_gradient if step.attempt and is_wary(config) else None
+    vote = attempt.rule.non_gradient if attempt and is_wary(config) else None
     notes = [c.note for c in contributions.values() if c.weight] or [b""]
     return Commit(
-        step=step.number,
-        attempt=step.attempts,
+        step=step,
+        attempt=0,
         contributors=contributors,
         weight=sum((contribution.weight for contribution in contributions.values()), 0.0),
         grad_norm=norm.value,
         scale=scale,
         skipped=reduced is None,
         checksum=checksum,
-        previous=previous,
-        digest=_chain_digest(previous, step.number, contributors, checksum, scale, data),
+        previous=previous.digest,
+        digest=_chain_digest(previous.digest, step, contributors, checksum, scale, data),
         data_position=data,
         layout=layout,
         scalars=_mean_scalars(list(contributions.values()), vote),
         note=Counter(notes).most_common(1)[0][0] if vote else notes[0],
-        data=step.attempt.payload if step.attempt and step.attempt.inline else None,
-        compression=step.attempt.compression if step.attempt else EXACT,
+        data=attempt.payload if attempt and attempt.inline else None,
+        compression=attempt.compression if attempt else EXACT,
     )
 
 

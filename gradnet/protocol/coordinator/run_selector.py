@@ -8,14 +8,19 @@ from logging import INFO, WARNING
 from typing import NamedTuple
 
 from gradnet.errors.wording import first_few
-from gradnet.monitor.step_records import Entry
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import RecordRun, RecordStep
-from gradnet.protocol.coordinator.admission import admit, can_replay, refuse
-from gradnet.protocol.coordinator.belonging import foreign, leads_on, objection_to
-from gradnet.protocol.coordinator.hangs import complaint
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.runs import Run, name_taken
+from gradnet.protocol.actions import Outbox, RecordRun, RecordStep
+from gradnet.protocol.coordinator.admission import (
+    Applicant,
+    admit,
+    can_replay,
+    foreign,
+    leads_on,
+    objection_to,
+    refuse,
+)
+from gradnet.protocol.coordinator.members import Replica
+from gradnet.protocol.coordinator.runs import Phase, Run, name_taken
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job, difference, same_command
@@ -30,14 +35,7 @@ class Past(NamedTuple):
     run: RecordRun
     deliveries: list[Delivery]
     """At least one, in unbroken order up to the last commit."""
-    entries: list[Entry]
-
-
-class Applicant(NamedTuple):
-    channel_id: str
-    hello: m.Hello
-    address: str
-    since: float
+    committed_at: float | None = None
 
 
 class RunSelector:
@@ -55,36 +53,32 @@ class RunSelector:
         self._transfer_numbers = itertools.count(1)
         self._started_at = now
         self._retired: deque[str] = deque(maxlen=64)
-        self._overruled = ""  # The run that newcomers began before the members were back.
+        self._overruled = ""  # The id of a run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
-        self._unannounced = True  # The run that it begins with, until a peer comes.
+        self._unannounced = True  # The first run is logged only once a peer comes.
         self._recorded: tuple[Run, int, list[str], int, Job] | None = None
         self.run = Run(config, out, planner, new_run_id(), Position(), self._transfer_numbers, now)
 
     def restore(self, past: Past, now: float) -> None:
-        self._inherit(past.run.run_id, past.deliveries, Position(), now)
-        run = self.run
-        run.job, run.lineage = past.run.job, past.run.lineage or run.lineage
-        run.steps.records.names.update(past.run.participants)
-        for entry in past.entries:
-            run.steps.records.keep(entry)
-        run.grace.recover(past.run.members, now)
+        record = past.run
+        run = self._inherit(record.run_id, past.deliveries, Position(), now)
+        run.resume(
+            record.job, record.lineage, past.deliveries, record.participants, past.committed_at
+        )
+        run.grace.recover(record.members, now)
         text = f"run {run.run_id} goes on after step {run.steps.history.latest}"
         self._out.log(INFO, text, "restarted")
 
     def place(self, applicant: Applicant, now: float) -> str | None:
         """Admit or refuse a peer, or return why that has to wait."""
-        channel_id, hello, address, _ = applicant
-        member = self.run.roster.last_named(hello.name)
-        taken = hello.run_id and member and member.instance != hello.instance
-        if taken and not foreign(self.run, hello):
-            # Only a first `Hello` evicts, so two live peers of one name don't take turns.
-            refuse(self._out, channel_id, hello, "replaced", name_taken(hello.name))
+        hello = applicant.hello
+        if self._is_superseded(applicant):
+            refuse(self._out, applicant, "replaced", name_taken(hello.name))
             return None
         if self._missed_first_commit(hello):
             hello = replace(hello, run_id=self.run.run_id, bound=True)
         if hello.run_id and not self._knows(hello.run_id) and self.run.founding:
-            self.run.grace.recover(None, applicant.since)  # Others may know more than this one.
+            self.run.grace.recover(None, applicant.since)  # Its fellow members may return too.
         if not hello.bound:
             objection = objection_to(self.run, hello)
             if objection and self._has_company(hello):
@@ -92,7 +86,7 @@ class RunSelector:
                 if next_phase and now < applicant.since + self._config.timeout:
                     differs = difference(hello.job, self.run.job)
                     return f"waiting for the others to reach this part of the script: {differs}"
-                refuse(self._out, channel_id, hello, *objection)
+                refuse(self._out, applicant, *objection)
                 return None
             if wait := self._found_next(hello, now) if objection else self._make_way(hello, now):
                 return wait
@@ -100,38 +94,48 @@ class RunSelector:
             self._rebuild(hello, now)
         elif hello.stateful and hello.run_id == self._overruled:
             if objection := objection_to(self.run, hello):
-                refuse(self._out, channel_id, hello, *objection)
+                refuse(self._out, applicant, *objection)
                 return None
             hello = replace(hello, trusted=False)
         elif hello.run_id != self.run.run_id:
-            grace = self._config.heartbeat_timeout
-            if (
-                self.run.founding
-                and not self._knows(hello.run_id)
-                and now < applicant.since + grace
-            ):
+            unknown = self.run.founding and not self._knows(hello.run_id)
+            if unknown and now < applicant.since + self._config.heartbeat_timeout:
                 return f"waiting for a peer that holds the state of run {hello.run_id}"
             reason = (
                 f"its run {hello.run_id} has ended; the coordinator serves another. To keep this "
                 "peer's training, save a checkpoint with peer.position and resume from that"
             )
-            refuse(self._out, channel_id, hello, "out_of_step", reason)
+            refuse(self._out, applicant, "out_of_step", reason)
             return None
         if self._unannounced:
             self._announce_start(hello)
         self.run.grace.discard(hello.name)
-        admit(self.run, self._out, channel_id, hello, address, now)
+        admit(self.run, self._out, applicant, hello, now)
         return None
 
     def record(self) -> None:
         """Have the journal told of any change in who is in the run."""
         run = self.run
-        absent, participants = run.grace.names, run.steps.records.names
-        summary = (run, run.roster.changes, absent, len(participants), run.job)
+        absent, participants = run.grace.names, run.steps.participants
+        summary = (run, run.members.changes, absent, len(participants), run.job)
         if summary != self._recorded:
-            self._recorded, members = summary, (*run.roster.members, *absent)
+            self._recorded, members = summary, (*run.members.by_name, *absent)
             names = tuple(sorted(participants))
             self._out.add(RecordRun(run.run_id, members, names, run.job, run.lineage))
+
+    def _is_superseded(self, applicant: Applicant) -> bool:
+        """Whether a newer peer has the applicant's name.
+
+        Only a first `Hello` evicts a namesake, so that two live peers of one name don't take turns.
+        And it evicts only an older one: the `Hello` of a peer that has died may arrive late.
+        """
+        hello, member = applicant.hello, self.run.members.last_named(applicant.hello.name)
+        if not member or member.instance == hello.instance:
+            return False
+        if hello.run_id:
+            return not foreign(self.run, hello)
+        present = member.name in self.run.members.by_name
+        return present and applicant.connected_at < member.connected_at
 
     def _knows(self, run_id: str) -> bool:
         return run_id == self.run.run_id or run_id in self._retired
@@ -139,7 +143,7 @@ class RunSelector:
     def _has_company(self, hello: m.Hello) -> bool:
         """Whether the run has a member other than the program that says this `Hello`."""
         own = {hello.instance, hello.succeeds} - {""}
-        members = self.run.roster.members.values()
+        members = self.run.members.by_name.values()
         return any(member.name != hello.name or member.instance not in own for member in members)
 
     def _missed_first_commit(self, hello: m.Hello) -> bool:
@@ -152,14 +156,14 @@ class RunSelector:
     def _make_way(self, hello: m.Hello, now: float) -> str | None:
         """Found a new run if this newcomer calls for one, or return why that has to wait."""
         run, start = self.run, hello.claimed
-        history, others = run.steps.history, run.roster.members.keys() - {hello.name}
+        history, others = run.steps.history, run.members.by_name.keys() - {hello.name}
         if run.founding:
-            used = run.steps.started or run.steps.open or history.position != start
+            used = run.started or run.steps.open or history.position != start
             further = leads_on(run, hello)
-            if (used and not run.roster) or (further and not run.roster.having("stateless")):
+            if (used and not run.members) or (further and not run.members.having(Replica.NONE)):
                 self._found(hello, now)
             return None
-        if run.roster.having("stateless"):
+        if run.members.having(Replica.NONE):
             return None
         if any(member.name in others for member in run.hangs.holders()):
             return self._replace_hung(hello, now) if leads_on(run, hello) else None
@@ -171,16 +175,15 @@ class RunSelector:
     def _replace_hung(self, hello: m.Hello, now: float) -> str | None:
         """A checkpoint that is ahead of the run wins, if the members no longer train.
 
-        That is in doubt only where the run was rebuilt from them, and has not moved since.
+        It waits to find that out only if the run was resumed from them, and has not moved since.
         """
         run = self.run
         if holders := run.hangs.stuck_holders():
-            text = f"{complaint(holders)}; the run goes on from the state of {hello.name}"
+            text = run.hangs.begin_takeover(holders, hello.name)
             self._out.log(WARNING, text, "straggling", holders[0].name)
-            run.hangs.gave_up()
             self._found(hello, now)
-        elif not (run.settled or run.steps.open):
-            whom = first_few([member.name for member in run.roster.having("good")])
+        elif run.phase is Phase.RESUMED and not run.steps.open:
+            whom = first_few([member.name for member in run.members.having(Replica.VALID)])
             return f"its checkpoint is ahead of the run; waiting to see whether {whom} still trains"
         return None
 
@@ -190,7 +193,7 @@ class RunSelector:
         run.evict_namesake(hello)
         run.grace.discard(hello.name)
         # A run without a step passes its wait for unknown members on to the next, in `_found`.
-        if run.grace.names or (run.grace.blind and not run.founding):
+        if run.grace.names or (run.grace.members_unknown and not run.founding):
             whom = ", ".join(run.grace.names[:5]) or "its peers"
             return f"run {run.run_id} has no member; waiting for {whom} before starting a new one"
         self._found(hello, now)
@@ -201,12 +204,8 @@ class RunSelector:
             self.run.evict_namesake(hello)
         old, start, self._overruled = self.run, hello.claimed, ""
         self._replace(self._new_run_id(), start, now)
-        if old.hangs.handing_over and start.step and not difference(hello.job, old.job):
-            # The hung peers would be missing from `start_peers`.
-            self.run.steps.started = self.run.hangs.handing_over = True
-        self.run.lineage = continued(hello.lineage, start.step, self.run.run_id)
-        if old.grace.blind or old.grace.blameless:
-            self.run.grace = old.grace
+        takes_over = old.hangs.taken_over and start.step > 0 and not difference(hello.job, old.job)
+        self.run.found(continued(hello.lineage, start.step, self.run.run_id), old, takes_over)
         self._announce_start(hello)
 
     def _announce_start(self, hello: m.Hello) -> None:
@@ -215,17 +214,17 @@ class RunSelector:
         self._out.log(INFO, text, "started")
 
     def _overrules(self, hello: m.Hello, now: float) -> bool:
-        """Whether a member of an earlier coordinator knows better than this one."""
-        run = self.run
+        """Whether this member of an earlier coordinator's run should replace the current run."""
+        run, settled = self.run, self.run.phase is Phase.SETTLED
         if hello.run_id == run.run_id:
-            return hello.claimed.step > run.steps.history.latest and not run.settled
+            return hello.claimed.step > run.steps.history.latest and not settled
         if hello.run_id in self._retired:
             return False
         if self._inherited:  # Only the journal of a job that had finished gives way.
-            return not (run.settled or run.roster or run.grace.names or run.grace.blind)
+            return not (settled or run.members or run.grace.names or run.grace.members_unknown)
         # A newcomer that dialled a moment before the members must not cost them their run.
         young = now < self._started_at + self._config.heartbeat_timeout
-        if run.roster and difference(hello.job, run.job) and not young:
+        if run.members and difference(hello.job, run.job) and not young:
             return False
         return run.founding or (young and hello.claimed.step >= run.steps.history.latest)
 
@@ -234,34 +233,25 @@ class RunSelector:
         same = old.run_id == hello.run_id
         if not same and not self._inherited:
             self._overruled = old.run_id
-        known = [*old.roster.members, *old.grace.names] if same else []
+        known = [*old.members.by_name, *old.grace.names] if same else []
         deliveries = [Delivery(commit, commit.data)] if commit and commit.position == start else []
-        self._inherit(hello.run_id, deliveries, start, now)
-        run = self.run
-        run.job = old.job.including(hello.job) if same else hello.job
-        run.lineage = hello.lineage or run.lineage
-        run.steps.records.names.update(old.steps.records.names if same else ())
+        run = self._inherit(hello.run_id, deliveries, start, now)
+        job = old.job.including(hello.job) if same else hello.job
+        run.resume(job, hello.lineage, deliveries, old.steps.participants if same else ())
         run.grace.recover(known, now)
         run.grace.recover((*commit.contributors, *commit.bystanders) if commit else None, now)
         self.record()
         for delivery in deliveries:
-            self._out.add(RecordStep(delivery, None, delivery.commit.step))
+            self._out.add(RecordStep(delivery, delivery.commit.step))
         text = f"run {run.run_id} is rebuilt from {hello.name}, which holds step {start.step}"
         self._out.log(WARNING, text, "restarted")
 
-    def _inherit(
-        self, run_id: str, deliveries: list[Delivery], start: Position, now: float
-    ) -> None:
+    def _inherit(self, run_id: str, deliveries: list[Delivery], start: Position, now: float) -> Run:
         if deliveries:
             start = Position(deliveries[0].commit.step - 1, deliveries[0].commit.previous)
         self._replace(run_id, start, now)
-        self._inherited, steps = True, self.run.steps
-        self.run.founding, steps.started = False, True
-        for delivery in deliveries:
-            steps.restore(delivery)
-        if deliveries:
-            steps.records.count(**deliveries[-1].commit.totals._asdict())
-            steps.records.names.update(deliveries[-1].commit.contributors)
+        self._inherited = True
+        return self.run
 
     def _replace(self, run_id: str, start: Position, now: float) -> None:
         """The members of the old run dial again, and are placed in the new one or told why not."""
@@ -272,4 +262,4 @@ class RunSelector:
         self.run = Run(
             self._config, self._out, old.planner, run_id, start, self._transfer_numbers, now
         )
-        self.run.start_peers = old.start_peers
+        self.run.set_start_peers(old.start_peers)

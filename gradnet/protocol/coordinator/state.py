@@ -1,32 +1,46 @@
 """The coordinator's state machine: events and the time go in, actions come out.
 
 It does no I/O, reads no clock and never looks inside a tensor. A driver reports an event and
-then carries out `actions(now)`. A control channel is known by a `channel_id` from the driver.
+then carries out `actions(now)`. The driver names each control channel with a `channel_id`.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from logging import INFO, WARNING
+from typing import Any
 
 from gradnet.errors.wording import duration
-from gradnet.monitor.reports import EventKind, JoinerWait
-from gradnet.monitor.status import state_of, wait_of
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Collect, CoordinatorAction, Reduce
-from gradnet.protocol.coordinator.dedicated_reducers import DedicatedReducers
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.run_selector import Applicant, Past, RunSelector
+from gradnet.protocol.actions import Close, CoordinatorAction, Elapsed, Outbox
+from gradnet.protocol.coordinator.admission import Applicant, flaw_in
+from gradnet.protocol.coordinator.attempts import Report
+from gradnet.protocol.coordinator.run_selector import Past, RunSelector
 from gradnet.protocol.coordinator.runs import Run
-from gradnet.protocol.coordinator.validation import bounded, flaw_in
-from gradnet.protocol.events import AttemptEvent, Uploading
+from gradnet.protocol.coordinator.waits import Announcer
 from gradnet.protocol.fields import printable
 from gradnet.protocol.planning.planner import Planner
-from gradnet.protocol.planning.routes import Routes
-from gradnet.protocol.timing import heartbeat_interval
-from gradnet.protocol.traffic import Contact
+from gradnet.protocol.planning.routes import NodeRecord, Routes
+from gradnet.protocol.timing import heartbeat_interval, stall_timeout
+from gradnet.protocol.traffic import Contact, FromReducer
 from gradnet.settings.models import CoordinatorConfig
 
-_FIRST_NOTICE = 2.0  # A wait is announced after this many seconds, and again each time it doubles.
-_WORRYING = 8.0
+
+@dataclass(slots=True)
+class _Caller:
+    """A control channel whose `Hello` has yet to come."""
+
+    address: str
+    connected_at: float
+    heard_at: float
+
+
+@dataclass(slots=True)
+class _Dedicated:
+    """A dedicated reducer. It is a member of no run, and serves each that the coordinator has."""
+
+    node: NodeRecord
+    instance: str
+    heard_at: float
 
 
 class CoordinatorState:
@@ -36,218 +50,221 @@ class CoordinatorState:
         new_run_id: Callable[[], str],
         now: float,
         past: Past | None = None,
-        host: str = "",
+        machine: str = "",
     ) -> None:
         self._config = config
-        self._out = Outbox()
+        self._out = out = Outbox()
         rate = config.bandwidth and config.bandwidth / 8
-        mesh = Routes(self._out, Contact(rate=rate, machine=host))
-        planner = Planner(mesh, self._out, config.heartbeat_timeout)
-        self._dedicated = DedicatedReducers(config, mesh, self._out)
-        self._run_selector = RunSelector(config, self._out, planner, new_run_id, now)
+        self._routes = Routes(out, Contact(rate=rate, machine=machine))
+        self._selector = RunSelector(
+            config, out, Planner(config, self._routes, out), new_run_id, now
+        )
         if past:
-            self._run_selector.restore(past, now)
-        self._strangers: dict[str, tuple[str, float]] = {}  # Address and time, until `Hello`.
-        self._applicants: dict[str, Applicant] = {}  # From `Hello` until it is answered.
-        self._pending_joins: dict[
-            str, tuple[str, float]
-        ] = {}  # Why each waits, and when it was told.
+            self._selector.restore(past, now)
+        self._announcer = Announcer(out)
+        self._callers: dict[str, _Caller] = {}
+        self._dedicated: dict[str, _Dedicated] = {}
+        self._applicants: dict[str, Applicant] = {}  # Peers whose `Hello` has no answer yet.
+        self._pending: dict[str, tuple[str, float]] = {}  # Why each waits, and when it was told.
         self._period = min(0.05, config.timeout / 10, config.heartbeat_timeout / 10)
         self._ticked_at = now
-        self._paused = False
-        self._announced: tuple[float | None, float] = (None, 0.0)  # A wait's start and age.
         self._farewell: m.Dismissed | None = None
 
     @property
     def run(self) -> Run:
-        return self._run_selector.run
+        return self._selector.run
 
-    def joiners(self, now: float) -> list[JoinerWait]:
-        """The peers that wait to be admitted, or for the group's state."""
-        parked = [
-            (self._applicants[channel_id], why)
-            for channel_id, (why, _) in self._pending_joins.items()
-        ]
-        return self.run.joiner_waits(now) + [
-            JoinerWait(name=one.hello.name, peers=[], reason=why, seconds=now - one.since)
-            for one, why in parked
-        ]
+    def pending_joins(self) -> list[tuple[Applicant, str]]:
+        """The peers that wait to be admitted, each with the reason."""
+        return [(self._applicants[key], why) for key, (why, _) in self._pending.items()]
 
     def connected(self, channel_id: str, address: str, now: float) -> None:
         if self._farewell:
             self._out.dismiss(channel_id, self._farewell.code, self._farewell.reason)
         else:
-            self._strangers[channel_id] = (address, now)
+            self._callers[channel_id] = _Caller(address, now, now)
 
     def receive(self, channel_id: str, message: m.Message, now: float) -> None:
-        if member := self.run.roster.by_channel.get(channel_id):
-            self.run.receive(member, bounded(message, self._config.max_state_bytes), now)
-        elif channel_id in self._dedicated.heard_at:
-            self._dedicated.receive(channel_id, message, self.run.steps, now)
-        elif channel_id in self._strangers and isinstance(message, m.Hello):
-            if flaw := flaw_in(message):
-                self.malformed(channel_id, f"malformed Hello: {flaw}")
-                return
-            address, _ = self._strangers.pop(channel_id)
-            self._notice_own_absence(now)
-            if message.spare:
-                self._dedicated.admit(channel_id, message, address, self.run, now)
-                return
-            self._applicants[channel_id] = Applicant(channel_id, message, address, now)
-            self._place_applicants(now)
+        if member := self.run.members.by_channel.get(channel_id):
+            self.run.receive(member, message, now)
+        elif reducer := self._dedicated.get(channel_id):
+            self._from_reducer(reducer, message, now)
+        elif channel_id not in self._callers or not isinstance(message, m.Hello):
+            first = "Hello" if channel_id in self._callers else "Welcome"
+            kind = type(message).__name__
+            self.malformed(channel_id, f"{kind} is out of turn: {first} comes first")
+        elif flaw := flaw_in(message):
+            self.malformed(channel_id, f"malformed Hello: {flaw}")
         else:
-            first = "Hello comes first" if channel_id in self._strangers else "Welcome comes first"
-            self.malformed(channel_id, f"{type(message).__name__} is out of turn: {first}")
+            caller = self._callers.pop(channel_id)
+            applicant = Applicant(channel_id, message, caller.address, caller.connected_at, now)
+            self._notice_freeze(now)
+            if message.spare:
+                self._admit_reducer(applicant, now)
+            else:
+                self._applicants[channel_id] = applicant
+                self._place_applicants(now)
 
     def receiving(self, channel_id: str, nbytes: int, now: float) -> None:
         """Part of a long message has come."""
-        if member := self.run.roster.by_channel.get(channel_id):
-            self.run.hearing(member, nbytes, now)
-        elif channel_id in self._dedicated.heard_at:
-            self._dedicated.receive(channel_id, m.Heartbeat(), self.run.steps, now)
-        elif channel_id in self._strangers:
-            self._strangers[channel_id] = (self._strangers[channel_id][0], now)
+        if member := self.run.members.by_channel.get(channel_id):
+            self.run.receiving(member, nbytes, now)
+        elif reducer := self._dedicated.get(channel_id):
+            self._from_reducer(reducer, m.Heartbeat(), now)
+        elif caller := self._callers.get(channel_id):
+            caller.heard_at = now
 
-    def report(self, order: Reduce | Collect | m.Assign, event: AttemptEvent, now: float) -> None:
-        """Take the reducer's news of `order`."""
-        if isinstance(event, Uploading) and (member := self.run.roster.members.get(event.name)):
-            member.heard_at = now
-        self.run.steps.report(order.step, order.attempt, event, now)
+    def report(self, report: Report, now: float, payload: Any = None) -> None:
+        """Take a report of the coordinator's own reducer or collector, with any result's bytes."""
+        self.run.steps.report(self._routes.coordinator, report, now, payload)
 
     def malformed(self, channel_id: str, reason: str) -> None:
         """What came on `channel_id` can't be understood, so nothing after it can be trusted."""
         reason = printable(reason)  # It may quote the message.
-        if member := self.run.roster.by_channel.get(channel_id):
+        if member := self.run.members.by_channel.get(channel_id):
             self.run.dismiss(member, "protocol", reason)
-        elif channel_id in self._dedicated.heard_at:
-            self._dedicated.dismiss(channel_id, "protocol", reason, self.run.steps)
-        elif channel_id in self._strangers:
+        elif reducer := self._dedicated.get(channel_id):
+            self._dismiss_reducer(reducer, "protocol", reason)
+        elif channel_id in self._callers:
             self._turn_away(channel_id, "protocol", reason)
-        elif self._forget(channel_id):
+        elif self._forget_applicant(channel_id):
             self._out.dismiss(channel_id, "protocol", reason)
 
     def disconnected(self, channel_id: str, now: float) -> None:
-        self._strangers.pop(channel_id, None)
-        self._forget(channel_id)
-        self._notice_own_absence(now)
-        if member := self.run.roster.by_channel.get(channel_id):
+        self._callers.pop(channel_id, None)
+        self._forget_applicant(channel_id)
+        self._notice_freeze(now)
+        if member := self.run.members.by_channel.get(channel_id):
             self.run.hung_up(member, "its connection closed")
             self.run.grace.add(member.name, now)
-        elif channel_id in self._dedicated.heard_at:
-            self._dedicated.hung_up(channel_id, "its connection closed", self.run)
+        elif reducer := self._dedicated.get(channel_id):
+            self._reducer_hung_up(reducer, "its connection closed")
 
     def damaged(self, channel_id: str, now: float) -> None:
         """A damaged message closed the channel. Its peer is well, and dials again at once."""
-        if member := self.run.roster.by_channel.get(channel_id):
+        if member := self.run.members.by_channel.get(channel_id):
             self.run.excuse(member, "lost its connection to a damaged message", WARNING)
             self.run.grace.hold_steps_for(member.name, now)
         self.disconnected(channel_id, now)
 
-    def tick(self, now: float, starved: set[str]) -> float:
-        """Let time pass, and return when to call again.
-
-        `starved` names the peers for whose bytes the reducer is waiting.
-        """
-        members, limit = self.run.roster.members.values(), self._config.heartbeat_timeout
-        stood_still = self._notice_own_absence(now)
+    def tick(self, now: float) -> float:
+        """Let time pass, and return when to call again."""
+        members, limit = self.run.members.by_name.values(), self._config.heartbeat_timeout
+        frozen = self._notice_freeze(now)
         elapsed, self._ticked_at = now - self._ticked_at, now
-        seconds = min(elapsed, max(4 * self._period, heartbeat_interval(self._config)))
-        if stood_still:
-            seconds = 0.0
+        awake = min(elapsed, max(4 * self._period, heartbeat_interval(self._config)))
+        if frozen:
+            awake = 0.0
             self._out.log(WARNING, f"the coordinator stood still for {duration(elapsed)}")
-            if (since := self.run.waiting_since) is not None:  # No peer has caused that wait.
-                self._announced = (since, now - since)
-        if deaf := elapsed - seconds:  # While the coordinator was held up, nobody could be heard.
+            self._announcer.pass_over_wait(self.run, now)
+        if deaf := elapsed - awake:  # While the coordinator was held up, nobody could be heard.
             for member in members:
-                member.heard_at = min(now, member.heard_at + deaf)
-            for channel_id, heard_at in self._dedicated.heard_at.items():
-                self._dedicated.heard_at[channel_id] = min(now, heard_at + deaf)
-        for channel_id, (address, since) in list(self._strangers.items()):
-            self._strangers[channel_id] = (address, since + deaf)
-            if now >= since + deaf + limit:
-                self._turn_away(
-                    channel_id, "retry", f"no Hello within {limit:g} s"
-                )  # It may be frozen.
-        self._dedicated.tick(self.run.steps, now)
-        self.run.tick(now, seconds, starved)
-        self._announce_wait(now)
+                member.heard(min(now, member.heard_at + deaf))
+            for other in self._callers.values(), self._dedicated.values():
+                for each in other:
+                    each.heard_at = min(now, each.heard_at + deaf)
+        for channel_id, caller in list(self._callers.items()):
+            if now >= caller.heard_at + limit:  # It may be frozen, so it is told to dial again.
+                self._turn_away(channel_id, "retry", f"no Hello within {limit:g} s")
+        for reducer in list(self._dedicated.values()):
+            if now >= reducer.heard_at + limit:
+                reason = f"no sign of life for {limit:g} s (heartbeat_timeout)"
+                self._dismiss_reducer(reducer, "retry", reason)
+        self.run.tick(now, awake)
+        self._out.add(Elapsed(awake))
+        self._announcer.announce_wait(self.run, now)
         return min([now + self._period, *(member.heard_at + limit for member in members)])
 
     def stop(self, returning: bool = False) -> None:
         """Tell everyone that the coordinator is going; if it is `returning`, to dial again."""
         code: m.Code = "retry" if returning else "stopped"
-        self._farewell = m.Dismissed(code, "the coordinator was stopped")
-        for channel_id in [*self._strangers, *self._applicants]:
-            self._out.dismiss(channel_id, code, self._farewell.reason)
-        self._strangers.clear()
-        self._applicants.clear()
-        self._pending_joins.clear()
-        self.run.end(code, self._farewell.reason)
-        self._dedicated.end(code, self._farewell.reason)
+        self._farewell = m.Dismissed(code, reason := "the coordinator was stopped")
+        self.run.end(code, reason)
+        for reducer in self._dedicated.values():
+            self._routes.remove(reducer.node)
+        for channel_id in [*self._callers, *self._applicants, *self._dedicated]:
+            self._out.dismiss(channel_id, code, reason)
+        self._callers, self._applicants, self._pending, self._dedicated = {}, {}, {}, {}
 
     def actions(self, now: float) -> list[CoordinatorAction]:
         """Draw the consequences of the events so far, and hand them over."""
-        if not self._farewell:  # Else the journal must go on naming the members.
-            self._notice_own_absence(now)
+        if not self._farewell:  # After a stop, the journal must go on naming the members.
+            self._notice_freeze(now)
             if self._applicants:
                 self._place_applicants(now)
-            self._run_selector.record()
+            self._selector.record()
             self.run.advance(now)
-        self._announce_pause()
+        self._announcer.announce_pause(self.run)
         return self._out.take()
+
+    def _notice_freeze(self, now: float) -> bool:
+        """Peers hang up on a coordinator that stood still. That mustn't cost them their step."""
+        if frozen := now - self._ticked_at > self._config.heartbeat_timeout / 2:
+            self.run.grace.thawed(now)
+        return frozen
 
     def _place_applicants(self, now: float) -> None:
         limit = self._config.heartbeat_timeout
         for applicant in sorted(self._applicants.values(), key=lambda a: -a.hello.claimed.step):
             channel_id = applicant.channel_id
-            if not (wait := self._run_selector.place(applicant, now)):
-                self._forget(channel_id)
-            elif (
-                channel_id not in self._pending_joins
-                or now >= self._pending_joins[channel_id][1] + limit / 5
-            ):
-                if channel_id not in self._pending_joins:
+            if not (wait := self._selector.place(applicant, now)):
+                self._forget_applicant(channel_id)
+            elif not (told := self._pending.get(channel_id)) or now >= told[1] + limit / 5:
+                if not told:
                     self._out.log(INFO, f"{applicant.hello.name} has to wait: {wait}")
-                self._pending_joins[channel_id] = (wait, now)
+                self._pending[channel_id] = (wait, now)
                 self._out.send(channel_id, m.JoinPending(wait, limit))
 
+    def _forget_applicant(self, channel_id: str) -> Applicant | None:
+        self._pending.pop(channel_id, None)
+        return self._applicants.pop(channel_id, None)
+
     def _turn_away(self, channel_id: str, code: m.Code, reason: str) -> None:
-        address, _ = self._strangers.pop(channel_id)
+        address = self._callers.pop(channel_id).address
         self._out.log(WARNING, f"refused a connection from {address}: {reason}")
         self._out.dismiss(channel_id, code, reason)
 
-    def _forget(self, channel_id: str) -> Applicant | None:
-        self._pending_joins.pop(channel_id, None)
-        return self._applicants.pop(channel_id, None)
+    # Dedicated reducers
 
-    def _notice_own_absence(self, now: float) -> bool:
-        """Peers hang up on a coordinator that stood still. That mustn't cost them their step."""
-        if stood_still := now - self._ticked_at > self._config.heartbeat_timeout / 2:
-            self.run.grace.thawed(now)
-        return stood_still
+    def _admit_reducer(self, applicant: Applicant, now: float) -> None:
+        channel_id, hello, address, *_ = applicant
+        for other in [each for each in self._dedicated.values() if each.node.name == hello.name]:
+            # This `Hello` may be a late one, on a channel that the reducer has already given up.
+            # So the other channel is told to dial again, not that it was replaced.
+            if other.instance == hello.instance:
+                self._reducer_hung_up(other, "it has dialled again")
+                self._out.dismiss(other.node.channel_id, "retry", "it has dialled again")
+            else:
+                self._dismiss_reducer(other, "replaced", "another reducer took its name")
+        node = self._routes.add("reducer", hello.name, channel_id, address, hello.contact)
+        self._dedicated[channel_id] = _Dedicated(node, hello.instance, now)
+        config = self._config
+        times = heartbeat_interval(config), config.heartbeat_timeout
+        welcome = m.Welcome("", channel_id, 0, "", 0, *times, stall_timeout=stall_timeout(config))
+        self._out.send(channel_id, welcome)
+        self._out.log(INFO, f"reducer {hello.name} joined from {address}", "joined", hello.name)
 
-    def _announce_pause(self) -> None:
-        state = state_of(self.run)
-        if self._paused != (state == "paused") and not self.run.grace.recovering:
-            self._paused = not self._paused
-            count = f"{len(self.run.roster)} of min_peers={self._config.min_peers}"
-            if state == "paused":
-                self._tell(WARNING, f"the run is paused until peers join: {count}", "paused")
-            elif state == "running":
-                self._tell(INFO, f"the run resumes: {count}", "resumed")
+    def _from_reducer(self, reducer: _Dedicated, message: m.Message, now: float) -> None:
+        reducer.heard_at = now
+        if isinstance(message, FromReducer):
+            self.run.steps.report(reducer.node, message, now)
+        elif isinstance(message, m.Heartbeat):
+            self._out.send(reducer.node.channel_id, message)
+        elif isinstance(message, m.Leave):
+            self._remove_reducer(reducer.node, None)
+            self._out.add(Close(reducer.node.channel_id))
+        else:
+            self._dismiss_reducer(reducer, "protocol", f"{type(message).__name__} is out of turn")
 
-    def _announce_wait(self, now: float) -> None:
-        if (since := self.run.waiting_since) is None:
-            return
-        last = self._announced[1] if self._announced[0] == since else 0.0
-        due = max(_FIRST_NOTICE, min(2 * last, last + 60))
-        if now - since >= due and (wait := wait_of(self.run, now)):
-            self._announced = (since, wait.seconds)
-            moving = self.run.steps.open and self.run.steps.open.attempt
-            level = WARNING if wait.seconds >= _WORRYING and not moving else INFO
-            self._tell(level, f"step {wait.step}, after {wait.seconds:.0f} s: {wait.reason}")
+    def _reducer_hung_up(self, reducer: _Dedicated, reason: str) -> None:
+        self._remove_reducer(reducer.node, None if self.run.grace.after_freeze else reason)
 
-    def _tell(self, level: int, text: str, kind: EventKind | None = None) -> None:
-        self._out.log(level, text, kind)
-        for channel_id in self.run.roster.by_channel:
-            self._out.send(channel_id, m.Notice(text, warning=level >= WARNING))
+    def _dismiss_reducer(self, reducer: _Dedicated, code: m.Code, reason: str) -> None:
+        self._remove_reducer(reducer.node, reason)
+        self._out.dismiss(reducer.node.channel_id, code, reason)
+
+    def _remove_reducer(self, node: NodeRecord, reason: str | None) -> None:
+        del self._dedicated[node.channel_id]
+        self._routes.remove(node)
+        self.run.steps.lose_reducer(node)
+        self._out.log_departure(f"reducer {node.name}", node.name, reason)

@@ -1,4 +1,4 @@
-"""Peers on their way to the group's state: each asks, downloads a donor's snapshot, and replays.
+"""Gives joiners the group's state: each downloads a donor's snapshot, and replays later results.
 
 Steps go on meanwhile. They are held only for a joiner that would otherwise never arrive.
 """
@@ -8,16 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from logging import INFO, WARNING
 
-from gradnet.monitor.reports import JoinerWait
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import EndRelay, OpenRelay
-from gradnet.protocol.coordinator.drift import Drift
-from gradnet.protocol.coordinator.members import MemberRecord, Roster
-from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.actions import EndRelay, OpenRelay, Outbox
+from gradnet.protocol.coordinator.drift import Origin
+from gradnet.protocol.coordinator.members import MemberRecord, Membership, Replica
 from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.history import History
 from gradnet.protocol.planning.routes import Routes
 from gradnet.protocol.traffic import Route
+from gradnet.settings.limits import too_large
 from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.framing import framing_of
 
@@ -25,7 +24,7 @@ MAX_BREAKS = 5
 """A joiner gets an error once this many transfers from living donors have broken."""
 
 _NOTICE_SECONDS = 2.0
-_WINDOW_STEPS = 3  # Whether a joiner gains is judged over this many, and `heartbeat_timeout`.
+_WINDOW_STEPS = 3  # Whether a joiner gains is judged over so many steps or more.
 
 
 @dataclass(slots=True)
@@ -34,12 +33,12 @@ class _Joiner:
     asked_at: float
     transfer: int = 0
     donor: MemberRecord | None = None
-    origin: int | str | None = None
+    origin: Origin = None
     """`Drift.origin` when the donor was chosen."""
     route: Route | None = None
-    """To the donor, unless the coordinator relays the snapshot."""
-    grace: float = 0.0
-    """Seconds in which it will find out if that route fails. Its clock doesn't run in them."""
+    """The way to the donor, unless the coordinator relays the snapshot."""
+    dial_seconds: float = 0.0
+    """The time left in which it may find that this route fails. Its timeout waits for that."""
     last_donor: MemberRecord | None = None
     breaks: int = 0
     held: int | None = None
@@ -47,33 +46,36 @@ class _Joiner:
     handed: int | None = None
     """The last result that it was handed, once it has loaded the snapshot."""
     waited: float = 0.0
-    """Seconds without a snapshot."""
+    """Seconds for which it has waited for this donor's snapshot."""
     unserved: float = 0.0
-    """Likewise, but not counted anew when the donor changes."""
+    """Seconds for which it has waited for any donor's."""
     idle: float = 0.0
+    """Seconds since it last made progress."""
     held_up: float = 0.0
     """Seconds for which steps have waited for it."""
     window: tuple[float, int, int] | None = None
-    """When it began, the latest step then, and how far the joiner was behind."""
+    """When its pace was last judged, the latest step then, and how far it was behind."""
     lagging: bool = False
+
+    @property
+    def loading(self) -> bool:
+        return self.held is not None and self.handed is None
 
 
 class CoordinatorStateTransfer:
     def __init__(
         self,
         config: CoordinatorConfig,
-        roster: Roster,
-        steps: Steps,
-        drift: Drift,
-        mesh: Routes,
+        members: Membership,
+        history: History,
+        routes: Routes,
         out: Outbox,
         transfer_numbers: Iterator[int],
     ) -> None:
         self._config = config
-        self._roster = roster
-        self._steps = steps
-        self._drift = drift
-        self._mesh = mesh
+        self._members = members
+        self._history = history
+        self._routes = routes
         self._out = out
         self._numbers = transfer_numbers
         self._joiners: dict[str, _Joiner] = {}
@@ -90,64 +92,45 @@ class CoordinatorStateTransfer:
         if joiner := self._joiners.pop(name, None):
             self._start_over(joiner)
 
-    def snapshot(self, donor: MemberRecord, snapshot: m.Snapshot) -> None:
-        joiner = self._by_transfer(snapshot.transfer)
-        if not joiner or joiner.donor is not donor or joiner.held is not None:
-            return
-        step = snapshot.position.step
-        if not self._steps.history.oldest - 1 <= step <= self._steps.history.latest:
-            self._start_over(joiner)  # The run has left it behind already.
-            return
-        joiner.held, joiner.idle, joiner.unserved = step, 0.0, 0.0
-        joiner.grace = 2 * self._config.heartbeat_timeout if joiner.route else 0.0
-        self._out.send(joiner.member.channel_id, replace(snapshot, route=joiner.route))
-        what = f"the state of step {step} ({snapshot.nbytes} bytes)"
-        how = ", directly" if joiner.route else ""
-        self._out.log(INFO, f"{joiner.member.name} downloads {what} from {donor.name}{how}")
+    def receive(
+        self, member: MemberRecord, news: m.Snapshot | m.TransferBroke
+    ) -> tuple[MemberRecord, str] | None:
+        """Returns the joiner and the last reason, if it has now had all its tries."""
+        if isinstance(news, m.TransferBroke):
+            return self._broke(member, news.transfer, news.reason)
+        if news.nbytes > (most := self._config.max_state_bytes):  # Another donor may do.
+            return self._broke(member, news.transfer, too_large("state", news.nbytes, most))
+        self._pass_on(member, news)
+        return None
 
-    def broke(self, member: MemberRecord, report: m.TransferBroke) -> MemberRecord | None:
-        """Try another donor. Returns the joiner if it has had all its tries."""
-        joiner = self._by_transfer(report.transfer)
-        if not joiner or not joiner.donor or member not in (joiner.member, joiner.donor):
-            return None
-        self._out.log(INFO, f"the state transfer to {joiner.member.name} broke: {report.reason}")
-        joiner.breaks += joiner.donor.channel_id in self._roster.by_channel
-        self._start_over(joiner)
-        return joiner.member if joiner.breaks >= MAX_BREAKS else None
-
-    def following(self, member: MemberRecord, progress: m.Following) -> None:
+    def following(self, member: MemberRecord, progress: m.Following) -> bool:
+        """Take a joiner's progress. Returns whether it has just loaded the state."""
         joiner = self._joiners.get(member.name)
         if not joiner or joiner.held is None:
-            return
-        joiner.held, joiner.idle = progress.held, 0.0
-        if progress.handed is not None and joiner.handed is None:
+            return False
+        if loaded := progress.handed is not None and joiner.handed is None:
             self._out.add(EndRelay(joiner.transfer))
-            member.sync = "good"
-            self._steps.working(member.name)
-            self._steps.records.count(state_transfers=1)
-        joiner.handed = progress.handed
+            member.validate_state()
+        joiner.held, joiner.handed, joiner.idle = progress.held, progress.handed, 0.0
+        return loaded
 
-    def recall_outdated(self) -> None:
-        """The run starts from another state than their donors', who were lost meanwhile.
+    def outdated(self, origin: Origin) -> list[MemberRecord]:
+        """The joiners whose donor was chosen when the run was to start from another state."""
+        return [j.member for j in self._joiners.values() if j.donor and j.origin != origin]
 
-        They must hear so before any commit: having that, they would claim to hold the group's.
-        """
-        for joiner in list(self._joiners.values()):
-            if joiner.donor and joiner.origin != self._drift.origin:
-                member, awaited = joiner.member, joiner.member.state == "active"
-                self.remove(member.name)
-                self._drift.resync(member, m.Resync(), None)
-                if awaited:
-                    self._steps.expect(member)
+    def dialling(self) -> list[str]:
+        """The joiners that may be dialling their donor in vain, which is not their fault."""
+        joiners = self._joiners.items()
+        return [n for n, j in joiners if j.dial_seconds > 0 and j.loading]
 
     def downloading(self, name: str) -> None:
         if joiner := self._joiners.get(name):
             joiner.idle = 0.0
 
-    def find_donors(self) -> None:
+    def find_donors(self, step: Step | None, origin: Origin) -> None:
         """A donor is a peer that has handed in: it stands at a step boundary, and is waiting."""
-        step, good = self._steps.open, self._roster.having("good")
-        healthy = [member for member in good if member.state == "active"]
+        valid = self._members.having(Replica.VALID)
+        healthy = [member for member in valid if member.presence == "active"]
         healthy = [member for member in healthy if not member.suspect] or healthy
         load = Counter(j.donor.name for j in self._joiners.values() if j.donor and j.handed is None)
         for joiner in self._joiners.values():
@@ -160,7 +143,7 @@ class CoordinatorStateTransfer:
                 direct = [member for member in ready if self._may_dial(joiner, member)]
                 donor = min(ready, key=lambda member: (load[member.name], member not in direct))
                 load[donor.name] += 1
-                self._order(joiner, donor, donor in direct)
+                self._order(joiner, donor, donor in direct, origin)
 
     def without_snapshot(self) -> list[MemberRecord]:
         return [joiner.member for joiner in self._joiners.values() if joiner.held is None]
@@ -177,22 +160,21 @@ class CoordinatorStateTransfer:
     @property
     def loading(self) -> bool:
         """Whether some joiner has a snapshot on its way, and so may soon be a donor itself."""
-        return any(j.held is not None and j.handed is None for j in self._joiners.values())
+        return any(j.loading for j in self._joiners.values())
 
-    def waits(self, now: float) -> list[JoinerWait]:
-        """For whom each joiner waits that has yet to load a state."""
+    def waits(self, now: float) -> list[tuple[str, list[str], str, float]]:
+        """For each joiner that has yet to load a state: its name, for whom, why and how long."""
         waits = []
         for name, joiner in self._joiners.items():
             if joiner.handed is None:
                 donors, whom = self._donors_of(joiner)
                 verb = "waiting for" if joiner.held is None else "downloading"
-                reason, seconds = f"{verb} the state of {whom}", now - joiner.asked_at
-                waits.append(JoinerWait(name=name, peers=donors, reason=reason, seconds=seconds))
+                waits.append((name, donors, f"{verb} the state of {whom}", now - joiner.asked_at))
         return waits
 
     def holding(self, step: Step) -> list[str]:
         """The joiners for which `step` must wait. One that has stopped moving holds nothing."""
-        history, layout = self._steps.history, step.layout if self._joiners else None
+        history, layout = self._history, step.layout if self._joiners else None
         nbytes = framing_of(layout, self._config.compression).nbytes if layout else 0
         return [
             name
@@ -206,76 +188,90 @@ class CoordinatorStateTransfer:
         """Let `seconds` pass. Returns the joiners that have held the others for too long."""
         for name, joiner in self._joiners.items():
             joiner.idle += seconds
-            if joiner.grace > 0 and joiner.held is not None and joiner.handed is None:
-                joiner.grace -= seconds
-                self._steps.working(name)
+            joiner.dial_seconds -= seconds if joiner.loading else 0
             joiner.held_up += seconds if name in holding else 0
             if joiner.held is None:
                 joiner.unserved += seconds
                 self._announce(joiner, seconds)
             elif joiner.handed is not None and not joiner.lagging:
-                self._judge(joiner, self._steps.history.latest - joiner.handed, now)
+                self._judge(joiner, self._history.latest - joiner.handed, now)
         limit = self._config.catch_up_timeout
         return [joiner.member for joiner in self._joiners.values() if joiner.held_up >= limit]
 
+    def _pass_on(self, donor: MemberRecord, snapshot: m.Snapshot) -> None:
+        joiner = self._by_transfer(snapshot.transfer)
+        if not joiner or joiner.donor is not donor or joiner.held is not None:
+            return
+        step = snapshot.position.step
+        if not self._history.oldest - 1 <= step <= self._history.latest:
+            self._start_over(joiner)  # The run has left it behind already.
+            return
+        joiner.held, joiner.idle, joiner.unserved = step, 0.0, 0.0
+        joiner.dial_seconds = 2 * self._config.heartbeat_timeout if joiner.route else 0.0
+        self._out.send(joiner.member.channel_id, replace(snapshot, route=joiner.route))
+        what = f"the state of step {step} ({snapshot.nbytes} bytes)"
+        how = ", directly" if joiner.route else ""
+        self._out.log(INFO, f"{joiner.member.name} downloads {what} from {donor.name}{how}")
+
+    def _broke(
+        self, member: MemberRecord, transfer: int, reason: str
+    ) -> tuple[MemberRecord, str] | None:
+        joiner = self._by_transfer(transfer)
+        if not joiner or not joiner.donor or member not in (joiner.member, joiner.donor):
+            return None
+        self._out.log(INFO, f"the state transfer to {joiner.member.name} broke: {reason}")
+        joiner.breaks += joiner.donor.channel_id in self._members.by_channel
+        self._start_over(joiner)
+        return (joiner.member, reason) if joiner.breaks >= MAX_BREAKS else None
+
     def _may_dial(self, joiner: _Joiner, donor: MemberRecord) -> bool:
         """After one transfer has broken, the coordinator relays the next."""
-        caller, node = (
-            self._mesh.by_channel[joiner.member.channel_id],
-            self._mesh.by_channel[donor.channel_id],
-        )
-        untried = node.number not in caller.paths
-        return (
-            bool(node.contact.address) and not joiner.breaks and (untried or caller.reaches(node))
-        )
+        caller, node = joiner.member.node, donor.node
+        reachable = node.number not in caller.paths or caller.reaches(node)
+        return bool(node.contact.address) and reachable and not joiner.breaks
 
-    def _order(self, joiner: _Joiner, donor: MemberRecord, direct: bool) -> None:
-        caller, node = (
-            self._mesh.by_channel[joiner.member.channel_id],
-            self._mesh.by_channel[donor.channel_id],
-        )
-        joiner.donor, joiner.route = donor, self._mesh.route(caller, node) if direct else None
-        joiner.transfer, joiner.origin = next(self._numbers), self._drift.origin
+    def _order(self, joiner: _Joiner, donor: MemberRecord, direct: bool, origin: Origin) -> None:
+        caller = joiner.member.node
+        joiner.route = self._routes.issue_route(caller, donor.node) if direct else None
+        joiner.donor, joiner.transfer, joiner.origin = donor, next(self._numbers), origin
         if not direct:
             self._out.add(OpenRelay(joiner.transfer, donor.channel_id, joiner.member.channel_id))
-        self._out.send(
-            donor.channel_id, m.Donate(joiner.transfer, caller.number if direct else None)
-        )
+        order = m.Donate(joiner.transfer, caller.number if direct else None)
+        self._out.send(donor.channel_id, order)
 
     def _donors_of(self, joiner: _Joiner) -> tuple[list[str], str]:
         """The names of its donor or of those who could be, and the words for them."""
-        members = [joiner.donor] if joiner.donor else self._roster.having("good", "unverified")
-        names = [member.name for member in members]
-        hung = (
-            ", whose loop seems hung" if members and all(member.hung for member in members) else ""
+        members = (
+            [joiner.donor]
+            if joiner.donor
+            else self._members.having(Replica.VALID, Replica.UNVERIFIED)
         )
+        names = [member.name for member in members]
+        hung = ", whose loop seems hung" if members and all(d.hung for d in members) else ""
         return names, " or ".join(names[:3]) + hung or "a peer that has vanished"
 
     def _announce(self, joiner: _Joiner, seconds: float) -> None:
-        before, joiner.waited = joiner.waited, joiner.waited + seconds
-        if (
-            int(joiner.waited / _NOTICE_SECONDS).bit_length()
-            > int(before / _NOTICE_SECONDS).bit_length()
-        ):
+        """Tell of the wait each time that it has doubled."""
+        before = int(joiner.waited / _NOTICE_SECONDS)
+        joiner.waited += seconds
+        if int(joiner.waited / _NOTICE_SECONDS).bit_length() > before.bit_length():
             _, whom = self._donors_of(joiner)
             text = f"{joiner.member.name} has waited {joiner.waited:.0f} s for the state of {whom}"
             self._out.log(INFO, text)
-            self._out.send(
-                joiner.member.channel_id, m.Notice(text, joiner.waited >= 4 * _NOTICE_SECONDS)
-            )
+            warning = joiner.waited >= 4 * _NOTICE_SECONDS
+            self._out.send(joiner.member.channel_id, m.Notice(text, warning))
 
     def _judge(self, joiner: _Joiner, lag: int, now: float) -> None:
-        latest = self._steps.history.latest
+        """A joiner that replays no faster than the run steps would never arrive."""
+        latest = self._history.latest
         if joiner.window:
             began, latest_then, lag_then = joiner.window
             if now < began + self._config.heartbeat_timeout or latest < latest_then + _WINDOW_STEPS:
                 return
             if lag >= lag_then:
                 joiner.lagging = True
-                text = (
-                    f"{joiner.member.name} is {lag} steps behind and not gaining; steps wait for it"
-                )
-                self._out.log(WARNING, text)
+                text = f"is {lag} steps behind and not gaining; steps wait for it"
+                self._out.log(WARNING, f"{joiner.member.name} {text}")
         joiner.window = (now, latest, lag)
 
     def _by_transfer(self, transfer: int) -> _Joiner | None:

@@ -1,132 +1,297 @@
-"""The open step: who has handed in, who is awaited, and for how long."""
+"""The open step, and where each peer stands in it. `Steps` and `Attempts` make the decisions."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from logging import WARNING
 
-from gradnet.monitor.reports import PeerRecord
+from gradnet.protocol import messages as m
+from gradnet.protocol.actions import Outbox
 from gradnet.protocol.coordinator.attempt import Attempt
-from gradnet.protocol.coordinator.layouts import Layouts
-from gradnet.protocol.messages import Contribute
+from gradnet.protocol.coordinator.members import Membership
+from gradnet.protocol.coordinator.outcome import Layouts
 from gradnet.protocol.timing import MIN_RATE
+from gradnet.protocol.traffic import COORDINATOR
 from gradnet.tensors.layout import Layout
 
 
+class Standing(StrEnum):
+    """Where a peer stands in a step."""
+
+    ABSENT = auto()
+    """It has no contribution in the step, and the step doesn't wait for one."""
+    AWAITED = auto()
+    HANDED_IN = auto()
+    """Its contribution waits for an attempt, or is in an inline one."""
+    UPLOADING = auto()
+    """The coordinator's reducer lacks some of its bytes."""
+    DOWNLOADING = auto()
+    FINISHED = auto()
+    """Its download has ended, or was given up. The attempt needs nothing more of it."""
+    STALLED = auto()
+    """Left out in mid-upload. It gets another chance if the step can't close without it."""
+    UNUSABLE = auto()
+    """Its contribution is empty, or is left out for its leases or its norm."""
+    NON_FINITE = auto()
+    AGGREGATED = auto()
+
+
 @dataclass(slots=True)
+class Participant:
+    """One peer in one step. Seconds count from the step's opening."""
+
+    standing: Standing = Standing.ABSENT
+    failure: str | None = None
+    weight: float | None = None
+    """`None` for a contribution that came during an attempt, until another attempt takes it."""
+    handed_in_after: float | None = None
+    received_after: float | None = None
+    clocks: dict[int, float] = field(default_factory=dict)
+    """For how long it has kept each node waiting, by that node's number."""
+    checksum: int | None = None
+    """The checksum of the attempt's result, as the peer downloaded it."""
+    broken: str | None = None
+    """Why its upload broke, until the attempt is dropped for that."""
+    breaks: int = 0
+    clip_factor: float = 1.0
+    """Below 1 once an attempt has found its contribution to be over `max_peer_norm`."""
+    clips: int = 0
+    compared: bool = False
+    """Whether its sketch has been compared with the others'."""
+
+    @property
+    def on_record(self) -> bool:
+        """False for a peer that left in good order, or whose contribution came too late."""
+        return bool(self.failure) or self.weight is not None or self.standing is Standing.AWAITED
+
+
 class Step:
-    number: int
-    opened_at: float
-    compute_seconds: float | None = None
-    parts: dict[str, PeerRecord] = field(default_factory=dict)
-    pending: set[str] = field(default_factory=set)
-    """Awaited members that have not handed in."""
-    contributions: dict[str, Contribute] = field(default_factory=dict)
-    """From present members, in order of arrival. One that came during an attempt waits here in
-    case there is another."""
-    non_finite: set[str] = field(default_factory=set)
-    unusable: set[str] = field(default_factory=set)
-    """Contributions that are empty, non-finite or made from samples that aren't theirs."""
-    stalled: set[str] = field(default_factory=set)
-    """Left out in mid-upload. They get another chance if the step can't close without them."""
-    breaks: dict[str, int] = field(default_factory=dict)
-    """How often each peer's upload broke."""
-    layout: Layout | None = None
-    """What the contributions agree on."""
-    disputed: bool = False
-    """Whether they disagree. That is about tensors which no commit has settled."""
-    attempt: Attempt | None = None
-    attempts: int = 0
-    reducer_failures: int = 0
-    """How many of them failed at a reducer other than the coordinator."""
-    weightless: dict[str, Contribute] | None = None
-    """Once it has closed with nothing to sum: the usable contributions, which weigh nothing."""
-    compared: set[str] = field(default_factory=set)
-    """The contributors whose sketches have been compared."""
-    headroom: float = 1.0
-    """The power of two by which the reducer scales down a sum that fits only once clipped."""
-    clip_factors: dict[str, float] = field(default_factory=dict)
-    """For the contributions that an attempt found to be over `max_peer_norm`."""
-    clips: dict[str, int] = field(default_factory=dict)
-    """How many attempts each peer has cost in that way."""
-    _waited: dict[str, float] = field(default_factory=dict)
-    _needed: set[str] = field(default_factory=set)
+    def __init__(
+        self, number: int, now: float, members: Membership, layouts: Layouts, out: Outbox
+    ) -> None:
+        self.number = number
+        self.opened_at = now
+        self.peers: dict[str, Participant] = {}
+        self.contributions: dict[str, m.Contribute] = {}
+        """From present members, in order of arrival."""
+        self.layout = layouts.settled
+        """What the contributions agree on."""
+        self.disputed = False
+        """Whether they disagree about tensors that no commit has settled."""
+        self.attempt: Attempt | None = None
+        self.attempts = 0
+        self.reducer_failures = 0
+        """How many attempts failed at a remote reducer."""
+        self.weightless: dict[str, m.Contribute] | None = None
+        """Once it has closed with nothing to sum: the usable contributions, which weigh nothing."""
+        self.headroom = 1.0
+        """The power of two by which reducers scale down a sum that fits only once clipped."""
+        self._members = members
+        self._layouts = layouts
+        self._out = out
+        # An index of `peers`, so that no event has to look through all of them.
+        self._by_standing: defaultdict[Standing, set[str]] = defaultdict(set)
+
+    def having(self, standing: Standing) -> set[str]:
+        """A live view, which the caller must not change."""
+        return self._by_standing[standing]
+
+    @property
+    def unusable(self) -> set[str]:
+        return self.having(Standing.UNUSABLE) | self.having(Standing.NON_FINITE)
 
     @property
     def failed(self) -> bool:
-        return any(part.status == "failed" for part in self.parts.values())
+        return any(peer.failure for peer in self.peers.values())
 
     @property
     def handed_in(self) -> int:
-        """The members that count towards `min_peers`."""
-        return len(self.contributions) - len(self.stalled)
+        """How many members count towards `min_peers`."""
+        return len(self.contributions) - len(self.having(Standing.STALLED))
 
     @property
-    def outcome(self) -> dict[str, Contribute] | None:
-        """The contributions that its result holds, once nothing is left to do but commit."""
-        # Committing only once the result is with all who need it means that losing a reducer
-        # can't lose a committed step.
-        if attempt := self.attempt:
-            return attempt.contributions if attempt.finished else None
-        return self.weightless
+    def needed(self) -> set[str]:
+        """The peers that keep the coordinator waiting."""
+        if not (attempt := self.attempt):
+            return self.having(Standing.AWAITED) if self.contributions else set()
+        if attempt.reduced:
+            return self.having(Standing.DOWNLOADING)
+        return self.having(Standing.UPLOADING) & attempt.awaited
 
-    def needs(self, starved: set[str]) -> set[str]:
-        """The peers that hold it up. `starved` names the uploads for which the reducer waits."""
-        if attempt := self.attempt:
-            return attempt.downloading if attempt.reduced else attempt.uploading & starved
-        return self.pending if self.contributions else set()
+    @property
+    def holders(self) -> set[str]:
+        """The peers that hold the attempt's result. Until that is reduced, any checksum passes."""
+        total = self.attempt and self.attempt.reduced
+        return {
+            name
+            for name, peer in self.peers.items()
+            if peer.checksum is not None and (not total or peer.checksum == total.checksum)
+        }
+
+    @property
+    def outcome(self) -> dict[str, m.Contribute] | None:
+        """The contributions in its result, once nothing is left to do but commit.
+
+        That is when everyone has the result or can fetch it from the coordinator. So the loss of a
+        reducer can't lose a committed step.
+        """
+        if not (attempt := self.attempt):
+            return self.weightless
+        collecting = attempt.uncollected is not None and attempt.payload is None
+        finished = attempt.reduced and not collecting and not self.having(Standing.DOWNLOADING)
+        return attempt.contributions if finished else None
+
+    # Contributions
 
     def expect(self, name: str) -> None:
         """Wait for `name`, unless it has handed in."""
-        if name not in self.contributions and name not in self.pending:
-            self.pending.add(name)
-            self.parts[name] = PeerRecord()
-            self.reset_clock(name)
+        if name not in self.contributions and name not in self.having(Standing.AWAITED):
+            peer = self._move(name, Standing.AWAITED)
+            peer.failure = peer.weight = peer.handed_in_after = peer.received_after = None
+            peer.clocks.clear()
 
-    def add(self, name: str, contribution: Contribute, now: float) -> None:
-        self.pending.discard(name)
+    def widen(self, layout: Layout | None, disputed: bool) -> None:
+        self.layout, self.disputed = layout, disputed
+
+    def add(self, name: str, contribution: m.Contribute, now: float) -> None:
+        """One that comes during an attempt waits here, in case there is another attempt."""
         self.contributions[name] = contribution
-        if contribution.empty:
-            self.unusable.add(name)
-        self.reset_clock(name)
-        if self.attempt is None:
-            self.record_handing_in(name, now)
+        peer = self._move(name, Standing.UNUSABLE if contribution.empty else Standing.HANDED_IN)
+        peer.clocks.clear()
+        if not self.attempt:
+            self._record(peer, contribution, now)
 
-    def record_handing_in(self, name: str, now: float) -> None:
-        contribution, after = self.contributions[name], now - self.opened_at
-        part = self.parts[name] = PeerRecord("sending", None, contribution.weight, after)
-        if contribution.data is not None:
-            part.status, part.received_after = "received", after
-
-    def fail(self, name: str, reason: str) -> None:
-        self.pending.discard(name)
-        part = self.parts.setdefault(name, PeerRecord())
-        part.status, part.reason = "failed", reason
-
-    def withdraw(self, name: str, layouts: Layouts) -> None:
+    def withdraw(self, name: str, failure: str | None) -> None:
         """Forget the contribution of `name`, and whatever it alone added to the layout."""
-        self.pending.discard(name)
-        self.non_finite.discard(name)
-        self.unusable.discard(name)
-        self.stalled.discard(name)
-        self.clip_factors.pop(name, None)
+        if not (peer := self.peers.get(name)):
+            return
+        if peer.on_record and not peer.failure:
+            peer.failure, peer.weight = failure, peer.weight if failure else None
+        self._move(name, Standing.ABSENT).clip_factor = 1.0
         if self.contributions.pop(name, None):
-            self.layout, _ = layouts.merge(layouts.settled, self.contributions)
+            self.layout, _ = self._layouts.merge(self._layouts.settled, self.contributions)
+
+    def leave_out(self, name: str, standing: Standing, reason: str) -> None:
+        """Go on without the peer, and tell it why. It still gets the result."""
+        self._move(name, standing).failure = reason
+        member, unusable = self._members.by_name[name], name in self.unusable
+        if not unusable:  # It is slow, so later steps don't wait for it either.
+            self._members.leave_behind(member, self.number)
+        text = f"step {self.number} leaves out {name}: {reason}"
+        self._out.log(WARNING, text, "left_out", name)
+        self._out.send(member.channel_id, m.Notice(text, True, self.number if unusable else 0))
+
+    def refuse(self, name: str, code: m.Code, reason: str) -> None:
+        """Give the peer's caller an error. It stays a member, and may hand in again."""
+        self.withdraw(name, reason)
+        self._move(name, Standing.ABSENT).failure = reason
+        member = self._members.by_name[name]
+        self._members.leave_behind(member, self.number)
+        self._out.log(WARNING, f"step {self.number} refuses {name}: {reason}", "left_out", name)
+        self._out.send(member.channel_id, m.Refused(self.number, code, reason, member.last_number))
+
+    def mark_compared(self) -> None:
+        for name in self.contributions:
+            self.peers[name].compared = True
+
+    def clip(self, name: str, factor: float) -> None:
+        self.peers[name].clip_factor = factor
+        self.peers[name].clips += 1
+
+    def set_headroom(self, headroom: float) -> None:
+        self.headroom = headroom
+
+    def readmit_stalled(self) -> None:
+        for name in list(self.having(Standing.STALLED)):
+            self._members.mark(self._members.by_name[name], "active")
+            self._move(name, Standing.HANDED_IN).clocks.clear()
+
+    def take_usable(self, now: float) -> dict[str, m.Contribute]:
+        """The contributions for the next attempt, in the order of the sum. Late ones now count."""
+        usable = {n: self.contributions[n] for n in sorted(self.having(Standing.HANDED_IN))}
+        for name, contribution in usable.items():
+            if (peer := self.peers[name]).weight is None or peer.failure:
+                self._record(peer, contribution, now)
+        return usable
+
+    def skip(self, contributions: dict[str, m.Contribute]) -> None:
+        self.weightless = contributions
+
+    def aggregate(self, contributions: dict[str, m.Contribute]) -> None:
+        """The step commits with these. A peer that has left since its upload is among them too."""
+        for name, contribution in contributions.items():
+            peer = self._move(name, Standing.AGGREGATED)
+            peer.failure, peer.weight = None, contribution.weight
+
+    # The attempt
+
+    def begin_attempt(self, attempt: Attempt) -> None:
+        self.attempt, self.attempts = attempt, attempt.number
+        first = Standing.UPLOADING if COORDINATOR in attempt.shares else Standing.DOWNLOADING
+        for name in () if attempt.inline else attempt.contributions:
+            self._move(name, first).received_after = None
+
+    def uploaded(self, names: Iterable[str], now: float, last_share: bool) -> None:
+        """The coordinator's reducer has these uploads. With `last_share`, so have all others."""
+        for name in names:
+            if (peer := self.peers[name]).standing is Standing.UPLOADING:
+                ended = peer.checksum is not None  # The result can overtake the upload's checksum.
+                self._move(name, Standing.FINISHED if ended else Standing.DOWNLOADING)
+            if last_share and peer.received_after is None and not peer.failure:
+                peer.received_after = now - self.opened_at
+
+    def download_ended(self, name: str, checksum: int | None = None) -> None:
+        """Without a checksum it broke or stalled, and the peer fetches the result later."""
+        if (peer := self.peers.get(name)) and checksum is not None:
+            peer.checksum = checksum
+        if name in self.having(Standing.DOWNLOADING):
+            self._move(name, Standing.FINISHED)
+
+    def upload_broke(self, name: str, reason: str) -> None:
+        self.peers[name].broken = self.peers[name].broken or reason
+
+    def count_break(self, name: str) -> int:
+        self.peers[name].breaks += 1
+        return self.peers[name].breaks
+
+    def drop_attempt(self, reducer_failed: bool) -> None:
+        attempt, self.attempt = self.attempt, None
+        self.reducer_failures += reducer_failed
+        # A remote reducer may have held up the downloads, so that wait counts against no peer.
+        forgiven = attempt.contributions if attempt and attempt.remote and attempt.reduced else ()
+        for name, peer in self.peers.items():
+            if peer.standing in (Standing.UPLOADING, Standing.DOWNLOADING, Standing.FINISHED):
+                self._move(name, Standing.HANDED_IN)
+            peer.checksum = peer.broken = None
+            kept = peer.clocks.get(COORDINATOR)
+            peer.clocks = {COORDINATOR: kept} if kept and name not in forgiven else {}
+
+    # Clocks
+
+    def run_clock(self, name: str, node: int, seconds: float, nbytes: float = 0) -> float:
+        """The peer kept `node` waiting for `seconds`, and moved `nbytes`. Returns its clock.
+
+        Bytes wind the clock back, so that a slow transfer never times out. They can't wind it
+        below zero, so that a fast start buys no time to stall later.
+        """
+        clocks = self.peers[name].clocks
+        clocks[node] = max(0.0, clocks.get(node, 0.0) + seconds - nbytes / MIN_RATE)
+        return clocks[node]
 
     def reset_clock(self, name: str) -> None:
-        self._waited.pop(name, None)
-        self._needed.discard(name)
+        self.peers[name].clocks.clear()
 
-    def credit(self, name: str, nbytes: int) -> None:
-        """Wind back the clock of a peer that moved `nbytes`."""
-        if name in self._waited:
-            self._waited[name] = max(0.0, self._waited[name] - nbytes / MIN_RATE)
+    def _move(self, name: str, standing: Standing) -> Participant:
+        if peer := self.peers.get(name):
+            self._by_standing[peer.standing].discard(name)
+        else:
+            peer = self.peers[name] = Participant()
+        peer.standing = standing
+        self._by_standing[standing].add(name)
+        return peer
 
-    def stalling(self, timeout: float) -> set[str]:
-        """Those who are needed now, and have kept the step waiting for more than a moment."""
-        moment = min(1.0, timeout / 20)
-        return {name for name in self._needed if self._waited.get(name, 0.0) >= moment}
-
-    def run_clocks(self, needed: set[str], seconds: float, timeout: float) -> list[str]:
-        """Charge `seconds` to those needed now and at the last call. Return who is overdue."""
-        for name in needed & self._needed:
-            self._waited[name] = self._waited.get(name, 0.0) + seconds
-        self._needed = set(needed)
-        return sorted(name for name in needed if self._waited.get(name, 0.0) >= timeout)
+    def _record(self, peer: Participant, contribution: m.Contribute, now: float) -> None:
+        after = now - self.opened_at
+        peer.failure, peer.weight, peer.handed_in_after = None, contribution.weight, after
+        peer.received_after = None if contribution.data is None else after

@@ -1,296 +1,265 @@
-"""A run's steps, one at a time: open, collect, attempt (again if a contributor is lost), commit."""
+"""A run's steps, one at a time: each opens, closes once nobody is awaited, and commits."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from logging import DEBUG, INFO, WARNING
+from typing import Any
 
-from gradnet.monitor.reports import PeerRecord
-from gradnet.monitor.step_records import Entry, StepRecords
-from gradnet.protocol import events
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.attempt import Attempt
-from gradnet.protocol.coordinator.attempts import Attempts
-from gradnet.protocol.coordinator.layouts import Layouts, backed, union
-from gradnet.protocol.coordinator.members import MemberRecord, Roster
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.outcome import fits_once_clipped, make_commit, rule_for
-from gradnet.protocol.coordinator.step import Step
-from gradnet.protocol.fields import DataPosition, Position
+from gradnet.protocol.actions import Outbox
+from gradnet.protocol.coordinator.attempts import Attempts, Report
+from gradnet.protocol.coordinator.members import MemberRecord, Membership
+from gradnet.protocol.coordinator.norm_limit import PeerNormLimit
+from gradnet.protocol.coordinator.outcome import Layouts, backed, make_commit, rule_for, union
+from gradnet.protocol.coordinator.step import Standing, Step
+from gradnet.protocol.fields import DataPosition, Position, Totals
 from gradnet.protocol.history import Delivery, History
-from gradnet.protocol.messages import Code, Contribute, Notice, Refused
 from gradnet.protocol.planning.planner import Planner
-from gradnet.protocol.traffic import COORDINATOR, FromReducer
+from gradnet.protocol.planning.routes import NodeRecord
+from gradnet.protocol.traffic import COORDINATOR
 from gradnet.settings.models import CoordinatorConfig, is_wary
-from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import NOTHING
-
-MAX_BREAKS = 3
-"""A peer whose upload breaks this often in one step gets an error instead of another attempt."""
 
 
 class Steps:
-    """Decides when a step closes and with whom."""
-
     def __init__(
         self,
         config: CoordinatorConfig,
-        roster: Roster,
+        members: Membership,
         planner: Planner,
+        counts: Counter[str],
         out: Outbox,
         start: Position,
     ) -> None:
         self.history = History(start, config.retain_steps, config.retain_bytes)
-        self.records = StepRecords(config.retain_steps)
         self.open: Step | None = None
-        self.started = False
-        """Whether `start_peers` members have been present."""
-        self.attempts = Attempts(config, roster, planner, out)
+        self.last: Step | None = None
+        """The last step that this coordinator has committed, for the monitor to read."""
+        self.committed_at: float | None = None
+        self.participants: set[str] = set()
+        """The names of all peers that have had a part in a committed step."""
         self._config = config
+        self._members = members
         self._planner = planner
-        self._roster = roster
+        self._counts = counts
         self._out = out
+        self._inherited = Totals()
         self._layouts = Layouts(config.max_gradient_bytes)
+        self._attempts = Attempts(config, members, planner, counts, out)
+        self._norm_limit = PeerNormLimit(config.max_peer_norm, members, self._attempts.drop, out)
 
-    def restore(self, delivery: Delivery) -> None:
-        """Take a commit that an earlier coordinator made."""
-        self.history.append(delivery)
-        self._layouts.settle(delivery.commit.layout)
+    @property
+    def totals(self) -> Totals:
+        """What earlier coordinators counted for this run, plus what this one has."""
+        pairs = zip(Totals._fields, self._inherited, strict=True)
+        totals: list[Any] = [before + self._counts[key] for key, before in pairs]
+        return Totals(*totals)
+
+    @property
+    def due(self) -> Step | None:
+        """The open step, if it has all that it needs in order to close."""
+        step = self.open
+        if not step or step.attempt or step.having(Standing.AWAITED):
+            return None
+        return step if len(step.contributions) >= self._config.min_peers else None
+
+    def since_commit(self, now: float) -> float | None:
+        return None if self.committed_at is None else max(0.0, now - self.committed_at)
+
+    def restore(
+        self, deliveries: list[Delivery], participants: Iterable[str], committed_at: float | None
+    ) -> None:
+        """Take over the commits that earlier coordinators made."""
+        for delivery in deliveries:
+            self.history.append(delivery)
+            self._layouts.settle(delivery.commit.layout)
+            self._inherited = delivery.commit.totals
+        self.participants.update(participants, *(d.commit.contributors for d in deliveries[-1:]))
+        self.committed_at = committed_at
 
     # Events
 
     def joined(self, name: str) -> None:
         """A commit that names a member must hold its contribution, not an earlier namesake's."""
         if (step := self.open) and step.attempt and name in step.attempt.contributions:
-            self.attempts.drop(step)
+            self._attempts.drop(step)
 
     def expect(self, member: MemberRecord) -> None:
         """Wait for this member from now on; during an attempt, from the next step on."""
-        self._roster.mark(member, "active")
+        self._members.mark(member, "active")
         if self.open and not self.open.attempt:
             self.open.expect(member.name)
 
-    def contribute(self, member: MemberRecord, contribution: Contribute, now: float) -> bool:
-        """Take a contribution to the step after the latest commit, unless it is refused."""
-        name, compute_seconds = member.name, self.records.since_commit(now)
-        if self.open is None:
-            self.open = Step(contribution.step, now, compute_seconds, layout=self._layouts.settled)
-            for awaited in self._roster.active():
-                self.open.expect(awaited)
-        step = self.open
-        if name in step.contributions:
-            reason = f"a second contribution to step {step.number}; the first one stands"
-            self._out.send(
-                member.channel_id, Refused(step.number, "protocol", reason, member.last_number)
-            )
-            return False
-        if contribution.layout != step.layout and not self._widen(step, name, contribution):
-            return False
-        step.add(name, contribution, now)
-        self._roster.mark(member, "active")
-        member.handed_in(compute_seconds, contribution.compute_seconds)
-        self.records.count(bytes_received=len(contribution.data or b""))
-        return True
-
-    def remove(self, name: str, reason: str | None) -> None:
-        """A member has no more part in the open step. With a reason, that is a failure."""
-        if not (step := self.open):
-            return
-        if name in step.parts and step.parts[name].status != "failed":
-            if reason:
-                step.fail(name, reason)
-            else:
-                del step.parts[name]
-        step.withdraw(name, self._layouts)
-        if step.attempt and step.attempt.needs(name):
-            self.attempts.drop(step)
-        elif step.attempt:  # If its bytes are all in, the attempt is good without it.
-            step.attempt.downloading.discard(name)
-        elif not self._roster and not step.failed:
-            self.open = None  # All have left in good order.
-
-    def lose_reducer(self, node: int) -> None:
-        if (step := self.open) and step.attempt and node in step.attempt.reducers:
-            self.attempts.retry_without_reducer(step)
-
     def excuse(self, member: MemberRecord) -> None:
         """Stop waiting for a member that is away. What it has handed in stands."""
-        self._roster.mark(member, "away")
-        if self.open and member.name in self.open.pending:
+        self._members.mark(member, "away")
+        if self.open and member.name in self.open.having(Standing.AWAITED):
             self.remove(member.name, None)
 
-    def rule_out(self, name: str, reason: str) -> None:
-        """Leave out a contribution. Its sender has still handed in."""
-        if self.open and name in self.open.contributions:
-            self.open.unusable.add(name)
-            self._leave_out(self.open, name, reason)
+    def contribute(
+        self, member: MemberRecord, contribution: m.Contribute, now: float
+    ) -> Step | None:
+        """Take a contribution to the step after the latest commit. Returns that, unless refused."""
+        if not (step := self.open):
+            step = self.open = Step(contribution.step, now, self._members, self._layouts, self._out)
+            for name in self._members.active():
+                step.expect(name)
+        if member.name in step.contributions:
+            reason = f"a second contribution to step {step.number}; the first one stands"
+            refusal = m.Refused(step.number, "protocol", reason, member.last_number)
+            self._out.send(member.channel_id, refusal)
+            return None
+        if contribution.layout != step.layout and not self._widen(step, member.name, contribution):
+            return None
+        step.add(member.name, contribution, now)
+        self._members.mark(member, "active")
+        member.handed_in(self.since_commit(now), contribution.compute_seconds)
+        self._counts["bytes_received"] += len(contribution.data or b"")
+        return step
+
+    def remove(self, name: str, failure: str | None) -> None:
+        """A member has no more part in the open step."""
+        if not (step := self.open):
+            return
+        attempt, uploading = step.attempt, name in step.having(Standing.UPLOADING)
+        step.withdraw(name, failure)
+        # Once every reducer has all its bytes, the attempt is good without the peer.
+        if attempt and (uploading or (name in attempt.contributions and attempt.summing)):
+            self._attempts.drop(step)
+        elif not (attempt or self._members or step.failed):
+            self.open = None  # All have left in good order.
+
+    def resync(self, member: MemberRecord, order: m.Resync, failure: str | None) -> None:
+        """Void the member's contribution, and have it load the group's state."""
+        member.invalidate_state()
+        if member.presence == "active":
+            self._members.mark(member, "behind")
+        self.remove(member.name, failure)
+        self._out.send(member.channel_id, order)
+
+    def lose_reducer(self, node: NodeRecord) -> None:
+        if (step := self.open) and step.attempt and node.number in step.attempt.remote:
+            self._attempts.retry_without_reducer(step)
 
     def working(self, name: str) -> None:
-        """A peer says that it has finished some work towards its contribution."""
-        if self.open and name in self.open.pending:
+        """A peer has finished some work towards its contribution, so its timeout starts anew."""
+        if self.open and name in self.open.having(Standing.AWAITED):
             self.open.reset_clock(name)
 
     def moved(self, name: str, nbytes: int) -> None:
-        """A peer has sent `nbytes`, or says that it has downloaded them."""
+        """A peer has sent `nbytes` on its control channel, or says that it has downloaded them."""
+        if self.open and name in self.open.peers:
+            self.open.run_clock(name, COORDINATOR, 0.0, nbytes)
+
+    def report(self, node: NodeRecord, report: Report, now: float, payload: Any = None) -> None:
         if self.open:
-            self.open.credit(name, nbytes)
+            self._attempts.report(self.open, node, report, payload, now)
 
-    def report(self, number: int, tried: int, event: events.AttemptEvent, now: float) -> None:
-        """Take news of attempt `tried` at step `number`. News of one that has ended is stale."""
-        step, attempt = self.open, self._current(number, tried)
-        if not (step and attempt):
-            return
-        match event:
-            case events.Uploading(name, nbytes):
-                self.records.count(bytes_received=nbytes)
-                step.credit(name, nbytes)
-            case events.Uploaded(name) if name in attempt.uploading:
-                attempt.uploading.remove(name)
-                self._received(step, attempt, [name], now)
-            case events.Broke(name, reason) if name in attempt.uploading:
-                attempt.broken.setdefault(name, reason)
-                self._retry_if_broken(step)
-            case events.Delivered(name, checksum):
-                attempt.downloading.discard(name)
-                attempt.checksums[name] = checksum
-            case events.Broke(name):
-                attempt.downloading.discard(name)  # If need be, it fetches after the commit.
-            case events.Reduced():
-                attempt.add(COORDINATOR, event)
-            case events.Collecting():
-                self.attempts.collecting(step, attempt, event, now)
-            case events.Collected(payload, checksum):
-                attempt.payload, attempt.collected_checksum = payload, checksum
-            case events.NonFinite(names):
-                self._non_finite(step, attempt, names)
-            case events.NoMemory():
-                self.attempts.drop(step)
-                reason = f"the reducer has no memory for a result of {attempt.layout.nbytes} bytes"
-                for name in sorted(attempt.contributions.keys() & step.contributions.keys()):
-                    self._refuse(step, name, "transfer", reason)
-
-    def hear(self, channel_id: str, message: m.Interrupted | FromReducer, now: float) -> None:
-        """Take a node's word on the shares that others than the coordinator reduce."""
-        step, attempt = self.open, self._current(message.step, message.attempt)
-        mesh = self._planner.mesh
-        node = mesh.by_channel[channel_id]
-        if not (step and attempt):
-            return
-        match message:
-            case m.Interrupted(reason=reason, node=reducer):
-                if str(node.number) in attempt.peers:
-                    self.attempts.fail(step, node, reducer, reason, now)
-            case _ if node.number not in attempt.reducers:
-                pass
-            case m.ShareReduced() if len(message.measures) != attempt.measures_due:
-                reason = "it didn't measure the contributions"
-                self.attempts.fail(step, mesh.coordinator, node.number, reason, now)
-            case m.ShareReduced(_, _, checksum, norms, measures):
-                part = events.Reduced(None, checksum, norms, measures)
-                if share := attempt.add(node.number, part):
-                    size = framing_of(attempt.layout, attempt.compression).size(share.blocks)
-                    self.records.count(bytes_received=size * len(attempt.peers))
-                    self._received(step, attempt, attempt.contributions, now)
-            case m.ShareFailed(contributors=keys, reason=reason):
-                peers = [attempt.peers[key] for key in keys if key in attempt.peers]
-                if reason is None:
-                    self._non_finite(step, attempt, [peer.name for peer in peers])
-                else:
-                    caller = peers[0] if peers else mesh.coordinator
-                    self.attempts.fail(step, caller, node.number, reason, now)
-
-    def run_clocks(self, seconds: float, starved: set[str], now: float) -> None:
-        """Let `seconds` pass. `starved` names the uploads for which the reducer is waiting."""
+    def tick(self, seconds: float, now: float) -> None:
+        """Run the clocks for handing in and downloading. Reducers' reports run those of uploads."""
         if not (step := self.open):
             return
-        config, attempt = self._config, step.attempt
-        needed = step.needs(starved) if attempt or self.started else set()
-        for name in step.run_clocks(needed, seconds, config.timeout):
-            if attempt and attempt.reduced:
-                attempt.downloading.remove(name)  # Its contribution counts, as it is all in.
-                self._out.log(WARNING, f"step {step.number}: the download of {name} has stalled")
-                if attempt.reducers:  # One of those may be to blame, so it is still awaited.
-                    continue
-            elif attempt and step.handed_in > config.min_peers:
-                step.stalled.add(name)
-                self._leave_out(step, name, f"its upload stalled for {config.timeout:g} s")
-                self.attempts.drop(step)
-            elif not attempt and len(step.contributions) >= config.min_peers:
-                self._leave_out(step, name, f"it handed in nothing for {config.timeout:g} s")
-            else:
+        attempt, timeout = step.attempt, self._config.timeout
+        for name in sorted(step.needed) if not attempt or attempt.reduced else ():
+            # A clock starts at the first tick: the wait may have begun just before it.
+            waited = seconds if COORDINATOR in step.peers[name].clocks else 0.0
+            if step.run_clock(name, COORDINATOR, waited) < timeout:
                 continue
-            self._stop_awaiting(step, name)
-        self._retry_if_broken(step)
-        self.attempts.check_collection(step, seconds, now)
+            if attempt:
+                self._attempts.download_stalled(step, name)
+            elif len(step.contributions) >= self._config.min_peers:
+                step.leave_out(name, Standing.ABSENT, f"it handed in nothing for {timeout:g} s")
+        self._attempts.tick(step, seconds, now)
 
-    def due(self) -> Step | None:
-        """The open step, if it has all that it needs in order to close."""
-        step = self.open
-        if not step or step.attempt:
-            return None
-        complete = self.started and not step.pending
-        if step.disputed and self.started:
-            misfits = self._layouts.vote(step.contributions)
-            # No later vote could overturn a majority of all who are awaited.
-            if complete or len(step.contributions) > 2 * len(misfits) + len(step.pending):
-                step.disputed = False
-                for name, reason in misfits.items():
-                    self._refuse(step, name, "layout", reason)
-        return step if complete and len(step.contributions) >= self._config.min_peers else None
+    # Moves, which `Run.advance` makes
 
-    # Moves
+    def review_attempt(self, step: Step, for_absent: bool) -> None:
+        """Drop an attempt that breaks the norm limit, and collect a result that peers will need."""
+        self._norm_limit.enforce(step)
+        self._attempts.collect(step, for_absent)
 
-    def close(self, step: Step, awaited: bool, now: float) -> None:
-        """Begin an attempt at a step that is due. `awaited` is as for `Attempts.begin`."""
+    def vote_on_layout(self) -> None:
+        """If contributions disagree on the layout, refuse the minority once the vote is certain."""
+        if not (step := self.open) or not step.disputed or step.attempt:
+            return
+        misfits, awaited = self._layouts.vote(step.contributions), step.having(Standing.AWAITED)
+        if not awaited or len(step.contributions) > 2 * len(misfits) + len(awaited):
+            step.widen(step.layout, disputed=False)
+            for name, reason in misfits.items():
+                step.refuse(name, "layout", reason)
+
+    def close(self, step: Step, for_absent: bool, now: float) -> None:
+        """Begin an attempt at a step that is due, or skip it if nothing has any weight."""
         if step.handed_in < self._config.min_peers:
-            for name in step.stalled:
-                self._roster.mark(self._roster.members[name], "active")
-                step.reset_clock(name)
-            step.stalled.clear()
-        usable = sorted(step.contributions.keys() - step.stalled - step.unusable)
-        contributions = {name: step.contributions[name] for name in usable}
-        for name in usable:
-            if name not in step.parts or step.parts[name].status in ("pending", "failed"):
-                step.record_handing_in(name, now)
-        rule = rule_for(self._config, contributions, step)
+            step.readmit_stalled()
+        contributions = step.take_usable(now)
+        scales = (step.peers[name].clip_factor for name in contributions)
+        rule = rule_for(self._config, contributions, step.headroom, scales)
         layout = union(contributions.values())
         if rule is None or layout is None:
-            step.weightless = contributions
+            step.skip(contributions)
         else:
-            self.attempts.begin(step, contributions, layout, rule, awaited, now)
+            self._attempts.begin(step, contributions, layout, rule, for_absent, now)
 
-    def commit(self, step: Step, data: DataPosition | None, now: float) -> tuple[Delivery, Entry]:
-        """Commit a step that has its outcome. Telling the members is left to the caller."""
+    def commit(self, step: Step, data: DataPosition | None, now: float) -> Delivery:
+        """Commit a step that has its outcome. The caller tells the members."""
+        config, members = self._config, self._members
         attempt, contributions = step.attempt, step.outcome or {}
         layout = attempt.layout if attempt else union(step.contributions.values())
         layout = layout or self._layouts.settled or NOTHING
-        commit = make_commit(self._config, step, contributions, layout, self.history.digest, data)
+        commit = make_commit(
+            config, self.history.position, attempt, step.headroom, contributions, layout, data
+        )
         empty = {name: c for name, c in step.contributions.items() if c.empty}
-        for name, contribution in (contributions | empty).items():
-            part = step.parts.setdefault(name, PeerRecord())  # It may have left since its upload.
-            part.status, part.reason, part.weight = "aggregated", None, contribution.weight
-        for name, part in step.parts.items():
-            self._roster.credit(name, step.number, part)
-        entry = self.records.enter(step, commit, now)
-        others = tuple(name for name in self._roster.members if name not in contributions)
-        members = filter(None, map(self._roster.last_named, contributions))
-        instances = tuple(member.instance for member in members)
-        commit = replace(commit, totals=self.records.totals, bystanders=others, instances=instances)
+        step.aggregate(contributions | empty)
+        self._norm_limit.count_clips(step)
+        self._count(step, commit)
+        contributors = filter(None, map(members.last_named, contributions))
+        commit = replace(
+            commit,
+            attempt=step.attempts,
+            totals=self.totals,
+            bystanders=tuple(name for name in members.by_name if name not in contributions),
+            instances=tuple(member.instance for member in contributors),
+        )
         delivery = Delivery(commit, attempt.payload if attempt else None)
         if attempt and not attempt.inline:
             self._planner.finished(now - attempt.began_at)
+            self._attempts.release(attempt)
         self.history.append(delivery)
-        wary = is_wary(self._config) and attempt
-        self._layouts.settle(backed(commit.layout, contributions) if wary else commit.layout)
-        self.attempts.drop(step)
-        self.open = None
+        members.committed(contributions, self.history.oldest)
+        self._layouts.settle(
+            backed(layout, contributions) if attempt and is_wary(config) else layout
+        )
+        self.open, self.last, self.committed_at = None, step, now
         if commit.skipped:
             level = INFO if len(empty) == len(step.contributions) else WARNING
             self._out.log(level, f"step {step.number} is skipped: nothing usable has any weight")
         else:
             self._out.log(DEBUG, f"step {step.number} committed, from {len(contributions)} peers")
-        return delivery, entry
+        return delivery
 
-    def _widen(self, step: Step, name: str, contribution: Contribute) -> bool:
+    def abandon(self) -> None:
+        """The run has ended."""
+        if self.open:
+            self._attempts.drop(self.open)
+        self.open = None
+
+    def _count(self, step: Step, commit: m.Commit) -> None:
+        for name, peer in step.peers.items():
+            if peer.on_record:
+                aggregated = peer.standing is Standing.AGGREGATED
+                self._members.count_step(name, step.number, peer.weight if aggregated else None)
+                self.participants.add(name)
+        counts: Any = self._counts  # `Counter` is typed for whole numbers only.
+        counts["committed"] += 1
+        counts["failed"] += step.failed
+        counts["skipped"] += commit.skipped
+        counts["retries"] += max(step.attempts - 1, 0)
+        counts["weight"] += commit.weight
+
+    def _widen(self, step: Step, name: str, contribution: m.Contribute) -> bool:
         """Fit the step's layout to a contribution. A misfit is refused, or left to a vote."""
         layouts, alone = self._layouts, {name: contribution}
         layout, misfits = layouts.merge(step.layout, alone)
@@ -300,66 +269,7 @@ class Steps:
                 is_wary(self._config) and not layouts.merge(layouts.settled, alone)[1]
             )
             if step.attempt or not debatable:
-                self._refuse(step, name, "layout", misfits[name])
+                step.refuse(name, "layout", misfits[name])
                 return False
-            step.disputed = True
-        step.layout = layout
+        step.widen(layout, disputed=step.disputed or bool(misfits))
         return True
-
-    def _current(self, number: int, tried: int) -> Attempt | None:
-        attempt = self.open.attempt if self.open and self.open.number == number else None
-        return attempt if attempt and attempt.number == tried else None
-
-    def _received(self, step: Step, attempt: Attempt, names: Iterable[str], now: float) -> None:
-        for name in names:
-            if not attempt.needs(name) and (part := step.parts[name]).status == "sending":
-                part.status, part.received_after = "received", now - step.opened_at
-
-    def _retry_if_broken(self, step: Step) -> None:
-        """Not while another upload stalls: that idles the rest, and a proxy would cut them anew."""
-        if not (attempt := step.attempt) or not attempt.broken:
-            return
-        if step.stalling(self._config.timeout) & attempt.uploading - attempt.broken.keys():
-            return
-        self.attempts.drop(step)
-        for name in sorted(attempt.broken.keys() & step.contributions.keys()):
-            reason = attempt.broken[name]
-            self._out.log(INFO, f"step {step.number}: the upload of {name} broke: {reason}")
-            step.breaks[name] = step.breaks.get(name, 0) + 1
-            if step.breaks[name] >= MAX_BREAKS:
-                self._refuse(step, name, "transfer", f"its upload keeps breaking: {reason}")
-
-    def _non_finite(self, step: Step, attempt: Attempt, names: list[str]) -> None:
-        self.attempts.drop(step)
-        reason = "its gradient holds NaN or infinity"
-        if not names:
-            if step.headroom == 1 and fits_once_clipped(self._config, attempt):
-                step.headroom = 2.0 ** len(attempt.contributions).bit_length()
-                return
-            names, reason = list(attempt.contributions), "the sum overflows the gradients' dtype"
-        for name in names:
-            if name in step.contributions:
-                step.non_finite.add(name)
-                self._roster.members[name].suspect = True
-                self.rule_out(name, reason)
-
-    def _leave_out(self, step: Step, name: str, reason: str) -> None:
-        step.fail(name, reason)
-        text = f"step {step.number} leaves out {name}: {reason}"
-        self._out.log(WARNING, text, "left_out", name)
-        unusable = step.number if name in step.unusable else 0
-        self._out.send(self._roster.members[name].channel_id, Notice(text, True, unusable))
-
-    def _refuse(self, step: Step, name: str, code: Code, reason: str) -> None:
-        """Give the caller an error. It stays a member, and may hand in again."""
-        step.withdraw(name, self._layouts)
-        step.fail(name, reason)
-        self._stop_awaiting(step, name)
-        self._out.log(WARNING, f"step {step.number} refuses {name}: {reason}", "left_out", name)
-        member = self._roster.members[name]
-        self._out.send(member.channel_id, Refused(step.number, code, reason, member.last_number))
-
-    def _stop_awaiting(self, step: Step, name: str) -> None:
-        member = self._roster.members[name]
-        self._roster.mark(member, "behind")
-        member.left_out_of = step.number

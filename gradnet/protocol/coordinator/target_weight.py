@@ -4,36 +4,37 @@ Once the group holds enough, the step still has to wait for the micro-batch that
 Faster peers fill that time with more of their own instead of idling.
 """
 
-from gradnet.protocol.coordinator.members import MemberRecord, Roster
-from gradnet.protocol.coordinator.outbox import Outbox
-from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.actions import Outbox
+from gradnet.protocol.coordinator.members import MemberRecord, Membership
+from gradnet.protocol.history import History
 from gradnet.protocol.messages import Accumulated, GroupWeight
 
 
 class CoordinatorTargetWeight:
-    def __init__(self, weight: float | None, roster: Roster, steps: Steps, out: Outbox) -> None:
+    def __init__(
+        self, weight: float | None, members: Membership, history: History, out: Outbox
+    ) -> None:
         self.total = 0.0
         """What the group holds for the next step."""
         self._weight = weight
-        self._roster = roster
-        self._steps = steps
+        self._members = members
+        self._history = history
         self._out = out
         self._held: dict[str, float] = {}
-        self._began: dict[str, float] = {}  # When the micro-batch under way did.
-        self._periods: dict[str, float] = {}
-        self._deadline: float | None = None
+        self._began: dict[str, float] = {}  # When each peer's current micro-batch began.
+        self._periods: dict[str, float] = {}  # How long its last one took.
+        self._deadline: float | None = None  # Once the group holds enough: when the last one ends.
 
-    def accumulated(self, member: MemberRecord, report: Accumulated, now: float) -> None:
-        name, step = member.name, self._steps.open
-        if report.step != self._steps.history.latest + 1 or member.needs_state:
-            return  # A commit or `Resync` has crossed it, and answers it.
-        self._steps.expect(member)
-        self._steps.working(name)
+    def accumulated(
+        self, member: MemberRecord, report: Accumulated, closed: bool, now: float
+    ) -> None:
+        """Answer a peer's report. If the step has `closed`, more work would be wasted."""
+        name = member.name
         if name in self._began:
             self._periods[name] = now - self._began[name]
         self._began[name] = now
         self._note(name, report.weight, now)
-        hand_in = bool(step and step.attempt) or not self._worth_another(name, now)
+        hand_in = closed or not self._worth_another(name, now)
         others = self.total - report.weight
         self._out.send(member.channel_id, GroupWeight(report.step, others, report.number, hand_in))
 
@@ -52,10 +53,10 @@ class CoordinatorTargetWeight:
     def committed(self, now: float) -> None:
         if self._weight:
             self._held, self.total, self._deadline = {}, 0.0, None
-            self._began = dict.fromkeys(self._roster.active(), now)
+            self._began = dict.fromkeys(self._members.active(), now)
 
     def _worth_another(self, name: str, now: float) -> bool:
-        """A micro-batch may overrun the deadline by the time that the group needs for as much."""
+        """A micro-batch may overrun the deadline by the time that the group needs for its work."""
         if self._deadline is None:
             return True
         share = self._held[name] / (self.total or 1)
@@ -65,11 +66,9 @@ class CoordinatorTargetWeight:
         self._held[name] = weight
         self.total = total = sum(self._held.values())  # A running sum would gather rounding errors.
         if self._deadline is None and self._weight and total >= self._weight:
-            others = [other for other in self._roster.active() if other != name]
+            others = [other for other in self._members.active() if other != name]
             ends = [self._began[o] + self._periods.get(o, 0) for o in others if o in self._began]
             self._deadline = max([now, *ends])
             for other in others:  # From now on they wait for the answers to their reports.
-                tally = GroupWeight(
-                    self._steps.history.latest + 1, total - self._held.get(other, 0)
-                )
-                self._out.send(self._roster.members[other].channel_id, tally)
+                news = GroupWeight(self._history.latest + 1, total - self._held.get(other, 0))
+                self._out.send(self._members.by_name[other].channel_id, news)

@@ -1,5 +1,7 @@
-"""The coordinator's planning, from `planner` down.
+"""How the coordinator divides an attempt among the reducers.
 
-mesh, nodes, survey             who is connected, who reaches whom, and how fast
-division, windows               how many blocks each reducer gets; how much may be under way
+planner     chooses the reducers, their shares, and how much may be in flight to each
+routes      the connected nodes, who reaches whom, and their tickets for one another
+probing     tries the paths and measures the links
+cost        the cost model, and the division that is best under it
 """

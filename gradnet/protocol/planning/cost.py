@@ -18,12 +18,15 @@ class Link(NamedTuple):
     slope: int
 
     def seconds(self, fraction: float) -> float:
-        """For each byte of the gradient."""
+        """The seconds per byte of the gradient, if the machine reduces this `fraction` of it."""
         return (self.base + self.slope * fraction) / self.rate
 
 
 def link_of(rate: float, here: int, contributors: int, collected: bool, collects: bool) -> Link:
-    """Of a machine with `here` contributors. A `collected` result also goes to the coordinator."""
+    """The link of a machine with `here` contributors.
+
+    A `collected` result is also sent to the coordinator, whose machine is the one that `collects`.
+    """
     base, slope = here, contributors - 2 * here
     if not collected:
         return Link(rate, base, slope)
@@ -52,7 +55,7 @@ def evenly(total: int, parts: int) -> list[int]:
 
 
 def _level(links: tuple[Link, ...]) -> float:
-    """The seconds a byte in which all machines that take a share finish together."""
+    """The seconds per byte in which all machines that take a share finish together."""
     level, work, speed = float("inf"), 1.0, 0.0
     for link in sorted(links, key=lambda link: link.seconds(0)):
         if link.seconds(0) >= level:

@@ -1,188 +1,184 @@
-"""Which node reduces which blocks of an attempt."""
+"""Which node reduces which blocks of an attempt, and how much may be in flight to each."""
 
 import math
 from logging import INFO, WARNING
 from statistics import median, median_high
 from typing import NamedTuple
 
-from gradnet.monitor.reports import PlanReport, ShareReport, Unreachable
-from gradnet.protocol.coordinator.outbox import Outbox
+from gradnet.protocol.actions import Outbox
 from gradnet.protocol.messages import INLINE_BYTES
 from gradnet.protocol.planning.cost import Link, divide, evenly, link_of
-from gradnet.protocol.planning.nodes import NodeRecord
 from gradnet.protocol.planning.probing import BUDGET_SECONDS, LinkProber
-from gradnet.protocol.planning.routes import Routes
-from gradnet.protocol.planning.windows import Windows, shares_for
+from gradnet.protocol.planning.routes import NodeRecord, Routes
 from gradnet.protocol.traffic import COORDINATOR, Share
+from gradnet.settings.models import CoordinatorConfig, is_wary
 from gradnet.tensors.framing import Framing
 
 _ALIKE = 1.3  # Measured rates within this factor of their median count as equal to it.
-_SLOW_SECONDS = 0.5  # After so long a transfer, even a star is worth a survey.
+_SLOW_SECONDS = 0.5  # After so slow an attempt, links are measured even without other reducers.
 _WORTH_TELLING = 1.5
 _BUSY = 0.88  # A link without contributors idles until the first shards are in, and after the last.
 
+_LEAST_SHARD, _LARGEST_SHARD = 8 * 1024, 256 * 1024
+_QUEUE_SECONDS = 0.005
+_MAX_SLACK = 64.0
+_GAIN = 0.9  # Larger windows have helped if they cut the lateness to this fraction.
+_LATE = 1.5  # An attempt is late if it takes so many times the forecast.
+_LATE_SECONDS, _LATE_IN_A_ROW = 0.1, 3  # After attempts so late, the links are measured again.
+_FIRST_PAUSE = 30.0
 
-class _Machine(NamedTuple):
-    """Nodes that share a link."""
+
+class _LinkGroup(NamedTuple):
+    """The nodes that share one link, as those on one machine do."""
 
     contributors: list[NodeRecord]
-    nodes: list[NodeRecord]
+    candidates: list[NodeRecord]
 
     @property
     def reducers(self) -> list[NodeRecord]:
         """The coordinator has other work, so it reduces only where no other node can."""
-        return [node for node in self.nodes if node.number != COORDINATOR] or self.nodes
+        return [node for node in self.candidates if node.number != COORDINATOR] or self.candidates
 
 
 class Planner:
-    def __init__(self, mesh: Routes, out: Outbox, heartbeat_timeout: float) -> None:
-        self.mesh = mesh
-        self.prober = LinkProber(mesh, out, heartbeat_timeout)
-        self.probing: list[str] = []
-        """The peers whose answers the next plan is waiting for."""
-        self.peers_reduce = True
-        """Whether listening peers are trusted with shares."""
+    def __init__(self, config: CoordinatorConfig, routes: Routes, out: Outbox) -> None:
+        self.routes = routes
+        self.prober = LinkProber(routes, out, config.heartbeat_timeout)
+        self.last: tuple[list[NodeRecord], list[tuple[NodeRecord, float]]] | None = None
+        """The last plan's contributors, and its reducers with their fractions of the gradient."""
+        self.bottleneck: str | None = None
+        """The warning, while the coordinator's link is what slows the steps."""
+        self._peers_reduce = not is_wary(config)
         self._out = out
-        self._held_since: float | None = None
-        self._curious = False
-        self._windows = Windows()
-        self._last: tuple[list[NodeRecord], list[tuple[NodeRecord, float]]] | None = None
+        self._held_since: float | None = None  # Since then the step has waited for probes.
+        self._was_slow = False
+        self._windows = _Windows()
         self._forecast = (0.0, 0.0)  # Seconds for the coordinator's link, and with enough reducers.
-        self._bottleneck: str | None = None
 
     def plan(
         self, peers: list[NodeRecord], framing: Framing, collected: bool, star: bool, now: float
     ) -> tuple[Share, ...] | None:
-        """The shares, in order, or `None` if the step must wait for a survey."""
-        mesh, self._forecast, self._windows.expected = self.mesh, (0.0, 0.0), 0.0
+        """The shares, in order, or `None` if the step must wait for probes.
+
+        A `collected` result goes to the coordinator too. In a `star` the coordinator reduces alone.
+        """
+        routes, self._forecast = self.routes, (0.0, 0.0)
+        self._windows.expect(0.0)
         star = star or len(peers) < 2 or framing.layout.nbytes <= INLINE_BYTES
-        reducers = [] if star else self._reducers_for(peers)
-        if star or not (reducers or self._curious):
+        reducers = [] if star else self.candidates(peers)
+        if star or not (reducers or self._was_slow):
             self._held_since = None
-            self._last = (peers, [(mesh.coordinator, 1.0)])
+            self.last = (peers, [(routes.coordinator, 1.0)])
             return shares_for([(COORDINATOR, len(framing.blocks))], framing, 0)
-        if self._holding(now):
+        if self._hold_for_probes(now):
             return None
         if self._windows.doubts_the_rates(now):
+            self._windows.pause_doubts(now)
             self._out.log(INFO, "steps take longer than the links' rates explain; measuring again")
             self.prober.doubt_all(now)
-        if self._has_time(now):  # Else a reducer that keeps coming back would hold it for ever.
-            self.prober.check_paths(peers, [mesh.coordinator, *reducers], now)
-        if self._holding(now):
+        if self._has_time(now):  # Else a reducer that keeps coming back holds the step for ever.
+            self.prober.check_paths(peers, [routes.coordinator, *reducers], now)
+        if self._hold_for_probes(now):
             return None
-        usable = [node for node in reducers if mesh.usable(node, peers, now)]
-        machines = _machines(peers, [mesh.coordinator, *usable])
-        if self._measure(peers, machines, now) and self._holding(now):
+        usable = [node for node in reducers if routes.usable(node, peers, now)]
+        groups = _groups(peers, [routes.coordinator, *usable])
+        if self._measure(peers, groups, now) and self._hold_for_probes(now):
             return None
         self._held_since = None
-        return self._divide(peers, machines, framing, collected)
+        return self._divide(peers, groups, framing, collected)
 
     def finished(self, seconds: float) -> None:
         """The attempt that was planned last has committed, after so long."""
-        self._curious |= seconds >= _SLOW_SECONDS
+        self._was_slow |= seconds >= _SLOW_SECONDS
         self._windows.finished(seconds)
         ours, ideal = self._forecast
         if not ours or ours < _WORTH_TELLING * ideal:
-            self._bottleneck = None
-        elif not self._bottleneck and ours / _ALIKE <= seconds <= _WORTH_TELLING * ours:
-            megabits = 8e-6 * (self.prober.rate_of(self.mesh.coordinator) or 0)
+            self.bottleneck = None
+        elif not self.bottleneck and ours / _ALIKE <= seconds <= _WORTH_TELLING * ours:
+            megabits = 8e-6 * (self.prober.rate_of(self.routes.coordinator) or 0)
             ports = "Give the peers a port that the others can reach (listen=, --listen), or run"
-            self._bottleneck = (
+            self.bottleneck = (
                 f"the coordinator's link ({megabits:.0f} Mbit/s) is the bottleneck: a transfer "
                 f"takes {seconds:.2g} s, and the peers' links would allow {ideal:.2g} s. "
-                f"{ports if self.peers_reduce else 'Run'} gradnet reducer on spare machines"
+                f"{ports if self._peers_reduce else 'Run'} gradnet reducer on spare machines"
             )
-            self._out.log(WARNING, self._bottleneck)
+            self._out.log(WARNING, self.bottleneck)
 
     def forget(self) -> None:
         """The run has ended."""
-        self._last = self._bottleneck = self._held_since = None
-        self._curious = False
+        self.last = self.bottleneck = self._held_since = None
+        self._was_slow = False
 
-    def report(self) -> PlanReport | None:
-        if not self._last:
-            return None
-        peers, fractions = self._last
-        rates = [self.prober.rate_of(node) for node, _ in fractions]
-        shares = [
-            ShareReport(name=node.name, role=node.role, fraction=part, bandwidth=rate and 8 * rate)
-            for (node, part), rate in zip(fractions, rates, strict=True)
-        ]
-        unreachable = []
-        for node in self._reducers_for(peers):
-            paths = ((peer, peer.paths.get(node.number)) for peer in peers)
-            if failures := {
-                peer.name: path.failure for peer, path in paths if path and path.failure
-            }:
-                reason = next(iter(failures.values()))
-                unreachable.append(Unreachable(name=node.name, by=[*failures], reason=reason))
-        return PlanReport(shares=shares, unreachable=unreachable, bottleneck=self._bottleneck)
+    def candidates(self, peers: list[NodeRecord]) -> list[NodeRecord]:
+        """The listeners that may reduce for `peers`. Other peers may be busy computing."""
+        trusted = set(peers) if self._peers_reduce else ()
+        listeners = self.routes.listeners.values()
+        return [node for node in listeners if node.role == "reducer" or node in trusted]
 
-    def _reducers_for(self, peers: list[NodeRecord]) -> list[NodeRecord]:
-        return self.mesh.reducers_for(peers if self.peers_reduce else [])
-
-    def _holding(self, now: float) -> bool:
-        self.probing = self.prober.holding(now)
-        if self.probing and self._held_since is None:
+    def _hold_for_probes(self, now: float) -> bool:
+        """Bring the probes up to date, and return whether the step has to wait for some."""
+        self.prober.settle(now)
+        if (held := bool(self.prober.awaited)) and self._held_since is None:
             self._held_since = now
-        return bool(self.probing)
+        return held
 
     def _has_time(self, now: float) -> bool:
         return self._held_since is None or now - self._held_since < BUDGET_SECONDS
 
-    def _measure(self, peers: list[NodeRecord], machines: list[_Machine], now: float) -> bool:
-        """Begin to measure a link whose rate the plan needs, if there is one, and time for it."""
-        if not self._has_time(now) or any(len(m.contributors) == len(peers) for m in machines):
+    def _measure(self, peers: list[NodeRecord], groups: list[_LinkGroup], now: float) -> bool:
+        """Begin to measure a link whose rate the plan needs, if there is time. Say if one began."""
+        if not self._has_time(now) or any(len(g.contributors) == len(peers) for g in groups):
             return False
-        rates = [rate for m in machines if (rate := self.prober.rate_of(m.reducers[0]))]
-        oldest_first = sorted(machines, key=lambda m: self.prober.measured_at(m.reducers[0]))
+        rates = [rate for g in groups if (rate := self.prober.rate_of(g.reducers[0]))]
+        oldest_first = sorted(groups, key=lambda g: self.prober.measured_at(g.reducers[0]))
         for low in (0.0, median_high(rates or [0.0]) / math.sqrt(_ALIKE)):
-            for machine in oldest_first:
-                node = machine.reducers[0]
-                callers = [peer for peer in peers if peer not in machine.contributors]
+            for group in oldest_first:
+                node = group.reducers[0]
+                callers = [peer for peer in peers if peer not in group.contributors]
                 if self.prober.measure(node, callers, node, low, now):
                     return True
-        if any(machine.contributors for machine in machines):
+        if any(group.contributors for group in groups):
             return False
         sample = next((peer for peer in peers if self.prober.rate_of(peer)), peers[0])
-        widest = max((m.reducers[0] for m in machines), key=lambda n: self.prober.rate_of(n) or 0)
+        widest = max((g.reducers[0] for g in groups), key=lambda n: self.prober.rate_of(n) or 0)
         return self.prober.measure(sample, [sample], widest, 0.0, now)
 
     def _divide(
-        self, peers: list[NodeRecord], machines: list[_Machine], framing: Framing, collected: bool
+        self, peers: list[NodeRecord], groups: list[_LinkGroup], framing: Framing, collected: bool
     ) -> tuple[Share, ...]:
         count, blocks = len(peers), len(framing.blocks)
-        rates = self._rates([machine.reducers[0] for machine in machines])
+        rates = self._rates([group.reducers[0] for group in groups])
         links = tuple(
             link_of(
-                rate * (1 if machine.contributors else _BUSY),
-                len(machine.contributors),
+                rate * (1 if group.contributors else _BUSY),
+                len(group.contributors),
                 count,
                 collected,
-                machine is machines[0],
+                group is groups[0],
             )
-            for machine, rate in zip(machines, rates, strict=True)
+            for group, rate in zip(groups, rates, strict=True)
         )
         counts = divide(links, blocks)
         sizes = [
             pair
-            for machine, total in zip(machines, counts, strict=True)
-            for pair in zip(machine.reducers, evenly(total, len(machine.reducers)), strict=True)
+            for group, total in zip(groups, counts, strict=True)
+            for pair in zip(group.reducers, evenly(total, len(group.reducers)), strict=True)
         ]
-        self._last = (peers, [(node, size / blocks) for node, size in sizes])
+        self.last = (peers, [(node, size / blocks) for node, size in sizes])
         known = [rate for peer in peers if (rate := self.prober.rate_of(peer))]
-        if known and self.prober.rate_of(self.mesh.coordinator) and not machines[0].contributors:
+        if known and self.prober.rate_of(self.routes.coordinator) and not groups[0].contributors:
             self._predict(links[0], counts[0] / blocks, min(known), count, framing.nbytes)
         used = [(node, size) for node, size in sizes if size]
-        under_way = 0.0
+        in_flight = 0.0
         if known and len(used) > 1:
             paths = (peer.paths.get(node.number) for peer in peers for node, _ in used)
             round_trip = max(path.round_trip for path in paths if path)
-            under_way = self._windows.under_way(min(known), round_trip)
+            # Enough to keep a contributor's link busy, and too little to overflow a queue.
+            in_flight = min(known) * (2 * round_trip + _QUEUE_SECONDS)
             longest = max(link.seconds(n / blocks) for link, n in zip(links, counts, strict=True))
-            self._windows.expected = framing.nbytes * max(longest, 1 / min(known)) + 3 * round_trip
+            self._windows.expect(framing.nbytes * max(longest, 1 / min(known)) + 3 * round_trip)
         numbered = [(node.number, size) for node, size in used]
-        return shares_for(numbered, framing, under_way, self._windows.slack)
+        return shares_for(numbered, framing, in_flight, self._windows.slack)
 
     def _rates(self, nodes: list[NodeRecord]) -> list[float]:
         rates = [self.prober.rate_of(node) for node in nodes]
@@ -200,12 +196,66 @@ class Planner:
         self._forecast = (nbytes * ours.seconds(fraction), nbytes * ideal)
 
 
-def _machines(peers: list[NodeRecord], reducers: list[NodeRecord]) -> list[_Machine]:
-    """The coordinator's comes first."""
-    machines: dict[str | int, _Machine] = {}
+class _Windows:
+    """Widens the upload windows if attempts are late, as when round trips have become longer.
+
+    Growth that gains nothing is taken back: an overflowing queue makes attempts late too.
+    """
+
+    def __init__(self) -> None:
+        self.slack = 1.0
+        """The factor by which the windows have grown."""
+        self._expected = 0.0
+        self._grown_after: float | None = None  # How late the attempt before this one was.
+        self._late = 0
+        self._pause, self._doubt_at = _FIRST_PAUSE, 0.0
+
+    def expect(self, seconds: float) -> None:
+        """The forecast for the attempt that is being planned, or 0 if it has no windows."""
+        self._expected = seconds
+
+    def finished(self, seconds: float) -> None:
+        if self._expected:
+            late = seconds > _LATE * self._expected
+            lateness, before = seconds / self._expected, self._grown_after
+            grow = late and not (before and lateness > _GAIN * before)
+            factor = 2 if grow else 0.5 if late else 0.9
+            self.slack = min(max(1, self.slack * factor), _MAX_SLACK)
+            self._grown_after = lateness if grow else None
+            self._late = self._late + 1 if late and seconds > self._expected + _LATE_SECONDS else 0
+            self._pause = self._pause if late else _FIRST_PAUSE
+
+    def doubts_the_rates(self, now: float) -> bool:
+        return self._late >= _LATE_IN_A_ROW and now >= self._doubt_at
+
+    def pause_doubts(self, now: float) -> None:
+        """Each pause is twice the last, since it may be a processor that makes the steps late."""
+        self._late, self._doubt_at, self._pause = 0, now + self._pause, 2 * self._pause
+
+
+def shares_for(
+    sizes: list[tuple[int, int]], framing: Framing, in_flight: float, slack: float = 1.0
+) -> tuple[Share, ...]:
+    """`sizes` pairs each node with its blocks. A contributor may have `in_flight` bytes in all."""
+    least = max(_LEAST_SHARD, framing.grain)
+    usual = median(size for _, size in sizes) / len(framing.blocks) * framing.nbytes
+    ahead = slack * max(in_flight / framing.nbytes, 2 * least / usual)
+    shares, start = [], 0
+    for node, size in sizes:
+        nbytes = framing.size(range(start, start + size))
+        window = max(round(nbytes * ahead), 2 * least) if in_flight else 0
+        shard = min(max(window // 6 or framing.nbytes // 100, least), _LARGEST_SHARD)
+        shares.append(Share(node, start, start + size, window, shard))
+        start += size
+    return tuple(shares)
+
+
+def _groups(peers: list[NodeRecord], reducers: list[NodeRecord]) -> list[_LinkGroup]:
+    """The coordinator's group comes first."""
+    groups: dict[str | int, _LinkGroup] = {}
     for node in reducers:
-        machines.setdefault(node.machine, _Machine([], [])).nodes.append(node)
+        groups.setdefault(node.link_id, _LinkGroup([], [])).candidates.append(node)
     for peer in peers:
-        if peer.machine in machines:
-            machines[peer.machine].contributors.append(peer)
-    return list(machines.values())
+        if peer.link_id in groups:
+            groups[peer.link_id].contributors.append(peer)
+    return list(groups.values())

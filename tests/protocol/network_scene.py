@@ -1,8 +1,8 @@
-"""A scene whose peers may listen, on a network that answers surveys."""
+"""A scene whose peers may listen, on a network that answers probes."""
 
 from collections import defaultdict
 
-from gradnet.protocol import actions, events
+from gradnet.protocol import actions
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import COORDINATOR, Contact, Finding
 from tests.protocol.scene import Scene, layout_of
@@ -12,11 +12,11 @@ RATE = 1e7
 GRADIENT = layout_of(w=(2**23,))
 
 
-class MeshScene(Scene):
+class NetworkScene(Scene):
     """Each node has a machine of its own. The `listening` and `outbound` ones are peers."""
 
     def __init__(
-        self, listening="", outbound="", spares=(), stated=None, machines=None, **settings
+        self, listening="", outbound="", reducers=(), stated=None, machines=None, **settings
     ):
         self.rates = defaultdict(lambda: RATE)
         self.round_trip = 0.001
@@ -26,17 +26,16 @@ class MeshScene(Scene):
         self.mute = set()
         """They answer no probe."""
         self.plan = self.collection = None
-        self.spares = set(spares)
         self._stated = stated or {}
         self._names = {0: "coordinator"}  # By port.
         self._probes = []
         super().__init__(**settings)
-        for name in (*listening, *spares):
+        for name in (*listening, *reducers):
             self._names[port := len(self._names)] = name
             contact = Contact(
                 ("0.0.0.0", port), self._stated.get(name), None, machines.get(name, name)
             )
-            self.join(name, contact=contact, spare=name in spares)
+            self.join(name, contact=contact, spare=name in reducers)
         for name in outbound:
             self.join(
                 name, contact=Contact(None, self._stated.get(name), None, machines.get(name, name))
@@ -45,7 +44,7 @@ class MeshScene(Scene):
     @property
     def members(self):
         """Dedicated reducers send heartbeats too."""
-        return {node.name for node in self.machine.run.planner.mesh.by_channel.values()}
+        return {node.name for node in self.state.run.planner.routes.by_channel.values()}
 
     @property
     def fractions(self):
@@ -54,7 +53,7 @@ class MeshScene(Scene):
         return {self._name_of(share.node): len(share.blocks) / blocks for share in self.plan.shares}
 
     def begin(self, *names):
-        """Hand in, and let any survey run its course."""
+        """Hand in, and let any probes run their course."""
         self.hand_in(*names, layout=GRADIENT, data=None)
         while self._probes:
             probes, self._probes = self._probes, []
@@ -80,8 +79,9 @@ class MeshScene(Scene):
     def collect(self, damaged=False):
         order = self.collection
         for share in order.shares.values():
-            self.report(events.Collecting(share.node, done=True), order)
-        self.report(events.Collected(b"result", 7 * len(order.shares) + damaged), order)
+            self.report(actions.Collecting(order.step, order.attempt, share.node, done=True))
+        checksum = 7 * len(order.shares) + damaged
+        self.report(actions.Collected(order.step, order.attempt, checksum), b"result")
 
     def run_step(self, *names, seconds=0.0):
         """Returns the fractions."""
@@ -97,7 +97,7 @@ class MeshScene(Scene):
         self.say(caller, m.Interrupted(self.plan.step, self.plan.attempt, "it broke", node))
 
     def _name_of(self, number):
-        listeners = self.machine.run.planner.mesh.listeners
+        listeners = self.state.run.planner.routes.listeners
         return "coordinator" if number == COORDINATOR else listeners[number].name
 
     def _find(self, caller, route, callers):
@@ -110,12 +110,12 @@ class MeshScene(Scene):
     def _do(self, action):
         super()._do(action)
         match action:
-            case actions.Send(link, m.Probe() as probe):
-                (name,) = (name for name in self.links if self.links[name] == link)
+            case actions.Send(channel_id, m.Probe() as probe):
+                (name,) = (name for name in self.channels if self.channels[name] == channel_id)
                 self._probes += [] if name in self.mute else [(name, probe)]
             case actions.Send(_, m.Plan() as plan):
                 self.plan = plan
             case actions.Collect():
                 self.collection = action
-            case actions.EndAttempt():
+            case actions.Send(_, m.Unassign()):
                 self.plan = self.collection = None
