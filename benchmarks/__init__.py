@@ -1,1 +1,1 @@
-"""gradnet beside its peers, on the same work in the same run. See docs/performance.md."""
+"""gradnet compared with other tools, on the same work in the same run. See README.md here."""

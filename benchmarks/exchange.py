@@ -1,4 +1,4 @@
-"""The time to average a vector until every peer has the result, beside Gloo.
+"""The time to average a vector until every peer has the result, compared with Gloo.
 
 `python -m benchmarks.exchange ROW ...` runs single rows.
 """
@@ -11,17 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks import costs
+from benchmarks import costs, groups
 from benchmarks.figures import Figure, milliseconds, report
-from benchmarks.groups import (
-    Coordinator,
-    Group,
-    coordinator,
-    gloo_group,
-    gradnet_group,
-    spare_reducers,
-    take_turns,
-)
+from benchmarks.groups import Coordinator, Group
 from benchmarks.network import Host, NoNamespacesError, loopback_host, shaped_hosts
 from benchmarks.rows import ROWS, TABLES, Row
 
@@ -49,7 +41,7 @@ def _figures(rows: Iterable[Row], options: Options) -> Iterator[Figure]:
             with _hosts(row) as hosts:
                 figure = _measure(row, hosts, options)
         except NoNamespacesError as error:
-            figure = Figure(str(row), f"not run, as shaped links need network namespaces: {error}")
+            figure = Figure(str(row), str(error))
         yield figure
 
 
@@ -65,20 +57,20 @@ def _hosts(row: Row) -> Iterator[list[Host]]:
 
 @contextlib.contextmanager
 def _gradnet(row: Row, hosts: Sequence[Host]) -> Iterator[tuple[Coordinator, Group]]:
-    hub, peers, spares = hosts[0], hosts[1 : 1 + len(row.peers)], hosts[1 + len(row.peers) :]
+    hub, peers, reducers = hosts[0], hosts[1 : 1 + len(row.peers)], hosts[1 + len(row.peers) :]
     work = row.work._replace(listen=[f"{host.address}:0" for host in peers[: row.listeners]])
     flags = [f"--compression={work.compression}", *["--tls-self-signed"] * row.tls]
     with (
-        coordinator(hub, *flags) as daemon,
-        spare_reducers(daemon.url, spares),
-        gradnet_group(daemon.url, peers, work._replace(fingerprint=daemon.fingerprint)) as group,
+        groups.coordinator(hub, *flags) as daemon,
+        groups.dedicated_reducers(daemon.url, reducers),
+        groups.gradnet_group(daemon.url, peers, work._replace(pin=daemon.fingerprint)) as group,
     ):
         _warm_up(group)
         yield daemon, group
 
 
 def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
-    compare = _alone if options.alone else _beside_plain if row.tls else _beside_gloo
+    compare = _alone if options.alone else _against_clear_text if row.tls else _against_gloo
     with _gradnet(row, hosts) as (daemon, ours):
         figure = compare(row, ours, hosts, options.rounds)
         stats = daemon.stats()
@@ -98,18 +90,18 @@ def _alone(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
     return Figure(str(row), f"{milliseconds(median(times))} ({each})")
 
 
-def _beside_plain(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
+def _against_clear_text(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
     with _gradnet(row._replace(tls=False), hosts) as (_, plain):
-        turns = take_turns(ours, plain, row.steps, rounds)
+        turns = groups.take_turns(ours, plain, row.steps, rounds)
     times = f"{milliseconds(turns.first)}, without TLS {milliseconds(turns.second)}"
     return Figure(str(row), f"{times}: {turns.ratio:.2f}x its speed {turns.spread}")
 
 
-def _beside_gloo(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
+def _against_gloo(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
     peers = hosts[1 : 1 + len(row.peers)]
-    with gloo_group(peers, row.work._replace(compression="none")) as theirs:
+    with groups.gloo_group(peers, row.work._replace(compression="none")) as theirs:
         _warm_up(theirs)
-        turns = take_turns(ours, theirs, row.steps, rounds, row.gloo_steps)
+        turns = groups.take_turns(ours, theirs, row.steps, rounds, row.gloo_steps)
     measured = (
         f"{milliseconds(turns.first)}, Gloo {milliseconds(turns.second)}: "
         f"{turns.ratio:.2f}x Gloo's speed {turns.spread}"
@@ -142,7 +134,7 @@ def _notes(row: Row, plan: Plan | None) -> list[str]:
 def _fractions(row: Row, plan: Plan | None) -> list[float]:
     """What each host reduces, in the order of `Row.megabits`."""
     fractions = [0.0] * len(row.megabits)
-    spares = iter(range(1 + len(row.peers), len(fractions)))
+    reducers = iter(range(1 + len(row.peers), len(fractions)))
     for share in (plan and plan["shares"]) or [{"role": "coordinator", "fraction": 1.0}]:
         match share["role"]:
             case "coordinator":
@@ -150,7 +142,7 @@ def _fractions(row: Row, plan: Plan | None) -> list[float]:
             case "peer":
                 fractions[1 + int(share["name"])] = share["fraction"]
             case "reducer":
-                fractions[next(spares)] = share["fraction"]
+                fractions[next(reducers)] = share["fraction"]
     return fractions
 
 

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import re
 import signal
 from collections.abc import Iterable
 from importlib.metadata import version
+from pathlib import Path
 from typing import NamedTuple
 
 KIB = 2**10
@@ -17,6 +19,9 @@ class Figure(NamedTuple):
     target: str = ""
     met: bool | None = None
 
+    def judged(self, target: str, met: bool) -> "Figure":
+        return self._replace(target=target, met=met)
+
     def __str__(self) -> str:
         verdict = {True: "met", False: "MISSED", None: "-"}[self.met]
         target = f" (target: {self.target})" if self.target else ""
@@ -26,7 +31,8 @@ class Figure(NamedTuple):
 def report(figures: Iterable[Figure]) -> int:
     """Print each figure as it comes. The exit status is 1 if any missed its target."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that everything is cleaned up.
-    print(machine())
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "aiohttp", "torch"))
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}")
     missed = False
     for figure in figures:
         print(figure, flush=True)
@@ -34,9 +40,10 @@ def report(figures: Iterable[Figure]) -> int:
     return int(missed)
 
 
-def machine() -> str:
-    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "aiohttp", "torch"))
-    return f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+def memory_of(pid: int, field: str) -> int:
+    """A field of /proc/PID/status, such as `VmHWM`, in bytes."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * KIB
 
 
 def milliseconds(seconds: float) -> str:

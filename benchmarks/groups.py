@@ -1,4 +1,4 @@
-"""Groups of worker processes, and the coordinator that gradnet's need."""
+"""Groups of worker processes, and a coordinator for those that use gradnet."""
 
 import contextlib
 import json
@@ -7,7 +7,8 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from http.client import HTTPConnection
 from statistics import median
 from typing import Any, NamedTuple
@@ -95,32 +96,22 @@ def coordinator(host: Host, *flags: str, port: int = 0) -> Iterator[Coordinator]
             raise
 
 
-@contextlib.contextmanager
-def spare_reducers(url: str, hosts: Sequence[Host]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(
-                Process(host, "gradnet", "reducer", url, f"--listen={host.address}:0")
-            )
-            for host in hosts
-        ]
-        for process in processes:
-            process.line()
-        yield
-
-
 class Group(NamedTuple):
     workers: list[Process]
 
-    def run(self, steps: int) -> list[list[Any]]:
-        """Each worker's word on each of `steps` steps; from `worker.py`, when it ended."""
+    def ask(self, order: object) -> list[Any]:
+        """Send every worker the same line of JSON, and return their answers."""
         for worker in self.workers:
-            worker.tell(steps)
+            worker.tell(order)
         return [worker.answer() for worker in self.workers]
+
+    def run(self, steps: int) -> list[list[Any]]:
+        """For each worker, an answer for each step. That of `worker.py` is when the step ended."""
+        return self.ask(steps)
 
     def step_seconds(self, steps: int) -> float:
         """The mean time of a step, until every worker has the result."""
-        ends = self.run(steps + 1)  # The first step brings the workers into line.
+        ends = self.run(steps + 1)  # The first step synchronises the workers.
         return float(max(times[-1] for times in ends) - max(times[0] for times in ends)) / steps
 
 
@@ -156,25 +147,27 @@ def take_turns(
 
 
 @contextlib.contextmanager
+def started(hosts: Sequence[Host], words: Callable[[int], Sequence[object]]) -> Iterator[Group]:
+    """Run the module and arguments `words(rank)` on each host. Each prints a line once ready."""
+    with contextlib.ExitStack() as stack:
+        group = [stack.enter_context(Process(host, *words(n))) for n, host in enumerate(hosts)]
+        for process in group:
+            process.line()
+        yield Group(group)
+
+
 def workers(
     module: str, system: str, rendezvous: str, hosts: Sequence[Host], work: Work
-) -> Iterator[Group]:
-    with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(
-                Process(host, module, json.dumps([system, rendezvous, rank, len(hosts), work]))
-            )
-            for rank, host in enumerate(hosts)
-        ]
-        for process in processes:
-            process.answer()
-        yield Group(processes)
+) -> AbstractContextManager[Group]:
+    return started(hosts, lambda n: [module, json.dumps([system, rendezvous, n, len(hosts), work])])
 
 
-@contextlib.contextmanager
-def gradnet_group(url: str, hosts: Sequence[Host], work: Work) -> Iterator[Group]:
-    with workers("benchmarks.worker", "gradnet", url, hosts, work) as group:
-        yield group
+def gradnet_group(url: str, hosts: Sequence[Host], work: Work) -> AbstractContextManager[Group]:
+    return workers("benchmarks.worker", "gradnet", url, hosts, work)
+
+
+def dedicated_reducers(url: str, hosts: Sequence[Host]) -> AbstractContextManager[Group]:
+    return started(hosts, lambda n: ["gradnet", "reducer", url, f"--listen={hosts[n].address}:0"])
 
 
 @contextlib.contextmanager

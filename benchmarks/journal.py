@@ -27,6 +27,4 @@ def journal() -> Iterator[Figure]:
             f"{milliseconds(turns.second)}, without {milliseconds(turns.first)}: "
             f"{turns.ratio:.2f}x the time {turns.spread}",
         )
-        if most:
-            figure = figure._replace(target=f"at most {most:g}x", met=turns.ratio <= most)
-        yield figure
+        yield figure.judged(f"at most {most:g}x", turns.ratio <= most) if most else figure

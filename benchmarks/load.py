@@ -1,18 +1,15 @@
 """The coordinator under 100 MiB steps: its memory, and how fast it still answers."""
 
-import contextlib
 import itertools
-import re
 import signal
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.figures import MIB, Figure, milliseconds
-from benchmarks.groups import Group, Process, coordinator, gradnet_group
+from benchmarks.figures import MIB, Figure, memory_of, milliseconds
+from benchmarks.groups import Group, coordinator, gradnet_group, started
 from benchmarks.network import LOOPBACK
 from benchmarks.worker import Work
 
@@ -29,21 +26,19 @@ def memory() -> Iterator[Figure]:
             group.run(10)
             if lagging:
                 _run_with_laggards(daemon.url, group, lagging)
-            status = Path(f"/proc/{daemon.process.popen.pid}/status").read_text()
-        peak = int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
+            peak = memory_of(daemon.process.popen.pid, "VmHWM")
         work = f"coordinator's peak memory, 100 MiB, {peers} peers"
         work += f" and {lagging} that lag" if lagging else ""
         yield Figure(work, f"{peak / MIB:.0f} MiB", f"at most {limit // MIB} MiB", peak <= limit)
 
 
 def _run_with_laggards(url: str, group: Group, count: int) -> None:
-    """They get to run in turn and briefly, so that each stalls in the download of another step."""
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        laggards = [
-            stack.enter_context(Process(LOOPBACK, "benchmarks.laggard", url)) for _ in range(count)
-        ]
+    """The laggards run briefly and in turn, so that each stalls in the download of another step."""
+    with (
+        started([LOOPBACK] * count, lambda _: ["benchmarks.laggard", url]) as (laggards,),
+        ThreadPoolExecutor(1) as pool,
+    ):
         for laggard in laggards:
-            laggard.line()
             laggard.popen.send_signal(signal.SIGSTOP)
         steps, turns = pool.submit(group.run, 24), itertools.cycle(laggards)
         while not steps.done():

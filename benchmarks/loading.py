@@ -1,7 +1,7 @@
-"""The time and memory to read a CSV file, beside numpy.loadtxt."""
+"""The time and memory to read a CSV file, compared with numpy.loadtxt."""
 
 import multiprocessing
-import re
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.figures import MIB, Figure
+from benchmarks.figures import MIB, Figure, memory_of
 from gradnet.train.data import read_table
 
 FEATURES = 10
@@ -65,11 +65,6 @@ def _cost(read: Callable[[Path], object], path: Path) -> Cost:
 
 
 def _measure(read: Callable[[Path], object], path: Path) -> Cost:
-    before, began = _memory("VmRSS"), time.perf_counter()
+    before, began = memory_of(os.getpid(), "VmRSS"), time.perf_counter()
     read(path)
-    return Cost(time.perf_counter() - began, _memory("VmHWM") - before)
-
-
-def _memory(field: str) -> int:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024
+    return Cost(time.perf_counter() - began, memory_of(os.getpid(), "VmHWM") - before)

@@ -25,6 +25,9 @@ _DELAYED = 7
 class NoNamespacesError(Exception):
     """This machine, or this user, can't make shaped links."""
 
+    def __str__(self) -> str:
+        return f"not run, as shaped links need network namespaces: {self.args[0]}"
+
 
 @contextlib.contextmanager
 def shaped_hosts(megabits: Sequence[int], round_trip: float = 0) -> Iterator[list[Host]]:
@@ -73,7 +76,7 @@ def shaped_hosts(megabits: Sequence[int], round_trip: float = 0) -> Iterator[lis
 
 @contextlib.contextmanager
 def loopback_host() -> Iterator[Host]:
-    """One with a loopback interface of its own, if this user can make namespaces."""
+    """A host with a loopback interface of its own, if this user can make namespaces."""
     name = f"gradnet{os.getpid()}"
     try:
         _run(f"ip netns add {name}")
@@ -89,7 +92,7 @@ def loopback_host() -> Iterator[Host]:
 
 
 def _use_cubic(namespace: str, route: str) -> None:
-    """Linux's default. gradnet avoids BBR on short paths, and Gloo must not be left with it."""
+    """Give both systems Linux's default. gradnet turns BBR off on short paths, and Gloo doesn't."""
     _run(f"ip -n {namespace} route replace {route} congctl cubic")
 
 
@@ -105,7 +108,7 @@ def _delay_line(switch: str, seconds: float) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(Path(__file__).with_name("delay.c"), folder)
         _run(f"cc -O2 -o {folder}/delay {folder}/delay.c")
-        # A wire doesn't wait for a core, so the line goes before the processes that are timed.
+        # A wire doesn't wait for a core, so the delay line has priority over the timed processes.
         command = f"{inside} nice -n -20 {folder}/delay line {seconds * 1e6:.0f}".split()
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as line:
             if not (line.stdout and line.stdout.readline()):

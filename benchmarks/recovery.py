@@ -47,7 +47,7 @@ def recovery() -> Iterator[Figure]:
 
 
 def _trial(number: int, phase: float) -> Trial:
-    """Send the signal `phase` of a step later than the trial before."""
+    """Send the signal `number` when the fraction `phase` of a step has passed."""
     with (
         coordinator(LOOPBACK) as daemon,
         gradnet_group(daemon.url, [LOOPBACK] * 4, Work(NBYTES)) as group,

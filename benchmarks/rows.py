@@ -1,4 +1,4 @@
-"""The settings in which averaging a vector is timed beside Gloo, with their targets."""
+"""The settings in which averaging a vector is timed against Gloo, with their targets."""
 
 from typing import NamedTuple
 
@@ -17,15 +17,15 @@ class Row(NamedTuple):
     peers: tuple[int, ...] = (UNSHAPED,) * 4
     """Each one's link, in Mbit/s."""
     coordinator: int | None = None
-    """Its link, if unlike that of the first peer and of the spare reducers."""
+    """Its link, if unlike the first peer's. Dedicated reducers always have the first peer's."""
     listening: int | None = None
     """How many peers listen, if not all."""
-    spares: int = 0
+    reducers: int = 0
     round_trip: float = 0
     gloo_steps: int | None = None
     """In place of `steps`, where Gloo is far slower."""
     tls: bool = False
-    """Time gradnet with TLS beside gradnet without, and leave Gloo out."""
+    """Time gradnet with TLS against gradnet without, and leave Gloo out."""
 
     @property
     def shaped(self) -> bool:
@@ -37,9 +37,9 @@ class Row(NamedTuple):
 
     @property
     def megabits(self) -> list[int]:
-        """The links of the coordinator, the peers and the spare reducers, in that order."""
+        """The links of the coordinator, the peers and the dedicated reducers, in that order."""
         usual = self.peers[0]
-        return [self.coordinator or usual, *self.peers, *[usual] * self.spares]
+        return [self.coordinator or usual, *self.peers, *[usual] * self.reducers]
 
     def __str__(self) -> str:
         work, usual = self.work, self.peers[0]
@@ -48,7 +48,7 @@ class Row(NamedTuple):
             *(f"one at {rate}" for rate in self.peers if rate != usual),
             self.coordinator and f"coordinator at {self.coordinator}",
             f"{self.listeners or 'none'} listening",
-            self.spares and f"{self.spares} spare reducers",
+            self.reducers and f"{self.reducers} dedicated reducers",
             self.round_trip and f"{self.round_trip * 1000:g} ms round trip",
             size(work.nbytes) + (f" in {work.tensors} tensors" if work.tensors > 1 else ""),
             work.weighted and "unequal weights",
@@ -76,7 +76,7 @@ TABLES: dict[str, dict[str, Row]] = {
         "1g-8": Row(Work(16 * MIB), 6, 0.95, _FAST * 2),
         "100m-4": Row(Work(4 * MIB), 4, 0.95, _SLOW),
         "100m-8": Row(Work(4 * MIB), 4, 0.95, _SLOW * 2),
-        "spares": Row(Work(4 * MIB), 4, 1.3, _SLOW, spares=4),
+        "spares": Row(Work(4 * MIB), 4, 1.3, _SLOW, reducers=4),
         "slow-peer": Row(Work(4 * MIB), 2, 1.3, (100, 100, 100, 25)),
         "far": Row(Work(MIB), 6, 1.5, _SLOW * 2, round_trip=0.04),
         "wide": Row(Work(4 * MIB), 4, None, _SLOW, coordinator=1000),

@@ -1,4 +1,4 @@
-"""The built-in trainer: the time of a step beside PyTorch, and what checkpointing saves."""
+"""The built-in trainer: the time of a step against PyTorch, and what checkpointing saves."""
 
 import itertools
 import timeit

@@ -23,13 +23,10 @@ _HOSTS = [LOOPBACK] * len(SPEEDS)
 
 
 def unequal() -> Iterator[Figure]:
-    for nbytes, rows in (
-        (64 * KIB, [(1024, 20, 0.9), (256, 30, None)]),
-        (4 * MIB, [(1024, 20, 0.9), (256, 30, None)]),
-    ):
+    for nbytes in (64 * KIB, 4 * MIB):
         with gloo_store() as store, workers(__name__, "gloo", store, _HOSTS, Work(nbytes)) as group:
             lockstep, _ = _measure(group, 12)
-        for target, steps, goal in rows:
+        for target, steps, goal in ((1024, 20, 0.9), (256, 30, None)):
             with (
                 coordinator(LOOPBACK, f"--target-weight={target}") as daemon,
                 workers(__name__, "gradnet", daemon.url, _HOSTS, Work(nbytes)) as group,
@@ -40,14 +37,14 @@ def unequal() -> Iterator[Figure]:
                 f"{share:.1%} of their sum, Gloo in lockstep {lockstep:.1%}; "
                 f"mean step {weight:.0f} samples",
             )
-            yield figure._replace(target=f"{goal:.0%}", met=share >= goal) if goal else figure
+            yield figure.judged(f"{goal:.0%}", share >= goal) if goal else figure
 
 
 def _measure(group: Group, steps: int) -> tuple[float, float]:
     """Samples per second as a share of the ideal, and the mean weight of a step."""
     answers = group.run(steps + 2)
     ends = [max(end for end, _ in step) for step in zip(*answers, strict=True)]
-    weights = [weight for _, weight in answers[0][2:]]  # Two steps bring the workers into line.
+    weights = [weight for _, weight in answers[0][2:]]  # Two steps synchronise the workers.
     return sum(weights) / (ends[-1] - ends[1]) / _IDEAL, fmean(weights)
 
 

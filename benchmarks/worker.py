@@ -32,8 +32,8 @@ class Work(NamedTuple):
     """The coordinator's. It decides how results are checked."""
     listen: Sequence[str] = ()
     """Where the first ranks listen."""
-    fingerprint: str | None = None
-    """The coordinator's, if it serves TLS."""
+    pin: str | None = None
+    """The coordinator's fingerprint, if it serves TLS."""
 
     def weight(self, rank: int) -> float:
         return 1 + 3 * rank if self.weighted else 1
@@ -66,9 +66,8 @@ class Gradient:
         weight = self._work.weight
         expected = sum(weight(r) * self._mark(step, r) for r in ranks) / sum(map(weight, ranks))
         for tensor, index in self._places:
-            assert abs(mean[tensor].item(index) - expected) < self._mark_error, (
-                "the result is stale"
-            )
+            error = abs(mean[tensor].item(index) - expected)
+            assert error < self._mark_error, "the result is stale"
 
     def probe(self, average: Average) -> tuple[Sequence[Vector], Sequence[int]]:
         """Take one more step, for `check_rest`."""
@@ -92,7 +91,7 @@ class Gradient:
 
 
 class RoundedGradient(Gradient):
-    """For codecs that round. Its marks are no larger than their neighbours, who share a scale."""
+    """For codecs that round. Marks are no larger than the values with which they share a scale."""
 
     _mark_error = 1 / 6
 
@@ -172,8 +171,8 @@ def main() -> None:
     work = Work(*fields)
     gradient, weight, steps = gradient_for(work, rank), work.weight(rank), itertools.count()
     if system == "gradnet":
-        listen, pin = work.listen[rank] if rank < len(work.listen) else None, work.fingerprint
-        peer = gradnet.connect(rendezvous, name=str(rank), listen=listen, tls_fingerprint=pin)
+        listen = work.listen[rank] if rank < len(work.listen) else None
+        peer = gradnet.connect(rendezvous, name=str(rank), listen=listen, tls_fingerprint=work.pin)
         average = with_gradnet(peer, gradient)
     else:
         average = with_gloo(rendezvous, rank, count, gradient, work.weighted)

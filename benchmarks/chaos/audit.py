@@ -1,4 +1,4 @@
-"""What the peers' reports show. Nothing here is taken from the coordinator's own books."""
+"""What the peers' reports show. Nothing here is taken from the coordinator's own records."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from benchmarks.chaos.cluster import WARM_UP, Injury
 from benchmarks.chaos.runs import Setup
-from benchmarks.chaos.seat import PEERS
-from benchmarks.chaos.trainee import BATCH, SAMPLES, Report, own_rows, unpack
+from benchmarks.chaos.trainee import BATCH, PEERS, SAMPLES, Report, own_rows, unpack
 from benchmarks.figures import milliseconds
 
 _LEARNT = 0.75  # The part of the first loss below which the last must be.
@@ -54,7 +53,7 @@ def audit(setup: Setup, reports: Sequence[Report], injuries: Sequence[Injury]) -
     useful = [report for report in history if report.summed]
     losses = [report.loss for report in useful if report.loss is not None]
     worked = [report for report in reports if report.worked]
-    # Each peer begins with random weights, so the founders' first work is replaced by one's state.
+    # Each peer begins with random weights, so a resync may discard a founder's first work.
     offers = [r for r in worked if (r.step > WARM_UP or not r.resynced) and _survived(r, injuries)]
     due, excess = _by_epoch(history) if setup.leases else _by_peer(setup, reports)
     return Findings(

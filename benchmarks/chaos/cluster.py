@@ -1,4 +1,4 @@
-"""A coordinator and its nodes as processes that can be struck, and all that the peers report.
+"""A coordinator and its nodes as processes to inject faults into, and all that the peers report.
 
 They come from a fork server, so that a restart takes milliseconds and not a second of imports.
 """
@@ -24,8 +24,7 @@ from pathlib import Path
 
 from benchmarks.chaos.relay import Relay
 from benchmarks.chaos.runs import CODECS, TARGET_WEIGHT, Setup
-from benchmarks.chaos.seat import PEERS, Seat
-from benchmarks.chaos.trainee import Report, Trainee
+from benchmarks.chaos.trainee import PEERS, NodeSetup, Report, Trainee
 from benchmarks.groups import ENVIRONMENT
 from benchmarks.network import LOOPBACK
 from gradnet.cli.main import main as gradnet_command
@@ -33,11 +32,11 @@ from gradnet.reducer.dedicated import lend
 from gradnet.settings.models import ReducerConfig
 from gradnet.transport.loop import run
 
-SPARE = "r"
-LISTENERS = (*PEERS[:-1], SPARE)
+REDUCER = "r"
+LISTENERS = (*PEERS[:-1], REDUCER)
 """In a sharded run. The last peer only dials out."""
 WARM_UP = 10
-"""Steps before the first fault. In them the founders, whose weights differ, take one's state."""
+"""Steps before the first fault. The founders begin with different weights, and agree on a state."""
 _BANDWIDTH = "1Gbit"  # Stated, so that each node counts as a machine and all get a share.
 _COORDINATOR = "coordinator"
 _STUCK = 40  # Heartbeat timeouts.
@@ -78,28 +77,28 @@ class Cluster:
         self.latest: dict[str, Report] = {}
         self.injuries: list[Injury] = []
         self.hurt: dict[str, Injury] = {}
-        self.spare_is_down = False
+        self.reducer_is_down = False
         self.stall = 0.0
         """The longest that this process, and so every link, stood still for want of a core."""
-        nodes, listeners = ((*PEERS, SPARE), LISTENERS) if setup.sharded else (PEERS, ())
+        nodes, listeners = ((*PEERS, REDUCER), LISTENERS) if setup.sharded else (PEERS, ())
         self._ports = {name: _FORKS.RawValue(ctypes.c_int, 0) for name in (*nodes, _COORDINATOR)}
         self.relays = {name: Relay(partial(self._port_of, _COORDINATOR)) for name in nodes}
-        """Each node's link to the coordinator."""
+        """The relay between each node and the coordinator."""
         self.fronts = {name: Relay(partial(self._port_of, name)) for name in listeners}
-        """The paths from all others to each node that listens."""
+        """The relay in front of each node that listens."""
         self._setup, self._heartbeat_timeout, self._log = setup, heartbeat_timeout, log
         self._state_dir, self._certificate = folder / "state", folder / "tls.pem"
         self._pin: dict[str, str] = {}
         self._processes: dict[str, BaseProcess] = {}
         self._goal = _FORKS.RawValue(ctypes.c_int, 2**30)
-        self._inbox, self._outbox = _FORKS.Pipe(duplex=False)
+        self._from_peers, self._for_peers = _FORKS.Pipe(duplex=False)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         loop = asyncio.get_running_loop()
-        loop.add_reader(self._inbox, self.read_reports)
-        with self._inbox, self._outbox, contextlib.ExitStack() as stack:
-            stack.callback(loop.remove_reader, self._inbox)
+        loop.add_reader(self._from_peers, self.read_reports)
+        with self._from_peers, self._for_peers, contextlib.ExitStack() as stack:
+            stack.callback(loop.remove_reader, self._from_peers)
             stack.callback(self._kill_all)
             await self._start_coordinator()
             for relay in (*self.relays.values(), *self.fronts.values()):
@@ -119,12 +118,12 @@ class Cluster:
 
     async def until(self, condition: Callable[[], bool], what: str) -> None:
         """Raises if that takes too long, or if a process ends in an error of its own."""
-        patience = _STUCK * self._heartbeat_timeout
-        deadline = time.monotonic() + patience
+        limit = _STUCK * self._heartbeat_timeout
+        deadline = time.monotonic() + limit
         while not condition():
             failed = [name for name, process in self._processes.items() if process.exitcode]
             if failed or time.monotonic() > deadline:
-                problem = f"{failed[0]} failed" if failed else f"{patience:g} s passed"
+                problem = f"{failed[0]} failed" if failed else f"{limit:g} s passed"
                 tail = "\n".join(self._log.read_text().splitlines()[-40:])
                 raise RunFailedError(f"{problem} while waiting for {what}. The log ends:\n{tail}")
             before = time.monotonic()
@@ -132,8 +131,8 @@ class Cluster:
             self.stall = max(self.stall, time.monotonic() - before)
 
     def read_reports(self) -> None:
-        while self._inbox.poll():
-            report: Report = self._inbox.recv()
+        while self._from_peers.poll():
+            report: Report = self._from_peers.recv()
             self.reports.append(report)
             self.latest[report.name] = report
             injury = self.hurt.get(report.name)
@@ -154,12 +153,12 @@ class Cluster:
         if front := self.fronts.get(name):
             listen = f"{LOOPBACK.address}:0"
             options |= {"listen": listen, "advertise": front.address, "bandwidth": _BANDWIDTH}
-        scheme = "https" if self._setup.tls else "http"
-        seat = Seat(name, f"{scheme}://{self.relays[name].address}", options, self._ports[name])
-        if name == SPARE:
-            self._start(name, _lend, seat)
+        url = f"{'https' if self._setup.tls else 'http'}://{self.relays[name].address}"
+        node = NodeSetup(name, url, options, self._ports[name])
+        if name == REDUCER:
+            self._start(name, _reduce, node)
         else:
-            self._start(name, _train, seat, self._setup, self._goal, self._outbox)
+            self._start(name, _train, node, self._setup, self._goal, self._for_peers)
 
     def signal(self, name: str, number: signal.Signals) -> None:
         pid = self._processes[name].pid
@@ -238,15 +237,15 @@ def _module_of(setup: Setup) -> str:
     return _NUMPY_PEER if setup.trainer == "numpy" else _TORCH_PEER
 
 
-def _train(seat: Seat, setup: Setup, goal: ctypes.c_int, reports: "Connection") -> None:
-    importlib.import_module(_module_of(setup)).train(Trainee(seat, setup, goal, reports))
+def _train(node: NodeSetup, setup: Setup, goal: ctypes.c_int, reports: "Connection") -> None:
+    importlib.import_module(_module_of(setup)).train(Trainee(node, setup, goal, reports))
 
 
-def _lend(seat: Seat) -> None:
+def _reduce(node: NodeSetup) -> None:
     config = ReducerConfig(
-        coordinator=seat.url, token=os.environ["GRADNET_TOKEN"], insecure=True, **seat.options
+        coordinator=node.url, token=os.environ["GRADNET_TOKEN"], insecure=True, **node.options
     )
-    run(lend(config, seat.name, seat.announce))
+    run(lend(config, node.name, node.announce))
 
 
 def _coordinate(flags: list[str], stdout: "Connection") -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from benchmarks.chaos.audit import audit
 from benchmarks.chaos.cluster import (
     LISTENERS,
-    SPARE,
+    REDUCER,
     WARM_UP,
     Cluster,
     Injury,
@@ -24,7 +24,7 @@ from benchmarks.chaos.cluster import (
     preload,
 )
 from benchmarks.chaos.runs import RUNS, Setup, setup_of
-from benchmarks.chaos.seat import PEERS
+from benchmarks.chaos.trainee import PEERS
 from benchmarks.figures import Figure, milliseconds
 
 FAULTS = 60
@@ -32,14 +32,14 @@ HEARTBEAT_TIMEOUT = 0.5
 
 KILL, FREEZE, RESET, SILENCE = "peer killed", "peer frozen", "link reset", "link silent"
 RESTART, WIPE = "coordinator killed", "coordinator killed and its directory removed"
-_SHARES = {KILL: 25, FREEZE: 20, RESET: 15, SILENCE: 15, RESTART: 18, WIPE: 7}
+_ODDS = {KILL: 25, FREEZE: 20, RESET: 15, SILENCE: 15, RESTART: 18, WIPE: 7}
 
-SPARE_KILL, SPARE_FREEZE = "dedicated reducer killed", "dedicated reducer frozen"
+REDUCER_KILL, REDUCER_FREEZE = "dedicated reducer killed", "dedicated reducer frozen"
 PATH_RESET, PATH_SILENCE = "paths to a reducer reset", "paths to a reducer silent"
-_SHARDED_SHARES = _SHARES | {SPARE_KILL: 15, SPARE_FREEZE: 15, PATH_RESET: 15, PATH_SILENCE: 15}
+_SHARDED_ODDS = _ODDS | dict.fromkeys((REDUCER_KILL, REDUCER_FREEZE, PATH_RESET, PATH_SILENCE), 15)
 _VICTIMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((KILL, FREEZE, RESET, SILENCE), PEERS),
-    **dict.fromkeys((SPARE_KILL, SPARE_FREEZE), (SPARE,)),
+    **dict.fromkeys((REDUCER_KILL, REDUCER_FREEZE), (REDUCER,)),
     **dict.fromkeys((PATH_RESET, PATH_SILENCE), LISTENERS),
 }
 
@@ -56,7 +56,7 @@ class Fault(NamedTuple):
     @property
     def casualty(self) -> str | None:
         """The peer whose contribution it may cost. Trouble with a reducer's paths costs none."""
-        return self.victim if self.kind in _SHARES else None
+        return self.victim if self.kind in _ODDS else None
 
 
 def chaos(
@@ -90,7 +90,7 @@ def chaos(
         yield Figure(work, excuse + measured, met=findings.sound)
         for fault, seconds in zip(plan, times, strict=True):
             recoveries[fault.kind, "sharded" if setup.sharded else "star"].append(seconds)
-    for kind in _SHARDED_SHARES:
+    for kind in _SHARDED_ODDS:
         found = {way: recoveries[kind, way] for way in ("star", "sharded")}
         if spreads := [f"{way} {_spread(times)}" for way, times in found.items() if times]:
             yield Figure(f"chaos, recovery, {kind}", "; ".join(spreads))
@@ -99,9 +99,9 @@ def chaos(
 def draw(setup: Setup, faults: int, seed: int, heartbeat_timeout: float) -> list[Fault]:
     """A run's faults. If there are enough, every kind is among them."""
     rng = random.Random(f"{seed} {setup}")
-    shares = _SHARDED_SHARES if setup.sharded else _SHARES
-    kinds = rng.sample(list(shares), min(faults, len(shares)))
-    kinds += rng.choices(list(shares), list(shares.values()), k=faults - len(kinds))
+    odds = _SHARDED_ODDS if setup.sharded else _ODDS
+    kinds = rng.sample(list(odds), min(faults, len(odds)))
+    kinds += rng.choices(list(odds), list(odds.values()), k=faults - len(kinds))
     rng.shuffle(kinds)
     return [
         Fault(
@@ -124,7 +124,7 @@ def _bypass(cluster: Cluster) -> float:
 
 
 def _stall(cluster: Cluster, heartbeat_timeout: float) -> str:
-    """A busy machine starves nodes until they are taken for dead, which no fault here excuses."""
+    """A note on a failed run, if the machine was so busy that healthy nodes looked dead."""
     if cluster.stall < heartbeat_timeout / 2:
         return ""
     return f"(the machine stalled for {milliseconds(cluster.stall)}: raise --heartbeat-timeout) "
@@ -140,14 +140,14 @@ async def _carry_out(cluster: Cluster, plan: list[Fault]) -> list[float]:
 
 
 async def _recovery(cluster: Cluster, fault: Fault) -> float:
-    """Strike, and return the time until every survivor has a result that was all made since."""
+    """Inject a fault. Returns the time until every survivor has a result wholly made since."""
     await asyncio.sleep(fault.after)
-    await cluster.until(partial(_may_strike, cluster, fault), f"{fault} to be possible")
+    await cluster.until(partial(_may_inject, cluster, fault), f"{fault} to be possible")
     survivors = {name for name in PEERS if name != fault.casualty and name not in cluster.hurt}
     cluster.note(str(fault))
     struck, first = time.monotonic(), len(cluster.reports)
     step = max(report.step for report in cluster.latest.values())
-    await _strike(cluster, fault, struck)
+    await _inject(cluster, fault, struck)
     cluster.read_reports()
     # The victim may have done its part of the next step, but not of the one after that.
     step = 2 + max([step, *(r.step for r in cluster.reports[first:] if r.ended < struck)])
@@ -156,10 +156,10 @@ async def _recovery(cluster: Cluster, fault: Fault) -> float:
     return max(min(r.ended for r in since if r.name == name) for name in survivors) - struck
 
 
-def _may_strike(cluster: Cluster, fault: Fault) -> bool:
+def _may_inject(cluster: Cluster, fault: Fault) -> bool:
     """A peer may be struck while it or another is catching up, so long as two stay well."""
-    if fault.victim == SPARE:
-        return not cluster.spare_is_down
+    if fault.victim == REDUCER:
+        return not cluster.reducer_is_down
     injury = cluster.hurt.get(fault.casualty or "")
     well = set(PEERS) - cluster.hurt.keys() - {fault.casualty}
     return len(well) >= 2 and not (injury and injury.mended == math.inf)
@@ -169,7 +169,7 @@ def _reached(cluster: Cluster, names: set[str], step: int) -> bool:
     return all(name in cluster.latest and cluster.latest[name].step >= step for name in names)
 
 
-async def _strike(cluster: Cluster, fault: Fault, now: float) -> None:
+async def _inject(cluster: Cluster, fault: Fault, now: float) -> None:
     if (name := fault.victim) is None:
         await cluster.restart_coordinator(keep_journal=fault.kind == RESTART)
         return
@@ -177,25 +177,25 @@ async def _strike(cluster: Cluster, fault: Fault, now: float) -> None:
     if fault.casualty:
         cluster.hurt[name] = injury
         cluster.injuries.append(injury)
-    cluster.spare_is_down |= name == SPARE
-    hurt, undo, seconds = _means(cluster, fault, name)
+    cluster.reducer_is_down |= name == REDUCER
+    hurt, undo, seconds = _actions_for(cluster, fault, name)
 
     def mend() -> None:
         injury.mended = time.monotonic()
-        cluster.spare_is_down &= name != SPARE
+        cluster.reducer_is_down &= name != REDUCER
         undo()
 
     hurt()
     asyncio.get_running_loop().call_later(seconds, mend)
 
 
-def _means(
+def _actions_for(
     cluster: Cluster, fault: Fault, name: str
 ) -> tuple[Callable[[], None], Callable[[], None], float]:
     """What does the harm, what undoes it, and the seconds between the two."""
-    if fault.kind in (KILL, SPARE_KILL):
+    if fault.kind in (KILL, REDUCER_KILL):
         return partial(cluster.kill, name), partial(cluster.start_node, name), 0
-    if fault.kind in (FREEZE, SPARE_FREEZE):
+    if fault.kind in (FREEZE, REDUCER_FREEZE):
         send = partial(cluster.signal, name)
         return partial(send, signal.SIGSTOP), partial(send, signal.SIGCONT), fault.lasts
     relay = (cluster.relays if fault.casualty else cluster.fronts)[name]

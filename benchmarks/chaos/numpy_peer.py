@@ -6,15 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gradnet
-from benchmarks.chaos.trainee import (
-    BATCH,
-    CLASSES,
-    FEATURES,
-    MOMENTUM,
-    SAMPLES,
-    WEIGHT_DECAY,
-    Trainee,
-)
+from benchmarks.chaos.trainee import BATCH, CLASSES, DECAY, FEATURES, MOMENTUM, SAMPLES, Trainee
 from gradnet.tensors.tree import NonGradient
 
 Arrays = dict[str, NDArray[np.float32]]
@@ -50,12 +42,12 @@ class Model:
         for name in ("inner", "outer"):
             weights, momentum = self._state[name], self._state[f"{name} momentum"]
             momentum *= MOMENTUM
-            momentum += gradients[name] + WEIGHT_DECAY * weights
+            momentum += gradients[name] + DECAY * weights
             weights -= learning_rate * momentum
 
 
 def train(trainee: Trainee) -> None:
-    seat, model = trainee.seat, Model(trainee.setup.hidden)
+    node, model = trainee.node, Model(trainee.setup.hidden)
 
     def apply(result: gradnet.Result) -> None:
         shares = np.zeros(SAMPLES)
@@ -65,8 +57,8 @@ def train(trainee: Trainee) -> None:
             trainee.check(result, (result.gradients[name] for name in ("inner", "outer")))
         trainee.report(result, peer.epoch, shares, model.state_dict().values())
 
-    with gradnet.connect(seat.url, name=seat.name, state=model, **seat.options) as peer:
-        seat.announce(peer.listen_url)
+    with gradnet.connect(node.url, name=node.name, state=model, **node.options) as peer:
+        node.announce(peer.listen_url)
         while not trainee.done:
             apply(_step(trainee, peer, model))
             for result in peer.missed():
@@ -91,7 +83,7 @@ def _step(trainee: Trainee, peer: gradnet.Peer, model: Model) -> gradnet.Result:
     if not weight:
         return peer.aggregate(None, weight=0)
     means = {name: total / weight for name, total in totals.items()}
-    # As a model's buffer does, this takes the gradients' way and weight, but passes every codec by.
-    beside = {"shares": NonGradient(counts / weight)}
+    # Like a model's buffer, this is averaged with the gradients' weights, but never compressed.
+    buffers = {"shares": NonGradient(counts / weight)}
     scalars = {"loss": loss / weight, "probe": trainee.probe(means.values())}
-    return peer.aggregate({**means, **beside}, weight=weight, leases=leases, scalars=scalars)
+    return peer.aggregate({**means, **buffers}, weight=weight, leases=leases, scalars=scalars)

@@ -1,4 +1,4 @@
-"""A link to a node: a TCP relay on loopback that can be cut."""
+"""A TCP relay on loopback, in front of a node, whose connections can be cut."""
 
 import asyncio
 import contextlib

@@ -9,15 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import gradnet
-from benchmarks.chaos.trainee import (
-    BATCH,
-    CLASSES,
-    FEATURES,
-    MOMENTUM,
-    SAMPLES,
-    WEIGHT_DECAY,
-    Trainee,
-)
+from benchmarks.chaos.trainee import BATCH, CLASSES, DECAY, FEATURES, MOMENTUM, SAMPLES, Trainee
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
 
 LOCAL_STEPS = 3
@@ -41,14 +33,14 @@ class Model(nn.Module):
 
 
 def train(trainee: Trainee) -> None:
-    seat, setup = trainee.seat, trainee.setup
+    node, setup = trainee.node, trainee.setup
     model, local = Model(setup.hidden), setup.trainer == "diloco"
-    layers = {"params": model.layers.parameters(), "weight_decay": WEIGHT_DECAY}
+    layers = {"params": model.layers.parameters(), "weight_decay": DECAY}
     marks = {"params": [model.marks], "lr": float(BATCH), "momentum": 0.0}
     # DiLoCo has its momentum in the outer optimizer.
     inner = torch.optim.SGD([layers, marks], setup.learning_rate, 0.0 if local else MOMENTUM)
     wrap = partial(DiLoCo, local_steps=LOCAL_STEPS) if local else DistributedOptimizer
-    with wrap(inner, model, seat.url, name=seat.name, **seat.options) as optimizer:
+    with wrap(inner, model, node.url, name=node.name, **node.options) as optimizer:
         tap = _Tap(trainee, model, optimizer)
         sampler = LeaseSampler(optimizer, SAMPLES, BATCH)
         while not trainee.done:
@@ -75,7 +67,7 @@ class _Tap:
         self._session = session = optimizer._session
         self._exchange, self._missed = session.exchange, session.missed
         session.exchange, session.missed = self.exchange, self.missed
-        trainee.seat.announce(session.peer.listen_url)
+        trainee.node.announce(session.peer.listen_url)
 
     def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Any:
         """Move the marks from the gradients to the buffer, which no codec touches."""

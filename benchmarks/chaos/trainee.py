@@ -1,10 +1,10 @@
 """What every kind of peer shares: the task, and the report of each result that it gets."""
 
-import ctypes
 import logging
 import time
 import zlib
 from collections.abc import Iterable
+from ctypes import c_int
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -14,16 +14,32 @@ from numpy.typing import NDArray
 
 import gradnet
 from benchmarks.chaos.runs import Setup
-from benchmarks.chaos.seat import PEERS, Seat
 
+PEERS = ("a", "b", "c", "d")
 SAMPLES = 2003  # No multiple of a batch, so that every epoch has a ragged tail.
 BATCH = 16
 FEATURES = 54
 CLASSES = 10
-MOMENTUM, WEIGHT_DECAY = 0.9, 1e-3
+MOMENTUM, DECAY = 0.9, 1e-3
 _PAUSE = 0.005  # Stands for more computing, so that faults also strike between exchanges.
 
 Rows = NDArray[np.int64]
+
+
+class NodeSetup(NamedTuple):
+    """What the process of a peer or a dedicated reducer is told."""
+
+    name: str
+    url: str
+    """Of its relay to the coordinator."""
+    options: dict[str, Any]
+    """`listen`, `advertise` and `bandwidth` if it reduces, and `tls_fingerprint`."""
+    port: c_int
+    """In shared memory: where it listens."""
+
+    def announce(self, url: str | None) -> None:
+        if url:
+            self.port.value = int(url.rpartition(":")[2])
 
 
 class Report(NamedTuple):
@@ -70,15 +86,15 @@ def unpack(counts: bytes) -> NDArray[np.int64]:
 
 
 def own_rows(name: str) -> Rows:
-    """Those that a peer trains on if the run has no leases. No other peer has them."""
+    """The rows that a peer trains on if the run has no leases. No other peer has them."""
     return np.arange(PEERS.index(name), SAMPLES, len(PEERS))
 
 
 class Trainee:
-    def __init__(self, seat: Seat, setup: Setup, goal: ctypes.c_int, reports: "Connection") -> None:
+    def __init__(self, node: NodeSetup, setup: Setup, goal: c_int, pipe: "Connection") -> None:
         """`goal`, in shared memory, is a number of epochs with leases, and else of steps."""
         logging.getLogger("gradnet").setLevel(logging.INFO)
-        self.seat, self.setup, self._goal, self._reports = seat, setup, goal, reports
+        self.node, self.setup, self._goal, self._pipe = node, setup, goal, pipe
         self.done = False
         rng = np.random.default_rng(0)
         self._x = rng.standard_normal((SAMPLES, FEATURES), np.float32)
@@ -87,10 +103,10 @@ class Trainee:
         self._rng = np.random.default_rng()
         self._began, self._worked = time.monotonic(), np.zeros(SAMPLES, np.int64)
         # With `target_weight` the machines are unequal, which is what it is for.
-        self._pause = _PAUSE * (1 + setup.target * PEERS.index(seat.name) / 2)
+        self._pause = _PAUSE * (1 + setup.target * PEERS.index(node.name) / 2)
 
     def draw(self) -> Rows:
-        return self._rng.choice(own_rows(self.seat.name), BATCH)
+        return self._rng.choice(own_rows(self.node.name), BATCH)
 
     def work_on(self, rows: Rows) -> tuple[NDArray[np.float32], Rows]:
         """Their inputs and labels."""
@@ -99,7 +115,7 @@ class Trainee:
         return self._x[rows], self._labels[rows]
 
     def probe(self, gradients: Iterable[NDArray[Any]]) -> float:
-        """Linear in every value, so a result's is the weighted mean of its contributions'."""
+        """A projection. That of a result must be the weighted mean of those of its parts."""
         return float(np.concatenate(list(gradients), axis=None) @ self._direction)
 
     def check(self, result: gradnet.Result, gradients: Iterable[NDArray[Any]]) -> None:
@@ -117,7 +133,7 @@ class Trainee:
         for array in state:
             hashed.update(array.data)
         report = Report(
-            name=self.seat.name,
+            name=self.node.name,
             began=self._began,
             ended=ended,
             worked=pack(self._worked),
@@ -131,6 +147,6 @@ class Trainee:
             loss=result.scalars.get("loss"),
             contributors=result.contributors,
         )
-        self._reports.send(report)  # Shorter than PIPE_BUF, so whole or not at all.
+        self._pipe.send(report)  # Shorter than PIPE_BUF, so whole or not at all.
         self._began, self._worked = time.monotonic(), np.zeros_like(self._worked)
         self.done = (epoch if self.setup.leases else result.step) >= self._goal.value

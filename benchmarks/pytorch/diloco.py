@@ -1,22 +1,22 @@
-"""Held-out loss for bytes and time: averaging at every step beside DiLoCo, at equal samples.
+"""Held-out loss for bytes and time: averaging at every step against DiLoCo, at equal samples.
 
 It wants a GPU: on a few CPU cores it takes many hours.
 """
 
 import argparse
+import json
 import math
-import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.figures import Figure, machine
+from benchmarks.figures import Figure, report
 from benchmarks.groups import coordinator
 from benchmarks.network import Host, NoNamespacesError, shaped_hosts
-from benchmarks.pytorch import curves, text
-from benchmarks.pytorch.curves import Curve, Point
+from benchmarks.pytorch import text
 from benchmarks.pytorch.team import PEERS, RATES, Method, Recipe, examine, team
 
 RECIPE = Recipe(width=64, layers=4, batch=128, steps=3000, lr=0.064, device="cuda")
@@ -34,6 +34,25 @@ MORE_LOSS = 0.03
 _EVALUATE_EVERY = 100
 
 
+class Point(NamedTuple):
+    step: int
+    loss: float
+    sent: int
+    seconds: float
+
+
+class Curve(NamedTuple):
+    method: Method
+    points: list[Point]
+
+    @property
+    def label(self) -> str:
+        if self.method.system != "diloco":
+            return "averaging at every step"
+        outer = "outer {:g}, {:g}".format(*self.method.outer) if self.method.outer else "defaults"
+        return f"DiLoCo, H = {self.method.local_steps}, {outer}"
+
+
 def diloco(
     recipe: Recipe = RECIPE, methods: Sequence[Method] = METHODS, out: Path | None = None
 ) -> Iterator[Figure]:
@@ -47,16 +66,16 @@ def diloco(
             for method in methods:
                 done.append(train(method, recipe, path, hub, hosts))
                 if out:
-                    curves.save(done, out)
+                    out.write_text(json.dumps(done))
                 yield _figure(done[-1], done[0])
     except NoNamespacesError as error:
-        yield Figure("DiLoCo", f"not run, as shaped links need network namespaces: {error}")
+        yield Figure("DiLoCo", str(error))
     else:
         yield verdict(done)
 
 
 def train(method: Method, recipe: Recipe, path: Path, hub: Host, hosts: Sequence[Host]) -> Curve:
-    """The clock stands while the model is evaluated, which is only ever at the end of a round."""
+    """Evaluating the model isn't timed, and happens only at the end of a round."""
     stride, seconds, points = math.lcm(_EVALUATE_EVERY, method.local_steps), 0.0, []
     assert recipe.steps % stride == 0, "the run must end with a round"
     with (
@@ -66,8 +85,8 @@ def train(method: Method, recipe: Recipe, path: Path, hub: Host, hosts: Sequence
         for step in range(stride, recipe.steps + 1, stride):
             start = time.monotonic()
             seconds += max(ends[-1] for ends in group.run(stride)) - start
-            report = examine(group)
-            points.append(Point(step, report.loss, report.sent, seconds))
+            state = examine(group)
+            points.append(Point(step, state.loss, state.sent, seconds))
     return Curve(method, points)
 
 
@@ -102,11 +121,7 @@ def main() -> int:
     parser.add_argument("--device", default=RECIPE.device, help="where all the peers compute")
     parser.add_argument("--out", type=Path, help="a JSON file for the curves")
     arguments = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that everything is cleaned up.
-    print(machine())
-    for figure in diloco(RECIPE._replace(device=arguments.device), out=arguments.out):
-        print(figure, flush=True)
-    return int(figure.met is False)
+    return report(diloco(RECIPE._replace(device=arguments.device), out=arguments.out))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
 """Draw the curves that `benchmarks.pytorch.diloco --out` has saved."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.pytorch import curves
-from benchmarks.pytorch.curves import Curve
-from benchmarks.pytorch.diloco import MORE_LOSS
-from benchmarks.pytorch.team import PEER_RATE
+from benchmarks.pytorch.diloco import MORE_LOSS, Curve, Point
+from benchmarks.pytorch.team import PEER_RATE, Method
 
 COLOURS = ("#222222", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")
 """Told apart also by the colour-blind."""
@@ -43,7 +42,9 @@ def main() -> None:
     parser.add_argument("curves", type=Path)
     parser.add_argument("image", type=Path)
     arguments = parser.parse_args()
-    plot(curves.load(arguments.curves)).savefig(arguments.image, dpi=100)
+    saved = json.loads(arguments.curves.read_text())
+    curves = [Curve(Method(*method), [Point(*p) for p in points]) for method, points in saved]
+    plot(curves).savefig(arguments.image, dpi=100)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
-"""The time of a whole training step, beside DistributedDataParallel on Gloo."""
+"""The time of a whole training step, compared with DistributedDataParallel on Gloo."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
 from benchmarks.figures import MIB, Figure, milliseconds
-from benchmarks.groups import coordinator
+from benchmarks.groups import Turns, coordinator
 from benchmarks.network import Host, NoNamespacesError, shaped_hosts
 from benchmarks.pytorch import text
 from benchmarks.pytorch.team import PEER_RATE, PEERS, RATES, Method, Recipe, examine, team
@@ -26,10 +25,10 @@ def step() -> Iterator[Figure]:
             with shaped_hosts(RATES) as (hub, *hosts):
                 measured, ratio = compare(recipe, hub, hosts, rounds)
         except NoNamespacesError as error:
-            yield Figure(title, f"not run, as shaped links need network namespaces: {error}")
+            yield Figure(title, str(error))
             return
-        verdict = (f"at least {target:g}x", ratio >= target) if target else ("", None)
-        yield Figure(title, measured, *verdict)
+        figure = Figure(title, measured)
+        yield figure.judged(f"at least {target:g}x", ratio >= target) if target else figure
 
 
 def compare(recipe: Recipe, hub: Host, hosts: Sequence[Host], rounds: int) -> tuple[str, float]:
@@ -45,18 +44,17 @@ def compare(recipe: Recipe, hub: Host, hosts: Sequence[Host], rounds: int) -> tu
             times = []
             for number in range(rounds):
                 order = -1 if number % 2 else 1  # Each goes first in turn.
-                times.append(
-                    [group.step_seconds(STEPS) for group in (ours, theirs)[::order]][::order]
-                )
+                took = [group.step_seconds(STEPS) for group in (ours, theirs)[::order]][::order]
+                times.append((took[0], took[1]))
             own, reference = examine(ours), examine(theirs)
     apart = np.linalg.norm(np.subtract(own.moves, reference.moves)) / np.linalg.norm(own.moves)
     assert apart < TOLERANCE, f"the two models are {apart:.1e} of their way apart"
     assert abs(own.loss / reference.loss - 1) < TOLERANCE, "the two models' losses differ"
-    first, second = (median(column) for column in zip(*times, strict=True))
-    ratios = [b / a for a, b in times]
+    turns = Turns.of(times)
+    first, second = turns.first, turns.second
     measured = (
         f"{milliseconds(first)}, DDP {milliseconds(second)}: {second / first:.2f}x DDP's speed "
-        f"({min(ratios):.2f} to {max(ratios):.2f} over {rounds} rounds); "
-        f"{own.parameters * 4 / MIB:.1f} MiB gradient, models {apart:.0e} of their way apart"
+        f"{turns.spread}; {own.parameters * 4 / MIB:.1f} MiB gradient, "
+        f"models {apart:.0e} of their way apart"
     )
     return measured, second / first

@@ -1,12 +1,12 @@
 """Workers that train one model together, as the benchmark's own process sees them."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.groups import Group, Process
+from benchmarks.groups import Group, started
 from benchmarks.network import Host
 
 PEERS = 4
@@ -50,25 +50,15 @@ class Report(NamedTuple):
     """Bytes from all peers, by the coordinator's count."""
 
 
-@contextlib.contextmanager
 def team(
     method: Method, recipe: Recipe, text: Path, rendezvous: str, hosts: Sequence[Host]
-) -> Iterator[Group]:
+) -> AbstractContextManager[Group]:
     job = json.dumps([method, recipe, str(text), rendezvous])
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(Process(host, "benchmarks.pytorch.worker", rank, job))
-            for rank, host in enumerate(hosts)
-        ]
-        for worker in workers:
-            worker.answer()
-        yield Group(workers)
+    return started(hosts, lambda rank: ["benchmarks.pytorch.worker", rank, job])
 
 
 def examine(group: Group) -> Report:
     """The state of the group's model, which must be the same to the bit on every worker."""
-    for worker in group.workers:
-        worker.tell("report")
-    reports = [Report(*worker.answer()) for worker in group.workers]
+    reports = [Report(*answer) for answer in group.ask("report")]
     assert len({report.digest for report in reports}) == 1, "the replicas differ"
     return reports[0]._replace(loss=sum(report.loss for report in reports) / len(reports))

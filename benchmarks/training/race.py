@@ -38,7 +38,7 @@ def race() -> Iterator[Figure]:
         with shaped_hosts([PEER_RATE] * (1 + PEERS)) as (hub, *hosts), team(hub, hosts) as peers:
             curves = {name: peers.train(job) for name, job in JOBS.items()}
     except NoNamespacesError as error:
-        yield Figure(_TITLE, f"not run, as shaped links need network namespaces: {error}")
+        yield Figure(_TITLE, str(error))
         return
     goal = _best(curves["DDP"])
     for name, curve in reversed(curves.items()):
@@ -49,9 +49,8 @@ def race() -> Iterator[Figure]:
             f"loss {point.loss:.4f} ({point.accuracy:.1f}% right) at step {point.step}, after "
             f"{point.seconds:.1f} s: " + (f"{speed:.1f}x DDP's speed" if reached else "not reached")
         )
-        met = bool(reached) and speed >= TARGET
-        verdict = (f"at least {TARGET}x", met) if name == "gradnet" else ("", None)
-        yield Figure(f"{_TITLE}, {name}", measured, *verdict)
+        figure, met = Figure(f"{_TITLE}, {name}", measured), bool(reached) and speed >= TARGET
+        yield figure.judged(f"at least {TARGET}x", met) if name == "gradnet" else figure
 
 
 def _best(curve: list[Point]) -> Point:

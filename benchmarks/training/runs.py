@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from benchmarks.figures import Figure
-from benchmarks.groups import Process, coordinator, gloo_store
+from benchmarks.groups import Group, coordinator, gloo_store, started
 from benchmarks.network import Host
 
 
@@ -43,40 +43,31 @@ class Point(NamedTuple):
 
 class Team(NamedTuple):
     hub: Host
-    workers: list[Process]
+    group: Group
 
     def train(self, job: Job) -> list[Point]:
         """The replicas must end equal to the bit, with no peer left out of any step."""
         if job.system == "ddp":
             with gloo_store() as store:
                 return self._train(job, store)
-        flags = f"--start-peers={len(self.workers)}", f"--compression={job.compression}"
+        flags = f"--start-peers={len(self.group.workers)}", f"--compression={job.compression}"
         with coordinator(self.hub, *flags) as daemon:
             return self._train(job, daemon.url)
 
     def _train(self, job: Job, rendezvous: str) -> list[Point]:
-        self._ask([job, rendezvous])
-        starts, ends, digests, scores = zip(*self._ask("go"), strict=True)
+        self.group.ask([job, rendezvous])
+        starts, ends, digests, scores = zip(*self.group.ask("go"), strict=True)
         assert len(set(digests)) == 1, "the replicas differ"
         return [
             Point((number + 1) * job.examine_every, max(times) - min(starts), *score)
             for number, (*times, score) in enumerate(zip(*ends, scores[0], strict=True))
         ]
 
-    def _ask(self, order: object) -> list[list[object]]:
-        for worker in self.workers:
-            worker.tell(order)
-        return [worker.answer() for worker in self.workers]
-
 
 @contextlib.contextmanager
 def team(hub: Host, hosts: Sequence[Host]) -> Iterator[Team]:
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(Process(host, "benchmarks.training.worker", rank, host.address))
-            for rank, host in enumerate(hosts)
-        ]
-        yield Team(hub, workers)
+    with started(hosts, lambda n: ["benchmarks.training.worker", n, hosts[n].address]) as group:
+        yield Team(hub, group)
 
 
 def without_digits(title: str) -> Figure | None:

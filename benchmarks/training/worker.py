@@ -1,4 +1,4 @@
-"""One worker: for each job on stdin it joins the group, waits for the word, and trains."""
+"""One worker: for each job on stdin it joins the group, waits for another line, and trains."""
 
 import contextlib
 import hashlib
@@ -102,6 +102,7 @@ def _score(model: nn.Module, weights: Tensor, digits: mnist.Digits) -> tuple[flo
 
 def main() -> None:
     torch.set_flush_denormal(True)  # Moments that decay to nothing would slow any system down.
+    print(json.dumps("started"), flush=True)
     while line := sys.stdin.readline():
         job, rendezvous = json.loads(line)
         print(json.dumps(train(Job(*job), int(sys.argv[1]), sys.argv[2], rendezvous)), flush=True)

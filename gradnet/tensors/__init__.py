@@ -1,1 +1,1 @@
-"""Pure NumPy: layouts, aggregation rules, norms and clipping. Private."""
+"""Pure NumPy: layouts, aggregation rules, norms, codecs and states. Private."""

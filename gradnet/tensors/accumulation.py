@@ -11,7 +11,7 @@ import numpy as np
 from gradnet.errors import GradientError, LayoutError
 from gradnet.settings.base import Settings
 from gradnet.settings.values import AnyCase, Count
-from gradnet.tensors.layout import Array, Path, largest_value, name_of, product_dtype, wide
+from gradnet.tensors.layout import Array, TreePath, largest_value, name_of, product_dtype, wide
 from gradnet.tensors.tree import Tree, flatten, unflatten
 
 
@@ -42,7 +42,7 @@ class _Arguments(Settings):
 class _Sum:
     total: Array
     dtype: np.dtype[Any]
-    """Of the gradients, and so of the flush. `total` may be wider."""
+    """The gradients' dtype, in which the sum is flushed. That of `total` may be wider."""
     bound: float
     """No element of `total` is larger."""
 
@@ -77,7 +77,7 @@ class GradientAccumulator:
         self.samples: float = 0
         self._unit: float = 0
         self._skeleton: Tree = None
-        self._sums: dict[Path, _Sum | None] = {}
+        self._sums: dict[TreePath, _Sum | None] = {}
 
     @property
     def ready(self) -> bool:
@@ -101,7 +101,7 @@ class GradientAccumulator:
         skeleton, leaves = flatten(gradients)
         arrays = {spec.path: array for spec, array in leaves.items()}
         self._check_match(arrays)
-        # Counting in units of the first micro-batch spares equal ones a multiplication.
+        # Counting in units of the first micro-batch saves a multiplication if all are equal.
         unit = self._unit or samples
         dynamic = self.scaling is GradientScalingStrategy.DYNAMIC
         factor = samples / (unit or 1) if dynamic else 1.0
@@ -136,7 +136,7 @@ class GradientAccumulator:
         self.reset()
         self.cycles += 1
 
-        def finished(path: Path) -> Array | None:
+        def finished(path: TreePath) -> Array | None:
             held = sums.pop(path)
             return _finish(held.total, divisor, held.dtype) if held else None
 
@@ -147,7 +147,7 @@ class GradientAccumulator:
             return samples / unit if unit else 1
         return self.steps if self.scaling is GradientScalingStrategy.AVERAGE else 1
 
-    def _check_match(self, arrays: dict[Path, Array | None]) -> None:
+    def _check_match(self, arrays: dict[TreePath, Array | None]) -> None:
         if not self.pending:
             return
         if odd := arrays.keys() ^ self._sums.keys():
@@ -167,9 +167,9 @@ class GradientAccumulator:
                 )
 
     def _check_finite(
-        self, path: Path, array: Array, size: float, factor: float, divisor: float
+        self, path: TreePath, array: Array, size: float, factor: float, divisor: float
     ) -> None:
-        """The norms usually prove that the result is finite. Otherwise try it on a copy."""
+        """Raise if the sum would not be finite. Unless the norms rule that out, try on a copy."""
         held = self._sums.get(path)
         bound = factor * size + (held.bound if held else 0)
         if bound < largest_value(array.dtype) / 2:

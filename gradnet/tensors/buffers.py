@@ -17,22 +17,22 @@ _SMALL_BYTES = 2**20  # Below this the allocator does as well.
 
 
 class BufferPool:
-    """Keeps one spare buffer."""
+    """Keeps the buffer that was freed last."""
 
     def __init__(self) -> None:
-        self._spare: deque[Bytes] = deque(maxlen=1)
+        self._free: deque[Bytes] = deque(maxlen=1)
 
     def take(self, nbytes: int) -> Bytes:
-        """Uninitialized bytes, the taker's for as long as any view of them lives."""
+        """Uninitialized bytes, which belong to the caller for as long as any view of them lives."""
         if nbytes < _SMALL_BYTES:
             return np.empty(nbytes, np.uint8)
-        memory = self._spare.pop() if self._spare else None
+        memory = self._free.pop() if self._free else None
         if memory is None or len(memory) != nbytes:
             memory = np.empty(nbytes, np.uint8)
-        # Through a memoryview, so that NumPy makes later views refer to `lent`, not to `memory`.
-        lent = np.frombuffer(memory.data, np.uint8)
-        weakref.finalize(lent, self._spare.append, memory)
-        return lent
+        # Through a memoryview, so that NumPy makes later views refer to `taken`, not to `memory`.
+        taken = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(taken, self._free.append, memory)
+        return taken
 
 
 def on_disk(nbytes: int) -> Bytes:

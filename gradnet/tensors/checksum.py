@@ -1,9 +1,5 @@
-"""The checksum of a packed state. That of a result is in `framing.py`."""
+"""Moved to `state.py`."""
 
-from xxhash import xxh3_64_intdigest
+from gradnet.tensors.state import checksum_of
 
-from gradnet.tensors.layout import Bytes
-
-
-def checksum_of(packed: Bytes) -> int:
-    return xxh3_64_intdigest(packed.data)
+__all__ = ["checksum_of"]

@@ -1,7 +1,7 @@
 """Lossy codecs. Each turns rows of values into rows of bytes, of a length known beforehand.
 
-A row is the part of one block that has one dtype. Its bytes depend on that row alone, and on no
-machine's way of rounding or breaking ties.
+A row is the part of one block that has one dtype. Its bytes depend on that row alone, and not on
+how a machine rounds or breaks ties.
 """
 
 import math
@@ -16,11 +16,11 @@ from gradnet.tensors.layout import BLOCK, DTYPES, Array, Bytes
 
 Noise = NDArray[np.uint16]
 Terms = Iterable[tuple[float, Array]]
-"""Contributions, each after its factor."""
+"""The factor and the rows of each contribution."""
 
 _LONGEST_ROW = BLOCK // 2
-_PLACES = np.arange(_LONGEST_ROW, dtype=np.uint32)
-_SCATTER = (_PLACES * _PLACES * np.uint32(0x9E3779B1) >> 16).astype(np.uint16)
+_INDICES = np.arange(_LONGEST_ROW, dtype=np.uint32)
+_SCATTER = (_INDICES * _INDICES * np.uint32(0x9E3779B1) >> 16).astype(np.uint16)
 _FOLDS = 8
 _GOLDEN = 40503  # 2**16 over the golden ratio: its multiples fill the range most evenly.
 
@@ -31,7 +31,7 @@ def noise_for(step: int) -> Noise:
 
 
 class Codec(ABC):
-    """Values are float32 or float64. A row with NaN or infinity decodes to one that has some."""
+    """Values are float32 or float64. A row that isn't finite is still not finite once decoded."""
 
     @abstractmethod
     def size(self, count: int, itemsize: int) -> int:
@@ -39,7 +39,7 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, rows: Array, out: Bytes, noise: Noise | None = None) -> None:
-        """Fill `out` with a contribution, rounded to the nearest, or with `noise` a result."""
+        """Fill `out`. A contribution is rounded to the nearest, and a result with `noise`."""
 
     @abstractmethod
     def decode(self, data: Bytes, out: Array) -> None:
@@ -68,8 +68,8 @@ class HalfFloats(Codec):
         return itemsize + 2 * count
 
     def encode(self, rows: Array, out: Bytes, noise: Noise | None = None) -> None:
-        largest = _largest(rows)
-        unit = np.maximum(np.ldexp(np.ones_like(largest), np.frexp(largest)[1] - 15), _tiny(rows))
+        largest, tiny = _largest(rows), float(np.finfo(rows.dtype).tiny)
+        unit = np.maximum(np.ldexp(np.ones_like(largest), np.frexp(largest)[1] - 15), tiny)
         unit = np.where(np.isfinite(largest), unit, largest)
         scaled = (rows / unit).astype(np.float32, copy=False)
         np.clip(scaled, -self._largest, self._largest, out=scaled)  # Or it might round to infinity.
@@ -116,18 +116,19 @@ class Int8(Codec):
 
     def _grouped(self, rows: Array) -> Array:
         """A view, or else a copy that is padded with zeros."""
-        if spare := -rows.shape[1] % self._GROUP:
-            rows = np.pad(rows, ((0, 0), (0, spare)))
+        if padding := -rows.shape[1] % self._GROUP:
+            rows = np.pad(rows, ((0, 0), (0, padding)))
         return rows.reshape(len(rows), -1, self._GROUP)
 
 
 class TopK(Codec):
-    """A contribution has the largest values of the row as they are, and then their places.
+    """A contribution has the row's largest values, unrounded, and then their indices.
 
-    Contributors choose different places. A result with no more than one of them has would leave out
-    most of what they sent, and so delay each value several times as long. So it fits nearly three
-    times as many into the same bytes: the largest magnitude, each value in 127ths of that, the low
-    byte of each place, and the high bytes as a bit at (high byte + index), after Elias and Fano.
+    Contributors choose different indices. A result with as few values as one contribution would
+    omit most of what they sent, and delay each value several times as long. So a result packs
+    nearly three times as many into the same bytes: the largest magnitude, each value in 127ths of
+    that, each index's low byte, and the high bytes as a bit at (high byte + position), after Elias
+    and Fano.
     """
 
     def __init__(self, fraction: float) -> None:
@@ -140,53 +141,53 @@ class TopK(Codec):
         self._encode(rows, rows, out, noise)
 
     def encode_result(self, rows: Array, out: Bytes, noise: Noise, terms: Terms) -> None:
-        """It has the places to which most was sent, whatever their sums.
+        """Keep the indices at which the most magnitude was sent, whatever the sums there are.
 
-        Values that cancel would else go back to their senders for ever, and grow there.
+        Otherwise values that cancel would return to their senders' residuals for ever, and grow.
         """
-        sent, room = np.zeros_like(rows), np.empty_like(rows)
+        sent, scratch = np.zeros_like(rows), np.empty_like(rows)
         for factor, term in terms:
-            np.abs(term, out=room)
-            sent += room if factor == 1 else np.multiply(room, factor, out=room)
+            np.abs(term, out=scratch)
+            sent += scratch if factor == 1 else np.multiply(scratch, factor, out=scratch)
         self._encode(rows, sent, out, noise)
 
     def _encode(self, rows: Array, ranks: Array, out: Bytes, noise: Noise | None) -> None:
-        if noise is None or not (kept := self._in_result(rows)):
-            values, places = self._fields(out, rows)
-            places[:] = _places_of_largest(ranks, places.shape[1])
-            values[:] = rows.take(_flat(places, rows))
+        if noise is None or not (kept := self._kept_in_result(rows)):
+            values, indices = self._fields(out, rows)
+            indices[:] = _indices_of_largest(ranks, indices.shape[1])
+            values[:] = rows.take(_flat(indices, rows))
             return
         largest, levels, low, high = _result_fields(out, rows, kept)
-        found = _places_of_largest(ranks, kept)
+        found = _indices_of_largest(ranks, kept)
         values = rows.take(_flat(found, rows))
         largest[:] = scale = _largest(values)
         levels[:], low[:] = _levels(values / np.where(scale == 0, 1, scale), noise), found
         bits = np.zeros((len(rows), 8 * high.shape[1]), bool)
-        bits.put(_flat((found >> 8) + _PLACES[:kept], bits), True)
+        bits.put(_flat((found >> 8) + _INDICES[:kept], bits), True)
         high[:] = np.packbits(bits, axis=1)
 
     def decode(self, data: Bytes, out: Array) -> None:
         _scatter(*self._fields(data, out), out)
 
     def decode_result(self, data: Bytes, out: Array) -> None:
-        if kept := self._in_result(out):
+        if kept := self._kept_in_result(out):
             largest, levels, _, _ = _result_fields(data, out, kept)
             values = np.divide(levels, 127, dtype=out.dtype) * largest
         else:
             values, _ = self._fields(data, out)
-        _scatter(values, self._result_places(data, out), out)
+        _scatter(values, self._result_indices(data, out), out)
 
     def give_back(self, rows: Array, sent: Bytes, delivered: Bytes) -> None:
-        values, places = self._fields(sent, rows)
-        arrived = np.minimum(self._result_places(delivered, rows), rows.shape[1] - 1)
-        at, in_result = _flat(places, rows), np.zeros(rows.size, bool)
+        values, indices = self._fields(sent, rows)
+        arrived = np.minimum(self._result_indices(delivered, rows), rows.shape[1] - 1)
+        at, in_result = _flat(indices, rows), np.zeros(rows.size, bool)
         in_result[_flat(arrived, rows)] = True
         rows.put(at, rows.take(at) + np.where(in_result[at], 0, values))
 
     def _kept(self, count: int) -> int:
         return math.ceil(count * self._fraction)
 
-    def _in_result(self, like: Array) -> int:
+    def _kept_in_result(self, like: Array) -> int:
         """How many values a result's row has, or 0 if too few more to pay for rounding them."""
         count = like.shape[1]
         bits = 8 * (self.size(count, like.itemsize) - like.itemsize) - (count - 1) // 256
@@ -196,27 +197,28 @@ class TopK(Codec):
     def _fields(self, data: Bytes, like: Array) -> tuple[Array, Array]:
         return _split(data, like.dtype, self._kept(like.shape[1]), np.dtype(np.uint16))
 
-    def _result_places(self, data: Bytes, like: Array) -> Array:
-        if not (kept := self._in_result(like)):
+    def _result_indices(self, data: Bytes, like: Array) -> Array:
+        if not (kept := self._kept_in_result(like)):
             return self._fields(data, like)[1]
         _, _, low, high = _result_fields(data, like, kept)
         bits = np.unpackbits(high, axis=1).view(bool)
         broken = np.bitwise_count(high).sum(axis=1) != kept
         if broken.any():
             bits[broken] = np.arange(bits.shape[1]) < kept
-        places: Array = np.flatnonzero(bits).reshape(-1, kept) - _flat(_PLACES[:kept], bits)
-        places <<= 8
-        places |= low
-        places[broken] = like.shape[1]
-        return places
+        indices: Array = np.flatnonzero(bits).reshape(-1, kept) - _flat(_INDICES[:kept], bits)
+        indices <<= 8
+        indices |= low
+        indices[broken] = like.shape[1]
+        return indices
 
 
-def _places_of_largest(rows: Array, kept: int) -> Array:
-    """In order. A key is a magnitude whose last bits are replaced by its place, so none tie."""
+def _indices_of_largest(rows: Array, kept: int) -> Array:
+    """The sorted indices of each row's `kept` largest magnitudes."""
     count = rows.shape[1]
+    # A key is a magnitude whose last bits are replaced by its index, so no two are equal.
     keys = rows.view(f"u{rows.itemsize}") << 1
     keys &= ~keys.dtype.type(_LONGEST_ROW - 1)
-    keys |= _PLACES[:count]
+    keys |= _INDICES[:count]
     if count % _FOLDS == 0 and 4 * _FOLDS * kept <= count:
         # Folded into columns, a row has its largest keys in the columns with the largest maxima.
         width = count // _FOLDS
@@ -234,17 +236,17 @@ def _result_fields(data: Bytes, like: Array, kept: int) -> list[Array]:
     return [largest, body[:, :kept].view(np.int8), body[:, kept : 2 * kept], body[:, 2 * kept :]]
 
 
-def _scatter(values: Array, places: Array, out: Array) -> None:
-    """A row with a place beyond its end becomes NaN."""
+def _scatter(values: Array, indices: Array, out: Array) -> None:
+    """A row with an index beyond its end becomes NaN."""
     out[:] = 0
-    if places.max() >= out.shape[1]:
-        out[places.max(axis=1) >= out.shape[1]] = np.nan
-        places = np.minimum(places, out.shape[1] - 1)
-    out.put(_flat(places, out), values)
+    if indices.max() >= out.shape[1]:
+        out[indices.max(axis=1) >= out.shape[1]] = np.nan
+        indices = np.minimum(indices, out.shape[1] - 1)
+    out.put(_flat(indices, out), values)
 
 
-def _flat(places: Array, rows: Array) -> Array:
-    flat: Array = places + np.arange(0, rows.size, rows.shape[1])[:, None]
+def _flat(indices: Array, rows: Array) -> Array:
+    flat: Array = indices + np.arange(0, rows.size, rows.shape[1])[:, None]
     return flat
 
 
@@ -278,10 +280,6 @@ def _largest(values: Array) -> Array:
     doubled = values.view(f"u{values.itemsize}") << 1
     largest: Array = doubled.max(axis=-1, keepdims=True) >> 1
     return largest.view(values.dtype)
-
-
-def _tiny(values: Array) -> float:
-    return float(np.finfo(values.dtype).tiny)
 
 
 def _split(

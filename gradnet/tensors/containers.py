@@ -12,16 +12,16 @@ from typing import Any, Literal, NamedTuple
 
 from gradnet.tensors import jax_types
 
-Items = dict[Any, Any]
+Children = dict[Any, Any]
 
 
 class Container(NamedTuple):
     kind: Literal["mapping", "list", "tuple", "named tuple", "record"]
     """A record is a dataclass, or a class that is registered with JAX as a pytree."""
-    items: Items
+    items: Children
     """By key, index or field name."""
-    like: Callable[[Items], Any]
-    """Makes one of the same type from other items. It holds on to none of the present ones."""
+    like: Callable[[Children], Any]
+    """Makes a container of the same type from other items. It keeps none of `items` alive."""
 
 
 def take_apart(node: Any) -> Container | None:
@@ -34,7 +34,7 @@ def take_apart(node: Any) -> Container | None:
         return Container("list", dict(enumerate(node)), partial(_sequence, cls, list))
     if isinstance(node, tuple):
         return Container("tuple", dict(enumerate(node)), partial(_sequence, cls, tuple))
-    # JAX's own account comes first: it knows which fields are static, and how they are nested.
+    # Ask JAX first: it knows which fields are static, and how they are nested.
     if not isinstance(node, dict) and (pytree := jax_types.take_apart(node)):
         return Container("record", *pytree)
     if isinstance(node, Mapping):
@@ -46,11 +46,11 @@ def take_apart(node: Any) -> Container | None:
     return None
 
 
-def _named_tuple(cls: Any, items: Items) -> Any:
+def _named_tuple(cls: Any, items: Children) -> Any:
     return cls._make(items.values())
 
 
-def _sequence(cls: Any, plain: Callable[[Iterable[Any]], Any], items: Items) -> Any:
+def _sequence(cls: Any, plain: Callable[[Iterable[Any]], Any], items: Children) -> Any:
     values = plain(items.values())
     with contextlib.suppress(Exception):  # A subclass may want other arguments.
         if list(map(id, made := cls(values))) == list(map(id, values)):
@@ -58,17 +58,17 @@ def _sequence(cls: Any, plain: Callable[[Iterable[Any]], Any], items: Items) -> 
     return values
 
 
-def _mapping(make: Callable[[Items], Any], items: Items) -> Any:
+def _mapping(make: Callable[[Children], Any], items: Children) -> Any:
     with contextlib.suppress(Exception):  # Not every mapping can be made from a dict.
         if set(made := make(items)) == items.keys():
             return made
     return items
 
 
-def _dataclass(cls: Any, items: Items) -> Any:
-    """Without `__init__`, which may take other arguments than the fields, or change them.
+def _dataclass(cls: Any, items: Children) -> Any:
+    """Skip `__init__`, which may take other arguments than the fields, or change them.
 
-    It has no attribute but its fields. The example's others would stem from other values.
+    Only fields are set. Any other attribute of the original was derived from the old values.
     """
     made = object.__new__(cls)
     for name, value in items.items():

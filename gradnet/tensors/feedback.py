@@ -11,52 +11,52 @@ from gradnet.tensors.layout import Array, Bytes, Span, TensorSpec, largest_value
 from gradnet.tensors.packing import Packed
 
 _MAX_RATIO = 1024.0
-"""A contribution that counts for next to nothing carries at most so many times the residual's
-values, and the rest waits."""
+"""A residual is multiplied by at most this to make up for a contribution's tiny coefficient. The
+rest of it waits for a later step."""
 _SPIKE = 4.0
 """A result is a spike if it is clipped so many times harder than one of the last 32 was."""
 
 
-class _Owed(NamedTuple):
-    """The group is owed `values` times `coefficient`."""
+class _TensorResidual(NamedTuple):
+    """What results have yet to get of one tensor: `values` times `coefficient`."""
 
     values: Array
     coefficient: float
 
 
 class Residual:
-    """It changes only in `settle`, so an attempt that comes to nothing leaves no trace."""
+    """One peer's residuals. They change only in `settle`, so a failed attempt leaves no trace."""
 
     def __init__(self) -> None:
-        self._owed: dict[TensorSpec, _Owed] = {}
+        self._residuals: dict[TensorSpec, _TensorResidual] = {}
         self._buffers = BufferPool()
         self._scales: deque[float] = deque(maxlen=32)
 
     def draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
         """For a step whose result will hold this peer's gradient times `coefficient`."""
-        owed = self._owed if coefficient else {}
-        return Draft(framing, gradient, coefficient, owed, self._buffers)
+        residuals = self._residuals if coefficient else {}
+        return Draft(framing, gradient, coefficient, residuals, self._buffers)
 
     def settle(self, draft: "Draft", result: Bytes, scale: float = 1.0) -> None:
-        """The contribution that `draft` encoded is in `result`, given as it travelled.
+        """Keep what `draft` left out, now that it is committed in the still encoded `result`.
 
         `scale` is the factor by which that result is clipped.
         """
         if not draft.coefficient:
             return
-        now = draft.remainder(result)
-        for spec, owed in self._owed.items():
-            if spec not in now:  # Nobody had this tensor. As a view it would keep all the others.
-                now[spec] = owed._replace(values=np.require(owed.values, requirements="O"))
-        # The rest of a spike is clipped with it, or it would crowd out the gradients of many later
-        # steps. Steady clipping leaves the residual alone: that is clipped when it is sent.
+        kept = draft.remainder(result)
+        for spec, old in self._residuals.items():
+            if spec not in kept:  # No peer had this tensor. Copy it, to free the old buffer.
+                kept[spec] = old._replace(values=np.require(old.values, requirements="O"))
+        # A spike's residual is clipped with it, or it would crowd out the gradients of many later
+        # steps. Under steady clipping a residual is left alone, as it is clipped when it is sent.
         if (cut := scale / max(self._scales, default=1.0)) < 1 / _SPIKE:
-            now = {spec: _Owed(owed.values, owed.coefficient * cut) for spec, owed in now.items()}
+            kept = {spec: r._replace(coefficient=r.coefficient * cut) for spec, r in kept.items()}
         self._scales.append(scale or 1.0)
-        self._owed = now
+        self._residuals = kept
 
     def clear(self) -> None:
-        self._owed = {}
+        self._residuals = {}
 
 
 class Draft:
@@ -67,11 +67,11 @@ class Draft:
         framing: Framing,
         gradient: Packed,
         coefficient: float,
-        owed: dict[TensorSpec, _Owed],
+        residuals: dict[TensorSpec, _TensorResidual],
         buffers: BufferPool,
     ) -> None:
         self.coefficient = coefficient
-        self._owed = owed
+        self._residuals = residuals
         self._framing = framing
         self._gradient = gradient
         self.wire = np.empty(framing.nbytes, np.uint8)
@@ -106,39 +106,40 @@ class Draft:
                 data[:] = np.frombuffer(raw, np.uint8).reshape(data.shape)
         self._encoded += len(blocks)
 
-    def remainder(self, result: Bytes) -> dict[TensorSpec, _Owed]:
-        """What the group is owed, given the result that holds this contribution."""
+    def remainder(self, result: Bytes) -> dict[TensorSpec, _TensorResidual]:
+        """The new residuals, given the result that holds this contribution."""
         layout, compressed = self._framing.layout, set()
         for piece in self._framing.pieces(self._framing.blocks):
             if piece.codec:
                 compressed.add(piece.dtype)
                 piece.codec.give_back(self._rows(piece), piece.data(self.wire), piece.data(result))
         return {
-            layout.specs[span.tensor]: self._owed_on(span)
+            layout.specs[span.tensor]: self._residual_of(span)
             for span in layout.spans
             if span.dtype in compressed and not layout.specs[span.tensor].non_gradient
         }
 
-    def _owed_on(self, span: Span) -> _Owed:
-        """What this contribution left out of a tensor, and what it had no room to carry."""
-        left, before = self._part(span), self._owed.get(self._framing.layout.specs[span.tensor])
+    def _residual_of(self, span: Span) -> _TensorResidual:
+        """What this contribution left out of a tensor, and what `_MAX_RATIO` held back."""
+        left = self._part(span)
+        before = self._residuals.get(self._framing.layout.specs[span.tensor])
         if not before or (waiting := before.coefficient - self.coefficient * _MAX_RATIO) <= 0:
-            return _Owed(left, self.coefficient)
+            return _TensorResidual(left, self.coefficient)
         coefficient = self.coefficient + waiting
         with np.errstate(all="ignore"):
             left *= self.coefficient / coefficient
             left += before.values * (waiting / coefficient)
-        return _Owed(left, coefficient)
+        return _TensorResidual(left, coefficient)
 
     def _corrected(self, piece: Piece) -> Array:
         layout = self._framing.layout
         for span in overlapping(layout.spans, piece.start, piece.stop):
             (view,) = self._gradient.views(layout, span.start, span.stop)
             gradient, out = np.frombuffer(view, span.dtype), self._part(span)
-            if owed := self._owed.get(layout.specs[span.tensor]):
+            if residual := self._residuals.get(layout.specs[span.tensor]):
                 first = (span.start - layout.offsets[span.tensor]) // span.dtype.itemsize
-                ratio = min(owed.coefficient / self.coefficient, _MAX_RATIO)
-                _add_within_range(gradient, owed.values[first:][: len(out)], ratio, out)
+                ratio = min(residual.coefficient / self.coefficient, _MAX_RATIO)
+                _add_within_range(gradient, residual.values[first:][: len(out)], ratio, out)
             else:
                 out[:] = gradient
         return self._rows(piece)
@@ -152,14 +153,14 @@ class Draft:
         return values[(span.start - origin) // itemsize : (span.stop - origin) // itemsize]
 
 
-def _add_within_range(gradient: Array, owed: Array, ratio: float, out: Array) -> None:
-    """gradient + ratio * owed, but no finite gradient is taken beyond the range of its dtype.
+def _add_within_range(gradient: Array, residual: Array, ratio: float, out: Array) -> None:
+    """gradient + ratio * residual, clamped to the dtype's range wherever the gradient is finite.
 
-    Such a contribution would be refused with its residual unchanged, and so would every later one.
+    A contribution that overflows is refused with its residual unchanged, so all later ones are too.
     """
     overflows: list[object] = []
     with np.errstate(over="call", call=lambda *event: overflows.append(event)):
-        np.add(gradient, owed if ratio == 1 else owed * ratio, out=out, dtype=out.dtype)
+        np.add(gradient, residual if ratio == 1 else residual * ratio, out=out, dtype=out.dtype)
     if overflows or gradient.dtype != out.dtype:
         limit = largest_value(gradient.dtype)
         if not -limit <= out.min() <= out.max() <= limit:

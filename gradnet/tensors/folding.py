@@ -1,7 +1,7 @@
 """Keeping the layouts of many steps in little memory.
 
-A layout takes some hundred bytes for each tensor. Where other tensors are `None` in each step, each
-step has a layout of its own, and whatever retains results would grow by that much a step.
+A layout takes some hundred bytes for each tensor. If different tensors are `None` in each step,
+each step has its own layout, and whatever retains results would grow by that much a step.
 """
 
 import zlib
@@ -16,40 +16,40 @@ _SPECS_PER_TENSOR = 4  # Beyond that a table is mostly of layouts that are gone.
 
 
 class Shelf:
-    """Folds layouts against one table of all the tensors that they have shown."""
+    """Stores layouts as compressed indices into one table of all their tensors."""
 
     def __init__(self) -> None:
         self._first: Layout | None = None
         self._last: Layout | None = None
-        self._places: dict[TensorSpec, int] = {}
+        self._indices: dict[TensorSpec, int] = {}
         self._table: list[TensorSpec] = []
 
     def fold(self, layout: Layout) -> Layout:
-        """An equal layout that takes little further memory. Most runs have only the first."""
+        """An equal layout that takes little further memory. Most runs have only one layout."""
         self._first = self._first or layout
         if layout == self._first:
             return self._first
-        if isinstance(layout, _Folded):
+        if isinstance(layout, _CompactLayout):
             return layout
         if self._last is None or layout != self._last:
-            self._last = self._folded(layout)
+            self._last = self._compress(layout)
         return self._last
 
-    def _folded(self, layout: Layout) -> Layout:
+    def _compress(self, layout: Layout) -> Layout:
         if len(self._table) > _SPECS_PER_TENSOR * len(layout.specs):
-            self._places, self._table = {}, []  # Those who still need the old table hold it.
-        places = list(map(self._places.get, layout.specs))
+            self._indices, self._table = {}, []  # Older layouts keep the old table alive.
+        indices = list(map(self._indices.get, layout.specs))
         for index, spec in enumerate(layout.specs):
-            if places[index] is None:
-                places[index] = self._places[spec] = len(self._table)
+            if indices[index] is None:
+                indices[index] = self._indices[spec] = len(self._table)
                 self._table.append(spec)
         # Nearly every tensor follows its neighbour in the table, so these are nearly all 1.
-        strides = np.diff(np.array(places, np.int64), prepend=0)
-        return _Folded(layout, self._table, zlib.compress(strides.tobytes(), 1))
+        strides = np.diff(np.array(indices, np.int64), prepend=0)
+        return _CompactLayout(layout, self._table, zlib.compress(strides.tobytes(), 1))
 
 
-class _Folded(Layout):
-    """It has only its size and its identity at hand, and is unfolded for all else."""
+class _CompactLayout(Layout):
+    """Holds only its size and fingerprint. Any other attribute rebuilds the whole layout."""
 
     def __init__(self, layout: Layout, table: list[TensorSpec], strides: bytes) -> None:
         self.nbytes, self._fingerprint = layout.nbytes, layout._fingerprint
@@ -62,5 +62,5 @@ class _Folded(Layout):
 
     @lru_cache(maxsize=2)  # noqa: B019 - It keeps two small objects alive.
     def unfolded(self) -> Layout:
-        places = np.frombuffer(zlib.decompress(self._strides), np.int64).cumsum()
-        return Layout(map(self._table.__getitem__, places.tolist()))
+        indices = np.frombuffer(zlib.decompress(self._strides), np.int64).cumsum()
+        return Layout(map(self._table.__getitem__, indices.tolist()))

@@ -21,14 +21,14 @@ class Piece(NamedTuple):
     """Equally long rows of one dtype, each from its own block."""
 
     start: int
-    """In the flat form."""
+    """Its offset in the layout's flat bytes."""
     at: int
-    """In the bytes that travel."""
+    """Its offset in the bytes that travel."""
     rows: int
     length: int
     """The values in a row."""
     size: int
-    """The bytes as which a row travels."""
+    """The bytes of a row as it travels."""
     dtype: np.dtype[Any]
     non_gradient: bool
     codec: Codec | None
@@ -48,7 +48,7 @@ class Piece(NamedTuple):
         return wire[at : at + self.rows * self.size].reshape(self.rows, self.size)
 
     def scratch(self) -> Array:
-        """Room for its values, in the dtype that codecs work in."""
+        """An empty array for its values, in the dtype that codecs work in."""
         return np.empty((self.rows, self.length), wide(self.dtype))
 
     def decode(self, data: Bytes, out: Array) -> None:
@@ -57,14 +57,14 @@ class Piece(NamedTuple):
             out[:] = data.view(self.dtype)
             return
         with np.errstate(all="ignore"):
-            room = out if out.dtype == wide(self.dtype) else self.scratch()
-            self.codec.decode_result(data, room)
-            if room is not out:
-                out[:] = room
+            decoded = out if out.dtype == wide(self.dtype) else self.scratch()
+            self.codec.decode_result(data, decoded)
+            if decoded is not out:
+                out[:] = decoded
 
 
 class Framing:
-    """Get one from `framing_of`. Ranges count blocks."""
+    """Get one from `framing_of`, which caches them. Every range is one of blocks."""
 
     def __init__(self, layout: Layout, compression: str) -> None:
         self.layout = layout = layout.unfolded()
@@ -80,7 +80,7 @@ class Framing:
             sizes[piece.start // BLOCK :][: piece.rows] += piece.size
         self.grain = int(sizes.max(initial=0)) if self.lossy else _WIDEST
         """The longest run of bytes that can only be reduced together."""
-        # Not a list, which takes five times the memory for a layout that a peer merely claims.
+        # A list would take five times the memory, and any peer can claim a huge layout.
         self.offsets: Sequence[int] = np.cumsum(offsets, out=offsets).data
         """Where each block begins in the bytes that travel, and where the last one ends."""
         self.nbytes = self.offsets[-1]

@@ -1,4 +1,4 @@
-"""JAX's arrays and pytrees. Unless the caller has imported JAX, nothing is one."""
+"""JAX's arrays and pytrees. gradnet never imports JAX itself: only the caller does."""
 
 import sys
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def to_numpy(array: Any) -> Array:
 
 
 def placer(example: Any) -> Callable[[Any], Any]:
-    """Puts an array on the devices of `example`, which it doesn't keep alive."""
+    """A function that puts an array on the devices of `example`. It doesn't keep that alive."""
     # JAX is free to move an array that isn't committed, and would compile anew for one that is.
     sharding = example.sharding if is_array(example) and example.committed else None
     return partial(sys.modules["jax"].device_put, device=sharding)

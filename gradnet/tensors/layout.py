@@ -19,7 +19,7 @@ from gradnet.errors.wording import first_few
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
-Path = tuple[str | int, ...]
+TreePath = tuple[str | int, ...]
 
 BLOCK = 32 * 1024
 """Norms and checksums work on blocks of this many bytes, and a shard is a run of whole blocks.
@@ -36,7 +36,7 @@ class _Dtypes(Mapping[str, np.dtype[Any]]):
         if name not in _NAMES:
             raise KeyError(name)
         if name == "bfloat16":
-            import_module("ml_dtypes")  # Only now: it takes as long as all other imports together.
+            import_module("ml_dtypes")  # Late, as it takes as long as all other imports together.
         return np.dtype(name)
 
     def __iter__(self) -> Iterator[str]:
@@ -69,7 +69,7 @@ def largest_value(dtype: np.dtype[Any]) -> float:
     return 2.0**128 - 2.0**120 if dtype.name == "bfloat16" else float(np.finfo(dtype).max)
 
 
-def name_of(path: Path) -> str:
+def name_of(path: TreePath) -> str:
     """What messages and records call the tensor at `path`."""
     return ".".join(map(str, path)) if path else "gradient"
 
@@ -77,13 +77,13 @@ def name_of(path: Path) -> str:
 class TensorSpec(NamedTuple):
     """One tensor of a layout. Without a dtype it stands for `None`: the name alone is known."""
 
-    path: Path
+    path: TreePath
     containers: str
     """A letter for each key of the path: `d`ict, `l`ist or `t`uple."""
     dtype: str | None
     shape: tuple[int, ...]
     non_gradient: bool = False
-    """No gradient, but a model's buffer: always averaged, and outside the norm and clipping."""
+    """For a model's buffer: always averaged, and outside the norm and clipping."""
 
 
 class Span(NamedTuple):
@@ -112,7 +112,7 @@ class Layout:
         self.spans: list[Span] = []
         """One for each tensor that has a dtype."""
         self.segments: list[Span] = []
-        """One for each dtype among the gradients, and among what travels beside them."""
+        """One for each dtype among the gradients, and for each among the other tensors."""
         self.nbytes = 0
         kinds: dict[tuple[str | None, bool], list[int]] = {}
         for index, spec in enumerate(self.specs):
@@ -138,7 +138,7 @@ class Layout:
         return f"<Layout of {len(self.specs)} tensors, {self.nbytes} bytes>"
 
     def unfolded(self) -> "Layout":
-        """An equal layout that is quick to use. Only `folding.py` makes any that isn't."""
+        """This layout with all its attributes at hand. Only those of `folding.py` lack them."""
         return self
 
     def union(self, other: "Layout") -> "Layout":
@@ -148,7 +148,7 @@ class Layout:
         if self.paths != other.paths:
             ours, theirs = set(self.paths), set(other.paths)
             differences = [
-                f"{verb} {_some(paths)}"
+                f"{verb} {first_few(sorted(repr(name_of(path)) for path in paths), 3)}"
                 for verb, paths in (("lacks", ours - theirs), ("adds", theirs - ours))
                 if paths
             ]
@@ -196,7 +196,3 @@ def _agree(ours: TensorSpec, theirs: TensorSpec) -> TensorSpec:
                 f"peer, but {getattr(ours, quality)} in the run"
             )
     return ours
-
-
-def _some(paths: set[Path]) -> str:
-    return first_few(sorted(repr(name_of(path)) for path in paths), 3)

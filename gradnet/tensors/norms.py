@@ -1,4 +1,4 @@
-"""L2 norms that neither overflow nor underflow, and clipping by them."""
+"""L2 norms that neither overflow nor underflow, of results and of single contributions."""
 
 import itertools
 import math
@@ -13,12 +13,17 @@ from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, pro
 _UNIT = 2.0**24
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, a float32 sum of squares lost nothing that counts.
 
+_SHIFT = 1074  # Any float64 times 2**_SHIFT is an integer.
+_LARGEST = 2.0**1020  # In a norm's units, more than any finite gradient has.
+
+PackedMeasures = tuple[tuple[bytes, bytes], ...]
+"""For each contributor: its squared norm and squared distance within a share."""
 PackedNorms = tuple[tuple[int, bytes], ...]
 """For each tensor of a share: its number, and its blocks' norms in units as float64."""
 
 
 class Norm(NamedTuple):
-    """An L2 norm, held in large units: that of finite values may exceed the largest float."""
+    """An L2 norm, in units of 2**24, as the norm of finite values may exceed the largest float."""
 
     units: float
 
@@ -82,7 +87,7 @@ def scale_in_place(values: Array, factor: float) -> None:
             np.multiply(values, factor, out=values, dtype=dtype, casting="unsafe")
 
 
-def row_norms(rows: Array) -> list[float]:
+def _row_norms(rows: Array) -> list[float]:
     """The norm in units of each row, of float32 or float64. Call it with overflows ignored."""
     return _norms(rows.reshape(-1), range(0, rows.size, rows.shape[1]))
 
@@ -104,3 +109,57 @@ def _careful_norm(values: Array) -> float:
         return largest
     shrunk = values.astype(np.float64) / largest
     return largest / _UNIT * math.sqrt(np.square(shrunk).sum())
+
+
+class Measure(NamedTuple):
+    """A contribution's norm as it was sent, and its distance from the result. Gradients only."""
+
+    norm: Norm
+    distance: Norm
+
+
+class Gauge:
+    """Measures the contributions to one share.
+
+    The blocks' squared norms are added as integers, without rounding. So shares can be added up in
+    any grouping, and no decision depends on who reduced which share.
+    """
+
+    def __init__(self, count: int, gain: float) -> None:
+        """If all contributions were equal, the result would be `gain` times one of them."""
+        self._squares = [[0, 0] for _ in range(count)]
+        self._gain = gain
+
+    def add(self, parts: Sequence[Array], result: Array) -> None:
+        """Take in rows of every contribution and of the result, each row from its own block."""
+        dtype = wide(result.dtype)
+        with np.errstate(all="ignore"):
+            centre = np.divide(result, self._gain, dtype=dtype)
+            for squares, part in zip(self._squares, parts, strict=True):
+                rows = part.astype(dtype, copy=False)
+                squares[0] += sum(map(_square, _row_norms(rows)))
+                squares[1] += sum(map(_square, _row_norms(rows - centre)))
+
+    def result(self) -> PackedMeasures:
+        return tuple((_packed(norm), _packed(distance)) for norm, distance in self._squares)
+
+
+def measures_of(shares: Iterable[PackedMeasures]) -> tuple[Measure, ...]:
+    """Each contributor's measure, over all shares."""
+    return tuple(
+        Measure(*map(_root, zip(*pairs, strict=True))) for pairs in zip(*shares, strict=True)
+    )
+
+
+def _square(units: float) -> int:
+    numerator, denominator = min(units, _LARGEST).as_integer_ratio()  # A distance may overflow.
+    return numerator**2 << 2 * (_SHIFT + 1 - denominator.bit_length())
+
+
+def _packed(square: int) -> bytes:
+    return square.to_bytes(-(-square.bit_length() // 8))
+
+
+def _root(squares: Iterable[bytes]) -> Norm:
+    total = min(sum(map(int.from_bytes, squares)), _square(_LARGEST))
+    return Norm(math.isqrt(total) / (1 << _SHIFT))

@@ -21,7 +21,7 @@ class Packed:
             self.gather()
 
     def gather(self) -> None:
-        """Make it readable. If it is `scattered`, first check its layout against the limits."""
+        """Copy any `scattered` arrays. Check the layout against the limits before calling this."""
         try:
             self._bytes = [None if t is None else t.ravel().view(np.uint8) for t in self._tensors]
         except MemoryError:
@@ -62,6 +62,6 @@ class Packed:
 
 @lru_cache(maxsize=16)
 def _arranged(specs: tuple[TensorSpec, ...]) -> tuple[Layout, list[int]]:
-    """Their layout, and where each of its tensors is among them."""
+    """The layout of `specs`, and the index in `specs` of each of its tensors."""
     layout, places = Layout(specs), {spec: place for place, spec in enumerate(specs)}
     return layout, [places[spec] for spec in layout.specs]

@@ -5,15 +5,16 @@ A rule that trims takes, for each coordinate, the mean of the values that are le
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from gradnet.tensors.layout import Array, product_dtype, wide
 from gradnet.tensors.norms import scale_in_place
-from gradnet.tensors.ranking import sort_columns
 
 _COLUMNS = 16 * 1024  # So many are sorted at a time, which keeps them in the cache.
+_LARGEST_NETWORK = 32  # For more rows NumPy's sort, which makes a call for each column, is faster.
 
 
 class Rule(NamedTuple):
@@ -22,7 +23,7 @@ class Rule(NamedTuple):
     factors: tuple[float, ...]
     divisor: float
     non_gradient: "Rule | None" = None
-    """For what travels beside the gradients, if that is another."""
+    """The rule for the tensors that are no gradients, if it differs from this one."""
     trim: int = 0
     """So many of each coordinate's lowest values are dropped, and as many of its highest. Only
     contributions with a factor have a vote."""
@@ -113,7 +114,7 @@ def _trim(rule: Rule, parts: Sequence[Array], out: Array) -> None:
         if not (finite := np.isfinite(table).all(axis=1)).all():
             raise NonFiniteError(np.flatnonzero(~finite).tolist())
     votes = table if all(rule.factors) else table[np.flatnonzero(rule.factors)]
-    kept = sort_columns(votes)[rule.trim : -rule.trim]
+    kept = _sort_columns(votes)[rule.trim : -rule.trim]
     kept[0] += 0.0  # Machines differ in how they sort -0 and 0. Now neither sums to -0.
     combine(weighted_mean([1.0] * len(kept)), kept, out)
 
@@ -126,7 +127,7 @@ def _accumulate(rule: Rule, parts: Sequence[Array], total: Array) -> None:
     else:
         np.multiply(parts[0], rule.factors[0], out=total, dtype=dtype)
         done = 1
-    product = None  # One for all: memory that is freed in between is faulted in anew.
+    product = None  # Reused, as memory that is freed in between is faulted in anew.
     for factor, part in zip(rule.factors[done:], parts[done:], strict=True):
         if factor != 1:
             part = product = np.multiply(part, factor, out=product, dtype=dtype)
@@ -136,17 +137,44 @@ def _accumulate(rule: Rule, parts: Sequence[Array], total: Array) -> None:
 
 
 def _redo_overflows(rule: Rule, parts: Sequence[Array], out: Array) -> None:
-    """Sum again, with room to spare, the elements whose partial sums may have overflowed."""
+    """Sum again, scaled down, the elements whose partial sums may have overflowed."""
     where = np.flatnonzero(~np.isfinite(out))
     columns = [part[where].astype(np.float64) for part in parts]
     if culprits := [i for i, column in enumerate(columns) if not np.isfinite(column).all()]:
         raise NonFiniteError(culprits)
-    room = 2.0 ** len(parts).bit_length()
+    headroom = 2.0 ** len(parts).bit_length()
     total = np.empty(len(where), np.float64)
-    _accumulate(rule, [column / room for column in columns], total)
+    _accumulate(rule, [column / headroom for column in columns], total)
     if math.fsum(rule.factors) <= rule.divisor:  # Only rounding takes a mean past its largest term.
-        largest = np.abs(columns).max(axis=0) / room
+        largest = np.abs(columns).max(axis=0) / headroom
         np.clip(total, -largest, largest, out=total)
-    out[where] = total * room
+    out[where] = total * headroom
     if not np.isfinite(out[where]).all():
         raise NonFiniteError([])
+
+
+def _sort_columns(table: Array) -> list[Array]:
+    """The rows of a finite `table` once each of its columns is sorted. It is overwritten."""
+    if len(table) > _LARGEST_NETWORK:
+        table.sort(axis=0)
+        return list(table)
+    rows, scratch = list(table), np.empty_like(table[0])
+    for low, high in _sorting_network(len(rows)):
+        np.minimum(rows[low], rows[high], out=scratch)
+        np.maximum(rows[low], rows[high], out=rows[high])
+        rows[low], scratch = scratch, rows[low]
+    return rows
+
+
+@cache
+def _sorting_network(count: int) -> list[tuple[int, int]]:
+    """The pairs that Batcher's odd-even merge sort puts in order, one after another."""
+    powers = [2**exponent for exponent in range((count - 1).bit_length())]
+    return [
+        (low, low + gap)
+        for run in powers
+        for gap in reversed(powers[: run.bit_length()])
+        for first in range(gap % run, count - gap, 2 * gap)
+        for low in range(first, min(first + gap, count - gap))
+        if low // (2 * run) == (low + gap) // (2 * run)
+    ]

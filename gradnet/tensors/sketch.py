@@ -1,8 +1,8 @@
 """A state in a few numbers, by which two peers can tell how far theirs are apart.
 
 Each floating-point entry gives its norm and three random projections. Between two states, a
-projection differs by about the norm of their difference. All else, as also where NaN and
-infinity stand, must be equal, and is hashed.
+projection differs by about the norm of their difference. Everything else, including the
+positions of NaN and infinity, must be equal and is hashed.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _HALF_PRECISION_SLACK = 100.0
 
 
 def sketch_of(flat: Flat) -> tuple[int, int, bytes, list[str]]:
-    """The hash of everything, that of what can't be rounded, the numbers, and their entries."""
+    """A hash of all, a hash of what must match exactly, the numbers, and their entries' names."""
     # By name, so that the order in which a dict was filled doesn't count.
     entries = sorted(zip(flat.names, flat.arrays, strict=True), key=lambda entry: entry[0])
     specs = [(name, dtype_name(array), array.shape) for name, array in entries]

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from gradnet.errors import StateError
 from gradnet.tensors import jax_types
-from gradnet.tensors.containers import Container, Items, take_apart
+from gradnet.tensors.containers import Children, Container, take_apart
 from gradnet.tensors.layout import DTYPES, Array, Bytes, gradient_dtype
 from gradnet.tensors.torch_views import as_array, as_tensor
 from gradnet.tensors.unpacking import TooManyValuesError, unpack
@@ -36,7 +37,7 @@ JAX_ARRAYS = ("jax", "weak jax", "jax key")
 
 _Place = tuple[object, ...]
 Untyped = dict[_Place, str]
-"""Where named tuples had to become plain ones, each with the words for an error."""
+"""The places where named tuples had to become plain ones, each with its error message."""
 
 
 class Flat(NamedTuple):
@@ -87,6 +88,10 @@ def unpack_state(packed: Bytes, own: object = None, untyped: Untyped | None = No
         raise StateError(f"the group's state holds {error}; keep long lists as arrays") from None
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise StateError(f"the group's state is malformed: {error}") from error
+
+
+def checksum_of(packed: Bytes) -> int:
+    return xxh3_64_intdigest(packed.data)
 
 
 def check_typed(state: object, untyped: Untyped) -> None:
@@ -190,7 +195,7 @@ def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
 
 
 def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyped: Untyped) -> Any:
-    """It uses each array up, or a short header could have a long one copied over and over."""
+    """Each array is used only once, or a short header could have a long one copied many times."""
     if outline is None or isinstance(outline, bool | str | bytes):
         return outline
     kind, content = outline
@@ -224,10 +229,9 @@ def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyp
     return _plain(kind, items, path, untyped)
 
 
-def _example_among(items: Items) -> Callable[[Any], Any]:
-    """Gives the example for an outline that the receiver's own list or mapping has no item for.
-
-    That is one of its other items, if they are all alike and the outline is built as they are.
+def _example_among(items: Children) -> Callable[[Any], Any]:
+    """For an item that the receiver's own list or mapping lacks: a function from its outline to
+    the sibling to take types from. Siblings serve if they are all alike and match the outline.
     """
     values = items.values()
     sibling = next(iter(values)) if len(set(map(type, values))) == 1 else None
@@ -244,7 +248,7 @@ def _example_among(items: Items) -> Callable[[Any], Any]:
     return example
 
 
-def _has_own_type(own: object, ours: Container, kind: str, items: Items) -> bool:
+def _has_own_type(own: object, ours: Container, kind: str, items: Children) -> bool:
     """Whether to make one like `ours`. A plain dict doesn't overrule a `Counter` that was sent."""
     if kind == "record":
         return ours.kind == "mapping" and ours.items.keys() == items.keys()
@@ -252,7 +256,7 @@ def _has_own_type(own: object, ours: Container, kind: str, items: Items) -> bool
     return ours.kind == sent and type(own) not in (dict, list, tuple)
 
 
-def _plain(kind: str, items: Items, path: _Place, untyped: Untyped) -> Any:
+def _plain(kind: str, items: Children, path: _Place, untyped: Untyped) -> Any:
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](items)
     if kind in _SEQUENCES:
@@ -268,7 +272,7 @@ def _plain(kind: str, items: Items, path: _Place, untyped: Untyped) -> Any:
     return tuple(items.values())
 
 
-def _described(kind: str, items: Items) -> str:
+def _described(kind: str, items: Children) -> str:
     if kind in _SEQUENCES:
         return f"a {kind} of {len(items)}"
     kind = "dataclass or pytree" if kind == "record" else kind

@@ -8,32 +8,34 @@ import numpy as np
 from gradnet.errors import GradientError
 from gradnet.settings.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING
 from gradnet.tensors import jax_types
-from gradnet.tensors.containers import Container, Items, take_apart
-from gradnet.tensors.layout import Array, Layout, Path, TensorSpec, gradient_dtype, name_of
+from gradnet.tensors.containers import Children, Container, take_apart
+from gradnet.tensors.layout import Array, Layout, TensorSpec, TreePath, gradient_dtype, name_of
 
 Tree = Any
 """An array or `None`, or containers of trees: mappings, lists, tuples, dataclasses, pytrees."""
+
+_Leaves = dict[TensorSpec, Array | None]
 
 _LETTERS = {"mapping": "d", "record": "d", "list": "l", "tuple": "t", "named tuple": "t"}
 
 
 class NonGradient:
-    """Marks a leaf that travels beside the gradients. It comes back as a plain array."""
+    """Marks a leaf that is no gradient, like a model's buffer. It comes back as a plain array."""
 
     def __init__(self, array: Array | None) -> None:
         self.array = array
 
 
-def flatten(tree: Tree) -> tuple[Tree, dict[TensorSpec, Array | None]]:
+def flatten(tree: Tree) -> tuple[Tree, _Leaves]:
     """Check `tree`. Return its skeleton, with paths for leaves, and its arrays, not copied."""
-    leaves: dict[TensorSpec, Array | None] = {}
+    leaves: _Leaves = {}
     skeleton = _visit(tree, (), "", leaves)
     if not leaves:
         raise GradientError("the gradients hold no tensor")
     return skeleton, leaves
 
 
-def unflatten(skeleton: Tree, leaf: Callable[[Path], Array | None]) -> Tree:
+def unflatten(skeleton: Tree, leaf: Callable[[TreePath], Array | None]) -> Tree:
     """The tree that has `leaf(path)` at each leaf of `skeleton`."""
     if type(skeleton) is _Leaf:
         return leaf(skeleton.path)
@@ -63,7 +65,7 @@ def skeleton_of(layout: Layout) -> Tree:
     return build(list(layout.specs), 0)
 
 
-def _visit(node: Tree, path: Path, containers: str, leaves: dict[TensorSpec, Array | None]) -> Tree:
+def _visit(node: Tree, path: TreePath, containers: str, leaves: _Leaves) -> Tree:
     # Not a closure: one that calls itself is a cycle, and would keep the caller's arrays alive.
     if len(path) > MAX_NESTING:
         raise GradientError(f"the gradients are nested more than {MAX_NESTING} deep")
@@ -94,20 +96,18 @@ def _is_leaf(node: Tree) -> bool:
     return node is None or type(node) is NonGradient or hasattr(type(node), "__array__")
 
 
-def _visit_items(
-    container: Container, path: Path, containers: str, leaves: dict[TensorSpec, Array | None]
-) -> Items:
-    inner = containers + _LETTERS[container.kind]
+def _visit_items(node: Container, path: TreePath, containers: str, leaves: _Leaves) -> Children:
+    inner = containers + _LETTERS[node.kind]
     return {  # A named tuple goes by place, so that it matches another peer's plain one.
         key: _visit(item, (*path, _key(key, path) if inner[-1] == "d" else place), inner, leaves)
-        for place, (key, item) in enumerate(container.items.items())
+        for place, (key, item) in enumerate(node.items.items())
     }
 
 
 class _Leaf:
     __slots__ = ("path",)
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: TreePath) -> None:
         self.path = path
 
 
@@ -118,7 +118,7 @@ class _Typed(NamedTuple):
     convert: Callable[[Any], Any]
 
 
-def _key(key: object, path: Path) -> str | int:
+def _key(key: object, path: TreePath) -> str | int:
     if isinstance(key, str):
         if len(key) > MAX_KEY_LENGTH:
             raise GradientError(f"key {key[:40]!r}... has more than {MAX_KEY_LENGTH} characters")
@@ -130,7 +130,7 @@ def _key(key: object, path: Path) -> str | int:
     raise GradientError(f"key {key!r} in {name_of(path)!r} must be a string or an integer")
 
 
-def _array(leaf: object, path: Path) -> Array:
+def _array(leaf: object, path: TreePath) -> Array:
     if not isinstance(leaf, float) and not hasattr(leaf, "__array__"):
         raise GradientError(f"tensor {name_of(path)!r} is a {type(leaf).__name__}, not an array")
     try:

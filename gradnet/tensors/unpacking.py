@@ -1,4 +1,4 @@
-"""Unpacking msgpack from others, where one byte can stand for an object of seventy."""
+"""Unpacking untrusted msgpack, in which one byte can stand for a Python object of 70 bytes."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""aiohttp: the control channel, shard streams and authentication. Private."""
+"""The network: the control channel, the streams for bulk bytes, TLS and tokens. Private."""

@@ -2,12 +2,12 @@
 
 No token is sent until the other end is known. There are four ways to know it:
 
-- It is on loopback, and the user's own folder says that the port is theirs. TLS is then left out.
+- It is on loopback, and a lock in the user's folder shows that the port is theirs. TLS is left out.
 - It has the certificate that the invitation or the settings name.
 - It proves that it knows the token: see `proof.py`.
 - The system's CAs vouch for it.
 
-Nothing that the other end says leads to clear text. Only the user's `insecure` does.
+The other end can never talk a client into clear text. Only the user's `insecure` allows that.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ from gradnet.protocol.fields import printable
 from gradnet.protocol.messages import VERSION
 from gradnet.settings.models import ClientConfig
 from gradnet.settings.values import Address, is_loopback
-from gradnet.transport import forks, home, proof
+from gradnet.transport import home, proof, sockets
 from gradnet.transport.failures import (
     NETWORK_ERRORS,
     UnprovenError,
@@ -47,20 +47,21 @@ log = logging.getLogger("gradnet.transport")
 
 T = TypeVar("T")
 
-_EARLY_SECONDS = 1.0  # A wait is announced after this long, if a try has failed,
-_QUIET_SECONDS = 12.0  # and else after this long. So is the wait for a coordinator that was lost.
+_EARLY_SECONDS = 1.0  # Until the first warning, if a try has failed by then.
+_QUIET_SECONDS = 12.0  # Until the first warning otherwise, and always when reconnecting.
 _REMINDER_SECONDS = 300.0
 TRY_SECONDS = 30.0
-"""One try of a first request gets this long, as an address may swallow a connection."""
+"""The limit on one try of a first request, as an address may drop packets without an answer."""
 _MAX_PROOF_BYTES = 4096
 _HANG_UP_POLLS = 40
-_TOKEN = "dial its invitation, or set GRADNET_TOKEN to the same as there"
-_SCHEME = ". If it serves TLS, its URL begins with https://"
-_CLEAR_TEXT = (
+_TOKEN_HINT = "dial its invitation, or set GRADNET_TOKEN to the same as there"
+_TRUST_HINT = "or name its CA with tls_ca or its certificate with tls_fingerprint"
+_SCHEME_HINT = ". If it serves TLS, its URL begins with https://"
+_CLEAR_TEXT_HINT = (
     f". A coordinator that is older than protocol version {VERSION} does that; install the same "
     "gradnet on both. For a proxy that passes only clear text, set insecure on both sides"
 )
-_CLIENT_CERTIFICATE = ". If it wants a client certificate, give one of its CA with tls_cert"
+_CERTIFICATE_HINT = ". If it wants a client certificate, give one of its CA with tls_cert"
 
 
 class Client:
@@ -79,13 +80,13 @@ class Client:
             config = config.model_copy(update={"coordinator": explicit})
         self.config = config
         self.proxy = proxy_for(config.coordinator)
-        self._named: ssl.SSLContext | None = None
+        self._configured_tls: ssl.SSLContext | None = None
         if config.tls_ca or config.tls_fingerprint:
-            self._named = client_tls(config, config.tls_ca, config.tls_fingerprint)
-        self.tls = self._named
+            self._configured_tls = client_tls(config, config.tls_ca, config.tls_fingerprint)
+        self.tls = self._configured_tls
         self.bearer: dict[str, str] = {}
-        """For the coordinator. No other node ever gets the token."""
-        self._recognised = self._by_lock = False
+        """The header with the token. Only the coordinator is ever sent it."""
+        self._recognised = self._trusted_by_lock = False
         self._tried_tls = False
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.session = aiohttp.ClientSession(
@@ -126,8 +127,8 @@ class Client:
         if config.insecure and not self._https:
             await self._ask_for_proofs(None)  # It refuses, unless it too takes clear text.
             return self._use(None, config.token)
-        if self._named and token == config.token:
-            return self._use(self._named, token)
+        if self._configured_tls and token == config.token:
+            return self._use(self._configured_tls, token)
         shown: list[str] = []
         proofs = await self._ask_for_proofs(unverified_tls(config, shown.append))
         fingerprint = shown[-1] if shown else None
@@ -141,12 +142,12 @@ class Client:
         # The local token goes to nobody who has not proved that they know it.
         if proofs and not self._https:
             raise UnprovenError
-        return self._use(self._named or client_tls(config, None, None), config.token)
+        return self._use(self._configured_tls or client_tls(config, None, None), config.token)
 
     def confirm(self) -> None:
-        """Call this between connecting in clear text and sending. If the user's coordinator has
-        ended since `recognise`, anyone may have taken its port, and this raises."""
-        if self._by_lock and not self._is_own():
+        """Raise if the user's coordinator has ended since `recognise`, as anyone may now have its
+        port. Call this after connecting in clear text, and before sending."""
+        if self._trusted_by_lock and not self._is_own():
             raise ConnectionError("it has ended")
 
     def _is_own(self) -> bool:
@@ -154,12 +155,12 @@ class Client:
 
     def _use(self, tls: ssl.SSLContext | None, token: str | None, by_lock: bool = False) -> None:
         self.tls, self._recognised = tls, True
-        self._by_lock |= by_lock  # Never undone: an earlier dial in clear text may be under way.
+        self._trusted_by_lock |= by_lock  # Never undone: a dial in clear text may be under way.
         self._tried_tls = bool(tls)
         self.bearer = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def _ask_for_proofs(self, tls: ssl.SSLContext | None) -> list[str]:
-        """Sends no secret. A server that has no such route gives none."""
+        """This sends no secret. The list is empty if the server has no such route."""
         url, self._tried_tls = self.config.coordinator + proof.ROUTE, bool(tls)
         try:
             async with self.session.get(url, ssl=tls or True, proxy=self.proxy) as reply:
@@ -212,8 +213,8 @@ class Client:
         """Make a first request, repeating it for `seconds` while the coordinator may be starting.
 
         Without `seconds` it tries until there is an answer.
-        With `grace`, a coordinator has answered at this URL before, so any error status may pass.
-        The next one waits for its members for so many seconds, and the pauses stay well below that.
+        `grace` is for reconnecting, and says how long a restarted coordinator waits for members.
+        The pauses stay well below that, and any error status but 401 counts as temporary.
         """
         last: BaseException | None = None
         pause, refused = 0.02, False
@@ -237,11 +238,11 @@ class Client:
                         raise
                     except NETWORK_ERRORS as error:
                         last = error
-                    # A server that has said no won't change its mind, but a proxy's 5xx may pass.
+                    # A refusal is final, but a proxy's 5xx may be temporary.
                     status = getattr(last, "status", HTTPStatus.INTERNAL_SERVER_ERROR)
                     unfit = distrust_in(last) or answers_in_clear(last)
-                    passing = grace or (status >= 500 and not unfit)
-                    final = not passing or status == HTTPStatus.UNAUTHORIZED
+                    temporary = grace or (status >= 500 and not unfit)
+                    final = not temporary or status == HTTPStatus.UNAUTHORIZED
                     if not retry or (final and refused):
                         break
                     refused = final  # One refusal may stem from bytes that were damaged on the way.
@@ -254,12 +255,12 @@ class Client:
         raise self._failure(last, bool(grace)) from None
 
     def _new_socket(self, address: tuple[Any, ...]) -> socket.socket:
-        self._sockets.add(sock := forks.private_socket(address))
+        self._sockets.add(sock := sockets.new_socket(address))
         return sock
 
     async def _hang_up(self) -> None:
-        """A closed WebSocket still waits for the end of TLS. If Windows' loop stops meanwhile,
-        Python 3.11 crashes as it exits."""
+        """End every connection now. A closed WebSocket still waits for the TLS shutdown, and if
+        Windows' loop stops meanwhile, Python 3.11 crashes as it exits."""
         for sock in self._sockets:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
@@ -269,18 +270,18 @@ class Client:
             await asyncio.sleep(0.005)
 
     def _failure(self, error: BaseException | None, known: bool = False) -> GradnetError:
-        """What to raise when a first request has failed. `known`: the settings have worked."""
+        """What to raise when a first request has failed. `known`: these settings worked before."""
         config, error = self.config, error or TimeoutError()
         url = config.coordinator + (f" by {without_password(self.proxy)}" if self.proxy else "")
         if isinstance(error, UnprovenError):
             if not config.token:
-                return AuthenticationError(f"the coordinator at {url} needs a token; {_TOKEN}")
+                return AuthenticationError(f"the coordinator at {url} needs a token; {_TOKEN_HINT}")
             return AuthenticationError(
                 f"the coordinator at {url} doesn't know this token, or something else answers "
-                f"there; {_TOKEN}"
+                f"there; {_TOKEN_HINT}"
             )
         if why := distrust_in(error):
-            cure = f"; {_TOKEN}, or name its CA with tls_ca or its certificate with tls_fingerprint"
+            cure = f"; {_TOKEN_HINT}, {_TRUST_HINT}"
             if not (self._https or config.token):
                 cure += ". If it has insecure and no token, set insecure here too"
             cure = "" if config.tls_fingerprint else cure
@@ -289,7 +290,7 @@ class Client:
             cause = f"the proxy failed: {cause_of(error)}. NO_PROXY names hosts to dial directly"
         elif getattr(error, "status", None) == HTTPStatus.UNAUTHORIZED:
             what = "refused the token" if config.token else "needs a token"
-            return AuthenticationError(f"the coordinator at {url} {what}; {_TOKEN}")
+            return AuthenticationError(f"the coordinator at {url} {what}; {_TOKEN_HINT}")
         elif isinstance(error, RefusedError) and error.status == HTTPStatus.FORBIDDEN:
             return AuthenticationError(f"the coordinator at {url} refuses: {error.message}")
         elif isinstance(error, aiohttp.ClientResponseError):
@@ -297,10 +298,10 @@ class Client:
             cause += f": {error.message}" if isinstance(error, RefusedError) else ""
         else:
             cause = cause_of(error)
-            cause += _CLEAR_TEXT if answers_in_clear(error) else ""
+            cause += _CLEAR_TEXT_HINT if answers_in_clear(error) else ""
             hung_up = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
             if hung_up and not known and not isinstance(error, aiohttp.ClientConnectorError):
-                cause += _CLIENT_CERTIFICATE if self._tried_tls else _SCHEME
+                cause += _CERTIFICATE_HINT if self._tried_tls else _SCHEME_HINT
         return UnreachableError(f"no coordinator at {url}: {cause}")
 
 
@@ -352,7 +353,7 @@ async def _use_tls_if_given(
 async def _raise_refusals(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """A redirect counts as one, too: it would take the link's secret elsewhere."""
+    """Raise for any status from 300 on. A redirect would take the channel's secret elsewhere."""
     response = await send(request)
     if response.status < HTTPStatus.MULTIPLE_CHOICES:
         return response

@@ -1,4 +1,4 @@
-"""What can go wrong on a connection, in a few words."""
+"""Network errors, and their causes in a few words for the user."""
 
 import asyncio
 import errno
@@ -14,7 +14,7 @@ NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.IncompleteReadError)
 
 
 class WrongCertificateError(ssl.SSLCertVerificationError):
-    """The other end's is not the one that was pinned."""
+    """The other end's certificate is not the one that was pinned."""
 
 
 class UnprovenError(ssl.SSLCertVerificationError):
@@ -22,20 +22,21 @@ class UnprovenError(ssl.SSLCertVerificationError):
 
 
 def cause_of(error: BaseException) -> str:
-    """It never quotes a request, whose headers or proxy URL may hold a secret."""
+    """The words never quote a request, whose headers or proxy URL may hold a secret."""
+    inner = _unwrapped(error)
     if isinstance(error, aiohttp.ClientResponseError):
         return f"HTTP {error.status} {error.message}"
     if isinstance(error, aiohttp.InvalidURL):
         return "the URL, or that of the proxy, is not valid"
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return "no such host"
-    if isinstance(_inner(error), WrongCertificateError):  # The coordinator gave the pin.
+    if isinstance(inner, WrongCertificateError):  # The coordinator gave the pin.
         return "something else answers there, with another certificate"
     if why := distrust_in(error):
         return f"its certificate is not trusted: {why}"
     if answers_in_clear(error):
         return "TLS failed: it answers without TLS"
-    if isinstance(inner := _inner(error), ssl.SSLError):
+    if isinstance(inner, ssl.SSLError):
         reason = getattr(inner, "reason", None) or "no reason"
         return f"TLS failed: {reason.lower().replace('_', ' ')}"
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
@@ -51,13 +52,13 @@ def cause_of(error: BaseException) -> str:
 
 def answers_in_clear(error: BaseException) -> bool:
     """Whether a TLS handshake failed because the other end speaks no TLS."""
-    reason = getattr(_inner(error), "reason", None)
+    reason = getattr(_unwrapped(error), "reason", None)
     return reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 
 
 def distrust_in(error: BaseException) -> str | None:
     """Why the other end's certificate was refused, if it was."""
-    inner = _inner(error)
+    inner = _unwrapped(error)
     if isinstance(inner, WrongCertificateError):
         return (
             f"{inner.args[0]}. Get the invitation or the fingerprint again: they change when the "
@@ -68,7 +69,7 @@ def distrust_in(error: BaseException) -> str | None:
     return None
 
 
-def _inner(error: BaseException) -> BaseException:
-    """aiohttp's errors wrap those of `ssl`, and some descend from them too."""
+def _unwrapped(error: BaseException) -> BaseException:
+    """The `ssl` error that an error of aiohttp wraps, or else `error` itself."""
     wraps = isinstance(error, aiohttp.ClientError) and isinstance(error.__cause__, ssl.SSLError)
     return error.__cause__ if wraps and error.__cause__ else error

@@ -1,4 +1,4 @@
-"""The user's own folder, through which their programs on one machine recognise each other.
+"""The user's folder (`GRADNET_HOME`), through which their local programs recognise each other.
 
 It holds the local token, which lets a user's programs join that user's coordinators on loopback,
 and a locked file for each loopback address at which one of those coordinators is listening now.
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from gradnet.errors import ConfigError, check_version
 from gradnet.settings.values import Address
-from gradnet.transport.identity import machine_id
+from gradnet.transport.sockets import machine_id
 
 HOME_VARIABLE = "GRADNET_HOME"
 _VERSION = 1
@@ -28,7 +28,7 @@ def home() -> Path:
     for folder in candidates:
         with contextlib.suppress(OSError):
             make_private_folder(folder)
-            if os.access(folder, os.W_OK) and _is_ours(folder):
+            if os.access(folder, os.W_OK) and _is_private(folder):
                 return folder
     raise ConfigError(
         f"can't keep a token in {' or '.join(map(str, candidates))}; set {HOME_VARIABLE} to a "
@@ -37,9 +37,13 @@ def home() -> Path:
 
 
 def local_token() -> str:
-    """Of several processes that find none, the first one's is kept."""
-    if not (path := home() / "local-token.json").exists():
-        write_private(path, as_record("token", new_token()), replace=False)
+    return token_at(home() / "local-token.json", replace=False)
+
+
+def token_at(path: Path, replace: bool = True) -> str:
+    """Read a token, making it if need be. Without `replace`, racing processes agree on one."""
+    if not path.exists():
+        write_record(path, "token", new_token(), replace)
     return read_record(path, "token")
 
 
@@ -47,8 +51,8 @@ def new_token() -> str:
     return secrets.token_hex(16)
 
 
-def as_record(key: str, value: str) -> bytes:
-    return json.dumps({"version": _VERSION, key: value}).encode() + b"\n"
+def write_record(path: Path, key: str, value: str, replace: bool = True) -> None:
+    write_private(path, json.dumps({"version": _VERSION, key: value}).encode() + b"\n", replace)
 
 
 def read_record(path: Path, key: str) -> str:
@@ -126,7 +130,7 @@ def is_own(address: Address) -> bool:
 
 
 def _lock_of(address: Address) -> Path:
-    """Several machines, or network namespaces, may share one home."""
+    """The name has the machine's id, as several machines or namespaces may share the folder."""
     return home() / "listening" / f"{machine_id()}-{address}"
 
 
@@ -140,8 +144,8 @@ def _candidates() -> list[Path]:
     return [folder for folder in folders if folder.is_absolute()]
 
 
-def _is_ours(folder: Path) -> bool:
-    """In /tmp, another user may have made it first, or a link of that name."""
+def _is_private(folder: Path) -> bool:
+    """In /tmp, another user may have made the folder first, or a symlink with its name."""
     if sys.platform == "win32":
         return True
     found = folder.stat()

@@ -1,4 +1,4 @@
-"""What a coordinator keeps so that a restart gives the same invitation, and `gradnet invite` too.
+"""Keeps a coordinator's invitation, so that a restart and `gradnet invite` give the same one.
 
 The token and the certificate are in `state_dir`, or else in the user's folder under the port's
 number. So an invitation opens one coordinator, and none of the same user's others.
@@ -16,7 +16,7 @@ from pathlib import Path
 from gradnet.errors import ConfigError
 from gradnet.settings.security import Invitation
 from gradnet.settings.values import EVERY_INTERFACE, Address
-from gradnet.transport.home import as_record, home, new_token, read_record, write_private
+from gradnet.transport.home import home, read_record, write_record
 
 log = logging.getLogger("gradnet.coordinator")
 
@@ -30,12 +30,6 @@ def folder_of(port: int) -> Path:
     return home() / f"coordinator-{port}"
 
 
-def token_in(folder: Path) -> str:
-    if not (path := folder / "token.json").exists():
-        write_private(path, as_record("token", new_token()))
-    return read_record(path, "token")
-
-
 def remember(invitation: Invitation | None, port: int, state_dir: Path | None) -> None:
     """Note the invitation of the coordinator that now has this port, or that it has none."""
     folders = [state_dir] if state_dir else []
@@ -43,13 +37,13 @@ def remember(invitation: Invitation | None, port: int, state_dir: Path | None) -
         folders += [folder_of(port)] if port else []
     for folder in folders:
         if invitation:
-            write_private(folder / _FILE, as_record("invitation", invitation.text()))
+            write_record(folder / _FILE, "invitation", invitation.text())
         else:
             (folder / _FILE).unlink(missing_ok=True)
 
 
 def recall(port: int | None, state_dir: Path | None) -> str:
-    """Without a port or a folder, that of the coordinator which was started last."""
+    """The saved invitation. Without a port or a folder, the one that was saved last."""
     if state_dir or port is not None:
         paths = [(state_dir or folder_of(port or 0)) / _FILE]
     else:
@@ -83,7 +77,7 @@ def address_to_dial(listening: Address, advertise: Address | None) -> Address:
 
 
 def _own_addresses(ipv6: bool) -> Iterator[str]:
-    """Best first: that of the default route, each interface's, and that of the host's name."""
+    """This machine's addresses, best first: by the default route, by interface, by host name."""
     for family in (socket.AF_INET, socket.AF_INET6)[: 1 + ipv6]:
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
             sock.connect((_FAR_AWAY[family], 9))  # This looks up the route, and sends nothing.

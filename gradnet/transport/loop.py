@@ -1,4 +1,4 @@
-"""The event loop that gradnet uses wherever it makes its own."""
+"""The event loop that gradnet makes for itself, and helpers for tasks and threads."""
 
 import asyncio
 import contextlib
@@ -24,20 +24,20 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _unless_already_reset(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """Windows' loop shuts down each socket that it closes, and logs it if the other end has reset
-    the connection, as streams do."""
+    """Windows' loop shuts down each socket that it closes, and logs an error if the other end has
+    reset the connection. Streams always end with a reset, so leave that error out."""
     closing = "_ProactorBasePipeTransport._call_connection_lost" in context["message"]
     if not (closing and isinstance(context.get("exception"), OSError)):
         loop.default_exception_handler(context)
 
 
 async def resolve(host: Any, port: Any, *, flags: int = 0, **hints: int) -> Any:
-    """Resolve without libuv's thread pool: once that has started, a forked child crashes when it
-    exits, joining threads that it doesn't have."""
+    """`getaddrinfo` without libuv's thread pool. Once that pool has started, a forked child crashes
+    at its exit, when it joins threads that it doesn't have."""
     look_up = partial(socket.getaddrinfo, host, port, **hints)
     with contextlib.suppress(socket.gaierror):
         return look_up(flags=flags | socket.AI_NUMERICHOST)
-    pool = ThreadPoolExecutor(1)  # Not the loop's own, for which closing the loop would wait.
+    pool = ThreadPoolExecutor(1)  # Closing the loop would wait for its default executor.
     try:
         return await asyncio.wrap_future(pool.submit(look_up, flags=flags))
     finally:
@@ -66,9 +66,9 @@ async def together(*work: Coroutine[Any, Any, None]) -> None:
 
 
 async def staggered(start: Callable[[], Coroutine[Any, Any, T]], every: float | None) -> T:
-    """Start a try, and another `every` so many seconds, until one returns or the first raises.
+    """Call `start`, and again `every` so many seconds, until any call returns or the first raises.
 
-    A later try's error is passed over: it may have been refused because the first is under way.
+    Errors of later calls are ignored: they may have been refused because the first is under way.
     """
     outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     tries: list[asyncio.Task[None]] = []
@@ -80,7 +80,7 @@ async def staggered(start: Callable[[], Coroutine[Any, Any, T]], every: float | 
             if not first or outcome.done():
                 return
             outcome.set_exception(error)
-        for task in tries:  # In this very turn, so that no other returns what nobody would close.
+        for task in tries:  # At once, or a second try might return a connection that leaks.
             task.cancel()
 
     try:
@@ -102,5 +102,5 @@ async def in_thread(work: Callable[[], T]) -> T:
         while not future.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
-        future.exception()  # Seen, and outranked by the cancellation.
+        future.exception()  # Mark any error as retrieved. The cancellation is raised instead.
         raise

@@ -3,12 +3,13 @@
 This is the discovery step of kubeadm's bootstrap tokens. The coordinator publishes a MAC of its
 certificate's fingerprint under each of its tokens. The caller fetches those without sending any
 secret, checks one against the certificate that it was shown, and from then on pins that
-certificate. A man in the middle can pass the MACs on, but they fit no certificate of his own.
+certificate. A man in the middle can pass the MACs on, but they fit no other certificate.
 
 Anyone can fetch a MAC and try guesses at the token against it, so the key comes from scrypt, salted
 with the fingerprint.
 """
 
+import hmac
 from functools import lru_cache, partial
 
 from gradnet.transport.loop import in_thread
@@ -23,11 +24,8 @@ async def proof_of(fingerprint: str, token: str) -> str:
 
 @lru_cache(maxsize=16)
 def _proof_of(fingerprint: str, token: str) -> str:
-    from cryptography.hazmat.primitives import hashes, hmac  # A run on loopback never needs them.
-    from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+    from cryptography.hazmat.primitives.kdf.scrypt import Scrypt  # Loopback runs never need it.
 
     message = _PURPOSE + fingerprint.encode()
     key = Scrypt(salt=message, length=32, n=2**15, r=8, p=1).derive(token.encode())
-    mac = hmac.HMAC(key, hashes.SHA256())
-    mac.update(message)
-    return mac.finalize().hex()
+    return hmac.digest(key, message, "sha256").hex()

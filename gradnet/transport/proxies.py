@@ -27,7 +27,7 @@ def proxy_for(url: str) -> str | None:
     with contextlib.suppress(ValueError):
         found = urlsplit(f"{scheme}://{address}")
         if found.scheme in ("http", "https") and found.hostname and found.port != 0:
-            # People write a backslash or a slash there as it is, which no URL parser takes.
+            # People leave a backslash or a slash in the login unescaped, which URL parsers refuse.
             login = ":".join(quote(part, safe="") for part in (user, password))
             if ":" not in user and max(user + password, default="") <= "\xff":
                 return f"{found.scheme}://{f'{login}@' if user else ''}{found.netloc}"
@@ -43,7 +43,7 @@ def without_password(proxy: str) -> str:
 
 
 def _covers(entry: str, host: str, with_port: str) -> bool:
-    """Whether an entry of `NO_PROXY` does: a name with those below it, an address or a network."""
+    """Whether an entry of `NO_PROXY` (a domain, an address or a network) includes the host."""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
     name = entry.lstrip("*.")

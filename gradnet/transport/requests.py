@@ -12,8 +12,8 @@ from gradnet.protocol.traffic import COORDINATOR
 from gradnet.protocol.wire import Decoder
 from gradnet.settings.limits import CEILING
 from gradnet.tensors.buffers import BufferPool, on_disk
-from gradnet.tensors.checksum import checksum_of
 from gradnet.tensors.layout import Bytes
+from gradnet.tensors.state import checksum_of
 from gradnet.transport.client import Client
 from gradnet.transport.stream import PIECE_BYTES, Chunks, Header, Kind
 from gradnet.transport.stream_pool import StreamPool
@@ -26,20 +26,20 @@ class Requests:
         self.bytes_sent = 0
         self.bytes_received = 0
         self.buffers = BufferPool()
-        """For results."""
+        """Memory for results."""
         self.paths = StreamPool(client)
-        # No step waits for a download of results or of a state, so those time themselves out.
+        # No step's deadline covers a download of results or of a state, so they have their own.
         self._silence: float | None = None
 
     def use(self, welcome: Welcome) -> None:
-        """Speak for this membership from now on."""
+        """Make all further requests as the member that got this `Welcome`."""
         self._silence = welcome.heartbeat_timeout
         self.paths.use(welcome)
 
     async def fetch(self, steps: range, crowded: Callable[[], bool]) -> AsyncGenerator[Delivery]:
         """Committed results, in order: all, or as many as are still held.
 
-        Those that come while `crowded()` are kept on disk.
+        A result that arrives while `crowded()` is true is kept on disk, and not in memory.
         """
         request, answers = Header(Kind.RESULTS, steps[0], steps[-1]), (Kind.RESULT, Kind.DONE)
         decoder, silence, commit = Decoder(), self._silence, None
@@ -51,7 +51,7 @@ class Requests:
                 if not isinstance(commit, Commit):
                     raise ProtocolError(f"{type(commit).__name__} is out of turn among results")
                 wire = (on_disk if crowded() else self.buffers.take)(commit.nbytes)
-                await stream.fill(wire.data, self._count_received, silence)
+                await stream.fill(wire.data, self.count_received, silence)
                 blocks = range(0) if commit.skipped else commit.framing.blocks
                 if commit.framing.checksum(wire, blocks) != commit.checksum:
                     raise ProtocolError(f"the result of step {commit.step} was damaged on the way")
@@ -79,14 +79,14 @@ class Requests:
         """Straight from the donor if the snapshot has a route, and else from the coordinator."""
         try:
             packed = np.empty(snapshot.nbytes, np.uint8)
-        except MemoryError:  # The size is only the donor's word, and another's may be true.
+        except MemoryError:  # This donor may have sent a wrong size, so let another be tried.
             raise ProtocolError(f"no memory for a state of {snapshot.nbytes} bytes") from None
         node = COORDINATOR
         if route := snapshot.route:
             self.paths.learn(route)
             node = route.node
         async with self.paths.request(node, Header(Kind.TAKE_STATE, snapshot.transfer)) as stream:
-            await stream.fill(packed.data, self._count_received, self._silence)
+            await stream.fill(packed.data, self.count_received, self._silence)
             if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
                 raise ProtocolError("the state was damaged on the way")
         return packed
@@ -96,5 +96,8 @@ class Requests:
             await stream.send(chunks)
             await stream.read_header(Kind.DONE)
 
-    def _count_received(self, nbytes: int) -> None:
+    def count_sent(self, nbytes: int) -> None:
+        self.bytes_sent += nbytes
+
+    def count_received(self, nbytes: int) -> None:
         self.bytes_received += nbytes

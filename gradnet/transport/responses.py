@@ -1,4 +1,4 @@
-"""What handlers share: reading a request's path, and answering it."""
+"""Helpers for HTTP handlers."""
 
 import contextlib
 import ipaddress
@@ -26,9 +26,9 @@ def whole_number(text: str, what: str) -> int:
 
 
 def origin_of(request: web.Request) -> str:
-    """The caller's address, as a reverse proxy tells it or else as seen.
+    """The caller's address, from a reverse proxy's header or else from the connection.
 
-    A member that lies here gains nothing that it couldn't by advertising an address.
+    The header may be forged, but a member could as well advertise any address.
     """
     forwarded = request.headers.getall("X-Forwarded-For", [""])[-1].rpartition(",")[2]
     for text in (forwarded.strip(), request.remote or ""):

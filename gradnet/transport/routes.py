@@ -1,4 +1,4 @@
-"""The paths and headers of the peers' protocol."""
+"""The URL paths and HTTP headers of the peers' protocol."""
 
 CONTROL = "/v1/control"
 STREAM = "/v1/stream"
@@ -10,8 +10,8 @@ CHANNEL_HEADER = "Gradnet-Link"
 """Carries the secret from `Welcome`, which says whose request this is."""
 TICKET_HEADER = "Gradnet-Ticket"
 PROOF_HEADER = "Gradnet-Proof"
-"""Between nodes, these two stand in for the token and the link: see `protocol/tickets.py`."""
+"""Between nodes, these two replace the token and the channel id: see `protocol/tickets.py`."""
 NO_PROOF = "coordinator"
-"""The coordinator's, which is known by its URL."""
+"""What the coordinator sends as its proof. Callers have already recognised it in `client.py`."""
 
 READ_BUFFER_BYTES = 256 * 1024

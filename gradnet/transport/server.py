@@ -6,19 +6,19 @@ import ipaddress
 import logging
 import socket
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from gradnet.errors import ConfigError
 from gradnet.settings.models import CoordinatorConfig, ServerConfig
 from gradnet.settings.security import Invitation
 from gradnet.settings.values import EVERY_INTERFACE, Address, is_loopback
-from gradnet.transport import forks, home, invitations, proof
+from gradnet.transport import home, invitations, proof, sockets
 from gradnet.transport.acceptor import Acceptor
 from gradnet.transport.failures import cause_of
 from gradnet.transport.guard import Check, Guard, needs_token
@@ -26,17 +26,17 @@ from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import Serving, server_tls
 
-_MAX_HEADERS, _MAX_HEADER_BYTES = 40, 4096  # Each stranger can make a node hold so much.
+_MAX_HEADERS, _MAX_HEADER_BYTES = 40, 4096  # What an anonymous caller can make a node hold.
 _IDLE_SECONDS = 75.0  # Between two requests on one connection.
 
 
 class Server:
     """Binds at once, raising `ConfigError` if it can't, and serves from `start` to `stop`.
 
-    A server that other machines can reach serves TLS, unless `insecure` is set. With `encrypted`,
-    any server does. Such a server still takes clear text for `/healthz` and from loopback, unless
-    `config` itself asks for TLS. A coordinator that serves clear text takes TLS too, for callers
-    that can't tell whose port they dial. What is generated is kept in `directory`.
+    It serves TLS if other machines can reach it and `insecure` is off, or if `encrypted` is given.
+    Even then it accepts clear text for `/healthz` and from loopback, unless `config` itself asks
+    for TLS. A coordinator always accepts TLS, for callers that can't tell whose port they dial.
+    A generated token and certificate are kept in `directory`.
     """
 
     def __init__(
@@ -50,14 +50,14 @@ class Server:
         self._coordinator = config if isinstance(config, CoordinatorConfig) else None
         self.tls_only = bool(config.tls_cert or config.tls_self_signed or config.tls_client_ca)
         self.tls: Serving | None = None
-        """Unless its URL is http://."""
+        """`None` if the server's URL begins with http://."""
         self.invitation: Invitation | None = None
-        """That of a coordinator which has made its own token."""
+        """Only a coordinator that has made its own token has one."""
         with contextlib.ExitStack() as held:
-            self._socket = held.enter_context(forks.private(_bind(address)))
+            self._socket = held.enter_context(sockets.close_on_fork(_bind(address)))
             host, port = self._socket.getsockname()[:2]
             self.address = Address(address.host, port)
-            self._secure(address, host, encrypted, directory)
+            self._set_up(address, host, encrypted, directory)
             if self._coordinator and not self.tls_only:
                 for own in _loopback_hosts(host):
                     held.enter_context(home.listening_at(Address(own, port)))
@@ -67,30 +67,30 @@ class Server:
         self._runner: web.AppRunner | None = None
         self._acceptor: Acceptor | None = None
 
-    def _secure(self, asked: Address, bound: str, encrypted: bool, directory: Path | None) -> None:
-        """Settle the tokens and the certificate."""
+    def _set_up(self, asked: Address, bound: str, encrypted: bool, directory: Path | None) -> None:
+        """Choose the tokens, the certificate and the invitation."""
         config, advertise = self._config, getattr(self._config, "advertise", None)
         public = not ipaddress.ip_address(bound).is_loopback
         if advertise and (self._coordinator or not is_loopback(advertise.host)):
             public = True
-        made = local = None
+        invited = local = None
         if self._coordinator and needs_token(config) and not config.token:
             if public:
                 directory = directory or (invitations.folder_of(asked.port) if asked.port else None)
-                made = invitations.token_in(directory) if directory else home.new_token()
-                with contextlib.suppress(ConfigError):  # The invitation will do without it.
+                invited = home.token_at(directory / "token.json") if directory else home.new_token()
+                with contextlib.suppress(ConfigError):  # The user can still join by the invitation.
                     local = home.local_token()
             else:
                 local = home.local_token()
-        self.guard = Guard(config, asked.host, public, made, local)
+        self.guard = Guard(config, asked.host, public, invited, local)
         encrypted = encrypted or (public and not config.insecure)
         if config.tls_client_ca and not (encrypted or config.tls_cert or config.tls_self_signed):
             raise ConfigError("tls_client_ca needs tls_cert or tls_self_signed")
         if encrypted or self.tls_only:
             self.tls = server_tls(config, directory)
-        if made and self.tls:
+        if invited and self.tls:
             dialled = invitations.address_to_dial(self.address, advertise)
-            self.invitation = Invitation(dialled, made, self.tls.fingerprint)
+            self.invitation = Invitation(dialled, invited, self.tls.fingerprint)
         if self._coordinator and public:
             invitations.remember(self.invitation, asked.port, self._coordinator.state_dir)
 
@@ -106,20 +106,19 @@ class Server:
         return f"{'http' if clear else 'https'}://{self.address._replace(host=host)}"
 
     @cached_property
-    def _any_tls(self) -> Serving:
-        """If it serves clear text, a certificate is generated only once a caller wants TLS."""
+    def _lazy_tls(self) -> Serving:
+        """A server of clear text generates a certificate only when the first caller wants TLS."""
         return self.tls or server_tls(self._config, None)
 
     async def start(self, routes: Mapping[Check, Iterable[web.RouteDef]]) -> None:
         """Serve each route to the requests that pass its check."""
-        self.app = web.Application(middlewares=[web.middleware(self._admit())])
+        # `middleware` sets an attribute, which a `partial` allows and a method doesn't.
+        self.app = web.Application(middlewares=[web.middleware(partial(self._admit))])
         self.app.router.add_get("/healthz", _healthz)
         if self._coordinator:
             self.app.router.add_get(proof.ROUTE, self._prove)
         for check, group in routes.items():
-            self._checks |= dict.fromkeys(
-                (route.handler for route in self.app.add_routes(group)), check
-            )
+            self._checks |= {route.handler: check for route in self.app.add_routes(group)}
         self._runner = web.AppRunner(
             self.app,
             access_log=None,
@@ -133,7 +132,7 @@ class Server:
         )
         await self._runner.setup()
         assert self._runner.server
-        tls = (lambda: self._any_tls.context) if self.tls or self._coordinator else None
+        tls = (lambda: self._lazy_tls.context) if self.tls or self._coordinator else None
         self._acceptor = Acceptor(
             self._socket, self._runner.server, tls, self._config, not self.tls_only
         )
@@ -145,21 +144,21 @@ class Server:
         if self._runner:
             await self._runner.cleanup()
 
-    async def _prove(self, request: web.Request) -> web.Response:
+    async def _prove(self, request: web.Request) -> web.StreamResponse:
         """See `proof.py`. In clear text, the answer only tells that clear text is welcome."""
         tokens = self.guard.tokens_for(request) if request.secure else []
         if (config := self._config).tls_cert and not config.tls_self_signed:
-            # A CA or a pin vouches for it, so the user's own tokens needn't be open to guessing.
+            # Callers trust this certificate by a CA or a pin. Proofs would only expose the user's
+            # own tokens to guessing.
             tokens = [each for each in tokens if each not in (config.token, config.monitor_token)]
         async with self._proving:  # Each proof takes 32 MiB, once.
-            proofs = [await proof.proof_of(self._any_tls.fingerprint, token) for token in tokens]
-        response = json_response({"proofs": proofs})
-        response.force_close()
-        return response
+            proofs = [await proof.proof_of(self._lazy_tls.fingerprint, token) for token in tokens]
+        return _closing(json_response({"proofs": proofs}))
 
     def _refuse_clear_text(self, request: web.Request) -> None:
-        # A tunnel's callers seem to be on loopback too, but they have dialled another host. As
-        # one may have dialled its own end of a tunnel, none is told that clear text is welcome.
+        # Callers through a tunnel also come from loopback, but their `Host` names another machine.
+        # One that dialled its own end of a tunnel does name loopback, so the proof route, which
+        # would tell it that clear text is welcome, is refused to all.
         local = is_loopback(request.remote or "") and request.path != proof.ROUTE
         local = local and _dialled_loopback(request)
         if request.secure or not self.tls or local or self._config.insecure:
@@ -170,30 +169,25 @@ class Server:
         reason = "it is encrypted; use https://, or set insecure on both sides for clear text"
         raise http_error(web.HTTPForbidden, reason)
 
-    def _admit(self) -> Middleware:
-        async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
-            route = request.match_info.handler
-            if route is _healthz:
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        route = request.match_info.handler
+        if route is _healthz:
+            return await handler(request)
+        try:
+            self._refuse_clear_text(request)
+            if route == self._prove:
                 return await handler(request)
-            try:
-                self._refuse_clear_text(request)
-                if route == self._prove:
-                    return await handler(request)
-                self._checks.get(route, self.guard.monitor)(request)
-                # Monitors stay among the strangers, so that they can't take the members' room.
-                passing = self.guard.is_monitor(request)
-                if not passing and self._acceptor and not self._acceptor.vouch(request.protocol):
-                    reason = f"this node has its max_connections of {self._config.max_connections}"
-                    raise http_error(web.HTTPServiceUnavailable, reason)
-            except web.HTTPError as refusal:
-                refusal.force_close()
-                raise
-            response = await handler(request)
-            if passing:
-                response.force_close()
-            return response
-
-        return admit
+            self._checks.get(route, self.guard.monitor)(request)
+            # A monitor's connection stays anonymous, so that it takes none of `max_connections`.
+            is_monitor = self.guard.is_monitor(request)
+            if not is_monitor and self._acceptor and not self._acceptor.admit(request.protocol):
+                reason = f"this node has its max_connections of {self._config.max_connections}"
+                raise http_error(web.HTTPServiceUnavailable, reason)
+        except web.HTTPError as refusal:
+            refusal.force_close()
+            raise
+        response = await handler(request)
+        return _closing(response) if is_monitor else response
 
 
 def _dialled_loopback(request: web.Request) -> bool:
@@ -203,9 +197,13 @@ def _dialled_loopback(request: web.Request) -> bool:
     return False
 
 
-async def _healthz(request: web.Request) -> web.Response:
-    response = json_response({"status": "ok"})
-    response.force_close()  # It shows no token, so its connection would soon be cut.
+async def _healthz(request: web.Request) -> web.StreamResponse:
+    return _closing(json_response({"status": "ok"}))
+
+
+def _closing(response: web.StreamResponse) -> web.StreamResponse:
+    """For an anonymous connection, which the acceptor would soon cut if it were kept alive."""
+    response.force_close()
     return response
 
 
@@ -221,7 +219,7 @@ _quiet.addFilter(_worth_logging)
 
 
 def _loopback_hosts(bound: str) -> list[str]:
-    """The loopback addresses that a socket bound to this one holds."""
+    """The loopback addresses on which a socket listens if it is bound to `bound`."""
     if bound == "::" and socket.has_dualstack_ipv6():
         return ["127.0.0.1", "::1"]
     return [host for host in [EVERY_INTERFACE.get(bound, bound)] if is_loopback(host)]

@@ -12,11 +12,11 @@ from gradnet.transport.tcp import take_over
 from gradnet.transport.websocket import accept_websocket
 
 Handler = Callable[[Stream, Header, str], Awaitable[None]]
-"""Answers one request of a caller. To refuse it, raise `RequestRefusedError`."""
+"""Answers one request. The last argument names the caller. May raise `RequestRefusedError`."""
 
 
 class RequestRefusedError(ConnectionError):
-    """The node awaits no such request from this caller. It hangs up on the stream."""
+    """The node expects no such request from this caller, and closes the stream."""
 
 
 async def serve_stream(

@@ -1,10 +1,15 @@
-"""Sockets' options and limits. A system that lacks one does without."""
+"""What depends on the operating system: socket options, limits, forks and the machine's id."""
 
 import asyncio
 import contextlib
+import hashlib
+import os
 import socket
 import struct
 import sys
+import uuid
+import weakref
+from pathlib import Path
 from typing import Any
 
 _KEEPALIVE_SECONDS = 15  # So that a NAT doesn't forget a connection between two steps.
@@ -12,6 +17,8 @@ _NEAR_MICROSECONDS = 5000
 _TCP_INFO_RTT = struct.Struct("68xI")
 _KEEPIDLE = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
 _LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
+
+_closed_on_fork: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def descriptor_limit() -> int:
@@ -25,6 +32,7 @@ def descriptor_limit() -> int:
 
 
 def tune(sock: Any) -> None:
+    """Set the options of a stream's socket. Those that the system lacks are skipped."""
     _set(sock, socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
     _set(sock, socket.IPPROTO_TCP, _KEEPIDLE, _KEEPALIVE_SECONDS)
     if sys.platform != "linux":
@@ -40,7 +48,7 @@ def tune(sock: Any) -> None:
 
 
 def abort(transport: asyncio.Transport) -> None:
-    """Close it, and drop what the kernel has yet to send, too."""
+    """Close the transport, and also drop what the kernel has yet to send."""
     if not transport.is_closing():
         discard_on_close(transport.get_extra_info("socket"))
     transport.abort()
@@ -53,3 +61,47 @@ def discard_on_close(sock: Any) -> None:
 def _set(sock: Any, level: int, option: str, value: int | bytes) -> None:
     with contextlib.suppress(OSError, AttributeError):
         sock.setsockopt(level, getattr(socket, option), value)
+
+
+def machine_id() -> str:
+    """An opaque id that is equal for processes on one network stack, which share their link.
+
+    Addresses can't tell the coordinator that: nodes behind one tunnel have the same.
+    """
+    try:
+        facts = (
+            Path("/proc/sys/kernel/random/boot_id").read_text("ascii"),
+            os.readlink("/proc/self/ns/net"),
+        )
+    except OSError:
+        facts = socket.gethostname(), str(uuid.getnode())
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def close_on_fork(sock: socket.socket) -> socket.socket:
+    """Keep `sock` out of forked children, such as a data loader's workers.
+
+    A child would keep a killed peer's connections open, and the other peers would wait for
+    `heartbeat_timeout` instead of going on at once.
+    """
+    _closed_on_fork.add(sock)
+    return sock
+
+
+def new_socket(address: tuple[Any, ...]) -> socket.socket:
+    """A socket for an entry of `getaddrinfo`."""
+    return close_on_fork(socket.socket(*address[:3]))
+
+
+def _close_in_child() -> None:
+    # Replace rather than close: the child's copy of the event loop still knows these numbers.
+    null = os.open(os.devnull, os.O_RDWR)
+    for sock in list(_closed_on_fork):
+        if sock.fileno() >= 0:
+            os.dup2(null, sock.fileno(), inheritable=False)
+    os.close(null)
+    _closed_on_fork.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)

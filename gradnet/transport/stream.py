@@ -1,13 +1,14 @@
 """The stream: the one way in which bulk bytes travel between two nodes.
 
-A stream carries one request after another. Each begins with a `Header`, whose `Kind` says which
-bytes follow in each direction; docs/protocol.md has the table. The carrier is a bare connection
-(`tcp.py`), or a WebSocket where a proxy passes nothing else (`websocket.py`).
+A stream carries one request after another. Each begins with a header, whose kind says which bytes
+follow in each direction; docs/protocol.md has the table. A stream runs on a bare connection
+(`tcp.py`), or in a WebSocket where a proxy passes nothing else (`websocket.py`).
 """
 
+import asyncio
 import struct
-from abc import abstractmethod
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from xxhash import xxh3_64_digest
 
 from gradnet.errors import ProtocolError
 from gradnet.transport.failures import NETWORK_ERRORS
-from gradnet.transport.source import Source
 
 STREAM_ERRORS = (*NETWORK_ERRORS, ProtocolError)
 CHECKSUM_BYTES = 8
@@ -23,12 +23,14 @@ PIECE_BYTES = 256 * 1024
 """How much is read or written at a time where nothing calls for another size."""
 
 Chunks = AsyncIterator[list[memoryview]]
+OnRead = Callable[[int], memoryview]
+"""Is told how many bytes were read, and returns where the next ones go: an empty view to stop."""
 
 _FIELDS = struct.Struct("!BQQ")
 
 
 class Kind(IntEnum):
-    # Requests
+    # Requests. A docstring begins with the meaning of the header's `first` and `second`.
     ECHO = 1
     """Send everything back, until the caller hangs up. It measures a link."""
     EXCHANGE = 2
@@ -60,11 +62,62 @@ class Header(NamedTuple):
         return fields + xxh3_64_digest(fields)
 
 
+class Source(ABC):
+    """Bulk bytes to read, from a stream or from this process."""
+
+    @abstractmethod
+    async def read_into(self, view: memoryview) -> int:
+        """Read into `view`, and return the number of bytes. 0 means that the source has ended."""
+
+    async def read_on(self, view: memoryview, on_read: OnRead) -> None:
+        """Read into `view`, then into each view from `on_read`. Raises `OSError` at the end."""
+        try:
+            while view:
+                if not (count := await self.read_into(view)):
+                    raise ConnectionResetError("the connection closed")
+                view = on_read(count)
+        finally:
+            del view  # An error's traceback may end up in a cycle, which would keep its memory.
+
+    async def fill(
+        self,
+        view: memoryview,
+        on_bytes: Callable[[int], object] | None = None,
+        silence: float | None = None,
+    ) -> None:
+        """Fill all of `view`, and call `on_bytes` with the size of each read.
+
+        Raises `OSError` at the end, or once nothing has come for `silence` seconds.
+        """
+        loop = asyncio.get_running_loop()
+
+        def on_read(count: int) -> memoryview:
+            nonlocal view
+            view = view[count:]
+            if on_bytes:
+                on_bytes(count)
+            if silence and not limit.expired():
+                limit.reschedule(loop.time() + silence)
+            return view
+
+        try:
+            async with asyncio.timeout(silence) as limit:
+                await self.read_on(view, on_read)
+        finally:
+            del view
+
+    async def read_exactly(self, count: int, silence: float | None = None) -> bytes:
+        """A copy of the next `count` bytes. It raises as `fill` does."""
+        data = bytearray(count)
+        await self.fill(memoryview(data), silence=silence)
+        return bytes(data)
+
+
 class Stream(Source):
     """One task may read while another writes. Writing to a closed stream raises `OSError`."""
 
     round_trip = 0.0
-    """In seconds, as its dialler has seen it in the handshake."""
+    """In seconds. The function that dials the stream sets it from the handshake."""
 
     @property
     @abstractmethod
@@ -72,17 +125,17 @@ class Stream(Source):
 
     @abstractmethod
     async def write(self, *pieces: bytes | memoryview) -> None:
-        """The pieces' memory may change once this returns. It need not let other tasks run."""
+        """Once this returns, the caller may change the pieces. It may never yield to the loop."""
 
     @abstractmethod
     def abort(self) -> None:
-        """Close, and drop what is unsent: the link has better things to carry."""
+        """Close, and drop what is unsent, so that stale bytes don't take the link's time."""
 
     def release_caller_memory(self) -> None:
-        """The memory that is being written may change from now on. Rather break than send that."""
+        """The caller is about to change the pieces of a `write`. Abort if any are unsent."""
 
     def rest(self) -> None:
-        """Between requests: notice it if the other end hangs up."""
+        """Call it between requests, so that `closed` shows when the other end hangs up."""
 
     async def send(self, chunks: Chunks) -> None:
         async for pieces in chunks:

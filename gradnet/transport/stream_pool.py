@@ -15,15 +15,15 @@ from gradnet.transport.client import Client
 from gradnet.transport.failures import cause_of
 from gradnet.transport.loop import together
 from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
+from gradnet.transport.tcp import DialAddress, dial_tcp
 from gradnet.transport.tls import client_tls
-from gradnet.transport.upgrade import DialAddress, dial_tcp
 from gradnet.transport.websocket import dial_websocket
 
 _MAX_ROUTES = 4096
 _MAX_IDLE = 2  # To one node: a peer may fetch results while it exchanges a share.
 _MAX_FAILED_UPGRADES = 2
 _ECHO_BYTES = 64 * 1024
-_WARM_UP = 0.4  # This part of an echo is left to TCP's slow start, and to shapers' bursts.
+_WARM_UP = 0.4  # This first part of an echo isn't counted: it has slow start and shapers' bursts.
 
 
 class StreamPool:
@@ -33,16 +33,14 @@ class StreamPool:
         self._routes: dict[int, Route] = {}
         self._idle: dict[int, list[Stream]] = {}
         self._channel_header: dict[str, str] = {}
-        self._limit = 0.0
+        self._dial_timeout = 0.0
         self._failed_upgrades = 0  # In a row, at the coordinator.
 
     def use(self, welcome: Welcome) -> None:
-        """Speak for this membership from now on."""
+        """Dial all further streams as the member that got this `Welcome`."""
         self.close()
-        self._channel_header, self._limit = (
-            {routes.CHANNEL_HEADER: welcome.channel_id},
-            welcome.heartbeat_timeout,
-        )
+        self._channel_header = {routes.CHANNEL_HEADER: welcome.channel_id}
+        self._dial_timeout = welcome.heartbeat_timeout
         self._failed_upgrades = _MAX_FAILED_UPGRADES if self._client.proxy else 0
         self._routes[COORDINATOR] = Route(COORDINATOR)
 
@@ -52,7 +50,7 @@ class StreamPool:
         self._routes = {}
 
     def learn(self, *found: Route) -> None:
-        """Take the coordinator's word on how to reach some nodes."""
+        """Note how to reach some nodes, as the coordinator has told it."""
         self._routes |= {route.node: route for route in found if route.node != COORDINATOR}
         for node in [node for node in self._routes if node != COORDINATOR][:-_MAX_ROUTES]:
             del self._routes[node]
@@ -63,7 +61,7 @@ class StreamPool:
 
         The stream serves the next request too, unless the block ends with an exception.
         """
-        stream = await self._take(node, self._limit)
+        stream = await self._take(node, self._dial_timeout)
         try:
             await stream.write(header.pack())
             yield stream
@@ -76,27 +74,20 @@ class StreamPool:
         self.learn(*probe.routes)
         for node in [node for node, idle in self._idle.items() if all(s.closed for s in idle)]:
             self._discard_idle(node)
-        findings = await asyncio.gather(*(self._examine(route, probe) for route in probe.routes))
+        findings = await asyncio.gather(*(self._probe_one(route, probe) for route in probe.routes))
         return Probed(probe.number, tuple(findings))
 
-    async def _examine(self, route: Route, probe: Probe) -> Finding:
+    async def _probe_one(self, route: Route, probe: Probe) -> Finding:
         try:
             if not probe.seconds:  # An old stream would tell nothing of the path as it is now.
                 self._discard_idle(route.node)
             stream = await self._take(route.node, probe.limit)
-            try:
-                rate = await _echo(stream, probe.seconds) if probe.seconds else 0.0
-                finding = Finding(route.node, None, stream.round_trip, rate)
-            except BaseException:
-                stream.abort()
-                raise
+            rate = await _echo(stream, probe.seconds) if probe.seconds else 0.0
         except STREAM_ERRORS as error:
             return Finding(route.node, f"{self._address_of(route)}: {cause_of(error)}")
-        if probe.seconds:
-            stream.abort()
-        else:
+        if not probe.seconds:
             self._keep(route.node, stream)
-        return finding
+        return Finding(route.node, None, stream.round_trip, rate)
 
     async def _take(self, node: int, limit: float) -> Stream:
         while idle := self._idle.get(node):
@@ -111,7 +102,7 @@ class StreamPool:
             return await dial_tcp(self._target(route))
 
     async def _dial_coordinator(self, route: Route, limit: float) -> Stream:
-        """On a bare connection if that gets through. A proxy may pass nothing but WebSockets."""
+        """Prefer a bare connection, but a proxy may pass nothing but WebSockets."""
         if self._failed_upgrades < _MAX_FAILED_UPGRADES:
             try:
                 async with asyncio.timeout(limit):
@@ -128,31 +119,25 @@ class StreamPool:
         return Address(route.host or self._coordinator.hostname or "", route.port)
 
     def _target(self, route: Route) -> DialAddress:
-        client, url = self._client, self._coordinator
+        client, url, config = self._client, self._coordinator, self._client.config
         if route.node == COORDINATOR:
             address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
             headers = self._channel_header | client.bearer
-            target = DialAddress(
-                address, client.tls, headers, routes.NO_PROOF, url.path, claimed=False
-            )
-            return target if client.tls else target._replace(confirm=client.confirm)
-        config = client.config
-        clear = not config.encrypted and (
-            config.insecure or is_loopback(self._address_of(route).host)
-        )
+            target = DialAddress(address, client.tls, headers, routes.NO_PROOF, url.path)
+            return target._replace(claimed=False, confirm=None if client.tls else client.confirm)
+        address = self._address_of(route)
+        clear = not config.encrypted and (config.insecure or is_loopback(address.host))
         if not (route.fingerprint or clear):
             raise ProtocolError("it serves no TLS, and this peer needs that (tls_self_signed)")
         try:
-            tls = client_tls(client.config, None, route.fingerprint) if route.fingerprint else None
+            tls = client_tls(config, None, route.fingerprint) if route.fingerprint else None
         except ConfigError as error:  # The file may be in the middle of being replaced.
             raise ProtocolError(str(error)) from None
-        return DialAddress(
-            self._address_of(route), tls, {routes.TICKET_HEADER: route.ticket}, route.proof
-        )
+        return DialAddress(address, tls, {routes.TICKET_HEADER: route.ticket}, route.proof)
 
     def _keep(self, node: int, stream: Stream) -> None:
         idle = self._idle.setdefault(node, [])
-        # After one failed upgrade the WebSocket is not kept, so that the faster way gets its try.
+        # After one failed upgrade the WebSocket is not kept, so that the upgrade is tried again.
         stopgap = node == COORDINATOR and 0 < self._failed_upgrades < _MAX_FAILED_UPGRADES
         if stopgap or len(idle) >= _MAX_IDLE:
             stream.abort()
@@ -166,7 +151,7 @@ class StreamPool:
 
 
 async def _echo(stream: Stream, seconds: float) -> float:
-    """The bytes a second that come back."""
+    """Measure the bytes a second that come back. An echo has no end, so this aborts the stream."""
     began, counted = time.perf_counter(), 0
 
     async def send() -> None:
@@ -183,7 +168,8 @@ async def _echo(stream: Stream, seconds: float) -> float:
             counted += count * (time.perf_counter() > began + _WARM_UP * seconds)
         raise ConnectionResetError("the connection closed")
 
-    with contextlib.suppress(TimeoutError):
+    with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
+        stack.callback(stream.abort)
         async with asyncio.timeout(seconds):
             await together(send(), receive())
     return counted / max(time.perf_counter() - began - _WARM_UP * seconds, 1e-3)

@@ -1,28 +1,42 @@
 """A stream on a bare connection, which reads straight into the memory that wants the bytes.
 
 It begins as an HTTP upgrade on the node's one port. aiohttp would copy each byte twice more.
+Until the dialled node has shown its proof, it is sent nothing but the request for the upgrade.
 """
 
 import asyncio
-from typing import cast
+import hmac
+import ipaddress
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
+import aiohappyeyeballs
+
+from gradnet.errors import ProtocolError
+from gradnet.settings.values import Address
 from gradnet.transport import routes, sockets
-from gradnet.transport.source import Took
-from gradnet.transport.stream import Stream
+from gradnet.transport.loop import resolve
+from gradnet.transport.stream import OnRead, Stream
 
+_MAX_HEAD_BYTES = 8192
+# Clouds serve a machine's credentials at a link-local address, or at one of these.
+_METADATA = {ipaddress.ip_address(address) for address in ("fd00:ec2::254", "100.100.100.200")}
 _NOWHERE = memoryview(b"")
 
 
 class TcpStream(asyncio.BufferedProtocol, Stream):
-    """`before` is the protocol that it replaces, which must still learn of the connection's end."""
+    """`replaced` is the connection's former protocol, which must still learn when it closes."""
 
-    def __init__(self, before: asyncio.BaseProtocol | None = None) -> None:
+    def __init__(self, replaced: asyncio.BaseProtocol | None = None) -> None:
         self._closed = False
         self._loop = asyncio.get_running_loop()
-        self._before = before
-        self._wanted = _NOWHERE  # What is left of the reader's memory.
-        self._took: Took | None = None
-        self._spare = memoryview(bytearray(1024))
+        self._replaced = replaced
+        self._unfilled = _NOWHERE  # The part of the reader's view that is still unfilled.
+        self._on_read: OnRead | None = None
+        self._scratch = memoryview(bytearray(1024))
         self._early = bytearray()  # What came while nobody was reading.
         self._reader: asyncio.Future[None] | None = None
         self._writable = asyncio.Event()
@@ -39,26 +53,26 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
             return count
         return 0 if self.closed else len(view) - len(await self._read(view, None))
 
-    async def read_on(self, view: memoryview, took: Took) -> None:
-        """Calls `took` from the event loop's callback, which spares waking a task for each read."""
+    async def read_on(self, view: memoryview, on_read: OnRead) -> None:
+        """Calls `on_read` from the event loop's callback, so no task is woken for each read."""
         try:
             while view and self._early:
-                view = took(await self.read_into(view))
-            if view and (self.closed or await self._read(view, took)):
+                view = on_read(await self.read_into(view))
+            if view and (self.closed or await self._read(view, on_read)):
                 raise ConnectionResetError("the connection closed")
         finally:
             del view
 
-    async def _read(self, view: memoryview, took: Took | None) -> memoryview:
-        """Returns the memory that is still wanting."""
-        self._wanted, self._took = view, took
+    async def _read(self, view: memoryview, on_read: OnRead | None) -> memoryview:
+        """Returns the part of the last view that is unfilled."""
+        self._unfilled, self._on_read = view, on_read
         self._reader = self._loop.create_future()
         self._transport.resume_reading()
         try:
             await self._reader
-            return self._wanted
+            return self._unfilled
         finally:
-            self._wanted, self._took, self._reader = _NOWHERE, None, None
+            self._unfilled, self._on_read, self._reader = _NOWHERE, None, None
             del view
 
     async def write(self, *pieces: bytes | memoryview) -> None:
@@ -93,23 +107,23 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         sockets.tune(transport.get_extra_info("socket"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._wanted or self._spare
+        return self._unfilled or self._scratch
 
     def buffer_updated(self, nbytes: int) -> None:
-        if not self._wanted:
-            self._early += self._spare[:nbytes]
-        elif self._took and self._reader and not self._reader.done():
+        if not self._unfilled:
+            self._early += self._scratch[:nbytes]
+        elif self._on_read and self._reader and not self._reader.done():
             try:
-                self._wanted = self._took(nbytes)
+                self._unfilled = self._on_read(nbytes)
             except Exception as error:
-                self._wanted = _NOWHERE
+                self._unfilled = _NOWHERE
                 self._wake(error)
-            if not self._wanted:
+            if not self._unfilled:
                 self._wake()
         else:
-            self._wanted = self._wanted[nbytes:]
+            self._unfilled = self._unfilled[nbytes:]
             self._wake()
-        if not self._wanted:
+        if not self._unfilled:
             self._transport.pause_reading()
 
     def pause_writing(self) -> None:
@@ -122,13 +136,13 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         self._closed = True
         self._wake()
         self._writable.set()
-        if self._before:
-            self._before.connection_lost(exc)
+        if self._replaced:
+            self._replaced.connection_lost(exc)
 
     def _wake(self, error: Exception | None = None) -> None:
         if not self._reader or self._reader.done():
-            pass
-        elif error:
+            return
+        if error:
             self._reader.set_exception(error)
         else:
             self._reader.set_result(None)
@@ -145,7 +159,80 @@ def take_over(transport: asyncio.Transport, proof: str) -> TcpStream:
 
 
 def head(first: str, headers: dict[str, str]) -> bytes:
-    """Of the request for an upgrade, or of its answer."""
+    """The HTTP head of an upgrade's request or response, whose first line is `first`."""
     headers = {"Connection": "Upgrade", "Upgrade": routes.UPGRADE, **headers}
     lines = (f"{name}: {value}" for name, value in headers.items())
     return "\r\n".join((first, *lines, "", "")).encode()
+
+
+class DialAddress(NamedTuple):
+    address: Address
+    tls: ssl.SSLContext | None
+    headers: dict[str, str]
+    proof: str
+    prefix: str = ""
+    claimed: bool = True
+    """The address comes from another node, and not from the user."""
+    confirm: Callable[[], None] | None = None
+    """Called once connected. It raises if nothing may be sent."""
+
+
+async def dial_tcp(target: DialAddress) -> TcpStream:
+    """Raises `OSError`, or `ProtocolError` if what answers is not the node that has the proof."""
+    host, port = target.address
+    try:
+        found = await resolve(host, port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        raise ConnectionError("no such host") from None
+    if target.claimed and any(_is_off_limits(entry[4][0]) for entry in found):
+        raise ProtocolError("a link-local, multicast or metadata address is never dialled")
+    sock = await aiohappyeyeballs.start_connection(
+        found, happy_eyeballs_delay=0.25, socket_factory=sockets.new_socket
+    )
+    _, stream = await asyncio.get_running_loop().create_connection(
+        TcpStream, sock=sock, ssl=target.tls, server_hostname=host if target.tls else None
+    )
+    try:
+        if target.confirm:
+            target.confirm()
+        await _upgrade(stream, target)
+    except BaseException:
+        stream.abort()
+        raise
+    return stream
+
+
+def _is_off_limits(text: str) -> bool:
+    address = ipaddress.ip_address(text.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    special = address.is_link_local or address.is_multicast or address.is_unspecified
+    return special or address in _METADATA
+
+
+async def _upgrade(stream: TcpStream, target: DialAddress) -> None:
+    headers = {"Host": str(target.address), **target.headers}
+    began = time.perf_counter()  # On Windows, `monotonic` may tick only every 16 ms.
+    await stream.write(head(f"GET {target.prefix}{routes.STREAM} HTTP/1.1", headers))
+    status, *lines = (await _read_head(stream)).split("\r\n")
+    stream.round_trip = time.perf_counter() - began
+    # Errors don't quote the answer: the node that named the address must not learn what is there.
+    code = status.partition(" ")[2][:3]
+    if not (status.startswith("HTTP/1.") and code.isdigit()):
+        raise ProtocolError("what answers at that address is no gradnet node")
+    if code != "101":
+        raise ProtocolError(f"it answers HTTP {code}")
+    fields = {k.lower(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
+    if not hmac.compare_digest(fields.get(routes.PROOF_HEADER.lower(), "?"), target.proof):
+        raise ProtocolError("another program answers at that address")
+
+
+async def _read_head(stream: TcpStream) -> str:
+    """This can't read too far: a node sends nothing after the head until it gets a request."""
+    view, filled = memoryview(bytearray(_MAX_HEAD_BYTES)), 0
+    while b"\r\n\r\n" not in bytes(view[:filled]):
+        if filled == len(view) or not (count := await stream.read_into(view[filled:])):
+            if not filled:
+                raise ConnectionResetError("the connection closed")
+            raise ProtocolError("what answers at that address is no gradnet node")
+        filled += count
+    return bytes(view[:filled]).decode("ascii", "backslashreplace")

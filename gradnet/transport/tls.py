@@ -1,34 +1,43 @@
-"""TLS contexts. A client trusts a CA or one pinned certificate, and never just anyone."""
+"""TLS contexts and generated certificates. A client trusts a CA or one pinned certificate."""
 
+import base64
+import binascii
 import contextlib
+import hashlib
+import re
 import ssl
 import tempfile
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradnet.errors import ConfigError
 from gradnet.settings.security import AccessConfig, IdentityConfig
-from gradnet.transport.certificates import fingerprint_in, fingerprint_of, generate
 from gradnet.transport.failures import WrongCertificateError
+from gradnet.transport.home import write_private
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----(.*?)-----END CERTIFICATE-----", re.DOTALL)
+_VALID_DAYS = 3650
+_NAME = "gradnet"
 
 _Standard: Any = next(kind for kind in ssl.SSLContext.__mro__ if kind.__module__ == "ssl")
 
 
 class _Context(_Standard):  # type: ignore[misc]
-    """The standard library's context, even where another class has taken the name `ssl.SSLContext`.
+    """The standard library's context, even if a library has replaced `ssl.SSLContext`.
 
-    truststore and pip-system-certs put one there that ignores a pin, and that adds the system's CAs
-    to those that it was given.
+    truststore and pip-system-certs install a class that ignores a pin, and that trusts the system's
+    CAs in addition to the given ones.
     """
 
-    # The standard class finds these by way of that name, and would recurse.
+    # The standard class looks these up through `ssl.SSLContext`, and would recurse.
     verify_mode = _Standard.__base__.verify_mode
     minimum_version = _Standard.__base__.minimum_version
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """asyncio and aiohttp take only an instance of whichever class has that name."""
+        """asyncio and aiohttp take only an instance of the current `ssl.SSLContext`."""
         return ssl.SSLContext
 
 
@@ -46,15 +55,15 @@ class Serving(NamedTuple):
 
 
 def server_tls(config: AccessConfig, directory: Path | None) -> Serving:
-    """With `tls_cert`, or else a generated certificate, which is kept in `directory`, if any."""
+    """Serve `tls_cert`, or else a generated certificate. `directory` keeps that for a restart."""
     context = _new_context(ssl.PROTOCOL_TLS_SERVER)
     if config.tls_client_ca:
         context.verify_mode = ssl.CERT_REQUIRED
-        with _explained("tls_client_ca", config.tls_client_ca):
+        with _as_config_error("tls_client_ca", config.tls_client_ca):
             context.load_verify_locations(config.tls_client_ca)
     with contextlib.ExitStack() as stack:
         lasting = bool(config.tls_cert or directory)
-        if not lasting:  # `ssl` takes a key from nowhere but a file.
+        if not lasting:  # `ssl` can load a key only from a file.
             try:
                 directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             except OSError:
@@ -62,13 +71,15 @@ def server_tls(config: AccessConfig, directory: Path | None) -> Serving:
         cert = config.tls_cert or Path(directory or "", "tls.pem")
         if (config.tls_self_signed or not config.tls_cert) and not cert.exists():
             generate(cert, config.tls_key)
-        _load(context, cert, config.tls_key)
+        _load_certificate(context, cert, config.tls_key)
         return Serving(context, fingerprint_in(cert), lasting)
 
 
 def client_tls(config: IdentityConfig, ca: Path | None, pin: str | None) -> ssl.SSLContext:
-    """With `pin` alone, that certificate is trusted under any name. With neither, the system's CAs
-    are, and a library that has replaced `ssl.SSLContext` is left to say which those are."""
+    """Trust `ca`, the certificate with the fingerprint `pin`, or only what satisfies both.
+
+    With neither, trust the system's CAs, as a library such as truststore may define them.
+    """
 
     def check(found: str) -> None:
         if found != pin:
@@ -78,7 +89,7 @@ def client_tls(config: IdentityConfig, ca: Path | None, pin: str | None) -> ssl.
 
 
 def unverified_tls(config: IdentityConfig, note: Callable[[str], None]) -> ssl.SSLContext:
-    """Takes any certificate, and has its fingerprint noted. No secret may be sent with this."""
+    """Accept any certificate, and call `note` with its fingerprint. Never send a secret on it."""
     return _client_tls(config, None, note)
 
 
@@ -87,7 +98,7 @@ def _client_tls(
 ) -> ssl.SSLContext:
     context = _new_context(ssl.PROTOCOL_TLS_CLIENT, _Context if ca or check else ssl.SSLContext)
     if ca:
-        with _explained("tls_ca", ca):
+        with _as_config_error("tls_ca", ca):
             context.load_verify_locations(ca)
     elif check:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -96,7 +107,7 @@ def _client_tls(
     if check:
         context.sslobject_class = _checked(check)
     if config.tls_cert:
-        _load(context, config.tls_cert, config.tls_key)
+        _load_certificate(context, config.tls_cert, config.tls_key)
     return context
 
 
@@ -110,14 +121,14 @@ def _checked(check: Callable[[str], None]) -> type[ssl.SSLObject]:
     return Checked
 
 
-def _load(context: ssl.SSLContext, cert: Path, key: Path | None) -> None:
+def _load_certificate(context: ssl.SSLContext, cert: Path, key: Path | None) -> None:
     def no_password() -> str:  # OpenSSL would ask on the terminal.
         raise ConfigError(f"the key in {key or cert} is encrypted; give one that is not")
 
     for name, path in (("tls_cert", cert), ("tls_key", key or cert)):
-        with _explained(name, path):
+        with _as_config_error(name, path):
             path.open("rb").close()
-    with _explained("tls_cert", cert):  # Loading both at once wouldn't tell which is at fault.
+    with _as_config_error("tls_cert", cert):  # Alone first, to tell which file is at fault.
         _new_context(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cert)
     try:
         context.load_cert_chain(cert, key, no_password)
@@ -130,10 +141,63 @@ def _load(context: ssl.SSLContext, cert: Path, key: Path | None) -> None:
 
 
 @contextlib.contextmanager
-def _explained(name: str, path: Path) -> Iterator[None]:
+def _as_config_error(name: str, path: Path) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError:
         raise ConfigError(f"{name} {path} holds no PEM certificate") from None
     except OSError as error:
         raise ConfigError(f"can't read {name} {path}: {str(error.strerror).lower()}") from None
+
+
+def fingerprint_of(der: bytes) -> str:
+    return f"sha256:{hashlib.sha256(der).hexdigest()}"
+
+
+def fingerprint_in(path: Path) -> str:
+    """The fingerprint of the first certificate in a PEM file."""
+    try:
+        if found := _CERTIFICATE.search(path.read_bytes()):
+            return fingerprint_of(base64.b64decode(found[1]))
+    except (OSError, binascii.Error):
+        pass
+    raise ConfigError(f"tls_cert {path} holds no PEM certificate")
+
+
+def generate(cert: Path, key: Path | None) -> None:
+    """Write a self-signed certificate, and its key: to `key`, or else to the same file."""
+    if key == cert:
+        key = None
+    if key and key.exists():
+        raise ConfigError(f"tls_key {key} exists without {cert}, and won't be overwritten")
+    certificate, secret = _self_signed()
+    if key:
+        write_private(key, secret)
+        secret = b""
+    write_private(cert, certificate + secret)
+
+
+def _self_signed() -> tuple[bytes, bytes]:
+    """A certificate and its key, as PEM."""
+    from cryptography import x509  # Imported late: a run on loopback never needs these.
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    private, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _NAME)])
+    builder = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=private.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - timedelta(days=1),
+        not_valid_after=now + timedelta(days=_VALID_DAYS),
+    )
+    # For programs that can't pin, such as Prometheus. They take it as a CA, and check this name.
+    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(_NAME)]), False)
+    certificate = builder.sign(private, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    secret = private.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return certificate.public_bytes(pem), secret

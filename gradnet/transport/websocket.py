@@ -70,7 +70,7 @@ class _Dialled(_WebSocketStream):
 
     async def _close(self) -> None:
         with contextlib.suppress(*NETWORK_ERRORS):
-            async with asyncio.timeout(0):  # Cut short, it hangs up and waits for no answer.
+            async with asyncio.timeout(0):  # When cancelled, `close` hangs up without an answer.
                 await self._socket.close()
 
 
@@ -84,11 +84,11 @@ async def accept_websocket(
 
 
 async def dial_websocket(client: Client, headers: dict[str, str]) -> Stream:
-    """To the coordinator, through any proxy."""
+    """Dial the coordinator, through any proxy."""
     url, options = client.config.coordinator + routes.STREAM, client.options(headers)
     began = time.perf_counter()
     socket = await client.session.ws_connect(url, max_msg_size=_MAX_MESSAGE_BYTES, **options)
     sockets.tune(socket.get_extra_info("socket"))
     stream = _Dialled(socket)
-    stream.round_trip = (time.perf_counter() - began) / 2  # Connecting took at least one more.
+    stream.round_trip = (time.perf_counter() - began) / 2  # One for TCP, one for the upgrade.
     return stream

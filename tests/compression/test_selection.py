@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gradnet.tensors.codecs import _places_of_largest
+from gradnet.tensors.codecs import _indices_of_largest
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -16,4 +16,4 @@ def test_the_places_are_those_of_the_largest_magnitudes(dtype, count, kept):
     rows[1] = 0
     rows[2, :: count // 8] = 999  # All in one column of the fold.
     expected = np.sort(np.argsort(abs(rows), axis=1, kind="stable")[:, count - kept :], axis=1)
-    np.testing.assert_array_equal(_places_of_largest(rows, kept), expected)
+    np.testing.assert_array_equal(_indices_of_largest(rows, kept), expected)

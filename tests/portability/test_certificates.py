@@ -6,7 +6,7 @@ import stat
 import pytest
 from cryptography import x509
 
-from gradnet.transport.certificates import generate
+from gradnet.transport.tls import generate
 
 
 @pytest.mark.parametrize("key_name", ["cert.pem", "key.pem"])

@@ -39,10 +39,10 @@ class Handler(asyncio.Protocol):
         self.ended.set()
 
 
-async def accept_and_close(listener, turns, tls=None, clear_too=False):
+async def accept_and_close(listener, turns, tls=None, allow_clear=False):
     handler = Handler()
     acceptor = Acceptor(
-        listener, handler.take, tls, ConnectionLimits(handshake_timeout="1h"), clear_too
+        listener, handler.take, tls, ConnectionLimits(handshake_timeout="1h"), allow_clear
     )
     while not handler.accepted.is_set():
         await asyncio.sleep(0)
@@ -109,8 +109,8 @@ def test_a_handler_hears_that_its_connection_has_ended(listener, caller, run, tu
 
 @on_both_loops
 @at_every_turn
-@pytest.mark.parametrize("clear_too", [False, True])
-def test_closing_does_not_wait_for_a_tls_handshake(listener, caller, run, turns, clear_too):
+@pytest.mark.parametrize("allow_clear", [False, True])
+def test_closing_does_not_wait_for_a_tls_handshake(listener, caller, run, turns, allow_clear):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    run(accept_and_close(listener, turns, lambda: context, clear_too))
+    run(accept_and_close(listener, turns, lambda: context, allow_clear))
     assert caller.recv(1) == b""

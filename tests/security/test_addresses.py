@@ -8,7 +8,7 @@ import socket
 import pytest
 
 import gradnet
-from gradnet.transport import forks
+from gradnet.transport import sockets
 from tests.sharded.test_reachability import stranger
 
 NAMES = {"near.test": "169.254.7.7"}
@@ -17,7 +17,7 @@ NAMES = {"near.test": "169.254.7.7"}
 @pytest.fixture(autouse=True)
 def barred(monkeypatch):
     """The hosts beyond loopback for which a socket was wanted. None is made, or connected."""
-    hosts, make = [], forks.private_socket
+    hosts, make = [], sockets.new_socket
     connect, look_up = socket.socket.connect, socket.getaddrinfo
 
     def checked(address):
@@ -30,7 +30,7 @@ def barred(monkeypatch):
         host = NAMES.get(host, host)
         return look_up(host, port, family, type, proto, flags | socket.AI_NUMERICHOST)
 
-    monkeypatch.setattr(forks, "private_socket", lambda entry: checked(entry[4]) and make(entry))
+    monkeypatch.setattr(sockets, "new_socket", lambda entry: checked(entry[4]) and make(entry))
     monkeypatch.setattr(socket.socket, "connect", lambda sock, to: connect(sock, checked(to)))
     monkeypatch.setattr(socket, "getaddrinfo", without_dns)
     return hosts

@@ -62,7 +62,7 @@ async def test_a_connection_that_shows_no_token_in_time_is_closed_and_members_st
 
 
 async def test_idle_connections_displace_each_other_and_no_member(guarded, dial, monkeypatch):
-    monkeypatch.setattr("gradnet.transport.acceptor.MAX_STRANGERS", 20)
+    monkeypatch.setattr("gradnet.transport.acceptor.MAX_ANONYMOUS", 20)
     site = await guarded(handshake_timeout="1h", max_connections=10)
     await site.peer("a", listen=None)
     readers = [(await dial(site.hub.url))[0] for _ in range(60)]
