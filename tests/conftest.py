@@ -1,15 +1,13 @@
-import atexit
 import contextlib
 import os
-import shutil
 import signal
 import sys
-import tempfile
 import textwrap
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import use_temporary_user_folder
 from tests.support.hosted import Hosted
 from tests.support.processes import GRADNET, Daemon, Process
 
@@ -20,10 +18,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# gradnet keeps tokens here, and not in the real home. It is set for fixtures of any scope.
-os.environ["XDG_STATE_HOME"] = os.environ["LOCALAPPDATA"] = _state = tempfile.mkdtemp()
-os.environ.pop("GRADNET_HOME", None)
-atexit.register(lambda pid=os.getpid(): pid == os.getpid() and shutil.rmtree(_state, True))  # noqa: B008
+use_temporary_user_folder()  # A new one, as the workers of pytest-xdist inherit their parent's.
 
 # A shell starts background jobs with SIGINT ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -50,13 +45,13 @@ def stopped_later():
 
 @pytest.fixture
 def coordinator(stopped_later):
-    """`coordinator(**settings)` serves one from this process."""
+    """`coordinator(**settings)` serves a coordinator from this process."""
     return lambda **settings: stopped_later(Hosted(**settings))
 
 
 @pytest.fixture
 def daemon(stopped_later):
-    """`daemon(**settings)` starts one as a process."""
+    """`daemon(**settings)` starts a coordinator as a process."""
     return lambda **settings: stopped_later(Daemon(**settings))
 
 

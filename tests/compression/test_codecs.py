@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gradnet.tensors.codecs import codec_for, noise_for
+from gradnet.tensors.codecs import _indices_of_largest, codec_for, noise_for
 from tests.compression.support import CODECS, QUANTIZERS
 
 LENGTHS = [1, 2, 255, 256, 257, 1001, 8192]
@@ -94,7 +94,16 @@ def test_topk_keeps_the_largest_values_exactly(fraction, dtype):
             for row, back in zip(rows, round_trip(f"topk:{fraction}", rows), strict=True):
                 np.testing.assert_array_equal(back[back != 0], row[back != 0])
                 found, best = (np.sort(np.abs(v)) for v in (back, largest_of(row, fraction)))
-                np.testing.assert_allclose(found, best, rtol=2**-9)  # Near ties go by place.
+                np.testing.assert_allclose(found, best, rtol=2**-9)  # Near ties go by index.
+
+
+@pytest.mark.parametrize(("count", "kept"), [(8192, 256), (8192, 257), (8191, 9), (32, 1)])
+def test_topk_chooses_the_same_indices_as_a_plain_sort(dtype, count, kept):
+    rows = np.random.default_rng(0).integers(-500, 500, (4, count)).astype(dtype)  # With ties.
+    rows[1] = 0
+    rows[2, :: count // 8] = 999  # All in one column of the fold.
+    expected = np.sort(np.argsort(abs(rows), axis=1, kind="stable")[:, count - kept :], axis=1)
+    np.testing.assert_array_equal(_indices_of_largest(rows, kept), expected)
 
 
 @pytest.mark.parametrize("fraction", [1e-9, 0.002, 0.01, 0.3, 1.0])
@@ -137,7 +146,7 @@ def test_a_value_that_is_not_finite_shows_in_its_row_alone(name, bad, dtype):
 
 
 @pytest.mark.parametrize("name", CODECS)
-def test_a_row_gets_the_same_bytes_whatever_rows_are_beside_it(name, dtype):
+def test_a_row_gets_the_same_bytes_whatever_rows_are_around_it(name, dtype):
     for length in LENGTHS:
         rows = sample(dtype, length, rows=4)
         rows[2] = 1  # All ties.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradnet
-from tests.compression.support import CODECS, ERROR, QUANTIZERS, RAGGED, flushed
+from tests.compression.support import CODECS, ERROR, QUANTIZERS, RAGGED
 from tests.support.group import STREAMED, begin, handed_in, noise, step
 from tests.support.waiting import until_async
 
@@ -19,9 +19,16 @@ def mean(gradients, weights=None):
     return np.average(np.array(gradients, np.float64), axis=0, weights=weights)
 
 
-async def assert_balanced(peers, results, expected):
+async def flushed(peers, like, weights=None):
+    """The sum of the results of many steps of zeros: all that the residuals held."""
+    zeros = [np.zeros_like(like)] * len(peers)
+    results = [(await step(peers, zeros, weights))[0].gradients for _ in range(24)]
+    return np.sum(results, axis=0, dtype=np.float64)
+
+
+async def assert_balanced(peers, results, expected, weights=None):
     total = np.sum([r.gradients for r in results], axis=0, dtype=np.float64)
-    total += await flushed(peers, results[0].gradients)
+    total += await flushed(peers, results[0].gradients, weights)
     np.testing.assert_allclose(total, expected, atol=2e-5)
 
 
@@ -71,11 +78,9 @@ async def test_a_peer_that_counts_for_next_to_nothing_keeps_its_residual_for_lat
 
 async def test_feedback_goes_on_when_a_peers_share_falls_for_good(group):
     _, *peers = await group("ab", compression=TOPK)
-    gradients, zeros = [noise(RAGGED, seed) for seed in range(2)], np.zeros(RAGGED, np.float32)
-    results = [(await step(peers, gradients))[0]]
-    results += [(await step(peers, [zeros] * 2, [1, 5000]))[0] for _ in range(24)]
-    total = np.sum([result.gradients for result in results], axis=0)
-    np.testing.assert_allclose(total, mean(gradients), atol=2e-5)
+    gradients = [noise(RAGGED, seed) for seed in range(2)]
+    first, _ = await step(peers, gradients)
+    await assert_balanced(peers, [first], mean(gradients), weights=[1, 5000])
 
 
 async def test_a_residual_follows_its_tensor_as_others_come_and_go(group):
@@ -115,11 +120,11 @@ async def test_short_floats_are_fed_back_too(group, dtype):
 async def test_a_dropped_attempt_changes_no_bit(coordinator, join, relay, name, stream):
     async def run(broken):
         hub = coordinator(compression=name)
-        link = relay(hub.url)
-        peers = [await join(hub.url, "a"), await join(link.url, "b")]
+        proxy = relay(hub.url)
+        peers = [await join(hub.url, "a"), await join(proxy.url, "b")]
         gradients = [noise(STREAMED, seed) for seed in range(2)]
         results = [await step(peers, gradients)]
-        fault = broken and link.cut(stream, after=300_000)
+        fault = broken and proxy.cut(stream, after=300_000)
         results += [await step(peers, gradients) for _ in range(2)]
         assert not broken or fault.hits
         return [result.gradients for pair in results for result in pair]
@@ -180,12 +185,12 @@ async def test_a_contribution_that_commits_after_its_timeout_counts_once(group):
 
 async def test_when_a_peer_is_lost_midway_the_others_residuals_hold(coordinator, join, relay):
     hub = coordinator(compression=TOPK)
-    link = relay(hub.url)
+    proxy = relay(hub.url)
     a, b = await join(hub.url, "a"), await join(hub.url, "b")
     gradients = [noise(STREAMED, seed) for seed in range(2)]
-    async with gradnet.connect_async(link.url, name="c") as c:
+    async with gradnet.connect_async(proxy.url, name="c") as c:
         first, *_ = await step([a, b, c], [*gradients, np.zeros(STREAMED, np.float32)])
-        stall = link.stall("upload", after=500_000)
+        stall = proxy.stall("upload", after=500_000)
         calls = asyncio.create_task(step([a, b], gradients))
         lost = begin(c, 100 * gradients[0])
         await until_async(lambda: stall.hits)

@@ -41,11 +41,8 @@ async def test_listening_peers_change_no_bit_of_the_stars_results(coordinator, j
     for options in ((LISTEN, LISTEN, LISTEN), ({}, LISTEN, {})):
         peers, results = await run(*options)
         assert_equal(star, results)
-        assert await shares_reduced(peers[1])
-
-
-async def shares_reduced(peer):
-    return (await asyncio.to_thread(http.get, peer.listen_url + "/stats"))["shares_reduced"]
+        stats = await asyncio.to_thread(http.get, peers[1].listen_url + "/stats")
+        assert stats["shares_reduced"]
 
 
 @pytest.mark.parametrize("options", [{}, LISTEN], ids=["star", "listening"])

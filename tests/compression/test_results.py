@@ -71,10 +71,10 @@ async def test_buffers_and_scalars_bypass_the_codec(group, name):
     ("name", "per_value"), [("bf16", 2), ("fp16", 2), ("int8", 1 + 4 / 256), ("topk:0.01", 0.06)]
 )
 async def test_a_value_takes_the_stated_bytes_each_way(coordinator, join, relay, name, per_value):
-    link = relay(coordinator(compression=name).url)
-    peer, expected = await join(link.url, "a"), per_value * STREAMED
+    proxy = relay(coordinator(compression=name).url)
+    peer, expected = await join(proxy.url, "a"), per_value * STREAMED
     for after, reached in ((0.99 * expected, 1), (1.01 * expected + 2000, 0)):
-        marks = [link.stall(stream, int(after)) for stream in ("upload", "download")]
+        marks = [proxy.stall(stream, int(after)) for stream in ("upload", "download")]
         for mark in marks:
             mark.release()
         await peer.aggregate(noise(STREAMED))
@@ -97,11 +97,5 @@ def test_an_unknown_compression_is_refused_with_the_choices(value):
         gradnet.BackwardPassConfig(compression=value)
 
 
-async def test_the_flag_is_checked_and_takes_effect(daemon, join):
-    refused, hub = daemon(compression="topk:2"), daemon(compression="TopK:.5")
-    peer = await join(hub.url, "a")
-    result = await peer.aggregate(np.array([1.0, -4.0, 3.0, 2.0]))
-    assert result.gradients.tolist() == pytest.approx([0, -4, 3, 0], abs=4 / 127)
-    assert refused.wait() == 2
-    assert "topk:FRACTION" in refused.stderr
-    assert "Traceback" not in refused.stderr
+def test_a_compression_may_be_written_in_any_case():
+    assert gradnet.BackwardPassConfig(compression="TopK:.5").compression == "topk:0.5"

@@ -43,7 +43,7 @@ def test_a_peer_that_shreds_its_leases_loses_them():
     assert scene.last("b", m.Lent).leases == ((0, 10**6),)
 
 
-def test_a_plan_can_be_sent_whatever_a_survey_has_found():
+def test_a_plan_can_be_sent_whatever_a_probe_has_found():
     class Boasting(MeshScene):
         def _find(self, *question):
             return super()._find(*question)._replace(round_trip=1e300, rate=1e300)

@@ -35,7 +35,7 @@ def commit(**changes):
     return fields | changes
 
 
-GREETINGS = {
+HELLOS = {
     "long name": (lambda: hello(name="n" * 2**20), "1 to 128 printable characters"),
     "long profile": (lambda: hello(profile=bytes(2**22 + 1)), "profile"),
     "terabyte in a commit": (
@@ -97,9 +97,9 @@ def hub():
     hub.stop()
 
 
-@pytest.mark.parametrize("name", [*GREETINGS, *MESSAGES])
+@pytest.mark.parametrize("name", [*HELLOS, *MESSAGES])
 async def test_a_costly_message_is_refused_and_the_run_goes_on(hub, name):
-    make, complaint = (GREETINGS | MESSAGES)[name]
+    make, complaint = (HELLOS | MESSAGES)[name]
     async with gradnet.connect_async(hub.url, name="a") as a, RawPeer(hub.url) as raw:
         if name in MESSAGES:
             await raw.join("raw")

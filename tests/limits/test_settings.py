@@ -64,18 +64,11 @@ def test_no_limit_can_be_set_above_what_peers_accept(key, value):
         CoordinatorConfig(**{key: value})
 
 
-async def test_a_greeting_over_the_limit_fails_connect_at_once(coordinator):
+async def test_a_hello_over_the_limit_fails_connect_at_once(coordinator):
     hub = coordinator(max_message_bytes="1MiB")
     joining = check_joining(peer_config(hub.url, connect_timeout="1h"), profile=bytes(2**22))
     with pytest.raises(gradnet.ProtocolError, match="max_message_bytes"):
         await Calls.join(joining)  # As `gradnet peer` does, with the summary of its data.
-
-
-async def test_a_key_has_at_most_1024_characters(group):
-    _, a = await group("a")
-    with pytest.raises(gradnet.GradientError, match="max_name_length is 1024"):
-        await a.aggregate({"é" * 1025: 1.0})
-    assert (await a.aggregate({"é" * 1024: 1.0})).gradients == {"é" * 1024: 1.0}
 
 
 async def test_a_state_over_the_limit_is_an_error_for_the_joiner_alone(coordinator, join):
@@ -97,7 +90,7 @@ def test_a_compressed_layout_of_empty_tensors_has_no_bytes():
 
 
 async def test_nesting_and_names_are_bounded_by_the_coordinators_settings(coordinator, join):
-    deep = {"k" * 2000: np.ones(1)}
+    deep = {"é" * 2000: np.ones(1)}  # The limit counts characters, not bytes.
     for _ in range(39):
         deep = [deep]
     roomy = await join(coordinator(max_nesting=40, max_name_length=2000).url, "a")
@@ -108,4 +101,6 @@ async def test_nesting_and_names_are_bounded_by_the_coordinators_settings(coordi
     peer = await join(url, "abcde")
     with pytest.raises(gradnet.GradientError, match=r"3 deep.*max_nesting is 2"):
         await peer.aggregate([[[1.0]]])
+    with pytest.raises(gradnet.GradientError, match="max_name_length is 5"):
+        await peer.aggregate({"abcdef": 1.0})
     assert (await peer.aggregate([[1.0]])).included

@@ -55,12 +55,12 @@ def test_reading_on_stops_where_it_is_told_and_loses_nothing(between_streams):
     async def read(far):
         for stop in (7, 3000, 3001, SIZE):
 
-            def took(count, stop=stop):
+            def on_read(count, stop=stop):
                 nonlocal at
                 at += count
                 return room[at : min(stop, at + 100_000)]
 
-            await far.read_on(took(0), took)
+            await far.read_on(on_read(0), on_read)
             assert at == stop
 
     between_streams(lambda near, far: asyncio.gather(near.write(sent), read(far)))

@@ -3,8 +3,7 @@
 import socket
 
 from tests.support.pages import sample
-from tests.support.processes import Process
-from tests.support.programs import program
+from tests.support.processes import Process, program
 from tests.support.waiting import until
 
 _TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

@@ -1,4 +1,4 @@
-"""Closing a server's door."""
+"""Closing an acceptor while connections arrive."""
 
 import asyncio
 import contextlib
@@ -55,44 +55,26 @@ async def accept_and_close(listener, turns, tls=None, allow_clear=False):
 
 @on_both_loops
 @at_every_turn
-def test_a_caller_that_comes_as_it_closes_is_not_left_hanging(listener, caplog, run, turns):
+@pytest.mark.parametrize("behind_another", [False, True])
+def test_a_caller_that_comes_as_it_closes_is_not_left_hanging(listener, run, turns, behind_another):
     """Else a peer would wait there for an answer, and miss the next coordinator's first step."""
 
     async def main():
         acceptor = Acceptor(listener, asyncio.Protocol, None, ConnectionLimits())
         await asyncio.sleep(0)
-        with socket.create_connection(listener.getsockname(), timeout=10) as caller:
+        with socket.create_connection(listener.getsockname(), 10) as first, socket.socket() as last:
+            last.settimeout(10)
             for _ in range(turns):
+                await asyncio.sleep(0)
+            if behind_another:  # Timers run last in a turn, so it calls just after `close` begins.
+                asyncio.get_running_loop().call_later(0, last.connect, listener.getsockname())
                 await asyncio.sleep(0)
             await acceptor.close()
             listener.close()
             with contextlib.suppress(ConnectionResetError):
-                assert caller.recv(1) == b""
+                assert (last if behind_another else first).recv(1) == b""
 
     run(main())
-    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
-
-
-@on_both_loops
-@at_every_turn
-def test_a_caller_that_follows_another_is_not_left_hanging(listener, caplog, run, turns):
-    async def main():
-        acceptor = Acceptor(listener, asyncio.Protocol, None, ConnectionLimits())
-        await asyncio.sleep(0)
-        with socket.create_connection(listener.getsockname()), socket.socket() as second:
-            second.settimeout(10)
-            for _ in range(turns):
-                await asyncio.sleep(0)
-            # A timer runs last in its turn, so this one calls just after the door begins to close.
-            asyncio.get_running_loop().call_later(0, second.connect, listener.getsockname())
-            await asyncio.sleep(0)
-            await acceptor.close()
-            listener.close()
-            with contextlib.suppress(ConnectionResetError):
-                assert second.recv(1) == b""
-
-    run(main())
-    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
 
 
 @on_both_loops

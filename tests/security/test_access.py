@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from functools import partial
 
 import aiohttp
 import pytest
@@ -19,8 +20,11 @@ from tests.support.raw import RawPeer, contribute, is_refused
 TOKEN, MONITOR, WRONG = "a-secret-of-this-run", "only-good-to-watch", "a-secret-of-this-ruN"
 
 
-async def status_of(url, token=None, method="GET", **headers):
-    return (await asyncio.to_thread(http.request, url, token, method, None, headers))[0]
+request = partial(asyncio.to_thread, http.request)
+
+
+async def status_of(url, token=None, **headers):
+    return (await request(url, token, headers=headers))[0]
 
 
 async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkeypatch):
@@ -33,8 +37,9 @@ async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkey
     await site.step()
     walked = []
     for server, node in zip(servers, [None, *nodes], strict=True):
-        credentials = {"none": {}, "wrong": {"token": WRONG}, "prefix": {"token": TOKEN[:-1]}}
-        credentials |= {"monitor": {"token": MONITOR}, "token": {"token": TOKEN}}
+        tokens = {"wrong": WRONG, "prefix": TOKEN[:-1], "monitor": MONITOR, "token": TOKEN}
+        credentials = {kind: {"Authorization": f"Bearer {each}"} for kind, each in tokens.items()}
+        credentials["none"] = {}
         credentials["ticket"] = {"Gradnet-Ticket": tickets((node or nodes[0]).front)[0]}
         for route in server.app.router.routes():
             path = re.sub(r"{\w+}", "1", route.resource.canonical)
@@ -45,14 +50,10 @@ async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkey
             else:
                 expected = {"monitor", "token"}
                 assert route.method in ("GET", "HEAD")
-            let_in = set()
-            for kind, given in credentials.items():
-                token, headers = given.get("token"), {k: given[k] for k in given.keys() - {"token"}}
-                url = f"{server.url}{path}?token={TOKEN}"
-                answer = await asyncio.to_thread(
-                    http.request, url, token, route.method, None, headers
-                )
-                # Past the coordinator's guard, a route of the protocol asks for a member's link.
+            let_in, url = set(), f"{server.url}{path}?token={TOKEN}"
+            for kind, headers in credentials.items():
+                answer = await request(url, method=route.method, headers=headers)
+                # Past the coordinator's guard, a route of the protocol asks for a channel id.
                 if answer[0] not in (401, 403) or (not node and "no member" in str(answer[1])):
                     let_in.add(kind)
                 assert answer[0] < 500
@@ -76,12 +77,12 @@ async def test_a_peer_is_told_at_once_what_its_token_lacks(site, token, complain
 
 async def test_no_token_shows_in_logs_stats_urls_errors_or_reprs(site, caplog):
     site = await site(token=TOKEN, monitor_token=MONITOR)
-    link = site.relay(site.hub.url, upgrades=False)
-    nodes = [*await site.join("ab", url=link.url), await site.spare()]
+    proxy = site.relay(site.hub.url, upgrades=False)
+    nodes = [*await site.join("ab", url=proxy.url), await site.spare()]
     await site.step()
     shown = [site.hub.get(path) for path in ("/stats", "/peers", "/steps")]
     shown += [await site.stats_of(node) for node in nodes]
-    shown += [head.partition(b"\r\n")[0] for head in link.requests]
+    shown += [head.partition(b"\r\n")[0] for head in proxy.requests]
     shown += [nodes, CoordinatorConfig(token=TOKEN, monitor_token=MONITOR), PeerConfig(token=TOKEN)]
     address = site.hub.server.address
     for mistake in (
@@ -112,9 +113,9 @@ async def test_a_peer_can_neither_speak_for_another_nor_take_its_streams(coordin
         await a.send(contribute(STREAMED))
         plan = await a.expect("Plan")
         await b.join("b")
-        assert a.link not in json.dumps([hub.get(path) for path in ("/stats", "/peers", "/steps")])
+        assert a.channel_id not in str([hub.get(path) for path in ("/stats", "/peers", "/steps")])
         assert await is_refused(await b.upload(plan, data))
-        for b.link in ("a", a.link[:-1], ""):
+        for b.channel_id in ("a", a.channel_id[:-1], ""):
             with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
                 await b.upload(plan, data)
         assert await a.exchange(plan, data) == data
@@ -147,3 +148,15 @@ async def test_a_page_from_elsewhere_cannot_use_a_node_without_a_token(site, hea
 
 async def test_with_a_token_a_node_answers_to_any_name(coordinator):
     assert await status_of(coordinator(token=TOKEN).url + "/stats", TOKEN, Host="hub.test") == 200
+
+
+@pytest.mark.parametrize(("insecure", "status"), [(False, 403), (True, 200)])
+async def test_a_forwarded_request_needs_a_token_or_insecure(coordinator, insecure, status):
+    url = coordinator(insecure=insecure).url + "/stats"
+    assert await status_of(url, **{"X-Forwarded-For": "192.0.2.1"}) == status
+
+
+async def test_a_request_has_at_most_40_headers_of_4_kib(coordinator):
+    url = coordinator().url + "/healthz"
+    for count, length, status in [(30, 1, 200), (41, 1, 400), (1, 4000, 200), (1, 4097, 400)]:
+        assert await status_of(url, **{f"X-{n}": "v" * length for n in range(count)}) == status

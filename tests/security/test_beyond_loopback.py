@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from tests.security.wire import HOST, PEER, VALUE, invitation_of, make_a_step
-from tests.support.programs import program
+from tests.support.processes import program
 
 TOKEN, MONITOR = "a-secret-of-this-run", "only-good-to-watch"
+ONE_STEP = ["--", sys.executable, "-c", PEER.replace("sys.stdin", "'1'")]
 PUBLIC = ["coordinator", "--listen=0.0.0.0:7700"]
 
 
@@ -29,8 +30,7 @@ def test_the_invitation_is_all_that_any_command_needs(network):
     friend = {"user": "friend", "coordinator": invitation}
     reducer = network.gradnet("reducer", bandwidth="10Gbit", **friend)
     reducer.expect("listening on https://0.0.0.0")
-    worker = PEER.replace("sys.stdin", "'1'")
-    launch = network.gradnet("launch", "-n1", "--", sys.executable, "-c", worker, **friend)
+    launch = network.gradnet("launch", "-n1", *ONE_STEP, **friend)
     assert launch.wait() == 0, launch.output
     stats = network.gradnet("stats", "--json", **friend)
     assert stats.wait() == 0, stats.output
@@ -99,10 +99,7 @@ def test_the_owners_programs_need_nothing_but_only_on_loopback(network):
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:7700", f"{HOST}:7700"])
 def test_launch_invites_others_to_its_workers(network, listen):
-    words = ["-n1", f"--listen={listen}", "--start-peers=2"]
-    launch = network.gradnet(
-        "launch", *words, "--", sys.executable, "-c", PEER.replace("sys.stdin", "'1'")
-    )
+    launch = network.gradnet("launch", "-n1", f"--listen={listen}", "--start-peers=2", *ONE_STEP)
     network.peer(coordinator=invitation_of(launch)).tell()
     assert launch.wait() == 0, launch.output
     assert "step 1 of 2" in launch.stdout

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import sys
 
+import aiohttp
 import psutil
 import pytest
 
@@ -92,6 +93,17 @@ async def test_past_max_connections_the_refusal_names_it_until_there_is_room(gua
     assert http.get(site.hub.url + "/healthz") == {"status": "ok"}
     await a.close()
     await site.peer("c", listen=None)
+
+
+async def test_monitors_take_none_of_the_members_connections(site):
+    site = await site(token=TOKEN, monitor_token="watch", max_connections=2)
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(4):  # Each session would keep its connection.
+            session = await stack.enter_async_context(aiohttp.ClientSession(site.hub.url))
+            async with session.get("/stats", headers={"Authorization": "Bearer watch"}) as reply:
+                assert reply.status == 200
+        await site.peer("a", listen=None)
+        await site.step()
 
 
 async def test_a_monitor_that_never_reads_holds_nobody_up(site):

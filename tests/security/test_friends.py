@@ -44,7 +44,7 @@ print("finished", hashlib.sha256(weights).hexdigest(), right.item())
 def test_three_peers_train_through_a_restart_and_the_wire_shows_nothing(
     tmp_path, stopped_later, clear
 ):
-    """In clear text the same capture shows both, so the search for them works."""
+    """The clear-text case shows that the search would find a token and gradients."""
     switch = Network(tmp_path, stopped_later)
     switch.namespace.ip("link add br0 up type bridge")
     hosts = [stopped_later(Namespace(switch.namespace)) for _ in range(4)]

@@ -94,10 +94,8 @@ def test_a_restart_and_invite_give_the_same_one(command, become, listen, tmp_pat
     flags = [f"--listen={listen}", "--advertise=127.0.0.1"]
     flags += [f"--state-dir={tmp_path}/a/state"] * state_dir
     umask = os.umask(0o022)
-    try:
-        hub = command("coordinator", *flags)
-    finally:
-        os.umask(umask)
+    hub = command("coordinator", *flags)
+    os.umask(umask)
     invitation = invitation_of(hub)
     hub.stop()
     assert invitation_of(command("coordinator", *flags)) == invitation

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.resilience.learners import Learner, Model, assert_one_model, finish, train
 from tests.security.proxies import Nginx
+from tests.security.test_tls import train_with_a_joiner
 from tests.sharded.site import GRADIENTS
 from tests.support import http
 from tests.support.group import STREAMED, assert_mean, begin
@@ -28,15 +28,9 @@ def behind(request, site, authority, stopped_later, tmp_path):
 
 
 async def test_peers_train_and_a_joiner_gets_the_state(behind):
-    (site, nginx), learners = await behind(), []
-    for name in "abc":
-        model = Model(STREAMED, value=7) if name == "c" else Model(STREAMED)
-        learners.append(Learner(await site.peer(name, nginx.url, None, state=model), model))
-        if name == "b":
-            await train(learners, 2)
-    await finish([each.start() for each in learners])
-    assert_one_model(learners)
-    assert (model.loads, site.hub.stats()["retries"]) == (1, 0)
+    site, nginx = await behind()
+    await train_with_a_joiner(site, url=nginx.url, listen=None)
+    assert site.hub.stats()["retries"] == 0
     statuses = [http.request(nginx.url + "/stats", token)[0] for token in (None, TOKEN)]
     assert statuses == [401, 200]
 
@@ -62,10 +56,10 @@ async def test_a_peer_that_computes_for_longer_than_the_idle_limit_stays(behind)
 
 async def test_waiting_for_a_stalled_peer_past_many_idle_limits_costs_nobody_else(behind):
     site, nginx = await behind(IDLE / 2, timeout=3.5 * IDLE, heartbeat_timeout=1.2)
-    link = site.relay(site.hub.url)
+    proxy = site.relay(site.hub.url)
     a = await site.peer("a", nginx.url, None)
-    b = await site.peer("b", link.url, None, tls_ca=None)
-    stall = link.stall("upload", STREAMED)
+    b = await site.peer("b", proxy.url, None, tls_ca=None)
+    stall = proxy.stall("upload", STREAMED)
     stall.times = 1000  # In every attempt.
     late = begin(b, GRADIENTS[1])
     result = await a.aggregate(GRADIENTS[0])

@@ -57,18 +57,18 @@ def test_a_port_is_the_users_only_while_the_coordinator_lives(daemon, coordinato
 
 
 async def test_a_port_that_changes_hands_is_sent_nothing_more(coordinator, stopped_later):
-    link = stopped_later(Relay(coordinator().url, upgrades=True))
-    async with gradnet.connect_async(link.url) as peer:
-        before = list(link.requests)
-        link.claim.close()  # As if the coordinator had died, and the peer had yet to notice.
+    proxy = stopped_later(Relay(coordinator().url, upgrades=True))
+    async with gradnet.connect_async(proxy.url) as peer:
+        before = list(proxy.requests)
+        proxy.claim.close()  # As if the coordinator had died, and the peer had yet to notice.
         with pytest.raises(gradnet.TransferError, match="it has ended"):
             await peer.aggregate(full(STREAMED, 2))
-    assert link.requests == before
+    assert proxy.requests == before
 
 
 @pytest.fixture
 def homeless(monkeypatch, tmp_path):
-    """As in a container. Gives the folder that takes the home's place."""
+    """As in a container. Gives the folder that gradnet should use instead."""
     monkeypatch.delenv("XDG_STATE_HOME")
     monkeypatch.setenv("HOME", "/dev/null")
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -80,10 +80,11 @@ async def test_a_senseless_answer_is_no_proof(authority, answer):
     assert TOKEN not in str(heard)
 
 
-async def test_a_server_without_tls_is_not_dialled_in_clear_text():
+async def test_a_server_without_tls_is_not_dialled_in_clear_text_and_ends_the_wait():
+    complaint = "without TLS.*same gradnet.*insecure on both"
     async with other_server("{}") as (address, heard):
-        with pytest.raises(gradnet.UnreachableError, match="without TLS"):
-            await gradnet.connect_async(address, token=TOKEN, connect_timeout=1)
+        with pytest.raises(gradnet.UnreachableError, match=complaint):
+            await gradnet.connect_async(address, token=TOKEN, connect_timeout="1h")
     assert heard == []
 
 
@@ -143,12 +144,6 @@ def test_under_truststore_a_server_takes_only_clients_of_its_own_ca(script, auth
     gradnet.connect(url, tls_ca=authority.path, **authority.issue("a")).close()
     with pytest.raises(gradnet.UnreachableError, match="client certificate"):
         gradnet.connect(url, tls_ca=authority.path, connect_timeout=1, **system.issue("b"))
-
-
-async def test_a_coordinator_without_tls_ends_the_wait_and_both_causes_are_named():
-    async with other_server(b"") as (address, _):
-        with pytest.raises(gradnet.UnreachableError, match=r"same gradnet.*insecure on both"):
-            await gradnet.connect_async(address, token=TOKEN)
 
 
 def test_a_certificate_of_the_users_own_exposes_no_token_to_guessing(coordinator, authority):

@@ -114,14 +114,14 @@ def test_the_printed_fingerprint_serves_every_command(command, tmp_path):
     env["GRADNET_COORDINATOR"] = hub.expect(r"listening on (https://\S+)")[1]
     env["GRADNET_TLS_FINGERPRINT"] = hub.expect(r"fingerprint (sha256:\w+)")[1]
     hub.expect("a restart will change the fingerprint")
-    spare = command("reducer", env=env)
+    reducer = command("reducer", env=env)
     launch = command("launch", "-n1", "--", sys.executable, "-c", WORKER, env=env)
-    spare.expect("listening on https://")
+    reducer.expect("listening on https://")
     assert launch.wait() == 0, launch.output
     stats = command("stats", "--json", env=env | {"GRADNET_TOKEN": "only-to-watch"})
     assert stats.wait() == 0, stats.output
     assert json.loads(stats.stdout)["committed_steps"] == 1
-    assert not any(TOKEN in each.output for each in (hub, spare, launch, stats))
+    assert not any(TOKEN in each.output for each in (hub, reducer, launch, stats))
 
 
 @pytest.mark.parametrize("mutual", [False, True])

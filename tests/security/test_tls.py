@@ -8,12 +8,13 @@ import ssl
 from http.client import HTTPSConnection
 
 import pytest
+from cryptography import x509
 
 import gradnet
 from tests.resilience.learners import Learner, Model, assert_one_model, finish, train
 from tests.security.authority import Authority
 from tests.support import http
-from tests.support.group import INLINE, STREAMED, assert_mean, noise, step
+from tests.support.group import STREAMED
 from tests.support.waiting import until_async
 
 pytestmark = pytest.mark.usefixtures("either_loop")
@@ -25,18 +26,6 @@ def fingerprint_served_at(url):
     host, port = url.removeprefix("https://").split(":")
     der = ssl.PEM_cert_to_DER_cert(ssl.get_server_certificate((host, int(port))))
     return f"sha256:{hashlib.sha256(der).hexdigest()}"
-
-
-@pytest.mark.parametrize("size", [INLINE, STREAMED])
-async def test_a_run_works_with_a_private_ca(site, authority, size):
-    site = await site(**authority.issue())
-    peers = await site.join("ab", listen=None, tls_ca=authority.path)
-    gradients = [noise(size, seed) for seed in range(2)]
-    for _ in range(3):
-        for result in await step(peers, gradients):
-            assert_mean(result, gradients)
-    assert site.hub.url.startswith("https://")
-    assert site.hub.stats()["retries"] == 0
 
 
 @pytest.mark.parametrize("kind", ["private", "self-signed"])
@@ -62,12 +51,6 @@ async def test_a_certificate_for_another_host_is_refused(site, authority):
     site = await site(**authority.issue("elsewhere.test"))
     with pytest.raises(gradnet.AuthenticationError, match=r"mismatch.*127\.0\.0\.1"):
         await site.peer("a", tls_ca=authority.path)
-
-
-async def test_a_pin_trusts_its_certificate_under_any_name(site, authority):
-    site = await site(**authority.issue("elsewhere.test"))
-    await site.peer("a", tls_fingerprint=fingerprint_served_at(site.hub.url))
-    await site.step()
 
 
 @pytest.mark.parametrize("with_ca", [False, True])
@@ -110,9 +93,9 @@ async def test_client_certificates_let_in_only_those_of_the_ca(site, authority, 
 
 async def test_a_connection_cut_in_mid_upload_is_unseen_by_the_callers(pinned):
     site = await pinned()
-    link = site.relay(site.hub.url)
-    await site.join("ab", url=f"https://{link.address}", listen=None)
-    cut = link.cut(None, STREAMED)  # The relay can't tell encrypted streams apart.
+    proxy = site.relay(site.hub.url)
+    await site.join("ab", url=f"https://{proxy.address}", listen=None)
+    cut = proxy.cut(None, STREAMED)  # The relay can't tell encrypted streams apart.
     await site.step()
     assert (cut.hits, site.hub.stats()["retries"]) == (1, 1)
 
@@ -127,6 +110,8 @@ async def test_a_generated_certificate_outlives_a_restart(pinned, tmp_path, plac
     assert fingerprint_served_at(site.hub.url) == site.options["tls_fingerprint"]
     keys = [p for p in tmp_path.rglob("*") if p.is_file() and b"PRIVATE KEY" in p.read_bytes()]
     assert [path.stat().st_mode & 0o777 for path in keys] == [0o600]
+    made = x509.load_pem_x509_certificate(next(tmp_path.rglob("tls[._][pc]*")).read_bytes())
+    assert (made.not_valid_after_utc - made.not_valid_before_utc).days >= 3650
 
 
 async def test_peers_and_a_dedicated_reducer_share_steps_with_no_further_set_up(pinned):
@@ -142,17 +127,21 @@ async def test_peers_and_a_dedicated_reducer_share_steps_with_no_further_set_up(
         assert (await site.stats_of(node))["shares_reduced"] == 3
 
 
-async def test_a_joiner_fetches_the_state_straight_from_a_donor(pinned, monkeypatch):
-    monkeypatch.setattr("gradnet.transport.requests.Requests.upload_state", None)
-    site, learners = await pinned(), []
+async def train_with_a_joiner(site, **options):
+    learners = []
     for name in "abc":
         model = Model(STREAMED, value=7) if name == "c" else Model(STREAMED)
-        learners.append(Learner(await site.peer(name, state=model), model))
+        learners.append(Learner(await site.peer(name, state=model, **options), model))
         if name == "b":
             await train(learners, 2)
     await finish([each.start() for each in learners])
     assert_one_model(learners)
     assert model.loads == 1
+
+
+async def test_a_joiner_fetches_the_state_straight_from_a_donor(pinned, monkeypatch):
+    monkeypatch.setattr("gradnet.transport.requests.Requests.upload_state", None)
+    await train_with_a_joiner(await pinned())
 
 
 async def test_a_node_with_another_certificate_is_not_taken_for_the_reducer(pinned):

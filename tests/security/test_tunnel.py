@@ -5,7 +5,7 @@ import subprocess
 
 from tests.security.wire import HOST, invitation_of, make_a_step
 from tests.support.pages import sample
-from tests.support.programs import program
+from tests.support.processes import program
 
 GATEWAY = "gateway.example.org"
 

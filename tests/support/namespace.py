@@ -1,22 +1,16 @@
 """A network namespace that has nothing but loopback, for programs with fixed or public ports."""
 
-import os
 import subprocess
 
-import pytest
-
-from tests.support.processes import Process
-from tests.support.programs import program
+from tests.support.processes import Process, program, skip_for_want_of
 
 
 class Namespace:
-    """Where it can't be made the test is skipped, or with REQUIRE_PROGRAMS fails."""
-
     def __init__(self, switch=None):
-        """With a `switch`, which is another namespace, it can be plugged into that one."""
+        """With a `switch`, which is another namespace, `switch.plug_in` can connect it later."""
         unshare = [program("unshare"), "--map-root-user", "--net"]
         if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-            (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)("needs namespaces")
+            skip_for_want_of("namespaces")
         hold = f"{program('ip')} link set lo up && echo ready && read line"
         if switch:
             self._holder = switch.run(program("unshare"), "--net", "sh", "-c", hold)

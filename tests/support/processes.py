@@ -3,15 +3,30 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
+
+import pytest
 
 from tests.support import http
 from tests.support.waiting import PATIENCE, until
 
 GRADNET = [sys.executable, "-m", "gradnet"]
+_MORE_PATH = os.pathsep.join([str(Path(__file__).parents[2] / ".tools/bin"), "/usr/sbin"])
+
+
+def skip_for_want_of(what):
+    """Skip the test, or with REQUIRE_PROGRAMS fail it. `.ci/run` installs all that tests need."""
+    (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"needs {what}")
+
+
+def program(name):
+    """The path of an outside program."""
+    return shutil.which(name) or shutil.which(name, path=_MORE_PATH) or skip_for_want_of(name)
 
 
 class Process:

@@ -1,9 +1,9 @@
 """A loopback TCP relay in front of a node, with faults at exact byte counts.
 
-A fault applies to one kind of stream: `upload`, `donation`, `share` and `control` (what the caller
-sends), or `download`, `fetch`, `state` and `replies` (the provisional result, retained results, the
-group's state and control messages that it gets). A stream's handshake counts as an `upload` and a
-`download`. `after` counts the bytes of one request or answer since the fault was set.
+A fault hits one kind of traffic. The caller sends `upload`, `donation`, `share` and `control`.
+It gets `download` (the provisional result), `fetch` (retained results), `state` and `replies`
+(control messages). A stream's handshake counts as an `upload` and a `download`. `after` counts the
+bytes of one request or answer since the fault was set.
 """
 
 import asyncio
@@ -65,14 +65,14 @@ class _Flow:
     """One direction of one connection."""
 
     def __init__(self):
-        self._owed = 0.0
+        self._due = 0.0
         self.begin(None)
 
     async def take(self, seconds):
         """Sleep for so long, less what earlier sleeps overran."""
-        began, self._owed = time.monotonic(), self._owed + seconds
-        await asyncio.sleep(max(self._owed, 0))
-        self._owed -= time.monotonic() - began
+        began, self._due = time.monotonic(), self._due + seconds
+        await asyncio.sleep(max(self._due, 0))
+        self._due -= time.monotonic() - began
 
     def begin(self, stream):
         self.stream = stream
@@ -91,7 +91,7 @@ class Relay:
         self.requests = []
         """The head of each HTTP request, and the kind of each request on a stream."""
         self.refused = [] if upgrades else [_UPGRADE]
-        """A request that one of these patterns is found in is hung up on."""
+        """The relay hangs up on a request that matches one of these patterns."""
         self.frozen = False
         """While set, nothing passes and no connection ends."""
         self._faults = {}
@@ -103,7 +103,7 @@ class Relay:
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         self.url = f"http://{self.address}"
         self.claim = contextlib.ExitStack()
-        """Close it to have peers treat the relay as a stranger's, to which they speak only TLS."""
+        """Close it to make the port look like another user's, to which peers speak only TLS."""
         self.claim.enter_context(listening_at(Address(*self._server.sockets[0].getsockname())))
 
     def stall(self, stream, after=0):
@@ -172,7 +172,7 @@ class Relay:
             await asyncio.sleep(0.005)
 
     async def _pump(self, reader, writer, flow, answers=None):
-        with contextlib.suppress(OSError, RuntimeError):  # uvloop's word for a closed transport.
+        with contextlib.suppress(OSError, RuntimeError):  # uvloop's error for a closed transport.
             while data := await reader.read(_THROTTLED_CHUNK if self._rates else _CHUNK):
                 await self._thaw()
                 if answers and (names := names_of(head := request_in(data))):

@@ -1,29 +1,23 @@
-"""What travels beside the gradients, as a model's buffers do."""
+"""Tensors that are no gradients, such as a model's buffers."""
 
 import numpy as np
 import pytest
 
-from gradnet.errors import LayoutError
-from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import NonGradient
 from tests.tensors.aggregation import RULES, aggregate, in_shards
 
 SIZE = 9_001
-PATHS = {"inline": None, "streamed": in_shards([1])}
+REDUCERS = {"inline": None, "streamed": in_shards([1])}
 
 
-@pytest.fixture(params=PATHS.values(), ids=PATHS)
+@pytest.fixture(params=REDUCERS.values(), ids=REDUCERS)
 def reducer(request):
     return request.param
 
 
 def tree(gradient, buffer, dtype=np.float32):
-    non_gradient = None if buffer is None else np.full(SIZE, buffer, dtype)
-    return {
-        "a": NonGradient(non_gradient),
-        "g": np.array(gradient, np.float32),
-        "z": NonGradient(np.ones(3, dtype)),
-    }
+    large = NonGradient(None if buffer is None else np.full(SIZE, buffer, dtype))
+    return {"a": large, "g": np.array(gradient, np.float32), "z": NonGradient(np.ones(3, dtype))}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
@@ -53,11 +47,3 @@ def test_none_counts_as_zero_unless_nobody_has_more(reducer):
 def test_nan_in_it_leaves_the_whole_contribution_out(reducer):
     result = aggregate({"a": tree([1], np.nan), "b": tree([3], 8)}, reducer=reducer)
     assert (result.contributors, result.gradients["g"][0]) == (["b"], 3)
-
-
-def test_peers_must_agree_on_what_is_a_gradient():
-    ours, theirs = (
-        Packed.from_tree({"x": x})[0].layout for x in (np.ones(1), NonGradient(np.ones(1)))
-    )
-    with pytest.raises(LayoutError, match="'x' has non_gradient True on this peer"):
-        ours.union(theirs)

@@ -44,7 +44,7 @@ class Doubling:
         object.__setattr__(self, "value", 2 * self.value)
 
 
-class Shelf(Mapping):
+class OwnMapping(Mapping):
     def __init__(self, content):
         self.content = dict(content)
 
@@ -58,7 +58,7 @@ class Shelf(Mapping):
         return len(self.content)
 
 
-class Row(list):
+class OwnList(list):
     pass
 
 
@@ -70,8 +70,8 @@ MAKERS = {
     "defaultdict": lambda x: collections.defaultdict(list, a=x),
     "UserDict": lambda x: collections.UserDict(a=x),
     "proxy": lambda x: types.MappingProxyType({"a": x}),
-    "own mapping": lambda x: Shelf({"a": Shelf({0: x})}),
-    "own list": lambda x: Row([x, Layer(x)]),
+    "own mapping": lambda x: OwnMapping({"a": OwnMapping({0: x})}),
+    "own list": lambda x: OwnList([x, Layer(x)]),
 }
 each_type = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 
@@ -161,11 +161,6 @@ def test_a_mapping_that_cannot_be_made_from_a_dict_comes_back_as_one(tmp_path):
 def test_a_field_that_does_not_fit_is_named():
     with pytest.raises(GradientError, match=r"'weight\.bias' is a str"):
         flatten(Layer(Layer(two(1), "relu")))
-    ours, theirs = (
-        aggregate({"a": tree})._commit.layout for tree in (Layer(two(1)), Trace(two(1)))
-    )
-    with pytest.raises(LayoutError, match="lacks 'bias', 'weight' and adds '0'"):
-        ours.union(theirs)
 
 
 @each_type

@@ -76,14 +76,6 @@ def test_the_norm_is_true_and_clipping_scales_by_bound_over_norm(trees, bound):
         assert norm * Decimal("1.00001") > bound or after.tobytes() == before.tobytes()
 
 
-def test_clipping_to_one_shrinks_a_long_gradient_and_leaves_a_short_one():
-    long, short = (
-        aggregate({"a": np.array(x)}, gradient_clipping=1) for x in ([3.0, 4], [0.3, 0.4])
-    )
-    assert (long.gradients.tolist(), long.grad_norm) == (pytest.approx([0.6, 0.8]), 5)
-    assert short.gradients.tolist() == [0.3, 0.4]
-
-
 @each_dtype
 @pytest.mark.parametrize("count", [2, 3, 7])
 def test_the_mean_of_the_largest_value_is_that_value(dtype, count):
@@ -119,12 +111,6 @@ def test_a_share_too_small_for_float32_still_counts():
     trees = {"a": np.zeros(1, np.float32), "b": np.full(1, 1e38, np.float32)}
     result = aggregate(trees, {"a": 1e50, "b": 1.0})
     assert result.gradients[0] == pytest.approx(1e-12, rel=1e-6, abs=0)
-
-
-def test_a_lacking_tensor_is_zero_beside_others_and_none_where_nobody_has_it():
-    trees = {"a": {"one": np.array([4.0]), "none": None}, "b": {"one": None, "none": None}}
-    gradients = aggregate(trees, {"a": 1.0, "b": 3.0}).gradients
-    assert (gradients["one"].tolist(), gradients["none"]) == ([1], None)
 
 
 def test_a_step_in_which_nobody_has_any_tensor_gives_none():

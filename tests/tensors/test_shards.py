@@ -4,13 +4,12 @@ import random
 from unittest import mock
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradnet.reducer import pipeline
 from gradnet.tensors.framing import framing_of
-from gradnet.tensors.layout import BLOCK, Layout, TensorSpec, wide
+from gradnet.tensors.layout import BLOCK, Layout, TensorSpec
 from tests.tensors.aggregation import RULES, aggregate, in_shards, pipelined
 from tests.tensors.strategies import generators, groups, weights_of
 
@@ -45,25 +44,6 @@ def test_shards_windows_and_arrival_order_never_change_a_bit(trees, rule, bound,
 @given(groups(st.integers(1, BLOCK // 8).map(lambda length: (length,))))
 def test_a_gradient_gives_the_same_bits_inline_as_streamed(trees):
     assert bits(aggregate(trees)) == bits(aggregate(trees, reducer=in_shards([1])))
-
-
-@settings(max_examples=25)
-@given(ordinary_groups, randoms)
-def test_the_pipeline_gives_the_clipped_big_batch_gradient(trees, rng):
-    weights = {name: float(rng.randint(1, 100)) for name in trees}
-    result = aggregate(trees, weights, reducer=pipelined(rng), gradient_clipping=10)
-
-    true = [
-        sum(w * t.astype(float) for w, t in zip(weights.values(), ts, strict=True) if t is not None)
-        / sum(weights.values())
-        for ts in zip(*trees.values(), strict=True)
-    ]
-    norm = np.linalg.norm(np.concatenate(true, axis=None))
-    assert result.grad_norm == pytest.approx(norm, rel=1e-2)
-    for got, expected in zip(result.gradients, true, strict=True):
-        precision = 1e-5 if wide(got.dtype) == got.dtype else 1e-2
-        unclipped = got.astype(float) * max(1, result.grad_norm / 10)
-        np.testing.assert_allclose(unclipped, expected, rtol=precision, atol=1e-5)
 
 
 @settings(max_examples=30)

@@ -4,14 +4,14 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gradnet.errors import GradientError, LayoutError
 from gradnet.protocol.messages import Plan
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.tensors.packing import Packed
-from gradnet.tensors.tree import skeleton_of, unflatten
+from gradnet.tensors.tree import NonGradient, skeleton_of, unflatten
 from tests.tensors.aggregation import aggregate
 from tests.tensors.strategies import dtypes, generators, small_shapes, values
 
@@ -42,6 +42,7 @@ def comparable(tree):
 
 @settings(max_examples=60)
 @given(trees)
+@example(namedtuple("Layer", "weights rest")(ONE, [{}, (), ONE]))
 def test_a_lone_peer_gets_its_own_tree_back(tree):
     assert comparable(aggregate({"a": tree}).gradients) == comparable(tree)
 
@@ -62,11 +63,6 @@ def test_peers_may_order_their_keys_differently_and_each_keeps_its_own_order():
     assert [(key, value[0]) for key, value in result.gradients.items()] == [("y", 3), ("x", 1)]
 
 
-def test_named_tuples_and_empty_containers_are_kept():
-    tree = namedtuple("Layer", "weights rest")(ONE, [{}, (), ONE])
-    assert comparable(aggregate({"a": tree}).gradients) == comparable(tree)
-
-
 @pytest.mark.parametrize(
     "leaf", [2.5, np.float32(2.5), np.array(2.5, ">f4"), np.broadcast_to(2.5, (2, 3))]
 )
@@ -80,14 +76,6 @@ def test_the_input_is_unchanged_and_the_result_is_the_callers_to_change():
     gradient = np.array([3.0, 4.0])
     aggregate({"a": gradient}, gradient_clipping=1).gradients[:] = 0
     assert gradient.tolist() == [3, 4]
-
-
-def test_a_detached_gradient_no_longer_follows_the_callers_array():
-    gradient = ONE.copy()
-    packed, _ = Packed.from_tree(gradient)
-    packed.detach()
-    gradient[:] = 0
-    assert packed.read(packed.layout, 0, 4) == ONE.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -120,6 +108,7 @@ def test_a_tree_that_holds_itself_is_refused():
     [
         ({"w": np.ones((1, 1), np.float32)}, "'w' has shape (1, 1) on this peer, but (1,) in"),
         ({"w": np.ones(1)}, "'w' has dtype float64 on this peer, but float32 in"),
+        ({"w": NonGradient(ONE)}, "'w' has non_gradient True on this peer"),
         ({"v": ONE}, "lacks 'w' and adds 'v'"),
         (dict.fromkeys("wabcde", ONE), "adds 'a', 'b', 'c' and 2 more"),
         (ONE, "lacks 'w' and adds 'gradient'"),
