@@ -112,7 +112,8 @@ class Draft:
         for piece in self._framing.pieces(self._framing.blocks):
             if piece.codec:
                 compressed.add(piece.dtype)
-                piece.codec.give_back(self._rows(piece), piece.data(self.wire), piece.data(result))
+                sent, delivered = piece.data(self.wire), piece.data(result)
+                piece.codec.give_back(self._rows(piece), sent, delivered)
         return {
             layout.specs[span.tensor]: self._residual_of(span)
             for span in layout.spans

@@ -31,7 +31,7 @@ from gradnet.protocol.fields import printable
 from gradnet.protocol.messages import VERSION
 from gradnet.settings.models import ClientConfig
 from gradnet.settings.values import Address, is_loopback
-from gradnet.transport import home, proof, sockets
+from gradnet.transport import proof, sockets
 from gradnet.transport.failures import (
     NETWORK_ERRORS,
     UnprovenError,
@@ -39,6 +39,7 @@ from gradnet.transport.failures import (
     cause_of,
     distrust_in,
 )
+from gradnet.transport.home import home, is_own, local_token
 from gradnet.transport.proxies import proxy_for, without_password
 from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import client_tls, unverified_tls
@@ -151,7 +152,7 @@ class Client:
             raise ConnectionError("it has ended")
 
     def _is_own(self) -> bool:
-        return not self._https and is_loopback(self._address.host) and home.is_own(self._address)
+        return not self._https and is_loopback(self._address.host) and is_own(self._address)
 
     def _use(self, tls: ssl.SSLContext | None, token: str | None, by_lock: bool = False) -> None:
         self.tls, self._recognised = tls, True
@@ -336,10 +337,10 @@ async def get_json(
 
 def _local_token() -> str | None:
     try:
-        home.home()
+        home()
     except ConfigError:  # Then no coordinator of this user has one either.
         return None
-    return home.local_token()
+    return local_token()
 
 
 async def _use_tls_if_given(

@@ -49,8 +49,9 @@ def recall(port: int | None, state_dir: Path | None) -> str:
     else:
         paths = list(home().glob(f"coordinator-*/{_FILE}"))
     if not (found := [path for path in paths if path.exists()]):
+        where = f"{state_dir or home()}{f' for port {port}' if port else ''}"
         raise ConfigError(
-            f"no invitation is kept in {state_dir or home()}{f' for port {port}' if port else ''}. "
+            f"no invitation is kept in {where}. "
             "A coordinator makes one when it is given --listen 0.0.0.0:7700 or --advertise, and no "
             "token. If you gave it a token, peers join with its URL and that token"
         )

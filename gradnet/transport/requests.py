@@ -41,10 +41,11 @@ class Requests:
 
         A result that arrives while `crowded()` is true is kept on disk, and not in memory.
         """
-        request, answers = Header(Kind.RESULTS, steps[0], steps[-1]), (Kind.RESULT, Kind.DONE)
+        request = Header(Kind.RESULTS, steps[0], steps[-1])
         decoder, silence, commit = Decoder(), self._silence, None
+        result, done = Kind.RESULT, Kind.DONE
         async with self.paths.request(COORDINATOR, request) as stream:
-            while (answer := await stream.read_header(*answers, silence=silence)).kind != Kind.DONE:
+            while (answer := await stream.read_header(result, done, silence=silence)).kind != done:
                 if answer.first > CEILING.max_message_bytes:
                     raise ProtocolError(f"malformed result: a commit of {answer.first} bytes")
                 commit = decoder.unseal(await stream.read_exactly(answer.first, silence))
@@ -81,11 +82,11 @@ class Requests:
             packed = np.empty(snapshot.nbytes, np.uint8)
         except MemoryError:  # This donor may have sent a wrong size, so let another be tried.
             raise ProtocolError(f"no memory for a state of {snapshot.nbytes} bytes") from None
-        node = COORDINATOR
+        node, request = COORDINATOR, Header(Kind.TAKE_STATE, snapshot.transfer)
         if route := snapshot.route:
             self.paths.learn(route)
             node = route.node
-        async with self.paths.request(node, Header(Kind.TAKE_STATE, snapshot.transfer)) as stream:
+        async with self.paths.request(node, request) as stream:
             await stream.fill(packed.data, self.count_received, self._silence)
             if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
                 raise ProtocolError("the state was damaged on the way")

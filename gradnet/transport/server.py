@@ -18,10 +18,11 @@ from gradnet.errors import ConfigError
 from gradnet.settings.models import CoordinatorConfig, ServerConfig
 from gradnet.settings.security import Invitation
 from gradnet.settings.values import EVERY_INTERFACE, Address, is_loopback
-from gradnet.transport import home, invitations, proof, sockets
+from gradnet.transport import invitations, proof, sockets
 from gradnet.transport.acceptor import Acceptor
 from gradnet.transport.failures import cause_of
 from gradnet.transport.guard import Check, Guard, needs_token
+from gradnet.transport.home import listening_at, local_token, new_token, token_at
 from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import Serving, server_tls
@@ -60,7 +61,7 @@ class Server:
             self._set_up(address, host, encrypted, directory)
             if self._coordinator and not self.tls_only:
                 for own in _loopback_hosts(host):
-                    held.enter_context(home.listening_at(Address(own, port)))
+                    held.enter_context(listening_at(Address(own, port)))
             self._held = held.pop_all()
         self._checks: dict[object, Check] = {}
         self._proving = asyncio.Lock()
@@ -77,11 +78,11 @@ class Server:
         if self._coordinator and needs_token(config) and not config.token:
             if public:
                 directory = directory or (invitations.folder_of(asked.port) if asked.port else None)
-                invited = home.token_at(directory / "token.json") if directory else home.new_token()
+                invited = token_at(directory / "token.json") if directory else new_token()
                 with contextlib.suppress(ConfigError):  # The user can still join by the invitation.
-                    local = home.local_token()
+                    local = local_token()
             else:
-                local = home.local_token()
+                local = local_token()
         self.guard = Guard(config, asked.host, public, invited, local)
         encrypted = encrypted or (public and not config.insecure)
         if config.tls_client_ca and not (encrypted or config.tls_cert or config.tls_self_signed):

@@ -91,7 +91,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(homeless, coordinator):
 
 def test_processes_that_start_together_agree_on_one_token(script, become):
     become("ann")
-    source = "from gradnet.transport.home import *; print('ready'); input(); print(local_token())"
+    source = "from gradnet.transport.home import *; input('ready\\n'); print(local_token())"
     processes = [script(source) for _ in range(3)]
     for process in processes:
         process.expect("ready")

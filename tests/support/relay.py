@@ -40,7 +40,7 @@ def request_in(data):
         return data.partition(b"\r\n\r\n")[0]
     if data.startswith(bytes([0x82, 0x80 + _HEADER_BYTES])):  # A masked WebSocket frame.
         data = bytes(byte ^ data[2 + at % 4] for at, byte in enumerate(data[6 : 6 + _HEADER_BYTES]))
-    header = Header(int.from_bytes(data[:1]), int.from_bytes(data[1:9]), int.from_bytes(data[9:17]))
+    header = Header(*map(int.from_bytes, (data[:1], data[1:9], data[9:17])))
     return Kind(header.kind).name.encode() if data.startswith(header.pack()) else b""
 
 
