@@ -18,8 +18,8 @@ from benchmarks.network import Host, NoNamespacesError, loopback_host, shaped_ho
 from benchmarks.rows import ROWS, TABLES, Row
 
 ROUNDS = 5
-WARM_UP_STEPS = 4
-"""Untimed, in both groups. gradnet measures its links during the first steps."""
+WARM_UP_STEPS = 3
+"""Untimed, as is one more that checks the result. gradnet measures its links during them."""
 
 Plan = dict[str, Any]
 """As in `/stats`."""
@@ -65,7 +65,7 @@ def _gradnet(row: Row, hosts: Sequence[Host]) -> Iterator[tuple[Coordinator, Gro
         groups.dedicated_reducers(daemon.url, reducers),
         groups.gradnet_group(daemon.url, peers, work._replace(pin=daemon.fingerprint)) as group,
     ):
-        _warm_up(group)
+        group.run(WARM_UP_STEPS)
         yield daemon, group
 
 
@@ -78,10 +78,6 @@ def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
     if options.show_plan:
         notes.append(f"plan: {json.dumps(stats.get('plan'))}")
     return figure._replace(measured="; ".join([figure.measured, *notes]))
-
-
-def _warm_up(group: Group) -> None:
-    group.run(WARM_UP_STEPS - 1)  # Workers add one step, to check its result.
 
 
 def _alone(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
@@ -100,7 +96,7 @@ def _against_clear_text(row: Row, ours: Group, hosts: Sequence[Host], rounds: in
 def _against_gloo(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
     peers = hosts[1 : 1 + len(row.peers)]
     with groups.gloo_group(peers, row.work._replace(compression="none")) as theirs:
-        _warm_up(theirs)
+        theirs.run(WARM_UP_STEPS)
         turns = groups.take_turns(ours, theirs, row.steps, rounds, row.gloo_steps)
     measured = (
         f"{milliseconds(turns.first)}, Gloo {milliseconds(turns.second)}: "

@@ -7,7 +7,7 @@ import time
 import gradnet
 
 
-def main() -> None:
+if __name__ == "__main__":
     while True:
         with (
             contextlib.suppress(gradnet.OutOfStepError, gradnet.DisconnectedError),
@@ -19,7 +19,3 @@ def main() -> None:
                 for _ in peer.missed():
                     pass
                 time.sleep(0.01)
-
-
-if __name__ == "__main__":
-    main()

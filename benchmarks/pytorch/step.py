@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def compare(recipe: Recipe, hub: Host, hosts: Sequence[Host], rounds: int) -> tu
     """Time the two by turns, and check that they have trained the same model."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "text.npz")
-        text.save(text.language_reference(), path)
+        text.save(topics, path)  # The topics of `help()`: under 1 MB, but there at once.
         with (
             coordinator(hub, f"--start-peers={PEERS}") as daemon,
             team(Method("gradnet"), recipe, path, daemon.url, hosts) as ours,

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -17,11 +16,6 @@ FOLDS = 20
 
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "testing", "idle_test"}
 _DOCUMENTED = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-
-
-def language_reference() -> dict[str, str]:
-    """The topics of `help()`: under 1 MB, but there at once."""
-    return dict(topics)
 
 
 def docstrings() -> dict[str, str]:
