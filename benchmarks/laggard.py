@@ -5,13 +5,13 @@ import sys
 import time
 
 import gradnet
-
+from benchmarks.worker import JOB
 
 if __name__ == "__main__":
     while True:
         with (
             contextlib.suppress(gradnet.OutOfStepError, gradnet.DisconnectedError),
-            gradnet.connect(sys.argv[1], from_step="latest") as peer,
+            gradnet.connect(sys.argv[1], job=JOB, from_step="latest") as peer,
             peer.away(),
         ):
             print("joined", flush=True)

@@ -16,6 +16,7 @@ Vector = NDArray[np.float32]
 Average = Callable[[float], tuple[Sequence[Vector], Sequence[int]]]
 """Takes this worker's weight. Gives the mean of each tensor, and the ranks that are in it."""
 
+JOB = "benchmark"  # Shared with `laggard.py`: another script would count as another job.
 _PERIOD = 100_003  # Prime, so that a shard in the wrong place shows.
 _MARKS = 4
 _ERRORS = {"none": 1e-5, "fp16": 0.01, "bf16": 0.08, "int8": 0.08}
@@ -167,15 +168,15 @@ def _pattern(rank: int) -> Vector:
 
 
 def main() -> None:
-    system, rendezvous, rank, count, fields = json.loads(sys.argv[1])
+    system, url, rank, count, fields = json.loads(sys.argv[1])
     work = Work(*fields)
     gradient, weight, steps = gradient_for(work, rank), work.weight(rank), itertools.count()
     if system == "gradnet":
-        listen = work.listen[rank] if rank < len(work.listen) else None
-        peer = gradnet.connect(rendezvous, name=str(rank), listen=listen, tls_fingerprint=work.pin)
+        listen, pin = work.listen[rank] if rank < len(work.listen) else None, work.pin
+        peer = gradnet.connect(url, name=str(rank), job=JOB, listen=listen, tls_fingerprint=pin)
         average = with_gradnet(peer, gradient)
     else:
-        average = with_gloo(rendezvous, rank, count, gradient, work.weighted)
+        average = with_gloo(url, rank, count, gradient, work.weighted)
     print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
         ends = []
