@@ -18,16 +18,9 @@ def test_flags_beat_variables_which_beat_the_file_which_beats_defaults(daemon, t
     monkeypatch.setenv("GRADNET_MAX_PEERS", "20")
     monkeypatch.setenv("GRADNET_MIN_PEERS", "2")
     path = toml("max_peers = 10\nmin_peers = 3\ntimeout = '2m'")
-    assert (
-        daemon(config=path, max_peers=30).stats()["config"].items()
-        >= {
-            "max_peers": 30,
-            "min_peers": 2,
-            "start_peers": 2,
-            "timeout": 120,
-            "heartbeat_timeout": 5,
-        }.items()
-    )
+    config = daemon(config=path, max_peers=30).stats()["config"]
+    keys = ("max_peers", "min_peers", "start_peers", "timeout", "heartbeat_timeout")
+    assert [config[key] for key in keys] == [30, 2, 2, 120, 5]
 
 
 def test_a_variable_names_the_file_unless_a_flag_does(toml, monkeypatch):
@@ -173,11 +166,8 @@ def test_a_fingerprint_without_a_url_asks_for_one():
         ClientConfig(tls_fingerprint="a" * 64)
 
 
-def test_a_keyword_that_resembles_none_gets_no_suggestion():
+def test_an_unknown_keyword_gets_a_suggestion_only_if_one_is_close():
     with pytest.raises(gradnet.ConfigError, match=r"^unknown setting verbose$"):
         gradnet.BackwardPassConfig(verbose=True)
-
-
-def test_a_misspelt_keyword_in_python_gets_the_same_suggestion():
     with pytest.raises(gradnet.ConfigError, match="min_pears; did you mean min_peers"):
         gradnet.BackwardPassConfig(min_pears=2)

@@ -16,17 +16,13 @@ def gradients(spike, lasting=1):
     return [noise(SIZE, step) * (1e6 if 0 <= step - spike < lasting else 1) for step in range(16)]
 
 
-@pytest.mark.parametrize("compression", ["bf16", "int8", "topk:0.01"])
-async def test_gradient_clipping_cuts_a_spike_once(group, compression):
+@pytest.mark.parametrize(
+    ("compression", "lasting"), [("bf16", 1), ("int8", 1), ("topk:0.01", 1), ("topk:0.01", 6)]
+)
+async def test_gradient_clipping_keeps_a_spike_to_its_own_steps(group, compression, lasting):
     _, peer = await group("a", compression=compression, gradient_clipping=BOUND)
-    results = [await peer.aggregate(gradient) for gradient in gradients(spike=5)]
-    assert [result.step for result in results if result.grad_norm > BOUND] == [6]
-
-
-async def test_a_spike_of_several_steps_ends_with_them(group):
-    _, peer = await group("a", compression="topk:0.01", gradient_clipping=BOUND)
-    results = [await peer.aggregate(gradient) for gradient in gradients(spike=5, lasting=6)]
-    assert [result.step for result in results if result.grad_norm > BOUND] == [6, 7, 8, 9, 10, 11]
+    results = [await peer.aggregate(gradient) for gradient in gradients(5, lasting)]
+    assert [r.step for r in results if r.grad_norm > BOUND] == list(range(6, 6 + lasting))
 
 
 def test_max_grad_norm_cuts_a_spike_once(coordinator):

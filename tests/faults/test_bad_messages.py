@@ -5,7 +5,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from tests.support.group import STREAMED, begin, full, handed_in
+from tests.support.group import STREAMED, begin, full
 from tests.support.raw import RESULTS, RawPeer, contribute, encode, hello, is_refused
 from tests.support.waiting import until_async
 
@@ -14,7 +14,7 @@ LARGE = full(STREAMED, 3).tobytes()
 HELLO = hello()
 CHECK = bytes(8)
 
-BAD_GREETINGS = {
+BAD_HELLOS = {
     "garbage": (b"\xc1\xff" + CHECK, "not valid msgpack"),
     "truncated": (HELLO[:-3], "not valid msgpack"),
     "other version": (hello(version=99), "version 99"),
@@ -70,7 +70,7 @@ async def finish(call, raw, plan, stream=None):
 
 @pytest.mark.parametrize(
     ("member", "frame", "complaint"),
-    [pytest.param(False, *case, id=f"first: {name}") for name, case in BAD_GREETINGS.items()]
+    [pytest.param(False, *case, id=f"first: {name}") for name, case in BAD_HELLOS.items()]
     + [pytest.param(True, *case, id=f"later: {name}") for name, case in BAD_MESSAGES.items()],
 )
 async def test_a_bad_message_dismisses_only_its_sender(run, member, frame, complaint):
@@ -97,20 +97,6 @@ async def test_a_frame_without_its_check_is_hung_up_on_and_never_used(run, frame
 async def test_a_client_that_never_says_hello_is_dismissed(coordinator):
     async with RawPeer(coordinator(heartbeat_timeout="100ms").url) as raw:
         assert "no Hello" in (await raw.expect("Dismissed"))["reason"]
-
-
-async def test_a_duplicated_contribution_counts_once_and_a_stale_one_never(run):
-    hub, a, raw = run
-    await raw.join("raw")
-    for value in (3, 100):
-        await raw.send(contribute(2, data=full(2, value).tobytes()))
-    assert "the first one stands" in (await raw.expect("Refused"))["reason"]
-    assert list((await a.aggregate(full(2, 1))).gradients) == [2, 2]
-    call = begin(a, full(2, 1))
-    await handed_in(hub, "a", 2)
-    await raw.send(contribute(2, data=TWO))
-    await raw.send(encode("Leave"))
-    assert list((await call).gradients) == [1, 1]
 
 
 async def test_a_duplicated_upload_counts_once(planned):

@@ -144,10 +144,10 @@ async def test_bits_that_flip_anywhere_change_no_result(site, flips, encrypted):
 
     async def train(flipper, name, listens, upgrades, steps=np.inf):
         model, joined = Model(), []
-        uplink = await flipper.relay(lambda: site.hub.url, upgrades)
+        back = await flipper.relay(lambda: site.hub.url, upgrades)
         front = await flipper.relay(lambda: joined[0].listen_url)
         more = {"listen": "127.0.0.1:0", "advertise": front} if listens else {}
-        url = f"{'https' if encrypted else 'http'}://{uplink}"
+        url = f"{'https' if encrypted else 'http'}://{back}"
         async with gradnet.connect_async(url, name=name, state=model, **options, **more) as peer:
             joined.append(peer)
             while steps > 0 and not over.is_set():

@@ -76,7 +76,7 @@ async def test_a_link_too_slow_for_heartbeat_timeout_is_named_as_the_cause(
     assert "TLS" not in str(raised.value)
 
 
-async def test_so_is_one_that_never_carries_the_first_gradient(coordinator, join, relay, caplog):
+async def test_a_link_too_slow_for_the_first_gradient_is_named(coordinator, join, relay, caplog):
     link = relay(coordinator(heartbeat_timeout=1).url)
     a = await join(link.url, "a")
     link.throttle("control", 20_000)

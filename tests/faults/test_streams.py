@@ -1,4 +1,4 @@
-"""Shard streams that break, stall, crawl or are damaged, while the peer itself is well."""
+"""Streams that break, stall, crawl or are damaged, while the peer itself is well."""
 
 import asyncio
 
@@ -20,19 +20,6 @@ def pair(group, join, relay):
         hub, a = await group("a", **settings)
         link = relay(hub.url)
         return hub, link, [a, await join(link.url, "b")]
-
-    return start
-
-
-@pytest.fixture
-def under_way(group, relay):
-    """A lone peer, a relay to its coordinator, and the results of the two steps that it made."""
-
-    async def start(**settings):
-        hub, a = await group("a", **settings)
-        link = relay(hub.url)
-        results = [await a.aggregate(gradient) for gradient in GRADIENTS]
-        return a, link, results
 
     return start
 
@@ -135,22 +122,10 @@ async def test_a_peer_that_leaves_after_its_upload_still_counts(pair):
 
 
 @pytest.mark.parametrize("fault", ["cut", "damage", "stall"])
-async def test_a_spoilt_replay_goes_on_from_the_last_whole_result(under_way, join, fault):
-    _, link, results = await under_way(heartbeat_timeout=1.5 if fault == "stall" else 60)
+async def test_a_spoilt_replay_goes_on_from_the_last_whole_result(group, relay, join, fault):
+    hub, a = await group("a", heartbeat_timeout=1.5 if fault == "stall" else 60)
+    link, results = relay(hub.url), [await a.aggregate(gradient) for gradient in GRADIENTS]
     spoilt = getattr(link, fault)("fetch", 3 * HALF)
     for both in zip(results, await (await join(link.url, "b")).missed(), strict=True):
         assert_one_answer(both)
     assert spoilt.hits
-
-
-async def test_a_peer_that_falls_behind_retention_gets_an_error_and_no_gap(under_way, join):
-    a, link, _ = await under_way(retain_steps=2)
-    stall = link.stall("fetch", HALF)
-    b = await join(link.url, "b")
-    await until_async(lambda: stall.hits)
-    for _ in range(4):
-        await a.aggregate(GRADIENTS[0])
-    stall.release()
-    with pytest.raises(gradnet.OutOfStepError, match="retain_steps"):
-        await b.missed()
-    assert b.step <= 2

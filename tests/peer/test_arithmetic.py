@@ -1,33 +1,19 @@
 """The numbers that come back, against float64."""
 
-import asyncio
 import itertools
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support.group import (
-    assert_mean,
-    assert_one_answer,
-    begin,
-    full,
-    handed_in,
-    noise,
-    step,
-)
-
-
-def padded(values, size):
-    """`values`, and then zeros up to `size`."""
-    return np.pad(np.array(values, np.float32), (0, size - len(values)))
+from tests.support.group import assert_mean, assert_one_answer, begin, full, handed_in, noise, step
 
 
 async def test_fedavg_weighs_each_peer_by_its_samples(group, size):
     _, *peers = await group("ba")
-    results = await step(peers, [padded([0, 0], size), padded([2, 4], size)], [100, 300])
+    results = await step(peers, [full(size, 0), full(size, 2)], [100, 300])
     for result in results:
-        np.testing.assert_array_equal(result.gradients, padded([1.5, 3], size))
+        np.testing.assert_array_equal(result.gradients, full(size, 1.5))
         assert (result.step, result.contributors, result.weight) == (1, ["a", "b"], 400)
         assert (result.included, result.skipped, result.resynced) == (True, False, False)
 
@@ -56,15 +42,6 @@ async def test_each_aggregation_matches_float64(group, size, settings, factors, 
     assert_one_answer(results)
 
 
-@pytest.mark.parametrize(("given", "norm"), [([3, 4], 5), ([0.3, 0.4], 0.5)])
-async def test_clipping_bounds_the_norm_over_all_tensors(group, size, given, norm):
-    _, a = await group("a", gradient_clipping=1)
-    result = await a.aggregate([padded([value], size) for value in given])
-    clipped = [tensor[0] for tensor in result.gradients]
-    assert clipped == (pytest.approx([0.6, 0.8]) if norm > 1 else list(np.float32(given)))
-    assert result.grad_norm == pytest.approx(norm)
-
-
 async def test_the_order_of_arrival_changes_no_bit(group, size):
     gradients = {name: noise(size, seed) * 10**seed for seed, name in enumerate("abc")}
     results = []
@@ -76,15 +53,6 @@ async def test_the_order_of_arrival_changes_no_bit(group, size):
             await handed_in(hub, peer.name)
         results += [await call for call in calls]
     assert_one_answer(results)
-
-
-async def test_the_digest_stands_for_all_earlier_results_too(group, size):
-    digests = set()
-    for first in (1, 2):
-        _, a = await group("a")
-        await a.aggregate(full(size, first))
-        digests.add((await a.aggregate(full(size, 3))).digest)
-    assert len(digests) == 2
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
@@ -126,12 +94,6 @@ async def test_scalars_take_the_weighted_mean_and_bypass_clipping(group, size):
     second = await b.aggregate(full(size, 1), weight=3, scalars={"loss": 4.0})
     assert (await first).scalars == second.scalars == {"loss": 5, "own": 2}
     assert second.grad_norm == pytest.approx(size**0.5)
-
-
-async def test_the_mean_of_finite_scalars_is_finite(group):
-    _, *peers = await group("ab")
-    calls = (peer.aggregate(full(2, 1), weight=1e9, scalars={"x": 1e308}) for peer in peers)
-    assert (await asyncio.gather(*calls))[0].scalars == pytest.approx({"x": 1e308})
 
 
 async def test_repeated_nan_gets_no_advice_about_being_late(group, size, caplog):

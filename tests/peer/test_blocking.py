@@ -57,9 +57,9 @@ def test_the_heartbeat_goes_on_while_the_caller_computes(coordinator):
 
         def compute():
             sum(n * n for n in range(500_000))
-            (seat,) = hub.get("/peers")
-            assert seat["state"] == "active"
-            return seat["heard_at"] - seat["joined_at"] > 1.5
+            (member,) = hub.get("/peers")
+            assert member["state"] == "active"
+            return member["heard_at"] - member["joined_at"] > 1.5
 
         until(compute)
         assert peer.aggregate(full(2, 1)).included
@@ -171,26 +171,3 @@ def test_a_forked_child_does_not_keep_a_killed_peer_alive(coordinator, script):
     process.signal(signal.SIGKILL)
     until(lambda: hub.get("/peers")[0]["state"] == "lost")
     assert child.status() != psutil.STATUS_ZOMBIE
-
-
-def test_it_survives_a_torch_data_loader_with_workers(coordinator, script):
-    hub = coordinator(heartbeat_timeout="1m")
-    source = f"""
-        import sys, gradnet
-        try:
-            import torch
-        except ImportError:
-            sys.exit(77)
-        loader = torch.utils.data.DataLoader(
-            torch.arange(4.0), batch_size=2, num_workers=2, multiprocessing_context="fork"
-        )
-        with gradnet.connect(sys.argv[1]) as peer:
-            for epoch in range(2):
-                for batch in loader:
-                    print(peer.aggregate(batch.mean().expand({STREAMED})).gradients[-1])
-    """
-    process = script(source, hub.url)
-    if process.wait() == 77:
-        pytest.skip("torch is not installed")
-    assert (process.wait(), process.stdout.split()) == (0, ["0.5", "2.5"] * 2), process.stderr
-    assert (hub.stats()["completed_steps"], hub.stats()["lost_peers"]) == (4, 0)

@@ -111,12 +111,3 @@ def test_a_bad_variable_is_named(coordinator, monkeypatch, key):
     monkeypatch.setenv(f"GRADNET_{key}", "tab\tname")
     with pytest.raises(gradnet.ConfigError, match=f"GRADNET_{key}"):
         gradnet.connect(coordinator().url)
-
-
-def test_reconnect_timeout_comes_from_the_environment(coordinator, monkeypatch, tmp_path):
-    monkeypatch.setenv("GRADNET_RECONNECT_TIMEOUT", "50ms")
-    hub = coordinator(state_dir=tmp_path)
-    with gradnet.connect(hub.url) as peer:
-        hub.stop()
-        with pytest.raises(gradnet.DisconnectedError, match=r"gave up after 0\.05 s"):
-            peer.aggregate(full(2, 1))

@@ -95,7 +95,7 @@ async def test_a_coordinator_stopped_in_mid_step_leaves_nothing(group, size):
     assert await until_async(lambda: within(before))
 
 
-async def test_a_slow_fetch_keeps_no_dropped_result_in_memory(group, join, relay):
+async def test_a_fetch_that_falls_behind_retention_holds_no_result_and_fails(group, join, relay):
     hub, a = await group("a", retain_steps=2)
     gradient, link = full(10 * STREAMED, 1), relay(hub.url)
     await a.aggregate(gradient)
@@ -107,8 +107,9 @@ async def test_a_slow_fetch_keeps_no_dropped_result_in_memory(group, join, relay
         await a.aggregate(gradient)
     await until_async(lambda: memory() is None)
     stall.release()
-    with pytest.raises(gradnet.OutOfStepError, match="fell too far behind"):
+    with pytest.raises(gradnet.OutOfStepError, match=r"fell too far behind.*retain_steps"):
         await b.missed()
+    assert b.step <= 1
 
 
 async def test_a_dropped_attempt_keeps_no_result_in_memory(coordinator, join, relay, monkeypatch):

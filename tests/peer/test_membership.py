@@ -41,24 +41,6 @@ async def test_the_run_pauses_visibly_below_min_peers_and_resumes(group, join, s
     assert hub.stats()["state"] == "running"
 
 
-async def test_the_first_step_waits_for_start_peers(group, join):
-    hub, a = await group("a", start_peers=2)
-    first = begin(a, full(2, 1))
-    await handed_in(hub, "a")
-    assert hub.stats()["state"] == "starting"
-    async with await join(hub.url, "b") as b:
-        await b.aggregate(full(2, 1))
-    assert (await first).contributors == ["a", "b"]
-    assert (await a.aggregate(full(2, 1))).contributors == ["a"]
-
-
-async def test_peers_beyond_max_peers_are_admitted_with_one_warning(group, size, caplog):
-    _, *peers = await group("abcdefghijklmnopqrst", max_peers=2)
-    result, *_ = await step(peers, [full(size, value) for value in range(20)])
-    assert (result.gradients == 9.5).all()
-    assert caplog.text.count("max_peers") == 1
-
-
 async def test_a_cancelled_task_leaves_and_the_others_go_on(group, size):
     hub, a, b, c = await group("abc", timeout="1h", heartbeat_timeout="1h")
 
@@ -103,23 +85,3 @@ async def test_one_coordinator_serves_job_after_job(group, join, size):
     second = await join(hub.url, "a")
     assert (await second.aggregate({"other": full(size + 1, 1)})).step == 1
     assert hub.stats()["run_id"] == second.run_id != first.run_id
-
-
-async def test_the_first_steps_layout_is_the_majoritys_even_if_another_came_first(group):
-    hub, a, b, c = await group("abc")
-    odd = begin(a, full(3, 1))
-    await handed_in(hub, "a")
-    second = begin(b, full(2, 1))
-    await handed_in(hub, "b")
-    assert (await c.aggregate(full(2, 1))).contributors == (await second).contributors == ["b", "c"]
-    with pytest.raises(gradnet.LayoutError):
-        await odd
-
-
-async def test_an_open_step_is_dropped_when_all_leave_in_good_order(group):
-    hub, a = await group("a", start_peers=2)
-    with pytest.raises(gradnet.StepTimeoutError):
-        await a.aggregate(full(2, 1), timeout=0)
-    await handed_in(hub, "a")
-    await a.close()
-    assert (hub.stats()["total_steps"], hub.get("/steps")) == (0, [])

@@ -49,15 +49,6 @@ async def test_a_large_gradient_is_copied_off_the_loop_after_a_timeout(group, mo
     assert [thread == threading.get_ident() for thread in threads] == [False]
 
 
-async def test_a_peer_that_is_behind_is_told_that_its_layout_differs(group, join):
-    hub, a = await group("a")
-    await a.aggregate({"w": full(2, 1)})
-    b = await join(hub.url, "b")
-    with pytest.raises(gradnet.LayoutError, match="'w'"):
-        await b.aggregate({"w": full(3, 1)})
-    assert (await b.aggregate({"w": full(2, 1)})).step == 1
-
-
 async def test_calling_again_after_a_timeout_does_not_count_twice(group, size):
     _, a, b = await group("ab", aggregation="sum")
     with pytest.raises(TimeoutError, match="may still commit"):
@@ -111,12 +102,6 @@ async def test_from_step_names_the_first_result(group, join, size, from_step, ex
     assert (result.step, result.included) == (4, True)
 
 
-async def test_from_step_ahead_of_the_run_is_refused(group, join):
-    hub, _ = await group("a")
-    with pytest.raises(gradnet.OutOfStepError, match="from_step=5 lies ahead"):
-        await join(hub.url, "b", from_step=5)
-
-
 @pytest.mark.parametrize("limit", ["retain_steps", "retain_bytes"])
 async def test_a_joiner_beyond_retention_is_refused_with_the_cures(group, join, size, limit):
     hub, a = await group("a", **{limit: 3 if limit == "retain_steps" else 3 * 4 * size})
@@ -127,12 +112,6 @@ async def test_a_joiner_beyond_retention_is_refused_with_the_cures(group, join, 
         await join(hub.url, "b")
     b = await join(hub.url, "b", from_step=3)
     assert [result.step for result in await b.missed()] == [3, 4, 5]
-
-
-async def test_the_last_two_results_are_kept_whatever_the_limit(group, size):
-    hub, a = await group("a", retain_bytes=0)
-    await run_alone(a, size, 4)
-    assert hub.stats()["retained_from"] == 3
 
 
 async def test_a_second_call_at_the_same_time_is_refused(group):

@@ -51,7 +51,7 @@ async def test_a_slow_try_outlives_later_ones_that_are_refused():
     assert await tries.outcome == "open"
 
 
-async def test_the_first_try_s_error_ends_them_all():
+async def test_the_error_of_the_first_try_ends_them_all():
     tries = Tries()
     first, second = await tries.take(2)
     first.set_exception(ConnectionResetError())

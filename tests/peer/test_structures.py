@@ -73,6 +73,7 @@ async def test_a_lacking_gradient_counts_as_zero_unless_all_lack_it(group, size)
     for result in await step(peers, [ours, theirs], [1, 3]):
         expected = {"shared": full(2, 4), "own": full(size, 2), "unused": None}
         np.testing.assert_equal(result.gradients, expected)
+    assert (await step(peers, [dict.fromkeys(ours)] * 2))[0].gradients == dict.fromkeys(ours)
 
 
 async def test_steps_may_switch_between_the_data_paths(group):
@@ -80,11 +81,6 @@ async def test_steps_may_switch_between_the_data_paths(group):
     for large in (None, full(STREAMED, 2), None, full(STREAMED, 3)):
         gradients = [full(INLINE, 1), large]
         np.testing.assert_equal((await step(peers, [gradients] * 2))[1].gradients, gradients)
-
-
-async def test_a_step_in_which_every_gradient_is_lacking_gives_none(group):
-    _, *peers = await group("ab")
-    assert (await step(peers, [{"w": None}] * 2))[0].gradients == {"w": None}
 
 
 @pytest.mark.parametrize("values", [32 * 1024, 32 * 1024 + 1, 256 * 1024, 5_000_000])

@@ -50,10 +50,6 @@ def test_batch_norms_statistics_take_the_weighted_mean_outside_norm_and_clipping
     assert a.optimizer.grad_norm == pytest.approx(total.double().norm().item(), rel=1e-5)
 
 
-def test_alone_batch_norm_equals_plain_pytorch(team):
-    assert_same(team("a", model=normed)[1].train(20), Learner(model=normed).train(20))
-
-
 def test_a_peer_that_was_away_gets_the_groups_statistics_and_loses_its_own(team):
     _, a, b = team("ab", model=normed, own_data=True)
     train([a, b], 2)

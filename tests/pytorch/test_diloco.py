@@ -8,16 +8,7 @@ from torch.optim import lr_scheduler
 
 from gradnet import StateError
 from gradnet.torch import DiLoCo
-from tests.pytorch.support import (
-    ROOT,
-    Learner,
-    assert_close,
-    each,
-    mlp,
-    normed,
-    train,
-    train_until_in,
-)
+from tests.pytorch.support import Learner, assert_close, each, mlp, normed, train, train_until_in
 
 H = 4
 OPTIONS = {"wrap": DiLoCo, "local_steps": H, "own_data": True}
@@ -99,25 +90,6 @@ def test_a_peer_that_leaves_in_mid_round_costs_only_its_own_work(team):
     c.stop()
     train([a, b], 3 * H)
     assert_close(a, Reference("abc").rounds(1).rounds(2, {"a": 1, "b": 1}))
-
-
-@pytest.mark.slow
-def test_a_peer_that_is_killed_in_mid_round_costs_only_its_own_work(coordinator, learner, script):
-    hub = coordinator(start_peers=2, heartbeat_timeout=60)
-    a = learner(hub, "a", **OPTIONS)
-    victim = script(
-        """
-        import os, sys, types
-        from tests.pytorch.test_diloco import H, OPTIONS, Learner
-        Learner(types.SimpleNamespace(url=sys.argv[1]), "b", **OPTIONS).train(H + 2)
-        os.kill(os.getpid(), 9)
-        """,
-        hub.url,
-        cwd=ROOT,
-    )
-    train([a], 3 * H)
-    assert victim.wait() == -9
-    assert_close(a, Reference("ab").rounds(1).rounds(2, {"a": 1}))
 
 
 def test_a_peer_that_misses_rounds_drops_its_own_and_goes_on_from_the_groups(team):

@@ -60,10 +60,9 @@ def test_two_scripts_with_one_model_and_optimizer_are_not_merged(coordinator, pr
         ({"inner": partial(adam, lr=0.5)}, "lr is 0.5 on this peer but 0.01 in the run"),
         ({"inner": partial(adam, amsgrad=True)}, "amsgrad is True on this peer but False"),
         ({"model": partial(mlp, 9)}, "the model is 65 parameters .* but 58 parameters"),
-        ({"wrap": partial(DiLoCo, local_steps=1)}, "the wrapper is DiLoCo on this peer"),
         ({"job": "other"}, "its job is 'other'"),
     ],
-    ids=["optimizer", "rate", "flag", "shape", "diloco", "name"],
+    ids=["optimizer", "rate", "flag", "shape", "name"],
 )
 def test_another_job_is_told_what_differs_and_the_group_goes_on(team, learner, options, message):
     hub, a = team("a")

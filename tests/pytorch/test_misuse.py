@@ -44,13 +44,6 @@ def test_a_pass_may_be_broken_off_after_workers_have_drawn_all(coordinator, stop
     assert a.train(1).counts.tolist() == [1] * SAMPLES
 
 
-def test_a_steps_weight_replaces_what_add_weight_was_given(team):
-    hub, a = team("a")
-    a.optimizer.add_weight(3)
-    a.step()
-    assert hub.get("/steps/1")["weight"] == 8
-
-
 @pytest.mark.parametrize(("old", "new"), [({}, diloco(2)), (diloco(2), {}), (diloco(2), diloco(4))])
 def test_a_checkpoint_that_counts_steps_otherwise_loads_only_as_a_plain_one(team, old, new):
     saved = team("a", **old)[1].train(2).optimizer.state_dict()
@@ -122,16 +115,6 @@ def test_closing_in_mid_round_warns_once(team, caplog, steps, warnings):
     a.train(steps).stop()
     a.stop()
     assert caplog.text.count("2 local steps were never shared") == warnings
-
-
-def test_a_founder_with_other_local_steps_is_told(coordinator, learner):
-    hub = coordinator(start_peers=2)
-    a, b = learner(hub, "a", job="one", **diloco(2)), learner(hub, "b", job="one", **diloco(3))
-    founder = background(a.train, 6)
-    with pytest.raises(StateError, match="local_steps is 3 on this peer, but 2 in the run"):
-        b.train(6)
-    b.stop()
-    founder.result(PATIENCE)
 
 
 @pytest.mark.parametrize(

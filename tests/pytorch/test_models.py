@@ -68,6 +68,7 @@ CASES = {
     "shared": (shared, adam),
     "channels_last": (channels_last, partial(adam, fused=True)),
     "bfloat16": (lambda: mlp().bfloat16(), adam),
+    "state_wider_than_parameters": (lambda: mlp().bfloat16(), optim.NAdam),
     "float16": (lambda: mlp().half(), sgd),
     "float64": (lambda: mlp().double(), adam),
     "complex_and_odd_shapes": (Odd, adam),

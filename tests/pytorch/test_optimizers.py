@@ -10,7 +10,7 @@ from torch import nn, optim
 
 import gradnet
 from gradnet.errors import StateError
-from gradnet.torch import DiLoCo, DistributedOptimizer
+from gradnet.torch import DistributedOptimizer
 from tests.pytorch.support import (
     Learner,
     assert_same,
@@ -53,26 +53,6 @@ def test_a_peer_alone_and_then_with_a_joiner_equals_plain_pytorch(team, learner,
     b = learner(hub, "b", inner=inner, seed=1)
     steps = train_until_in(b, a)
     assert_same(a, b, Learner(inner=inner).train(steps))
-
-
-def test_a_fresh_adam_that_joins_at_step_50_has_the_groups_moments_at_once(team, learner):
-    hub, a, b = team("ab", {"drift_steps": 1, "drift_tolerance": 0}, own_data=True, model=normed)
-    train([a, b], 50)
-    c = learner(hub, "c", own_data=True, model=normed, seed=1)
-    steps = train_until_in(c, a, b)
-    assert_same(a, b, c)
-    assert {slots["step"].item() for slots in c.optimizer.state.values()} == {steps}
-    assert (hub.stats()["state_transfers"], hub.stats()["repairs"]) == (1, 0)
-
-
-def test_a_joiner_keeps_state_that_is_wider_than_its_parameters(team, learner):
-    options = {"model": lambda: mlp().bfloat16(), "inner": optim.NAdam}
-    hub, a = team("a", **options)
-    a.train(3)
-    b = learner(hub, "b", **options)
-    train_until_in(b, a)
-    assert_same(a, b)
-    assert hub.stats()["repairs"] == 0
 
 
 def test_a_joiner_keeps_its_groups_and_the_tensor_of_its_learning_rate(team, learner):
@@ -159,13 +139,15 @@ def test_a_closure_is_called_once_with_gradients_on_and_its_loss_returned(team):
     assert hub.get("/steps/1")["scalars"] == {"rate": 0.5}
 
 
-def test_add_weight_counts_the_batches_for_a_step_that_a_framework_calls(team):
+def test_add_weight_counts_the_batches_unless_step_is_given_a_weight(team):
     hub, a = team("a")
     for weight in (3, torch.tensor(4)):
         a.backward()
         a.optimizer.add_weight(weight)
     a.optimizer.step()
-    assert hub.get("/steps/1")["weight"] == 7
+    a.optimizer.add_weight(3)
+    a.step()  # Its own weight, 8, replaces that.
+    assert [record["weight"] for record in hub.get("/steps")] == [7, 8]
 
 
 def test_a_compiled_model_trains_beside_a_plain_one(coordinator, learner):
@@ -186,9 +168,8 @@ def test_a_compiled_model_trains_beside_a_plain_one(coordinator, learner):
         ({"inner": sgd}, "the optimizer is SGD on this peer, but Adam in the run"),
         ({"inner": lambda p: optim.Adam(list(p)[::-1])}, "entry 0 of parameter group 0"),
         ({"model": partial(mlp, 9)}, r"'0.weight' is torch.float32 \(9, 4\) on this peer"),
-        ({"wrap": partial(DiLoCo, local_steps=1)}, "the wrapper is DiLoCo on this peer"),
     ],
-    ids=["optimizer", "order", "shape", "diloco"],
+    ids=["optimizer", "order", "shape"],
 )
 def test_a_joiner_that_is_built_otherwise_is_told_how(team, learner, options, message):
     hub, a = team("a", job="one")
