@@ -1,4 +1,4 @@
-"""The bounds on what others can make a node hold. docs/limits.md lists them."""
+"""The bounds on what others can make a node hold. docs/security.md lists them."""
 
 from typing import Annotated, NamedTuple
 

@@ -16,7 +16,7 @@ _open: set["Lifetime"] = set()
 
 
 class Lifetime:
-    """Closes `session` when `wrapper` is closed or collected. So it must not hold the wrapper.
+    """Closes `session` when `wrapper` is closed or collected. It keeps no wrapper alive.
 
     `identity` is the URL and name that the wrapper was given. An open wrapper with the same
     identity may be its predecessor, as when a notebook's cell is run again.

@@ -83,14 +83,14 @@ class LeaseSampler(Sampler[list[int]]):
             )
             if lease and lease.epoch == epoch:
                 began = True
-                session.lent.append(lease)
+                session.lend(lease)
                 yield lease.indices.tolist()
                 continue
             session.peer.release(lease)
             if began:  # The loader may hold batches that the caller has yet to train on.
                 return
             if not optimizer._may_sit_out:
-                session.lent.append(Lease(lease.indices[:0], epoch, (0, 0)))
+                session.lend(Lease(lease.indices[:0], epoch, (0, 0)))
                 yield list(range(min(self.batch_size, self._data_set.size)))
                 return
             optimizer._sit_out()

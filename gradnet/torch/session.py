@@ -60,9 +60,8 @@ class Session:
         """The sampler's batches that the caller has yet to train on. An empty one is padding."""
         self._uncounted_limit: float = inf
         self.has_sampler = False
-        self.exchanged = False
-        self.batches = 0
-        self.weight = 0.0
+        self.exchanged = False  # It has taken part in a step.
+        self.batches, self.weight = 0, 0.0  # Added since the last exchange.
         self._leases: list[Lease] = []
         self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
 
@@ -74,6 +73,9 @@ class Session:
 
     def sampler_added(self) -> None:
         self.has_sampler = True
+
+    def lend(self, lease: Lease) -> None:
+        self.lent.append(lease)
 
     def end_pass(self, uncounted_limit: int) -> None:
         """If so many batches are still `lent` at the next pass, the caller has miscounted."""

@@ -50,7 +50,7 @@ def through_epochs(learner):
 def test_leases_and_a_target_train_one_model(coordinator, learner, kind, aggregation):
     settings = {"start_peers": 3, "heartbeat_timeout": 60, "target_weight": 24, "drift_steps": 1}
     hub = coordinator(aggregation=aggregation, **settings, **SETTINGS[aggregation])
-    # As docs/diloco.md says: three times the outer step would diverge in some orders of batches.
+    # Three times the outer step would diverge in some orders of batches.
     options = {"outer_lr": 0.7 / 3} if (kind, aggregation) == ("diloco", "sum") else {}
     peers = [learner(hub, name, kind, model=normed, **options) for name in "abc"]
     before = loss_of(Learner(model=normed).model, DATA)
