@@ -166,13 +166,13 @@ class JournalWriter:
             self._work()
             if not (wait := self._waiting):
                 continue
-            for channel_id in self._unwelcomed:
+            for channel_id in sorted(self._unwelcomed):
                 self._deliver(Send(channel_id, m.JoinPending(wait.reason, self._heartbeat_timeout)))
             if wait.seconds >= _WORRYING_SECONDS and self._now() >= quiet_until:
                 quiet_until = self._now() + _REPEAT_SECONDS
                 text = f"step {wait.step}, after {wait.seconds:.0f} s: {wait.reason}"
                 log.warning("%s", text)
-                for channel_id in self._held.keys() - self._unwelcomed:
+                for channel_id in sorted(self._held.keys() - self._unwelcomed):
                     if any(map(_is_commit, self._held[channel_id])):  # Not to dedicated reducers.
                         self._deliver(Send(channel_id, m.Notice(text, warning=True)))
 
