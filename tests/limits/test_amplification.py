@@ -9,7 +9,7 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.fields import DataSet
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.tensors.state import unpack_state
-from tests.protocol.mesh_scene import MeshScene
+from tests.protocol.network_scene import NetworkScene
 from tests.protocol.scene import Scene
 
 MANY = 100_000
@@ -44,7 +44,7 @@ def test_a_peer_that_shreds_its_leases_loses_them():
 
 
 def test_a_plan_can_be_sent_whatever_a_probe_has_found():
-    class Boasting(MeshScene):
+    class Boasting(NetworkScene):
         def _find(self, *question):
             return super()._find(*question)._replace(round_trip=1e300, rate=1e300)
 

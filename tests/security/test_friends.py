@@ -15,7 +15,7 @@ TRAIN = """
 import hashlib, sys
 import numpy as np, torch
 from gradnet.torch import DistributedOptimizer
-from gradnet.train.digits import DIGITS
+from gradnet.train.data.reading import DIGITS
 
 table = torch.tensor(np.loadtxt(DIGITS, delimiter=","), dtype=torch.float32)
 images, labels = table[:, :-1] / 16, table[:, -1].long()
