@@ -23,10 +23,8 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
 
 async def _serve(config: ReducerConfig, name: str) -> None:
-    def announce(url: str) -> None:
-        print(f"listening on {url}", flush=True)
-
-    task = asyncio.create_task(lend(config, name, announce))
+    serving = lend(config, name, lambda url: print(f"listening on {url}", flush=True))
+    task = asyncio.create_task(serving)
     on_signals(STOP_SIGNALS, lambda _: task.cancelling() or task.cancel())
     with contextlib.suppress(asyncio.CancelledError):
         await task

@@ -63,7 +63,10 @@ class Node:
             node = cls(config, PeerState(hello, await control.join(hello)), control)
             resources.push_async_callback(node._leave)
             if server:
-                await node._listen(server)
+                streams = node._reducer.routes({Kind.TAKE_STATE: node._snapshots.send})
+                stats = [web.get("/stats", node._serve_stats)]
+                await server.start({server.guard.monitor: stats, node._reducer.caller_of: streams})
+                node.listen_url = server.url
             node._resources = resources.pop_all()
             return node
 
@@ -185,12 +188,6 @@ class Node:
         error = DisconnectedError(f"{self.state.name} can't go on: {cause!r}")
         error.__cause__ = cause
         self.fail(cause if isinstance(cause, GradnetError) else error)
-
-    async def _listen(self, server: Server) -> None:
-        streams = self._reducer.routes({Kind.TAKE_STATE: self._snapshots.send})
-        stats = [web.get("/stats", self._serve_stats)]
-        await server.start({server.guard.monitor: stats, self._reducer.caller_of: streams})
-        self.listen_url = server.url
 
     async def _leave(self) -> None:
         self.fail(DisconnectedError(f"{self.state.name} is closed"))

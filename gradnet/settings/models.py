@@ -129,7 +129,18 @@ class ServerConfig(AccessConfig, ConnectionLimits):
     each step this machine sums. Default: measured."""
 
 
-class CoordinatorConfig(LogConfig, ServerConfig, MessageLimits, BackwardPassConfig):
+class _Inviting(Settings):
+    """Settings whose `advertise` goes into an invitation."""
+
+    @model_validator(mode="after")
+    def _check_advertise(self) -> Self:
+        given = getattr(self, "advertise", None)
+        if given and (given.host in EVERY_INTERFACE or not re.fullmatch(HOST_PATTERN, given.host)):
+            raise ValueError(f"advertise has no host that others can dial: {given.host!r}")
+        return self
+
+
+class CoordinatorConfig(_Inviting, LogConfig, ServerConfig, MessageLimits, BackwardPassConfig):
     """The daemon."""
 
     listen: Listen = DEFAULT_ADDRESS
@@ -147,13 +158,8 @@ class CoordinatorConfig(LogConfig, ServerConfig, MessageLimits, BackwardPassConf
     retain_bytes: Size = 64 * 2**20
     """Memory for results that peers may still need. The last two are kept in any case."""
 
-    @model_validator(mode="after")
-    def _check_advertise(self) -> Self:
-        _check_dialable(self.advertise)
-        return self
 
-
-class InviteConfig(Settings):
+class InviteConfig(_Inviting):
     """`gradnet invite`."""
 
     listen: Listen | None = None
@@ -162,18 +168,6 @@ class InviteConfig(Settings):
     """Another address to put in the invitation. The port may be left out."""
     state_dir: File | None = None
     """The coordinator's own setting, to read the invitation from there."""
-
-    @model_validator(mode="after")
-    def _check_advertise(self) -> Self:
-        _check_dialable(self.advertise)
-        return self
-
-
-def _check_dialable(advertise: Address | None) -> None:
-    if advertise and (
-        advertise.host in EVERY_INTERFACE or not re.fullmatch(HOST_PATTERN, advertise.host)
-    ):
-        raise ValueError(f"advertise has no host that others can dial: {advertise.host!r}")
 
 
 class ClientConfig(TrustConfig):

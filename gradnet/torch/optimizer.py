@@ -12,7 +12,6 @@ from gradnet.errors import ConfigError
 from gradnet.peer.inner import clipped_norm
 from gradnet.settings.base import Settings
 from gradnet.settings.values import Count, Positive
-from gradnet.torch.accumulation import WeightedSum
 from gradnet.torch.base import GroupOptimizer, check_keywords, evaluate
 from gradnet.torch.hyper import hyper_of, using
 from gradnet.torch.replica import Replica
@@ -27,7 +26,8 @@ class _OptimizerConfig(Settings):
 
 @dataclass
 class _Progress:
-    sum: WeightedSum = field(default_factory=WeightedSum)
+    sums: dict[str, tuple[Tensor, torch.dtype]] = field(default_factory=dict)
+    """Weighted sums of the batches' gradients in at least float32, each with its own dtype."""
     sparse: set[str] = field(default_factory=set)  # Parameters whose gradients are sparse.
     synchronized: bool = False
     """Between `synchronize` and `step`."""
@@ -36,6 +36,19 @@ class _Progress:
     by_hand: bool | None = None
     """The caller uses `synchronize`, so it must see every gradient. `None` before any step."""
     grad_norm: float | None = None
+
+    def accumulate(self, gradients: Mapping[str, Tensor], weight: float) -> None:
+        for name, gradient in gradients.items():
+            if name not in self.sums:
+                wide = torch.promote_types(gradient.dtype, torch.float32)
+                zeros = torch.zeros(gradient.shape, dtype=wide, device=gradient.device)
+                self.sums[name] = (zeros, gradient.dtype)
+            total = self.sums[name][0]
+            total.add_(gradient.to(total.dtype), alpha=weight)
+
+    def take_means(self, weight: float) -> dict[str, Tensor]:
+        sums, self.sums = self.sums, {}
+        return {name: total.div_(weight).to(dtype) for name, (total, dtype) in sums.items()}
 
 
 class DistributedOptimizer(GroupOptimizer):
@@ -137,7 +150,7 @@ class DistributedOptimizer(GroupOptimizer):
         if (work := self._take_work(weight, scalars)) is None:
             return
         if not session.batches:  # Any earlier batches were dropped, as on loading a checkpoint.
-            progress.sum.clear()
+            progress.sums.clear()
         if work.padding:
             progress.update = self._hand_in()
             self._set_gradients(progress.update)
@@ -150,7 +163,7 @@ class DistributedOptimizer(GroupOptimizer):
             finite = all_finite(list(gradients.values()))
         self._add(work, finite)
         if finite and work.weight and not single_batch:
-            progress.sum.add(gradients, work.weight)
+            progress.accumulate(gradients, work.weight)
         if session.ready(self._config.accumulation_steps):
             progress.update = self._hand_in(gradients if single_batch else None)
             self._set_gradients(progress.update)
@@ -162,7 +175,7 @@ class DistributedOptimizer(GroupOptimizer):
             "max_grad_norm": self._config.max_grad_norm,
             "sparse": sorted(progress.sparse),
         }
-        tensors = progress.sum.flush(self._session.weight) if gradients is None else gradients
+        tensors = progress.take_means(self._session.weight) if gradients is None else gradients
         update = self._session.exchange(tensors, note)
         if progress.by_hand:
             self._session.peer.ask_to_be_awaited()
