@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, Self
 
 from aiohttp import web
@@ -132,21 +131,14 @@ class Coordinator:
             self._journal.start()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exception: object) -> None:
         await cancel(self._ticker)
         self.state.stop(returning=self._may_return)
         self._act()
         if self._journal:
             await self._journal.close()
         # Stopping the server stops it reading, so let the channels say goodbye first.
-        await asyncio.gather(
-            *(connection.channel.close() for connection in self._connections.values())
-        )
+        await asyncio.gather(*(each.channel.close() for each in self._connections.values()))
         await self.server.stop()
         if self._failure:
             raise self._failure
@@ -260,14 +252,13 @@ class Coordinator:
                 self._reducer.begin(order)
             case actions.Send(actions.OWN_REDUCER, m.Unassign()):
                 self._reducer.end()
+                self._collector.end()
             case actions.Send() | actions.Close():
                 (self._journal.send if self._journal else self._deliver)(action)
             case actions.ReduceInline():
                 self._report(*reduce_inline(action))
             case actions.Collect():
                 self._collector.begin(action)
-            case actions.EndCollection():
-                self._collector.end()
             case actions.OpenRelay():
                 self._relay.open(action)
             case actions.EndRelay(transfer):

@@ -20,8 +20,7 @@ from gradnet.coordinator import folder, rows
 from gradnet.coordinator.folder import Credentials, LastStep, LastStepNote
 from gradnet.errors import ConfigError, GradnetError, JournalError, check_version
 from gradnet.monitor.step_records import Entry
-from gradnet.protocol.actions import RecordRun, RecordStep
-from gradnet.protocol.coordinator.run_selector import Past
+from gradnet.protocol.actions import Past, Record, RecordStep
 from gradnet.protocol.history import Delivery
 from gradnet.tensors.folding import Shelf
 from gradnet.tensors.layout import Layout
@@ -57,7 +56,7 @@ class Journal:
             self._report_loss(self._note.read())
             return contents
 
-    def write(self, record: RecordRun | RecordStep, entry: Entry | None = None) -> None:
+    def write(self, record: Record, entry: Entry | None = None) -> None:
         # The note must never be ahead of the journal, wherever the process is killed.
         with self._explained():
             if isinstance(record, RecordStep):

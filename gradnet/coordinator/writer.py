@@ -16,7 +16,7 @@ from gradnet.coordinator.journal import Journal
 from gradnet.monitor.reports import BackwardPassStats, Wait
 from gradnet.monitor.step_records import Entry
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Close, RecordRun, RecordStep, Send
+from gradnet.protocol.actions import Close, Record, RecordRun, RecordStep, Send
 from gradnet.transport.loop import cancel
 
 log = logging.getLogger("gradnet.coordinator")
@@ -46,7 +46,7 @@ class JournalWriter:
         self._heartbeat_timeout = heartbeat_timeout
         self._now, self._deliver, self._fail = now, deliver, fail
         self._thread = ThreadPoolExecutor(1, "gradnet-journal")
-        self._records: deque[tuple[RecordRun | RecordStep, Entry | None]] = deque()
+        self._records: deque[tuple[Record, Entry | None]] = deque()
         self._job: asyncio.Future[None] | None = None
         self._failed = False
         self._mend_due = self._mending = False
@@ -61,7 +61,7 @@ class JournalWriter:
     def start(self) -> None:
         self._watcher = asyncio.create_task(self._watch())
 
-    def record(self, record: RecordRun | RecordStep, entry: Entry | None = None) -> None:
+    def record(self, record: Record, entry: Entry | None = None) -> None:
         if self._failed:
             return
         if isinstance(record, RecordStep):

@@ -126,7 +126,11 @@ class Metrics:
         yield _by("name", "scalar", "The mean of what peers reported with the last step.", scalars)
         yield _by("peer", "peer_lost_total", "How often it vanished or was dropped.", lost)
         yield from _of_members(members)
-        yield _straggling(straggling)
+        text, labels = "1 while it slows the run.", ["peer", "cause"]
+        family = GaugeMetricFamily("gradnet_peer_straggling", text, labels=labels)
+        for pair in straggling.items():
+            family.add_metric(pair, 1)
+        yield family
 
     def _label(self, name: str, stands_out: bool = False) -> bool:
         return _claim(self._peer_labels, name, MAX_PEER_LABELS * (1 + stands_out))
@@ -151,21 +155,14 @@ def _of_run(
     yield _by("state", "members", "The peers in the run.", {s: counts[s] for s in _PRESENT})
     outliers = sum(peer.outlier for peer in peers if peer.state in _PRESENT)
     joiner_wait = stats.joiners[0].seconds if stats.joiners else 0
+    needing_state, slow = len(stats.needing_state), bool(stats.plan and stats.plan.bottleneck)
     gauges: list[tuple[str, str, float | None]] = [
         ("min_peers", "Fewest members with which a step closes.", run.config.min_peers),
-        (
-            "members_needing_state",
-            "Members that have yet to load the state.",
-            len(stats.needing_state),
-        ),
+        ("members_needing_state", "Members that have yet to load the state.", needing_state),
         ("stragglers", "Members and dedicated reducers that slow the run.", len(stats.stragglers)),
         ("outliers", "Members whose gradients stand apart.", outliers),
         ("reducers", "Dedicated reducers that are connected.", len(stats.reducers)),
-        (
-            "coordinator_bottleneck",
-            "1 while the coordinator's link is what slows the steps.",
-            bool(stats.plan and stats.plan.bottleneck),
-        ),
+        ("coordinator_bottleneck", "1 while the coordinator's link is what slows the steps.", slow),
         ("step", "The last committed step.", stats.step),
         ("epoch", "With leases: how many epochs are complete.", stats.epoch),
         ("wait_seconds", "How long the next step has waited.", wait.seconds if wait else 0),
@@ -198,15 +195,6 @@ def _of_members(members: list[PeerReport]) -> Iterator[Metric]:
         yield _by("peer", f"peer_{name}", text, {m.name: getattr(m, field) for m in members})
     outliers = {member.name: 1 for member in members if member.outlier}
     yield _by("peer", "peer_outlier", "1 while its gradients stand apart.", outliers)
-
-
-def _straggling(causes: Mapping[str, str]) -> Metric:
-    family = GaugeMetricFamily(
-        "gradnet_peer_straggling", "1 while it slows the run.", labels=["peer", "cause"]
-    )
-    for labels in causes.items():
-        family.add_metric(labels, 1)
-    return family
 
 
 def _by(label: str, name: str, text: str, values: Mapping[str, float | None]) -> Metric:

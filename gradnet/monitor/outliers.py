@@ -6,9 +6,14 @@ gives it away, and only in the steps in which the group has a direction.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from logging import DEBUG, INFO, WARNING
 from statistics import median
 
+from gradnet.protocol.actions import Log
+from gradnet.protocol.coordinator.runs import Run
+from gradnet.protocol.coordinator.step import Step
 from gradnet.tensors.measures import Measure
 from gradnet.tensors.norms import Norm
 
@@ -36,23 +41,16 @@ class RunningMean:
 
 @dataclass(slots=True)
 class Trend:
-    """One peer's running means."""
+    """One peer's running means, and how often its gradient was scaled down."""
 
     log_distance: RunningMean = field(default_factory=RunningMean)
     """The logarithm of its distance from the result, over the group's median distance."""
     cosine: RunningMean = field(default_factory=RunningMean)
     usual_cosine: RunningMean = field(default_factory=RunningMean)
     """The group's median, over the same steps."""
+    clipped: int = 0
     outlier: str | None = None
     """Why it is one."""
-
-    @property
-    def mean_distance(self) -> float | None:
-        return math.exp(self.log_distance.value) if self.log_distance.steps else None
-
-    @property
-    def mean_cosine(self) -> float | None:
-        return self.cosine.value if self.cosine.steps else None
 
     def verdict(self) -> str | None:
         slack, distance = _RETURN if self.outlier else 1.0, math.exp(self.log_distance.value)
@@ -64,24 +62,50 @@ class Trend:
         return None
 
 
-def judge(trends: dict[str, Trend], measures: dict[str, Measure], result: Norm) -> list[str]:
-    """Take in one step. Returns the peers that have become outliers, or ceased to be."""
-    if len(measures) < _FEWEST_PEERS:
-        return []
-    usual = max(median(m.distance.units for m in measures.values()), _ROUNDING * result.units)
-    cosines = {name: _cosine(measure, result) for name, measure in measures.items()}
-    usual_cosine, changed = median(cosines.values()), []
-    for name, trend in trends.items():
-        if usual:
-            ratio = measures[name].distance.units / usual
-            trend.log_distance.add(math.log(min(max(ratio, 1 / _WIDEST_RATIO), _WIDEST_RATIO)))
-        if usual_cosine > _AGREEMENT / math.sqrt(len(measures)):
-            trend.cosine.add(cosines[name])
-            trend.usual_cosine.add(usual_cosine)
-        before, trend.outlier = trend.outlier, trend.verdict()
-        if bool(before) != bool(trend.outlier):
-            changed.append(name)
-    return changed
+class Outliers:
+    def __init__(self, run: Run, log: Callable[[Log], None]) -> None:
+        self.trends: dict[str, Trend] = {}
+        self._run = run
+        self._log = log
+
+    def committed(self, step: Step) -> None:
+        if not (attempt := step.attempt) or not attempt.reduced or not attempt.measures:
+            return
+        known = self._run.members.last_named
+        self.trends = {name: trend for name, trend in self.trends.items() if known(name)}
+        for name, measure in attempt.measures.items():
+            trend = self.trends.setdefault(name, Trend())
+            if step.peers[name].clip_factor < 1:
+                trend.clipped += 1
+                text = (
+                    f"step {step.number} scales down the gradient of {name}: its norm of "
+                    f"{measure.norm.value:.3g} is over max_peer_norm="
+                    f"{self._run.config.max_peer_norm:g}, which takes another attempt each time"
+                )
+                self._log(Log(WARNING if trend.clipped == 1 else DEBUG, text))
+        if len(attempt.measures) >= _FEWEST_PEERS:
+            result = Norm.joint(attempt.reduced.layer_norms).times(1 / attempt.rule.gain)
+            self._judge(step.number, attempt.measures, result)
+
+    def _judge(self, step: int, measures: dict[str, Measure], result: Norm) -> None:
+        usual = max(median(m.distance.units for m in measures.values()), _ROUNDING * result.units)
+        cosines = {name: _cosine(measure, result) for name, measure in measures.items()}
+        usual_cosine = median(cosines.values())
+        for name, measure in measures.items():
+            trend = self.trends[name]
+            if usual:
+                ratio = measure.distance.units / usual
+                trend.log_distance.add(math.log(min(max(ratio, 1 / _WIDEST_RATIO), _WIDEST_RATIO)))
+            if usual_cosine > _AGREEMENT / math.sqrt(len(measures)):
+                trend.cosine.add(cosines[name])
+                trend.usual_cosine.add(usual_cosine)
+            was, trend.outlier = trend.outlier, trend.verdict()
+            if trend.outlier and not was:
+                text = f"step {step}: {name} is an outlier: {trend.outlier}"
+                self._log(Log(WARNING, text, "outlier", name))
+            elif was and not trend.outlier:
+                text = f"step {step}: {name} is no longer an outlier"
+                self._log(Log(INFO, text, "recovered", name))
 
 
 def _cosine(measure: Measure, result: Norm) -> float:

@@ -1,17 +1,16 @@
 """One run, as told to people: its stats, its peers and the records of its steps."""
 
+import math
 from collections.abc import Callable, Iterable
-from logging import INFO, WARNING
 
 from gradnet.monitor import reports
-from gradnet.monitor.outliers import Trend, judge
+from gradnet.monitor.outliers import Outliers, Trend
 from gradnet.monitor.reports import BackwardPassStats, JoinerWait, PeerReport, StepRecord
 from gradnet.monitor.step_records import Entry, StepRecords
 from gradnet.monitor.stragglers import Stragglers
 from gradnet.monitor.summary import summary_of
 from gradnet.protocol.actions import Log
 from gradnet.protocol.coordinator.admission import Applicant
-from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.members import MemberRecord, Replica
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.waits import state_of, wait_of
@@ -19,7 +18,6 @@ from gradnet.protocol.messages import Commit
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.ranges import count
 from gradnet.settings.models import BackwardPassConfig
-from gradnet.tensors.norms import Norm
 
 _FROM_MEMBER = [name for name in PeerReport.model_fields if hasattr(MemberRecord, name)]
 """The fields of a `PeerReport` that are copied from the peer's `MemberRecord`."""
@@ -32,8 +30,7 @@ class RunMonitor:
         self.run = run
         self.records = StepRecords(run.config.retain_steps)
         self.stragglers = Stragglers(run, self.records, log)
-        self._log = log
-        self._trends: dict[str, Trend] = {}
+        self._outliers = Outliers(run, log)
         for entry in entries:
             self.records.keep(entry)
 
@@ -42,8 +39,7 @@ class RunMonitor:
         step, now = self.run.steps.last, self.run.steps.committed_at
         if not step or now is None:
             return None
-        if step.attempt and step.attempt.measures:
-            self._find_outliers(step.number, step.attempt)
+        self._outliers.committed(step)
         return self.records.enter(step, commit, now)
 
     def stats(
@@ -122,31 +118,18 @@ class RunMonitor:
     def _peer(self, member: MemberRecord) -> PeerReport:
         present = member.channel_id in self.run.members.by_channel
         account = self.stragglers.accounts.get(member.channel_id) if present else None
-        trend = self._trends.get(member.name) or Trend()
+        trend = self._outliers.trends.get(member.name) or Trend()
         return PeerReport(
             **{name: getattr(member, name) for name in _FROM_MEMBER},
             state=member.presence,
             address=member.node.address,
             waited_for=account.waited_for if account else 0.0,
             straggling=account.cause if account else None,
-            distance=trend.mean_distance,
-            cosine=trend.mean_cosine,
+            clipped=trend.clipped,
+            distance=math.exp(trend.log_distance.value) if trend.log_distance.steps else None,
+            cosine=trend.cosine.value if trend.cosine.steps else None,
             outlier=trend.outlier is not None,
         )
-
-    def _find_outliers(self, step: int, attempt: Attempt) -> None:
-        known = self.run.members.last_named
-        self._trends = {name: trend for name, trend in self._trends.items() if known(name)}
-        trends = {name: self._trends.setdefault(name, Trend()) for name in attempt.measures}
-        norms = attempt.reduced.layer_norms if attempt.reduced else ()
-        centre = Norm.joint(norms).times(1 / attempt.rule.gain)  # Distances were measured from it.
-        for name in judge(trends, attempt.measures, centre):
-            if why := trends[name].outlier:
-                text = f"step {step}: {name} is an outlier: {why}"
-                self._log(Log(WARNING, text, "outlier", name))
-            else:
-                text = f"step {step}: {name} is no longer an outlier"
-                self._log(Log(INFO, text, "recovered", name))
 
 
 def _wait_report(run: Run, now: float) -> reports.Wait | None:

@@ -56,9 +56,8 @@ def summary_of(
         lead = f"Step {wait.step}, after {duration(wait.seconds)}: {wait.reason}"
         if member := silent_member(run, stats.time):  # The reason names it.
             limit = f"heartbeat_timeout, {duration(run.config.heartbeat_timeout)}"
-            return Headline(
-                lead, f"{member.name} is frozen or cut off. It is dropped after {limit}."
-            )
+            advice = f"{member.name} is frozen or cut off. It is dropped after {limit}."
+            return Headline(lead, advice)
         return (_joiner(stats) or _CALM).after(lead)
     return _training(run, stats, records, stragglers, unusual)
 
@@ -80,7 +79,7 @@ def _training(
         text = f"Steps are skipped: step {latest}, with {peers}, had no usable gradient"
         return Headline(text, "If the events tell of NaN, training has diverged.")
     lead = f"Training at step {latest + 1} with {peers}"
-    idle = run.steps.since_commit(stats.time) or 0
+    idle = max(0.0, stats.time - recent[-1].committed_at)
     if not (timed := [record for record in recent if record.duration is not None]):
         return Headline(f"{lead}; the last commit was {duration(idle)} ago")
     if not stats.waiting and idle >= unusual:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from logging import INFO, WARNING
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.fields import EventKind
@@ -61,7 +61,7 @@ class ReduceInline:
 
 @dataclass(frozen=True, slots=True)
 class Collect:
-    """Gather an attempt's whole result. Answer with `Collecting` and `Collected`."""
+    """Gather an attempt's whole result, until `OWN_REDUCER` is sent `Unassign`."""
 
     step: int
     attempt: int
@@ -88,11 +88,6 @@ class Collected:
     step: int
     attempt: int
     checksum: int
-
-
-@dataclass(frozen=True, slots=True)
-class EndCollection:
-    """The attempt was committed or dropped: stop collecting its result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,11 +126,18 @@ class RecordStep:
     retained_from: int
 
 
+class Past(NamedTuple):
+    """A run as an earlier coordinator left it, by its journal or by a peer's account."""
+
+    run: RecordRun
+    deliveries: list[Delivery]
+    """In unbroken order, up to the last commit."""
+    committed_at: float | None = None
+
+
+Record = RecordRun | RecordStep
 CoordinatorAction = (
-    (Send | Close | Log | Elapsed)
-    | (ReduceInline | Collect | EndCollection)
-    | (OpenRelay | EndRelay)
-    | (RecordRun | RecordStep)
+    Send | Close | Log | Elapsed | ReduceInline | Collect | OpenRelay | EndRelay | Record
 )
 
 

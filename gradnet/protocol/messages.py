@@ -177,9 +177,8 @@ class Hello:
     @property
     def claimed(self) -> Position:
         """Where the peer says that it stands. `from_step` tells no digest."""
-        return self.position or Position(
-            self.from_step - 1 if isinstance(self.from_step, int) else 0
-        )
+        step = self.from_step - 1 if isinstance(self.from_step, int) else 0
+        return self.position or Position(step)
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,9 +70,8 @@ class Summation:
             if not piece.non_gradient:
                 parts = [piece.values(copy, first) for copy in copies]
                 gauge.add(parts, piece.values(self.wire, self._origin))
-        self._unmeasured = [
-            copy[last - first :].copy() for copy in copies if last - first < len(copy)
-        ]
+        measured = last - first
+        self._unmeasured = [copy[measured:].copy() for copy in copies if measured < len(copy)]
 
     def _combine(
         self, parts: list[Bytes], out: Bytes, dtype: np.dtype[Any], non_gradient: bool

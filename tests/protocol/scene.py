@@ -9,7 +9,6 @@ import numpy as np
 from gradnet.monitor.status import RunMonitor
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.run_selector import Past
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.history import Delivery
 from gradnet.reducer.summation import reduce_inline
@@ -55,7 +54,8 @@ class Journal:
                 deliveries.clear()
             deliveries.append(Delivery(commit, payload if number >= last.retained_from else None))
             entries += [entry] if entry else []
-        return Past(run, deliveries, entries[-1].record.committed_at if entries else None), entries
+        committed_at = entries[-1].record.committed_at if entries else None
+        return actions.Past(run, deliveries, committed_at), entries
 
 
 class Scene:

@@ -106,6 +106,7 @@ class Coordinator(Process):
             case actions.Send("", m.Assign() as order):
                 self.reducer.begin(order)
             case actions.Send("", _):
+                self.collector.end()
                 self.reducer.end()
             case actions.Send(link, message):
                 self._controls[link].send(message)
@@ -117,8 +118,6 @@ class Coordinator(Process):
             case actions.Collect():
                 self.collector.begin(action)
                 self.collector.take_own(self.reducer.result)
-            case actions.EndCollection():
-                self.collector.end()
             case actions.OpenRelay():
                 self.relay.open(action)
             case actions.EndRelay(transfer):

@@ -106,7 +106,7 @@ def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: floa
     if not (replica := Replica.NONE if latest else _replica_of(run, hello)):
         refuse(out, applicant, "out_of_step", _why_not(run, hello))
         return
-    run.evict_namesake(hello)
+    evict_namesake(run, out, hello)
     needs_state = replica is Replica.INVALID
     at = (not needs_state and history.position_after(step)) or Position()
     joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now
@@ -155,6 +155,23 @@ def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: floa
         out.send(channel_id, m.Notice(text, warning=True))
     if config.aggregation == "weighted_mean" and name not in config.peer_weights:
         out.log(WARNING, f"{name} is not in peer_weights, so it weighs 1")
+
+
+def evict_namesake(run: Run, out: Outbox, hello: m.Hello) -> None:
+    """Dismiss the member that has the name of this newcomer, if there is one."""
+    if not (earlier := run.members.by_name.get(hello.name)):
+        return
+    if earlier.instance and earlier.instance == hello.instance:
+        run.hung_up(earlier, "it has dialled again")
+        out.dismiss(earlier.channel_id, "retry", "it has dialled again")
+    else:
+        willing = earlier.instance and earlier.instance == hello.succeeds
+        run.remove(earlier, None if willing else name_taken(hello.name))
+        out.dismiss(earlier.channel_id, "replaced", name_taken(hello.name))
+
+
+def name_taken(name: str) -> str:
+    return f"another peer joined under the name {name!r}"
 
 
 def refuse(out: Outbox, applicant: Applicant, code: m.Code, reason: str) -> None:

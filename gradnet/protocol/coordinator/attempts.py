@@ -15,11 +15,10 @@ from gradnet.protocol.actions import (
     Collect,
     Collected,
     Collecting,
-    EndCollection,
     Outbox,
     ReduceInline,
 )
-from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.attempt import Attempt, Total
 from gradnet.protocol.coordinator.members import Membership
 from gradnet.protocol.coordinator.outcome import fits_once_clipped
 from gradnet.protocol.coordinator.step import Standing, Step
@@ -30,6 +29,8 @@ from gradnet.protocol.traffic import COORDINATOR, FromReducer, Share
 from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.framing import EXACT, framing_of
 from gradnet.tensors.layout import Layout
+from gradnet.tensors.measures import measures_of
+from gradnet.tensors.norms import layer_norms
 from gradnet.tensors.rules import Rule
 
 MAX_REDUCER_FAILURES = 3
@@ -66,10 +67,7 @@ class Attempts:
         for_absent: bool,
         now: float,
     ) -> None:
-        """Begin an attempt, unless the planner must probe first.
-
-        `for_absent` says that peers which have vanished may return for the result.
-        """
+        """Unless the planner must probe first. `for_absent` is as in `collect`."""
         compression = self._config.compression if layout.nbytes else EXACT
         framing = framing_of(layout, compression)
         carried = all(c.data is not None or not c.layout.nbytes for c in contributions.values())
@@ -109,14 +107,20 @@ class Attempts:
             return
         summing = node.number in attempt.shares and node.number not in attempt.outcomes
         match report:
-            case m.ShareReduced() if summing:
-                self._reduced(step, attempt, node, report, payload, now)
+            case m.ShareReduced(measures=measures) if summing:
+                if len(measures) != (len(attempt.peers) if attempt.rule.measured else 0):
+                    reason = "it didn't measure the contributions"
+                    self._blame_path(step, self._routes.coordinator, node.number, reason, now)
+                    return
+                attempt.outcomes[node.number] = report
+                if not attempt.remote:
+                    attempt.payload = payload
+                self._reduced(step, attempt, node, now)
             case m.Downloaded(checksum=checksum):
                 step.download_ended(node.name, checksum)
             case m.UploadComplete(contributor=number) if summing and node.number == COORDINATOR:
                 self._count_bytes(attempt, node, number, _size(attempt, node), now)
-                if (name := attempt.peers[number].name) in step.having(Standing.UPLOADING):
-                    step.uploaded([name], now, last_share=not attempt.summing)
+                step.uploaded([attempt.peers[number].name], now)
             case m.UploadProgress() if summing:
                 self._find_stalls(step, attempt, node, report, now)
             case m.ShareFailed() if node.number in (*attempt.shares, COORDINATOR):
@@ -126,24 +130,29 @@ class Attempts:
             case Collecting(node=reducer, failure=str(reason)):
                 self._blame_path(step, node, reducer, reason, now)
             case Collecting(node=reducer, done=done):
-                attempt.collecting(reducer, done)
+                attempt.collection_clock = 0.0
+                if done and attempt.uncollected:
+                    attempt.uncollected.discard(reducer)
             case Collected(checksum=checksum):
-                attempt.collected(payload, checksum)
+                attempt.payload, attempt.collected_checksum = payload, checksum
 
     def collect(self, step: Step, for_absent: bool) -> None:
-        """Have the coordinator get the whole result, if some peer will have to fetch it there."""
+        """Have the coordinator get the whole result, if some peer will have to fetch it there.
+
+        `for_absent` says that peers which have vanished may return for it.
+        """
         if not (attempt := step.attempt) or not attempt.remote:
             return
         if attempt.uncollected is not None:
             total = attempt.reduced
             if total and attempt.collected_checksum not in (None, total.checksum):
                 self._out.log(INFO, f"step {step.number}: a share was damaged on the way")
-                self.retry_without_reducer(step)
+                self.drop(step, reducer_failed=True)
             return
         receiving = step.having(Standing.UPLOADING) | step.having(Standing.DOWNLOADING)
         if not for_absent and (receiving | step.holders).issuperset(self._members.by_name):
             return
-        attempt.begin_collection()
+        attempt.uncollected = set(attempt.remote)
         shares = {_channel_of(attempt, node): share for node, share in attempt.shares.items()}
         framing = framing_of(attempt.layout, attempt.compression)
         self._out.add(Collect(step.number, attempt.number, framing, shares))
@@ -161,12 +170,10 @@ class Attempts:
         self._retry_if_broken(step)
         if (attempt := step.attempt) and attempt.reduced and attempt.uncollected:
             limit, coordinator = stall_timeout(self._config), self._routes.coordinator
-            if attempt.run_collection_clock(seconds) >= limit:
+            attempt.collection_clock += seconds
+            if attempt.collection_clock >= limit:
                 reason = f"its share didn't reach the coordinator for {limit:g} s"
                 self._blame_path(step, coordinator, min(attempt.uncollected), reason, now)
-
-    def retry_without_reducer(self, step: Step) -> None:
-        self.drop(step, reducer_failed=True)
 
     def drop(self, step: Step, reducer_failed: bool = False) -> None:
         """Give up the attempt. The step can then close again, with what is left."""
@@ -176,40 +183,37 @@ class Attempts:
 
     def release(self, attempt: Attempt) -> None:
         """Tell the reducers that the attempt was committed or dropped."""
-        for node in () if attempt.inline else attempt.shares:
-            channel_id = _channel_of(attempt, node)
-            if node == COORDINATOR or channel_id in self._routes.by_channel:
-                self._out.send(channel_id, m.Unassign())
-        if attempt.uncollected is not None:
-            self._out.add(EndCollection())
+        if not attempt.inline:
+            self._out.send(OWN_REDUCER, m.Unassign())  # Without a share, it may be collecting.
+        for node in attempt.remote.values():
+            if node.channel_id in self._routes.by_channel:
+                self._out.send(node.channel_id, m.Unassign())
 
-    def _reduced(
-        self,
-        step: Step,
-        attempt: Attempt,
-        reducer: NodeRecord,
-        report: m.ShareReduced,
-        payload: Any,
-        now: float,
-    ) -> None:
-        if len(report.measures) != (len(attempt.peers) if attempt.rule.measured else 0):
-            reason = "it didn't measure the contributions"
-            self._blame_path(step, self._routes.coordinator, reducer.number, reason, now)
-            return
-        attempt.add(reducer.number, report, payload)
-        if attempt.inline:
-            return
-        nbytes = _size(attempt, reducer) * len(attempt.peers)
-        self._counts["bytes_received"] += nbytes - attempt.received_by(reducer.number)
-        pending = () if reducer.number == COORDINATOR else step.having(Standing.UPLOADING)
-        names = [name for name in attempt.contributions if name not in pending]
-        step.uploaded(names, now, last_share=not attempt.summing)
+    def _reduced(self, step: Step, attempt: Attempt, reducer: NodeRecord, now: float) -> None:
+        """One share is reduced, so all uploads to it are in. The last share completes the sum."""
+        if not attempt.inline:
+            size, own = _size(attempt, reducer), reducer.number == COORDINATOR
+            counted = sum(attempt.received.get((reducer.number, n), 0) for n in attempt.peers)
+            self._counts["bytes_received"] += size * len(attempt.peers) - counted
+            if own or not attempt.summing:
+                pending = set() if own else step.having(Standing.UPLOADING)
+                step.uploaded(attempt.contributions.keys() - pending, now)
+        if len(attempt.outcomes) == len(attempt.shares):
+            outcomes = [attempt.outcomes[node] for node in attempt.shares]
+            norms = layer_norms(attempt.layout, (each.norms for each in outcomes))
+            attempt.reduced = Total(sum(each.checksum for each in outcomes) % 2**64, norms)
+            if attempt.rule.measured:
+                measures = measures_of(each.measures for each in outcomes)
+                entries = zip(attempt.contributions, measures, attempt.rule.factors, strict=True)
+                attempt.measures = {name: measure for name, measure, factor in entries if factor}
 
     def _count_bytes(
         self, attempt: Attempt, reducer: NodeRecord, contributor: int, nbytes: int, now: float
     ) -> int:
         """Take the length of an upload so far. Returns how many of its bytes are new."""
-        new = attempt.note_received(reducer.number, contributor, nbytes)
+        before = attempt.received.get((reducer.number, contributor), 0)
+        new = max(0, nbytes - before)
+        attempt.received[reducer.number, contributor] = before + new
         self._counts["bytes_received"] += new
         member = self._members.by_channel.get(attempt.peers[contributor].channel_id)
         if new and member and reducer.number == COORDINATOR:
@@ -232,7 +236,7 @@ class Attempts:
             if peer.number in awaited and clock + _ROUNDING >= limit:
                 clocks[peer] = clock
         if own:
-            attempt.note_awaited(p.name for p in attempt.peers.values() if p.number in awaited)
+            attempt.awaited = {p.name for p in attempt.peers.values() if p.number in awaited}
             for name in sorted({peer.name for peer in clocks} & step.needed):
                 if step.handed_in > self._config.min_peers:
                     step.leave_out(name, Standing.STALLED, f"its upload stalled for {limit:g} s")
@@ -277,7 +281,7 @@ class Attempts:
         if step.attempt and (node := step.attempt.remote.get(reducer)):
             self._out.log(INFO, f"step {step.number}: the share of {node.name} failed: {reason}")
             self._routes.fail(caller, reducer, reason, now)
-            self.retry_without_reducer(step)
+            self.drop(step, reducer_failed=True)
 
     def _retry_if_broken(self, step: Step) -> None:
         """Try again for broken uploads to the coordinator, but not while another upload stalls.

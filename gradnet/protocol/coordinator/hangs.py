@@ -86,7 +86,9 @@ class Hangs:
         `heartbeat_timeout` for one with a later checkpoint.
         """
         waiting = self._transfer.without_snapshot()
-        if self._transfer.loading or not self._transfer.waited(self._config.heartbeat_timeout):
+        if self._transfer.loading or not self._transfer.without_snapshot(
+            self._config.heartbeat_timeout
+        ):
             return None
         best = max((j for j in waiting if not j.suspect), key=lambda j: j.handed, default=None)
         # A state from just before the oldest retained result will do: the rest is replayed.
@@ -96,7 +98,9 @@ class Hangs:
     def hopeless(self, holders: list[MemberRecord]) -> list[MemberRecord]:
         """The joiners that have waited `catch_up_timeout` for `holders` to move."""
         limit = self._config.catch_up_timeout
-        return self._transfer.waited(limit) if all(h.idle >= limit for h in holders) else []
+        return (
+            self._transfer.without_snapshot(limit) if all(h.idle >= limit for h in holders) else []
+        )
 
     def _overdue(self, member: MemberRecord) -> bool:
         return member.idle >= max(self._limit, _OWN_STEPS * (member.compute_seconds or 0.0))

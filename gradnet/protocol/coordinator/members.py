@@ -63,7 +63,6 @@ class MemberRecord:
     failures: int = 0
     repairs: int = 0
     times_lost: int = 0
-    clipped: int = 0
     last_step: int | None = None
     weight: float = 0.0
 
@@ -101,9 +100,6 @@ class MemberRecord:
     def declare_hung(self) -> None:
         self.hung = True
 
-    def count_clip(self) -> None:
-        self.clipped += 1
-
 
 class Membership:
     def __init__(self) -> None:
@@ -125,7 +121,6 @@ class Membership:
             member.contributions, member.failures = earlier.contributions, earlier.failures
             member.last_step, member.repairs = earlier.last_step, earlier.repairs
             member.weight, member.times_lost = earlier.weight, earlier.times_lost
-            member.clipped = earlier.clipped
         self.to_replay.pop(member.name, None)
         self.by_name[member.name] = self.by_channel[member.channel_id] = member
         self.mark(member, member.presence)
@@ -176,6 +171,16 @@ class Membership:
         self.to_replay = {name: at for name, at in self.to_replay.items() if at + 1 >= oldest}
         for name in self.by_name.keys() & contributors:
             self.by_name[name].suspect = False
+
+    def may_need(self, contributors: Iterable[str], holders: set[str], absent: list[str]) -> bool:
+        """Whether, after a restart, a peer may need from the journal a result that `holders` have.
+
+        A peer with a state can load a holder's state instead, which spares most steps the write.
+        """
+        wanted = {*contributors, *self.to_replay, *(m.name for m in self.having(Replica.NONE))}
+        if not any(member.name in holders for member in self.having(Replica.VALID)):
+            wanted.update(self.by_name, absent)  # No holder has a state to give.
+        return not wanted <= holders
 
     def last_named(self, name: str) -> MemberRecord | None:
         return self.by_name.get(name) or self._departed.get(name)

@@ -1,41 +1,24 @@
 """Which run the coordinator serves: one that it restored, rebuilt from peers, or founded anew."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from logging import INFO, WARNING
-from typing import NamedTuple
 
 from gradnet.errors.wording import first_few
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Outbox, RecordRun, RecordStep
-from gradnet.protocol.coordinator.admission import (
-    Applicant,
-    admit,
-    can_replay,
-    foreign,
-    leads_on,
-    objection_to,
-    refuse,
-)
+from gradnet.protocol.actions import Outbox, Past, RecordRun, RecordStep
+from gradnet.protocol.coordinator import admission
+from gradnet.protocol.coordinator.admission import Applicant, can_replay, leads_on, refuse
+from gradnet.protocol.coordinator.hangs import complaint
 from gradnet.protocol.coordinator.members import Replica
-from gradnet.protocol.coordinator.runs import Phase, Run, name_taken
+from gradnet.protocol.coordinator.runs import Phase, Run
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job, difference, same_command
 from gradnet.protocol.lineage import continued
 from gradnet.protocol.planning.planner import Planner
 from gradnet.settings.models import CoordinatorConfig
-
-
-class Past(NamedTuple):
-    """What a journal holds."""
-
-    run: RecordRun
-    deliveries: list[Delivery]
-    """At least one, in unbroken order up to the last commit."""
-    committed_at: float | None = None
 
 
 class RunSelector:
@@ -50,22 +33,16 @@ class RunSelector:
         self._config = config
         self._out = out
         self._new_run_id = new_run_id
-        self._transfer_numbers = itertools.count(1)
         self._started_at = now
         self._retired: deque[str] = deque(maxlen=64)
         self._overruled = ""  # The id of a run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
         self._unannounced = True  # The first run is logged only once a peer comes.
         self._recorded: tuple[Run, int, list[str], int, Job] | None = None
-        self.run = Run(config, out, planner, new_run_id(), Position(), self._transfer_numbers, now)
+        self.run = Run(config, out, planner, new_run_id(), Position(), now)
 
     def restore(self, past: Past, now: float) -> None:
-        record = past.run
-        run = self._inherit(record.run_id, past.deliveries, Position(), now)
-        run.resume(
-            record.job, record.lineage, past.deliveries, record.participants, past.committed_at
-        )
-        run.grace.recover(record.members, now)
+        run = self._inherit(past, Position(), now)
         text = f"run {run.run_id} goes on after step {run.steps.history.latest}"
         self._out.log(INFO, text, "restarted")
 
@@ -73,14 +50,14 @@ class RunSelector:
         """Admit or refuse a peer, or return why that has to wait."""
         hello = applicant.hello
         if self._is_superseded(applicant):
-            refuse(self._out, applicant, "replaced", name_taken(hello.name))
+            refuse(self._out, applicant, "replaced", admission.name_taken(hello.name))
             return None
         if self._missed_first_commit(hello):
             hello = replace(hello, run_id=self.run.run_id, bound=True)
         if hello.run_id and not self._knows(hello.run_id) and self.run.founding:
             self.run.grace.recover(None, applicant.since)  # Its fellow members may return too.
         if not hello.bound:
-            objection = objection_to(self.run, hello)
+            objection = admission.objection_to(self.run, hello)
             if objection and self._has_company(hello):
                 next_phase = objection.code == "job" and same_command(hello.job, self.run.job)
                 if next_phase and now < applicant.since + self._config.timeout:
@@ -93,7 +70,7 @@ class RunSelector:
         elif hello.trusted and self._overrules(hello, now):
             self._rebuild(hello, now)
         elif hello.stateful and hello.run_id == self._overruled:
-            if objection := objection_to(self.run, hello):
+            if objection := admission.objection_to(self.run, hello):
                 refuse(self._out, applicant, *objection)
                 return None
             hello = replace(hello, trusted=False)
@@ -110,7 +87,7 @@ class RunSelector:
         if self._unannounced:
             self._announce_start(hello)
         self.run.grace.discard(hello.name)
-        admit(self.run, self._out, applicant, hello, now)
+        admission.admit(self.run, self._out, applicant, hello, now)
         return None
 
     def record(self) -> None:
@@ -123,6 +100,34 @@ class RunSelector:
             names = tuple(sorted(participants))
             self._out.add(RecordRun(run.run_id, members, names, run.job, run.lineage))
 
+    def end_wait_for_hung(self, now: float) -> None:
+        """If only hung members hold the state, go on from a joiner's own, or tell the joiners."""
+        run = self.run
+        if not (run.may_close and run.state_transfer and (holders := run.hangs.stuck_holders())):
+            return
+        if successor := run.hangs.successor(holders):
+            text = run.hangs.begin_takeover(holders, successor.name)
+            self._out.log(WARNING, text)
+            for member in run.members.having(Replica.INVALID):
+                if not member.hung:
+                    run.detach(member, None, may_return=True)
+                    self._out.dismiss(member.channel_id, "start_over", text)
+            for member in holders:
+                member.declare_hung()
+                if run.founding:
+                    run.steps.resync(member, m.Resync(), "its loop seems hung")
+                elif member.presence == "active":  # Its state stays valid, in case it wakes.
+                    run.members.mark(member, "behind")
+                    run.steps.remove(member.name, "its loop seems hung")
+            run.grace.add(successor.name, now)  # No other may found a run before it is back.
+            return
+        for member in run.hangs.hopeless(holders):
+            reason = (
+                f"{complaint(holders)}, and no other peer has the run's state. Stop that peer, and "
+                "resume from the latest checkpoint; if it is only slow, raise catch_up_timeout"
+            )
+            run.dismiss(member, "out_of_step", reason)
+
     def _is_superseded(self, applicant: Applicant) -> bool:
         """Whether a newer peer has the applicant's name.
 
@@ -133,7 +138,7 @@ class RunSelector:
         if not member or member.instance == hello.instance:
             return False
         if hello.run_id:
-            return not foreign(self.run, hello)
+            return not admission.foreign(self.run, hello)
         present = member.name in self.run.members.by_name
         return present and applicant.connected_at < member.connected_at
 
@@ -190,7 +195,7 @@ class RunSelector:
     def _found_next(self, hello: m.Hello, now: float) -> str | None:
         """Found a run in place of one whose members are gone, or return why that has to wait."""
         run = self.run
-        run.evict_namesake(hello)
+        admission.evict_namesake(run, self._out, hello)
         run.grace.discard(hello.name)
         # A run without a step passes its wait for unknown members on to the next, in `_found`.
         if run.grace.names or (run.grace.members_unknown and not run.founding):
@@ -201,7 +206,7 @@ class RunSelector:
 
     def _found(self, hello: m.Hello, now: float) -> None:
         if hello.succeeds:  # Else its predecessor is told to dial again, only to be refused.
-            self.run.evict_namesake(hello)
+            admission.evict_namesake(self.run, self._out, hello)
         old, start, self._overruled = self.run, hello.claimed, ""
         self._replace(self._new_run_id(), start, now)
         takes_over = old.hangs.taken_over and start.step > 0 and not difference(hello.job, old.job)
@@ -233,12 +238,12 @@ class RunSelector:
         same = old.run_id == hello.run_id
         if not same and not self._inherited:
             self._overruled = old.run_id
-        known = [*old.members.by_name, *old.grace.names] if same else []
+        record = RecordRun(hello.run_id, (), (), hello.job, hello.lineage)
+        if same:
+            known, job = (*old.members.by_name, *old.grace.names), old.job.including(hello.job)
+            record = RecordRun(old.run_id, known, (*old.steps.participants,), job, hello.lineage)
         deliveries = [Delivery(commit, commit.data)] if commit and commit.position == start else []
-        run = self._inherit(hello.run_id, deliveries, start, now)
-        job = old.job.including(hello.job) if same else hello.job
-        run.resume(job, hello.lineage, deliveries, old.steps.participants if same else ())
-        run.grace.recover(known, now)
+        run = self._inherit(Past(record, deliveries), start, now)
         run.grace.recover((*commit.contributors, *commit.bystanders) if commit else None, now)
         self.record()
         for delivery in deliveries:
@@ -246,11 +251,14 @@ class RunSelector:
         text = f"run {run.run_id} is rebuilt from {hello.name}, which holds step {start.step}"
         self._out.log(WARNING, text, "restarted")
 
-    def _inherit(self, run_id: str, deliveries: list[Delivery], start: Position, now: float) -> Run:
-        if deliveries:
-            start = Position(deliveries[0].commit.step - 1, deliveries[0].commit.previous)
-        self._replace(run_id, start, now)
+    def _inherit(self, past: Past, start: Position, now: float) -> Run:
+        if past.deliveries:
+            first = past.deliveries[0].commit
+            start = Position(first.step - 1, first.previous)
+        self._replace(past.run.run_id, start, now)
         self._inherited = True
+        self.run.resume(past)
+        self.run.grace.recover(past.run.members, now)
         return self.run
 
     def _replace(self, run_id: str, start: Position, now: float) -> None:
@@ -259,7 +267,5 @@ class RunSelector:
         old.end("retry", f"the coordinator turns to run {run_id}, after step {start.step}")
         if old.run_id != run_id:
             self._retired.append(old.run_id)
-        self.run = Run(
-            self._config, self._out, old.planner, run_id, start, self._transfer_numbers, now
-        )
+        self.run = Run(self._config, self._out, old.planner, run_id, start, now)
         self.run.set_start_peers(old.start_peers)

@@ -1,15 +1,14 @@
 """One run: passes each event to the part that deals with it, and calls the parts in order."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
 from logging import INFO, WARNING
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Close, Outbox, RecordStep
+from gradnet.protocol.actions import Close, Outbox, Past, RecordStep
 from gradnet.protocol.coordinator.drift import Drift
-from gradnet.protocol.coordinator.hangs import Hangs, complaint
+from gradnet.protocol.coordinator.hangs import Hangs
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
 from gradnet.protocol.coordinator.members import (
     MemberRecord,
@@ -43,10 +42,6 @@ class Phase(Enum):
     """This coordinator has committed a step, so no peer can overrule it."""
 
 
-def name_taken(name: str) -> str:
-    return f"another peer joined under the name {name!r}"
-
-
 class Run:
     def __init__(
         self,
@@ -55,7 +50,6 @@ class Run:
         planner: Planner,
         run_id: str,
         start: Position,
-        transfer_numbers: Iterator[int],
         now: float,
     ) -> None:
         self.config = config
@@ -81,7 +75,7 @@ class Run:
         self.target_weight = CoordinatorTargetWeight(config.target_weight, members, history, out)
         self.leases = CoordinatorLeases(members, history, out)
         self.state_transfer = CoordinatorStateTransfer(
-            config, members, history, planner.routes, out, transfer_numbers
+            config, members, history, planner.routes, self.dismiss, out
         )
         self.hangs = Hangs(config, members, history, self.state_transfer, out)
         self._drift = Drift(config.drift_tolerance, members, steps.resync, out)
@@ -94,6 +88,11 @@ class Run:
     @property
     def founding(self) -> bool:
         return self.phase is Phase.FOUNDING
+
+    @property
+    def may_close(self) -> bool:
+        """Whether steps may close. A recovery can hold them in any phase."""
+        return self.started and not self.grace.recovering
 
     @property
     def waiting_since(self) -> float | None:
@@ -111,18 +110,10 @@ class Run:
         if old.grace.members_unknown or old.grace.after_freeze:
             self.grace = old.grace
 
-    def resume(
-        self,
-        job: Job,
-        lineage: Lineage,
-        deliveries: list[Delivery],
-        participants: Iterable[str],
-        committed_at: float | None = None,
-    ) -> None:
-        """Go on from where an earlier coordinator left the run."""
+    def resume(self, past: Past) -> None:
         self.phase, self.started = Phase.RESUMED, True
-        self.job, self.lineage = job, lineage or self.lineage
-        self.steps.restore(deliveries, participants, committed_at)
+        self.job, self.lineage = past.run.job, past.run.lineage or self.lineage
+        self.steps.restore(past)
 
     def set_start_peers(self, count: int) -> None:
         self.start_peers = count
@@ -160,7 +151,7 @@ class Run:
 
     def remove(self, member: MemberRecord, reason: str | None) -> None:
         """A member was lost for `reason`. Without a reason, it left in good order."""
-        self._detach(member, reason, may_return=reason is not None)
+        self.detach(member, reason, may_return=reason is not None)
         self._report_gone(member, reason)
 
     def hung_up(self, member: MemberRecord, reason: str) -> None:
@@ -171,7 +162,7 @@ class Run:
 
     def excuse(self, member: MemberRecord, what: str, level: int) -> None:
         """A member is gone through no fault of its own. It counts as lost only if it stays away."""
-        self._detach(member, None, may_return=True)
+        self.detach(member, None, may_return=True)
         self._excused[member.name] = member
         self._out.log(level, f"{member.name} {what}")
 
@@ -179,17 +170,12 @@ class Run:
         self.remove(member, reason)
         self._out.dismiss(member.channel_id, code, reason)
 
-    def evict_namesake(self, hello: m.Hello) -> None:
-        """Dismiss the member that has the name of this newcomer, if there is one."""
-        if not (earlier := self.members.by_name.get(hello.name)):
-            return
-        if earlier.instance and earlier.instance == hello.instance:
-            self.hung_up(earlier, "it has dialled again")
-            self._out.dismiss(earlier.channel_id, "retry", "it has dialled again")
-        else:
-            willing = earlier.instance and earlier.instance == hello.succeeds
-            self.remove(earlier, None if willing else name_taken(hello.name))
-            self._out.dismiss(earlier.channel_id, "replaced", name_taken(hello.name))
+    def detach(self, member: MemberRecord, failure: str | None, may_return: bool) -> None:
+        self.members.remove(member, self.steps.history.latest if may_return else None)
+        self.planner.routes.remove(member.node)
+        self.steps.lose_reducer(member.node)
+        self.steps.remove(member.name, failure)
+        self._forget(member)
 
     # Events
 
@@ -242,12 +228,10 @@ class Run:
                     steps.remove(name, None)
                 self.target_weight.remove(name)
                 self.state_transfer.ask(member, now)
-            case m.Snapshot() | m.TransferBroke():
-                if failure := self.state_transfer.receive(member, message):
-                    joiner, reason = failure
-                    self.dismiss(
-                        joiner, "out_of_step", f"the state keeps failing to come: {reason}"
-                    )
+            case m.Snapshot():
+                self.state_transfer.pass_on(member, message)
+            case m.TransferBroke(transfer, reason):
+                self.state_transfer.broke(member, transfer, reason)
             case m.Following():
                 if self.state_transfer.following(member, message):
                     steps.working(name)
@@ -278,17 +262,11 @@ class Run:
                 self.grace.add(member.name, now)
         for name in self.state_transfer.dialling():
             steps.working(name)
-        for member in self.state_transfer.tick(now, seconds, self.held_by):
-            reason = (
-                f"steps have waited {self.config.catch_up_timeout:g} s for it to catch up; it "
-                "needs a faster link, or the coordinator a longer catch_up_timeout"
-            )
-            self.dismiss(member, "out_of_step", reason)
-        if self._may_close:
+        self.state_transfer.tick(now, seconds, self.held_by)
+        if self.may_close:
             self.hangs.tick(steps.open, seconds)
-            self._end_wait_for_hung(now)
         # Before the start or during a recovery, a peer may be waiting for a lease: no timeout runs.
-        if self._may_close or (steps.open and steps.open.attempt):
+        if self.may_close or (steps.open and steps.open.attempt):
             steps.tick(seconds, now)
 
     def advance(self, now: float) -> None:
@@ -310,7 +288,7 @@ class Run:
             self._recall_outdated_transfers()
         if (step := steps.open) and step.attempt:
             steps.review_attempt(step, for_absent)
-        if self._may_close:
+        if self.may_close:
             steps.vote_on_layout()
             if step := steps.due:
                 self.counts["repairs"] += self._drift.compare(step)
@@ -322,7 +300,7 @@ class Run:
             self._give_up_on_lost_state()
 
         # The moves above may have taken peers out of the step, so ask again whether it is due.
-        if self._may_close:
+        if self.may_close:
             steps.vote_on_layout()
             if step := steps.due:
                 self.held_by = transfer.holding(step)
@@ -333,15 +311,11 @@ class Run:
             self._commit(step, now)
 
         # Leases come last: a commit frees those of failed peers, and may begin the next epoch.
-        self.leases.advance(steps.open, hold=not self._may_close)
+        self.leases.advance(steps.open, hold=not self.may_close)
         if not (self._profiles.waiting or self.leases.withholding):
             self._asked_at = None
         elif self._asked_at is None:
             self._asked_at = now
-
-    @property
-    def _may_close(self) -> bool:
-        return self.started and not self.grace.recovering
 
     def _contribute(self, member: MemberRecord, contribution: m.Contribute, now: float) -> None:
         history, step, data = self.steps.history, contribution.step, contribution.data
@@ -383,7 +357,10 @@ class Run:
         contributions, holders = step.outcome or {}, step.holders
         delivery = self.steps.commit(step, self.leases.settle(step), now)
         commit = delivery.commit
-        if holders and not self._worth_journaling(commit, holders):
+        if holders and (
+            commit.nbytes > self.config.retain_bytes
+            or not self.members.may_need(contributions, holders, self.grace.names)
+        ):
             delivery = Delivery(commit, None)
         self._out.add(RecordStep(delivery, self.steps.history.oldest))
         if self.founding:
@@ -397,24 +374,6 @@ class Run:
         for channel_id in self.members.by_channel:
             self._out.send(channel_id, commit)
 
-    def _worth_journaling(self, commit: m.Commit, holders: set[str]) -> bool:
-        """Whether, after a restart, a peer may need the result's bytes from the journal.
-
-        A peer with a state can load a holder's state instead, which spares most steps the write.
-        """
-        stateless = (member.name for member in self.members.having(Replica.NONE))
-        wanted = {*commit.contributors, *self.members.to_replay, *stateless}
-        if not any(member.name in holders for member in self.members.having(Replica.VALID)):
-            wanted.update(self.members.by_name, self.grace.names)  # No holder has a state to give.
-        return bool(wanted - holders) and commit.nbytes <= self.config.retain_bytes
-
-    def _detach(self, member: MemberRecord, failure: str | None, may_return: bool) -> None:
-        self.members.remove(member, self.steps.history.latest if may_return else None)
-        self.planner.routes.remove(member.node)
-        self.steps.lose_reducer(member.node)
-        self.steps.remove(member.name, failure)
-        self._forget(member)
-
     def _forget(self, member: MemberRecord) -> None:
         for part in (self.target_weight, self.leases, self.state_transfer):
             part.remove(member.name)
@@ -427,8 +386,6 @@ class Run:
         often = f"; {member.times_lost} times in this run" if member.times_lost > 1 else ""
         tail = f"{often if reason else ' in good order'}; members: {len(self.members)}"
         self._out.log_departure(member.name, member.name, reason, tail)
-
-    # When the state that joiners wait for doesn't come
 
     def _recall_outdated_transfers(self) -> None:
         """Start over any transfer from a lost founder, if the run now starts from another state.
@@ -450,30 +407,3 @@ class Run:
             self.end("retry", "the peer whose state the run was to start from is gone")
         for member in self.state_transfer.without_snapshot():
             self.dismiss(member, "out_of_step", "no peer that holds the run's state is left")
-
-    def _end_wait_for_hung(self, now: float) -> None:
-        """If only hung members hold the state, go on from a joiner's own, or tell the joiners."""
-        if not self.state_transfer or not (holders := self.hangs.stuck_holders()):
-            return
-        if successor := self.hangs.successor(holders):
-            text = self.hangs.begin_takeover(holders, successor.name)
-            self._out.log(WARNING, text)
-            for member in self.members.having(Replica.INVALID):
-                if not member.hung:
-                    self._detach(member, None, may_return=True)
-                    self._out.dismiss(member.channel_id, "start_over", text)
-            for member in holders:
-                member.declare_hung()
-                if self.founding:
-                    self.steps.resync(member, m.Resync(), "its loop seems hung")
-                elif member.presence == "active":  # Its state stays valid, in case it wakes.
-                    self.members.mark(member, "behind")
-                    self.steps.remove(member.name, "its loop seems hung")
-            self.grace.add(successor.name, now)  # No other may found a run before it is back.
-            return
-        for member in self.hangs.hopeless(holders):
-            reason = (
-                f"{complaint(holders)}, and no other peer has the run's state. Stop that peer, and "
-                "resume from the latest checkpoint; if it is only slow, raise catch_up_timeout"
-            )
-            self.dismiss(member, "out_of_step", reason)

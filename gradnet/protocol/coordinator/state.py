@@ -11,10 +11,10 @@ from typing import Any
 
 from gradnet.errors.wording import duration
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Close, CoordinatorAction, Elapsed, Outbox
+from gradnet.protocol.actions import Close, CoordinatorAction, Elapsed, Outbox, Past
 from gradnet.protocol.coordinator.admission import Applicant, flaw_in
 from gradnet.protocol.coordinator.attempts import Report
-from gradnet.protocol.coordinator.run_selector import Past, RunSelector
+from gradnet.protocol.coordinator.run_selector import RunSelector
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.waits import Announcer
 from gradnet.protocol.fields import printable
@@ -56,9 +56,8 @@ class CoordinatorState:
         self._out = out = Outbox()
         rate = config.bandwidth and config.bandwidth / 8
         self._routes = Routes(out, Contact(rate=rate, machine=machine))
-        self._selector = RunSelector(
-            config, out, Planner(config, self._routes, out), new_run_id, now
-        )
+        planner = Planner(config, self._routes, out)
+        self._selector = RunSelector(config, out, planner, new_run_id, now)
         if past:
             self._selector.restore(past, now)
         self._announcer = Announcer(out)
@@ -171,6 +170,7 @@ class CoordinatorState:
                 reason = f"no sign of life for {limit:g} s (heartbeat_timeout)"
                 self._dismiss_reducer(reducer, "retry", reason)
         self.run.tick(now, awake)
+        self._selector.end_wait_for_hung(now)
         self._out.add(Elapsed(awake))
         self._announcer.announce_wait(self.run, now)
         return min([now + self._period, *(member.heard_at + limit for member in members)])

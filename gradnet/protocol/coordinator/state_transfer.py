@@ -4,7 +4,7 @@ Steps go on meanwhile. They are held only for a joiner that would otherwise neve
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from logging import INFO, WARNING
 
@@ -69,15 +69,15 @@ class CoordinatorStateTransfer:
         members: Membership,
         history: History,
         routes: Routes,
+        dismiss: Callable[[MemberRecord, m.Code, str], None],
         out: Outbox,
-        transfer_numbers: Iterator[int],
     ) -> None:
         self._config = config
         self._members = members
         self._history = history
         self._routes = routes
         self._out = out
-        self._numbers = transfer_numbers
+        self._dismiss = dismiss
         self._joiners: dict[str, _Joiner] = {}
 
     def __bool__(self) -> bool:
@@ -91,17 +91,6 @@ class CoordinatorStateTransfer:
         """The peer has caught up, or gone."""
         if joiner := self._joiners.pop(name, None):
             self._start_over(joiner)
-
-    def receive(
-        self, member: MemberRecord, news: m.Snapshot | m.TransferBroke
-    ) -> tuple[MemberRecord, str] | None:
-        """Returns the joiner and the last reason, if it has now had all its tries."""
-        if isinstance(news, m.TransferBroke):
-            return self._broke(member, news.transfer, news.reason)
-        if news.nbytes > (most := self._config.max_state_bytes):  # Another donor may do.
-            return self._broke(member, news.transfer, too_large("state", news.nbytes, most))
-        self._pass_on(member, news)
-        return None
 
     def following(self, member: MemberRecord, progress: m.Following) -> bool:
         """Take a joiner's progress. Returns whether it has just loaded the state."""
@@ -120,8 +109,7 @@ class CoordinatorStateTransfer:
 
     def dialling(self) -> list[str]:
         """The joiners that may be dialling their donor in vain, which is not their fault."""
-        joiners = self._joiners.items()
-        return [n for n, j in joiners if j.dial_seconds > 0 and j.loading]
+        return [name for name, j in self._joiners.items() if j.dial_seconds > 0 and j.loading]
 
     def downloading(self, name: str) -> None:
         if joiner := self._joiners.get(name):
@@ -145,14 +133,10 @@ class CoordinatorStateTransfer:
                 load[donor.name] += 1
                 self._order(joiner, donor, donor in direct, origin)
 
-    def without_snapshot(self) -> list[MemberRecord]:
-        return [joiner.member for joiner in self._joiners.values() if joiner.held is None]
-
-    def waited(self, seconds: float) -> list[MemberRecord]:
-        """The joiners that have been without a snapshot for at least `seconds`."""
-        return [
-            j.member for j in self._joiners.values() if j.held is None and j.unserved >= seconds
-        ]
+    def without_snapshot(self, seconds: float = 0.0) -> list[MemberRecord]:
+        """The joiners that have no snapshot, and have waited for one for at least `seconds`."""
+        joiners = self._joiners.values()
+        return [j.member for j in joiners if j.held is None and j.unserved >= seconds]
 
     def owing_snapshot(self) -> list[MemberRecord]:
         return [j.donor for j in self._joiners.values() if j.donor and j.held is None]
@@ -184,8 +168,8 @@ class CoordinatorStateTransfer:
             and (joiner.lagging or history.would_drop(joiner.held + 1, nbytes))
         ]
 
-    def tick(self, now: float, seconds: float, holding: list[str]) -> list[MemberRecord]:
-        """Let `seconds` pass. Returns the joiners that have held the others for too long."""
+    def tick(self, now: float, seconds: float, holding: list[str]) -> None:
+        """Let `seconds` pass, in which steps have waited for the joiners in `holding`."""
         for name, joiner in self._joiners.items():
             joiner.idle += seconds
             joiner.dial_seconds -= seconds if joiner.loading else 0
@@ -196,11 +180,19 @@ class CoordinatorStateTransfer:
             elif joiner.handed is not None and not joiner.lagging:
                 self._judge(joiner, self._history.latest - joiner.handed, now)
         limit = self._config.catch_up_timeout
-        return [joiner.member for joiner in self._joiners.values() if joiner.held_up >= limit]
+        for member in [j.member for j in self._joiners.values() if j.held_up >= limit]:
+            reason = (
+                f"steps have waited {limit:g} s for it to catch up; it needs a faster link, or the "
+                "coordinator a longer catch_up_timeout"
+            )
+            self._dismiss(member, "out_of_step", reason)
 
-    def _pass_on(self, donor: MemberRecord, snapshot: m.Snapshot) -> None:
+    def pass_on(self, donor: MemberRecord, snapshot: m.Snapshot) -> None:
         joiner = self._by_transfer(snapshot.transfer)
         if not joiner or joiner.donor is not donor or joiner.held is not None:
+            return
+        if snapshot.nbytes > (most := self._config.max_state_bytes):  # Another donor may do.
+            self.broke(donor, snapshot.transfer, too_large("state", snapshot.nbytes, most))
             return
         step = snapshot.position.step
         if not self._history.oldest - 1 <= step <= self._history.latest:
@@ -213,16 +205,17 @@ class CoordinatorStateTransfer:
         how = ", directly" if joiner.route else ""
         self._out.log(INFO, f"{joiner.member.name} downloads {what} from {donor.name}{how}")
 
-    def _broke(
-        self, member: MemberRecord, transfer: int, reason: str
-    ) -> tuple[MemberRecord, str] | None:
+    def broke(self, member: MemberRecord, transfer: int, reason: str) -> None:
+        """Start over with another donor, unless the joiner has had all its tries."""
         joiner = self._by_transfer(transfer)
         if not joiner or not joiner.donor or member not in (joiner.member, joiner.donor):
-            return None
+            return
         self._out.log(INFO, f"the state transfer to {joiner.member.name} broke: {reason}")
         joiner.breaks += joiner.donor.channel_id in self._members.by_channel
         self._start_over(joiner)
-        return (joiner.member, reason) if joiner.breaks >= MAX_BREAKS else None
+        if joiner.breaks >= MAX_BREAKS:
+            reason = f"the state keeps failing to come: {reason}"
+            self._dismiss(joiner.member, "out_of_step", reason)
 
     def _may_dial(self, joiner: _Joiner, donor: MemberRecord) -> bool:
         """After one transfer has broken, the coordinator relays the next."""
@@ -233,7 +226,8 @@ class CoordinatorStateTransfer:
     def _order(self, joiner: _Joiner, donor: MemberRecord, direct: bool, origin: Origin) -> None:
         caller = joiner.member.node
         joiner.route = self._routes.issue_route(caller, donor.node) if direct else None
-        joiner.donor, joiner.transfer, joiner.origin = donor, next(self._numbers), origin
+        joiner.donor, joiner.origin = donor, origin
+        joiner.transfer = next(self._routes.transfer_numbers)
         if not direct:
             self._out.add(OpenRelay(joiner.transfer, donor.channel_id, joiner.member.channel_id))
         order = m.Donate(joiner.transfer, caller.number if direct else None)
@@ -241,11 +235,8 @@ class CoordinatorStateTransfer:
 
     def _donors_of(self, joiner: _Joiner) -> tuple[list[str], str]:
         """The names of its donor or of those who could be, and the words for them."""
-        members = (
-            [joiner.donor]
-            if joiner.donor
-            else self._members.having(Replica.VALID, Replica.UNVERIFIED)
-        )
+        holders = self._members.having(Replica.VALID, Replica.UNVERIFIED)
+        members = [joiner.donor] if joiner.donor else holders
         names = [member.name for member in members]
         hung = ", whose loop seems hung" if members and all(d.hung for d in members) else ""
         return names, " or ".join(names[:3]) + hung or "a peer that has vanished"

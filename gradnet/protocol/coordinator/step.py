@@ -232,13 +232,14 @@ class Step:
         for name in () if attempt.inline else attempt.contributions:
             self._move(name, first).received_after = None
 
-    def uploaded(self, names: Iterable[str], now: float, last_share: bool) -> None:
-        """The coordinator's reducer has these uploads. With `last_share`, so have all others."""
+    def uploaded(self, names: Iterable[str], now: float) -> None:
+        """The coordinator's reducer, if it has a share, has all that it needs of these uploads."""
+        everywhere = self.attempt and not self.attempt.summing
         for name in names:
             if (peer := self.peers[name]).standing is Standing.UPLOADING:
                 ended = peer.checksum is not None  # The result can overtake the upload's checksum.
                 self._move(name, Standing.FINISHED if ended else Standing.DOWNLOADING)
-            if last_share and peer.received_after is None and not peer.failure:
+            if everywhere and peer.received_after is None and not peer.failure:
                 peer.received_after = now - self.opened_at
 
     def download_ended(self, name: str, checksum: int | None = None) -> None:

@@ -1,16 +1,15 @@
 """A run's steps, one at a time: each opens, closes once nobody is awaited, and commits."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from logging import DEBUG, INFO, WARNING
 from typing import Any
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Outbox
+from gradnet.protocol.actions import Outbox, Past
 from gradnet.protocol.coordinator.attempts import Attempts, Report
 from gradnet.protocol.coordinator.members import MemberRecord, Membership
-from gradnet.protocol.coordinator.norm_limit import PeerNormLimit
+from gradnet.protocol.coordinator.norm_limit import enforce_norm_limit
 from gradnet.protocol.coordinator.outcome import Layouts, backed, make_commit, rule_for, union
 from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.fields import DataPosition, Position, Totals
@@ -47,7 +46,6 @@ class Steps:
         self._inherited = Totals()
         self._layouts = Layouts(config.max_gradient_bytes)
         self._attempts = Attempts(config, members, planner, counts, out)
-        self._norm_limit = PeerNormLimit(config.max_peer_norm, members, self._attempts.drop, out)
 
     @property
     def totals(self) -> Totals:
@@ -64,19 +62,14 @@ class Steps:
             return None
         return step if len(step.contributions) >= self._config.min_peers else None
 
-    def since_commit(self, now: float) -> float | None:
-        return None if self.committed_at is None else max(0.0, now - self.committed_at)
-
-    def restore(
-        self, deliveries: list[Delivery], participants: Iterable[str], committed_at: float | None
-    ) -> None:
-        """Take over the commits that earlier coordinators made."""
-        for delivery in deliveries:
+    def restore(self, past: Past) -> None:
+        for delivery in past.deliveries:
             self.history.append(delivery)
             self._layouts.settle(delivery.commit.layout)
             self._inherited = delivery.commit.totals
-        self.participants.update(participants, *(d.commit.contributors for d in deliveries[-1:]))
-        self.committed_at = committed_at
+        last = (delivery.commit.contributors for delivery in past.deliveries[-1:])
+        self.participants.update(past.run.participants, *last)
+        self.committed_at = past.committed_at
 
     # Events
 
@@ -114,7 +107,8 @@ class Steps:
             return None
         step.add(member.name, contribution, now)
         self._members.mark(member, "active")
-        member.handed_in(self.since_commit(now), contribution.compute_seconds)
+        after = None if self.committed_at is None else max(0.0, now - self.committed_at)
+        member.handed_in(after, contribution.compute_seconds)
         self._counts["bytes_received"] += len(contribution.data or b"")
         return step
 
@@ -140,7 +134,7 @@ class Steps:
 
     def lose_reducer(self, node: NodeRecord) -> None:
         if (step := self.open) and step.attempt and node.number in step.attempt.remote:
-            self._attempts.retry_without_reducer(step)
+            self._attempts.drop(step, reducer_failed=True)
 
     def working(self, name: str) -> None:
         """A peer has finished some work towards its contribution, so its timeout starts anew."""
@@ -176,7 +170,8 @@ class Steps:
 
     def review_attempt(self, step: Step, for_absent: bool) -> None:
         """Drop an attempt that breaks the norm limit, and collect a result that peers will need."""
-        self._norm_limit.enforce(step)
+        if bound := self._config.max_peer_norm:
+            enforce_norm_limit(bound, step, self._attempts)
         self._attempts.collect(step, for_absent)
 
     def vote_on_layout(self) -> None:
@@ -213,7 +208,6 @@ class Steps:
         )
         empty = {name: c for name, c in step.contributions.items() if c.empty}
         step.aggregate(contributions | empty)
-        self._norm_limit.count_clips(step)
         self._count(step, commit)
         contributors = filter(None, map(members.last_named, contributions))
         commit = replace(
@@ -229,9 +223,8 @@ class Steps:
             self._attempts.release(attempt)
         self.history.append(delivery)
         members.committed(contributions, self.history.oldest)
-        self._layouts.settle(
-            backed(layout, contributions) if attempt and is_wary(config) else layout
-        )
+        wary = attempt and is_wary(config)
+        self._layouts.settle(backed(layout, contributions) if wary else layout)
         self.open, self.last, self.committed_at = None, step, now
         if commit.skipped:
             level = INFO if len(empty) == len(step.contributions) else WARNING

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradnet.protocol.actions import Outbox
 from gradnet.protocol.messages import INLINE_BYTES
-from gradnet.protocol.planning.cost import Link, divide, evenly, link_of
+from gradnet.protocol.planning.cost import divide, evenly, link_of
 from gradnet.protocol.planning.probing import BUDGET_SECONDS, LinkProber
 from gradnet.protocol.planning.routes import NodeRecord, Routes
 from gradnet.protocol.traffic import COORDINATOR, Share
@@ -149,14 +149,8 @@ class Planner:
         count, blocks = len(peers), len(framing.blocks)
         rates = self._rates([group.reducers[0] for group in groups])
         links = tuple(
-            link_of(
-                rate * (1 if group.contributors else _BUSY),
-                len(group.contributors),
-                count,
-                collected,
-                group is groups[0],
-            )
-            for group, rate in zip(groups, rates, strict=True)
+            link_of(rate * (1 if here else _BUSY), len(here), count, collected, index == 0)
+            for index, ((here, _), rate) in enumerate(zip(groups, rates, strict=True))
         )
         counts = divide(links, blocks)
         sizes = [
@@ -167,7 +161,8 @@ class Planner:
         self.last = (peers, [(node, size / blocks) for node, size in sizes])
         known = [rate for peer in peers if (rate := self.prober.rate_of(peer))]
         if known and self.prober.rate_of(self.routes.coordinator) and not groups[0].contributors:
-            self._predict(links[0], counts[0] / blocks, min(known), count, framing.nbytes)
+            ours, ideal = links[0].seconds(counts[0] / blocks), max(1, 2 * (count - 1) / count)
+            self._forecast = (framing.nbytes * ours, framing.nbytes * ideal / min(known))
         used = [(node, size) for node, size in sizes if size]
         in_flight = 0.0
         if known and len(used) > 1:
@@ -190,10 +185,6 @@ class Planner:
             or (rate if rate and not 1 / _ALIKE < rate / usual < _ALIKE else usual)
             for node, rate in zip(nodes, rates, strict=True)
         ]
-
-    def _predict(self, ours: Link, fraction: float, rate: float, count: int, nbytes: int) -> None:
-        ideal = max(1, 2 * (count - 1) / count) / rate
-        self._forecast = (nbytes * ours.seconds(fraction), nbytes * ideal)
 
 
 class _Windows:

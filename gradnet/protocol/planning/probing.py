@@ -119,10 +119,9 @@ class LinkProber:
         """
         callers = [caller for caller in callers if caller.reaches(to)]
         ceiling = len(callers) if to is node else self.rate_of(to) or 1.0
-        known, lifetime = self._measured.get(_key(node)), _LIFETIME_SECONDS
-        lifetime *= max(
-            1, len(self._routes.listeners) / 30
-        )  # Measuring stays below 1% of the time.
+        known = self._measured.get(_key(node))
+        # With many links each figure lasts longer, so that measuring stays below 1% of the time.
+        lifetime = _LIFETIME_SECONDS * max(1, len(self._routes.listeners) / 30)
         fresh = known and self._outdated < known.at > now - lifetime and ceiling < 2 * known.ceiling
         # A busy moment can make a link look slow, and never fast.
         doubted = known if fresh and known and known.tries < _TRIES and known.rate < low else None
@@ -167,9 +166,8 @@ class LinkProber:
         rate = max(sum(echo.rates), MIN_RATE) * (len(echo.rates) == len(echo.probes))
         before, key = echo.doubted or _Measurement(0.0, 0, now, 0), _key(echo.node)
         self._measured.pop(key, None)
-        self._measured[key] = _Measurement(
-            max(rate, before.rate), echo.ceiling, now, before.tries + 1
-        )
+        rate = max(rate, before.rate)
+        self._measured[key] = _Measurement(rate, echo.ceiling, now, before.tries + 1)
         if len(self._measured) > _REMEMBERED:
             del self._measured[next(iter(self._measured))]
 

@@ -6,6 +6,7 @@ coordinator know. So the run's token never goes to an address that a peer has me
 """
 
 import hmac
+import itertools
 import math
 from dataclasses import dataclass, field
 from logging import WARNING
@@ -79,11 +80,11 @@ class Routes:
     """It outlives runs, as dedicated reducers do."""
 
     def __init__(self, out: Outbox, contact: Contact) -> None:
-        self.coordinator = NodeRecord(
-            COORDINATOR, "coordinator", "coordinator", OWN_REDUCER, "", contact
-        )
+        name: Role = "coordinator"
+        self.coordinator = NodeRecord(COORDINATOR, name, name, OWN_REDUCER, "", contact)
         self.by_channel: dict[str, NodeRecord] = {}
         self.listeners: dict[int, NodeRecord] = {}
+        self.transfer_numbers = itertools.count(1)  # A late stream mustn't match a later run's.
         self._out = out
         self._newest = 0
 
