@@ -95,7 +95,17 @@ def test_a_namesake_replaces_the_earlier_peer_and_its_contribution():
 
 
 @pytest.mark.parametrize("position", [None, Position(7, "checkpoint")])
-def test_a_peer_that_hands_its_seat_to_its_successor_is_not_lost(position):
+def test_the_late_hello_of_a_dead_peer_does_not_evict_its_successor():
+    scene = Scene()
+    scene.state.connected("slow", "127.0.0.1", scene.now)
+    scene.wait(0.1)
+    scene.join("a")
+    scene.state.receive("slow", m.Hello("a", instance="dead"), scene.now)
+    scene.hand_in("a")
+    assert (scene.results("a"), scene.closed) == (["a"], {"slow"})
+
+
+def test_a_peer_that_hands_its_name_to_its_successor_is_not_lost(position):
     scene = Scene()
     scene.join("a", stateful=True)
     earlier = scene.channels["a"]

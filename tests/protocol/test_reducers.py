@@ -5,6 +5,7 @@ import pytest
 from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.attempts import MAX_REDUCER_FAILURES
 from gradnet.protocol.fields import Position
+from gradnet.protocol.timing import MIN_RATE
 from gradnet.protocol.traffic import Contact
 from tests.protocol.network_scene import RATE, NetworkScene
 from tests.simulation.batches import Model
@@ -49,6 +50,17 @@ def test_a_frozen_reducer_is_named_and_holds_the_step_for_heartbeat_timeout():
     scene.wait(0.4, silent="r")
     assert scene.dismissal("r").code == "retry"
     assert scene.fractions == {"coordinator": 1}
+
+
+@pytest.mark.parametrize(("rate", "attempt"), [(MIN_RATE, 1), (0, 2)])
+def test_a_stall_at_a_remote_reducer_costs_that_reducer_and_no_contribution(rate, attempt):
+    scene = under_way()
+    awaited = scene.order.contributors[1:]
+    for second in (1, 2):
+        scene.say("r", m.UploadProgress(1, 1, 1.0, (2**20, rate * second), awaited))
+    assert ("r" in scene.fractions) == (attempt == 1)
+    finish(scene)
+    assert (scene.results("b"), scene.last("b").attempt) == (["ab"], attempt)
 
 
 def test_a_result_that_all_members_hold_is_not_collected():
