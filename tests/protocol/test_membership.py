@@ -94,7 +94,6 @@ def test_a_namesake_replaces_the_earlier_peer_and_its_contribution():
     assert scene.got("a", m.Commit)[0].weight == 2
 
 
-@pytest.mark.parametrize("position", [None, Position(7, "checkpoint")])
 def test_the_late_hello_of_a_dead_peer_does_not_evict_its_successor():
     scene = Scene()
     scene.state.connected("slow", "127.0.0.1", scene.now)
@@ -105,6 +104,7 @@ def test_the_late_hello_of_a_dead_peer_does_not_evict_its_successor():
     assert (scene.results("a"), scene.closed) == (["a"], {"slow"})
 
 
+@pytest.mark.parametrize("position", [None, Position(7, "checkpoint")])
 def test_a_peer_that_hands_its_name_to_its_successor_is_not_lost(position):
     scene = Scene()
     scene.join("a", stateful=True)

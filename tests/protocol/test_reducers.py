@@ -4,11 +4,10 @@ import pytest
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.attempts import MAX_REDUCER_FAILURES
-from gradnet.protocol.fields import Position
+from gradnet.protocol.fields import Position, Sketch
 from gradnet.protocol.timing import MIN_RATE
 from gradnet.protocol.traffic import Contact
 from tests.protocol.network_scene import RATE, NetworkScene
-from tests.simulation.batches import Model
 
 
 def under_way(reducers="r", **settings):
@@ -143,7 +142,7 @@ def test_a_founder_that_dials_its_donor_in_vain_is_still_awaited_and_gets_the_re
     scene = NetworkScene(start_peers=2, timeout=2)
     scene.join("a", "b", stateful=True, contact=Contact(("0.0.0.0", 1)))
     for number, name in enumerate("ab"):
-        scene.hand_in(name, sketch=Model(number).sketch())
+        scene.hand_in(name, sketch=Sketch(number, number, bytes(32)))
     scene.say("b", m.NeedState())
     scene.say("a", m.Snapshot(1, Position(), 1, 0))
     assert scene.last("b", m.Snapshot).route
