@@ -100,28 +100,12 @@ def test_no_sample_is_forgotten():
     for each in samples("sh", "console", "toml"):
         if each not in typed | RUN_ELSEWHERE:
             assert all(map(FOR_DEVELOPERS.match, each.text.splitlines())), f"nothing runs {each}"
-    # YAML is run by tests/deploy and tests/observability, and the diff by tests/clients.
-    others = {(each.page, each.language) for each in samples("yaml", "nginx", "diff")}
-    assert others == {
-        ("deploy", "yaml"),
-        ("metrics", "yaml"),
-        ("machines", "nginx"),
-        ("from-ddp", "diff"),
-    }
-    known = {
-        "python",
-        "sh",
-        "console",
-        "toml",
-        "yaml",
-        "nginx",
-        "diff",
-        "json",
-        "mermaid",
-        "text",
-        "",
-    }
-    assert {each.language for each in samples()} <= known
+    # tests/deploy and tests/observability run the YAML, tests/security the nginx configuration,
+    # and tests/clients the diff.
+    others = {f"{each.page}.{each.language}" for each in samples("yaml", "nginx", "diff")}
+    assert others == {"deploy.yaml", "metrics.yaml", "machines.nginx", "from-ddp.diff"}
+    checked = {"python", "sh", "console", "toml", "yaml", "nginx", "diff", "json"}
+    assert {each.language for each in samples()} <= checked | {"mermaid", "text", ""}
 
 
 def test_the_samples_that_are_not_typed_are_sound():
