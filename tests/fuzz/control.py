@@ -79,11 +79,11 @@ class _Checked(Scene):
                 assert text.isprintable()
 
 
-def machine_seeds():
+def coordinator_state_seeds():
     return [msgpack.packb(scene.events) for scene in recordings()]
 
 
-def machine(data):
+def coordinator_state(data):
     number, *events = items_in(data) or [None]
     if not isinstance(number, int):
         return
@@ -93,14 +93,14 @@ def machine(data):
     to_json((scene.stats, scene.peers, scene.monitor.recent(5, scene.now)))
 
 
-def member_seeds():
+def peer_state_seeds():
     heard = (messages for scene in recordings() for messages in scene.sent.values())
-    welcome = m.Welcome("run", "link", 0, "", 0, 1.0, 5.0)
+    welcome = m.Welcome("run", "channel", 0, "", 0, 1.0, 5.0)
     talks = [*heard, *([welcome, message] for message in MESSAGES)]
     return [msgpack.packb([plain(message) for message in talk]) for talk in talks]
 
 
-def member(data):
+def peer_state(data):
     """The caller hands in, takes results and loads states. All that it may get is our errors."""
     with contextlib.suppress(GradnetError), np.errstate(all="ignore"):
         peer = None

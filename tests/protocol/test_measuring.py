@@ -21,11 +21,11 @@ def test_a_narrow_coordinator_does_not_narrow_the_windows_to_other_reducers():
     assert sum(share.window for share in scene.plan.shares) >= RATE * scene.round_trip
 
 
-@pytest.mark.parametrize("without_pipes", ["a", "abcd"])
-def test_a_narrow_coordinator_gets_little_though_peers_reach_it_only_by_http(without_pipes):
+@pytest.mark.parametrize("without_upgrade", ["a", "abcd"])
+def test_a_narrow_coordinator_gets_little_though_peers_reach_it_only_by_http(without_upgrade):
     scene = NetworkScene("abcd")
     scene.rates["coordinator"] = RATE / 20
-    scene.blocked = {(name, "coordinator") for name in without_pipes}
+    scene.blocked = {(name, "coordinator") for name in without_upgrade}
     assert scene.run_step(*"abcd").get("coordinator", 0) < 0.03
 
 
@@ -84,4 +84,4 @@ def test_a_reducer_is_replaced_by_a_namesake_at_its_address_and_not_by_its_own_l
     scene.say("r", hello)
     second = scene.channels["r"]
     scene.join("r", spare=True, contact=hello.contact)
-    assert [scene.sent[link][-1].code for link in (first, second)] == ["retry", "replaced"]
+    assert [scene.sent[key][-1].code for key in (first, second)] == ["retry", "replaced"]

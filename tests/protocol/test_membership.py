@@ -207,7 +207,7 @@ def test_the_next_job_waits_for_start_peers_again(steps):
     assert scene.results("c") == ["cd"]
 
 
-def test_stopping_tells_members_strangers_and_latecomers():
+def test_stopping_tells_members_callers_and_latecomers():
     scene = Scene("a", "b")
     scene.hand_in_large("a", "b")
     scene.connect("c")

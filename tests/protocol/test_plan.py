@@ -82,7 +82,7 @@ def test_the_log_says_once_that_a_star_is_held_up_by_the_coordinators_link(width
     assert ("--listen" in (scene.stats.plan.bottleneck or "")) == bool(warnings)
 
 
-def test_a_survey_holds_each_step_only_for_its_budget_and_ends_once_all_is_measured():
+def test_probing_holds_each_step_only_for_its_budget_and_ends_once_all_is_measured():
     names = [f"p{number:02}" for number in range(16)]
     scene, held = NetworkScene(names), []
     for _ in range(6):

@@ -112,7 +112,7 @@ def test_a_newcomer_that_finds_the_new_coordinator_first_does_not_cost_the_membe
     assert (scene.stats.run_id, scene.stats.digest) == ("run-1", second.digest)
 
 
-def test_a_newcomer_is_parked_while_a_vanished_peer_may_return_which_is_told_if_it_is_late():
+def test_a_newcomer_waits_while_a_vanished_peer_may_return_which_is_told_if_it_is_late():
     scene, (_, second) = two_steps("a", heartbeat_timeout=2)
     scene.crash("a")
     scene.join("new")

@@ -155,7 +155,7 @@ def test_a_peer_sends_a_sketch_at_the_start_and_every_drift_steps(drift_steps, s
     assert wanted == sketched
 
 
-def test_a_contribution_that_comes_during_a_survey_is_compared_too():
+def test_a_contribution_that_comes_while_links_are_probed_is_compared_too():
     scene = Scene(drift_steps=1)
     scene.join(*"abc", stateful=True)
     scene.hand_in(*"abc", layout=LARGE, data=None, sketch=sketch(1.0))

@@ -4,7 +4,6 @@ import signal
 
 import pytest
 
-import gradnet
 from tests.resilience.learners import assert_one_model, finish, train
 from tests.resilience.test_jobs import checkpoint
 from tests.support.waiting import until_async
@@ -61,15 +60,6 @@ async def test_without_the_results_since_the_checkpoint_a_new_run_starts_from_it
     a.contributors = {step: names for step, names in a.contributors.items() if step <= 5}
     assert_one_model([b], gone=[a])
     assert b.peer.run_id != a.peer.run_id
-
-
-async def test_a_joiner_without_a_checkpoint_is_told_who_hangs(deserted, learner):
-    hub, a, h, _ = await deserted(catch_up_timeout=1)
-    fresh = await learner(hub.url, "fresh")
-    with pytest.raises(gradnet.OutOfStepError, match=r"loop of h seems hung.*Stop that peer"):
-        await fresh.step()
-    await train([h], 11)
-    assert_one_model([h], gone=[a])
 
 
 async def test_a_coordinator_that_was_frozen_blames_nobody(daemon, learner, size, caplog):

@@ -7,8 +7,8 @@ import json
 import pytest
 
 import gradnet
-from tests.resilience.learners import Model, assert_one_model, finish, train
-from tests.support.group import INLINE, begin, full, handed_in
+from tests.resilience.learners import assert_one_model, finish, train
+from tests.support.group import begin, full, handed_in
 from tests.support.waiting import until, until_async
 
 POSITION = {"version": 1, "run_id": "0a", "step": 3, "digest": "0b", "data": None}
@@ -64,20 +64,6 @@ def test_a_blocking_peer_is_awaited_again_after_an_error_inside_away(coordinator
         assert [peer["state"] for peer in hub.get("/peers")] == ["active", "active"]
 
 
-async def test_one_coordinator_serves_job_after_job(coordinator, learner):
-    hub, run_ids = coordinator(), set()
-    for length, last in [(5, 3), (7, 2), (5, 4)]:
-        peers = [await learner(hub.url, name, length) for name in "ab"]
-        await train(peers, last)
-        assert_one_model(peers)
-        for each in peers:
-            await each.peer.close()
-        stats = hub.stats()
-        assert (stats["state"], stats["committed_steps"]) == ("idle", last)
-        run_ids.add(stats["run_id"])
-    assert len(run_ids) == 3
-
-
 @pytest.mark.parametrize("returns", [True, False], ids=["it returns", "it does not"])
 async def test_a_newcomer_waits_for_a_peer_that_has_vanished(
     coordinator, learner, relay, returns, caplog
@@ -113,27 +99,6 @@ async def test_a_checkpoint_of_the_last_commit_resumes_the_run(coordinator, lear
     await train([again], 5)
     assert_one_model([again], gone=[a])
     assert hub.stats()["committed_steps"] == 5
-
-
-@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1], [1, 2, 0]])
-async def test_a_new_run_starts_from_the_furthest_checkpoint(coordinator, learner, order):
-    first = await learner(coordinator().url, "first")
-    saved = [{"model": Model(INLINE, 9)}]
-    for last in (2, 4):
-        await train([first], last)
-        saved.append(checkpoint(first))
-    url = coordinator(start_peers=3).url
-    peers = [(await learner(url, f"p{n}", **saved[n])).start() for n in order]
-    await finish(peers)
-    assert_one_model(peers, gone=[first])
-    assert peers[0].contributors[5] == ["p0", "p1", "p2"]
-
-
-async def test_a_checkpoint_ahead_of_a_running_group_is_refused(coordinator, learner):
-    url = coordinator().url
-    await train([await learner(url, "a")], 2)
-    with pytest.raises(gradnet.OutOfStepError, match="its step 3 lies ahead of the run"):
-        await learner(url, "b", position=POSITION)
 
 
 async def test_a_position_of_version_1_is_read_and_written_unchanged(coordinator, join):

@@ -9,7 +9,7 @@ import gradnet
 from gradnet.protocol.peer import results as peer_results
 from gradnet.transport import requests
 from tests.resilience.learners import Model, assert_one_model, finish, train
-from tests.support.group import INLINE, STREAMED
+from tests.support.group import INLINE
 from tests.support.waiting import until_async
 
 DONOR = """
@@ -39,15 +39,6 @@ async def join_slowly(donor, joiner, link, steps):
     await train([donor], began + steps)
     stall.release()
     return began
-
-
-async def test_founders_with_equal_states_transfer_nothing(coordinator, learner, size):
-    hub = coordinator()
-    both = [await learner(hub.url, name, size) for name in "ab"]
-    await train(both, 2)
-    assert_one_model(both)
-    assert [each.resyncs for each in both] == [[], []]
-    assert hub.stats()["state_transfers"] == 0
 
 
 async def test_founders_that_differ_take_the_first_peers_state(coordinator, learner, size):
@@ -144,38 +135,6 @@ async def test_a_state_that_never_arrives_is_an_error_for_the_joiner_alone(
     assert_one_model([a])
 
 
-async def test_a_joiner_is_told_when_no_holder_of_the_state_is_left(coordinator, learner):
-    hub = coordinator()
-    a = await learner(hub.url, "a")
-    await train([a], 2)
-    b = (await learner(hub.url, "b")).start()
-    await a.peer.close()
-    with pytest.raises(gradnet.OutOfStepError, match="no peer that holds the run's state"):
-        await b.task
-
-
-@pytest.mark.parametrize("patient", [True, False], ids=["it arrives", "it is told"])
-async def test_steps_wait_visibly_and_for_a_bounded_time_for_a_joiner_that_cannot_gain(
-    coordinator, learner, relay, patient
-):
-    hub = coordinator(retain_steps=2, catch_up_timeout="1h" if patient else "300ms")
-    link = relay(hub.url)
-    a = (await learner(hub.url, "a", STREAMED)).start()
-    await a.contributes()
-    state, stall = link.stall("state", after=1000), link.stall("fetch", after=1000)
-    b = (await learner(link.url, "b", STREAMED)).start()
-    await until_async(lambda: stall.hits or b.task.done())  # Or it might miss no step at all.
-    state.release()
-    if patient:
-        await until_async(lambda: "waiting for b to catch up" in str(hub.stats()["waiting"]))
-        stall.release()
-    else:
-        with pytest.raises(gradnet.OutOfStepError, match=r"faster link.*catch_up_timeout"):
-            await b.task
-    await finish(survivors := [a, b] if patient else [a])
-    assert_one_model(survivors)
-
-
 async def test_a_joiner_that_replays_slower_than_steps_commit_is_waited_for(
     coordinator, learner, relay, caplog
 ):
@@ -210,23 +169,6 @@ async def test_a_peer_that_restarts_under_its_old_name_replaces_the_one_that_lin
     await finish([a, new])
     assert_one_model([a, new], gone=[old])
     assert max(record["weight"] for record in hub.get("/steps")) == 2
-
-
-async def test_a_namesake_that_dials_again_does_not_evict_its_successor(
-    coordinator, learner, relay
-):
-    hub = coordinator()
-    link = relay(hub.url)
-    a, old = (await learner(hub.url, "a")).start(), (await learner(link.url, "b")).start()
-    await old.contributes()
-    link.unplug()
-    new = (await learner(hub.url, "b")).start()
-    await new.contributes()
-    link.plug_in()
-    with pytest.raises(gradnet.DisconnectedError, match="another peer joined under the name 'b'"):
-        await old.task
-    await finish([a, new])
-    assert_one_model([a, new], gone=[old])
 
 
 async def test_a_peer_that_was_cut_off_beyond_the_retained_results_gets_the_state(

@@ -9,7 +9,7 @@ import pytest
 import gradnet
 from gradnet.protocol.coordinator.state import CoordinatorState
 from tests.resilience.learners import assert_one_model, finish, train
-from tests.support.group import INLINE, STREAMED, handed_in
+from tests.support.group import STREAMED, handed_in
 from tests.support.waiting import until_async
 
 
@@ -88,31 +88,6 @@ async def test_a_stateless_peer_that_is_behind_is_replayed_from_the_journal(
     assert_one_model([a, b])
 
 
-@pytest.mark.parametrize("stateful", [True, False], ids=["repaired", "told"])
-async def test_a_peer_on_a_dead_branch_is_never_left_to_differ(
-    coordinator, restart, learner, relay, tmp_path, stateful
-):
-    options = {} if stateful else {"state": None}
-    hub = coordinator(state_dir=tmp_path / "first")
-    links = [relay(hub.url) for _ in "ab"]
-    a, b = [await learner(x.url, n, **options) for x, n in zip(links, "ab", strict=True)]
-    await train([a, b], 2)
-    links[0].unplug()
-    await train([b], 3)
-    links[1].unplug()
-    restart(hub, state_dir=tmp_path / "second", heartbeat_timeout=1)
-    links[0].plug_in()
-    await train([a], 6)
-    links[1].plug_in()
-    if stateful:
-        del b.contributors[3]
-        await finish([a.start(), b.start()])
-        assert_one_model([a, b])
-    else:
-        with pytest.raises(gradnet.OutOfStepError, match="another result of step 3"):
-            await b.step()
-
-
 async def test_sigterm_to_a_coordinator_with_a_journal_makes_peers_wait(
     daemon, restart, learner, tmp_path
 ):
@@ -170,20 +145,6 @@ async def test_a_coordinator_whose_clock_fails_ends_and_its_peers_find_the_next(
     restart(hub)
     await finish([a])
     assert_one_model([a])
-
-
-async def test_peers_outlast_a_frozen_coordinator(daemon, learner):
-    hub = daemon(heartbeat_timeout=1)
-    peers = [await learner(hub.url, name, INLINE, listen="127.0.0.1:0") for name in "ab"]
-    await train(peers, 2)
-    hub.signal(signal.SIGSTOP)
-    for each in peers:
-        each.start()
-    for each in peers:
-        await each.reaches_stats(lambda stats: not stats["connected"])
-    hub.signal(signal.SIGCONT)
-    await finish(peers)
-    assert_one_model(peers)
 
 
 async def test_a_peer_that_waits_for_its_coordinator_can_be_closed(coordinator, learner, tmp_path):

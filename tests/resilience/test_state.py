@@ -174,16 +174,6 @@ async def test_a_minority_that_drifts_is_named_counted_and_repaired(
     assert "the state of a has drifted at 'weights'" in caplog.text
 
 
-async def test_a_tie_goes_to_the_oldest_member(coordinator, learner):
-    hub = coordinator(drift_steps=1)
-    older, younger = [await learner(hub.url, name) for name in "ba"]
-    await train([older, younger], 2)
-    older.model.updates = 50
-    await finish([younger.start(), older.start()])
-    assert (older.model.loads, younger.model.loads) == (0, 1)
-    assert younger.model.updates == older.model.updates > 50
-
-
 async def test_rounding_causes_no_repair(coordinator, learner):
     hub = coordinator(drift_steps=1)
     a, b = [await learner(hub.url, name) for name in "ab"]

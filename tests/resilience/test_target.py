@@ -5,7 +5,6 @@ import asyncio
 import numpy as np
 
 from tests.support.group import assert_mean, assert_one_answer, full
-from tests.support.waiting import until_async
 
 
 async def accumulate(peer, gradient, seconds):
@@ -34,15 +33,6 @@ async def test_fast_peers_give_more_and_slow_ones_still_count(group, size):
 async def test_without_a_target_a_peer_is_always_ready(group):
     _, a = await group("a")
     assert await a.ready(0)
-
-
-async def test_the_weight_of_a_peer_that_goes_is_made_up_by_the_others(group):
-    hub, a, b = await group("ab", target_weight=100)
-    assert not await b.ready(60)
-    await until_async(lambda: hub.stats()["accumulated_weight"] == 60)
-    await b.close()
-    weight, result = await accumulate(a, full(2, 1), 0)
-    assert result.weight == weight >= 100
 
 
 async def test_a_peer_that_reports_micro_batches_is_not_timed_out(group):

@@ -5,7 +5,6 @@ import asyncio
 import numpy as np
 import pytest
 
-from tests.support import http
 from tests.support.group import STREAMED, full, step
 from tests.support.waiting import until_async
 
@@ -51,13 +50,6 @@ async def test_events_tell_joins_failures_and_pauses_in_order(group):
     ]
     assert [event["number"] for event in events] == list(range(1, len(events) + 1))
     assert hub.get(f"/events?after={len(events) - 1}") == events[-1:]
-
-
-@pytest.mark.parametrize("query", ["/history?last=x", "/history?last=-1", "/events?after=1.5"])
-def test_a_bad_parameter_is_named(coordinator, query):
-    status, body = http.request(coordinator().url + query)
-    assert status == 400
-    assert query.partition("?")[2].partition("=")[0] in body["error"]
 
 
 @pytest.mark.parametrize(

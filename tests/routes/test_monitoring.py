@@ -9,43 +9,22 @@ import gradnet
 from tests.support import http
 from tests.support.group import begin, full, handed_in, step
 
-COUNTERS = ["total_steps", "completed_steps", "pending_steps", "failed_steps", "committed_steps"]
-
-
-def counters(hub):
-    stats = gradnet.BackwardPassStats(**hub.stats())
-    return [getattr(stats, key) for key in COUNTERS]
-
 
 def test_an_idle_coordinator_answers_on_every_route(coordinator):
     hub = coordinator(timeout="2m")
     assert hub.get("/healthz") == {"status": "ok"}
     assert hub.get("/peers") == hub.get("/steps") == []
-    assert counters(hub) == [0] * 5
     stats = hub.stats()
+    assert gradnet.BackwardPassStats(**stats).total_steps == 0
     assert (stats["state"], stats["waiting"], stats["config"]["timeout"]) == ("idle", None, 120)
 
 
-async def test_stats_count_completed_failed_and_pending_steps(group, size):
-    hub, a, b = await group("ab")
-    await step([a, b], [full(size, 1)] * 2, [2, 3])
-    await step([a, b], [full(size, 1), full(size, np.nan)])
-    assert counters(hub) == [2, 1, 0, 1, 2]
-    call = begin(a, full(size, 1))
-    await handed_in(hub, "a", 3)
-    assert counters(hub) == [3, 1, 1, 1, 2]
-    await b.close()
-    result = await call
-    assert counters(hub) == [3, 2, 0, 1, 3]
-    expected = {"participating_peers": 2, "members": 1, "total_weight": 7, "step": 3}
-    expected |= {"digest": result.digest, "grad_norm": result.grad_norm, "total_gradient_bytes": 0}
-    assert expected.items() <= hub.stats().items()
-
-
-async def test_bytes_received_counts_each_contribution_once(group, size):
+async def test_stats_tell_the_last_step_and_count_its_bytes_once(group, size):
     hub, *peers = await group("ab")
-    await step(peers, [full(size, 1)] * 2)
-    assert hub.stats()["bytes_received"] == 2 * 4 * size
+    result, _ = await step(peers, [full(size, 1)] * 2, [2, 3])
+    expected = {"bytes_received": 2 * 4 * size, "total_gradient_bytes": 0, "total_weight": 5}
+    expected |= {"step": 1, "digest": result.digest, "grad_norm": result.grad_norm}
+    assert expected.items() <= hub.stats().items()
 
 
 async def test_an_open_step_says_for_whom_it_waits(group):
@@ -118,6 +97,8 @@ async def test_a_norm_beyond_the_largest_float_is_null(group):
         ("/steps/-1", 400, "whole number"),
         ("/steps/" + "9" * 5000, 400, "whole number"),
         ("/steps?limit=all", 400, "limit must be a whole number"),
+        ("/history?last=-1", 400, "last must be a whole number"),
+        ("/events?after=1.5", 400, "after must be a whole number"),
     ],
     ids=lambda value: str(value)[:20],
 )

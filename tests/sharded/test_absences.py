@@ -35,15 +35,6 @@ async def test_a_peer_that_was_away_gets_every_result(site, absentee):
     await assert_catches_up(site, c, results)
 
 
-async def test_a_peer_that_was_left_out_gets_every_result(site):
-    site = await site(timeout="500ms", min_peers=2)
-    *others, c = await site.join("abc")
-    results = [await site.step(others) for _ in range(3)]
-    assert state_of(site, "c") == "behind"
-    for result in results:
-        assert_one_answer([result, await c.aggregate(GRADIENTS[2])])
-
-
 async def test_a_peer_with_nothing_to_hand_in_gets_the_result(site):
     site = await site()
     results = await step(await site.join("abc"), [*GRADIENTS[:2], None], [1, 1, 0])

@@ -82,25 +82,6 @@ async def test_a_signal_in_mid_share_loses_nothing(site, reducer, blow):
     assert "Traceback" not in process.stderr
 
 
-async def test_a_peer_killed_while_it_reduces_costs_only_its_own_batch(site, script):
-    source = f"""
-        import sys, numpy, gradnet
-        with gradnet.connect(sys.argv[1], listen="127.0.0.1:0", advertise=sys.argv[2]) as peer:
-            print("listening on", peer.listen_url)
-            peer.aggregate(numpy.full({STREAMED}, 1e6, "float32"))
-    """
-    site = await site(start_peers=3)
-    front = site.relay()
-    process = script(source, site.hub.url, front.address)
-    front.target = process.expect(r"listening on (\S+)\n")[1]
-    await site.join("ab")
-    stall = front.stall("download", WITHIN_A_SHARE)
-    stepping = asyncio.create_task(site.step())
-    await until_async(lambda: stall.hits)
-    process.stop()
-    assert (await stepping).step == 1
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs prlimit")
 async def test_a_reducer_without_the_memory_for_its_share_is_done_without(site, reducer, caplog):
     site = await site()

@@ -39,7 +39,7 @@ async def spares_alone(site):
 
 
 async def every_home(site):
-    """Unequal shares, and a peer whose proxy passes no pipe."""
+    """Unequal shares, and a peer whose proxy blocks the upgrade to a stream."""
     await site.peer("c", bandwidth="1Gbit")
     await site.peer("a", bandwidth="1100Mbit")
     await site.peer("b", site.relay(site.hub.url, upgrades=False).url, listen=None)

@@ -1,4 +1,4 @@
-"""Pipes send from the caller's memory and outlast steps. Neither may show, on either loop."""
+"""Streams send from the caller's memory and outlast steps. Neither may show, on either loop."""
 
 import asyncio
 import contextlib

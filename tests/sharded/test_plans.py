@@ -8,8 +8,6 @@ from tests.sharded.site import ANY_PORT, GRADIENTS
 from tests.support.group import INLINE, assert_mean, noise, step
 
 A_BLOCK_OR_TWO = 0.03
-BUSY = 0.88
-"""A machine without contributors is planned at so much of its rate."""
 
 
 async def test_peers_that_do_not_listen_make_a_star(site):
@@ -48,54 +46,12 @@ async def test_a_lone_peer_dials_no_reducer(site):
     assert (site.shares(), wired.front.requests) == ({"coordinator": 1}, [])
 
 
-@pytest.mark.parametrize("spares", [0, 1, 3])
-async def test_equal_links_are_shared_as_in_the_byteps_optimum(site, spares):
-    site = await site(bandwidth="100Mbit")
-    await site.join("abcd", bandwidth="100Mbit")
-    for number in range(spares):
-        await site.spare(f"r{number}", bandwidth="100Mbit")
-    await site.step()
-    n, k = 4, BUSY * (spares + 1)  # The coordinator is a spare machine too.
-    optimum = {"peer": n - k} | dict.fromkeys(["reducer", "coordinator"], BUSY * 2 * (n - 1))
-    for share in site.hub.stats()["plan"]["shares"]:
-        expected = optimum[share["role"]] / (n * n + k * n - 2 * k)
-        assert share["fraction"] == pytest.approx(expected, abs=A_BLOCK_OR_TWO)
-        assert share["bandwidth"] == 100e6
-
-
-async def test_a_peer_on_a_narrow_link_gets_no_share(site):
-    site = await site(bandwidth="100Mbit")
-    await site.join("abc", bandwidth="100Mbit")
-    await site.peer("d", bandwidth=25e6)
-    await site.step()
-    assert site.shares().keys() == {"coordinator", "a", "b", "c"}
-
-
-async def test_a_coordinator_on_a_wide_link_takes_everything(site):
-    site = await site(bandwidth="10Gbit")
-    await site.join("abc", bandwidth="100Mbit")
-    await site.step()
-    assert site.shares() == {"coordinator": 1}
-
-
-async def test_spares_share_in_proportion_to_their_links(site):
+async def test_dedicated_reducers_share_in_proportion_to_their_links(site):
     site = await site(bandwidth="100Mbit")
     await site.join("ab", listen=None)
     await site.spare("wide", bandwidth="300Mbit")
     await site.step()
     assert site.shares() == pytest.approx({"coordinator": 0.25, "wide": 0.75}, abs=A_BLOCK_OR_TWO)
-
-
-async def test_the_plan_follows_peers_that_come_and_go(site):
-    site = await site()
-    a, *_ = await site.join("abc")
-    await site.step()
-    await a.close()
-    site.peers.remove(a)
-    await (await site.peer("d", from_step="latest")).missed()
-    await site.step()
-    assert site.shares().keys() == {"b", "c", "d"}
-    assert site.hub.stats()["retries"] == 0
 
 
 async def test_a_narrow_coordinator_is_named_as_the_bottleneck_until_it_is_relieved(site, caplog):

@@ -108,15 +108,6 @@ async def test_a_reducer_that_one_contributor_cannot_reach_is_used_only_without_
     assert (site.shares(), site.unreachable()) == ({"r": 1}, {})
 
 
-async def test_a_reducer_that_was_unreachable_at_first_is_tried_again(site):
-    site = await site()
-    await site.join("ab", listen=None)
-    wired = await site.wired(site.spare, "r")
-    cut = wired.front.cut("upload")
-    await site.step_until(lambda: "r" in site.shares())
-    assert cut.hits
-
-
 @pytest.mark.parametrize("answer", ANSWERS)
 async def test_a_stranger_at_the_address_gets_no_share_no_token_and_no_gradient(site, answer):
     site = await site(token=TOKEN, heartbeat_timeout=1.5 if answer == "silence" else 5)

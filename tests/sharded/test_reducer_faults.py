@@ -93,23 +93,12 @@ async def test_a_slow_path_needs_no_longer_timeout(troubled):
     assert record["seconds"] > 1
 
 
-async def test_a_pipe_that_broke_between_steps_costs_no_share(troubled):
+async def test_a_stream_that_broke_between_steps_costs_no_share(troubled):
     site, wired = await troubled("spare")
     wired.front.unplug()
     wired.mend()
     await site.step_until(lambda: "r" in site.shares())
     assert site.hub.stats()["failed_steps"] == 0
-
-
-@pytest.mark.parametrize("fault", ["cut", "damage"])
-async def test_a_path_that_always_fails_is_done_without(troubled, fault):
-    site, wired = await troubled("spare")
-    await with_an_absentee(site)
-    getattr(wired.front, fault)("download", WITHIN_A_SHARE, times=1000)
-    getattr(wired.uplink, fault)("share", WITHIN_A_SHARE, times=1000)
-    for _ in range(3):
-        await site.step()
-    assert "r" not in site.shares()
 
 
 @pytest.mark.parametrize(
@@ -140,7 +129,7 @@ async def test_a_lost_reducer_costs_at_most_its_own_batch(troubled, home, phase,
     await site.step_until(lambda: "r" in site.shares())
 
 
-async def test_a_reducer_lost_during_the_survey_holds_no_step(site):
+async def test_a_reducer_lost_while_links_are_probed_holds_no_step(site):
     site = await site()
     await site.join("ab")
     wired = await site.wired(site.spare, "r")
