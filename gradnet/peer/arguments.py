@@ -14,7 +14,7 @@ from gradnet.peer.lease import Lease
 from gradnet.peer.position import lineage_in, restored
 from gradnet.protocol.fields import MAX_SCALARS, DataSet
 from gradnet.protocol.messages import Hello
-from gradnet.protocol.ranges import Ranges, count, merged
+from gradnet.protocol.ranges import Ranges
 from gradnet.settings.models import PeerConfig
 from gradnet.settings.values import seconds_in
 from gradnet.tensors.packing import Packed
@@ -119,10 +119,12 @@ def check_leases(leases: Leases) -> Ranges:
     listed = list(leases) if isinstance(leases, Iterable) else [leases]
     if not all(isinstance(lease, Lease) for lease in listed):
         raise GradientError("leases must be what lease() gave, or a list of those")
-    places = tuple(lease._places for lease in listed if lease)
-    if count(merged(places)) != count(places):
+    # Two leases may overlap through no fault of the caller, if the first was revoked and its
+    # samples were lent again. The coordinator then leaves the contribution out.
+    listed = [lease for lease in listed if lease]
+    if len(set(listed)) != len(listed):
         raise GradientError("leases name the same samples twice")
-    return places
+    return tuple(lease._places for lease in listed)
 
 
 def check_lease(size: int, batch_size: int, seed: int) -> tuple[DataSet, int]:

@@ -23,6 +23,8 @@ class OfferedSnapshots:
 
     def offer(self, transfer: int, joiner: int, packed: Bytes, stall_timeout: float) -> None:
         """Hold `packed` until the node `joiner` asks for it, but only for `stall_timeout`."""
+        if repeated := self._offers.get(transfer):
+            repeated.expiry.cancel()
         expiry = asyncio.get_running_loop().call_later(stall_timeout, self._offers.pop, transfer)
         self._offers[transfer] = _Offer(joiner, packed, expiry, stall_timeout)
 

@@ -170,6 +170,16 @@ async def test_a_checkpoint_carries_the_place_in_the_data_to_a_new_coordinator(g
     await assert_each_sample_counts_once([after])
 
 
+async def test_samples_that_were_lent_again_cost_the_batch_and_raise_nothing(group):
+    _, peer = await group("a", aggregation="sum")
+    lost = await peer.lease(SAMPLES, SAMPLES)
+    peer.release(lost)
+    again = await peer.lease(SAMPLES, SAMPLES)
+    assert sorted(again.indices) == sorted(lost.indices)
+    assert (await peer.aggregate(np.ones(2), leases=[lost, again])).skipped
+    assert peer.epoch == 0
+
+
 async def test_a_batch_that_is_non_finite_three_times_is_dropped_and_reported(group, caplog):
     hub, *peers = await group("ab", aggregation="sum")
     counters = [Counter(peer, poison=50) for peer in peers]
