@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import reduce
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -139,24 +140,24 @@ def fits_once_clipped(config: BackwardPassConfig, attempt: Attempt) -> bool:
 def make_commit(
     config: BackwardPassConfig,
     previous: Position,
-    attempt: Attempt | None,
+    summed: Attempt | None,
     headroom: float,
     contributions: dict[str, Contribute],
     layout: Layout,
     data: DataPosition | None,
+    **bookkeeping: Any,
 ) -> Commit:
-    """The commit of the step after `previous`. Without an `attempt` that step is skipped."""
+    """The commit of the step after `previous`. If nothing was `summed`, that step is skipped."""
     step = previous.step + 1
-    reduced = attempt.reduced if attempt else None
+    reduced = summed.reduced if summed else None
     norm = Norm.joint(reduced.layer_norms if reduced else ()).times(headroom)
     scale = headroom * norm.clip_factor(config.gradient_clipping)
     checksum = reduced.checksum if reduced else 0
     contributors = tuple(contributions)
-    vote = attempt.rule.non_gradient if attempt and is_wary(config) else None
+    vote = summed.rule.non_gradient if summed and is_wary(config) else None
     notes = [c.note for c in contributions.values() if c.weight] or [b""]
     return Commit(
         step=step,
-        attempt=0,
         contributors=contributors,
         weight=sum((contribution.weight for contribution in contributions.values()), 0.0),
         grad_norm=norm.value,
@@ -169,8 +170,9 @@ def make_commit(
         layout=layout,
         scalars=_mean_scalars(list(contributions.values()), vote),
         note=Counter(notes).most_common(1)[0][0] if vote else notes[0],
-        data=attempt.payload if attempt and attempt.inline else None,
-        compression=attempt.compression if attempt else EXACT,
+        data=summed.payload if summed and summed.inline else None,
+        compression=summed.compression if summed else EXACT,
+        **bookkeeping,
     )
 
 

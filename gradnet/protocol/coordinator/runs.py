@@ -272,26 +272,26 @@ class Run:
     def advance(self, now: float) -> None:
         """Draw the consequences of the events so far. The comments explain the order."""
         steps, transfer = self.steps, self.state_transfer
-        if len(self.members) >= self.start_peers:
+        if not self.started and len(self.members) >= self.start_peers:
             self.started = True
         if self.started and self._profiles.waiting:
             self._profiles.answer()
-        for_absent = bool(self.members.to_replay or self.grace.names)
+        may_close, for_absent = self.may_close, bool(self.members.to_replay or self.grace.names)
         self.held_by, self.probing = [], []
 
         # First, whatever can void contributions or the attempt. A step that loses its attempt here
         # closes again below, without waiting for another event.
-        if self.founding and self.started and steps.open:
-            for member in self._drift.compare_founders(steps.open):
-                steps.expect(member)
         if self.founding:
+            if self.started and steps.open:
+                for member in self._drift.compare_founders(steps.open):
+                    steps.expect(member)
             self._recall_outdated_transfers()
         if (step := steps.open) and step.attempt:
             steps.review_attempt(step, for_absent)
-        if self.may_close:
-            steps.vote_on_layout()
-            if step := steps.due:
-                self.counts["repairs"] += self._drift.compare(step)
+        if may_close and (step := steps.open) and step.disputed:
+            steps.vote_on_layout(step)
+        if due := may_close and steps.due:
+            self.counts["repairs"] += self._drift.compare(due)
 
         # Donors are chosen after the comparison, so that a peer which has drifted is never one, and
         # before the commit, because only a peer that waits for a result stands between two steps.
@@ -300,18 +300,16 @@ class Run:
             self._give_up_on_lost_state()
 
         # The moves above may have taken peers out of the step, so ask again whether it is due.
-        if self.may_close:
-            steps.vote_on_layout()
-            if step := steps.due:
-                self.held_by = transfer.holding(step)
-                if not self.held_by:
-                    steps.close(step, for_absent, now)
-                    self.probing = [] if step.attempt else self.planner.prober.awaited
+        if due and (step := steps.due):
+            self.held_by = transfer.holding(step)
+            if not self.held_by:
+                steps.close(step, for_absent, now)
+                self.probing = [] if step.attempt else self.planner.prober.awaited
         if (step := steps.open) and step.outcome is not None:
             self._commit(step, now)
 
         # Leases come last: a commit frees those of failed peers, and may begin the next epoch.
-        self.leases.advance(steps.open, hold=not self.may_close)
+        self.leases.advance(steps.open, hold=not may_close)
         if not (self._profiles.waiting or self.leases.withholding):
             self._asked_at = None
         elif self._asked_at is None:
@@ -354,7 +352,8 @@ class Run:
         self._out.send(member.channel_id, m.Heartbeat())
 
     def _commit(self, step: Step, now: float) -> None:
-        contributions, holders = step.outcome or {}, step.holders
+        contributions = step.outcome or {}
+        holders = step.holders if step.attempt and not step.attempt.inline else set()
         delivery = self.steps.commit(step, self.leases.settle(step), now)
         commit = delivery.commit
         if holders and (

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from logging import WARNING
+from operator import attrgetter
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Outbox
@@ -63,7 +64,7 @@ class Participant:
     @property
     def on_record(self) -> bool:
         """False for a peer that left in good order, or whose contribution came too late."""
-        return bool(self.failure) or self.weight is not None or self.standing is Standing.AWAITED
+        return self.weight is not None or bool(self.failure) or self.standing is Standing.AWAITED
 
 
 class Step:
@@ -103,7 +104,7 @@ class Step:
 
     @property
     def failed(self) -> bool:
-        return any(peer.failure for peer in self.peers.values())
+        return any(map(attrgetter("failure"), self.peers.values()))
 
     @property
     def handed_in(self) -> int:
@@ -146,10 +147,11 @@ class Step:
 
     def expect(self, name: str) -> None:
         """Wait for `name`, unless it has handed in."""
-        if name not in self.contributions and name not in self.having(Standing.AWAITED):
-            peer = self._move(name, Standing.AWAITED)
+        if not (peer := self.peers.get(name)):
+            self._move(name, Standing.AWAITED)
+        elif peer.standing is Standing.ABSENT:
+            self._move(name, Standing.AWAITED).clocks.clear()
             peer.failure = peer.weight = peer.handed_in_after = peer.received_after = None
-            peer.clocks.clear()
 
     def widen(self, layout: Layout | None, disputed: bool) -> None:
         self.layout, self.disputed = layout, disputed

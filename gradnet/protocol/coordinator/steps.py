@@ -1,7 +1,6 @@
 """A run's steps, one at a time: each opens, closes once nobody is awaited, and commits."""
 
 from collections import Counter
-from dataclasses import replace
 from logging import DEBUG, INFO, WARNING
 from typing import Any
 
@@ -174,10 +173,8 @@ class Steps:
             enforce_norm_limit(bound, step, self._attempts)
         self._attempts.collect(step, for_absent)
 
-    def vote_on_layout(self) -> None:
-        """If contributions disagree on the layout, refuse the minority once the vote is certain."""
-        if not (step := self.open) or not step.disputed or step.attempt:
-            return
+    def vote_on_layout(self, step: Step) -> None:
+        """The contributions disagree on the layout. Refuse the minority, once that is certain."""
         misfits, awaited = self._layouts.vote(step.contributions), step.having(Standing.AWAITED)
         if not awaited or len(step.contributions) > 2 * len(misfits) + len(awaited):
             step.widen(step.layout, disputed=False)
@@ -203,15 +200,12 @@ class Steps:
         attempt, contributions = step.attempt, step.outcome or {}
         layout = attempt.layout if attempt else union(step.contributions.values())
         layout = layout or self._layouts.settled or NOTHING
-        commit = make_commit(
-            config, self.history.position, attempt, step.headroom, contributions, layout, data
-        )
         empty = {name: c for name, c in step.contributions.items() if c.empty}
         step.aggregate(contributions | empty)
-        self._count(step, commit)
+        self._count(step, sum(contribution.weight for contribution in contributions.values()))
         contributors = filter(None, map(members.last_named, contributions))
-        commit = replace(
-            commit,
+        commit = make_commit(
+            *(config, self.history.position, attempt, step.headroom, contributions, layout, data),
             attempt=step.attempts,
             totals=self.totals,
             bystanders=tuple(name for name in members.by_name if name not in contributions),
@@ -239,7 +233,7 @@ class Steps:
             self._attempts.drop(self.open)
         self.open = None
 
-    def _count(self, step: Step, commit: m.Commit) -> None:
+    def _count(self, step: Step, weight: float) -> None:
         for name, peer in step.peers.items():
             if peer.on_record:
                 aggregated = peer.standing is Standing.AGGREGATED
@@ -248,9 +242,9 @@ class Steps:
         counts: Any = self._counts  # `Counter` is typed for whole numbers only.
         counts["committed"] += 1
         counts["failed"] += step.failed
-        counts["skipped"] += commit.skipped
+        counts["skipped"] += step.attempt is None
         counts["retries"] += max(step.attempts - 1, 0)
-        counts["weight"] += commit.weight
+        counts["weight"] += weight
 
     def _widen(self, step: Step, name: str, contribution: m.Contribute) -> bool:
         """Fit the step's layout to a contribution. A misfit is refused, or left to a vote."""

@@ -86,6 +86,8 @@ class Announcer:
         self._announced: tuple[float | None, float] = (None, 0.0)  # A wait's start, and its age.
 
     def announce_pause(self, run: Run) -> None:
+        if not self._paused and len(run.members.by_name) >= run.config.min_peers:
+            return  # The usual case. This is called after every event.
         state = state_of(run)
         if self._paused != (state == "paused") and not run.grace.recovering:
             self._paused = not self._paused
