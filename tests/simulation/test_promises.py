@@ -60,7 +60,7 @@ def test_leases_that_pass_the_quick_check_would_pass_the_full_one(monkeypatch):
 
     def both(lender, name, leases):
         if passed := quick(lender, name, leases):
-            checked.append(without(leases, lender._free(name)))
+            checked.append(without(leases, lender._free(None, name)))
         return passed
 
     monkeypatch.setattr(CoordinatorLeases, "_plainly_its_own", both)
