@@ -1,0 +1,373 @@
+"""The promises of docs/protocol.md, judged by the control messages, the reports and the results."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
+from gradnet.protocol import messages as m
+from gradnet.protocol.traffic import COORDINATOR
+from tests.simulated.arithmetic import check_result
+from tests.simulated.chain import Chain, Step
+from tests.simulated.peers import Peer, Stranger
+
+
+@dataclass
+class _Channel:
+    """What a coordinator has heard and said on one control channel."""
+
+    client: object
+    contribution: m.Contribute | None = None
+    reaches: set = field(default_factory=lambda: {COORDINATOR})
+    borrowing: bool = False
+
+
+class Checks:
+    def __init__(self, world):
+        self.chain = Chain()
+        self.last_included = {}
+        """By peer, its last batch that a step took, even if it was empty."""
+        self.checkpoints = []
+        self.non_finite_places = set()
+        self.namesakes = set()
+        self.drifted_at = self.calm_since = None
+        self._world = world
+        self._clock = world.clock
+        self._seen = world.seen
+        self._batches = []
+        self._channels = defaultdict(dict)  # By coordinator, and by its socket.
+        self._joined_at = {}  # By peer, the latest step then.
+        self._followers = {}  # By peer: the coordinator and run that it has had, if only one.
+        self._digests = {}  # By run id and step, the one last committed.
+        self._excused = set()  # (peer, step): it was told that the step goes on without it.
+        self._lacking = set()  # (peer, step): at the commit it had yet to fetch the result.
+        self._deaths = 0
+        self._losses = 0  # How often a coordinator died and left less than a whole journal.
+        self._repaired_at = 0.0
+        self._strangers_ran = self._told_of_drop = False
+
+    def coordinator_died(self, lost):
+        self._deaths += 1
+        self._losses += lost != 0
+        self._seen.update(("coordinator dies", peer.phase) for peer in self._world.living)
+        self._seen["journal", {0: "whole", None: "none"}.get(lost, "short")] += 1
+        for peer in self._world.living:
+            peer.feedback.may_have_forgotten()
+
+    # What callers get
+
+    def peer_joined(self, peer):
+        peer.stands_at = (peer.api.step, peer.api.position["digest"])
+        self._joined_at[peer] = peer.welcome.latest
+
+    def number_for(self, batch):
+        self._batches.append(batch)
+        self.non_finite_places.update(() if batch.finite else batch.places)
+        return len(self._batches) - 1
+
+    def result_handed(self, peer, result, values):
+        position = peer.api.position
+        if result.resynced:
+            self._seen["state loaded"] += 1
+            peer.wants_state = False
+            peer.feedback.forget()
+        else:
+            self._check_result(peer, result, values, position["data"])
+        peer.stands_at = (result.step, result.digest)
+        if peer.model:
+            self.checkpoints.append((replace(peer.model, rounding=0.0), position))
+
+    def _check_result(self, peer, result, values, data):
+        step, config = self.chain.steps[result.digest], self._world.config
+        commit, batches = step.commit, step.batches
+        assert (result.step - 1, commit.previous) == peer.stands_at, "in order, once"
+        todo = commit.data_position and [list(lease) for lease in commit.data_position.todo]
+        assert (data and data["todo"]) == todo, "one position in the data"
+        assert result.skipped == commit.skipped, "one answer"
+        if result.skipped:
+            return
+        answer = (values.tobytes(), result.grad_norm, result.weight, result.contributors)
+        if not step.answer:
+            step.answer = answer
+            check_result(config, batches, values, result.grad_norm)
+            self._seen.update([config.aggregation, config.compression])
+            self._seen["clipped"] += commit.scale < 1
+        assert answer == step.answer, "one answer"
+        own = next((batch for batch in batches if batch.peer is peer), None)
+        assert result.included == bool(own), "`included` tells the truth"
+        if own:
+            self._seen["debt paid"] += peer.feedback.check(batches, own, values, result.grad_norm)
+
+    def peer_failed(self, peer, error):
+        self._seen[type(error).__name__] += 1
+        assert "can't go on" not in str(error), f"no crash: {error}"
+        if isinstance(error, ProtocolError):
+            assert peer.repeating_until, f"in turn: {error}"
+            return
+        if self._strangers_ran and (isinstance(error, OtherJobError) or "discard" in str(error)):
+            return  # A stranger found the coordinator idle, and had it for a moment.
+        assert isinstance(error, OutOfStepError | DisconnectedError), f"a clear error: {error!r}"
+        if peer.name in self.namesakes:
+            return
+        world, last = self._world, self.chain.last
+        if isinstance(error, OutOfStepError) and not peer.model and peer.api and last:
+            # However long it was gone, a peer without a state is replayed from what is retained.
+            follows = self._followers.get(peer) == (world.coordinator, last.run_id)
+            retained = 0 < last.commit.step - peer.api.step <= world.config.retain_steps
+            assert not (follows and retained), f"no gap in what is retained: {peer} {error}"
+        if not peer.ever_hindered and not (self._losses and self._loss_explains(peer, error)):
+            founder = world.harmless and peer in world.peers[: world.size]
+            settled = peer in self.last_included or founder
+            no_donor = peer.wants_state and not world.harmless  # All that had it may be gone.
+            assert not settled or no_donor, f"a healthy peer stays: {peer} {error}"
+
+    def _loss_explains(self, peer, error):
+        """Whether docs/protocol.md allows this error after the loss of a journal, or of its end."""
+        world = self._world
+        return (
+            self._losses > 1
+            # Only the coordinator's memory had a large result that the peer took no part in.
+            or (world.streamed and not peer.model)
+            # The last result is only with peers that have no state to give.
+            or (world.streamed and peer.wants_state and not all(world.stateful))
+            # The coordinator has restored the run before, or newcomers have got further.
+            or ("has ended" in str(error) and not world.harmless)
+            # A run that had made no step yet is lost to a stateless newcomer or a stranger.
+            or (("lies ahead" in str(error) or self._strangers_ran) and not peer.bound)
+        )
+
+    # Control messages
+
+    def client_sent(self, client, message):
+        match message:
+            case m.Hello():
+                client.bound = message.bound
+            case m.Contribute(scalars={"batch": number}):
+                client.handed_in = self._batches[int(number)]
+            case m.Downloaded():
+                client.downloaded.add(message.checksum)
+            case m.NeedState():
+                client.wants_state = True
+
+    def coordinator_received(self, coordinator, socket, message):
+        client = socket.end.other.host
+        channel = self._channels[coordinator].setdefault(socket, _Channel(client))
+        match message:
+            case m.Hello() if not client.alive:
+                self.namesakes.add(message.name)  # It may come after its successor's.
+            case m.Contribute():
+                if not channel.contribution or message.number > channel.contribution.number:
+                    channel.contribution = message
+            case m.Probed():
+                channel.reaches |= {found.node for found in message.findings if not found.failure}
+
+    def coordinator_sent(self, coordinator, socket, message):
+        client, seen = socket.end.other.host, self._seen
+        channel = self._channels[coordinator].get(socket)
+        match message:
+            case m.Commit():
+                self._check_within_reach(client, message)
+            case m.Plan():
+                self._check_plan(coordinator, channel, message)
+            case m.Assign():
+                channel.reaches.add(message.share.node)
+            case m.Welcome() if isinstance(client, Peer | Stranger):
+                self._check_welcome(coordinator, client, message)
+            case m.Dismissed(code, reason):
+                self._check_dismissal(coordinator, client, code, reason)
+            case m.Refused(step, code):
+                seen[f"refused: {code}"] += 1
+                assert code != "protocol" or client.repeating_until, "it hands in once for a step"
+                cause = client.ever_hindered or seen["damaged"] or seen["no memory"]
+                assert code != "transfer" or cause, "no upload is refused without a cause"
+                self._excused.add((client, step))
+            case m.Resync(drifted):
+                client.wants_state = True
+                if drifted:
+                    assert self.drifted_at, "no repair without drift"
+                    seen["repaired"] += 1
+                    self._repaired_at = self._clock.now
+                    client.hinder(0.1)
+                else:
+                    self._excuse_founder(client)
+            case m.Notice(text, unusable=step) if "its leases" in text:
+                # A second Lent may be stale. After a restart, so may a dropped peer's claim.
+                dropped = any(peer.ever_hindered for peer in self._world.peers)
+                if client.repeating_until or (self._deaths and dropped):
+                    self._excused.add((client, step))
+            case m.Probe(seconds=seconds):
+                seen["measured" if seconds else "probed"] += 1
+            case m.Donate(joiner=joiner):
+                seen["state fetched directly" if joiner else "state relayed"] += 1
+            case m.UploadShare():
+                seen["collected"] += 1
+            case m.JoinPending():
+                seen["join pending"] += 1
+
+    def coordinator_logged(self, text):
+        self._told_of_drop |= "drops" in text
+        self._seen["gradient scaled down"] += "scales down" in text
+        if "rebuilt" in text:
+            self._seen["rebuilt"] += 1
+            self._followers = dict.fromkeys(self._followers)
+
+    def _excuse_founder(self, peer):
+        if self._losses and not self._world.harmless:
+            peer.hinder()  # It is compared anew with whoever found the coordinator first.
+
+    def _check_welcome(self, coordinator, client, welcome):
+        home = (coordinator, welcome.run_id)
+        self._followers[client] = home if self._followers.get(client, home) == home else None
+        client.wants_state = welcome.needs_state
+        if welcome.needs_state:
+            self._excuse_founder(client)
+        if client.welcome:
+            return
+        hello, step = client.hello, client.hello.claimed.step
+        assert welcome.job == hello.job or not welcome.company, "jobs stay apart"
+        if isinstance(client, Stranger):
+            self._strangers_ran = True
+            own_run = hello.lineage and hello.lineage[0] == welcome.lineage[0]  # It dialled twice.
+            assert own_run or not welcome.company, "a stranger shares no run"
+        elif step and hello.position and welcome.commit and welcome.commit.step >= step:
+            # A step that one run has made twice can't be told apart once its digest is forgotten.
+            passes = self.chain.passes(welcome.commit.digest, hello.position)
+            assert passes or self.chain.was_made_twice(hello.lineage, step), "no training is lost"
+
+    def _check_dismissal(self, coordinator, client, code, reason):
+        self._seen[f"dismissed: {code}"] += 1
+        if "keeps failing to come" in reason:
+            hindered = any(peer.ever_hindered for peer in self._world.peers)
+            assert hindered, "a path's failure keeps no joiner from the state"
+        if "would discard" in reason and not client.welcome:
+            self._seen["checkpoint refused"] += 1
+            passes = self.chain.passes(coordinator.daemon.stats().digest, client.hello.position)
+            assert not passes, "a checkpoint that the run went through is let in"
+
+    def _check_plan(self, coordinator, channel, plan):
+        shares, seen = plan.shares, self._seen
+        blocks = [block for share in shares for block in share.blocks]
+        assert blocks == list(range(len(blocks))), "each block has one reducer"
+        nodes = {share.node for share in shares}
+        assert nodes <= channel.reaches, "a plan uses only paths that work"
+        assert self._world.large or len(shares) == 1, "a small gradient stays whole"
+        self._check_min_peers(coordinator, plan.step)
+        seen["sharded"] += nodes != {COORDINATOR}
+        seen["no share for the coordinator"] += COORDINATOR not in nodes
+        seen["paced upload"] += any(0 < s.window < 128 * (len(s.blocks) - 1) for s in shares)
+
+    def _check_min_peers(self, coordinator, step):
+        steps = [c.contribution.step for c in self._open_channels(coordinator) if c.contribution]
+        assert steps.count(step) >= self._world.config.min_peers, "no step closes below min_peers"
+
+    def _check_within_reach(self, peer, commit):
+        holds = commit.skipped or commit.data is not None or commit.checksum in peer.downloaded
+        if peer.alive and not holds:
+            if peer.name in commit.contributors:
+                self._lacking.add((peer, commit.step))
+            retained = self.chain.steps[commit.digest].retained
+            assert retained or peer.model, f"a result is within reach of {peer}"
+
+    def _open_channels(self, coordinator):
+        return [channel for socket, channel in self._channels[coordinator].items() if not socket.ended]
+
+    # Reports
+
+    def check_report(self, coordinator):
+        stats = coordinator.daemon.stats()
+        self._seen[stats.state] += 1
+        parts = stats.completed_steps + stats.pending_steps + stats.failed_steps
+        assert stats.total_steps == parts, "statistics add up"
+        assert not (self._world.harmless and stats.lost_peers), "the coordinator blames nobody"
+        if not stats.members or stats.total_steps == stats.committed_steps:
+            return
+        assert (wait := stats.waiting), "no silent wait"
+        if stats.state == "running" and "the coordinator again" not in wait.reason:
+            assert wait.peers or "disk" in wait.reason, "no silent wait: it says for whom"
+            present = {channel.client.name for channel in self._open_channels(coordinator)}
+            assert present.issuperset(wait.peers), "no wait for the departed"
+
+    # Commits
+
+    def committed(self, coordinator, commit, run_id, payload, record, retained_from):
+        world, seen = self._world, self._seen
+        batches = self._batches_handed_to(coordinator, commit, record)
+        step = Step(run_id, commit, batches, retained=retained_from <= commit.step)
+        seen["skipped" if commit.skipped else "retried" if commit.attempt > 1 else "plain"] += 1
+        seen["held by the peers alone"] += not step.retained
+        if commit.data is not None:
+            self._check_min_peers(coordinator, commit.step)
+        elif payload is not None:
+            checksum = commit.framing.checksum(np.asarray(payload), commit.framing.blocks)
+            assert checksum == commit.checksum, "one answer: the coordinator's copy is right"
+        self._check_branch(step)
+        if world.samples and self.chain.check_samples(step, world.samples, self.non_finite_places):
+            assert self._told_of_drop, "drops are told"
+            seen["dropped"] += 1
+        self._told_of_drop = False
+        self.chain.add(step)
+        self._check_drift(step)
+        calm = self.calm_since and batches and all(b.began_at > self.calm_since for b in batches)
+        if calm and world.config.target_weight and not world.samples:
+            assert commit.weight >= world.config.target_weight, "a step has its target_weight"
+        parent = self.chain.steps.get(commit.previous)
+        if parent and parent.run_id == run_id:
+            counted = commit.totals.committed - parent.commit.totals.committed
+            assert counted == 1 or self._losses, "counters continue"
+            for before in parent.batches:
+                self._check_survivor(before, step)
+
+    def _batches_handed_to(self, coordinator, commit, record):
+        """The contributors' latest batches. `check_result` finds out if the sum holds others."""
+        latest = {}
+        for channel in self._channels[coordinator].values():
+            if channel.contribution and "batch" in channel.contribution.scalars:
+                batch = self._batches[int(channel.contribution.scalars["batch"])]
+                latest[batch.peer.hello.instance] = batch
+        for batch in latest.values():
+            part = record.peers.get(batch.peer.name)
+            if part and part.status == "aggregated" and batch.step == commit.step:
+                self.last_included[batch.peer] = batch
+        if commit.skipped:
+            return []
+        batches = [latest[instance] for instance in commit.instances]
+        names = [batch.peer.name for batch in batches]
+        assert names == sorted(set(names)) == list(commit.contributors), "whole and once"
+        return batches
+
+    def _check_drift(self, step):
+        """States are compared once, when the step is first due."""
+        commit, stateful = step.commit, [batch for batch in step.batches if batch.model]
+        every = self._world.config.drift_steps
+        if self.drifted_at and commit.step % every == 0 and commit.attempt == 1:
+            earlier = all(max(self.drifted_at, self._repaired_at) < b.began_at for b in stateful)
+            assert len({b.model.drift for b in stateful}) <= 1 or not earlier, "drift is left out"
+
+    def _check_branch(self, step):
+        """A step commits again only if the first commit was lost, and no healthy peer has it."""
+        commit = step.commit
+        earlier = self._digests.get((step.run_id, commit.step), commit.digest)
+        self._digests[step.run_id, commit.step] = commit.digest
+        if earlier != commit.digest:
+            assert self._deaths, "no fork"
+            for peer in self._world.living:
+                if peer.stands_at == (commit.step, earlier):
+                    self._seen["dead branch"] += 1
+                    assert self._losses, "no fork: the journal had the step"
+                    known = self._joined_at[peer] < commit.step - 1
+                    assert not known or peer.ever_hindered, f"no fork: {peer} had the step"
+
+    def _check_survivor(self, before, step):
+        """A peer that was in the last step, and that no fault has hit since, is in this one."""
+        peer, number = before.peer, step.commit.step
+        if not peer.alive or peer.hindered_until >= before.began_at - 0.1:
+            return
+        if (peer, number) in self._excused or peer.name in self.namesakes:
+            return
+        if self._losses and self._lacking & {(peer, before.step), (peer, number)}:
+            return  # The only copy for it may have died with the coordinator.
+        batch = peer.handed_in
+        assert batch.step == number, f"a healthy {peer} is awaited"
+        if batch.finite and batch.weight:
+            assert batch in step.batches, f"a lost peer costs only its own batch, not {peer}'s"

@@ -1,0 +1,208 @@
+"""Puts the stand-ins in place. Only this file and the planted bugs know gradnet's internals."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import aiohappyeyeballs
+import aiohttp.web
+
+from gradnet.coordinator.daemon import Coordinator as Daemon
+from gradnet.coordinator.journal import Journal
+from gradnet.monitor.dashboard import Dashboard
+from gradnet.protocol.actions import RecordStep
+from gradnet.protocol.coordinator.state import CoordinatorState
+from gradnet.protocol.wire import Decoder, Encoder
+from gradnet.reducer.dedicated import lend as serve_as_reducer
+from gradnet.reducer.summation import Summation
+from gradnet.tensors.framing import framing_of
+from gradnet.transport import channel
+from gradnet.transport.client import Client
+from gradnet.transport.identity import machine_id
+from gradnet.transport.loop import resolve
+from gradnet.transport.server import Server
+from gradnet.transport.source import Source
+from tests.simulated import web
+
+__all__ = ["Daemon", "patched", "serve_as_reducer"]
+
+_SIZES = {
+    "BLOCK": 128,
+    "INLINE_BYTES": 100,
+    "MIN_RATE": 32,
+    "WINDOW_BYTES": 256,
+    "PIECE_BYTES": 1024,
+    "_ECHO_BYTES": 1024,
+    "_LEAST_SHARD": 64,
+    "_CHUNK_BLOCKS": 3,
+}
+"""So a gradient of 600 bytes has several blocks, shards and laps of a reducer's ring."""
+_TICK_SECONDS = 0.15  # Coarser than the daemon's, yet not so coarse as to look like a freeze.
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+
+_host = asyncio.get_running_loop
+
+
+@contextlib.contextmanager
+def patched(log_level):
+    patches, log = _patches(), logging.getLogger("gradnet")
+    patches = [*patches, (log, "handlers", [_LogHandler()]), (log, "propagate", False)]
+    originals, level = [(owner, name, getattr(owner, name)) for owner, name, _ in patches], log.level
+    try:
+        _apply(patches)
+        log.setLevel(log_level)
+        yield
+    finally:
+        _apply(originals)
+        log.setLevel(level)
+
+
+def _apply(patches):
+    for owner, name, value in patches:
+        setattr(owner, name, value)
+    framing_of.cache_clear()  # What it holds depends on the size of a block.
+
+
+@cache
+def _patches():
+    def now():
+        return _host().clock.now
+
+    def token(nbytes):
+        return f"{_host().random.getrandbits(48):012x}"
+
+    async def resolved(host, port, **hints):
+        return [(None, None, None, "", (host, port))]
+
+    async def port_as_socket(found, **options):
+        return found[0][4][1]
+
+    random = SimpleNamespace(uniform=lambda low, high: _host().random.uniform(low, high))
+    no_page = SimpleNamespace(check=None, routes=list)
+    stand_ins = [
+        (sys.modules["time"], SimpleNamespace(time=now, monotonic=now, perf_counter=now)),
+        (sys.modules["secrets"], SimpleNamespace(token_hex=token, token_urlsafe=token)),
+        (sys.modules["random"], random),
+        (machine_id, lambda: str(_host().machine)),
+        (resolve, resolved),
+        (ThreadPoolExecutor, _NoThread),
+        (Server, web.Server),
+        (Client, web.Client),
+        (Journal, _Disk),
+        (Dashboard, lambda guard: no_page),
+    ]
+    by_id = {id(real): stand_in for real, stand_in in stand_ins}
+    patches = [
+        (module, name, _SIZES.get(name) or by_id[id(value)])
+        for module_name, module in list(sys.modules.items())
+        if module_name.startswith("gradnet.")
+        for name, value in vars(module).items()
+        if name in _SIZES or id(value) in by_id
+    ]
+    assert {name for _, name, _ in patches} >= _SIZES.keys(), "a size has been renamed"
+    return [
+        *patches,
+        (aiohttp.web, "WebSocketResponse", web.WebSocket),
+        (aiohappyeyeballs, "start_connection", port_as_socket),
+        (Source, "__hash__", lambda stream: 0),  # Else addresses would order a set of streams.
+        (channel, "Encoder", _Encoder),
+        (channel, "Decoder", _Decoder),
+        (channel.Channel, "send", _watched_send),
+        (CoordinatorState, "actions", _watched_actions),
+        (CoordinatorState, "tick", _coarse_tick),
+        (Summation, "__init__", _sum_if_there_is_memory),
+    ]
+
+
+def _watched_send(self, message, send=channel.Channel.send):
+    sent = send(self, message)
+    _host().sent(self._socket, message, again=lambda: send(self, message))
+    return sent
+
+
+def _watched_actions(self, now, actions=CoordinatorState.actions):
+    """A commit may never reach the wire, so the checks hear of it as the journal does."""
+
+    def watched():
+        for action in batch:
+            if type(action) is RecordStep and action.entry:
+                (commit, payload), record = action.delivery, action.entry.record
+                _host().committed(commit, self.run.run_id, payload, record, action.retained_from)
+            yield action
+
+    return (batch := actions(self, now)) and watched()
+
+
+def _coarse_tick(self, now, *arguments, tick=CoordinatorState.tick):
+    return max(tick(self, now, *arguments), now + _TICK_SECONDS)
+
+
+def _sum_if_there_is_memory(self, *arguments, init=Summation.__init__):
+    if _host().out_of_memory:
+        _host().out_of_memory = False
+        _host().world.seen["no memory"] += 1
+        raise MemoryError
+    init(self, *arguments)
+
+
+class _Frame(bytes):
+    """It carries its `message` too. In most worlds it has no bytes, which saves time."""
+
+
+class _Encoder(Encoder):
+    def seal(self, message):
+        frame = _Frame(super().seal(message) if _host().world.encoded else b"")
+        frame.message = message
+        return frame
+
+
+class _Decoder(Decoder):
+    def unseal(self, frame):
+        return super().unseal(bytes(frame)) if frame else frame.message
+
+
+class _NoThread:
+    def __init__(self, *arguments, **options):
+        self.shutdown = lambda: None
+
+    def submit(self, function):
+        (future := Future()).set_result(function())
+        return future
+
+
+class _Disk:
+    """Keeps records in a list, which a fault can cut short. The real journal gives them back."""
+
+    def __init__(self, directory, retain_steps):
+        self.directory = directory
+        self.mend = self.close = lambda *_: None
+        self._retain_steps = retain_steps
+        self._host = _host()
+
+    def write(self, record):
+        self._host.about_to_write()
+        if self._host.running:
+            self._host.world.journal.append(record)
+
+    def read(self):
+        if not (records := self._host.world.journal):
+            return None
+        with (
+            tempfile.TemporaryDirectory(dir=_IN_MEMORY) as directory,
+            contextlib.closing(Journal(Path(directory), self._retain_steps)) as journal,
+        ):
+            for record in records:
+                journal.write(record)
+            return journal.read()
+
+
+class _LogHandler(logging.Handler):
+    def handle(self, record):
+        _host().logged(record)
