@@ -7,12 +7,11 @@ import logging
 import multiprocessing
 import os
 import sys
-import time
 
-from tests.simulated.world import World
+from tests.simulated.world import World, try_seed
 
 _DULL = {"layout", "data", "totals", "checksum", "grad_norm", "norms", "sketch", "limits", "job"}
-_DULL |= {"version", "channel_id", "heartbeat_interval", "heartbeat_timeout", "instances"}
+_DULL |= {"version", "channel_id", "heartbeat_interval", "heartbeat_timeout", "instances", "measures"}
 _FEATURES = ("harmless", "sharded", "size", "stateful", "large", "samples", "bad_place", "proxied")
 
 
@@ -28,7 +27,8 @@ def main():
     seeds = range(arguments.first, arguments.first + arguments.seeds)
     failed = seconds = 0
     with multiprocessing.get_context("spawn").Pool(arguments.jobs, gc.freeze) as pool:
-        for done, (seed, failure, spent) in enumerate(pool.imap(_try, seeds, chunksize=20), 1):
+        outcomes = pool.imap(try_seed, seeds, chunksize=20)
+        for done, (seed, failure, spent) in enumerate(outcomes, 1):
             failed, seconds = failed + bool(failure), seconds + spent
             if failure:
                 print(f"seed {seed} failed with {failure}", flush=True)
@@ -36,15 +36,6 @@ def main():
                 pace = f"{1000 * seconds / done:.0f} ms of CPU each"
                 print(f"seeds {seeds[0]} to {seed}: {failed} of {done} failed; {pace}", flush=True)
     return 1 if failed else 0
-
-
-def _try(seed):
-    began, failure = time.process_time(), None
-    try:
-        World(seed).run()
-    except Exception as error:
-        failure = f"{type(error).__name__}: {error}".splitlines()[0]
-    return seed, failure, time.process_time() - began
 
 
 def _replay(world):

@@ -20,7 +20,6 @@ class _Channel:
     client: object
     contribution: m.Contribute | None = None
     reaches: set = field(default_factory=lambda: {COORDINATOR})
-    borrowing: bool = False
 
 
 class Checks:
@@ -42,6 +41,7 @@ class Checks:
         self._digests = {}  # By run id and step, the one last committed.
         self._excused = set()  # (peer, step): it was told that the step goes on without it.
         self._lacking = set()  # (peer, step): at the commit it had yet to fetch the result.
+        self._brought_back = set()  # (coordinator, digest): a peer had that commit in its Hello.
         self._deaths = 0
         self._losses = 0  # How often a coordinator died and left less than a whole journal.
         self._repaired_at = 0.0
@@ -154,8 +154,11 @@ class Checks:
         client = socket.end.other.host
         channel = self._channels[coordinator].setdefault(socket, _Channel(client))
         match message:
-            case m.Hello() if not client.alive:
-                self.namesakes.add(message.name)  # It may come after its successor's.
+            case m.Hello():
+                if message.commit:
+                    self._brought_back.add((coordinator, message.commit.digest))
+                if not client.alive:
+                    self.namesakes.add(message.name)  # It may come after its successor's.
             case m.Contribute():
                 if not channel.contribution or message.number > channel.contribution.number:
                     channel.contribution = message
@@ -290,9 +293,11 @@ class Checks:
 
     # Commits
 
-    def committed(self, coordinator, commit, run_id, payload, record, retained_from):
+    def committed(self, coordinator, commit, payload, run_id, retained_from):
         world, seen = self._world, self._seen
-        batches = self._batches_handed_to(coordinator, commit, record)
+        if (coordinator, commit.digest) in self._brought_back:
+            return
+        batches = self._batches_handed_to(coordinator, commit)
         step = Step(run_id, commit, batches, retained=retained_from <= commit.step)
         seen["skipped" if commit.skipped else "retried" if commit.attempt > 1 else "plain"] += 1
         seen["held by the peers alone"] += not step.retained
@@ -318,7 +323,7 @@ class Checks:
             for before in parent.batches:
                 self._check_survivor(before, step)
 
-    def _batches_handed_to(self, coordinator, commit, record):
+    def _batches_handed_to(self, coordinator, commit):
         """The contributors' latest batches. `check_result` finds out if the sum holds others."""
         latest = {}
         for channel in self._channels[coordinator].values():
@@ -326,8 +331,8 @@ class Checks:
                 batch = self._batches[int(channel.contribution.scalars["batch"])]
                 latest[batch.peer.hello.instance] = batch
         for batch in latest.values():
-            part = record.peers.get(batch.peer.name)
-            if part and part.status == "aggregated" and batch.step == commit.step:
+            taken = batch.gradient is None or batch.peer.hello.instance in commit.instances
+            if taken and batch.step == commit.step:
                 self.last_included[batch.peer] = batch
         if commit.skipped:
             return []

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import aiohappyeyeballs
 import aiohttp.web
 
+import gradnet.peer.awaited  # noqa: F401 - It must be loaded before its names can be replaced.
 from gradnet.coordinator.daemon import Coordinator as Daemon
 from gradnet.coordinator.journal import Journal
 from gradnet.monitor.dashboard import Dashboard
@@ -132,9 +133,8 @@ def _watched_actions(self, now, actions=CoordinatorState.actions):
 
     def watched():
         for action in batch:
-            if type(action) is RecordStep and action.entry:
-                (commit, payload), record = action.delivery, action.entry.record
-                _host().committed(commit, self.run.run_id, payload, record, action.retained_from)
+            if type(action) is RecordStep:
+                _host().committed(*action.delivery, self.run.run_id, action.retained_from)
             yield action
 
     return (batch := actions(self, now)) and watched()
@@ -186,7 +186,7 @@ class _Disk:
         self._retain_steps = retain_steps
         self._host = _host()
 
-    def write(self, record):
+    def write(self, *record):
         self._host.about_to_write()
         if self._host.running:
             self._host.world.journal.append(record)
@@ -199,7 +199,7 @@ class _Disk:
             contextlib.closing(Journal(Path(directory), self._retain_steps)) as journal,
         ):
             for record in records:
-                journal.write(record)
+                journal.write(*record)
             return journal.read()
 
 

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import random
+import time
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -21,6 +22,16 @@ from tests.simulated.peers import Model, Peer
 
 STORM_SECONDS = 2.5
 RECOVERY_SECONDS = 30.0
+
+
+def try_seed(seed):
+    """Return it, why it failed if it did, and its seconds of CPU."""
+    began, failure = time.process_time(), None
+    try:
+        World(seed).run()
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}".splitlines()[0]
+    return seed, failure, time.process_time() - began
 
 
 class World:
