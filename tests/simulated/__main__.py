@@ -2,16 +2,25 @@
 
 import argparse
 import dataclasses
-import gc
 import logging
 import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
-from tests.simulated.world import World, try_seed
+from tests.simulated.patches import patched
+from tests.simulated.world import World, try_seeds
 
+_SLICE = 25
 _DULL = {"layout", "data", "totals", "checksum", "grad_norm", "norms", "sketch", "limits", "job"}
-_DULL |= {"version", "channel_id", "heartbeat_interval", "heartbeat_timeout", "instances", "measures"}
+_DULL |= {
+    "version",
+    "channel_id",
+    "heartbeat_interval",
+    "heartbeat_timeout",
+    "instances",
+    "measures",
+}
 _FEATURES = ("harmless", "sharded", "size", "stateful", "large", "samples", "bad_place", "proxied")
 
 
@@ -25,16 +34,17 @@ def main():
     if arguments.seed is not None:
         return _replay(World(arguments.seed))
     seeds = range(arguments.first, arguments.first + arguments.seeds)
-    failed = seconds = 0
-    with multiprocessing.get_context("spawn").Pool(arguments.jobs, gc.freeze) as pool:
-        outcomes = pool.imap(try_seed, seeds, chunksize=20)
-        for done, (seed, failure, spent) in enumerate(outcomes, 1):
-            failed, seconds = failed + bool(failure), seconds + spent
-            if failure:
+    slices = [seeds[start : start + _SLICE] for start in range(0, len(seeds), _SLICE)]
+    done = failed = seconds = 0
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(arguments.jobs, context) as pool:
+        for part, (_, failures, spent) in zip(slices, pool.map(try_seeds, slices), strict=True):
+            done, failed, seconds = done + len(part), failed + len(failures), seconds + spent
+            for seed, failure in failures.items():
                 print(f"seed {seed} failed with {failure}", flush=True)
-            if done % 1000 == 0 or done == len(seeds):
+            if done % 500 == 0 or done == len(seeds):
                 pace = f"{1000 * seconds / done:.0f} ms of CPU each"
-                print(f"seeds {seeds[0]} to {seed}: {failed} of {done} failed; {pace}", flush=True)
+                print(f"up to seed {part[-1]}: {failed} of {done} failed; {pace}", flush=True)
     return 1 if failed else 0
 
 
@@ -42,7 +52,8 @@ def _replay(world):
     print(world.config.model_dump(exclude_defaults=True))
     print({name: getattr(world, name) for name in _FEATURES})
     try:
-        world.run(logging.INFO)
+        with patched(logging.INFO):
+            world.run()
     finally:
         for when, who, what in world.clock.trace:
             print(f"{when:.3f} {who} {_brief(what)}")

@@ -98,7 +98,9 @@ def _factors(config, batches):
         return np.ones(len(batches))
     weights = np.array([batch.weight for batch in batches])
     if config.aggregation != "fedavg":
-        weights = (weights > 0) * np.array([config.peer_weights.get(b.peer.name, 1) for b in batches])
+        weights = (weights > 0) * np.array(
+            [config.peer_weights.get(b.peer.name, 1) for b in batches]
+        )
     return weights / weights.sum()
 
 

@@ -273,7 +273,9 @@ class Checks:
             assert retained or peer.model, f"a result is within reach of {peer}"
 
     def _open_channels(self, coordinator):
-        return [channel for socket, channel in self._channels[coordinator].items() if not socket.ended]
+        return [
+            channel for socket, channel in self._channels[coordinator].items() if not socket.ended
+        ]
 
     # Reports
 

@@ -70,6 +70,7 @@ class _Unwind(BaseException):
 class _Callback(list):
     """A function and its arguments."""
 
+    __slots__ = ()
     cancel = list.clear
 
 
@@ -127,7 +128,10 @@ class Process(asyncio.AbstractEventLoop):
 
     def call_at(self, when, function, *arguments, context=None):
         clock, callback = self.clock, _Callback((function, arguments))
-        heappush(clock.timers, (max(when, clock.now), next(clock.numbers), self, callback))
+        heappush(
+            clock.timers,
+            (when if when > clock.now else clock.now, next(clock.numbers), self, callback),
+        )
         return callback
 
     def call_later(self, seconds, function, *arguments, context=None):

@@ -15,7 +15,9 @@ class Network:
         choose = world.random.choice
         self.listeners = {}
         """By port."""
-        self.buffer_bytes, self.segment_bytes = choose([(1024, 1024)] * 4 + [(1024, 200), (160, 90)])
+        self.buffer_bytes, self.segment_bytes = choose(
+            [(1024, 1024)] * 4 + [(1024, 200), (160, 90)]
+        )
         self.firewalled = choose([0.0, 0.0, 0.2]) if world.sharded else 0.0
         """The chance that a path between two nodes never works."""
         self._longest_delay = choose([0.02, 0.05])

@@ -52,10 +52,14 @@ _host = asyncio.get_running_loop
 
 
 @contextlib.contextmanager
-def patched(log_level):
+def patched(log_level=logging.WARNING):
+    """Worlds run inside this, and nothing else may."""
     patches, log = _patches(), logging.getLogger("gradnet")
     patches = [*patches, (log, "handlers", [_LogHandler()]), (log, "propagate", False)]
-    originals, level = [(owner, name, getattr(owner, name)) for owner, name, _ in patches], log.level
+    originals, level = (
+        [(owner, name, getattr(owner, name)) for owner, name, _ in patches],
+        log.level,
+    )
     try:
         _apply(patches)
         log.setLevel(log_level)

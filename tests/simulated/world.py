@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import logging
 import math
 import random
 import time
@@ -24,14 +23,16 @@ STORM_SECONDS = 2.5
 RECOVERY_SECONDS = 30.0
 
 
-def try_seed(seed):
-    """Return it, why it failed if it did, and its seconds of CPU."""
-    began, failure = time.process_time(), None
-    try:
-        World(seed).run()
-    except Exception as error:
-        failure = f"{type(error).__name__}: {error}".splitlines()[0]
-    return seed, failure, time.process_time() - began
+def try_seeds(seeds):
+    """Return how often each situation came up, by seed why it failed, and the seconds of CPU."""
+    seen, failures, began = Counter(), {}, time.process_time()
+    with patched():
+        for seed in seeds:
+            try:
+                seen.update(World(seed).run().seen)
+            except Exception as error:
+                failures[seed] = f"{type(error).__name__}: {error}".splitlines()[0]
+    return seen, failures, time.process_time() - began
 
 
 class World:
@@ -49,7 +50,7 @@ class World:
         self.damages = []
         """For each, the next bytes on a stream of that kind are changed on their way."""
         self._process = Process(self.clock, self.random)
-        self._goal = None
+        self._goal = None  # Peers finish at this epoch or at this step.
         self._calm_at = 0.0
         self._choose_features()
         self.network = Network(self)
@@ -80,7 +81,7 @@ class World:
         self.machines = choose([2, 200, 200, 200])
         self.listening = choose([0.0, 0.5, 0.8, 1.0, 1.0]) if sharded else 0.0
         """The chance that a peer listens."""
-        self.stating = choose([0.0, 0.5, 1.0, 1.0]) if sharded else 0.0
+        self.stating = choose([0.0, 0.5, 1.0, 1.0, 1.0, 1.0]) if sharded else 0.0
         """The chance that a node states its bandwidth, so that it need not be measured."""
         self.dedicated = choose([0, 0, 1, 2] if self.listening else [1, 2]) if sharded else 0
 
@@ -114,7 +115,7 @@ class World:
         return [reducer for reducer in self._reducers if reducer.alive]
 
     def is_done(self, api):
-        return self._goal is not None and self._progress(api) >= self._goal
+        return self._goal and (api.epoch >= self._goal[0] or api.step >= self._goal[1])
 
     def after(self, seconds, function, *arguments):
         self._process.call_later(seconds, function, *arguments)
@@ -161,25 +162,21 @@ class World:
             if end.kind not in (Kind.EXCHANGE, Kind.SHARE):  # Those must cost nobody anything.
                 (end if end.dialled else end.other).host.hinder(0.3)
 
-    def run(self, log_level=logging.WARNING):
-        """Raises if a promise is broken, with the way to repeat it in a note."""
+    def run(self):
+        """Call it inside `patched`. It raises if a promise is broken."""
         collecting = gc.isenabled()
         gc.disable()  # Finalizers would run at other moments in each process.
-        with patched(log_level):
-            try:
-                self._storm()
-                self._recover()
-                self._finish()
-                if self.random.random() < 0.2:
-                    self._next_job()
-                self.clock.check_tasks()
-            except Exception as error:
-                error.add_note(f"To repeat: python -m tests.simulated --seed {self.seed}")
-                raise
-            finally:
-                self.clock.unwind()
-                if collecting:
-                    gc.enable()
+        try:
+            self._storm()
+            self._recover()
+            self._finish()
+            if self.random.random() < 0.1:
+                self._next_job()
+            self.clock.check_tasks()
+        finally:
+            self.clock.unwind()
+            if collecting:
+                gc.enable()
         return self
 
     def _storm(self):
@@ -203,7 +200,8 @@ class World:
 
     def _finish(self):
         peers, latest = self.living, self.checks.chain.last.commit.position
-        self._goal = self._progress(latest) + (1 if self.samples else 2)
+        steps = self.random.choice([1, 1, math.inf if self.samples else 2])
+        self._goal = (latest.epoch + 1, latest.step + steps)
         self.checks.calm_since = self.clock.now
         self._until(lambda: not any(peer.running for peer in peers), "the run ends")
         assert all(peer.finished for peer in peers), "all reach the end"
@@ -213,7 +211,7 @@ class World:
 
     def _next_job(self):
         """Other tensors, on the same coordinator."""
-        before, self._goal = self.checks.chain.last, math.inf
+        before, self._goal = self.checks.chain.last, (math.inf, math.inf)
         self._until(lambda: not self.coordinator.daemon.stats().members, "all have left")
         self.stateful, self.job, self.tensor_names = self.stateful[:1], "second", ["v", "w"]
         for _ in range(self.size):
@@ -243,9 +241,6 @@ class World:
         while not condition():
             assert self.clock.now < deadline, promise
             self.clock.run_for(0.05)
-
-    def _progress(self, position):
-        return position.epoch if self.samples else position.step
 
     def _strike(self, fault):
         if living := [peer for peer in self.living if peer.control]:
