@@ -8,6 +8,7 @@ import numpy as np
 from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import COORDINATOR
+from gradnet.transport.stream import CHECKSUM_BYTES
 from tests.simulated.arithmetic import check_result
 from tests.simulated.chain import Chain, Step
 from tests.simulated.peers import Peer, Stranger
@@ -170,6 +171,8 @@ class Checks:
         channel = self._channels[coordinator].get(socket)
         match message:
             case m.Commit():
+                journaled = self._world.journal is None or message.digest in coordinator.journaled
+                assert journaled, "the journal has a commit before any peer does"
                 self._check_within_reach(client, message)
             case m.Plan():
                 self._check_plan(coordinator, channel, message)
@@ -258,7 +261,11 @@ class Checks:
         self._check_min_peers(coordinator, plan.step)
         seen["sharded"] += nodes != {COORDINATOR}
         seen["no share for the coordinator"] += COORDINATOR not in nodes
-        seen["paced upload"] += any(0 < s.window < 128 * (len(s.blocks) - 1) for s in shares)
+
+    def uploading(self, stream, plan):
+        if window := max(share.window for share in plan.shares):
+            assert stream.unanswered <= window + CHECKSUM_BYTES, "an upload stays in its window"
+            self._seen["full window"] += stream.unanswered == window
 
     def _check_min_peers(self, coordinator, step):
         steps = [c.contribution.step for c in self._open_channels(coordinator) if c.contribution]
@@ -308,6 +315,8 @@ class Checks:
         elif payload is not None:
             checksum = commit.framing.checksum(np.asarray(payload), commit.framing.blocks)
             assert checksum == commit.checksum, "one answer: the coordinator's copy is right"
+        cause = world.struck or self.non_finite_places or world.config.max_peer_norm
+        assert commit.attempt <= 1 or cause, "no attempt fails without a cause"
         self._check_branch(step)
         if world.samples and self.chain.check_samples(step, world.samples, self.non_finite_places):
             assert self._told_of_drop, "drops are told"

@@ -95,6 +95,8 @@ class End(asyncio.Transport):
         self.other = self.protocol = None
         self.kind = None
         """That of the last request on this connection, if it is a stream."""
+        self.unanswered = 0
+        """How many more bytes it has written than read, since that request."""
         self.deaf = False
         """Whatever the other end sends is lost, and neither end is told."""
         self._network = network
@@ -139,7 +141,11 @@ class End(asyncio.Transport):
             return
         if self.dialled and type(pieces[0]) is bytes and len(pieces[0]) == _HEADER_BYTES:
             self.kind = self.other.kind = pieces[0][0]
+            self.unanswered = -_HEADER_BYTES
             self.host.requested(self)
+        self.unanswered += sum(map(len, pieces))
+        if self.dialled and self.kind == Kind.EXCHANGE:
+            self.host.uploading(self)
         self._unsent.extend(pieces)
         self._send_what_fits()
 
@@ -231,6 +237,7 @@ class End(asyncio.Transport):
                 if count < len(item):
                     unread.appendleft(item[count:])
                 other._room += count
+                self.unanswered -= count
                 self.protocol.buffer_updated(count)
             else:
                 other._room += len(item)

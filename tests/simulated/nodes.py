@@ -111,6 +111,8 @@ class Coordinator(Node):
         self.blocks_upgrades = world.proxied
         self.daemon = None
         self.slow_disk_until = 0.0
+        self.journaled = set()
+        """The digests of the commits that it has written."""
         self.doom = None
         """After which message, and how many further writes, to call which function."""
         if before := world.coordinator:
@@ -173,6 +175,7 @@ class Client(Node):
         """Until then, messages from and to it may come twice."""
         self.hindered_until = -1.0
         """When the last fault that hit it ended. Until then little is promised to it."""
+        self._plan = None
         self.settings = {"insecure": True, "bandwidth": self.stated_bandwidth()}
         if listens:
             port = claimed = next(world.numbers)
@@ -202,6 +205,9 @@ class Client(Node):
         if phase := _PHASE_ON_REQUESTING.get(stream.kind):
             self.reach(phase)
 
+    def uploading(self, stream):
+        self.check(self.world.checks.uploading, stream, self._plan)
+
     def sent(self, socket, message, again):
         if type(message) is m.Hello:
             self.control, self.hello = socket.end, self.hello or message
@@ -216,7 +222,9 @@ class Client(Node):
     def received(self, socket, message):
         if type(message) is m.Welcome:
             self.welcome = message
-        elif phase := _PHASE_ON_RECEIVING.get(type(message)):
+        elif type(message) is m.Plan:
+            self._plan = message
+        if phase := _PHASE_ON_RECEIVING.get(type(message)):
             self.reach(phase)
 
 

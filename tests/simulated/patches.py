@@ -144,8 +144,8 @@ def _watched_actions(self, now, actions=CoordinatorState.actions):
     return (batch := actions(self, now)) and watched()
 
 
-def _coarse_tick(self, now, *arguments, tick=CoordinatorState.tick):
-    return max(tick(self, now, *arguments), now + _TICK_SECONDS)
+def _coarse_tick(self, now, tick=CoordinatorState.tick):
+    return max(tick(self, now), now + _TICK_SECONDS)
 
 
 def _sum_if_there_is_memory(self, *arguments, init=Summation.__init__):
@@ -190,14 +190,16 @@ class _Disk:
         self._retain_steps = retain_steps
         self._host = _host()
 
-    def write(self, *record):
+    def write(self, record, entry=None):
         self._host.about_to_write()
         if self._host.running:
-            self._host.world.journal.append(record)
+            self._host.world.journal.append((record, entry))
+            if type(record) is RecordStep:
+                self._host.journaled.add(record.delivery.commit.digest)
 
     def read(self):
         if not (records := self._host.world.journal):
-            return None
+            return None, []
         with (
             tempfile.TemporaryDirectory(dir=_IN_MEMORY) as directory,
             contextlib.closing(Journal(Path(directory), self._retain_steps)) as journal,

@@ -72,7 +72,7 @@ class Client(client.Client):
     """It keeps the real one's way of trying again."""
 
     tls = proxy = None
-    _tried_tls = _by_lock = False
+    _tried_tls = False
 
     def __init__(self, config):
         self.config = config
@@ -80,6 +80,9 @@ class Client(client.Client):
         self.session = self
 
     async def recognise(self):
+        pass
+
+    def confirm(self):
         pass
 
     async def close(self):

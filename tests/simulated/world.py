@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import time
+import traceback
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -31,7 +32,8 @@ def try_seeds(seeds):
             try:
                 seen.update(World(seed).run().seen)
             except Exception as error:
-                failures[seed] = f"{type(error).__name__}: {error}".splitlines()[0]
+                where = traceback.extract_tb(error.__traceback__)[-1].name
+                failures[seed] = f"{type(error).__name__} in {where}: {error}".splitlines()[0]
     return seen, failures, time.process_time() - began
 
 
@@ -57,6 +59,8 @@ class World:
         self.checks = Checks(self)
         self.coordinator = Coordinator(self)
         self.config = self._choose_config()
+        self.faults = faults.choose(self)
+        self.struck = False
 
     def _choose_features(self):
         choose, chance = self.random.choice, self.random.random
@@ -185,7 +189,7 @@ class World:
         self._supervise()
         if self.sharded and self.random.random() < 0.6:  # Else probing would take most of it.
             self._until(lambda: self.checks.chain.last, "the run starts")
-        for fault in faults.choose(self):
+        for fault in self.faults:
             self.after(self.random.uniform(0.001, STORM_SECONDS), self._strike, fault)
         self.disturb(STORM_SECONDS)
         self.clock.run_for(STORM_SECONDS)
@@ -248,6 +252,7 @@ class World:
             phase = self.random.choice(sorted({peer.phase for peer in living}))
             peer = self.random.choice([peer for peer in living if peer.phase == phase])
             self.clock.note(peer.name, f"FAULT {fault.__name__} while {phase}")
+            self.struck = True
             fault(self, peer)
 
     def _supervise(self):

@@ -1,0 +1,291 @@
+"""The simulation notices bugs that are planted in gradnet."""
+
+import itertools
+import re
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from gradnet.coordinator.writer import JournalWriter
+from gradnet.peer.upload_pacer import UploadPacer
+from gradnet.protocol import messages as m
+from gradnet.protocol.coordinator.attempt import Attempt
+from gradnet.protocol.coordinator.attempts import Attempts
+from gradnet.protocol.coordinator.drift import Drift
+from gradnet.protocol.coordinator.leases import CoordinatorLeases
+from gradnet.protocol.coordinator.members import ReconnectGrace, Replica
+from gradnet.protocol.coordinator.norm_limit import PeerNormLimit
+from gradnet.protocol.coordinator.run_selector import RunSelector
+from gradnet.protocol.coordinator.runs import Run
+from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
+from gradnet.protocol.coordinator.step import Standing, Step
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.history import History
+from gradnet.protocol.peer.contributions import Participation
+from gradnet.protocol.peer.state import PeerState
+from gradnet.protocol.peer.state_transfer import PeerStateTransfer
+from gradnet.protocol.peer.target_weight import PeerTargetWeight
+from gradnet.protocol.planning.routes import Routes
+from gradnet.reducer.host import Reducer
+from gradnet.reducer.pipeline import Pipeline
+from gradnet.tensors import rules
+from gradnet.tensors.codecs import Int8, TopK
+from gradnet.tensors.feedback import Residual
+from gradnet.tensors.norms import Norm
+from gradnet.tensors.packing import Packed
+from gradnet.transport.tcp import TcpStream
+from tests.simulated.patches import patched
+from tests.simulated.world import World
+
+BUGS = []
+
+
+def planted(owner, method, broken_promise, needs=""):
+    """The function stands in for `method`, and is given the real one first.
+
+    To save time, only worlds with all the traits that it `needs` are tried.
+    """
+
+    def register(bug):
+        name = f"{owner.__name__}.{method}-{bug.__name__}"
+        BUGS.append(pytest.param(owner, method, bug, broken_promise, {*needs.split()}, id=name))
+        return bug
+
+    return register
+
+
+@planted(Step, "expect", "is awaited")
+@planted(PeerState, "fetch_ended", "the run goes on", "large")
+@planted(PeerStateTransfer, "broke", "the run goes on", "damage_streams stateful")
+@planted(ReconnectGrace, "recover", "is awaited|only its own batch", "harmless")
+@planted(ReconnectGrace, "thawed", "is awaited|only its own batch", "coordinator_freezes harmless")
+@planted(RunSelector, "_overrules", "a healthy peer stays", "harmless")
+@planted(RunSelector, "_missed_first_commit", "is awaited", "coordinator_is_killed harmless")
+@planted(CoordinatorLeases, "_strike", "the run goes on|the run ends", "samples bad_place")
+@planted(Attempts, "collect", "within reach", "sharded stateless")
+@planted(Attempts, "_blame_path", "the run goes on", "path_fails")
+@planted(Attempts, "tick", "the run goes on", "share_does_not_reach_the_coordinator")
+@planted(Steps, "lose_reducer", "no wait for the departed", "reducer_fails")
+@planted(PeerNormLimit, "enforce", "the right result", "max_peer_norm")
+@planted(Packed, "detach", "the right result", "give_up_waiting large")
+@planted(Residual, "settle", "error feedback loses nothing", "topk")
+@planted(Residual, "clear", "error feedback counts nothing twice", "topk drift drift_steps")
+@planted(TopK, "give_back", "error feedback loses nothing", "topk")
+@planted(TcpStream, "resume_writing", "the run goes on|the run starts", "large")
+@planted(UploadPacer, "_wake", "without a cause", "sharded")
+def do_nothing(real, *arguments):
+    pass
+
+
+# In the coordinator's state machine
+
+
+@planted(Run, "_contribute", "nothing stale")
+def accept_stale_contributions(real, run, member, contribution, now):
+    history = run.steps.history
+    real(run, member, replace(contribution, step=history.latest + 1, previous=history.digest), now)
+
+
+@planted(Steps, "remove", "only its own batch", "crash")
+def drop_a_bystander_with_the_lost_peer(real, steps, name, failure):
+    real(steps, name, failure)
+    if (step := steps.open) and not step.attempt and len(step.contributions) > 1:
+        step.withdraw(min(step.contributions), None)
+
+
+@planted(Step, "withdraw", "no wait for the departed", "crash")
+def keep_waiting_for_the_departed(real, step, name, failure):
+    real(step, name, failure)
+    step.expect(name)
+
+
+@planted(History, "get", "a healthy peer stays.*damaged", "stateless")
+def replay_the_latest_payload(real, history, step):
+    delivery = real(history, step)
+    latest = real(history, history.latest)
+    return delivery and delivery._replace(payload=(latest or delivery).payload or delivery.payload)
+
+
+@planted(Drift, "compare_founders", "one state", "stateful")
+def trust_all_founders(real, drift, step):
+    for member in drift._members.having(Replica.UNVERIFIED):
+        member.validate_state()
+    return []
+
+
+@planted(Drift, "compare", "drift is left out", "drift drift_steps stateful")
+def find_no_drift(real, drift, step):
+    return 0
+
+
+@planted(RunSelector, "restore", "is awaited|only its own batch", "coordinator_restarts harmless")
+def forget_the_members(real, run_selector, past, now):
+    real(run_selector, past._replace(run=replace(past.run, members=())), now)
+
+
+@planted(CoordinatorLeases, "_free", "no sample counts twice", "samples")
+def lend_what_others_hold(real, leases, *arguments):
+    return leases.position.todo if leases.position else ()
+
+
+@planted(CoordinatorLeases, "remove", "no sample is lost", "samples crash")
+def spend_what_the_lost_peer_held(real, leases, name):
+    leases._struck[-1] += leases._held.get(name, ())
+    real(leases, name)
+
+
+@planted(Attempts, "collect", "no gap in what is retained", "sharded stateless reducer_fails")
+def collect_for_members_only(real, attempts, step, for_absent):
+    real(attempts, step, False)
+
+
+@planted(Attempt, "collected", "the coordinator's copy is right", "share_is_damaged stateless")
+def collect_unchecked(real, attempt, payload, checksum):
+    real(attempt, payload, None)
+
+
+@planted(Step, "holders", "within reach", "share_is_damaged stateless")
+def believe_any_download(real, step):
+    return {name for name, peer in step.peers.items() if peer.checksum is not None}
+
+
+@planted(Step, "outcome", "within reach", "sharded stateless")
+def commit_once_reduced(real, step):
+    return step.attempt.contributions if step.attempt and step.attempt.reduced else real(step)
+
+
+@planted(Attempts, "_blame_path", "only its own batch", "path_fails")
+def blame_the_caller(real, attempts, step, caller, *failure):
+    real(attempts, step, caller, *failure)
+    if caller.name in step.contributions and not step.attempt:
+        step._move(caller.name, Standing.UNUSABLE)
+
+
+@planted(Attempt, "collecting", "no silent wait", "share_does_not_reach_the_coordinator")
+def keep_quiet_about_collection(real, attempt, reducer, done):
+    real(attempt, reducer, done)
+    if done and attempt.uncollected:
+        attempt.uncollected.clear()
+
+
+@planted(CoordinatorStateTransfer, "_may_dial", "a path's failure", "firewalled stateful")
+def always_dial_the_donor(real, transfers, joiner, donor):
+    return bool(donor.node.contact.address)
+
+
+@planted(Routes, "usable", "a plan uses only", "firewalled")
+def trust_every_path(real, *arguments):
+    return True
+
+
+# In the peer's state machine
+
+
+@planted(Participation, "handed", "`included` tells the truth")
+def always_say_included(real, participation, commit):
+    real(participation, commit)
+    return True
+
+
+@planted(PeerState, "receive", "the run goes on", "large")
+def ignore_retries(real, state, message):
+    if not (isinstance(message, m.Plan) and message.attempt > 1):
+        real(state, message)
+
+
+@planted(PeerState, "hello", "one state", "stateful coordinator_is_killed another_peer_joins")
+def claim_the_groups_state(real, state):
+    return replace(real(state), trusted=True)
+
+
+@planted(PeerStateTransfer, "donate", "in order|one state|the run goes on", "stateful")
+def donate_as_of_the_step_before(real, transfers, position, *snapshot):
+    real(transfers, position._replace(step=max(position.step - 1, 0)), *snapshot)
+
+
+@planted(PeerTargetWeight, "verdict", "target_weight", "target_weight")
+def hand_in_at_once(real, target_weight):
+    return True
+
+
+# In the drivers and the arithmetic
+
+
+@planted(JournalWriter, "send", "the journal has a commit")
+def tell_before_writing(real, writer, action):
+    writer._deliver(action)
+
+
+@planted(Reducer, "_report", "the right result|clipped by its norm", "share_is_damaged")
+def accept_a_damaged_upload(real, reducer, order, report):
+    if "damaged" in (getattr(report, "reason", None) or "") and reducer.pipeline:
+        real(reducer, order, m.UploadComplete(order.step, order.attempt, *report.contributors))
+        reducer.pipeline.confirm(*report.contributors)
+    else:
+        real(reducer, order, report)
+
+
+@planted(Pipeline, "room_now", "the right result", "large")
+def overrun_the_ring(real, pipeline, node):
+    done, pipeline._done = pipeline._done, pipeline.size
+    room, pipeline._done = real(pipeline, node), done
+    return room
+
+
+@planted(UploadPacer, "allowance", "an upload stays in its window", "sharded")
+async def ignore_the_window(real, pacer, lane, sent):
+    return lane.size
+
+
+@planted(Int8, "decode", "the right result", "int8")
+def decode_a_tenth_short(real, codec, data, out):
+    real(codec, data, out)
+    out *= 0.9
+
+
+@planted(Norm, "clip_factor", "clipped by its norm", "gradient_clipping")
+def clip_too_little(real, norm, bound):
+    return real(norm, bound and 1.01 * bound)
+
+
+@planted(rules, "_sort_columns", "the right result", "median")
+def trim_without_sorting(real, votes):
+    return votes
+
+
+def traits_of(world):
+    config = world.config
+    flags = vars(world) | vars(world.network) | dict(config)
+    return {
+        *(name for name, value in flags.items() if value and name != "stateful"),
+        *(fault.__name__ for fault in world.faults),
+        *(config.aggregation, config.compression.partition(":")[0]),
+        "stateful" if all(world.stateful) else "stateless",
+    }
+
+
+def failures(needs, tries):
+    worlds = (world for world in map(World, itertools.count()) if needs <= traits_of(world))
+    for world in itertools.islice(worlds, tries):
+        try:
+            world.run()
+        except AssertionError as error:
+            yield str(error)
+
+
+def plant(monkeypatch, owner, method, bug):
+    real = getattr(owner, method)
+    if isinstance(real, property):
+        monkeypatch.setattr(owner, method, property(partial(bug, real.fget)))
+    else:
+        monkeypatch.setattr(owner, method, lambda *arguments: bug(real, *arguments))
+
+
+@pytest.mark.parametrize(("owner", "method", "bug", "broken_promise", "needs"), BUGS)
+@pytest.mark.timeout(600)
+@pytest.mark.slow
+def test_a_planted_bug_breaks_its_promise(monkeypatch, owner, method, bug, broken_promise, needs):
+    plant(monkeypatch, owner, method, bug)
+    with patched():
+        assert any(re.search(broken_promise, text) for text in failures(needs, tries=2000))
