@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.traffic import COORDINATOR
@@ -103,6 +101,7 @@ class Checks:
     def peer_failed(self, peer, error):
         self._seen[type(error).__name__] += 1
         assert "can't go on" not in str(error), f"no crash: {error}"
+        assert "damaged" not in str(error) or self._seen["damaged"], "a result can be fetched"
         if isinstance(error, ProtocolError):
             assert peer.repeating_until, f"in turn: {error}"
             return
@@ -208,6 +207,7 @@ class Checks:
                 seen["state fetched directly" if joiner else "state relayed"] += 1
             case m.UploadShare():
                 seen["collected"] += 1
+                self._world.look_soon()
             case m.JoinPending():
                 seen["join pending"] += 1
 
@@ -302,18 +302,18 @@ class Checks:
 
     # Commits
 
-    def committed(self, coordinator, commit, payload, run_id, retained_from):
+    def committed(self, coordinator, commit, run_id, retained):
         world, seen = self._world, self._seen
         if (coordinator, commit.digest) in self._brought_back:
             return
         batches = self._batches_handed_to(coordinator, commit)
-        step = Step(run_id, commit, batches, retained=retained_from <= commit.step)
+        step = Step(run_id, commit, batches, bool(retained))
         seen["skipped" if commit.skipped else "retried" if commit.attempt > 1 else "plain"] += 1
         seen["held by the peers alone"] += not step.retained
         if commit.data is not None:
             self._check_min_peers(coordinator, commit.step)
-        elif payload is not None:
-            checksum = commit.framing.checksum(np.asarray(payload), commit.framing.blocks)
+        elif retained and not commit.skipped:
+            checksum = commit.framing.checksum(retained.payload, commit.framing.blocks)
             assert checksum == commit.checksum, "one answer: the coordinator's copy is right"
         cause = world.struck or self.non_finite_places or world.config.max_peer_norm
         assert commit.attempt <= 1 or cause, "no attempt fails without a cause"

@@ -43,12 +43,14 @@ def _hinder_a_while(world, node):
 @fault
 def crash(world, node):
     world.seen["node dies", node.phase] += 1
+    world.look_soon()
     node.exit(abruptly=world.random.random() < 0.5)
 
 
 @fault
 def leave(world, node):
     world.seen["node dies", node.phase] += 1
+    world.look_soon()
     node.leave()
 
 
@@ -356,7 +358,7 @@ def share_does_not_reach_the_coordinator(world, peer):
 
 
 def share_is_damaged(world, peer):
-    world.damages += world.random.choices([Kind.EXCHANGE, Kind.SHARE], k=world.random.randint(1, 4))
+    world.damages += [Kind.EXCHANGE] * world.random.randint(1, 3) + [Kind.SHARE]
 
 
 def reducer_has_no_memory(world, peer):

@@ -47,7 +47,8 @@ class Clock:
 
     def check_tasks(self):
         for task in self.tasks:
-            if task._log_traceback:  # asyncio's mark on an exception that nobody has retrieved.
+            # That is asyncio's mark on an exception that nobody has retrieved.
+            if task._log_traceback and not task.get_loop().ready:
                 raise task.exception()
 
     def unwind(self):

@@ -138,7 +138,8 @@ def _watched_actions(self, now, actions=CoordinatorState.actions):
     def watched():
         for action in batch:
             if type(action) is RecordStep:
-                _host().committed(*action.delivery, self.run.run_id, action.retained_from)
+                commit = action.delivery.commit
+                _host().committed(commit, self.run.run_id, self.run.steps.history.get(commit.step))
             yield action
 
     return (batch := actions(self, now)) and watched()

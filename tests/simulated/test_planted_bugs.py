@@ -81,7 +81,7 @@ def do_nothing(real, *arguments):
 # In the coordinator's state machine
 
 
-@planted(Run, "_contribute", "nothing stale")
+@planted(Run, "_contribute", "nothing stale", "stall_control_channel")
 def accept_stale_contributions(real, run, member, contribution, now):
     history = run.steps.history
     real(run, member, replace(contribution, step=history.latest + 1, previous=history.digest), now)
@@ -100,11 +100,13 @@ def keep_waiting_for_the_departed(real, step, name, failure):
     step.expect(name)
 
 
-@planted(History, "get", "a healthy peer stays.*damaged", "stateless")
+@planted(History, "get", "a result can be fetched", "stateless")
 def replay_the_latest_payload(real, history, step):
     delivery = real(history, step)
     latest = real(history, history.latest)
-    return delivery and delivery._replace(payload=(latest or delivery).payload or delivery.payload)
+    if delivery and latest and not latest.commit.skipped:
+        return delivery._replace(payload=latest.payload)
+    return delivery
 
 
 @planted(Drift, "compare_founders", "one state", "stateful")

@@ -31,7 +31,11 @@ SITUATIONS = [
     *("probed", "measured", "sharded", "no share for the coordinator", "collected"),
     *("held by the peers alone", "state fetched directly", "state relayed"),
     *(("damaged", what) for what in ("message", "EXCHANGE", "SHARE", "RESULTS", "TAKE_STATE")),
-    *(("reducer is hit", k, phase) for k in ("Peer", "DedicatedReducer") for phase in REDUCER_PHASES),
+    *(
+        ("reducer is hit", k, phase)
+        for k in ("Peer", "DedicatedReducer")
+        for phase in REDUCER_PHASES
+    ),
     *("fedavg", "mean", "sum", "weighted_mean", "median", "trimmed_mean"),
     *("fp16", "bf16", "int8", "topk:0.06", "topk:0.25", "debt paid"),
     *("clipped", "gradient scaled down", "full buffer", "full window"),

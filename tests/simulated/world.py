@@ -148,6 +148,10 @@ class World:
             self.checks.namesakes.add(name)
         self._reducers.append(DedicatedReducer(self, name or f"r{next(self.numbers)}"))
 
+    def look_soon(self):
+        """Check the coordinator's report. Doing so after every event would take too long."""
+        self.after(self.random.uniform(0.0, 0.2), lambda: self.coordinator.check_report())
+
     def restart_coordinator(self):
         def start():
             if self.coordinator.running:  # It is still saying goodbye.
