@@ -19,6 +19,11 @@ class _Channel:
     client: object
     contribution: m.Contribute | None = None
     reaches: set = field(default_factory=lambda: {COORDINATOR})
+    awaits_lease: bool = False
+
+
+def _holds(peer, commit):
+    return commit.skipped or commit.data is not None or commit.checksum in peer.downloaded
 
 
 class Checks:
@@ -162,6 +167,8 @@ class Checks:
             case m.Contribute():
                 if not channel.contribution or message.number > channel.contribution.number:
                     channel.contribution = message
+            case m.Borrow():
+                channel.awaits_lease = True
             case m.Probed():
                 channel.reaches |= {found.node for found in message.findings if not found.failure}
 
@@ -172,9 +179,13 @@ class Checks:
             case m.Commit():
                 journaled = self._world.journal is None or message.digest in coordinator.journaled
                 assert journaled, "the journal has a commit before any peer does"
-                self._check_within_reach(client, message)
+                within_reach = self.chain.steps[message.digest].retained or client.model
+                gone = not client.alive
+                assert within_reach or gone or _holds(client, message), "a result is within reach"
             case m.Plan():
                 self._check_plan(coordinator, channel, message)
+            case m.Lent(ahead=False):
+                channel.awaits_lease = False
             case m.Assign():
                 channel.reaches.add(message.share.node)
             case m.Welcome() if isinstance(client, Peer | Stranger):
@@ -271,14 +282,6 @@ class Checks:
         steps = [c.contribution.step for c in self._open_channels(coordinator) if c.contribution]
         assert steps.count(step) >= self._world.config.min_peers, "no step closes below min_peers"
 
-    def _check_within_reach(self, peer, commit):
-        holds = commit.skipped or commit.data is not None or commit.checksum in peer.downloaded
-        if peer.alive and not holds:
-            if peer.name in commit.contributors:
-                self._lacking.add((peer, commit.step))
-            retained = self.chain.steps[commit.digest].retained
-            assert retained or peer.model, f"a result is within reach of {peer}"
-
     def _open_channels(self, coordinator):
         return [
             channel for socket, channel in self._channels[coordinator].items() if not socket.ended
@@ -292,12 +295,15 @@ class Checks:
         parts = stats.completed_steps + stats.pending_steps + stats.failed_steps
         assert stats.total_steps == parts, "statistics add up"
         assert not (self._world.harmless and stats.lost_peers), "the coordinator blames nobody"
-        if not stats.members or stats.total_steps == stats.committed_steps:
+        channels = self._open_channels(coordinator)
+        # With a journal, a lease may just be waiting for the disk.
+        withheld = self._world.journal is None and any(c.awaits_lease for c in channels)
+        if not (stats.members and (withheld or stats.total_steps > stats.committed_steps)):
             return
         assert (wait := stats.waiting), "no silent wait"
         if stats.state == "running" and "the coordinator again" not in wait.reason:
             assert wait.peers or "disk" in wait.reason, "no silent wait: it says for whom"
-            present = {channel.client.name for channel in self._open_channels(coordinator)}
+            present = {channel.client.name for channel in channels}
             assert present.issuperset(wait.peers), "no wait for the departed"
 
     # Commits
@@ -317,6 +323,7 @@ class Checks:
             assert checksum == commit.checksum, "one answer: the coordinator's copy is right"
         cause = world.struck or self.non_finite_places or world.config.max_peer_norm
         assert commit.attempt <= 1 or cause, "no attempt fails without a cause"
+        self._lacking.update((b.peer, commit.step) for b in batches if not _holds(b.peer, commit))
         self._check_branch(step)
         if world.samples and self.chain.check_samples(step, world.samples, self.non_finite_places):
             assert self._told_of_drop, "drops are told"

@@ -10,12 +10,12 @@ import pytest
 from gradnet.coordinator.writer import JournalWriter
 from gradnet.peer.upload_pacer import UploadPacer
 from gradnet.protocol import messages as m
+from gradnet.protocol.coordinator import steps as steps_module
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.drift import Drift
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
 from gradnet.protocol.coordinator.members import ReconnectGrace, Replica
-from gradnet.protocol.coordinator.norm_limit import PeerNormLimit
 from gradnet.protocol.coordinator.run_selector import RunSelector
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
@@ -67,7 +67,7 @@ def planted(owner, method, broken_promise, needs=""):
 @planted(Attempts, "_blame_path", "the run goes on", "path_fails")
 @planted(Attempts, "tick", "the run goes on", "share_does_not_reach_the_coordinator")
 @planted(Steps, "lose_reducer", "no wait for the departed", "reducer_fails")
-@planted(PeerNormLimit, "enforce", "the right result", "max_peer_norm")
+@planted(steps_module, "enforce_norm_limit", "the right result", "max_peer_norm")
 @planted(Packed, "detach", "the right result", "give_up_waiting large")
 @planted(Residual, "settle", "error feedback loses nothing", "topk")
 @planted(Residual, "clear", "error feedback counts nothing twice", "topk drift drift_steps")
