@@ -22,7 +22,7 @@ def choose_settings(random, size):
         "peer_weights": {"a": 2.0, "b": 0.5} if rule == "weighted_mean" else {},
         "max_peer_norm": bound,
         "gradient_clipping": choose([None, None, 0.4 * unit]),
-        "compression": choose(codecs) if random.random() < 0.2 else "none",
+        "compression": choose(codecs) if random.random() < 0.15 else "none",
     }
 
 

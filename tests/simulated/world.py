@@ -68,7 +68,7 @@ class World:
         """Peers may listen, and there may be dedicated reducers."""
         self.harmless = chance() < (0.1 if sharded else 0.2)
         """All peers start together, and the only fault is one of the coordinator's."""
-        self.size = choose([2, 3, 3, 4] if sharded else [1, 2, 2, 3, 3, 4])
+        self.size = choose([2, 2, 2, 2, 3, 3, 3, 4] if sharded else [1, 2, 2, 2, 2, 3, 3, 4])
         """How many peers a supervisor keeps alive."""
         self.stateful = choose([[True]] * 3 + [[False], [True, False]] + sharded * [[False]])
         self.large = sharded or choose([False, False, True])
@@ -85,7 +85,7 @@ class World:
         self.machines = choose([2, 200, 200, 200])
         self.listening = choose([0.0, 0.5, 0.8, 1.0, 1.0]) if sharded else 0.0
         """The chance that a peer listens."""
-        self.stating = choose([0.0, 0.5, 1.0, 1.0, 1.0, 1.0]) if sharded else 0.0
+        self.stating = choose([0.0, 0.5] + [1.0] * 7) if sharded else 0.0
         """The chance that a node states its bandwidth, so that it need not be measured."""
         self.dedicated = choose([0, 0, 1, 2] if self.listening else [1, 2]) if sharded else 0
 
