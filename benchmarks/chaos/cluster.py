@@ -28,7 +28,7 @@ from benchmarks.chaos.trainee import PEERS, NodeSetup, Report, Trainee
 from benchmarks.groups import ENVIRONMENT
 from benchmarks.network import LOOPBACK
 from gradnet.cli.main import main as gradnet_command
-from gradnet.reducer.dedicated import lend
+from gradnet.reducer.dedicated import serve_as_reducer
 from gradnet.settings.models import ReducerConfig
 from gradnet.transport.loop import run
 
@@ -245,7 +245,7 @@ def _reduce(node: NodeSetup) -> None:
     config = ReducerConfig(
         coordinator=node.url, token=os.environ["GRADNET_TOKEN"], insecure=True, **node.options
     )
-    run(lend(config, node.name, node.announce))
+    run(serve_as_reducer(config, node.name, node.announce))
 
 
 def _coordinate(flags: list[str], stdout: "Connection") -> None:

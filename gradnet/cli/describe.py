@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from gradnet.settings.base import Settings
-from gradnet.settings.values import Address, Kind
+from gradnet.settings.values import Address, ValueKind
 
 _TOPICS = {
     "Launch": "workers max_restarts",
@@ -127,4 +127,4 @@ def parts_of(node: Any) -> Iterator[Any]:
 
 
 def _kind_of(field: FieldInfo) -> str | None:
-    return next((part.placeholder for part in parts_of(field) if isinstance(part, Kind)), None)
+    return next((part.placeholder for part in parts_of(field) if isinstance(part, ValueKind)), None)

@@ -8,7 +8,7 @@ from gradnet.cli.parser import Parser
 from gradnet.cli.process import STOP_SIGNALS, allow_many_files, on_signals
 from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
-from gradnet.reducer.dedicated import lend
+from gradnet.reducer.dedicated import serve_as_reducer
 from gradnet.settings.models import ReducerConfig
 from gradnet.transport import loop
 
@@ -23,7 +23,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
 
 async def _serve(config: ReducerConfig, name: str) -> None:
-    serving = lend(config, name, lambda url: print(f"listening on {url}", flush=True))
+    serving = serve_as_reducer(config, name, lambda url: print(f"listening on {url}", flush=True))
     task = asyncio.create_task(serving)
     on_signals(STOP_SIGNALS, lambda _: task.cancelling() or task.cancel())
     with contextlib.suppress(asyncio.CancelledError):

@@ -13,7 +13,7 @@ from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
 from gradnet.transport.failures import cause_of
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import Header, Kind, Stream
+from gradnet.transport.stream import HeaderKind, Stream, StreamHeader
 
 
 class _Collection:
@@ -53,7 +53,7 @@ class Collector:
             for stream in current.streams.values():
                 stream.abort()
 
-    async def take_share(self, stream: Stream, header: Header, channel_id: str) -> None:
+    async def take_share(self, stream: Stream, header: StreamHeader, channel_id: str) -> None:
         """Answer a `SHARE`."""
         current = self._current
         wanted = current and (current.order.step, current.order.attempt) == header[1:]
@@ -70,7 +70,7 @@ class Collector:
         try:
             await source.fill(view, lambda _: self._tell(current, news()))
             if isinstance(source, Stream):
-                await source.write(Header(Kind.DONE).pack())
+                await source.write(StreamHeader(HeaderKind.DONE).pack())
         except OSError as error:
             self._tell(current, news(failure=cause_of(error)))
             return

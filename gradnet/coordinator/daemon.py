@@ -28,11 +28,10 @@ from gradnet.reducer.summation import reduce_inline
 from gradnet.settings.models import CoordinatorConfig
 from gradnet.transport import routes
 from gradnet.transport.channel import Channel
-from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import cancel
 from gradnet.transport.responses import cut, http_error, origin_of
 from gradnet.transport.server import Server
-from gradnet.transport.sockets import descriptor_limit
+from gradnet.transport.sockets import descriptor_limit, machine_id
 
 log = logging.getLogger("gradnet.coordinator")
 
@@ -121,8 +120,8 @@ class Coordinator:
         protocol = [web.get(routes.CONTROL, self._control), *streams.routes()]
         await self.server.start(
             {
-                guard.member: protocol,
-                guard.monitor: self._monitor.routes(),
+                guard.check_member: protocol,
+                guard.check_monitor: self._monitor.routes(),
                 dashboard.check: dashboard.routes(),
             }
         )

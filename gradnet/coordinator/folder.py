@@ -11,7 +11,7 @@ from typing import NamedTuple
 import xxhash
 
 from gradnet.errors import JournalError, check_version
-from gradnet.transport.home import write_private
+from gradnet.transport.user_folder import write_private
 
 log = logging.getLogger("gradnet.coordinator")
 

@@ -22,7 +22,7 @@ from gradnet.errors import ConfigError, GradnetError, JournalError, check_versio
 from gradnet.monitor.step_records import Entry
 from gradnet.protocol.actions import Past, Record, RecordStep
 from gradnet.protocol.history import Delivery
-from gradnet.tensors.folding import Shelf
+from gradnet.tensors.compaction import LayoutCompactor
 from gradnet.tensors.layout import Layout
 
 log = logging.getLogger("gradnet.coordinator")
@@ -44,7 +44,7 @@ class Journal:
         self._last = LastStep()
         self._layouts: dict[Layout, int] = {}  # The key of each one's row.
         self._last_uses: dict[int, int] = {}  # By a layout's key, the last step that has it.
-        self._shelf = Shelf()
+        self._compactor = LayoutCompactor()
         self._complaint = ""  # Why the last try at mending failed.
         self._db, self._note = self._open(lock_timeout=1)
         self._files = folder.identities(directory)
@@ -149,7 +149,7 @@ class Journal:
         if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise ValueError("SQLite's check fails")
         layouts = _rows(self._db, "layouts")  # One at a time: each step may have its own.
-        by_key = {key: self._shelf.fold(rows.unpack_layout(body)) for key, body in layouts}
+        by_key = {key: self._compactor.compact(rows.unpack_layout(body)) for key, body in layouts}
         runs, steps, results = (dict(_rows(self._db, each)) for each in ("run", "steps", "results"))
         if not runs:
             return None, []
@@ -240,7 +240,7 @@ class Journal:
                 del self._layouts[each]
                 self._last_uses.pop(its_key, None)
                 self._db.execute("DELETE FROM layouts WHERE key = ?", [its_key])
-        self._layouts[self._shelf.fold(layout)] = key
+        self._layouts[self._compactor.compact(layout)] = key
         self._put("layouts", key, rows.pack_layout(layout))
 
     def _put(self, table: str, key: int, body: bytes | memoryview) -> None:

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 from gradnet.protocol.actions import OpenRelay
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import PIECE_BYTES, Header, Kind, Stream
+from gradnet.transport.stream import PIECE_BYTES, HeaderKind, Stream, StreamHeader
 
 
 class _Transfer:
     def __init__(self, order: OpenRelay) -> None:
-        self.awaited: dict[int, str] = {Kind.GIVE_STATE: order.donor, Kind.TAKE_STATE: order.joiner}
+        self.awaited: dict[int, str] = {
+            HeaderKind.GIVE_STATE: order.donor,
+            HeaderKind.TAKE_STATE: order.joiner,
+        }
         """The `channel_id` from which each request must come, until it has come."""
         self.streams: dict[int, Stream] = {}
         self.joined = asyncio.Event()
@@ -36,11 +39,11 @@ class Relay:
         if transfer := self._transfers.pop(number, None):
             transfer.cut()
 
-    async def give(self, donor: Stream, header: Header, channel_id: str) -> None:
+    async def give(self, donor: Stream, header: StreamHeader, channel_id: str) -> None:
         """Answer a `GIVE_STATE`."""
         with self._part(donor, header, channel_id) as transfer:
             await transfer.joined.wait()
-            joiner, missing = transfer.streams.get(Kind.TAKE_STATE), header.second
+            joiner, missing = transfer.streams.get(HeaderKind.TAKE_STATE), header.second
             view = memoryview(bytearray(PIECE_BYTES))
             while missing:
                 if not joiner or not (count := await donor.read_into(view[:missing])):
@@ -49,16 +52,16 @@ class Relay:
                 await joiner.write(view[:count])
                 missing -= count
             transfer.over.set()
-        await donor.write(Header(Kind.DONE).pack())
+        await donor.write(StreamHeader(HeaderKind.DONE).pack())
 
-    async def take(self, joiner: Stream, header: Header, channel_id: str) -> None:
+    async def take(self, joiner: Stream, header: StreamHeader, channel_id: str) -> None:
         """Answer a `TAKE_STATE`. The donor's task writes the bytes."""
         with self._part(joiner, header, channel_id) as transfer:
             transfer.joined.set()
             await transfer.over.wait()
 
     @contextlib.contextmanager
-    def _part(self, stream: Stream, header: Header, channel_id: str) -> Iterator[_Transfer]:
+    def _part(self, stream: Stream, header: StreamHeader, channel_id: str) -> Iterator[_Transfer]:
         transfer = self._transfers.get(header.first)
         if not transfer or transfer.awaited.get(header.kind) != channel_id:
             raise RequestRefusedError

@@ -17,8 +17,8 @@ from gradnet.protocol.wire import Encoder
 from gradnet.reducer.host import Reducer, echo
 from gradnet.transport import routes
 from gradnet.transport.responses import http_error
-from gradnet.transport.serving import Handler, RequestRefusedError, serve_stream
-from gradnet.transport.stream import Header, Kind, Stream
+from gradnet.transport.serving import RequestHandler, RequestRefusedError, serve_stream
+from gradnet.transport.stream import HeaderKind, Stream, StreamHeader
 
 Tie = Callable[[str, web.Request], contextlib.AbstractContextManager[None]]
 """Ties a request to a `channel_id`, so that the request is cut if that channel closes."""
@@ -40,13 +40,13 @@ class Streams:
         self._state = state
         self._reducer = reducer
         self._tie = tie
-        self._handlers: dict[Kind, Handler] = {
-            Kind.ECHO: echo,
-            Kind.EXCHANGE: self._exchange,
-            Kind.SHARE: collector.take_share,
-            Kind.RESULTS: self._results,
-            Kind.GIVE_STATE: relay.give,
-            Kind.TAKE_STATE: relay.take,
+        self._handlers: dict[HeaderKind, RequestHandler] = {
+            HeaderKind.ECHO: echo,
+            HeaderKind.EXCHANGE: self._exchange,
+            HeaderKind.SHARE: collector.take_share,
+            HeaderKind.RESULTS: self._results,
+            HeaderKind.GIVE_STATE: relay.give,
+            HeaderKind.TAKE_STATE: relay.take,
         }
 
     def routes(self) -> list[web.RouteDef]:
@@ -59,11 +59,11 @@ class Streams:
         with self._tie(channel_id, request):
             return await serve_stream(request, routes.NO_PROOF, self._handlers, channel_id)
 
-    async def _exchange(self, stream: Stream, header: Header, channel_id: str) -> None:
+    async def _exchange(self, stream: Stream, header: StreamHeader, channel_id: str) -> None:
         node, timeout = self._member(channel_id).node, stall_timeout(self._state.run.config)
         await self._reducer.exchange(stream, header, node.number, timeout)
 
-    async def _results(self, stream: Stream, header: Header, channel_id: str) -> None:
+    async def _results(self, stream: Stream, header: StreamHeader, channel_id: str) -> None:
         """Send retained results to a peer that is behind."""
         self._member(channel_id)
         history, encoder = self._state.run.steps.history, Encoder()
@@ -71,13 +71,13 @@ class Streams:
             if not history.get(step) or (commit := history.commit(step)) is None:
                 break
             encoded = encoder.seal(replace(commit, data=None))
-            await stream.write(Header(Kind.RESULT, len(encoded)).pack(), encoded)
+            await stream.write(StreamHeader(HeaderKind.RESULT, len(encoded)).pack(), encoded)
             for start in range(0, commit.nbytes, _WRITE_BYTES):
                 if (piece := _piece(history, step, start)) is None:
                     raise ConnectionAbortedError(f"the result of step {step} is no longer held")
                 await stream.write(piece)
                 await asyncio.sleep(0)
-        await stream.write(Header(Kind.DONE).pack())
+        await stream.write(StreamHeader(HeaderKind.DONE).pack())
 
     def _member(self, channel_id: str) -> MemberRecord:
         """A dedicated reducer is refused."""

@@ -14,8 +14,7 @@ from statistics import median
 from gradnet.protocol.actions import Log
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.step import Step
-from gradnet.tensors.measures import Measure
-from gradnet.tensors.norms import Norm
+from gradnet.tensors.norms import Measure, Norm
 
 MEMORY = 50
 """Running means weigh a peer's first so many steps alike, and then let older ones fade."""

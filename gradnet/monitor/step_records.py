@@ -9,7 +9,7 @@ from gradnet.monitor.reports import PeerRecord, PeerStatus, StepRecord
 from gradnet.monitor.series import Series
 from gradnet.protocol.coordinator.step import Participant, Standing, Step
 from gradnet.protocol.messages import Commit
-from gradnet.tensors.folding import Shelf
+from gradnet.tensors.compaction import LayoutCompactor
 from gradnet.tensors.layout import Array, Layout, name_of
 
 
@@ -24,7 +24,7 @@ class StepRecords:
         self.series = Series()
         self._kept = kept
         self._entries: dict[int, Entry] = {}
-        self._shelf = Shelf()
+        self._compactor = LayoutCompactor()
 
     @property
     def last(self) -> StepRecord | None:
@@ -41,7 +41,9 @@ class StepRecords:
         return [entry.record for entry in islice(reversed(self._entries.values()), steps)][::-1]
 
     def keep(self, entry: Entry) -> None:
-        self._entries[entry.record.step] = entry._replace(layout=self._shelf.fold(entry.layout))
+        self._entries[entry.record.step] = entry._replace(
+            layout=self._compactor.compact(entry.layout)
+        )
         self._entries.pop(entry.record.step - self._kept, None)
         self.series.add(entry.record)
 

@@ -53,7 +53,7 @@ def made_up_name() -> str:
     return f"{socket.gethostname().split('.')[0][:40]}-{secrets.token_hex(3)}"
 
 
-def check_joining(
+def check_connect(
     config: PeerConfig,
     state: Stateful | None = None,
     from_step: FromStep = None,

@@ -124,4 +124,4 @@ def connect_async(
 ) -> _Connecting:
     """As `connect`. Use it with `async with`, or `await` it and close the peer yourself."""
     config = peer_config(url, name=name, token=token, listen=listen, **options)
-    return _Connecting(arguments.check_joining(config, state, from_step, position))
+    return _Connecting(arguments.check_connect(config, state, from_step, position))

@@ -181,4 +181,4 @@ def connect(
             and the other settings of a node, which docs/settings.md lists.
     """
     config = peer_config(url, name=name, token=token, listen=listen, **options)
-    return Peer(arguments.check_joining(config, state, from_step, position))
+    return Peer(arguments.check_connect(config, state, from_step, position))

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 from gradnet.errors import StateError
 from gradnet.protocol.fields import Sketch
-from gradnet.tensors.checksum import checksum_of
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.sketch import non_finite_in, sketch_of
 from gradnet.tensors.state import (
-    Flat,
+    FlatState,
     Untyped,
     check_typed,
+    checksum_of,
     flatten_state,
     pack_state,
     unpack_state,
@@ -58,7 +58,7 @@ class CallerState:
         with contextlib.suppress(Exception):
             return self._state.state_dict()
 
-    def _read(self, state_dict: Callable[[], Any]) -> Flat:
+    def _read(self, state_dict: Callable[[], Any]) -> FlatState:
         try:
             state = state_dict()
         except Exception as error:

@@ -23,7 +23,7 @@ from gradnet.tensors.packing import Packed
 from gradnet.transport.failures import cause_of
 from gradnet.transport.loop import together
 from gradnet.transport.requests import Requests
-from gradnet.transport.stream import STREAM_ERRORS, Chunks, Header, Kind, Stream
+from gradnet.transport.stream import STREAM_ERRORS, Chunks, HeaderKind, Stream, StreamHeader
 
 _CHUNK_BLOCKS = 32
 _READ_BYTES = 2**20  # So that they are still in the cache when they are hashed and decoded.
@@ -113,8 +113,8 @@ class Exchanger:
     ) -> contextlib.AbstractAsyncContextManager[ShareStream]:
         if own := self._remote_reducer.own_stream(plan, share.node):
             return contextlib.nullcontext(own)
-        header = Header(Kind.EXCHANGE, plan.step, plan.attempt)
-        return self._requests.paths.request(share.node, header)
+        header = StreamHeader(HeaderKind.EXCHANGE, plan.step, plan.attempt)
+        return self._requests.pool.request(share.node, header)
 
 
 def _covers(layout: Layout, part: Layout) -> bool:

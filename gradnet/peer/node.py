@@ -30,7 +30,7 @@ from gradnet.transport.control import ControlConnection, contact_of
 from gradnet.transport.failures import cause_of
 from gradnet.transport.responses import json_response
 from gradnet.transport.server import Server
-from gradnet.transport.stream import STREAM_ERRORS, Kind
+from gradnet.transport.stream import STREAM_ERRORS, HeaderKind
 
 _log = logging.getLogger("gradnet.peer")
 
@@ -63,9 +63,11 @@ class Node:
             node = cls(config, PeerState(hello, await control.join(hello)), control)
             resources.push_async_callback(node._leave)
             if server:
-                streams = node._reducer.routes({Kind.TAKE_STATE: node._snapshots.send})
+                streams = node._reducer.routes({HeaderKind.TAKE_STATE: node._snapshots.send})
                 stats = [web.get("/stats", node._serve_stats)]
-                await server.start({server.guard.monitor: stats, node._reducer.caller_of: streams})
+                await server.start(
+                    {server.guard.check_monitor: stats, node._reducer.caller_of: streams}
+                )
                 node.listen_url = server.url
             node._resources = resources.pop_all()
             return node
@@ -214,7 +216,7 @@ class Node:
             self._cut_off = sent.number
 
     async def _probe(self, probe: m.Probe) -> None:
-        self._tell(await self._requests.paths.probe(probe))
+        self._tell(await self._requests.pool.probe(probe))
 
     async def _exchange(self, plan: m.Plan, gradient: Packed) -> None:
         def on_break(reason: str, node: int) -> None:

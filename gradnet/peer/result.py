@@ -68,7 +68,7 @@ def make_result(
     `own` is the layout and the containers of the caller's last gradient.
     """
     commit, payload = delivery
-    layout = commit.layout.unfolded()
+    layout = commit.layout.expanded()
     if commit.skipped:
         flat = np.zeros(layout.nbytes, np.uint8)
     elif decoded is not None:

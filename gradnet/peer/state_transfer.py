@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gradnet.tensors.layout import Bytes
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import Header, Stream
+from gradnet.transport.stream import Stream, StreamHeader
 
 _WRITE_BYTES = 64 * 1024
 
@@ -32,7 +32,7 @@ class OfferedSnapshots:
         while self._offers:
             self._offers.popitem()[1].expiry.cancel()
 
-    async def send(self, stream: Stream, header: Header, caller: str) -> None:
+    async def send(self, stream: Stream, header: StreamHeader, caller: str) -> None:
         """Answer a `TAKE_STATE`."""
         if not (offer := self._offers.get(header.first)) or str(offer.joiner) != caller:
             raise RequestRefusedError

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gradnet.protocol.fields import Position
 from gradnet.protocol.messages import Commit
-from gradnet.tensors.folding import Shelf
+from gradnet.tensors.compaction import LayoutCompactor
 
 _ALWAYS_KEPT = 2  # A peer can download one result while the group makes the next.
 
@@ -26,9 +26,9 @@ class Delivery(NamedTuple):
     def nbytes(self) -> int:
         return (self.commit.nbytes if self.whole else 0) + len(self.commit.note)
 
-    def folded(self, shelf: Shelf) -> "Delivery":
+    def compacted(self, compactor: LayoutCompactor) -> "Delivery":
         """An equal delivery for keeping, whose layout takes little memory."""
-        layout = shelf.fold(self.commit.layout)
+        layout = compactor.compact(self.commit.layout)
         if layout is self.commit.layout:
             return self
         return Delivery(replace(self.commit, layout=layout), self.payload)
@@ -46,7 +46,7 @@ class History:
         self._max_bytes = max_bytes
         self._kept: deque[Delivery] = deque()
         self._sizes: deque[int] = deque()  # To compute a size again would unfold its layout.
-        self._shelf = Shelf()
+        self._compactor = LayoutCompactor()
 
     @property
     def latest(self) -> int:
@@ -62,7 +62,7 @@ class History:
         return max(self._base.step, self._last_gap) + 1
 
     def append(self, delivery: Delivery) -> None:
-        self._kept.append(delivery.folded(self._shelf))
+        self._kept.append(delivery.compacted(self._compactor))
         self._sizes.append(delivery.nbytes)
         self.position = delivery.commit.position
         self.nbytes += self._sizes[-1]

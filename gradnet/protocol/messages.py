@@ -150,7 +150,7 @@ class Hello:
     profile: Profile | None = None
     """Something for the other peers to read before they start."""
     contact: Contact = field(default_factory=Contact)
-    spare: StrictBool = False
+    dedicated_reducer: StrictBool = False
     """It is no peer, but a dedicated reducer."""
     succeeds: Id = ""
     """The `instance` that it replaces, as a program does once it has loaded a checkpoint."""
@@ -248,8 +248,8 @@ class Accumulated:
 
 
 @dataclass(frozen=True, slots=True)
-class Borrow:
-    """Asks for a lease of up to `size` samples. `Lent` answers."""
+class LeaseRequest:
+    """Asks for a lease of up to `size` samples. `LeaseGrant` answers."""
 
     data_set: DataSet
     size: Ordinal
@@ -336,8 +336,8 @@ class GroupWeight:
 
 
 @dataclass(frozen=True, slots=True)
-class Lent:
-    """Leases: the answer to `Borrow`, or sent `ahead` of being asked for."""
+class LeaseGrant:
+    """Leases: the answer to `LeaseRequest`, or sent `ahead` of being asked for."""
 
     leases: Leases
     ahead: StrictBool = False
@@ -379,13 +379,13 @@ class Dismissed:
 
 FromPeer = (
     (Hello | Heartbeat | Leave | Away | CaughtUp)
-    | (Contribute | Downloaded | Interrupted | Accumulated | Borrow | Release)
+    | (Contribute | Downloaded | Interrupted | Accumulated | LeaseRequest | Release)
     | (NeedState | Snapshot | TransferBroke | Following)
     | (Probed | FromReducer)
 )
 FromCoordinator = (
     (Welcome | JoinPending | Profiles | Heartbeat | Awaited | Notice | Dismissed)
-    | (Plan | Commit | Refused | GroupWeight | Lent | Revoked)
+    | (Plan | Commit | Refused | GroupWeight | LeaseGrant | Revoked)
     | (Resync | Donate | Snapshot)
     | (Probe | ToReducer)
 )

@@ -23,7 +23,7 @@ from gradnet.protocol.fields import Natural, printable
 from gradnet.protocol.messages import VERSION, Commit, Hello, Message
 from gradnet.settings.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits, too_large
 from gradnet.tensors.layout import DTYPES, Layout, TensorSpec
-from gradnet.tensors.unpacking import TooManyValuesError, unpack
+from gradnet.tensors.untrusted_msgpack import TooManyValuesError, unpack
 
 _VALUES_PER_TENSOR = 16  # A tensor takes six, and one for each key and each dimension.
 _OTHER_VALUES = 2**19

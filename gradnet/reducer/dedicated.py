@@ -22,14 +22,18 @@ from gradnet.transport.server import Server
 log = logging.getLogger("gradnet.reducer")
 
 
-async def lend(config: ReducerConfig, name: str, on_ready: Callable[[str], object]) -> None:
+async def serve_as_reducer(
+    config: ReducerConfig, name: str, on_ready: Callable[[str], object]
+) -> None:
     """Serve until cancelled, or until the coordinator is stopped for good."""
     server = Server(config.listen, config, config.encrypted)
     async with contextlib.AsyncExitStack() as resources:
         resources.push_async_callback(server.stop)
         client = await resources.enter_async_context(Client(config))
         contact = contact_of(config, server)
-        hello = m.Hello(name, instance=secrets.token_hex(8), contact=contact, spare=True)
+        hello = m.Hello(
+            name, instance=secrets.token_hex(8), contact=contact, dedicated_reducer=True
+        )
         await DedicatedReducer(config, hello, client).serve(server, on_ready)
         log.info("the coordinator was stopped")
 
@@ -44,7 +48,7 @@ class DedicatedReducer:
 
     async def serve(self, server: Server, on_ready: Callable[[str], object]) -> None:
         stats, streams = [web.get("/stats", self._serve_stats)], self._reducer.routes()
-        await server.start({server.guard.monitor: stats, self._reducer.caller_of: streams})
+        await server.start({server.guard.check_monitor: stats, self._reducer.caller_of: streams})
         self._reducer.use(await self._control.join(self._hello))
         self._control.start(self)
         try:

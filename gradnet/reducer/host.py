@@ -15,8 +15,14 @@ from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
 from gradnet.transport.loop import together
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.source import Source
-from gradnet.transport.stream import CHECKSUM_BYTES, PIECE_BYTES, Chunks, Header, Stream
+from gradnet.transport.stream import (
+    CHECKSUM_BYTES,
+    PIECE_BYTES,
+    ByteSource,
+    Chunks,
+    Stream,
+    StreamHeader,
+)
 
 
 class Reducer:
@@ -68,7 +74,9 @@ class Reducer:
             seconds = min(seconds, asyncio.get_running_loop().time() - self._began_at)
             self._report_to(m.UploadProgress(order.step, order.attempt, seconds, received, awaited))
 
-    async def exchange(self, stream: Stream, header: Header, node: int, timeout: float) -> None:
+    async def exchange(
+        self, stream: Stream, header: StreamHeader, node: int, timeout: float
+    ) -> None:
         """Answer the `EXCHANGE` of the contributor `node`, whose identity the host has checked.
 
         Its `Plan` may have outrun this reducer's `Assign`, so it waits for that for `timeout`.
@@ -101,7 +109,7 @@ class Reducer:
         if order is self._order:  # Else it is stale, and another run may be at the same step.
             self._report_to(report)
 
-    async def _take_upload(self, pipeline: Pipeline, node: int, source: Source) -> None:
+    async def _take_upload(self, pipeline: Pipeline, node: int, source: ByteSource) -> None:
         """Raises `OSError` if it breaks, having reported that."""
         order, ours, theirs = pipeline.order, xxh3_64(), bytearray(CHECKSUM_BYTES)
         room, missing = memoryview(b""), pipeline.size + CHECKSUM_BYTES
@@ -135,7 +143,7 @@ class Reducer:
             self._report(order, m.ShareFailed(*key, (node,), "it was damaged on the way"))
 
 
-class OwnStream(Source):
+class OwnStream(ByteSource):
     """Stands in for a stream between a node and the reducer that it hosts."""
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -167,7 +175,7 @@ class OwnStream(Source):
         self._unfed = deque(memoryview(bytes(piece)) for piece in self._unfed)
 
 
-async def echo(stream: Stream, header: Header, caller: str) -> None:
+async def echo(stream: Stream, header: StreamHeader, caller: str) -> None:
     """Answer an `ECHO`."""
     view = memoryview(bytearray(PIECE_BYTES))
     async with asyncio.timeout(2 * MAX_ECHO_SECONDS):

@@ -17,8 +17,8 @@ from gradnet.transport import routes
 from gradnet.transport.failures import cause_of
 from gradnet.transport.requests import Requests
 from gradnet.transport.responses import http_error
-from gradnet.transport.serving import Handler, serve_stream
-from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
+from gradnet.transport.serving import RequestHandler, serve_stream
+from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
 
 _REPORTS_PER_TIMEOUT = 5
 
@@ -40,9 +40,9 @@ class RemoteReducer:
         self._tickets = m.ValidTickets((), 0)
         self._callers: dict[asyncio.Task[Any], int] = {}  # By the task that serves each stream.
 
-    def routes(self, more: Mapping[Kind, Handler] | None = None) -> list[web.RouteDef]:
+    def routes(self, more: Mapping[HeaderKind, RequestHandler] | None = None) -> list[web.RouteDef]:
         """The route of this node's streams. `more` answers requests that are not for a reducer."""
-        handlers = {Kind.EXCHANGE: self._exchange, Kind.ECHO: echo, **(more or {})}
+        handlers = {HeaderKind.EXCHANGE: self._exchange, HeaderKind.ECHO: echo, **(more or {})}
 
         async def serve(request: web.Request) -> web.StreamResponse:
             caller, welcome, task = self.caller_of(request), self._welcome, asyncio.current_task()
@@ -111,7 +111,7 @@ class RemoteReducer:
         self._run("upload share", None)
         self._reducer.end()
 
-    async def _exchange(self, stream: Stream, header: Header, caller: str) -> None:
+    async def _exchange(self, stream: Stream, header: StreamHeader, caller: str) -> None:
         timeout = self._welcome.stall_timeout if self._welcome else 0.0
         await self._reducer.exchange(stream, header, int(caller), timeout)
 

@@ -11,8 +11,7 @@ from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.codecs import noise_for
 from gradnet.tensors.framing import Piece
 from gradnet.tensors.layout import Array, Bytes, largest_value, overlapping
-from gradnet.tensors.measures import Gauge
-from gradnet.tensors.norms import BlockNorms
+from gradnet.tensors.norms import BlockNorms, ContributionMeter
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError, combine
 
@@ -29,7 +28,7 @@ class Summation:
         self._norms = BlockNorms(order.layout)
         self._checksum = 0
         rule = order.rule
-        self._gauge = Gauge(len(rule.factors), rule.gain) if rule.measured else None
+        self._meter = ContributionMeter(len(rule.factors), rule.gain) if rule.measured else None
         self._unmeasured: list[Bytes] = []  # Each copy of a block that has come only in part.
 
     def add(self, copies: Sequence[Bytes], stop: int) -> None:
@@ -51,17 +50,17 @@ class Summation:
                 self._combine(parts, self.wire[first - origin : last - origin], dtype, non_gradient)
             first, last = framing.flat_bounds(completed)
             self._norms.add(self.wire[first - origin : last - origin], first)
-            if self._gauge:
-                self._measure(self._gauge, [copy[: stop - start] for copy in copies], completed)
+            if self._meter:
+                self._measure(self._meter, [copy[: stop - start] for copy in copies], completed)
         self._checksum += framing.checksum(self.wire, completed, origin)
         self.done = stop
 
     def result(self) -> ShareReduced:
-        measures = self._gauge.result() if self._gauge else ()
+        measures = self._meter.result() if self._meter else ()
         order, checksum = self._order, self._checksum % 2**64
         return ShareReduced(order.step, order.attempt, checksum, self._norms.result(), measures)
 
-    def _measure(self, gauge: Gauge, copies: list[Bytes], completed: range) -> None:
+    def _measure(self, meter: ContributionMeter, copies: list[Bytes], completed: range) -> None:
         """Measure whole blocks only, so that it makes no difference where shards end."""
         if self._unmeasured:
             copies = [np.concatenate(pair) for pair in zip(self._unmeasured, copies, strict=True)]
@@ -69,7 +68,7 @@ class Summation:
         for piece in self._framing.pieces(completed):
             if not piece.non_gradient:
                 parts = [piece.values(copy, first) for copy in copies]
-                gauge.add(parts, piece.values(self.wire, self._origin))
+                meter.add(parts, piece.values(self.wire, self._origin))
         measured = last - first
         self._unmeasured = [copy[measured:].copy() for copy in copies if measured < len(copy)]
 
@@ -85,8 +84,8 @@ class Summation:
             self._combine(
                 [p.reshape(-1) for p in parts], out.reshape(-1), piece.dtype, piece.non_gradient
             )
-            if self._gauge and not piece.non_gradient:
-                self._gauge.add([p.view(piece.dtype) for p in parts], out.view(piece.dtype))
+            if self._meter and not piece.non_gradient:
+                self._meter.add([p.view(piece.dtype) for p in parts], out.view(piece.dtype))
             return out
         total, decoded = piece.scratch(), [piece.scratch() for _ in parts]
         with np.errstate(all="ignore"):
@@ -101,8 +100,8 @@ class Summation:
             # Bytes may decode to more than the dtype holds. No peer's own gradient does.
             limit = largest_value(piece.dtype)
             raise NonFiniteError([i for i, rows in enumerate(decoded) if abs(rows).max() > limit])
-        if self._gauge:
-            self._gauge.add(decoded, delivered)
+        if self._meter:
+            self._meter.add(decoded, delivered)
         return delivered
 
 

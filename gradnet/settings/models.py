@@ -107,7 +107,7 @@ class BackwardPassConfig(Settings):
         return self
 
 
-def is_wary(config: BackwardPassConfig) -> bool:
+def distrusts_peers(config: BackwardPassConfig) -> bool:
     """Whether peers may be faulty: their gradients are measured, and they reduce nothing."""
     return config.aggregation in _VOTES or config.max_peer_norm is not None
 

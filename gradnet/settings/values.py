@@ -185,7 +185,7 @@ def _advertised(value: object) -> object:
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueKind:
     """What --help and the reference call a value of this type."""
 
     placeholder: str
@@ -202,16 +202,16 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_bool)]
 Duration = Annotated[
-    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds), Kind("DURATION")
+    float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds), ValueKind("DURATION")
 ]
-Size = Annotated[int, Field(ge=0), BeforeValidator(_bytes), Kind("SIZE")]
-Bandwidth = Annotated[float, BeforeValidator(_bits_per_second), Kind("RATE")]
-Compression = Annotated[str, BeforeValidator(_compression), Kind("CODEC")]
+Size = Annotated[int, Field(ge=0), BeforeValidator(_bytes), ValueKind("SIZE")]
+Bandwidth = Annotated[float, BeforeValidator(_bits_per_second), ValueKind("RATE")]
+Compression = Annotated[str, BeforeValidator(_compression), ValueKind("CODEC")]
 File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 Host = Annotated[str, Field(strict=True, pattern=HOST_PATTERN)]
 Name = Annotated[str, Field(strict=True), AfterValidator(_name)]
 Token = Annotated[str, AfterValidator(_token)]
 Fingerprint = Annotated[str, AfterValidator(_fingerprint)]
-Url = Annotated[str, AfterValidator(_url), Kind("URL")]
-Listen = Annotated[Address, BeforeValidator(_address), Kind("HOST:PORT")]
-Advertised = Annotated[Address, BeforeValidator(_advertised), Kind("HOST:PORT")]
+Url = Annotated[str, AfterValidator(_url), ValueKind("URL")]
+Listen = Annotated[Address, BeforeValidator(_address), ValueKind("HOST:PORT")]
+Advertised = Annotated[Address, BeforeValidator(_advertised), ValueKind("HOST:PORT")]

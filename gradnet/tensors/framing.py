@@ -67,7 +67,7 @@ class Framing:
     """Get one from `framing_of`, which caches them. Every range is one of blocks."""
 
     def __init__(self, layout: Layout, compression: str) -> None:
-        self.layout = layout = layout.unfolded()
+        self.layout = layout = layout.expanded()
         self.blocks = range(-(-layout.nbytes // BLOCK))
         self._codecs = {
             tensor: None if layout.specs[tensor].non_gradient else codec_for(compression, dtype)

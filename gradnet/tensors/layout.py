@@ -137,7 +137,7 @@ class Layout:
     def __repr__(self) -> str:
         return f"<Layout of {len(self.specs)} tensors, {self.nbytes} bytes>"
 
-    def unfolded(self) -> "Layout":
+    def expanded(self) -> "Layout":
         """This layout with all its attributes at hand. Only those of `folding.py` lack them."""
         return self
 

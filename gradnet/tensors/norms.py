@@ -118,7 +118,7 @@ class Measure(NamedTuple):
     distance: Norm
 
 
-class Gauge:
+class ContributionMeter:
     """Measures the contributions to one share.
 
     The blocks' squared norms are added as integers, without rounding. So shares can be added up in

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from gradnet.tensors.layout import Array, gradient_dtype
-from gradnet.tensors.state import JAX_ARRAYS, Flat, dtype_name, encoded
+from gradnet.tensors.state import JAX_ARRAYS, FlatState, dtype_name, encoded
 
 _PROJECTIONS = 3
 _PERIOD = 8191
@@ -21,7 +21,7 @@ _ROWS = 64  # So many periods at a time, so that a conversion needs little memor
 _HALF_PRECISION_SLACK = 100.0
 
 
-def sketch_of(flat: Flat) -> tuple[int, int, bytes, list[str]]:
+def sketch_of(flat: FlatState) -> tuple[int, int, bytes, list[str]]:
     """A hash of all, a hash of what must match exactly, the numbers, and their entries' names."""
     # By name, so that the order in which a dict was filled doesn't count.
     entries = sorted(zip(flat.names, flat.arrays, strict=True), key=lambda entry: entry[0])
@@ -42,7 +42,7 @@ def sketch_of(flat: Flat) -> tuple[int, int, bytes, list[str]]:
     return exact.intdigest(), rigid.intdigest(), np.array(rows, "<f8").tobytes(), names
 
 
-def non_finite_in(flat: Flat) -> int:
+def non_finite_in(flat: FlatState) -> int:
     """How many entries hold NaN or infinity."""
     floats = (array for array in flat.arrays if array.dtype.kind in "fcV")  # bfloat16 is a "V".
     with np.errstate(all="ignore"):

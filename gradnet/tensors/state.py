@@ -21,7 +21,7 @@ from gradnet.tensors import jax_types
 from gradnet.tensors.containers import Children, Container, take_apart
 from gradnet.tensors.layout import DTYPES, Array, Bytes, gradient_dtype
 from gradnet.tensors.torch_views import as_array, as_tensor
-from gradnet.tensors.unpacking import TooManyValuesError, unpack
+from gradnet.tensors.untrusted_msgpack import TooManyValuesError, unpack
 
 MAX_VALUES = 2**24
 """In the header. An array counts about ten, whatever its size, and an integer three."""
@@ -40,7 +40,7 @@ Untyped = dict[_Place, str]
 """The places where named tuples had to become plain ones, each with its error message."""
 
 
-class Flat(NamedTuple):
+class FlatState(NamedTuple):
     """A state taken apart. The arrays may still be the caller's own."""
 
     outline: Any
@@ -49,13 +49,13 @@ class Flat(NamedTuple):
     names: list[str]
 
 
-def flatten_state(state: object) -> Flat:
+def flatten_state(state: object) -> FlatState:
     """Raises `StateError` for anything but arrays, tensors, plain values and containers of them."""
-    flat = Flat(None, [], [])
+    flat = FlatState(None, [], [])
     return flat._replace(outline=_outline(state, (), flat))
 
 
-def pack_state(flat: Flat) -> Bytes:
+def pack_state(flat: FlatState) -> Bytes:
     """A copy, which stays as it is when the state moves on."""
     header = encoded((flat.outline, [(dtype_name(a), a.shape) for a in flat.arrays]))
     offsets = _offsets(len(header), [array.nbytes for array in flat.arrays])
@@ -145,7 +145,7 @@ def _name(path: _Place) -> str:
     return ".".join(map(str, path)) or "the state"
 
 
-def _outline(node: Any, path: _Place, flat: Flat) -> Any:
+def _outline(node: Any, path: _Place, flat: FlatState) -> Any:
     name = _name(path)
     if len(path) > _MAX_DEPTH:
         raise StateError(f"the state is nested more than {_MAX_DEPTH} deep")

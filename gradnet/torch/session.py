@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from gradnet.errors import OtherJobError, StateError
-from gradnet.peer.arguments import ConnectArguments, FromStep, check_aggregate, check_joining
+from gradnet.peer.arguments import ConnectArguments, FromStep, check_aggregate, check_connect
 from gradnet.peer.inner import InnerPeer, note_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import peer_config
@@ -185,7 +185,7 @@ class Session:
         from_step: FromStep = None,
         position: Mapping[str, Any] | None = None,
     ) -> ConnectArguments:
-        arguments = check_joining(config, self._replica, from_step, position, facets=self._facets)
+        arguments = check_connect(config, self._replica, from_step, position, facets=self._facets)
         return arguments._replace(quiet=True)
 
     def _join_first(self, arguments: ConnectArguments, earlier_jobs: list[Job]) -> None:

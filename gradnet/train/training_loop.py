@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradnet.errors import ConfigError, DataError, GradnetError, OutOfStepError, StateError
-from gradnet.peer.arguments import check_joining
+from gradnet.peer.arguments import check_connect
 from gradnet.peer.inner import InnerPeer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
@@ -91,7 +91,7 @@ class TrainingLoop:
         if self._config.data and not self._out:
             log.warning("without --out DIR, this peer won't save the model")
         facets = self._workload.profile.facets
-        joining = check_joining(config, self, None, position, self._profile, facets)
+        joining = check_connect(config, self, None, position, self._profile, facets)
         try:
             return InnerPeer(joining)
         except OutOfStepError as error:

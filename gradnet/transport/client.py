@@ -39,10 +39,10 @@ from gradnet.transport.failures import (
     cause_of,
     distrust_in,
 )
-from gradnet.transport.home import home, is_own, local_token
 from gradnet.transport.proxies import proxy_for, without_password
 from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import client_tls, unverified_tls
+from gradnet.transport.user_folder import home, is_own, local_token
 
 log = logging.getLogger("gradnet.transport")
 

@@ -16,11 +16,11 @@ from gradnet.settings.models import NodeConfig
 from gradnet.transport import routes
 from gradnet.transport.channel import CLOSE_SECONDS, Channel, too_slow
 from gradnet.transport.client import TRY_SECONDS, Client
-from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import staggered
 from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
 from gradnet.transport.server import Server
+from gradnet.transport.sockets import machine_id
 
 log = logging.getLogger("gradnet.peer")
 
@@ -72,7 +72,7 @@ class ControlConnection:
     def redial(self) -> None:
         self.connected = False
         self.tasks.cancel_all()
-        self.requests.paths.close()
+        self.requests.pool.close()
         self.tasks.run("dial", self._redial())
 
     def stop_dialling(self) -> None:
@@ -86,7 +86,7 @@ class ControlConnection:
                 await asyncio.wait([reader], timeout=CLOSE_SECONDS)
         finally:
             await self.tasks.close()
-            self.requests.paths.close()
+            self.requests.pool.close()
             await self._channel.close()
 
     async def _read(self) -> None:

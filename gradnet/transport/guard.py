@@ -41,15 +41,15 @@ class Guard:
         local = self._local if is_loopback(request.remote or "") else None
         return [token for token in (self._token, local, self._config.monitor_token) if token]
 
-    def member(self, request: web.Request) -> None:
+    def check_member(self, request: web.Request) -> None:
         """The check for the routes of the peers' protocol."""
         if self.is_monitor(request):
             raise http_error(web.HTTPForbidden, "the monitor token is good only for monitoring")
-        self.monitor(request)
+        self.check_monitor(request)
         if not self._open_to_members:
             self._require_token(request)
 
-    def monitor(self, request: web.Request) -> None:
+    def check_monitor(self, request: web.Request) -> None:
         """The check for routes that change nothing."""
         if not self._open_to_monitors:
             self._require_token(request)

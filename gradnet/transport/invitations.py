@@ -16,7 +16,7 @@ from pathlib import Path
 from gradnet.errors import ConfigError
 from gradnet.settings.security import Invitation
 from gradnet.settings.values import EVERY_INTERFACE, Address
-from gradnet.transport.home import home, read_record, write_record
+from gradnet.transport.user_folder import home, read_record, write_record
 
 log = logging.getLogger("gradnet.coordinator")
 

@@ -15,7 +15,7 @@ from gradnet.tensors.buffers import BufferPool, on_disk
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.state import checksum_of
 from gradnet.transport.client import Client
-from gradnet.transport.stream import PIECE_BYTES, Chunks, Header, Kind
+from gradnet.transport.stream import PIECE_BYTES, Chunks, HeaderKind, StreamHeader
 from gradnet.transport.stream_pool import StreamPool
 
 
@@ -27,24 +27,24 @@ class Requests:
         self.bytes_received = 0
         self.buffers = BufferPool()
         """Memory for results."""
-        self.paths = StreamPool(client)
+        self.pool = StreamPool(client)
         # No step's deadline covers a download of results or of a state, so they have their own.
         self._silence: float | None = None
 
     def use(self, welcome: Welcome) -> None:
         """Make all further requests as the member that got this `Welcome`."""
         self._silence = welcome.heartbeat_timeout
-        self.paths.use(welcome)
+        self.pool.use(welcome)
 
     async def fetch(self, steps: range, crowded: Callable[[], bool]) -> AsyncGenerator[Delivery]:
         """Committed results, in order: all, or as many as are still held.
 
         A result that arrives while `crowded()` is true is kept on disk, and not in memory.
         """
-        request = Header(Kind.RESULTS, steps[0], steps[-1])
+        request = StreamHeader(HeaderKind.RESULTS, steps[0], steps[-1])
         decoder, silence, commit = Decoder(), self._silence, None
-        result, done = Kind.RESULT, Kind.DONE
-        async with self.paths.request(COORDINATOR, request) as stream:
+        result, done = HeaderKind.RESULT, HeaderKind.DONE
+        async with self.pool.request(COORDINATOR, request) as stream:
             while (answer := await stream.read_header(result, done, silence=silence)).kind != done:
                 if answer.first > CEILING.max_message_bytes:
                     raise ProtocolError(f"malformed result: a commit of {answer.first} bytes")
@@ -64,7 +64,7 @@ class Requests:
             )
 
     async def upload_share(self, step: int, attempt: int, shards: Chunks) -> None:
-        await self._upload(Header(Kind.SHARE, step, attempt), shards)
+        await self._upload(StreamHeader(HeaderKind.SHARE, step, attempt), shards)
 
     async def upload_state(self, transfer: int, packed: Bytes) -> None:
         async def chunks() -> Chunks:
@@ -74,7 +74,7 @@ class Requests:
                 yield [piece]
                 await asyncio.sleep(0)
 
-        await self._upload(Header(Kind.GIVE_STATE, transfer, len(packed)), chunks())
+        await self._upload(StreamHeader(HeaderKind.GIVE_STATE, transfer, len(packed)), chunks())
 
     async def download_state(self, snapshot: Snapshot) -> Bytes:
         """Straight from the donor if the snapshot has a route, and else from the coordinator."""
@@ -82,20 +82,20 @@ class Requests:
             packed = np.empty(snapshot.nbytes, np.uint8)
         except MemoryError:  # This donor may have sent a wrong size, so let another be tried.
             raise ProtocolError(f"no memory for a state of {snapshot.nbytes} bytes") from None
-        node, request = COORDINATOR, Header(Kind.TAKE_STATE, snapshot.transfer)
+        node, request = COORDINATOR, StreamHeader(HeaderKind.TAKE_STATE, snapshot.transfer)
         if route := snapshot.route:
-            self.paths.learn(route)
+            self.pool.learn(route)
             node = route.node
-        async with self.paths.request(node, request) as stream:
+        async with self.pool.request(node, request) as stream:
             await stream.fill(packed.data, self.count_received, self._silence)
             if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
                 raise ProtocolError("the state was damaged on the way")
         return packed
 
-    async def _upload(self, header: Header, chunks: Chunks) -> None:
-        async with self.paths.request(COORDINATOR, header) as stream:
+    async def _upload(self, header: StreamHeader, chunks: Chunks) -> None:
+        async with self.pool.request(COORDINATOR, header) as stream:
             await stream.send(chunks)
-            await stream.read_header(Kind.DONE)
+            await stream.read_header(HeaderKind.DONE)
 
     def count_sent(self, nbytes: int) -> None:
         self.bytes_sent += nbytes

@@ -6,7 +6,7 @@ STREAM = "/v1/stream"
 UPGRADE = "gradnet-stream"
 """What a request for a stream on a bare connection names in `Upgrade`."""
 
-CHANNEL_HEADER = "Gradnet-Link"
+CHANNEL_HEADER = "Gradnet-Channel"
 """Carries the secret from `Welcome`, which says whose request this is."""
 TICKET_HEADER = "Gradnet-Ticket"
 PROOF_HEADER = "Gradnet-Proof"

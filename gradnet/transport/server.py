@@ -22,10 +22,10 @@ from gradnet.transport import invitations, proof, sockets
 from gradnet.transport.acceptor import Acceptor
 from gradnet.transport.failures import cause_of
 from gradnet.transport.guard import Check, Guard, needs_token
-from gradnet.transport.home import listening_at, local_token, new_token, token_at
 from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.routes import READ_BUFFER_BYTES
-from gradnet.transport.tls import Serving, server_tls
+from gradnet.transport.tls import ServerTls, server_tls
+from gradnet.transport.user_folder import listening_at, local_token, new_token, token_at
 
 _MAX_HEADERS, _MAX_HEADER_BYTES = 40, 4096  # What an anonymous caller can make a node hold.
 _IDLE_SECONDS = 75.0  # Between two requests on one connection.
@@ -50,7 +50,7 @@ class Server:
         self._config = config
         self._coordinator = config if isinstance(config, CoordinatorConfig) else None
         self.tls_only = bool(config.tls_cert or config.tls_self_signed or config.tls_client_ca)
-        self.tls: Serving | None = None
+        self.tls: ServerTls | None = None
         """`None` if the server's URL begins with http://."""
         self.invitation: Invitation | None = None
         """Only a coordinator that has made its own token has one."""
@@ -107,7 +107,7 @@ class Server:
         return f"{'http' if clear else 'https'}://{self.address._replace(host=host)}"
 
     @cached_property
-    def _lazy_tls(self) -> Serving:
+    def _lazy_tls(self) -> ServerTls:
         """A server of clear text generates a certificate only when the first caller wants TLS."""
         return self.tls or server_tls(self._config, None)
 
@@ -178,7 +178,7 @@ class Server:
             self._refuse_clear_text(request)
             if route == self._prove:
                 return await handler(request)
-            self._checks.get(route, self.guard.monitor)(request)
+            self._checks.get(route, self.guard.check_monitor)(request)
             # A monitor's connection stays anonymous, so that it takes none of `max_connections`.
             is_monitor = self.guard.is_monitor(request)
             if not is_monitor and self._acceptor and not self._acceptor.admit(request.protocol):

@@ -7,11 +7,11 @@ from aiohttp import web
 
 from gradnet.transport import routes
 from gradnet.transport.responses import http_error
-from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
+from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
 from gradnet.transport.tcp import take_over
 from gradnet.transport.websocket import accept_websocket
 
-Handler = Callable[[Stream, Header, str], Awaitable[None]]
+RequestHandler = Callable[[Stream, StreamHeader, str], Awaitable[None]]
 """Answers one request. The last argument names the caller. May raise `RequestRefusedError`."""
 
 
@@ -20,7 +20,7 @@ class RequestRefusedError(ConnectionError):
 
 
 async def serve_stream(
-    request: web.Request, proof: str, handlers: Mapping[Kind, Handler], caller: str
+    request: web.Request, proof: str, handlers: Mapping[HeaderKind, RequestHandler], caller: str
 ) -> web.StreamResponse:
     """Accept the stream that `request` asks for, and serve it. The route has checked `caller`."""
     upgrade, response = request.headers.get("Upgrade", "").lower(), web.StreamResponse()
@@ -37,12 +37,14 @@ async def serve_stream(
     return response
 
 
-async def serve_requests(stream: Stream, handlers: Mapping[Kind, Handler], caller: str) -> None:
+async def serve_requests(
+    stream: Stream, handlers: Mapping[HeaderKind, RequestHandler], caller: str
+) -> None:
     """Answer one request after another, until the stream ends or a request fails."""
     try:
         with contextlib.suppress(*STREAM_ERRORS):
             while True:
                 header = await stream.read_header(*handlers)
-                await handlers[Kind(header.kind)](stream, header, caller)
+                await handlers[HeaderKind(header.kind)](stream, header, caller)
     finally:
         stream.abort()

@@ -29,7 +29,7 @@ OnRead = Callable[[int], memoryview]
 _FIELDS = struct.Struct("!BQQ")
 
 
-class Kind(IntEnum):
+class HeaderKind(IntEnum):
     # Requests. A docstring begins with the meaning of the header's `first` and `second`.
     ECHO = 1
     """Send everything back, until the caller hangs up. It measures a link."""
@@ -50,7 +50,7 @@ class Kind(IntEnum):
     DONE = 8
 
 
-class Header(NamedTuple):
+class StreamHeader(NamedTuple):
     """A kind and its two numbers. It travels with a checksum of its own."""
 
     kind: int
@@ -62,7 +62,7 @@ class Header(NamedTuple):
         return fields + xxh3_64_digest(fields)
 
 
-class Source(ABC):
+class ByteSource(ABC):
     """Bulk bytes to read, from a stream or from this process."""
 
     @abstractmethod
@@ -113,7 +113,7 @@ class Source(ABC):
         return bytes(data)
 
 
-class Stream(Source):
+class Stream(ByteSource):
     """One task may read while another writes. Writing to a closed stream raises `OSError`."""
 
     round_trip = 0.0
@@ -141,10 +141,12 @@ class Stream(Source):
         async for pieces in chunks:
             await self.write(*pieces)
 
-    async def read_header(self, *expected: Kind, silence: float | None = None) -> Header:
+    async def read_header(
+        self, *expected: HeaderKind, silence: float | None = None
+    ) -> StreamHeader:
         """Raises `OSError` at the stream's end, and `ProtocolError` for a bad header."""
         data = await self.read_exactly(_FIELDS.size + CHECKSUM_BYTES, silence)
-        header = Header(*_FIELDS.unpack_from(data))
+        header = StreamHeader(*_FIELDS.unpack_from(data))
         if header.pack() != data:
             raise ProtocolError("a header was damaged on the way")
         if header.kind not in expected:

@@ -14,7 +14,7 @@ from gradnet.transport import routes
 from gradnet.transport.client import Client
 from gradnet.transport.failures import cause_of
 from gradnet.transport.loop import together
-from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
+from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
 from gradnet.transport.tcp import DialAddress, dial_tcp
 from gradnet.transport.tls import client_tls
 from gradnet.transport.websocket import dial_websocket
@@ -56,7 +56,7 @@ class StreamPool:
             del self._routes[node]
 
     @contextlib.asynccontextmanager
-    async def request(self, node: int, header: Header) -> AsyncIterator[Stream]:
+    async def request(self, node: int, header: StreamHeader) -> AsyncIterator[Stream]:
         """A stream to `node` on which `header` has been sent. Raises `STREAM_ERRORS`.
 
         The stream serves the next request too, unless the block ends with an exception.
@@ -155,7 +155,7 @@ async def _echo(stream: Stream, seconds: float) -> float:
     began, counted = time.perf_counter(), 0
 
     async def send() -> None:
-        await stream.write(Header(Kind.ECHO).pack())
+        await stream.write(StreamHeader(HeaderKind.ECHO).pack())
         zeros = bytes(_ECHO_BYTES)
         while True:
             await stream.write(zeros)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gradnet.errors import ConfigError
 from gradnet.settings.security import AccessConfig, IdentityConfig
 from gradnet.transport.failures import WrongCertificateError
-from gradnet.transport.home import write_private
+from gradnet.transport.user_folder import write_private
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----(.*?)-----END CERTIFICATE-----", re.DOTALL)
 _VALID_DAYS = 3650
@@ -47,14 +47,14 @@ def _new_context(protocol: int, kind: Any = _Context) -> ssl.SSLContext:
     return context
 
 
-class Serving(NamedTuple):
+class ServerTls(NamedTuple):
     context: ssl.SSLContext
     fingerprint: str
     lasting: bool
     """Whether a restart has the same certificate."""
 
 
-def server_tls(config: AccessConfig, directory: Path | None) -> Serving:
+def server_tls(config: AccessConfig, directory: Path | None) -> ServerTls:
     """Serve `tls_cert`, or else a generated certificate. `directory` keeps that for a restart."""
     context = _new_context(ssl.PROTOCOL_TLS_SERVER)
     if config.tls_client_ca:
@@ -72,7 +72,7 @@ def server_tls(config: AccessConfig, directory: Path | None) -> Serving:
         if (config.tls_self_signed or not config.tls_cert) and not cert.exists():
             generate(cert, config.tls_key)
         _load_certificate(context, cert, config.tls_key)
-        return Serving(context, fingerprint_in(cert), lasting)
+        return ServerTls(context, fingerprint_in(cert), lasting)
 
 
 def client_tls(config: IdentityConfig, ca: Path | None, pin: str | None) -> ssl.SSLContext:

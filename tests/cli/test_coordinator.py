@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import gradnet
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SECONDS, until
 
 
 def test_a_stop_signal_and_the_same_command_only_delay_the_peers(daemon):
@@ -18,13 +18,13 @@ def test_a_stop_signal_and_the_same_command_only_delay_the_peers(daemon):
         gradnet.connect(server.url, name="computing") as computing,
     ):
         first = pool.submit(waiting.aggregate, np.ones(2))
-        assert computing.aggregate(np.ones(2)).digest == first.result(PATIENCE).digest
+        assert computing.aggregate(np.ones(2)).digest == first.result(WAIT_SECONDS).digest
         call = pool.submit(waiting.aggregate, np.ones(2))
         until(lambda: server.stats()["pending_steps"])
         server.signal(signal.SIGINT)
         assert server.wait() == 0
         daemon(listen=server.url.removeprefix("http://"), timeout="1h", heartbeat_timeout="1h")
-        for result in (computing.aggregate(np.full(2, 3.0)), call.result(PATIENCE)):
+        for result in (computing.aggregate(np.full(2, 3.0)), call.result(WAIT_SECONDS)):
             assert (result.step, list(result.gradients)) == (2, [2, 2])
     assert re.fullmatch(r"listening on http://127\.0\.0\.1:[1-9]\d*\n", server.stdout)
     assert "Traceback" not in server.stderr

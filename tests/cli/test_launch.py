@@ -11,7 +11,7 @@ from gradnet.cli.launch.workers import LocalWorkers
 from tests.cli.programs import ONE_STEP, python, shell
 from tests.support import http
 from tests.support.processes import GRADNET
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SECONDS
 
 
 def test_each_line_is_prefixed_and_keeps_its_stream(cli):
@@ -42,7 +42,7 @@ def test_workers_finish_when_nobody_reads_the_output_any_more(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*GRADNET, "launch", "-n1", *worker], cwd=tmp_path, **pipes) as launch:
         launch.stdout.close()
-        stderr = launch.communicate(timeout=PATIENCE)[1]
+        stderr = launch.communicate(timeout=WAIT_SECONDS)[1]
     assert (tmp_path / "done").exists()
     assert b"Error" not in stderr
 

@@ -9,7 +9,7 @@ import torch
 import gradnet
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
 from tests.pytorch.support import Learner, background, batch, each, loss_of, normed, sgd
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SECONDS
 
 DATA = batch("all", size=100)
 EPOCHS = 4
@@ -97,6 +97,6 @@ def test_a_numpy_peer_may_watch_but_not_contribute(coordinator, learner, kind):
     with gradnet.connect(hub.url, name="a", from_step="latest") as peer:
         watching = background(partial(peer.aggregate, None, weight=0))
         member.train(member.global_step + (2 if kind == "diloco" else 1))
-        assert watching.result(PATIENCE).contributors == ["b"]
+        assert watching.result(WAIT_SECONDS).contributors == ["b"]
         with pytest.raises(gradnet.LayoutError):
             peer.aggregate(np.ones(3, np.float32))

@@ -2,8 +2,8 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.group import group, join, relay  # noqa: F401
-from tests.support.programs import program
-from tests.support.waiting import PATIENCE
+from tests.support.processes import program
+from tests.support.waiting import WAIT_SECONDS
 
 _ONLY_LOOPBACK = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -11,7 +11,7 @@ _ONLY_LOOPBACK = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
-expect.set_options(timeout=1000 * PATIENCE)
+expect.set_options(timeout=1000 * WAIT_SECONDS)
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ async def page():
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=path, args=_ONLY_LOOPBACK)
         context = await browser.new_context(ignore_https_errors=True)
-        context.set_default_timeout(1000 * PATIENCE)
+        context.set_default_timeout(1000 * WAIT_SECONDS)
         tab = await context.new_page()
         tab.on("pageerror", complaints.append)
         tab.on("console", on_message)

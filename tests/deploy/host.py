@@ -16,9 +16,8 @@ import psutil
 
 from tests.support import http
 from tests.support.pages import sample
-from tests.support.processes import Process
-from tests.support.programs import program
-from tests.support.waiting import PATIENCE, until
+from tests.support.processes import Process, program
+from tests.support.waiting import WAIT_SECONDS, until
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -110,7 +109,7 @@ def check(name, *words, cwd=None, env=None):
         env=home | (env or {}),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=WAIT_SECONDS,
     )
 
 

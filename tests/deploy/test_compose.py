@@ -24,7 +24,7 @@ from tests.deploy.host import (
     write_variables,
 )
 from tests.support import http
-from tests.support.programs import program
+from tests.support.processes import program
 from tests.support.waiting import until
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.support.namespace import Namespace
-from tests.support.programs import program
+from tests.support.processes import program
 
 _HOSTS = re.compile(r"\b(HOST|trainbox(\.example\.org)?)\b")
 _SERVES = re.compile(r"gradnet (coordinator|reducer)\b")

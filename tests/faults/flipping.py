@@ -7,7 +7,7 @@ import random
 from urllib.parse import urlsplit
 
 from gradnet.settings.values import Address
-from gradnet.transport.home import listening_at
+from gradnet.transport.user_folder import listening_at
 from tests.support.relay import names_of, request_in
 
 _CHANCE = 0.1

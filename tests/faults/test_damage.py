@@ -8,7 +8,7 @@ import pytest
 
 import gradnet
 from gradnet.protocol.wire import DamagedError, Decoder, Encoder
-from gradnet.transport.stream import Header
+from gradnet.transport.stream import StreamHeader
 from tests.faults.flipping import Flipper
 from tests.protocol.test_wire import MESSAGES
 from tests.support.group import INLINE, STREAMED, assert_mean, assert_one_answer, full, noise, step
@@ -69,7 +69,7 @@ async def test_a_damaged_upload_is_sent_again_whatever_it_has_become(site, home,
     await site.step()
     # Inverting the highest byte of a value turns it into `becomes`.
     sound = (np.float32(becomes).view(np.uint32) ^ np.uint32(0xFF << 24)).view(np.float32)
-    damage = link.damage("upload", len(Header(0).pack()) + 4003)
+    damage = link.damage("upload", len(StreamHeader(0).pack()) + 4003)
     gradients = [full(STREAMED, 1), full(STREAMED, sound)]
     results = await step(site.peers, gradients)
     assert_one_answer(results)

@@ -6,7 +6,7 @@ import pytest
 import gradnet
 from gradnet.protocol import wire
 from gradnet.protocol.messages import VERSION
-from gradnet.reducer.dedicated import lend
+from gradnet.reducer.dedicated import serve_as_reducer
 from gradnet.settings.models import ReducerConfig
 from tests.support.group import full
 from tests.support.raw import RawPeer
@@ -40,7 +40,7 @@ async def test_a_dedicated_reducer_is_refused(coordinator, upgrade, caplog):
     upgrade()
     config = ReducerConfig(coordinator=coordinator().url, listen="127.0.0.1:0")
     with pytest.raises(gradnet.ProtocolError, match=f"r can't join: .*{COMPLAINT}"):
-        await lend(config, "r", print)
+        await serve_as_reducer(config, "r", print)
     assert_logged_by_the_coordinator(caplog)
 
 

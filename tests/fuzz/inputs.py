@@ -7,7 +7,7 @@ import msgpack
 
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.settings.limits import Limits
-from gradnet.tensors.unpacking import unpack
+from gradnet.tensors.untrusted_msgpack import unpack
 
 SMALL = Limits(max_tensors=100, max_gradient_bytes=2**20, max_message_bytes=2**20)
 """For the targets that allocate what a layout claims."""

@@ -25,9 +25,8 @@ from gradnet.tensors.tree import NonGradient
 from gradnet.transport import routes
 from gradnet.transport.requests import Requests
 from gradnet.transport.serving import serve_requests
-from gradnet.transport.stream import STREAM_ERRORS, Header, Kind, Stream
-from gradnet.transport.tcp import head
-from gradnet.transport.upgrade import DialAddress, _upgrade
+from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
+from gradnet.transport.tcp import DialAddress, _upgrade, head
 from tests.fuzz.inputs import items_in, message_in, plain
 from tests.protocol.test_wire import COMMIT
 
@@ -95,7 +94,7 @@ def reducer_seeds():
         for rule in rules
     ]
     return [
-        msgpack.packb([plain(order), Header(Kind.EXCHANGE, 1, 1).pack(), b"\1\2\3\x3c"])
+        msgpack.packb([plain(order), StreamHeader(HeaderKind.EXCHANGE, 1, 1).pack(), b"\1\2\3\x3c"])
         for order in orders
     ]
 
@@ -108,7 +107,7 @@ def reducer(data):
         remote.receive(order)
         size = remote._reducer.pipeline.size
         streams = {str(node): _Stream(header, filling, size) for node in order.contributors[:9]}
-        handlers = {Kind.EXCHANGE: remote._exchange}
+        handlers = {HeaderKind.EXCHANGE: remote._exchange}
         tasks = [
             asyncio.create_task(serve_requests(p, handlers, key)) for key, p in streams.items()
         ]
@@ -143,7 +142,7 @@ def plan(data):
 
 
 def results_seeds():
-    seeds, done = [], Header(Kind.DONE).pack()
+    seeds, done = [], StreamHeader(HeaderKind.DONE).pack()
     for compression in COMPRESSIONS:
         framing = framing_of(LAYOUT, compression)
         checksum = framing.checksum(np.zeros(framing.nbytes, np.uint8), framing.blocks)
@@ -162,7 +161,7 @@ def results(data):
             if isinstance(item, list):
                 _valid(item, m.Commit, strict=True)  # A node would trust a far larger layout.
                 body = msgpack.packb([item[0], item[1] | {"check": bytes(8)}])[:-8]
-                item = Header(Kind.RESULT, len(body) + 8).pack() + body
+                item = StreamHeader(HeaderKind.RESULT, len(body) + 8).pack() + body
                 item, number = item + xxh3_64_digest(body, number), number + 1
             if isinstance(item, bytes | int):
                 content += item if isinstance(item, bytes) else bytes(item % 2**20)
@@ -176,7 +175,7 @@ def results(data):
 
 def _requests(dial):
     requests = Requests(SimpleNamespace(config=SimpleNamespace(coordinator="")))
-    requests.paths = SimpleNamespace(request=lambda *_: contextlib.nullcontext(dial()))
+    requests.pool = SimpleNamespace(request=lambda *_: contextlib.nullcontext(dial()))
     return requests
 
 

@@ -71,7 +71,7 @@ def _small_steps(scene):
 def _leases(scene):
     scene.join("a", "b")
     for name in "ab":
-        scene.say(name, m.Borrow(DataSet(9, 1), 2))
+        scene.say(name, m.LeaseRequest(DataSet(9, 1), 2))
         scene.say(name, m.Accumulated(1, 1.0, 1))
     scene.hand_in("a", leases=((0, 2),), lease_size=2)
     scene.say("b", m.Release(((2, 4),), failed=True))
@@ -94,20 +94,22 @@ def _joiner(scene):
 
 def _rebuilt(scene):
     scene.join("a", "b")
-    scene.say("a", m.Borrow(DataSet(9, 1), 2))
+    scene.say("a", m.LeaseRequest(DataSet(9, 1), 2))
     scene.hand_in("a", "b")
     commit = scene.last("a")
     scene.restart(journal=False)
     scene.redial("a", "b", holding=commit, data_set=DataSet(9, 1), leases=((0, 2),))
     scene.hand_in("a", "b")
-    scene.say("b", m.Borrow(DataSet(9, 1), 2))
+    scene.say("b", m.LeaseRequest(DataSet(9, 1), 2))
 
 
 def _shared_out(scene):
     for port, name in enumerate("abr", start=1):
         scene._names[port] = name
         stated = None if name == "b" else 1e7
-        scene.join(name, contact=m.Contact(("0.0.0.0", port), stated), spare=name == "r")
+        scene.join(
+            name, contact=m.Contact(("0.0.0.0", port), stated), dedicated_reducer=name == "r"
+        )
     scene.begin("a", "b")
     scene.say("r", m.ShareFailed(1, 9, ("1",), "it broke"))
     scene.say("a", m.Interrupted(1, 9, "it broke", 3))

@@ -17,7 +17,7 @@ MANY = 100_000
 
 def borrowing(size):
     scene = Scene("a", "b")
-    scene.say("a", m.Borrow(DataSet(10**6, 0), size))
+    scene.say("a", m.LeaseRequest(DataSet(10**6, 0), size))
     return scene
 
 
@@ -25,7 +25,7 @@ def test_many_leases_are_replaced_without_quadratic_work():
     scene = borrowing(MANY)
     scene.hand_in("a", leases=tuple((n, n + 1) for n in range(MANY)), lease_size=1)
     scene.hand_in("b")
-    assert scene.last("a", m.Lent).leases == tuple((n, n + 1) for n in range(MANY, 2 * MANY))
+    assert scene.last("a", m.LeaseGrant).leases == tuple((n, n + 1) for n in range(MANY, 2 * MANY))
 
 
 def test_a_contribution_that_would_shred_the_epoch_is_left_out():
@@ -39,8 +39,8 @@ def test_a_peer_that_shreds_its_leases_loses_them():
     scene = borrowing(10**6)
     for first in (0, 2 * MANY):
         scene.say("a", m.Release(tuple((first + 2 * n, first + 2 * n + 1) for n in range(MANY))))
-    scene.say("b", m.Borrow(DataSet(10**6, 0), 10**6))
-    assert scene.last("b", m.Lent).leases == ((0, 10**6),)
+    scene.say("b", m.LeaseRequest(DataSet(10**6, 0), 10**6))
+    assert scene.last("b", m.LeaseGrant).leases == ((0, 10**6),)
 
 
 def test_a_plan_can_be_sent_whatever_a_probe_has_found():

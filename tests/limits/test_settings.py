@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradnet
-from gradnet.peer.arguments import check_aggregate, check_joining
+from gradnet.peer.arguments import check_aggregate, check_connect
 from gradnet.peer.calls import Calls
 from gradnet.peer.options import peer_config
 from gradnet.settings.models import CoordinatorConfig
@@ -66,7 +66,7 @@ def test_no_limit_can_be_set_above_what_peers_accept(key, value):
 
 async def test_a_hello_over_the_limit_fails_connect_at_once(coordinator):
     hub = coordinator(max_message_bytes="1MiB")
-    joining = check_joining(peer_config(hub.url, connect_timeout="1h"), profile=bytes(2**22))
+    joining = check_connect(peer_config(hub.url, connect_timeout="1h"), profile=bytes(2**22))
     with pytest.raises(gradnet.ProtocolError, match="max_message_bytes"):
         await Calls.join(joining)  # As `gradnet peer` does, with the summary of its data.
 

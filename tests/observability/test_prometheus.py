@@ -9,8 +9,7 @@ import gradnet
 from tests.observability.support import PAGE, file_in_page, promtool
 from tests.support import http
 from tests.support.group import full
-from tests.support.processes import Process
-from tests.support.programs import program
+from tests.support.processes import Process, program
 from tests.support.waiting import until
 
 

@@ -3,8 +3,7 @@
 import pytest
 
 from benchmarks import footprint
-from tests.support.processes import Process
-from tests.support.programs import program
+from tests.support.processes import Process, program
 
 
 @pytest.fixture(scope="session")

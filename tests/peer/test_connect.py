@@ -7,7 +7,7 @@ import pytest
 
 import gradnet
 from tests.support.group import full
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SECONDS, until
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def reserved():
     with socket.socket() as sock:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.bind(("127.0.0.1", 0))
-        sock.settimeout(PATIENCE)
+        sock.settimeout(WAIT_SECONDS)
         yield sock, f"127.0.0.1:{sock.getsockname()[1]}"
 
 
@@ -51,7 +51,7 @@ def test_connect_waits_for_a_coordinator_that_is_still_starting(coordinator, res
     sock, address = reserved
     sock.listen()
     with ThreadPoolExecutor() as pool:
-        connecting = pool.submit(gradnet.connect, address, connect_timeout=PATIENCE)
+        connecting = pool.submit(gradnet.connect, address, connect_timeout=WAIT_SECONDS)
         sock.accept()[0].close()  # So the first try is known to have failed.
         sock.close()
         coordinator(listen=address)

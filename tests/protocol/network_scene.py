@@ -35,7 +35,7 @@ class NetworkScene(Scene):
             contact = Contact(
                 ("0.0.0.0", port), self._stated.get(name), None, machines.get(name, name)
             )
-            self.join(name, contact=contact, spare=name in reducers)
+            self.join(name, contact=contact, dedicated_reducer=name in reducers)
         for name in outbound:
             self.join(
                 name, contact=Contact(None, self._stated.get(name), None, machines.get(name, name))

@@ -114,7 +114,7 @@ def blame(scene):
 @pytest.mark.parametrize("timeout", [60, 0.5])
 def test_a_coordinator_that_stood_still_blames_nobody(first, timeout):
     scene = Scene("a", "b", timeout=timeout)
-    scene.join("reducer", spare=True)
+    scene.join("reducer", dedicated_reducer=True)
     scene.steps(2, "a", "b")
     commit = scene.last("a")
     scene.hand_in("a")

@@ -140,7 +140,7 @@ def test_a_member_of_a_long_gone_run_does_not_overrule_founders_of_another_job()
 
 def test_job_follows_job_and_a_dedicated_reducer_stays():
     scene = trained(2, "a")
-    scene.join("reducer", spare=True)
+    scene.join("reducer", dedicated_reducer=True)
     saved = checkpoint(scene, "a")
     scene.leave("a")
     scene.join("b", job=MINUS, **saved)

@@ -70,7 +70,7 @@ def test_windows_go_on_growing_while_that_makes_late_steps_faster():
 def test_a_reducer_that_keeps_coming_back_holds_a_step_for_a_bounded_time():
     scene = NetworkScene("", "ab")
     for turn in range(20):
-        scene.join("r", spare=True, contact=Contact(("0.0.0.0", 1)))
+        scene.join("r", dedicated_reducer=True, contact=Contact(("0.0.0.0", 1)))
         if not turn:
             scene.hand_in(*"ab", layout=GRADIENT, data=None)
         scene.wait(0.5)
@@ -83,5 +83,5 @@ def test_a_reducer_is_replaced_by_a_namesake_at_its_address_and_not_by_its_own_l
     scene.connect("r")
     scene.say("r", hello)
     second = scene.channels["r"]
-    scene.join("r", spare=True, contact=hello.contact)
+    scene.join("r", dedicated_reducer=True, contact=hello.contact)
     assert [scene.sent[key][-1].code for key in (first, second)] == ["retry", "replaced"]

@@ -11,8 +11,8 @@ DATA = DataSet(5, 0)
 
 
 def borrow(scene, name, data_set=DATA):
-    scene.say(name, m.Borrow(data_set, 2))
-    return scene.last(name, m.Lent).leases
+    scene.say(name, m.LeaseRequest(data_set, 2))
+    return scene.last(name, m.LeaseGrant).leases
 
 
 def report(scene, name, weight):
@@ -35,7 +35,7 @@ def test_an_epoch_ends_with_its_last_sample_and_a_peer_without_a_lease_does_not_
 def test_the_next_lease_comes_ahead_of_the_commit():
     scene = Scene("a")
     scene.hand_in("a", leases=borrow(scene, "a"), lease_size=2)
-    assert scene.sent[scene.channels["a"]][-2] == m.Lent(((2, 4),), ahead=True)
+    assert scene.sent[scene.channels["a"]][-2] == m.LeaseGrant(((2, 4),), ahead=True)
 
 
 def test_the_lease_of_a_peer_that_was_left_out_goes_to_another_and_counts_once():
@@ -62,7 +62,7 @@ def test_another_data_set_is_refused_with_both_sizes():
     scene = Scene("a", "b")
     borrow(scene, "a")
     borrow(scene, "b", DataSet(6, 0))
-    assert "6 samples and seed 0, but the run's has 5" in scene.last("b", m.Lent).refusal
+    assert "6 samples and seed 0, but the run's has 5" in scene.last("b", m.LeaseGrant).refusal
 
 
 def test_a_peer_keeps_its_unspent_leases_over_a_restart_and_none_is_lent_until_all_are_back():
@@ -72,17 +72,17 @@ def test_a_peer_keeps_its_unspent_leases_over_a_restart_and_none_is_lent_until_a
     commit = scene.last("a")
     scene.restart()
     scene.redial("a", holding=commit)
-    scene.say("a", m.Borrow(DATA, 2))
-    assert scene.got("a", m.Lent) == []
+    scene.say("a", m.LeaseRequest(DATA, 2))
+    assert scene.got("a", m.LeaseGrant) == []
 
     scene.redial("b", holding=commit, data_set=DATA, leases=((0, 4),))
     assert scene.last("b", m.Welcome).leases == ((2, 4),)
-    assert scene.last("a", m.Lent).leases == ((4, 5),)
+    assert scene.last("a", m.LeaseGrant).leases == ((4, 5),)
 
 
 def test_waiting_for_a_lease_or_for_profiles_before_the_start_is_not_silent():
     for_lease, for_profiles = Scene("a", start_peers=2), Scene(start_peers=2)
-    for_lease.say("a", m.Borrow(DATA, 2))
+    for_lease.say("a", m.LeaseRequest(DATA, 2))
     for_profiles.join("a", profile=b"mine")
     for scene in (for_lease, for_profiles):
         scene.wait(2.2)

@@ -160,7 +160,7 @@ def test_a_contribution_that_comes_while_links_are_probed_is_compared_too():
     scene.join(*"abc", stateful=True)
     scene.hand_in(*"abc", layout=LARGE, data=None, sketch=sketch(1.0))
     scene.finish()
-    scene.join("r", spare=True, contact=Contact(("0.0.0.0", 1)))
+    scene.join("r", dedicated_reducer=True, contact=Contact(("0.0.0.0", 1)))
     scene.say("c", m.Away())
     scene.hand_in("a", "b", layout=LARGE, data=None, sketch=sketch(1.0))
     assert scene.got("a", m.Probe)

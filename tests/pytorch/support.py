@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gradnet.torch import DistributedOptimizer
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SECONDS
 
 ROOT = Path(__file__).parents[2]
 """Where a process must start in order to import these modules."""
@@ -133,7 +133,7 @@ def background(work, *arguments):
 def each(learners, work):
     """`work(learner)` for all at once. The first error is raised without waiting for the rest."""
     futures = [background(work, learner) for learner in learners]
-    for future in as_completed(futures, PATIENCE):
+    for future in as_completed(futures, WAIT_SECONDS):
         future.result()
     return [future.result() for future in futures]
 

@@ -17,7 +17,7 @@ from tests.pytorch.support import (
     train,
     train_until_in,
 )
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SECONDS, until
 
 warm_up = partial(lr_scheduler.LinearLR, start_factor=0.1, total_iters=20)
 OPTIONS = {"model": normed, "schedule": warm_up, "own_data": True}
@@ -68,7 +68,7 @@ def test_the_first_step_goes_on_waiting_for_a_peer_that_resumes(
     until(lambda: hub.stats()["pending_steps"])
     b.load(path)
     b.train(8)
-    waiting.result(PATIENCE)
+    waiting.result(WAIT_SECONDS)
     assert_same(unbroken, a, b)
 
 

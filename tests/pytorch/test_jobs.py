@@ -21,7 +21,7 @@ from tests.pytorch.support import (
     train,
     train_until_in,
 )
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SECONDS
 
 SCRIPT = """
 import sys, torch, gradnet.torch
@@ -92,7 +92,7 @@ def test_a_cell_that_is_run_again_with_another_rate_begins_a_new_run(coordinator
     peer = Learner(hub, None, schedule=schedule).train(2)
     for rate in (0.5, 0.1):
         peer = Learner(hub, None, schedule=schedule, inner=partial(adam, lr=rate))
-        background(peer.train, 3).result(PATIENCE)
+        background(peer.train, 3).result(WAIT_SECONDS)
         assert_same(peer, Learner(schedule=schedule, inner=partial(adam, lr=rate)).train(3))
     peer.stop()
 
@@ -177,5 +177,5 @@ def test_training_from_before_the_wrapping_is_not_replaced_silently(coordinator,
                 step(models[1], joiner)
         finally:
             done.set()
-        going.result(PATIENCE)
+        going.result(WAIT_SECONDS)
     assert ("load it after wrapping" in caplog.text) == trained

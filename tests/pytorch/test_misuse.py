@@ -15,7 +15,7 @@ from gradnet import StateError
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
 from tests.pytorch.counting import SAMPLES, Counter
 from tests.pytorch.support import Learner, assert_same, background, each, mlp, normed, sgd, train
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SECONDS, until
 
 
 def diloco(local_steps):
@@ -60,7 +60,7 @@ def test_a_wrapper_that_is_dropped_makes_way_for_the_next(coordinator, schedule)
     hub = coordinator()
     peer = Learner(hub, None, schedule=schedule).train(2)
     peer = Learner(hub, None, schedule=schedule)
-    background(peer.train, 3).result(PATIENCE)
+    background(peer.train, 3).result(WAIT_SECONDS)
     assert list(hub.get("/steps")[-1]["peers"]) == [peer.optimizer.name]
     peer.stop()
 
@@ -69,7 +69,7 @@ def test_wrapping_a_model_again_closes_its_earlier_wrapper(team):
     hub, a = team("a")
     earlier = a.train(2).optimizer
     a.optimizer = DistributedOptimizer(sgd(a.model.parameters()), a.model, hub.url)
-    background(a.train, 3).result(PATIENCE)
+    background(a.train, 3).result(WAIT_SECONDS)
     with pytest.raises(gradnet.DisconnectedError):
         earlier.step()
 

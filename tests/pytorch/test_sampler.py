@@ -10,7 +10,7 @@ from gradnet.torch import DiLoCo, LeaseSampler
 from tests.pytorch.counting import SAMPLES, Counter
 from tests.pytorch.support import ROOT, background, each
 from tests.support.processes import Process
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SECONDS, until
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_joiner_that_synchronizes_sees_every_step_after_its_state(coordinator,
     a, b = counter(hub, "a"), counter(hub, "b")
     founder = background(doubled_by_hand, a, 3)
     doubled_by_hand(b, 1).stop()
-    assert_counts(6, doubled_by_hand(counter(hub, "c"), 3), founder.result(PATIENCE))
+    assert_counts(6, doubled_by_hand(counter(hub, "c"), 3), founder.result(WAIT_SECONDS))
 
 
 def test_a_pass_that_is_broken_off_gives_its_batches_back(hub, counter):

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.support import http
 from tests.support.group import noise
-from tests.support.waiting import PATIENCE, until, until_async
+from tests.support.waiting import WAIT_SECONDS, until, until_async
 
 RATE = 0.01
 
@@ -101,7 +101,7 @@ async def train(learners, last):
     """Train together up to step `last`."""
     for each in learners:
         each.last = last
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_SECONDS):
         await asyncio.gather(*(each.start(0).task for each in learners))
     for each in learners:
         each.last = math.inf
@@ -113,7 +113,7 @@ async def finish(learners):
     last = max(each.peer.step for each in learners) + 2
     for each in learners:
         each.last = last
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_SECONDS):
         await asyncio.gather(*(each.task for each in learners))
 
 

@@ -18,7 +18,7 @@ from gradnet.coordinator.journal import Journal
 from gradnet.errors import JournalError
 from gradnet.protocol.actions import RecordRun, RecordStep
 from tests.support.group import begin, full, step
-from tests.support.waiting import PATIENCE, until, until_async
+from tests.support.waiting import WAIT_SECONDS, until, until_async
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="modes, and deleting open files")
 FILES = ("journal.last", "journal.sqlite", "journal.sqlite-wal")
@@ -47,7 +47,7 @@ def disk(monkeypatch):
     disk, write = Disk(), Journal.write
 
     def slow_write(journal, record, entry):
-        assert disk.working.wait(PATIENCE)
+        assert disk.working.wait(WAIT_SECONDS)
         write(journal, record, entry)
         disk.written.append(record)
 

@@ -1,4 +1,4 @@
-"""`python -m tests.robust.cost` times one reducer's arithmetic, for docs/faulty-peers.md."""
+"""`python -m tests.robust.cost` times one reducer's arithmetic, for docs/aggregation.md."""
 
 import timeit
 

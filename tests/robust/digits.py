@@ -1,6 +1,6 @@
 """Eight peers learn the digits, and two of them are faulty.
 
-`python -m tests.robust.digits` prints the table in docs/faulty-peers.md.
+`python -m tests.robust.digits` prints the table in docs/aggregation.md.
 """
 
 import argparse

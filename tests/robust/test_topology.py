@@ -24,7 +24,7 @@ async def two_steps(reducers, settings):
     async with Site(**settings) as site:
         peers = await site.join("abcd", bandwidth="1Gbit")
         for name in reducers:
-            await site.spare(name, bandwidth="1Gbit")
+            await site.reducer(name, bandwidth="1Gbit")
         for _ in range(2):
             results = await step(peers, GRADIENTS)
             assert_one_answer(results)

@@ -33,7 +33,7 @@ async def test_every_route_of_every_kind_of_node_checks_credentials(site, monkey
     site = await site(token=TOKEN, monitor_token=MONITOR)
     await site.peer("a", listen=None)
     site.options["monitor_token"] = MONITOR
-    nodes = [await site.wired(site.peer, "b"), await site.wired(site.spare, "r")]
+    nodes = [await site.wired(site.peer, "b"), await site.wired(site.reducer, "r")]
     await site.step()
     walked = []
     for server, node in zip(servers, [None, *nodes], strict=True):
@@ -78,7 +78,7 @@ async def test_a_peer_is_told_at_once_what_its_token_lacks(site, token, complain
 async def test_no_token_shows_in_logs_stats_urls_errors_or_reprs(site, caplog):
     site = await site(token=TOKEN, monitor_token=MONITOR)
     proxy = site.relay(site.hub.url, upgrades=False)
-    nodes = [*await site.join("ab", url=proxy.url), await site.spare()]
+    nodes = [*await site.join("ab", url=proxy.url), await site.reducer()]
     await site.step()
     shown = [site.hub.get(path) for path in ("/stats", "/peers", "/steps")]
     shown += [await site.stats_of(node) for node in nodes]

@@ -42,7 +42,7 @@ def barred(monkeypatch):
 async def test_a_link_local_address_is_refused_without_a_connection(site, barred, host):
     site = await site()
     await site.join("ab", listen=None)
-    await site.spare("r", advertise=f"{host}:9")
+    await site.reducer("r", advertise=f"{host}:9")
     await site.step()
     assert "never dialled" in site.unreachable()["r"]["reason"]
     assert barred == []
@@ -65,7 +65,7 @@ async def test_under_tls_an_advertised_address_is_sent_only_the_start_of_a_hands
     site = await pinned()
     async with stranger(b"HTTP/1.1 200 OK\r\n\r\n") as (address, heard):
         await site.join("ab", listen=None)
-        await site.spare("r", advertise=address)
+        await site.reducer("r", advertise=address)
         await site.step()
     assert "it answers without TLS" in site.unreachable()["r"]["reason"]
     assert heard.startswith(b"\x16\x03")

@@ -1,4 +1,4 @@
-"""Runs behind nginx, configured as docs/proxies.md says."""
+"""Runs behind nginx, configured as docs/machines.md says."""
 
 import asyncio
 

@@ -7,7 +7,7 @@ import pytest
 
 import gradnet
 from gradnet.settings.values import Address
-from gradnet.transport.home import home, is_own, local_token
+from gradnet.transport.user_folder import home, is_own, local_token
 from tests.support import http
 from tests.support.group import STREAMED, full
 from tests.support.relay import Relay
@@ -91,7 +91,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(homeless, coordinator):
 
 def test_processes_that_start_together_agree_on_one_token(script, become):
     become("ann")
-    source = "from gradnet.transport.home import *; input('ready\\n'); print(local_token())"
+    source = "from gradnet.transport.user_folder import *; input('ready\\n'); print(local_token())"
     processes = [script(source) for _ in range(3)]
     for process in processes:
         process.expect("ready")

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 import gradnet
-from gradnet.transport.home import local_token
+from gradnet.transport.user_folder import local_token
 from tests.security.authority import Authority
 from tests.security.test_tls import WRONG_PIN, fingerprint_served_at
 from tests.support import http

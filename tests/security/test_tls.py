@@ -117,7 +117,7 @@ async def test_a_generated_certificate_outlives_a_restart(pinned, tmp_path, plac
 async def test_peers_and_a_dedicated_reducer_share_steps_with_no_further_set_up(pinned):
     site = await pinned(bandwidth="100Mbit")
     nodes = await site.join("abcd", bandwidth="100Mbit")
-    nodes.append(await site.spare("r", bandwidth="100Mbit"))
+    nodes.append(await site.reducer("r", bandwidth="100Mbit"))
     for _ in range(3):
         await site.step()
     assert site.shares().keys() == {"coordinator", "r", *"abcd"}
@@ -147,7 +147,7 @@ async def test_a_joiner_fetches_the_state_straight_from_a_donor(pinned, monkeypa
 async def test_a_node_with_another_certificate_is_not_taken_for_the_reducer(pinned):
     site = await pinned()
     a, _ = await site.join("ab")
-    await site.spare("r", advertise=a.listen_url.removeprefix("https://"))
+    await site.reducer("r", advertise=a.listen_url.removeprefix("https://"))
     await site.step()
     assert "something else answers there" in site.unreachable()["r"]["reason"]
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 import gradnet
-from gradnet.reducer.dedicated import lend
+from gradnet.reducer.dedicated import serve_as_reducer
 from gradnet.settings.models import ReducerConfig
 from gradnet.transport.loop import cancel
 from tests.support import http
 from tests.support.group import STREAMED, assert_one_answer, noise, step
 from tests.support.hosted import Hosted
 from tests.support.relay import Relay
-from tests.support.waiting import PATIENCE, until_async
+from tests.support.waiting import WAIT_SECONDS, until_async
 
 ANY_PORT = "127.0.0.1:0"
 GRADIENTS = [noise(STREAMED, seed) for seed in range(4)]
@@ -90,16 +90,16 @@ class Site:
     async def join(self, names, **options):
         return [await self.peer(name, **options) for name in names]
 
-    async def spare(self, name="spare", url=None, **options):
+    async def reducer(self, name="spare", url=None, **options):
         config = ReducerConfig(coordinator=url or self.hub.url, **self.options | options)
         ready = []
-        task = asyncio.create_task(lend(config, name, ready.append))
+        task = asyncio.create_task(serve_as_reducer(config, name, ready.append))
         self._nodes.push_async_callback(cancel, task)
         await until_async(lambda: ready or (task.done() and task.result()))
         return DedicatedReducer(ready[0], task)
 
     async def wired(self, start, name, **options):
-        """`start` is `self.peer` or `self.spare`."""
+        """`start` is `self.peer` or `self.reducer`."""
         front, uplink = self.relay(), self.relay(self.hub.url)
         node = await start(name, uplink.url, advertise=front.address, **options)
         front.target = node.listen_url
@@ -111,7 +111,7 @@ class Site:
         """Make a step, and check that it holds the gradient of every peer."""
         peers = peers or self.peers
         gradients = GRADIENTS[: len(peers)]
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_SECONDS):
             results = await step(peers, gradients)
         assert_one_answer(results)
         assert results[0].contributors == sorted(peer.name for peer in peers)
@@ -119,7 +119,7 @@ class Site:
         return results[0]
 
     async def step_until(self, condition):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_SECONDS):
             while await self.step() and not condition():
                 pass
 

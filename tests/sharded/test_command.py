@@ -98,7 +98,7 @@ async def test_a_reducer_without_the_memory_for_its_share_is_done_without(site, 
 async def test_a_namesake_replaces_it(site, reducer):
     site = await site()
     process, _ = await reducer(site.hub)
-    await site.spare("r")
+    await site.reducer("r")
     assert process.wait() == 1
     assert process.stderr.endswith("another reducer took its name\n")
     assert site.hub.stats()["reducers"] == ["r"]

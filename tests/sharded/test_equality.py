@@ -33,8 +33,8 @@ async def one_listens(site):
 
 async def spares_alone(site):
     await site.join(NAMES, listen=None)
-    await site.spare("x")
-    await site.spare("y")
+    await site.reducer("x")
+    await site.reducer("y")
     return {"x", "y"}
 
 
@@ -43,7 +43,7 @@ async def every_home(site):
     await site.peer("c", bandwidth="1Gbit")
     await site.peer("a", bandwidth="1100Mbit")
     await site.peer("b", site.relay(site.hub.url, upgrades=False).url, listen=None)
-    await site.spare("x", bandwidth="700Mbit")
+    await site.reducer("x", bandwidth="700Mbit")
     return {"coordinator", "c", "a", "x"}
 
 

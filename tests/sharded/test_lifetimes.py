@@ -42,7 +42,7 @@ async def assert_back_to(before):
 async def group_in(site):
     """Two listening peers, and a reducer behind relays, after one step."""
     await site.join("ab")
-    wired = await site.wired(site.spare, "r")
+    wired = await site.wired(site.reducer, "r")
     await site.step()
     return wired
 
@@ -58,7 +58,7 @@ def test_arrays_overwritten_after_a_timeout_never_reach_the_result(run, home):
                 await site.peer("a", listen=None)
             await site.peer("b", link.url if home == "coordinator" else None, listen=None)
             if home == "spare":
-                link = (await site.wired(site.spare, "r")).front
+                link = (await site.wired(site.reducer, "r")).front
             stall = link.stall("upload", WITHIN_A_SHARE)
             given = [full(LARGE, 1), full(LARGE, 3)]
             calls = [begin(p, g, timeout=0.3) for p, g in zip(site.peers, given, strict=True)]

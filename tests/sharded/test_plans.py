@@ -41,7 +41,7 @@ async def test_a_small_gradient_stays_with_the_coordinator(site):
 async def test_a_lone_peer_dials_no_reducer(site):
     site = await site()
     await site.peer("a")
-    wired = await site.wired(site.spare, "r")
+    wired = await site.wired(site.reducer, "r")
     await site.step()
     assert (site.shares(), wired.front.requests) == ({"coordinator": 1}, [])
 
@@ -49,7 +49,7 @@ async def test_a_lone_peer_dials_no_reducer(site):
 async def test_dedicated_reducers_share_in_proportion_to_their_links(site):
     site = await site(bandwidth="100Mbit")
     await site.join("ab", listen=None)
-    await site.spare("wide", bandwidth="300Mbit")
+    await site.reducer("wide", bandwidth="300Mbit")
     await site.step()
     assert site.shares() == pytest.approx({"coordinator": 0.25, "wide": 0.75}, abs=A_BLOCK_OR_TWO)
 
@@ -64,7 +64,7 @@ async def test_a_narrow_coordinator_is_named_as_the_bottleneck_until_it_is_relie
     advice = site.hub.stats()["plan"]["bottleneck"]
     assert all(words in advice for words in ("coordinator's link", "listen=", "gradnet reducer"))
     assert caplog.messages.count(advice) == 1
-    await site.spare(bandwidth="10Gbit")
+    await site.reducer(bandwidth="10Gbit")
     await site.step()
     assert site.hub.stats()["plan"]["bottleneck"] is None
 

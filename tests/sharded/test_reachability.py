@@ -99,7 +99,7 @@ async def test_a_peer_that_nobody_reaches_takes_full_part(site):
 async def test_a_reducer_that_one_contributor_cannot_reach_is_used_only_without_it(site):
     site = await site()
     a, *others = await site.join("abc", listen=None)
-    wired = await site.wired(site.spare, "r")
+    wired = await site.wired(site.reducer, "r")
     wired.front.refused.append(rb"Ticket: 1-")
     await site.step()
     assert (site.shares(), site.unreachable()["r"]["by"]) == ({"coordinator": 1}, ["a"])
@@ -113,7 +113,7 @@ async def test_a_stranger_at_the_address_gets_no_share_no_token_and_no_gradient(
     site = await site(token=TOKEN, heartbeat_timeout=1.5 if answer == "silence" else 5)
     async with stranger(ANSWERS[answer]) as (address, heard):
         await site.join("ab", listen=None)
-        await site.spare("r", advertise=address)
+        await site.reducer("r", advertise=address)
         await site.step()
         await until_async(lambda: heard or answer != "silence")
     assert site.shares() == {"coordinator": 1}
@@ -127,7 +127,7 @@ async def test_another_node_at_the_address_is_not_taken_for_the_reducer(site, ot
     site = await site(token=TOKEN)
     a, _ = await site.join("ab")
     url = a.listen_url if other == "a member" else site.hub.url
-    await site.spare("r", advertise=url.removeprefix("http://"))
+    await site.reducer("r", advertise=url.removeprefix("http://"))
     await site.step()
     assert site.shares().keys() == {"a", "b"}
     assert site.unreachable()["r"]["by"] == ["a", "b"]

@@ -132,7 +132,7 @@ async def test_a_lost_reducer_costs_at_most_its_own_batch(troubled, home, phase,
 async def test_a_reducer_lost_while_links_are_probed_holds_no_step(site):
     site = await site()
     await site.join("ab")
-    wired = await site.wired(site.spare, "r")
+    wired = await site.wired(site.reducer, "r")
     stall = wired.front.stall("download")
     stepping = asyncio.create_task(site.step())
     await until_async(lambda: stall.hits)
@@ -166,7 +166,7 @@ async def test_a_contributor_lost_in_mid_upload_takes_no_reducer_out(site):
     a, b = await site.join("ab")
     uplink = site.relay(site.hub.url)
     c = await site.peer("c", uplink.url, listen=None)
-    wired = await site.wired(site.spare, "r")
+    wired = await site.wired(site.reducer, "r")
     await site.step()
     stall = wired.front.stall("upload", WITHIN_A_SHARE)
     doomed, stepping = begin(c, GRADIENTS[2]), asyncio.create_task(site.step([a, b]))
@@ -182,7 +182,7 @@ async def test_a_contributor_lost_in_mid_upload_takes_no_reducer_out(site):
 async def test_nan_in_one_share_leaves_out_the_whole_contribution(site, where):
     site = await site(bandwidth="1Gbit")
     peers = await site.join("abc", bandwidth="1Gbit")
-    await site.spare(bandwidth="1Gbit")
+    await site.reducer(bandwidth="1Gbit")
     spoilt = GRADIENTS[2].copy()
     spoilt[where] = np.nan
     results = await step(peers, [*GRADIENTS[:2], spoilt])

@@ -2,42 +2,61 @@
 
 import argparse
 import dataclasses
+import logging
+import multiprocessing
+import os
 import sys
-from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 
-from tests.simulation.seeds import run_seeds
-from tests.simulation.world import World
+from tests.simulation.patches import patched
+from tests.simulation.world import World, try_seeds
 
-_DULL = {"layout", "data", "totals", "checksum", "grad_norm", "scale", "version", "channel_id"}
-_SETTINGS = ("harmless", "meshed", "size", "stateful", "streamed", "data_set", "bad_place")
+_SLICE = 25
+_DULL = {"layout", "data", "totals", "checksum", "grad_norm", "norms", "sketch", "limits", "job"}
+_DULL |= {
+    "version",
+    "channel_id",
+    "heartbeat_interval",
+    "heartbeat_timeout",
+    "instances",
+    "measures",
+}
+_FEATURES = ("harmless", "sharded", "size", "stateful", "large", "samples", "bad_place", "proxied")
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)
     parser.add_argument("--seeds", type=int, default=2000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="in so many processes")
     parser.add_argument("--seed", type=int, help="the one to replay")
     arguments = parser.parse_args()
     if arguments.seed is not None:
         return _replay(World(arguments.seed))
-    _, failures = run_seeds(range(arguments.first, arguments.first + arguments.seeds))
-    by_reason = defaultdict(list)
-    for seed, reason in failures.items():
-        by_reason[reason].append(seed)
-    for reason, seeds in sorted(by_reason.items()):
-        print(f"{len(seeds)} failed with {reason}; seeds {seeds[:5]}")
-    print(f"{arguments.seeds - len(failures)} of {arguments.seeds} seeds passed")
-    return 1 if failures else 0
+    seeds = range(arguments.first, arguments.first + arguments.seeds)
+    slices = [seeds[start : start + _SLICE] for start in range(0, len(seeds), _SLICE)]
+    done = failed = seconds = 0
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(arguments.jobs, context) as pool:
+        for part, (_, failures, spent) in zip(slices, pool.map(try_seeds, slices), strict=True):
+            done, failed, seconds = done + len(part), failed + len(failures), seconds + spent
+            for seed, failure in failures.items():
+                print(f"seed {seed} failed with {failure}", flush=True)
+            if done % 500 == 0 or done == len(seeds):
+                pace = f"{1000 * seconds / done:.0f} ms of CPU each"
+                print(f"up to seed {part[-1]}: {failed} of {done} failed; {pace}", flush=True)
+    return 1 if failed else 0
 
 
 def _replay(world):
-    print(world.config.model_dump(exclude_unset=True), {s: getattr(world, s) for s in _SETTINGS})
-    print("journal:", world.journal is not None)
+    print(world.config.model_dump(exclude_defaults=True))
+    print({name: getattr(world, name) for name in _FEATURES})
     try:
-        world.run()
+        with patched(logging.INFO):
+            world.run()
     finally:
-        for time, who, what in world.clock.trace:
-            print(f"{time:.3f} {who} {_brief(what)}")
+        for when, who, what in world.clock.trace:
+            print(f"{when:.3f} {who} {_brief(what)}")
     return 0
 
 
@@ -48,6 +67,8 @@ def _brief(value):
         return f"{type(value).__name__}({' '.join(shown)})"
     if isinstance(value, tuple):
         return f"({','.join(map(_brief, value))})"
+    if isinstance(value, float):
+        return f"{value:.3g}"
     is_digest = isinstance(value, str) and len(value) == 32 and value.isalnum()
     return value[:4] if is_digest else str(value)
 

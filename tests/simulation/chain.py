@@ -1,58 +1,55 @@
 """Every commit that any coordinator made, and the promises that each must keep by itself."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from gradnet.protocol.history import Delivery
-from tests.simulation.batches import places_in
+from gradnet.protocol.lineage import maker_of
+from gradnet.protocol.messages import Commit
 
 
-class Link(NamedTuple):
+@dataclass
+class Step:
     run_id: str
-    delivery: Delivery
+    commit: Commit
     batches: list
+    retained: bool
+    """Whether the coordinator had the result's bytes at the commit."""
+    answer: tuple | None = None
+    """What the first caller was handed."""
 
 
 class Chain:
     """A tree, really: a commit that was lost with its coordinator is a dead branch."""
 
     def __init__(self):
-        self.links = {}
+        self.steps = {}
         """By digest."""
         self.last = None
         self._numbers = {}  # By run id and digest, the one model that stands there.
 
-    def add(self, link):
-        commit, batches = link.delivery.commit, link.batches
+    def add(self, step):
+        commit, batches = step.commit, step.batches
         if not commit.skipped:
-            names = [batch.peer.name for batch in batches]
-            assert names == sorted(set(names)) == list(commit.contributors), "whole and once"
             assert 0 < commit.weight == sum(batch.weight for batch in batches), "the true weight"
         for batch in batches:
-            assert batch.builds_on[:2] == (commit.step - 1, commit.previous), "nothing stale"
+            assert (batch.step, batch.previous) == (commit.step, commit.previous), "nothing stale"
             assert batch.finite, "nothing non-finite"
             if batch.model:
-                self.stands(link.run_id, commit.previous, batch.model)
-        self.links[commit.digest] = self.last = link
+                known = self._numbers.setdefault((step.run_id, batch.previous), batch.model.number)
+                assert batch.model.number == known, "one state"
+        self.steps[commit.digest] = self.last = step
 
-    def stands(self, run_id, digest, model):
-        known = self._numbers.setdefault((run_id, digest), model.number)
-        assert model.number == known, "one state"
-
-    def check_samples(self, link, data_set, non_finite):
+    def check_samples(self, step, size, non_finite):
         """Return how many samples the commit drops."""
-        commit, size = link.delivery.commit, data_set.size
-        parent = self.links.get(commit.previous)
-        before, after = parent and parent.delivery.commit.data_position, commit.data_position
-        used = [place for batch in link.batches for place in places_in(batch.leases)]
+        parent = self.steps.get(step.commit.previous)
+        before, after = parent and parent.commit.data_position, step.commit.data_position
+        used = [place for batch in step.batches for place in batch.places]
         if not after:
             assert not before, "the position in the data is kept"
             assert not used, "the position in the data is kept"
             return 0
-        todo, epoch = (
-            (set(places_in(before.todo)), before.epoch) if before else (set(range(size)), 0)
-        )
+        todo, epoch = (_places_in(before.todo), before.epoch) if before else (set(range(size)), 0)
         assert len(todo.intersection(used)) == len(used), "no sample counts twice"
-        left = set(places_in(after.todo))
+        left = _places_in(after.todo)
         if after.epoch != epoch:
             assert left == set(range((epoch + 1) * size, (epoch + 2) * size)), "a whole epoch"
             left = set()
@@ -61,3 +58,17 @@ class Chain:
         assert dropped <= non_finite, "no sample is lost"
         assert len(dropped) == after.dropped - (before.dropped if before else 0), "drops count"
         return len(dropped)
+
+    def passes(self, digest, position):
+        """Whether the steps that led to `digest` went through `position`."""
+        while digest != position.digest and digest in self.steps:
+            digest = self.steps[digest].commit.previous
+        return digest == position.digest
+
+    def was_made_twice(self, lineage, number):
+        maker = maker_of(lineage, number)
+        return sum(s.run_id == maker and s.commit.step == number for s in self.steps.values()) > 1
+
+
+def _places_in(ranges):
+    return {place for start, stop in ranges for place in range(start, stop)}

@@ -1,260 +1,396 @@
-"""The promises, checked as events happen against what the simulation itself knows to be true."""
+"""The promises of docs/protocol.md, judged by the control messages, the reports and the results."""
 
-from collections import Counter
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Log, RecordStep, ReduceInline, Send
-from gradnet.protocol.coordinator.waits import wait_of
-from gradnet.protocol.lineage import up_to
-from tests.simulation.batches import Batch, Checkpoint, numbers_in, places_in
-from tests.simulation.chain import Chain, Link
-from tests.simulation.sharing import Sharing
-from tests.simulation.stranger import Stranger, check_welcome, passes
+from gradnet.protocol.traffic import COORDINATOR
+from gradnet.transport.stream import CHECKSUM_BYTES
+from tests.simulation.arithmetic import check_result
+from tests.simulation.chain import Chain, Step
+from tests.simulation.peers import Peer, Stranger
+
+
+@dataclass
+class _Channel:
+    """What a coordinator has heard and said on one control channel."""
+
+    client: object
+    contribution: m.Contribute | None = None
+    reaches: set = field(default_factory=lambda: {COORDINATOR})
+    awaits_lease: bool = False
+
+
+def _holds(peer, commit):
+    return commit.skipped or commit.data is not None or commit.checksum in peer.downloaded
 
 
 class Checks:
     def __init__(self, world):
-        self.batches = {}
         self.chain = Chain()
-        self.seen = Counter()
-        """The situations that came up, to show that the seeds reach them."""
-        self.sharing = Sharing(world, self)
         self.last_included = {}
         """By peer, its last batch that a step took, even if it was empty."""
         self.checkpoints = []
         self.non_finite_places = set()
-        self.echoing = set()
         self.namesakes = set()
-        self.strangers_ran = False
         self.drifted_at = self.calm_since = None
         self._world = world
         self._clock = world.clock
-        self._stands_at = {}  # By peer.
+        self._seen = world.seen
+        self._batches = []
+        self._channels = defaultdict(dict)  # By coordinator, and by its socket.
         self._joined_at = {}  # By peer, the latest step then.
-        self._steps = {}  # By run id and step, the digest last committed.
-        self._losses = 0  # How often a coordinator died and left less than a whole journal.
-        self._deaths = 0
-        self._repaired_at = 0.0
+        self._followers = {}  # By peer: the coordinator and run that it has had, if only one.
+        self._digests = {}  # By run id and step, the one last committed.
         self._excused = set()  # (peer, step): it was told that the step goes on without it.
-
-    # Faults
+        self._lacking = set()  # (peer, step): at the commit it had yet to fetch the result.
+        self._brought_back = set()  # (coordinator, digest): a peer had that commit in its Hello.
+        self._deaths = 0
+        self._losses = 0  # How often a coordinator died and left less than a whole journal.
+        self._repaired_at = 0.0
+        self._strangers_ran = self._told_of_drop = False
 
     def coordinator_died(self, lost):
         self._deaths += 1
-        self.seen.update(("coordinator dies", peer.phase) for peer in self._world.living)
-        self._world.disturb(0.0)
         self._losses += lost != 0
-        self.seen["journal", {0: "whole", None: "none"}.get(lost, "short")] += 1
-
-    def all_hindered(self, seconds):
+        self._seen.update(("coordinator dies", peer.phase) for peer in self._world.living)
+        self._seen["journal", {0: "whole", None: "none"}.get(lost, "short")] += 1
         for peer in self._world.living:
-            peer.hinder(seconds)
+            peer.feedback.may_have_forgotten()
 
-    # At a peer
+    # What callers get
 
     def peer_joined(self, peer):
-        self._stands_at[peer] = peer.member.position
-        self._joined_at[peer] = peer.member.results.latest
+        peer.stands_at = (peer.api.step, peer.api.position["digest"])
+        self._joined_at[peer] = peer.welcome.latest
 
-    def new_batch(self, peer, weight, leases, finite, began_at):
-        number, position = len(self.batches) + 1, self._stands_at[peer]
-        batch = Batch(number, peer, position, peer.model, weight, leases, finite, began_at)
-        self.batches[number] = batch
-        self.non_finite_places.update(() if finite else places_in(leases))
-        return batch
+    def number_for(self, batch):
+        self._batches.append(batch)
+        self.non_finite_places.update(() if batch.finite else batch.places)
+        return len(self._batches) - 1
 
-    def result_handed(self, peer, delivery, included):
-        commit, (step, digest, _) = delivery.commit, self._stands_at[peer]
-        assert (commit.step, commit.previous) == (step + 1, digest), "in order, once"
-        link = self.chain.links[commit.digest]
-        assert delivery.payload == link.delivery.payload, "one answer"
-        assert peer.member.position == link.delivery.commit.position, "one position in the data"
-        own = any(batch.peer is peer for batch in link.batches)
-        assert commit.skipped or included == own, "`included` tells the truth"
-        self._moved(peer, commit.position)
+    def result_handed(self, peer, result, values):
+        position = peer.api.position
+        if result.resynced:
+            self._seen["state loaded"] += 1
+            peer.wants_state = False
+            peer.feedback.forget()
+        else:
+            self._check_result(peer, result, values, position["data"])
+        peer.stands_at = (result.step, result.digest)
+        if peer.model:
+            self.checkpoints.append((replace(peer.model, rounding=0.0), position))
 
-    def state_loaded(self, peer, position):
-        self.seen["state loaded"] += 1
-        self._moved(peer, position)
+    def _check_result(self, peer, result, values, data):
+        step, config = self.chain.steps[result.digest], self._world.config
+        commit, batches = step.commit, step.batches
+        assert (result.step - 1, commit.previous) == peer.stands_at, "in order, once"
+        todo = commit.data_position and [list(lease) for lease in commit.data_position.todo]
+        assert (data and data["todo"]) == todo, "one position in the data"
+        assert result.skipped == commit.skipped, "one answer"
+        if result.skipped:
+            return
+        answer = (values.tobytes(), result.grad_norm, result.weight, result.contributors)
+        if not step.answer:
+            step.answer = answer
+            check_result(config, batches, values, result.grad_norm)
+            self._seen.update([config.aggregation, config.compression])
+            self._seen["clipped"] += commit.scale < 1
+        assert answer == step.answer, "one answer"
+        own = next((batch for batch in batches if batch.peer is peer), None)
+        assert result.included == bool(own), "`included` tells the truth"
+        if own:
+            self._seen["debt paid"] += peer.feedback.check(batches, own, values, result.grad_norm)
 
     def peer_failed(self, peer, error):
-        self.seen[type(error).__name__] += 1
+        self._seen[type(error).__name__] += 1
+        assert "can't go on" not in str(error), f"no crash: {error}"
+        assert "damaged" not in str(error) or self._seen["damaged"], "a result can be fetched"
         if isinstance(error, ProtocolError):
-            assert peer in self.echoing, f"in turn: {error}"
+            assert peer.repeating_until, f"in turn: {error}"
             return
-        if self.strangers_ran and (isinstance(error, OtherJobError) or "discard" in str(error)):
+        if self._strangers_ran and (isinstance(error, OtherJobError) or "discard" in str(error)):
             return  # A stranger found the coordinator idle, and had it for a moment.
         assert isinstance(error, OutOfStepError | DisconnectedError), f"a clear error: {error!r}"
-        self.sharing.peer_failed(peer, error)
-        if peer.name in self.namesakes or peer.hindered_until >= 0:
+        if peer.name in self.namesakes:
             return
-        # Only the coordinator's memory had the bytes of a large result that it took no part in.
-        if not peer.model and self._world.streamed and self._losses:
+        world, last = self._world, self.chain.last
+        if isinstance(error, OutOfStepError) and not peer.model and peer.api and last:
+            # However long it was gone, a peer without a state is replayed from what is retained.
+            follows = self._followers.get(peer) == (world.coordinator, last.run_id)
+            retained = 0 < last.commit.step - peer.api.step <= world.config.retain_steps
+            assert not (follows and retained), f"no gap in what is retained: {peer} {error}"
+        if not peer.ever_hindered and not (self._losses and self._loss_explains(peer, error)):
+            founder = world.harmless and peer in world.peers[: world.size]
+            settled = peer in self.last_included or founder
+            no_donor = peer.wants_state and not world.harmless  # All that had it may be gone.
+            assert not settled or no_donor, f"a healthy peer stays: {peer} {error}"
+
+    def _loss_explains(self, peer, error):
+        """Whether docs/protocol.md allows this error after the loss of a journal, or of its end."""
+        world = self._world
+        return (
+            self._losses > 1
+            # Only the coordinator's memory had a large result that the peer took no part in.
+            or (world.streamed and not peer.model)
+            # The last result is only with peers that have no state to give.
+            or (world.streamed and peer.wants_state and not all(world.stateful))
+            # The coordinator has restored the run before, or newcomers have got further.
+            or ("has ended" in str(error) and not world.harmless)
+            # A run that had made no step yet is lost to a stateless newcomer or a stranger.
+            or (("lies ahead" in str(error) or self._strangers_ran) and not peer.bound)
+        )
+
+    # Control messages
+
+    def client_sent(self, client, message):
+        match message:
+            case m.Hello():
+                client.bound = message.bound
+            case m.Contribute(scalars={"batch": number}):
+                client.handed_in = self._batches[int(number)]
+            case m.Downloaded():
+                client.downloaded.add(message.checksum)
+            case m.NeedState():
+                client.wants_state = True
+
+    def coordinator_received(self, coordinator, socket, message):
+        client = socket.end.other.host
+        channel = self._channels[coordinator].setdefault(socket, _Channel(client))
+        match message:
+            case m.Hello():
+                if message.commit:
+                    self._brought_back.add((coordinator, message.commit.digest))
+                if not client.alive:
+                    self.namesakes.add(message.name)  # It may come after its successor's.
+            case m.Contribute():
+                if not channel.contribution or message.number > channel.contribution.number:
+                    channel.contribution = message
+            case m.LeaseRequest():
+                channel.awaits_lease = True
+            case m.Probed():
+                channel.reaches |= {found.node for found in message.findings if not found.failure}
+
+    def coordinator_sent(self, coordinator, socket, message):
+        client, seen = socket.end.other.host, self._seen
+        channel = self._channels[coordinator].get(socket)
+        match message:
+            case m.Commit():
+                journaled = self._world.journal is None or message.digest in coordinator.journaled
+                assert journaled, "the journal has a commit before any peer does"
+                within_reach = self.chain.steps[message.digest].retained or client.model
+                gone = not client.alive
+                assert within_reach or gone or _holds(client, message), "a result is within reach"
+            case m.Plan():
+                self._check_plan(coordinator, channel, message)
+            case m.LeaseGrant(ahead=False):
+                channel.awaits_lease = False
+            case m.Assign():
+                channel.reaches.add(message.share.node)
+            case m.Welcome() if isinstance(client, Peer | Stranger):
+                self._check_welcome(coordinator, client, message)
+            case m.Dismissed(code, reason):
+                self._check_dismissal(coordinator, client, code, reason)
+            case m.Refused(step, code):
+                seen[f"refused: {code}"] += 1
+                assert code != "protocol" or client.repeating_until, "it hands in once for a step"
+                cause = client.ever_hindered or seen["damaged"] or seen["no memory"]
+                assert code != "transfer" or cause, "no upload is refused without a cause"
+                self._excused.add((client, step))
+            case m.Resync(drifted):
+                client.wants_state = True
+                if drifted:
+                    assert self.drifted_at, "no repair without drift"
+                    seen["repaired"] += 1
+                    self._repaired_at = self._clock.now
+                    client.hinder(0.1)
+                else:
+                    self._excuse_founder(client)
+            case m.Notice(text, unusable=step) if "its leases" in text:
+                # A second LeaseGrant may be stale. After a restart, so may a dropped peer's claim.
+                dropped = any(peer.ever_hindered for peer in self._world.peers)
+                if client.repeating_until or (self._deaths and dropped):
+                    self._excused.add((client, step))
+            case m.Probe(seconds=seconds):
+                seen["measured" if seconds else "probed"] += 1
+            case m.Donate(joiner=joiner):
+                seen["state fetched directly" if joiner else "state relayed"] += 1
+            case m.UploadShare():
+                seen["collected"] += 1
+                self._world.look_soon()
+            case m.JoinPending():
+                seen["join pending"] += 1
+
+    def coordinator_logged(self, text):
+        self._told_of_drop |= "drops" in text
+        self._seen["gradient scaled down"] += "scales down" in text
+        if "rebuilt" in text:
+            self._seen["rebuilt"] += 1
+            self._followers = dict.fromkeys(self._followers)
+
+    def _excuse_founder(self, peer):
+        if self._losses and not self._world.harmless:
+            peer.hinder()  # It is compared anew with whoever found the coordinator first.
+
+    def _check_welcome(self, coordinator, client, welcome):
+        home = (coordinator, welcome.run_id)
+        self._followers[client] = home if self._followers.get(client, home) == home else None
+        client.wants_state = welcome.needs_state
+        if welcome.needs_state:
+            self._excuse_founder(client)
+        if client.welcome:
             return
-        if peer.member and peer.member.state_transfer.needed:
-            if not self._world.harmless:
-                return  # All that held the state may be gone.
-            if self._world.streamed and self._losses and not all(self._world.stateful):
-                return  # Or the last result is only with peers that have none to give.
-        if "has ended" in str(error) and self._losses and not self._world.harmless:
-            return  # The coordinator has restored the run before, or newcomers have got further.
-        bound = peer.member and peer.member.hello().bound
-        if ("lies ahead" in str(error) or self.strangers_ran) and self._losses and not bound:
-            return  # A run that had made no step yet is lost to a stateless newcomer or a stranger.
-        founder = self._world.harmless and peer in self._world.peers[: self._world.size]
-        settled = peer in self.last_included or founder
-        assert not settled or self._losses > 1, f"a healthy peer stays: {peer} {error}"
+        hello, step = client.hello, client.hello.claimed.step
+        assert welcome.job == hello.job or not welcome.company, "jobs stay apart"
+        if isinstance(client, Stranger):
+            self._strangers_ran = True
+            own_run = hello.lineage and hello.lineage[0] == welcome.lineage[0]  # It dialled twice.
+            assert own_run or not welcome.company, "a stranger shares no run"
+        elif step and hello.position and welcome.commit and welcome.commit.step >= step:
+            # A step that one run has made twice can't be told apart once its digest is forgotten.
+            passes = self.chain.passes(welcome.commit.digest, hello.position)
+            assert passes or self.chain.was_made_twice(hello.lineage, step), "no training is lost"
 
-    def _moved(self, peer, position):
-        self._stands_at[peer] = position
-        if peer.model:
-            lineage = up_to(peer.member.welcome.lineage, position.step)
-            self.checkpoints.append(
-                Checkpoint(peer.model._replace(rounding=0.0), position, lineage)
-            )
+    def _check_dismissal(self, coordinator, client, code, reason):
+        self._seen[f"dismissed: {code}"] += 1
+        if "keeps failing to come" in reason:
+            hindered = any(peer.ever_hindered for peer in self._world.peers)
+            assert hindered, "a path's failure keeps no joiner from the state"
+        if "would discard" in reason and not client.welcome:
+            self._seen["checkpoint refused"] += 1
+            passes = self.chain.passes(coordinator.daemon.stats().digest, client.hello.position)
+            assert not passes, "a checkpoint that the run went through is let in"
 
-    # At the coordinator
+    def _check_plan(self, coordinator, channel, plan):
+        shares, seen = plan.shares, self._seen
+        blocks = [block for share in shares for block in share.blocks]
+        assert blocks == list(range(len(blocks))), "each block has one reducer"
+        nodes = {share.node for share in shares}
+        assert nodes <= channel.reaches, "a plan uses only paths that work"
+        assert self._world.large or len(shares) == 1, "a small gradient stays whole"
+        self._check_min_peers(coordinator, plan.step)
+        seen["sharded"] += nodes != {COORDINATOR}
+        seen["no share for the coordinator"] += COORDINATOR not in nodes
 
-    def coordinator_decided(self, coordinator, actions):
-        """Called before the actions are carried out."""
-        run = coordinator.machine.run
-        for action in actions:
-            match action:
-                case Send(_, m.Heartbeat()):
-                    pass
-                case Send("", m.Unassign()):
-                    pass
-                case Send(link, message) if link:
-                    self.sharing.told(run, link, message)
-                    self._check_belonging(run, coordinator.peers[link], message)
-                    self._told(coordinator.peers[link], message)
-                case ReduceInline() | Send():
-                    handed_in = len(run.steps.open.contributions)
-                    assert handed_in >= run.config.min_peers, "no step closes below min_peers"
-                case RecordStep(delivery) if run.steps.last:
-                    self._committed(run, self.sharing.committed(run, delivery.commit), actions)
-                    self._note_turnout(coordinator, run.steps.last)
-                case Log(_, text):
-                    self.seen["rebuilt"] += "rebuilt" in text
+    def uploading(self, stream, plan):
+        if window := max(share.window for share in plan.shares):
+            assert stream.unanswered <= window + CHECKSUM_BYTES, "an upload stays in its window"
+            self._seen["full window"] += stream.unanswered == window
 
-    def coordinator_rests(self, run):
-        if not ((run.steps.open or run.leases.withholding) and run.members):
-            return
-        wait = wait_of(run, self._clock.now)
-        assert wait, "no silent wait"
-        if not run.grace.recovering:
-            for_joiners = not run.started or len(run.members) < run.config.min_peers
-            assert for_joiners or wait[0], "no silent wait: it says for whom"
-            present = {node.name for node in run.planner.routes.by_channel.values()}
-            assert present.issuperset(wait[0]), "no wait for the departed"
+    def _check_min_peers(self, coordinator, step):
+        steps = [c.contribution.step for c in self._open_channels(coordinator) if c.contribution]
+        assert steps.count(step) >= self._world.config.min_peers, "no step closes below min_peers"
 
-    def check_statistics(self, run):
-        stats = self._world.coordinator.monitor.stats(0, [], self._clock.now)
+    def _open_channels(self, coordinator):
+        return [
+            channel for socket, channel in self._channels[coordinator].items() if not socket.ended
+        ]
+
+    # Reports
+
+    def check_report(self, coordinator):
+        stats = coordinator.daemon.stats()
+        self._seen[stats.state] += 1
         parts = stats.completed_steps + stats.pending_steps + stats.failed_steps
         assert stats.total_steps == parts, "statistics add up"
         assert not (self._world.harmless and stats.lost_peers), "the coordinator blames nobody"
-        self.seen[stats.state] += 1
-
-    def _check_belonging(self, run, peer, message):
-        if not hasattr(peer, "hello") or getattr(peer, "member", None):
+        channels = self._open_channels(coordinator)
+        # With a journal, a lease may just be waiting for the disk.
+        withheld = self._world.journal is None and any(c.awaits_lease for c in channels)
+        if not (stats.members and (withheld or stats.total_steps > stats.committed_steps)):
             return
-        match message:
-            case m.Welcome():
-                self.strangers_ran |= isinstance(peer, Stranger)
-                check_welcome(self.chain, peer, message)
-            case m.Dismissed("out_of_step", reason) if "would discard" in reason:
-                self.seen["checkpoint refused"] += 1
-                passed = passes(self.chain, run.steps.history.digest, peer.hello)
-                assert not passed, "a checkpoint that the run went through is let in"
+        assert (wait := stats.waiting), "no silent wait"
+        if stats.state == "running" and "the coordinator again" not in wait.reason:
+            assert wait.peers or "disk" in wait.reason, "no silent wait: it says for whom"
+            present = {channel.client.name for channel in channels}
+            assert present.issuperset(wait.peers), "no wait for the departed"
 
-    def _told(self, peer, message):
-        match message:
-            case m.Refused(step, code):
-                assert code != "protocol" or peer in self.echoing, "it hands in once for a step"
-                self.seen[f"refused: {code}"] += 1
-                self._excused.add((peer, step))
-            case m.Dismissed(code):
-                self.seen[f"dismissed: {code}"] += 1
-            case m.Resync(True):
-                assert self.drifted_at, "no repair without drift"
-                self.seen["repaired"] += 1
-                self._repaired_at = self._clock.now
-                peer.hinder(0.1)
-            case m.Resync() | m.Welcome(needs_state=True) if (
-                self._losses and not self._world.harmless
-            ):
-                peer.hinder()  # A founder, compared anew with whoever found the coordinator first.
-            case m.Notice(text, unusable=step) if "its leases" in text:
-                # A second Lent may be stale. After a restart, so may a dropped peer's claim.
-                dropped = any(other.hindered_until >= 0 for other in self._world.peers)
-                if peer in self.echoing or (self._deaths and dropped):
-                    self._excused.add((peer, step))
-            case m.JoinPending():
-                self.seen["parked"] += 1
+    # Commits
 
-    def _committed(self, run, delivery, actions):
-        commit, world = delivery.commit, self._world
-        batches = [self.batches[number] for number in numbers_in(delivery.payload)]
-        link = Link(run.run_id, delivery, batches)
-        self.seen[
-            "skipped" if commit.skipped else "retried" if commit.attempt > 1 else "plain"
-        ] += 1
-        self._check_branch(link)
-        if world.data_set and self.chain.check_samples(
-            link, world.data_set, self.non_finite_places
-        ):
-            assert any("drops" in a.text for a in actions if isinstance(a, Log)), "drops are told"
-            self.seen["dropped"] += 1
-        self.chain.add(link)
-        self._check_drift(link, run.config.drift_steps)
+    def committed(self, coordinator, commit, run_id, retained):
+        world, seen = self._world, self._seen
+        if (coordinator, commit.digest) in self._brought_back:
+            return
+        batches = self._batches_handed_to(coordinator, commit)
+        step = Step(run_id, commit, batches, bool(retained))
+        seen["skipped" if commit.skipped else "retried" if commit.attempt > 1 else "plain"] += 1
+        seen["held by the peers alone"] += not step.retained
+        if commit.data is not None:
+            self._check_min_peers(coordinator, commit.step)
+        elif retained and not commit.skipped:
+            checksum = commit.framing.checksum(retained.payload, commit.framing.blocks)
+            assert checksum == commit.checksum, "one answer: the coordinator's copy is right"
+        cause = world.struck or self.non_finite_places or world.config.max_peer_norm
+        assert commit.attempt <= 1 or cause, "no attempt fails without a cause"
+        self._lacking.update((b.peer, commit.step) for b in batches if not _holds(b.peer, commit))
+        self._check_branch(step)
+        if world.samples and self.chain.check_samples(step, world.samples, self.non_finite_places):
+            assert self._told_of_drop, "drops are told"
+            seen["dropped"] += 1
+        self._told_of_drop = False
+        self.chain.add(step)
+        self._check_drift(step)
         calm = self.calm_since and batches and all(b.began_at > self.calm_since for b in batches)
-        if calm and run.config.target_weight and not world.data_set:
-            assert commit.weight >= run.config.target_weight, "a step has its target_weight"
-        parent = self.chain.links.get(commit.previous)
-        if parent and parent.run_id == run.run_id:
-            counted = commit.totals.committed - parent.delivery.commit.totals.committed
+        if calm and world.config.target_weight and not world.samples:
+            assert commit.weight >= world.config.target_weight, "a step has its target_weight"
+        parent = self.chain.steps.get(commit.previous)
+        if parent and parent.run_id == run_id:
+            counted = commit.totals.committed - parent.commit.totals.committed
             assert counted == 1 or self._losses, "counters continue"
             for before in parent.batches:
-                self._check_survivor(before, link)
+                self._check_survivor(before, step)
 
-    def _note_turnout(self, coordinator, record):
-        for link, seat in coordinator.machine.run.members.by_channel.items():
-            peer, part = coordinator.peers[link], record.peers.get(seat.name)
-            if part and part.standing == "aggregated" and peer.offered:
-                self.last_included[peer] = peer.offered
+    def _batches_handed_to(self, coordinator, commit):
+        """The contributors' latest batches. `check_result` finds out if the sum holds others."""
+        latest = {}
+        for channel in self._channels[coordinator].values():
+            if channel.contribution and "batch" in channel.contribution.scalars:
+                batch = self._batches[int(channel.contribution.scalars["batch"])]
+                latest[batch.peer.hello.instance] = batch
+        for batch in latest.values():
+            taken = batch.gradient is None or batch.peer.hello.instance in commit.instances
+            if taken and batch.step == commit.step:
+                self.last_included[batch.peer] = batch
+        if commit.skipped:
+            return []
+        batches = [latest[instance] for instance in commit.instances]
+        names = [batch.peer.name for batch in batches]
+        assert names == sorted(set(names)) == list(commit.contributors), "whole and once"
+        return batches
 
-    def _check_drift(self, link, every):
+    def _check_drift(self, step):
         """States are compared once, when the step is first due."""
-        commit, stateful = link.delivery.commit, [batch for batch in link.batches if batch.model]
+        commit, stateful = step.commit, [batch for batch in step.batches if batch.model]
+        every = self._world.config.drift_steps
         if self.drifted_at and commit.step % every == 0 and commit.attempt == 1:
             earlier = all(max(self.drifted_at, self._repaired_at) < b.began_at for b in stateful)
             assert len({b.model.drift for b in stateful}) <= 1 or not earlier, "drift is left out"
 
-    def _check_branch(self, link):
+    def _check_branch(self, step):
         """A step commits again only if the first commit was lost, and no healthy peer has it."""
-        commit = link.delivery.commit
-        earlier = self._steps.get((link.run_id, commit.step), commit.digest)
-        self._steps[link.run_id, commit.step] = commit.digest
+        commit = step.commit
+        earlier = self._digests.get((step.run_id, commit.step), commit.digest)
+        self._digests[step.run_id, commit.step] = commit.digest
         if earlier != commit.digest:
             assert self._deaths, "no fork"
             for peer in self._world.living:
-                if peer in self._stands_at and self._stands_at[peer].digest == earlier:
-                    self.seen["dead branch"] += 1
+                if peer.stands_at == (commit.step, earlier):
+                    self._seen["dead branch"] += 1
                     assert self._losses, "no fork: the journal had the step"
                     known = self._joined_at[peer] < commit.step - 1
-                    assert not known or peer.hindered_until >= 0, f"no fork: {peer} had the step"
+                    assert not known or peer.ever_hindered, f"no fork: {peer} had the step"
 
-    def _check_survivor(self, before, link):
+    def _check_survivor(self, before, step):
         """A peer that was in the last step, and that no fault has hit since, is in this one."""
-        peer, commit = before.peer, link.delivery.commit
+        peer, number = before.peer, step.commit.step
         if not peer.alive or peer.hindered_until >= before.began_at - 0.1:
             return
-        if (peer, commit.step) in self._excused or peer.name in self.namesakes:
+        if (peer, number) in self._excused or peer.name in self.namesakes:
             return
-        if self._losses and self.sharing.lacking & {(peer, before.step), (peer, commit.step)}:
+        if self._losses and self._lacking & {(peer, before.step), (peer, number)}:
             return  # The only copy for it may have died with the coordinator.
-        batch = peer.offered
-        assert batch.step == commit.step, f"a healthy {peer} is awaited"
+        batch = peer.handed_in
+        assert batch.step == number, f"a healthy {peer} is awaited"
         if batch.finite and batch.weight:
-            assert batch in link.batches, f"a lost peer costs only its own batch, not {peer}'s"
+            assert batch in step.batches, f"a lost peer costs only its own batch, not {peer}'s"

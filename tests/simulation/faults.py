@@ -1,44 +1,67 @@
-"""What can go wrong. Each fault takes the world and the peer that it hits."""
+"""What can go wrong. Each fault takes the world and the node that it hits."""
 
-from gradnet.protocol import actions
+import math
 
-FAULTS = []
+from aiohttp import WSMessage, WSMsgType
+
+from gradnet.protocol import messages as m
+from gradnet.transport.stream import HeaderKind
+from tests.simulation.nodes import REDUCER_PHASES
+from tests.simulation.peers import Stranger
+
+_FAULTS = []
+
+
+def choose(world):
+    """The faults of one storm. It has only some kinds, so that those meet each other often."""
+    random = world.random
+    if world.harmless:
+        return [random.choice(_HARMLESS)]
+    kinds = [*random.sample(_FAULTS, random.randint(2, 10)), coordinator_is_killed]
+    faults = random.choices(kinds, k=random.randint(2, 12))
+    if world.sharded:
+        faults = faults if random.random() < 0.6 else []  # Nothing else then excuses a loss.
+        faults += random.choices(_OF_REDUCERS, k=random.randint(2, 8))
+    return faults
 
 
 def fault(function):
-    FAULTS.append(function)
+    _FAULTS.append(function)
     return function
 
 
-def _hinder_a_while(world, peer):
+def _hinder_a_while(world, node):
     """For shorter or longer than either timeout."""
     seconds = world.random.uniform(0.1, 2.0)
-    peer.hinder(seconds)
+    node.hinder(seconds)
     return seconds
-
-
-def _streams_of(peer):
-    return [*peer.streams.values(), *peer.paths.shares]
 
 
 # Processes
 
 
 @fault
-def crash(world, peer):
-    world.checks.seen["peer dies", peer.phase] += 1
-    peer.exit(abruptly=world.random.random() < 0.5)
+def crash(world, node):
+    world.seen["node dies", node.phase] += 1
+    world.look_soon()
+    node.exit(abruptly=world.random.random() < 0.5)
 
 
 @fault
-def leave(world, peer):
-    world.checks.seen["peer dies", peer.phase] += 1
-    peer.run(peer.leave)
+def leave(world, node):
+    world.seen["node dies", node.phase] += 1
+    world.look_soon()
+    node.leave()
 
 
 @fault
-def freeze(world, peer):
-    peer.freeze(_hinder_a_while(world, peer))
+def freeze(world, node):
+    node.freeze(_hinder_a_while(world, node))
+
+
+def freeze_for_good(world, node):
+    node.hinder()
+    node.alive = node.running = False
 
 
 @fault
@@ -61,33 +84,41 @@ def another_peer_joins(world, peer):
 
 @fault
 def a_stranger_dials(world, peer):
-    world.add_stranger(world.random.choice([peer.name, "stranger"]))
+    Stranger(world, world.random.choice([peer.name, "stranger"]))
 
 
 # The network
 
 
 @fault
-def reset_control_channel(world, peer):
-    peer.hinder(0.1)
-    peer.control.end.reset()
+def reset_control_channel(world, node):
+    node.hinder(0.1)
+    node.control.reset()
 
 
 @fault
-def stall_control_channel(world, peer):
-    peer.control.end.stall(_hinder_a_while(world, peer))
+def stall_control_channel(world, node):
+    node.control.stall(_hinder_a_while(world, node))
 
 
 @fault
-def lose_messages_one_way(world, peer):
-    peer.hinder(2.5 * world.config.heartbeat_timeout)
-    world.random.choice([peer.control.end, peer.control.end.other]).go_deaf()
+def lose_messages_one_way(world, node):
+    node.hinder(2.5 * world.config.heartbeat_timeout)
+    world.random.choice([node.control, node.control.other]).deaf = True
 
 
 @fault
-def repeat_messages(world, peer):
-    peer.echo_until = world.clock.now + _hinder_a_while(world, peer)
-    world.checks.echoing.add(peer)
+def damage_a_message(world, node):
+    if node.welcome:
+        node.hinder(0.1)
+        world.seen["damaged", "message"] += 1
+        end = world.random.choice([node.control, node.control.other])
+        end.send(WSMessage(WSMsgType.BINARY, b"not what was sent", None))
+
+
+@fault
+def repeat_messages(world, node):
+    node.repeating_until = world.clock.now + _hinder_a_while(world, node)
 
 
 @fault
@@ -99,8 +130,8 @@ def repeat_messages_of_a_newcomer(world, peer):
 
 
 @fault
-def partition(world, peer):
-    peer.cut_off_until = world.clock.now + _hinder_a_while(world, peer)
+def partition(world, node):
+    node.cut_off_until = world.clock.now + _hinder_a_while(world, node)
 
 
 @fault
@@ -108,21 +139,32 @@ def reset_streams(world, peer):
     """Perhaps again and again for a while, so that retries break too."""
 
     def reset():
-        for stream in _streams_of(peer):
-            if stream.open:
-                stream.reset()
+        for stream in peer.streams():
+            stream.reset()
 
     seconds = world.random.choice([0.0, 0.5])
     peer.hinder(seconds + 0.25)
-    for beat in range(1 + int(seconds / 0.025)):
-        world.clock.at(world.clock.now + beat * 0.025, reset)
+    for beat in range(1 + int(seconds / 0.05)):
+        world.after(beat * 0.05, reset)
 
 
 @fault
 def stall_streams(world, peer):
     seconds = _hinder_a_while(world, peer)
-    for stream in _streams_of(peer):
+    for stream in peer.streams():
         stream.stall(seconds)
+
+
+@fault
+def damage_streams(world, peer):
+    kinds = [
+        HeaderKind.EXCHANGE,
+        HeaderKind.EXCHANGE,
+        HeaderKind.SHARE,
+        HeaderKind.RESULTS,
+        HeaderKind.TAKE_STATE,
+    ]
+    world.damages += world.random.choices(kinds, k=world.random.randint(2, 6))
 
 
 # The caller
@@ -142,7 +184,7 @@ def hang_while_the_others_crash(world, peer):
 
     peer.extra_compute, delay = world.random.uniform(3.0, 7.0), world.random.uniform(0.1, 2.5)
     world.disturb(delay)
-    world.clock.at(world.clock.now + delay, crash_the_others)
+    world.after(delay, crash_the_others)
 
 
 @fault
@@ -157,8 +199,10 @@ def forget_to_catch_up(world, peer):
 
 @fault
 def give_up_waiting(world, peer):
+    """By cancelling the call that is under way, and perhaps by a timeout on the next."""
     peer.hinder()
-    peer.run(setattr, peer, "impatient", True)
+    peer.call_later(0, peer.give_up_waiting)
+    peer.timeout = world.random.choice([None, 0.05, 0.2])
 
 
 @fault
@@ -169,28 +213,28 @@ def send_non_finite(world, peer):
 @fault
 def send_another_layout(world, peer):
     peer.hinder()
-    peer.layouts.reverse()
+    peer.tensor_names.reverse()
 
 
 @fault
 def drift(world, peer):
     if peer.model and world.config.drift_steps:
-        peer.model = peer.model._replace(drift=world.random.randint(1, 2))
+        peer.model.drift = world.random.randint(1, 2)
         world.checks.drifted_at = world.clock.now
 
 
 @fault
 def round_differently(world, peer):
-    if peer.model and peer.member and peer.member.position.step > peer.hello.claimed.step:
-        peer.model = peer.model._replace(rounding=world.random.uniform(0, 1e-6))
+    if peer.model and peer.api and peer.api.step > peer.hello.claimed.step:
+        peer.model.rounding = world.random.uniform(0, 1e-6)
 
 
 # The coordinator
 
 
 @fault
-def reducer_runs_out_of_memory(world, peer):
-    world.coordinator.reducer.out_of_memory = True
+def coordinator_runs_out_of_memory(world, peer):
+    world.coordinator.out_of_memory = True
 
 
 @fault
@@ -201,44 +245,139 @@ def coordinator_freezes(world, peer):
 
 
 @fault
+def disk_is_slow(world, peer):
+    seconds = world.random.uniform(0.1, 3.0)
+    world.disturb(seconds)
+    world.seen["slow disk"] += world.journal is not None
+    world.coordinator.slow_disk_until = world.clock.now + seconds
+
+
+@fault
 def coordinator_is_cut_off(world, peer):
     seconds = world.random.uniform(0.1, 2.0)
     world.coordinator.cut_off_until = world.clock.now + seconds
     world.disturb(seconds)
-    world.checks.all_hindered(seconds)
+    for other in world.living:
+        other.hinder(seconds)
 
 
 @fault
 def coordinator_restarts(world, peer):
-    coordinator = world.coordinator
-
-    def restart():
-        coordinator.spare()
-        coordinator.stop()
+    if world.journal is not None and world.coordinator.alive:
+        world.disturb(0.0)
+        world.coordinator.doom = None
+        world.coordinator.leave()
         world.restart_coordinator()
-
-    if world.journal:
-        coordinator.run(restart)
 
 
 @fault
 def coordinator_is_killed(world, peer):
-    """Now, or between two of its actions. The journal may lose its tail, or all."""
+    """Between two of its writes. The journal may lose its last records, or all."""
     coordinator, choose = world.coordinator, world.random.choice
 
     def die():
-        lost = choose([0, 0, 0, 1, 3, 1000]) if world.journal else None
-        world.clock.note("coordinator", f"DIES, and the journal loses {lost} records")
+        lost = None if world.journal is None else choose([0, 0, 0, 1, 3, 1000])
+        world.clock.note("coordinator", f"FAULT it dies, and the journal loses {lost} records")
         world.checks.coordinator_died(lost)
+        world.disturb(0.0)
         if lost:
-            del world.journal.records[-lost:]
+            del world.journal[-lost:]
         coordinator.exit(abruptly=choose([False, True]))
         world.restart_coordinator()
 
-    kinds = [*[actions.RecordStep] * 2, actions.RecordRun, actions.ReduceInline, None]
     if coordinator.alive:
-        coordinator.doom(choose(kinds), world.random.randrange(6), die)
+        after = choose([m.Commit, m.Commit, m.Welcome, m.Plan, None])
+        coordinator.doom = (after, world.random.randrange(5), die)
 
 
-HARMLESS = [coordinator_is_killed, coordinator_is_killed, coordinator_restarts, coordinator_freezes]
+_HARMLESS = [
+    *(coordinator_is_killed, coordinator_is_killed, coordinator_restarts),
+    *(coordinator_freezes, disk_is_slow),
+]
 """If one of these is the only fault, callers see nothing but a delay."""
+
+
+# Reducers, and the paths to them. A path's failure excuses nothing.
+
+_OF_A_PROCESS = [
+    *(crash, leave, freeze, freeze_for_good, partition, repeat_messages),
+    *(reset_control_channel, stall_control_channel, lose_messages_one_way),
+]
+
+
+def _any_reducer(world, strike):
+    if nodes := [node for node in world.living + world.reducers if node.control and node.listens]:
+        strike(world.random.choice(nodes))
+
+
+def _set_trap(world, strike):
+    """Hit the next reducer that reaches some phase. The short ones would be missed otherwise."""
+    phase = world.random.choice(REDUCER_PHASES)
+
+    def spring(node):
+        world.clock.note(node.name, f"FAULT of a reducer, {phase}")
+        world.seen["reducer is hit", type(node).__name__, phase] += 1
+        world.after(world.random.choice([0.0, 0.02]), lambda: node.alive and strike(node))
+
+    world.traps[phase].append(spring)
+
+
+def _fail(world, node):
+    way = world.random.choice(_OF_A_PROCESS)
+    world.clock.note(node.name, f"FAULT {way.__name__}")
+    way(world, node)
+
+
+def _block(world, callee):
+    """From some peers or all, with a refusal or without a word, perhaps for good."""
+    random = world.random
+    refused, seconds = random.random() < 0.5, random.choice([0.0, 0.5, 3.0, math.inf])
+    callers = [peer for peer in world.living if peer is not callee]
+    for caller in random.sample(callers, min(len(callers), random.choice([1, 1, 5]))):
+        world.clock.note(caller.name, f"FAULT path to {callee}: {refused=}, for {seconds} s")
+        world.network.block(caller, callee, refused, seconds)
+
+
+def reducer_fails(world, peer):
+    _set_trap(world, lambda node: _fail(world, node))
+
+
+def idle_reducer_fails(world, peer):
+    _any_reducer(world, lambda node: _fail(world, node))
+
+
+def path_fails(world, peer):
+    _any_reducer(world, lambda node: _block(world, node))
+
+
+def path_fails_in_mid_share(world, peer):
+    _set_trap(world, lambda node: _block(world, node))
+
+
+def share_does_not_reach_the_coordinator(world, peer):
+    def spring(node):
+        for stream in node.streams():
+            if stream.kind == HeaderKind.SHARE:
+                stream.reset() if world.random.random() < 0.5 else stream.stall(math.inf)
+
+    world.traps["uploading its share"].append(spring)
+
+
+def share_is_damaged(world, peer):
+    world.damages += [HeaderKind.EXCHANGE] * world.random.randint(1, 3) + [HeaderKind.SHARE]
+
+
+def reducer_has_no_memory(world, peer):
+    _any_reducer(world, lambda node: setattr(node, "out_of_memory", True))
+
+
+def another_reducer_joins(world, peer):
+    """Perhaps under the name of one that lingers."""
+    world.add_reducer(world.random.choice([None, *(node.name for node in world.reducers)]))
+
+
+_OF_REDUCERS = [
+    *(reducer_fails, reducer_fails, reducer_fails, idle_reducer_fails, another_reducer_joins),
+    *(path_fails, path_fails_in_mid_share, path_fails_in_mid_share),
+    *(share_does_not_reach_the_coordinator, share_is_damaged, reducer_has_no_memory),
+]

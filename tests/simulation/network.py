@@ -1,150 +1,248 @@
-"""Simulated time, processes and connections. All chance comes from one seeded generator."""
+"""Connections in memory, with delays, rates and bounded buffers, and the ways in which they fail."""
 
-import heapq
-import itertools
+import asyncio
+import math
 from collections import deque
 
+from gradnet.transport.stream import HeaderKind, StreamHeader
+from tests.simulation.loop import Process
 
-class Clock:
-    def __init__(self):
-        self.now = 0.0
-        self.trace = []
-        """What has happened, to explain a failure."""
-        self._events = []
-        self._order = itertools.count()
-
-    def at(self, time, call, *arguments):
-        heapq.heappush(self._events, (time, next(self._order), call, arguments))
-
-    def step(self):
-        self.now, _, call, arguments = heapq.heappop(self._events)
-        call(*arguments)
-
-    def note(self, who, what):
-        self.trace.append((self.now, who, what))
+_HEADER_BYTES = len(StreamHeader(HeaderKind.DONE).pack())
 
 
-class Process:
-    """Runs one callback at a time, then `act`. Frozen, it runs them later; dead, never."""
+class Network:
+    def __init__(self, world):
+        choose = world.random.choice
+        self.listeners = {}
+        """By port."""
+        self.buffer_bytes, self.segment_bytes = choose(
+            [(1024, 1024)] * 4 + [(1024, 200), (160, 90)]
+        )
+        self.firewalled = choose([0.0, 0.0, 0.2]) if world.sharded else 0.0
+        """The chance that a path between two nodes never works."""
+        self._longest_delay = choose([0.02, 0.05])
+        self._grain = choose([0.001, 0.01])  # With a coarse one, much arrives at the same moment.
+        self._world = world
+        self._blocks = {}  # By caller and callee: whether dials are refused, and until when.
 
-    def __init__(self, clock, name):
-        self.clock = clock
-        self.name = name
-        self.alive = True
-        self.connections = {}
+    def delay(self):
+        return (0.05 + 0.95 * self._world.random.random()) * self._longest_delay
+
+    def rounded(self, time):
+        return math.ceil(time / self._grain) * self._grain
+
+    def connect(self, caller, port, protocol):
+        """A connection that is refused looks like one that is closed at once."""
+        server, random = self.listeners.get(port), self._world.random
+        callee = server.host if server else caller
+        if (caller, callee) not in self._blocks:
+            for_good = callee is not self._world.coordinator and random.random() < self.firewalled
+            self._blocks[caller, callee] = (random.random() < 0.5, math.inf if for_good else 0.0)
+        refused, until = self._blocks[caller, callee]
+        ours, theirs = End(self, caller, dialled=True), End(self, callee, dialled=False)
+        ours.other, theirs.other = theirs, ours
+        ours.attach(protocol)
+        theirs.attach(server.accept() if server else asyncio.Protocol())
+        if not server or (refused and caller.time() < until):
+            ours.reset()
+        else:
+            ours.stall(until - caller.time())
+        return ours
+
+    def block(self, caller, callee, refused, seconds):
+        """Fail new connections for a while, and those that are open."""
+        self._blocks[caller, callee] = (refused, caller.time() + seconds)
+        for end in list(caller.ends):
+            if end.other.host is callee:
+                end.reset() if refused else end.stall(seconds)
+
+
+class Host(Process):
+    """A process on the network."""
+
+    def __init__(self, world):
+        super().__init__(world.clock, world.random)
+        self.world = world
+        self.machine = world.random.randint(1, world.machines)
+        self.rate = world.random.choice([1e4, 1e4, 1e4, 1e4, 4e3, 5e4])
+        """Bytes a second, on each of its streams."""
+        self.ends = {}
         self.cut_off_until = 0.0
-        self._thaws_at = 0.0
-        self._held = deque()
-
-    def act(self):
-        """Carry out what the process's state machine asks for."""
-        raise NotImplementedError
-
-    def after(self, seconds, call, *arguments):
-        self.clock.at(self.clock.now + seconds, self.run, call, *arguments)
-
-    def run(self, call, *arguments):
-        if self._held or self.clock.now < self._thaws_at:
-            self._held.append((call, arguments))
-            self._drain()
-        elif self.alive:
-            call(*arguments)
-            if self.alive:
-                self.act()
-
-    def freeze(self, seconds):
-        self._thaws_at = max(self._thaws_at, self.clock.now + seconds)
-        self.clock.at(self._thaws_at, self._drain)
 
     def exit(self, abruptly=False):
-        """Stop for good. Its sockets close after what was sent, or `abruptly` without it."""
-        self.alive = False
-        for end in list(self.connections.values()):
-            end.reset() if abruptly else end.close()
+        """Its connections close after what it has sent has arrived, or `abruptly` without that."""
+        for end in list(self.ends):
+            end.reset() if abruptly else end.abort()
+        listeners = self.world.network.listeners
+        for port in [port for port, server in listeners.items() if server.host is self]:
+            del listeners[port]
+        self.running = False
 
-    def _drain(self):
-        while self._held and self.alive and self.clock.now >= self._thaws_at:
-            call, arguments = self._held.popleft()
-            call(*arguments)
-            if self.alive:
-                self.act()
+    async def create_connection(self, make_protocol, *, sock, **tls):
+        protocol = make_protocol()
+        return self.world.network.connect(self, sock, protocol), protocol
 
 
-class End:
-    """One end of a connection. What it sends arrives in order, each after a random delay.
+class End(asyncio.Transport):
+    """One end of a connection. What it sends arrives in order.
 
-    Its process sets `on_data(item)` and `on_close()`.
+    Like a real transport, it holds on to the memory that it is given until there is room to send it.
     """
 
-    def __init__(self, network, process):
-        self.number = next(network.numbers)
-        self.process = process
-        self.other = None
-        self.open = True
-        self.on_data = self.on_close = lambda *_: None
+    def __init__(self, network, host, dialled):
+        self.host = host
+        self.dialled = dialled
+        self.other = self.protocol = None
+        self.kind = None
+        """That of the last request on this connection, if it is a stream."""
+        self.unanswered = 0
+        """How many more bytes it has written than read, since that request."""
+        self.deaf = False
+        """Whatever the other end sends is lost, and neither end is told."""
         self._network = network
-        self._free_at = 0.0
-        self._broken = False
-        process.connections[self.number] = self
+        self._unsent, self._unread = deque(), deque()
+        self._room = network.buffer_bytes
+        self._sent_at = self._arrives_at = 0.0
+        self._reading, self._handshaking = True, True
+        self._closed = self._other_closed = self._writing_paused = False
+        host.ends[self] = None
+
+    def attach(self, protocol):
+        self.protocol = protocol
+        protocol.connection_made(self)
 
     def send(self, item):
-        if self.open:
-            self._carry(self.other._receive, item)
+        """Send a whole WebSocket frame. These are small, so no buffer or rate limits them."""
+        if not self._closed:
+            self._carry(0.0, self.other._arrive, item)
 
-    def close(self):
-        if self.open:
-            self.open = False
-            del self.process.connections[self.number]
-            self._carry(self.other._closed)
+    # Faults
 
     def stall(self, seconds):
         """Hold up what either end sends from now on."""
         for end in (self, self.other):
-            end._free_at = max(end._free_at, self.process.clock.now + seconds)
-
-    def go_deaf(self):
-        """Lose whatever the other end sends, without a word to either."""
-        self._broken = True
+            end._arrives_at = max(end._arrives_at, self.host.time() + seconds)
 
     def reset(self):
         """Lose what is in flight. Each end finds out in its own time."""
         for end in (self, self.other):
-            end._broken = True
-            end.process.after(self._network.delay(), end._closed)
+            end.deaf = True
+            end.host.call_later(self._network.delay(), end._hear_of_close)
 
-    def _carry(self, call, *arguments):
-        ours, theirs = self.process, self.other.process
-        leaves_at = max(ours.clock.now, ours.cut_off_until, theirs.cut_off_until)
-        self._free_at = max(self._free_at, leaves_at + self._network.delay())
-        ours.clock.at(self._free_at, theirs.run, call, *arguments)
+    # What a protocol needs of a transport
 
-    def _receive(self, item):
-        if self.open and not self._broken:
-            self.on_data(item)
+    def write(self, data):
+        self.writelines([data])
 
-    def _closed(self):
-        if self.open:
-            self.close()
-            self.on_close()
+    def writelines(self, pieces):
+        if self._other_closed:
+            self.abort()
+        if self._closed:
+            return
+        if self.dialled and type(pieces[0]) is bytes and len(pieces[0]) == _HEADER_BYTES:
+            self.kind = self.other.kind = pieces[0][0]
+            self.unanswered = -_HEADER_BYTES
+            self.host.requested(self)
+        self.unanswered += sum(map(len, pieces))
+        if self.dialled and self.kind == HeaderKind.EXCHANGE:
+            self.host.uploading(self)
+        self._unsent.extend(pieces)
+        self._send_what_fits()
 
+    def abort(self):
+        if not self._closed:
+            self._closed = True
+            self._unsent.clear()
+            del self.host.ends[self]
+            self._carry(0.0, self.other._hear_of_close)
+            self.host.call_soon(self.protocol.connection_lost, None)
 
-class Network:
-    def __init__(self, random, longest_delay):
-        self.numbers = itertools.count()
-        self._random = random.random
-        self._longest_delay = longest_delay
+    def is_closing(self):
+        return self._closed
 
-    def delay(self):
-        return (0.05 + 0.95 * self._random()) * self._longest_delay
+    def pause_reading(self):
+        self._reading = False
 
-    def connect(self, client, server, accept, *request, not_before=0.0):
-        """Return the client's end. The server is called with `accept(its_end, *request)`."""
-        ours, theirs = End(self, client), End(self, server)
-        ours.other, theirs.other = theirs, ours
-        if not_before:
-            ours.stall(not_before - client.clock.now)
-        if server.alive or not_before > client.clock.now:
-            ours._carry(accept, theirs, *request)
-        else:
-            ours.reset()
-        return ours
+    def resume_reading(self):
+        self._reading = True
+        if self._unread or self._other_closed:
+            self.host.call_soon(self._deliver)
+
+    def get_protocol(self):
+        return self.protocol
+
+    def set_protocol(self, protocol):
+        self.protocol = protocol
+
+    def get_write_buffer_size(self):
+        return sum(map(len, self._unsent))
+
+    def set_write_buffer_limits(self, high):
+        pass
+
+    def get_extra_info(self, name):
+        return None
+
+    def _carry(self, seconds, function, *arguments):
+        ours, theirs, network = self.host, self.other.host, self._network
+        if ours.running:
+            leaves_at = max(ours.clock.now, ours.cut_off_until, theirs.cut_off_until)
+            if leaves_at > self._sent_at:  # What is sent together travels together.
+                self._sent_at = leaves_at
+                self._arrives_at = max(self._arrives_at, leaves_at + network.delay())
+            self._arrives_at += seconds
+            if self._arrives_at < math.inf:
+                theirs.call_at(network.rounded(self._arrives_at), function, *arguments)
+
+    def _send_what_fits(self):
+        unsent, rate = self._unsent, min(self.host.rate, self.other.host.rate)
+        if self._handshaking:
+            self._handshaking = False
+            self._room -= len(unsent[0])
+            self.send(unsent.popleft())
+        while unsent and self._room > 0:
+            size, segment = min(self._room, self._network.segment_bytes), bytearray()
+            while unsent and (free := size - len(segment)):
+                piece = unsent.popleft()
+                segment += piece[:free]
+                if len(piece) > free:
+                    unsent.appendleft(piece[free:])
+            self._room -= len(segment)
+            self.host.world.perhaps_damage(self, segment)
+            self._carry(len(segment) / rate, self.other._arrive, segment)
+        if self._writing_paused != bool(unsent) and not self._closed:
+            self._writing_paused = bool(unsent)
+            self.host.world.seen["full buffer"] += self.kind != HeaderKind.ECHO
+            self.protocol.pause_writing() if unsent else self.protocol.resume_writing()
+
+    def _arrive(self, item):
+        if not self.deaf:
+            self._unread.append(item)
+            if self.kind == HeaderKind.EXCHANGE:
+                self.host.reach("downloading" if self.dialled else "summing")
+            self._deliver()
+
+    def _hear_of_close(self):
+        self._other_closed = True
+        self.abort() if self._unsent else self._deliver()
+
+    def _deliver(self):
+        unread, other, room = self._unread, self.other, self.other._room
+        while unread and self._reading and not self._closed:
+            item = unread.popleft()
+            if isinstance(self.protocol, asyncio.BufferedProtocol):
+                buffer = self.protocol.get_buffer(-1)
+                count = min(len(buffer), len(item))
+                buffer[:count] = item[:count]
+                if count < len(item):
+                    unread.appendleft(item[count:])
+                other._room += count
+                self.unanswered -= count
+                self.protocol.buffer_updated(count)
+            else:
+                other._room += len(item)
+                self.protocol.data_received(item)
+        if other._unsent and room <= 0 < other._room:
+            other.host.call_later(self._network.delay(), other._send_what_fits)
+        if self._other_closed and self._reading and not unread:
+            self.abort()

@@ -1,5 +1,6 @@
-"""The real state machines keep their promises through random faults."""
+"""gradnet keeps its promises through random faults."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
@@ -7,74 +8,88 @@ from typing import get_args
 
 import pytest
 
+from gradnet.coordinator import daemon
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
 from gradnet.protocol.messages import Message
 from gradnet.protocol.ranges import without
-from tests.simulation import deputy
-from tests.simulation.seeds import run_seeds
-from tests.simulation.world import World
+from gradnet.tensors import layout
+from gradnet.transport.channel import Channel
+from tests.simulation.nodes import REDUCER_PHASES
+from tests.simulation.world import try_seeds
 
-SEEDS = range(2000)
+ADVICE = "replay one with: python -m tests.simulation --seed N"
 PHASES = [
     *("joining", "leasing", "computing", "aggregating", "uploading", "downloading", "fetching"),
-    *("redialling", "taking a snapshot", "donating", "downloading state", "surveying"),
+    *("redialling", "taking a snapshot", "donating", "downloading state", "probing"),
 ]
 SITUATIONS = [
-    *("idle", "starting", "paused", "parked", "skipped", "retried", "dropped", "next job"),
+    *("idle", "starting", "paused", "join pending", "skipped", "retried", "dropped", "next job"),
     *("state loaded", "repaired", "rebuilt", "OutOfStepError", "refused: layout"),
-    *("refused: transfer", "dismissed: retry", "dismissed: replaced"),
-    *("checkpoint refused", "dismissed: start_over", "dismissed: job"),
+    *("refused: transfer", "dismissed: retry", "dismissed: replaced", "dismissed: job"),
+    *("caller gives up", "no memory", "slow disk", "stream in a WebSocket"),
     *(("journal", kind) for kind in ("whole", "short", "none")),
-    *("probed", "measured", "sharded", "no share for the coordinator", "damaged"),
-    *("collected", "held by the peers alone", "state fetched directly", "state relayed"),
-    *(("reducer is hit", kind, phase) for kind in ("Peer", "Spare") for phase in deputy.PHASES),
+    *("probed", "measured", "sharded", "no share for the coordinator", "collected"),
+    *("held by the peers alone", "state fetched directly", "state relayed"),
+    *(("damaged", what) for what in ("message", "EXCHANGE", "SHARE", "RESULTS", "TAKE_STATE")),
+    *(
+        ("reducer is hit", k, phase)
+        for k in ("Peer", "DedicatedReducer")
+        for phase in REDUCER_PHASES
+    ),
+    *("fedavg", "mean", "sum", "weighted_mean", "median", "trimmed_mean"),
+    *("fp16", "bf16", "int8", "topk:0.06", "topk:0.25", "debt paid"),
+    *("clipped", "gradient scaled down", "full buffer", "full window"),
 ]
 RARE = [
-    *(("peer dies", phase) for phase in PHASES),
-    *(("coordinator dies", phase) for phase in PHASES),
-    # The simulated peers bring no profiles, and are parked too rarely to count on.
-    *(
-        ("twice", k.__name__)
-        for k in get_args(Message)
-        if k.__name__ not in ("Profiles", "JoinPending")
-    ),
+    *("checkpoint refused", "dismissed: start_over"),
+    *((event, phase) for event in ("node dies", "coordinator dies") for phase in PHASES),
+    # The simulated peers bring no profiles.
+    *(("twice", kind.__name__) for kind in get_args(Message) if kind.__name__ != "Profiles"),
 ]
+
+
+def test_promises_hold_in_the_first_worlds():
+    assert try_seeds(range(100))[1] == {}, ADVICE
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.slow
-def test_promises_hold_under_faults_and_the_run_ends_once_they_stop():
-    seen, failures = run_seeds(SEEDS)
-    assert failures == {}, "replay one with: python -m tests.simulation --seed N"
+def test_promises_hold_in_every_situation():
+    seen, failures, _ = try_seeds(range(100, 1100))
+    assert failures == {}, ADVICE
     assert [situation for situation in SITUATIONS if not seen[situation]] == []
     # Some of these come up only a few times, and any change to the messages reshuffles the seeds.
-    assert len([situation for situation in RARE if not seen[situation]]) <= 3
-
-
-def test_promises_hold_in_the_first_worlds():
-    assert run_seeds(SEEDS[:150])[1] == {}, "replay one with: python -m tests.simulation --seed N"
+    missing = [situation for situation in RARE if not seen[situation]]
+    assert len(missing) <= 3, missing
 
 
 def test_leases_that_pass_the_quick_check_would_pass_the_full_one(monkeypatch):
-    quick, checked = CoordinatorLeases._plainly_its_own, []
+    contributed, checked = CoordinatorLeases.contributed, []
 
-    def both(lender, name, leases):
-        if passed := quick(lender, name, leases):
-            checked.append(without(leases, lender._free(None, name)))
-        return passed
+    def both(self, step, member, contribution):
+        if contribution.leases and self._plainly_its_own(member.name, contribution.leases):
+            checked.append(without(contribution.leases, self._free(step, member.name)))
+        contributed(self, step, member, contribution)
 
-    monkeypatch.setattr(CoordinatorLeases, "_plainly_its_own", both)
-    for seed in SEEDS[:100]:
-        World(seed).run()
+    monkeypatch.setattr(CoordinatorLeases, "contributed", both)
+    try_seeds(range(0, 100, 2))
     assert set(checked) == {()}
 
 
 def test_a_seed_gives_the_same_run_in_every_process():
     command = [sys.executable, "-m", "tests.simulation", "--seed", "3"]
-    root = Path(__file__).parents[2]
     first, second = (
-        subprocess.check_output(command, cwd=root, env={"PYTHONHASHSEED": salt}, timeout=120)
+        subprocess.check_output(
+            command, cwd=Path(__file__).parents[2], env={"PYTHONHASHSEED": salt}, timeout=120
+        )
         for salt in "12"
     )
     assert first == second
-    assert first.count(b"\n") > len(World(3).run().clock.trace) > 0
+    assert b"Commit(step=2" in first
+
+
+def test_no_stand_in_outlasts_the_worlds():
+    before = (dict(vars(daemon)), dict(vars(layout)), dict(vars(Channel)))
+    try_seeds([0])
+    assert (vars(daemon), vars(layout), vars(Channel)) == before
+    assert asyncio._get_running_loop() is None

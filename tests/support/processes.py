@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import http
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SECONDS, until
 
 GRADNET = [sys.executable, "-m", "gradnet"]
 _MORE_PATH = os.pathsep.join([str(Path(__file__).parents[2] / ".tools/bin"), "/usr/sbin"])
@@ -86,9 +86,9 @@ class Process:
 
     def wait(self):
         """Its exit status, once it has ended and all its output is in."""
-        status = self.popen.wait(PATIENCE)
+        status = self.popen.wait(WAIT_SECONDS)
         for reader in self._readers:
-            reader.join(PATIENCE)
+            reader.join(WAIT_SECONDS)
         return status
 
     def stop(self):

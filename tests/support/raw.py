@@ -8,7 +8,7 @@ import aiohttp
 import msgpack
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from gradnet.transport.home import local_token
+from gradnet.transport.user_folder import local_token
 
 VERSION = 2
 EXCHANGE, RESULTS, TAKE_STATE = 2, 4, 6
@@ -94,7 +94,7 @@ class RawPeer:
     async def stream(self, *request):
         """A new stream, in a WebSocket, on which that request has been made."""
         socket = await self._session.ws_connect(
-            "/v1/stream", headers={"Gradnet-Link": self.channel_id}
+            "/v1/stream", headers={"Gradnet-Channel": self.channel_id}
         )
         self._streams.append(socket)
         await socket.send_bytes(header(*request))

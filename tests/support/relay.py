@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 from gradnet.peer.thread import LoopThread
 from gradnet.settings.values import Address
-from gradnet.transport.home import listening_at
-from gradnet.transport.stream import Header, Kind
+from gradnet.transport.stream import HeaderKind, StreamHeader
+from gradnet.transport.user_folder import listening_at
 
 _UPGRADE = rb"Upgrade: gradnet-stream"
 _REQUESTS = {  # The stream's name on the way up, and on the way down.
@@ -29,7 +29,7 @@ _REQUESTS = {  # The stream's name on the way up, and on the way down.
     rb"GIVE_STATE": ("donation", None),
     rb"TAKE_STATE": (None, "state"),
 }
-_HEADER_BYTES = len(Header(0).pack())
+_HEADER_BYTES = len(StreamHeader(0).pack())
 _CHUNK = 64 * 1024
 _THROTTLED_CHUNK = 8 * 1024
 
@@ -40,8 +40,8 @@ def request_in(data):
         return data.partition(b"\r\n\r\n")[0]
     if data.startswith(bytes([0x82, 0x80 + _HEADER_BYTES])):  # A masked WebSocket frame.
         data = bytes(byte ^ data[2 + at % 4] for at, byte in enumerate(data[6 : 6 + _HEADER_BYTES]))
-    header = Header(*map(int.from_bytes, (data[:1], data[1:9], data[9:17])))
-    return Kind(header.kind).name.encode() if data.startswith(header.pack()) else b""
+    header = StreamHeader(*map(int.from_bytes, (data[:1], data[1:9], data[9:17])))
+    return HeaderKind(header.kind).name.encode() if data.startswith(header.pack()) else b""
 
 
 def names_of(request):

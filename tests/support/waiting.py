@@ -3,13 +3,13 @@
 import asyncio
 import time
 
-PATIENCE = 60.0
+WAIT_SECONDS = 60.0
 """Only a failing test waits this long."""
 
 
 def until(condition):
     """Poll `condition()` until it is truthy, and return that value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
@@ -18,7 +18,7 @@ def until(condition):
 
 async def until_async(condition):
     """As `until`, letting the event loop run."""
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(WAIT_SECONDS):
         while not (value := condition()):
             await asyncio.sleep(0.005)
     return value

@@ -14,7 +14,7 @@ from gradnet.errors import ConfigError
 from gradnet.settings.base import ENV_PREFIX
 from gradnet.settings.models import ClientConfig, LogConfig, ServerConfig
 from gradnet.train.config import JobConfig
-from gradnet.transport.home import HOME_VARIABLE, home
+from gradnet.transport.user_folder import HOME_VARIABLE, home
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _NOT_INHERITED = (

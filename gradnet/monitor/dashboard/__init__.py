@@ -49,7 +49,7 @@ class Dashboard:
     def check(self, request: web.Request) -> None:
         """As for any monitoring route, but a 401 carries the page, which asks for the token."""
         try:
-            self._guard.monitor(request)
+            self._guard.check_monitor(request)
         except web.HTTPUnauthorized as refusal:
             refusal.text = self._page
             refusal.headers.update(self._headers)

@@ -7,8 +7,7 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.protocol.traffic import Share
 from gradnet.tensors.layout import Layout
-from gradnet.tensors.measures import Measure
-from gradnet.tensors.norms import Norm
+from gradnet.tensors.norms import Measure, Norm
 from gradnet.tensors.rules import Rule
 
 

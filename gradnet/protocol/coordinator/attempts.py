@@ -29,8 +29,7 @@ from gradnet.protocol.traffic import COORDINATOR, FromReducer, Share
 from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.framing import EXACT, framing_of
 from gradnet.tensors.layout import Layout
-from gradnet.tensors.measures import measures_of
-from gradnet.tensors.norms import layer_norms
+from gradnet.tensors.norms import layer_norms, measures_of
 from gradnet.tensors.rules import Rule
 
 MAX_REDUCER_FAILURES = 3

@@ -28,7 +28,7 @@ class CoordinatorLeases:
         self._out = out
         self._declared: DataPosition | None = None  # The data set, until a commit carries it.
         self._held: dict[str, Ranges] = {}
-        self._requests: list[tuple[MemberRecord, m.Borrow]] = []
+        self._requests: list[tuple[MemberRecord, m.LeaseRequest]] = []
         # The samples that were in at least one non-finite batch, in at least two, and so on.
         self._struck: list[Ranges] = [()] * MAX_STRIKES
         self._failed: dict[str, Ranges] = {}  # Those of each member's own non-finite batches.
@@ -58,7 +58,7 @@ class CoordinatorLeases:
         self._failed.pop(name, None)
         self._requests = [request for request in self._requests if request[0].name != name]
 
-    def request(self, member: MemberRecord, request: m.Borrow) -> None:
+    def request(self, member: MemberRecord, request: m.LeaseRequest) -> None:
         self._failed.setdefault(member.name, ())
         self._requests = [other for other in self._requests if other[0] is not member]
         self._requests.append((member, request))
@@ -100,11 +100,11 @@ class CoordinatorLeases:
                     f"this peer's data set has {request.data_set.size} samples and seed "
                     f"{request.data_set.seed}, but the run's has {ours.size} and seed {ours.seed}"
                 )
-                self._out.send(member.channel_id, m.Lent((), refusal=refusal))
+                self._out.send(member.channel_id, m.LeaseGrant((), refusal=refusal))
             else:
                 free = self._free(step) if member.presence == "active" else ()
                 lease = self._lend(member.name, free, request.size)
-                self._out.send(member.channel_id, m.Lent(lease))
+                self._out.send(member.channel_id, m.LeaseGrant(lease))
 
     def settle(self, step: Step) -> DataPosition | None:
         """Spend the leases of `step`, which is about to commit. Returns the data position."""
@@ -152,7 +152,7 @@ class CoordinatorLeases:
         for name, leases in lent.items():
             if leases:
                 self._held[name] = merged([*self._held.get(name, ()), *leases])
-                self._out.send(members[name].channel_id, m.Lent(tuple(leases), ahead=True))
+                self._out.send(members[name].channel_id, m.LeaseGrant(tuple(leases), ahead=True))
 
     def _declare(self, data_set: DataSet) -> DataSet:
         """The run's data set: the first that any peer named."""

@@ -15,7 +15,7 @@ from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.fields import DataPosition, Position
 from gradnet.protocol.messages import Commit, Contribute
 from gradnet.settings.limits import too_large
-from gradnet.settings.models import BackwardPassConfig, is_wary
+from gradnet.settings.models import BackwardPassConfig, distrusts_peers
 from gradnet.tensors import rules
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import NOTHING, Layout, largest_value
@@ -32,7 +32,7 @@ class Layouts:
 
     def settle(self, layout: Layout) -> None:
         if layout != NOTHING:
-            self.settled = self.settled.union(layout) if self.settled else layout.unfolded()
+            self.settled = self.settled.union(layout) if self.settled else layout.expanded()
 
     def merge(
         self, layout: Layout | None, contributions: dict[str, Contribute]
@@ -90,7 +90,7 @@ def rule_for(
 ) -> rules.Rule | None:
     """How to combine the contributions, or `None` if they weigh nothing."""
     rule = _aggregation(config, contributions, headroom)
-    if not (rule and is_wary(config)):
+    if not (rule and distrusts_peers(config)):
         return rule
     # The norm leaves out non-gradient tensors, so only a vote bounds what a peer does to them.
     non_gradient = _vote(config, contributions)
@@ -154,7 +154,7 @@ def make_commit(
     scale = headroom * norm.clip_factor(config.gradient_clipping)
     checksum = reduced.checksum if reduced else 0
     contributors = tuple(contributions)
-    vote = summed.rule.non_gradient if summed and is_wary(config) else None
+    vote = summed.rule.non_gradient if summed and distrusts_peers(config) else None
     notes = [c.note for c in contributions.values() if c.weight] or [b""]
     return Commit(
         step=step,

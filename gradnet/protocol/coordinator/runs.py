@@ -29,7 +29,7 @@ from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.traffic import FromReducer
 from gradnet.settings.models import CoordinatorConfig
 
-_FROM_THE_LOOP = (m.Contribute, m.Accumulated, m.Borrow, m.Away, m.NeedState, m.Snapshot)
+_FROM_THE_LOOP = (m.Contribute, m.Accumulated, m.LeaseRequest, m.Away, m.NeedState, m.Snapshot)
 """A peer sends these only when its caller's training loop does something."""
 
 
@@ -217,7 +217,7 @@ class Run:
                     steps.working(name)
                     closed = bool(steps.open and steps.open.attempt)
                     self.target_weight.accumulated(member, message, closed, now)
-            case m.Borrow():
+            case m.LeaseRequest():
                 self.leases.request(member, message)
             case m.Release():
                 self.leases.release(member, message)

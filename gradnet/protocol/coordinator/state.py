@@ -98,7 +98,7 @@ class CoordinatorState:
             caller = self._callers.pop(channel_id)
             applicant = Applicant(channel_id, message, caller.address, caller.connected_at, now)
             self._notice_freeze(now)
-            if message.spare:
+            if message.dedicated_reducer:
                 self._admit_reducer(applicant, now)
             else:
                 self._applicants[channel_id] = applicant

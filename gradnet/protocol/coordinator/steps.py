@@ -16,7 +16,7 @@ from gradnet.protocol.history import Delivery, History
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.protocol.traffic import COORDINATOR
-from gradnet.settings.models import CoordinatorConfig, is_wary
+from gradnet.settings.models import CoordinatorConfig, distrusts_peers
 from gradnet.tensors.layout import NOTHING
 
 
@@ -217,7 +217,7 @@ class Steps:
             self._attempts.release(attempt)
         self.history.append(delivery)
         members.committed(contributions, self.history.oldest)
-        wary = attempt and is_wary(config)
+        wary = attempt and distrusts_peers(config)
         self._layouts.settle(backed(layout, contributions) if wary else layout)
         self.open, self.last, self.committed_at = None, step, now
         if commit.skipped:
@@ -253,7 +253,7 @@ class Steps:
         if misfits:
             # Where peers may be faulty, the first to fill in a `None` doesn't decide its shape.
             debatable = not layouts.settled or (
-                is_wary(self._config) and not layouts.merge(layouts.settled, alone)[1]
+                distrusts_peers(self._config) and not layouts.merge(layouts.settled, alone)[1]
             )
             if step.attempt or not debatable:
                 step.refuse(name, "layout", misfits[name])

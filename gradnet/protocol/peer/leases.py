@@ -17,7 +17,7 @@ class PeerLeases:
         self._tell = tell
         self._unused: list[Range] = []
         self._asking = False
-        self._answer: m.Lent | None = None
+        self._answer: m.LeaseGrant | None = None
 
     def begin(self) -> None:
         """The caller starts to ask. An earlier "none left" may no longer be true."""
@@ -39,10 +39,10 @@ class PeerLeases:
             return 0, 0
         if may_ask and not self._asking:
             self.data_set, self.size, self._asking = data_set, size, True
-            self._tell(m.Borrow(data_set, size))
+            self._tell(m.LeaseRequest(data_set, size))
         return None
 
-    def receive(self, message: m.Lent) -> None:
+    def receive(self, message: m.LeaseGrant) -> None:
         self._unused += [part for lease in message.leases for part in without([lease], self.held)]
         self.held = merged([*self.held, *message.leases])
         if not message.ahead:

@@ -5,7 +5,7 @@ from gradnet.protocol.actions import Fetch
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit
-from gradnet.tensors.folding import Shelf
+from gradnet.tensors.compaction import LayoutCompactor
 
 MAX_HELD_BYTES = 256 * 2**20
 MAX_HELD_STEPS = 10_000
@@ -20,7 +20,7 @@ class Results:
         self.away = False
         self.last_fetched = 0
         self._failed_fetches = 0
-        self._shelf = Shelf()
+        self._compactor = LayoutCompactor()
         self.restart(start, 0)
 
     def restart(self, start: Position, latest: int, joining: bool = False) -> None:
@@ -67,7 +67,7 @@ class Results:
         """Hold a result if there is room. If there is none, it is fetched later."""
         if delivery.commit.step > self.held.step and self._has_room(delivery.commit.step):
             if self._deliveries:  # Many may queue up, so store their layouts compactly.
-                delivery = delivery.folded(self._shelf)
+                delivery = delivery.compacted(self._compactor)
             self._deliveries[delivery.commit.step] = delivery
             while following := self._deliveries.get(self.held.step + 1):
                 self.held, self.held_commit = following.commit.position, following.commit

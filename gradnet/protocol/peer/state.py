@@ -249,7 +249,7 @@ class PeerState:
                 self._unanswered = max(0, self._unanswered - 1)
             case m.GroupWeight():
                 self.target_weight.receive(message)
-            case m.Lent():
+            case m.LeaseGrant():
                 self.leases.receive(message)
             case m.Revoked():
                 self.leases.keep(())

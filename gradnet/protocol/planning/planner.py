@@ -11,7 +11,7 @@ from gradnet.protocol.planning.cost import divide, evenly, link_of
 from gradnet.protocol.planning.probing import BUDGET_SECONDS, LinkProber
 from gradnet.protocol.planning.routes import NodeRecord, Routes
 from gradnet.protocol.traffic import COORDINATOR, Share
-from gradnet.settings.models import CoordinatorConfig, is_wary
+from gradnet.settings.models import CoordinatorConfig, distrusts_peers
 from gradnet.tensors.framing import Framing
 
 _ALIKE = 1.3  # Measured rates within this factor of their median count as equal to it.
@@ -48,7 +48,7 @@ class Planner:
         """The last plan's contributors, and its reducers with their fractions of the gradient."""
         self.bottleneck: str | None = None
         """The warning, while the coordinator's link is what slows the steps."""
-        self._peers_reduce = not is_wary(config)
+        self._peers_reduce = not distrusts_peers(config)
         self._out = out
         self._held_since: float | None = None  # Since then the step has waited for probes.
         self._was_slow = False

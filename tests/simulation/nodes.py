@@ -7,9 +7,9 @@ import logging
 from gradnet.errors import GradnetError
 from gradnet.protocol import messages as m
 from gradnet.settings.models import ReducerConfig
-from gradnet.transport.stream import Kind
-from tests.simulated.network import Host
-from tests.simulated.patches import Daemon, serve_as_reducer
+from gradnet.transport.stream import HeaderKind
+from tests.simulation.network import Host
+from tests.simulation.patches import Daemon, serve_as_reducer
 
 URL = "http://192.0.2.1:7700"
 
@@ -27,7 +27,7 @@ _PHASE_ON_RECEIVING = {
     m.Assign: "assigned",
     m.Unassign: "unassigned",
 }
-_PHASE_ON_REQUESTING = {Kind.RESULTS: "fetching", Kind.SHARE: "uploading its share"}
+_PHASE_ON_REQUESTING = {HeaderKind.RESULTS: "fetching", HeaderKind.SHARE: "uploading its share"}
 
 
 class Node(Host):

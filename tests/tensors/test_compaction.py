@@ -1,11 +1,11 @@
-"""A folded layout is the layout that it was made from."""
+"""A compacted layout is the layout that it was made from."""
 
 import tracemalloc
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradnet.tensors.folding import Shelf
+from gradnet.tensors.compaction import LayoutCompactor
 from gradnet.tensors.layout import Layout, TensorSpec
 
 kinds = st.tuples(st.sampled_from(["float32", "float16"]), st.tuples(st.integers(0, 3)))
@@ -19,19 +19,19 @@ layouts = st.dictionaries(st.sampled_from([0, 1, "a", "b"]), tensors, min_size=1
 
 
 @given(st.lists(layouts, max_size=30))
-def test_every_layout_comes_back_whatever_was_folded_after_it(given_layouts):
-    shelf = Shelf()
-    for layout, folded in [(layout, shelf.fold(layout)) for layout in given_layouts]:
-        assert folded == layout == folded.unfolded()
-        assert vars(layout) == {name: getattr(folded, name) for name in vars(layout)}
+def test_every_layout_comes_back_whatever_was_compacted_after_it(given_layouts):
+    compactor = LayoutCompactor()
+    for layout, compacted in [(layout, compactor.compact(layout)) for layout in given_layouts]:
+        assert compacted == layout == compacted.expanded()
+        assert vars(layout) == {name: getattr(compacted, name) for name in vars(layout)}
 
 
 def test_shapes_that_never_repeat_do_not_pile_up():
-    shelf = Shelf()
+    compactor = LayoutCompactor()
     tracemalloc.start()
     try:
         for size in range(200):
-            shelf.fold(Layout(TensorSpec((n,), "l", "float32", (size,)) for n in range(50)))
+            compactor.compact(Layout(TensorSpec((n,), "l", "float32", (size,)) for n in range(50)))
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -15,7 +15,7 @@ _CLOSED = WSMessage(WSMsgType.CLOSED, None, None)
 
 class Server:
     tls = invitation = None
-    guard = SimpleNamespace(member=lambda request: None, monitor=lambda request: None)
+    guard = SimpleNamespace(check_member=lambda request: None, check_monitor=lambda request: None)
 
     def __init__(self, address, *settings, **more_settings):
         self.host = asyncio.get_running_loop()

@@ -21,16 +21,16 @@ from gradnet.monitor.dashboard import Dashboard
 from gradnet.protocol.actions import RecordStep
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.wire import Decoder, Encoder
-from gradnet.reducer.dedicated import lend as serve_as_reducer
+from gradnet.reducer.dedicated import serve_as_reducer
 from gradnet.reducer.summation import Summation
 from gradnet.tensors.framing import framing_of
 from gradnet.transport import channel
 from gradnet.transport.client import Client
-from gradnet.transport.identity import machine_id
 from gradnet.transport.loop import resolve
 from gradnet.transport.server import Server
-from gradnet.transport.source import Source
-from tests.simulated import web
+from gradnet.transport.sockets import machine_id
+from gradnet.transport.stream import ByteSource
+from tests.simulation import web
 
 __all__ = ["Daemon", "patched", "serve_as_reducer"]
 
@@ -116,7 +116,7 @@ def _patches():
         *patches,
         (aiohttp.web, "WebSocketResponse", web.WebSocket),
         (aiohappyeyeballs, "start_connection", port_as_socket),
-        (Source, "__hash__", lambda stream: 0),  # Else addresses would order a set of streams.
+        (ByteSource, "__hash__", lambda stream: 0),  # Else addresses would order a set of streams.
         (channel, "Encoder", _Encoder),
         (channel, "Decoder", _Decoder),
         (channel.Channel, "send", _watched_send),

@@ -15,7 +15,7 @@ from gradnet.tensors.layout import Layout, TensorSpec
 _SPECS_PER_TENSOR = 4  # Beyond that a table is mostly of layouts that are gone.
 
 
-class Shelf:
+class LayoutCompactor:
     """Stores layouts as compressed indices into one table of all their tensors."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class Shelf:
         self._indices: dict[TensorSpec, int] = {}
         self._table: list[TensorSpec] = []
 
-    def fold(self, layout: Layout) -> Layout:
+    def compact(self, layout: Layout) -> Layout:
         """An equal layout that takes little further memory. Most runs have only one layout."""
         self._first = self._first or layout
         if layout == self._first:
@@ -58,9 +58,9 @@ class _CompactLayout(Layout):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.unfolded(), name)
+        return getattr(self.expanded(), name)
 
     @lru_cache(maxsize=2)  # noqa: B019 - It keeps two small objects alive.
-    def unfolded(self) -> Layout:
+    def expanded(self) -> Layout:
         indices = np.frombuffer(zlib.decompress(self._strides), np.int64).cumsum()
         return Layout(map(self._table.__getitem__, indices.tolist()))

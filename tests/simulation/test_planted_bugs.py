@@ -35,8 +35,8 @@ from gradnet.tensors.feedback import Residual
 from gradnet.tensors.norms import Norm
 from gradnet.tensors.packing import Packed
 from gradnet.transport.tcp import TcpStream
-from tests.simulated.patches import patched
-from tests.simulated.world import World
+from tests.simulation.patches import patched
+from tests.simulation.world import World
 
 BUGS = []
 

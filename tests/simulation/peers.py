@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 
 import gradnet
-from tests.simulated.arithmetic import Feedback, make_gradient
-from tests.simulated.nodes import URL, Client
+from tests.simulation.arithmetic import Feedback, make_gradient
+from tests.simulation.nodes import URL, Client
 
 
 @dataclass

@@ -1,5 +1,0 @@
-"""Moved to `stream.py`."""
-
-from gradnet.transport.stream import Source
-
-__all__ = ["Source"]

@@ -1,5 +1,0 @@
-"""Moved to `processes.py`."""
-
-from tests.support.processes import program
-
-__all__ = ["program"]
