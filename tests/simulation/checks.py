@@ -300,7 +300,8 @@ class Checks:
         withheld = self._world.journal is None and any(c.awaits_lease for c in channels)
         if not (stats.members and (withheld or stats.total_steps > stats.committed_steps)):
             return
-        assert (wait := stats.waiting), "no silent wait"
+        wait = stats.waiting
+        assert wait, "no silent wait"
         if stats.state == "running" and "the coordinator again" not in wait.reason:
             assert wait.peers or "disk" in wait.reason, "no silent wait: it says for whom"
             present = {channel.client.name for channel in channels}

@@ -1,4 +1,4 @@
-"""Connections in memory, with delays, rates and bounded buffers, and the ways in which they fail."""
+"""Connections in memory, with delays, rates and bounded buffers, and the ways they fail."""
 
 import asyncio
 import math
@@ -86,7 +86,7 @@ class Host(Process):
 class End(asyncio.Transport):
     """One end of a connection. What it sends arrives in order.
 
-    Like a real transport, it holds on to the memory that it is given until there is room to send it.
+    Like a real transport, it keeps the caller's memory, uncopied, until there is room to send.
     """
 
     def __init__(self, network, host, dialled):

@@ -1,4 +1,4 @@
-"""The processes that run gradnet's coordinator and its dedicated reducer, and what all nodes share."""
+"""The processes of the coordinator and of a dedicated reducer, and what all nodes share."""
 
 import asyncio
 import contextlib
