@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 from collections.abc import Callable
 
@@ -9,8 +10,7 @@ from rich.console import Console
 
 from gradnet.cli.launch.own_coordinator import LocalCoordinator
 from gradnet.cli.launch.supervisor import Supervisor
-from gradnet.cli.launch.worker_env import builtin_command, environment_for
-from gradnet.cli.launch.workers import LocalWorkers
+from gradnet.cli.launch.workers import KILL, LocalWorkers
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.parser import Parser
 from gradnet.cli.progress import ProgressDisplay
@@ -19,6 +19,7 @@ from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
 from gradnet.settings.base import ENV_PREFIX
 from gradnet.transport import loop
+from gradnet.transport.user_folder import HOME_VARIABLE
 
 EPOCHS = 24
 CONFIG = LaunchConfig(workers=4, start_peers=4, epochs=EPOCHS, lr=0.003)
@@ -31,6 +32,9 @@ _LAST_LINE = re.compile(r"finished at .* held-out accuracy (\S+), .* model hash 
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.parse(arguments)
     logging.getLogger("gradnet").setLevel(logging.CRITICAL)  # The demo prints its own account.
+    for variable in os.environ.keys() - {HOME_VARIABLE}:
+        if variable.startswith(ENV_PREFIX):  # Settings for the user's own runs.
+            del os.environ[variable]
     return loop.run(_demo(Console(markup=False, highlight=False, soft_wrap=True)))
 
 
@@ -39,27 +43,14 @@ async def _demo(console: Console) -> int:
     console.print(
         "Training on 1,797 handwritten digits (E. Alpaydin and C. Kaynak, UCI, CC BY 4.0)."
     )
-    async with Coordinator(CONFIG) as coordinator:
-        own = LocalCoordinator(coordinator)
-        console.print(
-            f"A coordinator at {own.endpoint.url}, and {CONFIG.workers} worker processes."
-        )
-        environment = {
-            variable: value
-            for variable, value in environment_for(CONFIG, own.endpoint, builtin=True).items()
-            if not variable.startswith(ENV_PREFIX) or variable == f"{ENV_PREFIX}COORDINATOR"
-        }
+    async with LocalCoordinator(CONFIG) as coordinator:
+        url = coordinator.endpoint.url
+        console.print(f"A coordinator at {url}, and {CONFIG.workers} worker processes.")
         with (
             LocalWorkers(lambda name, line, _: _keep_last_line(last_lines, name, line)) as workers,
             ProgressDisplay(console, seconds_between_lines=1) as progress,
         ):
-
-            def start(name: str) -> None:
-                if coordinator.stats().step:
-                    console.print(f"Starting {name} again, with nothing but its name.")
-                workers.start(name, builtin_command(CONFIG), environment)
-
-            supervisor = Supervisor(CONFIG, workers, own, start, builtin=True)
+            supervisor = Supervisor(CONFIG, workers, coordinator, command=[])
             watcher = asyncio.create_task(_watch(coordinator, workers, progress, console))
             try:
                 status = await supervisor.run([f"worker-{n + 1}" for n in range(CONFIG.workers)])
@@ -98,8 +89,9 @@ async def _watch(
     if VICTIM not in workers.running:  # The victim has failed, or the demo is being stopped.
         return
     console.print(f"Killing {VICTIM} at step {coordinator.stats().step}. The others carry on.")
-    workers.running[VICTIM].kill()
+    workers.running[VICTIM].send_signal(KILL)
     await until(lambda: coordinator.stats().lost_peers)
+    console.print(f"Starting {VICTIM} again, with nothing but its name.")
     await until(lambda: victim() != "lost" or epoch() >= _PAUSE_AT_EPOCH)
     if victim() == "lost":
         console.print("The others pause for it, or they would finish before Python has started.")

@@ -4,9 +4,10 @@ import signal
 import psutil
 
 
-def test_the_demos_killed_worker_comes_back_and_all_reach_96_percent(command, dead_url):
-    # Settings meant for the user's own runs must not reach the demo.
-    demo = command("demo", env={"GRADNET_COORDINATOR": dead_url, "GRADNET_EPOCHS": "1"})
+def test_the_demos_killed_worker_comes_back_and_all_reach_96_percent(command, dead_url, tmp_path):
+    # Settings meant for the user's own runs must not reach the demo, but the token's folder must.
+    settings = {"GRADNET_COORDINATOR": dead_url, "GRADNET_EPOCHS": "1"}
+    demo = command("demo", env=settings | {"GRADNET_HOME": str(tmp_path / "home")})
     assert (demo.wait(), demo.stderr) == (0, "")
     before, after = demo.stdout.split("Killing worker-3")
     assert "CC BY 4.0" in before

@@ -12,14 +12,12 @@ from rich.console import Console
 from gradnet.cli.launch.output import WorkerOutput
 from gradnet.cli.launch.own_coordinator import LocalCoordinator, OwnCoordinator
 from gradnet.cli.launch.supervisor import Supervisor
-from gradnet.cli.launch.worker_env import builtin_command, environment_for
-from gradnet.cli.launch.workers import LocalWorkers, OnLine, WorkerPool
+from gradnet.cli.launch.workers import LocalWorkers, WorkerPool
 from gradnet.cli.models import ClusterConfig, LaunchConfig
 from gradnet.cli.options import load
 from gradnet.cli.parser import Parser
 from gradnet.cli.process import allow_many_files
 from gradnet.cli.progress import ProgressDisplay
-from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import ConfigError
 from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
@@ -66,9 +64,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
     log_as_command(config, "[launch] %(message)s")
     allow_many_files()
     output = WorkerOutput(config)
-    with output.dropping_repeats(logging.getLogger("gradnet.data")):
-        if not command and not _check_builtin_job(config):
-            return 0
+    logging.getLogger("gradnet.data").addFilter(output.drop_repeats_of)
+    if not command and not _check_builtin_job(config):
+        return 0
     return loop.run(_launch(config, command, output))
 
 
@@ -124,54 +122,37 @@ def _check_builtin_job(config: LaunchConfig) -> bool:
 
 
 async def _launch(config: LaunchConfig, command: list[str], output: WorkerOutput) -> int:
-    builtin = not command
     async with contextlib.AsyncExitStack() as stack:
         prefix = "worker"
         if config.coordinator:
             prefix = made_up_name()  # Names must differ from those of other hosts' workers.
             await get_json(config.client, "/stats", config.connect_timeout, retry=True)
         names = [f"{prefix}-{number}" for number in range(1, config.workers + 1)]
-        if config.ray:
-            from gradnet.cli.launch.cluster.connection import connected  # It imports Ray.
+        coordinator: OwnCoordinator | None = None
+        if config.ray:  # These modules import Ray.
+            from gradnet.cli.launch.cluster.connection import connected
+            from gradnet.cli.launch.cluster.coordinator import RayCoordinator
+            from gradnet.cli.launch.cluster.workers import RayWorkers
 
             await stack.enter_async_context(connected(config))
-        coordinator = None if config.coordinator else await _own_coordinator(config, stack)
-        if endpoint := coordinator.endpoint if coordinator else None:
+        if not config.coordinator:
+            serving = RayCoordinator(config).serving() if config.ray else LocalCoordinator(config)
+            coordinator = await stack.enter_async_context(serving)
+            endpoint = coordinator.endpoint
             log.info("listening on %s", endpoint.url)
             if endpoint.fingerprint:
                 log.info("fingerprint %s", endpoint.fingerprint)
             if endpoint.invitation:  # A secret, so it stays out of the log.
                 print(f"invitation {endpoint.invitation.text()}", flush=True)
-        if builtin and (console := Console()).is_terminal:
-            output.use_bar(stack.enter_context(ProgressDisplay(console)))
+        if not command and (console := Console()).is_terminal:
+            output.bar = stack.enter_context(ProgressDisplay(console))
             config = config.model_copy(update={"progress_interval": _BAR_SECONDS})
-        workers = await _worker_pool(config, names, output, stack)
-        environment = environment_for(config, endpoint, builtin)
-
-        def start(name: str) -> None:
-            workers.start(name, command or builtin_command(config), environment)
-
-        status = await Supervisor(config, workers, coordinator, start, builtin).run(names)
+        workers: WorkerPool
+        if config.ray:
+            workers = await stack.enter_async_context(RayWorkers(config, output).placed(names))
+        else:
+            workers = stack.enter_context(LocalWorkers(output))
+        status = await Supervisor(config, workers, coordinator, command).run(names)
         if status and isinstance(coordinator, LocalCoordinator):
             coordinator.expect_restart()  # Launch was stopped or has failed, and may be run again.
         return status
-
-
-async def _own_coordinator(
-    config: LaunchConfig, stack: contextlib.AsyncExitStack
-) -> OwnCoordinator:
-    if config.ray:
-        from gradnet.cli.launch.cluster.coordinator import RayCoordinator
-
-        return await stack.enter_async_context(RayCoordinator(config).serving())
-    return LocalCoordinator(await stack.enter_async_context(Coordinator(config)))
-
-
-async def _worker_pool(
-    config: LaunchConfig, names: list[str], on_line: OnLine, stack: contextlib.AsyncExitStack
-) -> WorkerPool:
-    if config.ray:
-        from gradnet.cli.launch.cluster.workers import RayWorkers
-
-        return await stack.enter_async_context(RayWorkers(config, on_line).placed(names))
-    return stack.enter_context(LocalWorkers(on_line))

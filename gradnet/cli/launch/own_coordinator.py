@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from gradnet.coordinator.daemon import Coordinator
 from gradnet.monitor.reports import PeerReport
+from gradnet.settings.models import CoordinatorConfig
 from gradnet.settings.security import Invitation
 
 
@@ -26,32 +27,25 @@ class OwnCoordinator(Protocol):
 
     def set_start_peers(self, start_peers: int, only_if_founding: bool) -> None: ...
     async def is_step_waiting(self) -> bool: ...
-    async def peers(self) -> list[PeerReport]: ...
+    async def fetch_peers(self) -> list[PeerReport]: ...
 
 
-class LocalCoordinator:
+class LocalCoordinator(Coordinator):
     """An `OwnCoordinator` in this process."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        server = coordinator.server
+    def __init__(self, config: CoordinatorConfig) -> None:
+        super().__init__(config)
+        server = self.server
         pinned = server.tls and server.local_url.startswith("https://") and server.tls.lasting
         fingerprint = server.tls.fingerprint if server.tls and (pinned or server.tls_only) else None
         self.endpoint = Endpoint(server.url, server.local_url, fingerprint, server.invitation)
 
     @property
     def failed(self) -> bool:
-        return self._coordinator.ended.is_set()
-
-    def set_start_peers(self, start_peers: int, only_if_founding: bool) -> None:
-        self._coordinator.set_start_peers(start_peers, only_if_founding)
-
-    def expect_restart(self) -> None:
-        """When this coordinator stops, have other hosts' peers wait for the next launch."""
-        self._coordinator.expect_restart()
+        return self.ended.is_set()
 
     async def is_step_waiting(self) -> bool:
-        return bool(self._coordinator.stats().waiting)
+        return bool(self.stats().waiting)
 
-    async def peers(self) -> list[PeerReport]:
-        return self._coordinator.peers()
+    async def fetch_peers(self) -> list[PeerReport]:
+        return self.peers()

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import signal
 from collections import Counter
-from collections.abc import Callable
 
 from pydantic import TypeAdapter, ValidationError
 
 from gradnet.cli.launch.own_coordinator import OwnCoordinator
-from gradnet.cli.launch.workers import WorkerExit, WorkerPool
+from gradnet.cli.launch.worker_env import builtin_command, environment_for
+from gradnet.cli.launch.workers import KILL, WorkerExit, WorkerPool
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.process import STOP_SIGNALS, on_signals
 from gradnet.errors import GradnetError
@@ -30,9 +30,7 @@ _POLL_SECONDS = 0.1
 class Supervisor:
     """A worker that fails doesn't stop the others.
 
-    Args:
-        start: Starts the worker of that name.
-        builtin: Whether the workers run the built-in trainer, where one that finishes is enough.
+    Without a `command` the workers run the built-in trainer, where one that finishes is enough.
     """
 
     def __init__(
@@ -40,14 +38,15 @@ class Supervisor:
         config: LaunchConfig,
         workers: WorkerPool,
         coordinator: OwnCoordinator | None,
-        start: Callable[[str], None],
-        builtin: bool,
+        command: list[str],
     ) -> None:
         self._config = config
         self._workers = workers
         self._coordinator = coordinator
-        self._start = start
-        self._builtin = builtin
+        self._builtin = not command
+        self._command = command or builtin_command(config)
+        endpoint = coordinator.endpoint if coordinator else None
+        self._environment = environment_for(config, endpoint, self._builtin)
         self.failure: WorkerExit | None = None
         """The first worker that failed for good."""
         self._status = 0
@@ -62,7 +61,7 @@ class Supervisor:
     async def run(self, names: list[str]) -> int:
         """Start these workers, and return the exit status once all have ended."""
         for name in names:
-            self._start(name)
+            self._workers.start(name, self._command, self._environment)
         watchdog = asyncio.create_task(self._watch())
         while self._workers.running:
             self._on_exit(await self._workers.next_exit())
@@ -90,7 +89,7 @@ class Supervisor:
             self._restarts[name] += 1
             self._last_crash[name] = ended
             log.warning("%s; restart %d of %d", ended, self._restarts[name], limit)
-            self._start(name)
+            self._workers.start(name, self._command, self._environment)
 
     def _fail(self, ended: WorkerExit) -> None:
         self.failure = self.failure or ended
@@ -147,14 +146,14 @@ class Supervisor:
             self._dismissed.add(name)
             worker = self._workers.running[name]
             worker.send_signal(signal.SIGTERM)
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, worker.kill)
+            asyncio.get_running_loop().call_later(GRACE_SECONDS, worker.send_signal, KILL)
             if not self._builtin:  # A user's worker may have had a duty, such as saving the model.
                 log.error("%s crashed and never finished its command, so the launch fails", name)
                 self._fail(self._last_crash[name])
 
     async def _peers(self) -> dict[str, PeerReport]:
         if self._coordinator:
-            peers = await self._coordinator.peers()
+            peers = await self._coordinator.fetch_peers()
         else:
             try:
                 listed = await get_json(self._config.client, "/peers")
@@ -166,11 +165,11 @@ class Supervisor:
     def _on_stop_signal(self, number: int) -> None:
         self._status = 128 + number
         if self._stopping:
-            self._workers.kill()
+            self._workers.send_signal(KILL)
         else:
             self._stop(number)
 
     def _stop(self, number: int) -> None:
         self._stopping = True
         self._workers.send_signal(number)
-        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._workers.kill)
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._workers.send_signal, KILL)

@@ -17,6 +17,9 @@ from gradnet.errors import ConfigError
 
 _REAPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
 
+KILL = 9
+"""The number of SIGKILL, for which Windows has no name. It kills a worker's descendants too."""
+
 OnLine = Callable[[str, str, bool], None]
 """Takes a worker's name, a line of its output, and whether that came on stderr."""
 
@@ -39,7 +42,6 @@ class WorkerExit(NamedTuple):
 
 class Worker(Protocol):
     def send_signal(self, number: int) -> None: ...
-    def kill(self) -> None: ...
 
 
 class WorkerPool(ABC):
@@ -56,16 +58,12 @@ class WorkerPool(ABC):
     async def next_exit(self) -> WorkerExit:
         """Wait until a worker has ended and all its output has been passed on."""
         ended = await self._exits.get()
-        self.running.pop(ended.name).kill()  # This closes the pipe to a local worker's reaper.
+        self.running.pop(ended.name).send_signal(KILL)  # Closes a local reaper's pipe.
         return ended
 
     def send_signal(self, number: int) -> None:
         for worker in self.running.values():
             worker.send_signal(number)
-
-    def kill(self) -> None:
-        for worker in self.running.values():
-            worker.kill()
 
 
 class _LocalWorker:
@@ -91,18 +89,13 @@ class _LocalWorker:
         self._tell_reaper(json.dumps(list(command)).encode() + b"\n")
 
     def send_signal(self, number: int) -> None:
-        if self.process.stdin:
-            self._tell_reaper(bytes([number]))
-        else:
+        if not self.process.stdin:
             self.process.terminate()
-
-    def kill(self) -> None:
-        """Kill the worker and its descendants. A second call does nothing."""
-        if self.process.stdin:
+        elif number == KILL:  # The reaper kills the worker when its pipe closes.
             with contextlib.suppress(BrokenPipeError):
                 self.process.stdin.close()
         else:
-            self.process.kill()
+            self._tell_reaper(bytes([number]))
 
     def _tell_reaper(self, data: bytes) -> None:
         if (pipe := self.process.stdin) and not pipe.closed:
@@ -123,7 +116,7 @@ class LocalWorkers(WorkerPool):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.kill()
+        self.send_signal(KILL)
         for watcher in self._watchers:
             watcher.join()
 

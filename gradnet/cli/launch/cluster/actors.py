@@ -17,9 +17,8 @@ import ray
 
 from gradnet.cli.launch.own_coordinator import Endpoint, LocalCoordinator
 from gradnet.cli.launch.worker_env import bypass_proxy
-from gradnet.cli.launch.workers import LocalWorkers, WorkerExit
+from gradnet.cli.launch.workers import KILL, LocalWorkers, WorkerExit
 from gradnet.cli.process import allow_many_files
-from gradnet.coordinator.daemon import Coordinator
 from gradnet.errors import GradnetError
 from gradnet.monitor.reports import PeerReport
 from gradnet.settings.base import ENV_PREFIX
@@ -67,7 +66,8 @@ class WorkerActor:
         self, name: str, command: Sequence[str], variables: Mapping[str, str], cwd: str, python: str
     ) -> None:
         """`cwd` and `python` are launch's own directory and interpreter."""
-        await self.kill()  # An earlier command still runs if launch lost touch with this actor.
+        # An earlier command still runs if launch lost touch with this actor.
+        await self.send_signal(KILL)
         lines = self._lines = _FetchQueue[Line]()
         try:
             os.chdir(cwd)
@@ -89,10 +89,6 @@ class WorkerActor:
         if self._workers:
             self._workers.send_signal(number)
 
-    async def kill(self) -> None:
-        if self._workers:
-            self._workers.kill()
-
 
 def _on_this_node(variables: Mapping[str, str]) -> dict[str, str]:
     """Keep the node's variables, which hold Ray's choice of GPUs. Put Ray's Python on the PATH."""
@@ -112,47 +108,47 @@ class CoordinatorActor:
     """Serves a coordinator from its own process."""
 
     def __init__(self) -> None:
-        self._local: LocalCoordinator | None = None
+        self._coordinator: LocalCoordinator | None = None
 
     async def start(self, config: CoordinatorConfig, level: int) -> Endpoint:
-        if not self._local:
+        if not self._coordinator:
             allow_many_files()
             self._records = _FetchQueue[logging.LogRecord]()
             logger = logging.getLogger("gradnet")
             logger.handlers = [logging.handlers.QueueHandler(self._records)]
             logger.setLevel(level)
-            self._coordinator = await Coordinator(config).__aenter__()
-            self._serving = asyncio.create_task(self._serve())
-            self._local = LocalCoordinator(self._coordinator)
-        return self._local.endpoint
+            self._coordinator = await LocalCoordinator(config).__aenter__()
+            self._serving = asyncio.create_task(_serve(self._coordinator))
+        return self._coordinator.endpoint
 
     async def read(self) -> list[logging.LogRecord] | GradnetError | None:
         """The next log records. At its end, why the coordinator failed, or [] if it was stopped.
 
         None if nothing was started here.
         """
-        if not self._local:
+        if not self._coordinator:
             return None
         return await self._records.fetch(self._serving) or self._serving.result() or []
 
     async def stop(self) -> None:
-        if self._local:
+        if self._coordinator:
             self._coordinator.ended.set()
 
     async def set_start_peers(self, start_peers: int, only_if_founding: bool) -> None:
-        if self._local:
-            self._local.set_start_peers(start_peers, only_if_founding)
+        if self._coordinator:
+            self._coordinator.set_start_peers(start_peers, only_if_founding)
 
     async def is_step_waiting(self) -> bool:
-        return bool(self._local and await self._local.is_step_waiting())
+        return bool(self._coordinator and await self._coordinator.is_step_waiting())
 
     async def peers(self) -> list[PeerReport]:
-        return await self._local.peers() if self._local else []
+        return self._coordinator.peers() if self._coordinator else []
 
-    async def _serve(self) -> GradnetError | None:
-        await self._coordinator.ended.wait()
-        try:
-            await self._coordinator.__aexit__(None, None, None)
-        except Exception as error:
-            return GradnetError(f"the coordinator has failed: {error}")
-        return None
+
+async def _serve(coordinator: LocalCoordinator) -> GradnetError | None:
+    await coordinator.ended.wait()
+    try:
+        await coordinator.__aexit__(None, None, None)
+    except Exception as error:
+        return GradnetError(f"the coordinator has failed: {error}")
+    return None

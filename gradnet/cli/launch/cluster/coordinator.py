@@ -102,7 +102,7 @@ class RayCoordinator:
     async def is_step_waiting(self) -> bool:
         return await _result_or(self._actor.is_step_waiting.remote(), False)
 
-    async def peers(self) -> list[PeerReport]:
+    async def fetch_peers(self) -> list[PeerReport]:
         return await _result_or(self._actor.peers.remote(), [])
 
     async def _start(self) -> None:

@@ -19,7 +19,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from gradnet.cli.launch.cluster.actors import Line, WorkerActor
 from gradnet.cli.launch.cluster.connection import call_actor, in_words, last_line
-from gradnet.cli.launch.workers import OnLine, WorkerExit, WorkerPool
+from gradnet.cli.launch.workers import KILL, OnLine, WorkerExit, WorkerPool
 from gradnet.cli.models import LaunchConfig
 from gradnet.cli.process import STOP_SIGNALS
 from gradnet.errors import ConfigError
@@ -28,7 +28,6 @@ from gradnet.transport import loop
 log = logging.getLogger("gradnet.launch")
 
 _QUIET_SECONDS = 10.0  # A longer wait for a node is logged.
-_KILL = 0  # In place of a signal's number.
 _OnLines = Callable[[list[Line]], Awaitable[None]]
 # By default a dying actor kills the reaper, which then can't kill the worker's descendants.
 _SPARE_THE_REAPER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
@@ -56,8 +55,9 @@ class _Slot:
 
     async def wait_until_placed(self) -> None:
         """Wait until the actor is on a node. Raises `TimeoutError` or `RayError`."""
-        seconds = self._config.placement_timeout
-        notice = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._warn_of_wait)
+        demand, seconds = in_words(self._config.demand), self._config.placement_timeout
+        waiting = f"{self.name} waits up to {seconds:g} s for Ray to place it with {demand}"
+        notice = asyncio.get_running_loop().call_later(_QUIET_SECONDS, log.warning, "%s", waiting)
         try:
             async with asyncio.timeout(seconds):
                 node = await call_actor(self.actor.node.remote)
@@ -71,10 +71,6 @@ class _Slot:
         demand, seconds = in_words(self._config.demand), self._config.placement_timeout
         return f"found no node with {demand} free within {seconds:g} s (--placement-timeout)"
 
-    def _warn_of_wait(self) -> None:
-        demand, seconds = in_words(self._config.demand), self._config.placement_timeout
-        log.warning("%s waits up to %g s for Ray to place it with %s", self.name, seconds, demand)
-
 
 class _RayWorker:
     """One run of the command."""
@@ -86,11 +82,8 @@ class _RayWorker:
 
     def send_signal(self, number: int) -> None:
         self._signals.put_nowait(number)
-        if number == _KILL or number in STOP_SIGNALS:
+        if number == KILL or number in STOP_SIGNALS:
             self._stopped.set()
-
-    def kill(self) -> None:
-        self.send_signal(_KILL)
 
     async def run(
         self, command: Sequence[str], variables: Mapping[str, str], on_lines: _OnLines
@@ -130,11 +123,10 @@ class _RayWorker:
 
     async def _forward_signals(self) -> None:
         """Make one call at a time, since Ray may reorder the calls to an async actor."""
-        actor = self._slot.actor
         while True:
             number = await self._signals.get()
             with contextlib.suppress(RayError):  # `run` notices the lost actor, and reports it.
-                await (actor.kill.remote() if number == _KILL else actor.send_signal.remote(number))
+                await self._slot.actor.send_signal.remote(number)
 
 
 class RayWorkers(WorkerPool):
