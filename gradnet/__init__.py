@@ -23,7 +23,7 @@ from gradnet.errors import (
 
 if TYPE_CHECKING:
     from gradnet.monitor.reports import BackwardPassStats
-    from gradnet.peer.awaited import AsyncPeer, connect_async
+    from gradnet.peer.async_peer import AsyncPeer, connect_async
     from gradnet.peer.blocking import Peer, connect
     from gradnet.peer.lease import Lease
     from gradnet.peer.result import Result
@@ -65,7 +65,7 @@ __all__ = [
 
 # Imported on first use, so that the command starts without NumPy, aiohttp and pydantic.
 _HOMES = {
-    "AsyncPeer": "peer.awaited",
+    "AsyncPeer": "peer.async_peer",
     "BackwardPassConfig": "settings.models",
     "BackwardPassStats": "monitor.reports",
     "CompiledModel": "train.compiler",
@@ -78,7 +78,7 @@ _HOMES = {
     "TrainerConfig": "train.config",
     "compile_model": "train.compiler",
     "connect": "peer.blocking",
-    "connect_async": "peer.awaited",
+    "connect_async": "peer.async_peer",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gradnet.protocol.actions import OWN_REDUCER, Collect, Collected, Collecting
 from gradnet.protocol.coordinator.attempts import Report
-from gradnet.protocol.traffic import Share
+from gradnet.protocol.fields import Share
 from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool

@@ -12,9 +12,9 @@ from gradnet.coordinator.state_transfer import Relay
 from gradnet.protocol.coordinator.members import MemberRecord
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.history import History
-from gradnet.protocol.timing import stall_timeout
 from gradnet.protocol.wire import Encoder
 from gradnet.reducer.host import Reducer, echo
+from gradnet.settings.timing import stall_timeout
 from gradnet.transport import routes
 from gradnet.transport.responses import http_error
 from gradnet.transport.serving import RequestHandler, RequestRefusedError, serve_stream

@@ -11,7 +11,7 @@ from gradnet.monitor.stragglers import Stragglers
 from gradnet.monitor.summary import summary_of
 from gradnet.protocol.actions import Log
 from gradnet.protocol.coordinator.admission import Applicant
-from gradnet.protocol.coordinator.members import MemberRecord, Replica
+from gradnet.protocol.coordinator.members import MemberRecord, Validity
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.waits import state_of, wait_of
 from gradnet.protocol.messages import Commit
@@ -72,7 +72,7 @@ class RunMonitor:
             stragglers=[account.node.name for account in stragglers],
             members=len(run.members),
             lost_peers=totals.lost,
-            needing_state=[member.name for member in run.members.having(Replica.INVALID)],
+            needing_state=[member.name for member in run.members.having(Validity.INVALID)],
             state_transfers=totals.state_transfers,
             repairs=totals.repairs,
             accumulated_weight=run.target_weight.total,

@@ -59,8 +59,8 @@ class Calls:
         welcome = self._state.welcome
         if self._announced_run != welcome.run_id:  # A founder may be moved to another run.
             self._announced_run, step = welcome.run_id, welcome.latest + 1
-            verb = "joined" if welcome.company else "began" if welcome.founding else "resumed"
-            company = welcome.company or "no other peer so far"
+            verb = "joined" if welcome.other_members else "began" if welcome.founding else "resumed"
+            company = welcome.other_members or "no other peer so far"
             text = f"{self._state.name} {verb} run {welcome.run_id} at step {step}, with {company}"
             announce(getLogger("gradnet.peer"), text, run_id=welcome.run_id, step=step)
 
@@ -158,11 +158,11 @@ class Calls:
         if self._caller_state and state.wants_sketch:
             sketch = await in_thread(self._caller_state.sketch)
         inline = layout.nbytes <= (INLINE_BYTES if state.welcome.compression == EXACT else 0)
-        carried = inline * layout.nbytes + len(note) + (len(sketch.values) if sketch else 0)
+        data = gradient.read(layout, 0, layout.nbytes) if inline else None
+        carried = len(data or b"") + len(note) + (len(sketch.values) if sketch else 0)
         check_contribution(layout, carried, len(leases), state.welcome.limits)
         if not inline and gradient.scattered:
             await in_thread(gradient.gather)
-        data = gradient.read(layout, 0, layout.nbytes) if inline else None
         compute_seconds = self.node.seconds_since_commit
         if state.contribute(weight, layout, data, scalars, leases, sketch, note, compute_seconds):
             self.node.hold(gradient)
@@ -196,7 +196,7 @@ class Calls:
         return self._result(*taken) if taken else None
 
     def _result(self, delivery: Delivery, included: bool) -> Result:
-        decoded = self.node.exchanger.conclude(delivery, included)
+        decoded = self.node.exchanger.settle_residual(delivery, included)
         return make_result(delivery, included, self._structure, decoded)
 
     async def _donate(self, caller_state: CallerState) -> None:

@@ -11,8 +11,9 @@ from xxhash import xxh3_64
 
 from gradnet.errors import LayoutError, ProtocolError
 from gradnet.peer.upload_pacer import UploadPacer
+from gradnet.protocol.fields import Share
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.traffic import Plan, Share
+from gradnet.protocol.messages import Plan
 from gradnet.reducer.host import OwnStream
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.tensors.buffers import BufferPool
@@ -44,10 +45,13 @@ class Exchanger:
         self._remote_reducer = remote_reducer
         self._decoded = BufferPool()
         self._borrowing: set[ShareStream] = set()  # Streams that send from the caller's arrays.
-        self._last: _Exchange | None = None  # A lossy one, until its result is handed out.
+        self._compressed: _Exchange | None = None  # Kept until its result is handed out.
 
     def prepare(self, may_time_out: bool, clip_norm: float) -> None:
-        """A caller that may stop waiting in mid-upload has copies sent, so no stream must break."""
+        """Take the settings of the caller's next `aggregate`.
+
+        A caller that times out in mid-upload may change its arrays. So copies are sent for it.
+        """
         self._copy_before_send |= may_time_out
         self._clip_norm = clip_norm
 
@@ -58,21 +62,21 @@ class Exchanger:
 
         The other streams then go on. If they were cut too, the wrong reducer might be blamed.
         """
-        self._last = None
+        self._compressed = None
         exchange = _Exchange(plan, gradient, self._requests, self._copy_before_send)
         if exchange.framing.lossy:
             draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
             exchange.compress(draft, self._decoded.take(plan.layout.nbytes))
-            self._last = exchange
+            self._compressed = exchange
         borrowing = not (self._copy_before_send or exchange.draft)
 
-        async def carry(share: Share) -> None:
+        async def exchange_share(share: Share) -> None:
             try:
                 async with self._stream(plan, share) as stream:
                     if borrowing:
                         self._borrowing.add(stream)
                     try:
-                        await exchange.carry(share, stream)
+                        await exchange.transfer(share, stream)
                     finally:
                         self._borrowing.discard(stream)
             except STREAM_ERRORS as error:
@@ -81,9 +85,9 @@ class Exchanger:
                 on_break(cause_of(error), share.node)
 
         try:
-            await together(*map(carry, plan.shares))
+            await together(*map(exchange_share, plan.shares))
             whole = exchange.received == len(exchange.framing.blocks)
-            return (exchange.checksum % 2**64, exchange.wire) if whole else None
+            return (exchange.checksum % 2**64, exchange.result) if whole else None
         finally:
             exchange.close()
 
@@ -93,12 +97,12 @@ class Exchanger:
         for stream in self._borrowing:
             stream.release_caller_memory()
 
-    def conclude(self, delivery: Delivery, included: bool) -> Bytes | None:
+    def settle_residual(self, delivery: Delivery, included: bool) -> Bytes | None:
         """Update the residual for a result that is handed out. Returns it, if already decoded."""
-        last, commit = self._last, delivery.commit
+        last, commit = self._compressed, delivery.commit
         if last and last.plan.step > commit.step:
             return None
-        self._last = None
+        self._compressed = None
         if included and not commit.skipped and commit.framing.lossy:
             draft = last.draft if last and last.plan.attempt == commit.attempt else None
             if draft and draft.complete and last and last.framing.nbytes == commit.nbytes:
@@ -106,7 +110,7 @@ class Exchanger:
                 self.residual.settle(draft, np.frombuffer(delivery.payload, np.uint8), scale)
             else:  # What was sent is unknown. Better to lose the residual than to count it twice.
                 self.residual.clear()
-        return last.flat if last and last.wire is delivery.payload else None
+        return last.decoded if last and last.result is delivery.payload else None
 
     def _stream(
         self, plan: Plan, share: Share
@@ -125,6 +129,8 @@ def _covers(layout: Layout, part: Layout) -> bool:
 
 
 class _Exchange:
+    """One attempt's uploads and downloads. `result` fills with the bytes as they travel."""
+
     def __init__(self, plan: Plan, gradient: Packed, requests: Requests, copy: bool) -> None:
         self.plan = plan
         self.framing = framing = framing_of(plan.layout, plan.compression)
@@ -134,8 +140,8 @@ class _Exchange:
             raise ProtocolError("malformed Plan: its shares don't cover the gradient")
         if not _covers(plan.layout, gradient.layout):
             raise ProtocolError("malformed Plan: its layout doesn't fit the gradient")
-        self.wire = requests.buffers.take(framing.nbytes)
-        self.flat: Bytes | None = None
+        self.result = requests.buffers.take(framing.nbytes)
+        self.decoded: Bytes | None = None
         self.draft: Draft | None = None
         self.received = self.checksum = 0
         self._pacer = UploadPacer({share: framing.size(share.blocks) for share in plan.shares})
@@ -143,16 +149,16 @@ class _Exchange:
         self._copy = copy
         self._requests = requests
 
-    def compress(self, draft: Draft, flat: Bytes) -> None:
-        """Send the encoded `draft`, and decode the result into `flat` as it arrives."""
-        self.draft, self.flat = draft, flat
+    def compress(self, draft: Draft, decoded: Bytes) -> None:
+        """Send the encoded `draft`, and decode the result into `decoded` as it arrives."""
+        self.draft, self.decoded = draft, decoded
 
     def close(self) -> None:
         self._pacer.close()
         if not self.draft:  # Free the buffer even if a traceback keeps this object.
-            del self.wire
+            del self.result
 
-    async def carry(self, share: Share, stream: ShareStream) -> None:
+    async def transfer(self, share: Share, stream: ShareStream) -> None:
         remote = not isinstance(stream, OwnStream)
         upload = stream.send(self._chunks(share, remote))
         await together(upload, self._download(share, stream, remote))
@@ -161,11 +167,10 @@ class _Exchange:
         """The share's bytes. For a `remote` reducer, their checksum follows."""
         framing, offsets = self.framing, self.framing.offsets
         origin = at = offsets[share.start]
-        encoded, lane, checksum = share.start, self._pacer.lanes[share], xxh3_64()
+        encoded, progress, checksum = share.start, self._pacer.shares[share], xxh3_64()
         while at < offsets[share.stop]:
             most = offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, share.stop)]
-            stop = min(most, origin + await self._pacer.allowance(lane, at - origin))
-            self._requests.bytes_sent += remote * (stop - at)
+            stop = min(most, origin + await self._pacer.allowance(progress, at - origin))
             if self.draft:
                 blocks = range(encoded, framing.blocks_in(stop - 1) + 1)
                 encoded = blocks.stop
@@ -176,6 +181,7 @@ class _Exchange:
             else:
                 pieces = self._gradient.views(self.plan.layout, at, stop)
             if remote:
+                self._requests.bytes_sent += stop - at
                 for piece in pieces:
                     checksum.update(piece)
                 if stop == offsets[share.stop]:
@@ -186,24 +192,25 @@ class _Exchange:
                 await asyncio.sleep(0)
 
     async def _download(self, share: Share, stream: ShareStream, remote: bool) -> None:
-        framing, taken, lane = self.framing, share.start, self._pacer.lanes[share]
+        framing, next_block, progress = self.framing, share.start, self._pacer.shares[share]
         origin = at = framing.offsets[share.start]
         end = framing.offsets[share.stop]
 
-        def took(count: int) -> memoryview:
-            nonlocal at, taken
+        def on_bytes(count: int) -> memoryview:
+            nonlocal at, next_block
             at += count
-            self._requests.bytes_received += remote * count
-            self._pacer.downloaded(lane, at - origin)
-            if blocks := range(taken, framing.blocks_in(at)):
-                taken = blocks.stop
-                self._take(blocks)
-            return self.wire.data[at : min(at + _READ_BYTES, end)]
+            if remote:
+                self._requests.bytes_received += count
+            self._pacer.downloaded(progress, at - origin)
+            if blocks := range(next_block, framing.blocks_in(at)):
+                next_block = blocks.stop
+                self._check_and_decode(blocks)
+            return self.result.data[at : min(at + _READ_BYTES, end)]
 
-        await stream.read_on(self.wire.data[at : min(at + _READ_BYTES, end)], took)
+        await stream.read_on(self.result.data[at : min(at + _READ_BYTES, end)], on_bytes)
 
-    def _take(self, blocks: range) -> None:
+    def _check_and_decode(self, blocks: range) -> None:
         self.received += len(blocks)
-        self.checksum += self.framing.checksum(self.wire, blocks)
-        if self.flat is not None:
-            self.framing.decode(self.wire, self.flat, blocks)
+        self.checksum += self.framing.checksum(self.result, blocks)
+        if self.decoded is not None:
+            self.framing.decode(self.result, self.decoded, blocks)

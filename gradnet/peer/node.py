@@ -18,10 +18,9 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.fields import Position
 from gradnet.protocol.peer.state import PeerState
 from gradnet.protocol.ranges import Ranges
-from gradnet.protocol.timing import MIN_RATE
-from gradnet.protocol.traffic import ToReducer
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.settings.models import PeerConfig
+from gradnet.settings.timing import MIN_RATE
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
 from gradnet.transport.channel import too_slow
@@ -113,17 +112,18 @@ class Node:
                 case actions.Tell(message):
                     self._inline_sent += len(getattr(message, "data", None) or b"")
                     self._control.send(message)
-                case actions.Exchange(plan):
-                    gradient = self.gradient
-                    run("step", self._exchange(plan, gradient) if plan and gradient else None)
+                case actions.Exchange(plan) if self.gradient:
+                    run("Exchange", self._exchange(plan, self.gradient))
                 case actions.Fetch(steps):
-                    run("fetch", self._fetch(steps) if steps else None)
+                    run("Fetch", self._fetch(steps))
                 case actions.UploadState(transfer, payload, joiner) if joiner:
                     self._snapshots.offer(transfer, joiner, payload, state.welcome.stall_timeout)
                 case actions.UploadState(transfer, payload):
                     run(f"donation {transfer}", self._upload_state(transfer, payload))
                 case actions.DownloadState(snapshot):
-                    run("state", self._download_state(snapshot) if snapshot else None)
+                    run("DownloadState", self._download_state(snapshot))
+                case actions.Cancel(kind):
+                    run(kind.__name__, None)
                 case actions.Reconnect():
                     self._warn_if_too_slow()
                     self._stop_serving()
@@ -167,7 +167,7 @@ class Node:
     def receive(self, message: m.Message) -> None:
         if not self.state.connected:  # It has given this channel up, and will dial again.
             return
-        if isinstance(message, ToReducer):
+        if isinstance(message, m.ToReducer):
             self._reducer.receive(message)
         elif isinstance(message, m.Probe):
             self._tasks.run(f"probe {message.number}", self._probe(message))

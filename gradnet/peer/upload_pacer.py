@@ -9,7 +9,7 @@ import asyncio
 import math
 from dataclasses import dataclass
 
-from gradnet.protocol.traffic import Share
+from gradnet.protocol.fields import Share
 
 STUCK_SECONDS = 0.25
 """After so long without progress the shares go on separately, so that only the reducer
@@ -17,12 +17,12 @@ that has stalled sees a stall."""
 
 
 @dataclass(slots=True)
-class Lane:
+class ShareProgress:
     """One share's progress. Sizes are in bytes."""
 
     size: int
     window: int
-    shard: int
+    min_shard_bytes: int
     done: float = 0.0
     """The fraction of its result that has been downloaded."""
     wanted: float = math.inf
@@ -32,28 +32,30 @@ class Lane:
 
 class UploadPacer:
     def __init__(self, sizes: dict[Share, int]) -> None:
-        self.lanes = {s: Lane(size, s.window or size, s.shard) for s, size in sizes.items()}
+        self.shares = {
+            s: ShareProgress(size, s.window or size, s.min_shard_bytes) for s, size in sizes.items()
+        }
         self._loop = asyncio.get_running_loop()
         self._least = 0.0
         self._coupled = True
         self._watch = self._loop.call_later(STUCK_SECONDS, self._check_stuck, 0.0)
 
-    async def allowance(self, lane: Lane, sent: int) -> int:
+    async def allowance(self, share: ShareProgress, sent: int) -> int:
         """Wait until a shard beyond `sent` may go out. Returns the offset up to which it may."""
-        wanted = (min(sent + lane.shard, lane.size) - lane.window) / lane.size
-        if self._progress(lane) < wanted:
-            lane.wanted, lane.waiter = wanted, self._loop.create_future()
-            await lane.waiter
-        return min(lane.size, round(self._progress(lane) * lane.size) + lane.window)
+        wanted = (min(sent + share.min_shard_bytes, share.size) - share.window) / share.size
+        if self._pace(share) < wanted:
+            share.wanted, share.waiter = wanted, self._loop.create_future()
+            await share.waiter
+        return min(share.size, round(self._pace(share) * share.size) + share.window)
 
-    def downloaded(self, lane: Lane, nbytes: int) -> None:
+    def downloaded(self, share: ShareProgress, nbytes: int) -> None:
         """`nbytes` of the share's result are here, in all."""
-        was_last, lane.done = lane.done <= self._least, nbytes / lane.size
+        was_last, share.done = share.done <= self._least, nbytes / share.size
         if not self._coupled:
-            self._wake(lane)
+            self._wake(share)
         elif was_last:
-            self._least = least = min([each.done for each in self.lanes.values()])
-            for each in self.lanes.values():
+            self._least = least = min([each.done for each in self.shares.values()])
+            for each in self.shares.values():
                 if each.wanted <= least:
                     self._wake(each)
 
@@ -65,13 +67,13 @@ class UploadPacer:
             self._watch = self._loop.call_later(STUCK_SECONDS, self._check_stuck, self._least)
             return
         self._coupled = False
-        for lane in self.lanes.values():
-            self._wake(lane)
+        for share in self.shares.values():
+            self._wake(share)
 
-    def _progress(self, lane: Lane) -> float:
-        return self._least if self._coupled else lane.done
+    def _pace(self, share: ShareProgress) -> float:
+        return self._least if self._coupled else share.done
 
-    def _wake(self, lane: Lane) -> None:
-        if lane.waiter and not lane.waiter.done() and lane.wanted <= self._progress(lane):
-            lane.wanted = math.inf
-            lane.waiter.set_result(None)
+    def _wake(self, share: ShareProgress) -> None:
+        if share.waiter and not share.waiter.done() and share.wanted <= self._pace(share):
+            share.wanted = math.inf
+            share.waiter.set_result(None)

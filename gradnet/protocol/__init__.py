@@ -8,10 +8,9 @@ A state machine takes events and the time, and returns actions for its driver to
 
 Both sides share the rest:
 
-    messages, traffic   the control messages; `traffic` has those that direct the streams
+    messages            the control messages
     fields, wire        the values inside messages; messages to msgpack and back
     actions             what the state machines ask of their drivers
     history, ranges     the retained results; sets of places in a data set
     jobs, lineage       what a peer trains; which runs made a checkpoint's steps
-    timing              the times that follow from the settings
 """

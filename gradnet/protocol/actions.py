@@ -5,11 +5,10 @@ from logging import INFO, WARNING
 from typing import Any, NamedTuple
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import EventKind
+from gradnet.protocol.fields import EventKind, Share
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
-from gradnet.protocol.traffic import Share
 from gradnet.tensors.framing import Framing
 
 OWN_REDUCER = ""
@@ -186,14 +185,14 @@ class Tell:
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """Stop any exchange, and carry out `plan` if there is one. Tell `PeerState` how it ends."""
+    """Carry out `plan`, in place of any other exchange. Tell `PeerState` how it ends."""
 
-    plan: m.Plan | None
+    plan: m.Plan
 
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """Stop any fetch, and download the results of `steps`. Tell `PeerState` of each and the end."""
+    """Download the results of `steps`. Tell `PeerState` of each, and of the end."""
 
     steps: range
 
@@ -210,9 +209,16 @@ class UploadState:
 
 @dataclass(frozen=True, slots=True)
 class DownloadState:
-    """Stop any download of state, and begin that of `snapshot`. Tell `PeerState` how it ends."""
+    """Download `snapshot`, in place of any other. Tell `PeerState` how it ends."""
 
-    snapshot: m.Snapshot | None
+    snapshot: m.Snapshot
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """Stop carrying out the last action of this kind."""
+
+    kind: type[Exchange | Fetch | DownloadState]
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,4 +226,4 @@ class Reconnect:
     """Drop the control channel and all streams. Dial until a `Hello` gets its `Welcome`."""
 
 
-PeerAction = Tell | Exchange | Fetch | UploadState | DownloadState | Reconnect | Log
+PeerAction = Tell | Exchange | Fetch | UploadState | DownloadState | Cancel | Reconnect | Log

@@ -5,7 +5,11 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import AfterValidator, Field, StrictBytes
 
 from gradnet.protocol.ranges import Ranges
-from gradnet.settings.values import Name
+from gradnet.settings.values import Fingerprint, Host, Name
+
+COORDINATOR = 0
+"""The coordinator's number as a node. A node is any process of a run: the coordinator, a peer or a
+dedicated reducer. The coordinator numbers the others as they connect."""
 
 MAX_SCALARS = 64
 MAX_TEXT = 2000
@@ -29,12 +33,16 @@ Hash = Annotated[int, Field(strict=True, ge=0)]
 Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Real = Annotated[float, Field(strict=True)]
 Seconds = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+Port = Annotated[int, Field(strict=True, ge=1, le=65535)]
+Rate = Annotated[float, Field(strict=True, gt=0, le=1e15)]
+"""Bytes a second."""
 Text = Annotated[str, Field(strict=True), AfterValidator(printable)]
 Id = Annotated[str, Field(strict=True, pattern=r"^[A-Za-z0-9_-]{0,64}$")]
 Scalars = Annotated[dict[Name, Real], Field(max_length=MAX_SCALARS)]
 Profile = Annotated[StrictBytes, Field(max_length=MAX_PROFILE_BYTES)]
 Leases = Annotated[tuple[tuple[Natural, Natural], ...], AfterValidator(_not_empty)]
-"""Places in the endless order of a data set: epoch e is places e·size to (e + 1)·size."""
+"""A lease is a range of samples that only one peer may train on. Samples go by their place in the
+endless order of a data set: epoch e is places e·size to (e + 1)·size."""
 EventKind = Literal[
     "started",
     "restarted",
@@ -98,9 +106,59 @@ class Totals(NamedTuple):
 
 
 class Sketch(NamedTuple):
-    """A few numbers that stand for a peer's state, as `tensors/sketch.py` makes them."""
+    """A few numbers by which peers' states are compared, as `tensors/sketch.py` makes them."""
 
     exact: Hash
     rigid: Hash
     values: StrictBytes
     non_finite: Natural = 0
+
+
+class Contact(NamedTuple):
+    """How a node can be reached, and over what link, by its own account."""
+
+    address: tuple[Host, Port] | None = None
+    """Where it listens. A wildcard stands for the address from which it dials."""
+    rate: Rate | None = None
+    fingerprint: Fingerprint | None = None
+    """Its certificate's, if it serves TLS. Diallers pin that, so nodes need no CA."""
+    machine: Id = ""
+    """Names the computer. Nodes on one computer share its link."""
+
+
+class Route(NamedTuple):
+    """How one node reaches another."""
+
+    node: Natural
+    host: Host | Literal[""] = ""
+    """If empty, the host at which the dialler reaches the coordinator."""
+    port: Natural = 0
+    ticket: Id = ""
+    proof: Id = ""
+    """What the node must answer, to show that it is the one meant."""
+    fingerprint: Fingerprint | None = None
+
+
+class Finding(NamedTuple):
+    """What a probe found out about the path to `node`."""
+
+    node: Natural
+    failure: Text | None = None
+    round_trip: Weight = 0.0
+    rate: Weight = 0.0
+
+
+class Share(NamedTuple):
+    """The part of a gradient that one node reduces: the blocks from `start` up to `stop`."""
+
+    node: Natural
+    start: Natural
+    stop: Natural
+    window: Natural = 0
+    """By how many bytes an upload may run ahead of the result. With 0 that is left to TCP."""
+    min_shard_bytes: Ordinal = 1
+    """The fewest bytes that are worth sending or reducing at a time."""
+
+    @property
+    def blocks(self) -> range:
+        return range(self.start, self.stop)

@@ -11,7 +11,7 @@ from pydantic import Field
 from gradnet.protocol.fields import Id, Ordinal
 
 MAX_GENERATIONS = 256
-"""Beyond so many runs the oldest is forgotten, and its checkpoints count as unrelated."""
+"""Beyond this many runs the oldest is forgotten, and its checkpoints count as unrelated."""
 
 Lineage = Annotated[tuple[tuple[Id, Ordinal], ...], Field(max_length=MAX_GENERATIONS)]
 """Each run's id and the first step that it made, oldest run first."""

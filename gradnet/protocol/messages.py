@@ -3,15 +3,20 @@
 The annotations are the wire's schema: `wire.py` checks what arrives against them.
 """
 
+import math
+import struct
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Final, Literal
 
-from pydantic import InstanceOf, StrictBool, StrictBytes
+from pydantic import AfterValidator, Field, InstanceOf, StrictBool, StrictBytes
 
 from gradnet import errors
 from gradnet.protocol.fields import (
+    COORDINATOR,
+    Contact,
     DataPosition,
     DataSet,
+    Finding,
     Hash,
     Id,
     Leases,
@@ -20,8 +25,10 @@ from gradnet.protocol.fields import (
     Position,
     Profile,
     Real,
+    Route,
     Scalars,
     Seconds,
+    Share,
     Sketch,
     Text,
     Totals,
@@ -29,35 +36,17 @@ from gradnet.protocol.fields import (
 )
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
-from gradnet.protocol.traffic import Assign as Assign
-from gradnet.protocol.traffic import Contact, FromReducer, ToReducer
-from gradnet.protocol.traffic import Donate as Donate
-from gradnet.protocol.traffic import Downloaded as Downloaded
-from gradnet.protocol.traffic import Following as Following
-from gradnet.protocol.traffic import Interrupted as Interrupted
-from gradnet.protocol.traffic import NeedState as NeedState
-from gradnet.protocol.traffic import Plan as Plan
-from gradnet.protocol.traffic import Probe as Probe
-from gradnet.protocol.traffic import Probed as Probed
-from gradnet.protocol.traffic import Resync as Resync
-from gradnet.protocol.traffic import ShareFailed as ShareFailed
-from gradnet.protocol.traffic import ShareReduced as ShareReduced
-from gradnet.protocol.traffic import Snapshot as Snapshot
-from gradnet.protocol.traffic import TransferBroke as TransferBroke
-from gradnet.protocol.traffic import Unassign as Unassign
-from gradnet.protocol.traffic import UploadComplete as UploadComplete
-from gradnet.protocol.traffic import UploadProgress as UploadProgress
-from gradnet.protocol.traffic import UploadShare as UploadShare
-from gradnet.protocol.traffic import ValidTickets as ValidTickets
 from gradnet.settings.limits import CEILING, Limits
 from gradnet.settings.values import Compression, Name
 from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import NOTHING, Layout
+from gradnet.tensors.rules import Rule
 
 VERSION = 2
 
 INLINE_BYTES = 128 * 1024
-"""Up to this size a gradient rides in the control message, so that a step is one round trip."""
+"""Up to this size a gradient is inline: it travels in the control message and needs no stream, so
+that a step is one round trip."""
 
 
 Code = Literal[
@@ -160,12 +149,12 @@ class Hello:
 
     # From a peer that was a member before
     run_id: Id = ""
-    bound: StrictBool = False
-    """The peer has had a commit of that run, so it can't go on in any other."""
+    tied_to_run: StrictBool = False
+    """That run had committed a step, so the peer is no newcomer: it asks for that run alone."""
     contributed_to: tuple[Id, ...] = ()
     """The runs to which its unanswered contribution went."""
-    trusted: StrictBool = True
-    """Its state, if it has one, is the group's."""
+    state_in_sync: StrictBool = True
+    """Its state, if it has one, is the group's at `position`. If not, it must load a donor's."""
     commit: Commit | None = None
     """The commit of `position`. It may be the only copy left."""
     joined_at: Real | None = None
@@ -229,7 +218,7 @@ class Heartbeat:
     """Bytes of results and state received since the last heartbeat."""
     worked: StrictBool = False
     """Whether the caller has reported a micro-batch since then."""
-    handed: Natural = 0
+    delivered_step: Natural = 0
     """The step at which the caller's state stands."""
 
 
@@ -286,7 +275,8 @@ class Welcome:
     a run may be rebuilt from this peer, and the others may then need it.
     """
     founding: StrictBool = False
-    """The run has no commit yet. Contributions carry a sketch, so that all start alike."""
+    """The run has no commit yet, so the peer is one of its founders. Their contributions carry a
+    sketch of their state, so that all start alike."""
     needs_state: StrictBool = False
     """The peer must load the group's state first. Until then `step` means nothing."""
     drift_steps: Ordinal | None = None
@@ -301,7 +291,7 @@ class Welcome:
     """The peer checks these before it sends, so that exceeding one doesn't cost its membership."""
     job: Job = field(default_factory=Job)
     lineage: Lineage = ()
-    company: Text = ""
+    other_members: Text = ""
     """The first few of the other members' names, for the peer's log."""
 
 
@@ -321,7 +311,7 @@ class Profiles:
 
 
 @dataclass(frozen=True, slots=True)
-class Awaited:
+class CaughtUpAck:
     """Answers `CaughtUp`. Every commit made before it has been sent."""
 
 
@@ -345,7 +335,7 @@ class LeaseGrant:
 
 
 @dataclass(frozen=True, slots=True)
-class Revoked:
+class LeasesRevoked:
     """The peer's leases may go to others."""
 
 
@@ -377,6 +367,209 @@ class Dismissed:
     reason: Text
 
 
+# Probes
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Dial each of `routes`, keep it for later plans, and have it echo for `seconds`."""
+
+    number: Ordinal
+    routes: tuple[Route, ...]
+    limit: Seconds
+    """How long dialling may take."""
+    seconds: Weight = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Probed:
+    number: Ordinal
+    findings: tuple[Finding, ...]
+
+
+# Between the coordinator and a contributor
+
+
+@dataclass(frozen=True, slots=True)
+class AboutAttempt:
+    """Names an attempt: one try at summing a step's contributions. A failure leads to another."""
+
+    step: Ordinal
+    attempt: Ordinal
+
+
+@dataclass(frozen=True, slots=True)
+class Plan(AboutAttempt):
+    """Starts an attempt, ending any earlier one: upload each share, and download its result."""
+
+    layout: InstanceOf[Layout]
+    shares: tuple[Share, ...]
+    compression: Compression = EXACT
+    coefficient: Weight = 1.0
+    """The result holds this peer's gradient times this factor."""
+
+
+@dataclass(frozen=True, slots=True)
+class Downloaded(AboutAttempt):
+    """The peer holds all of an attempt's result, which is provisional until the `Commit`."""
+
+    checksum: Hash
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupted(AboutAttempt):
+    """The peer's stream with `node` broke."""
+
+    reason: Text
+    node: Natural = COORDINATOR
+
+
+# To a reducer
+
+
+@dataclass(frozen=True, slots=True)
+class Assign(AboutAttempt):
+    """Reduce a share of an attempt."""
+
+    layout: InstanceOf[Layout]
+    share: Share
+    contributors: Annotated[tuple[Natural, ...], Field(min_length=1)]
+    """In the order of the sum."""
+    rule: Rule
+    compression: Compression = EXACT
+
+    @property
+    def framing(self) -> Framing:
+        return framing_of(self.layout, self.compression)
+
+
+@dataclass(frozen=True, slots=True)
+class UploadShare(AboutAttempt):
+    """Upload the share's result to the coordinator too, for a peer that will fetch it there."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unassign:
+    """The attempt was committed or dropped."""
+
+
+@dataclass(frozen=True, slots=True)
+class ValidTickets:
+    """A node has gone. Of the nodes up to `newest`, only `nodes` may still use their tickets."""
+
+    nodes: tuple[Natural, ...]
+    newest: Natural
+
+
+# From a reducer
+
+_Square = Annotated[StrictBytes, Field(max_length=1024)]
+
+
+def _norms(packed: bytes) -> bytes:
+    if len(packed) % 8 or not all(0 <= n < math.inf for (n,) in struct.iter_unpack("<d", packed)):
+        raise ValueError("expected finite norms")
+    return packed
+
+
+@dataclass(frozen=True, slots=True)
+class UploadProgress(AboutAttempt):
+    """How far the uploads to a reducer have come. The coordinator finds stalls from these."""
+
+    seconds: Weight
+    """Since the last such report, without any time for which the reducer stood still."""
+    received: tuple[Natural, ...]
+    """The bytes so far, in the order of `Assign.contributors`."""
+    awaited: tuple[Natural, ...]
+    """The contributors without whose next bytes the sum can't go on."""
+
+
+@dataclass(frozen=True, slots=True)
+class UploadComplete(AboutAttempt):
+    """The reducer has all of one upload, and its checksum matches."""
+
+    contributor: Natural
+
+
+@dataclass(frozen=True, slots=True)
+class ShareReduced(AboutAttempt):
+    checksum: Hash
+    norms: tuple[tuple[Natural, Annotated[StrictBytes, AfterValidator(_norms)]], ...]
+    measures: tuple[tuple[_Square, _Square], ...] = ()
+    """One for each contribution, if the rule asks for them."""
+
+
+NON_FINITE: Final = None
+"""There is NaN or infinity in the named contributions or, if none is named, in their sum."""
+
+
+@dataclass(frozen=True, slots=True)
+class ShareFailed(AboutAttempt):
+    """The reducer can't go on because of `contributors`. With none, the trouble is its own."""
+
+    contributors: tuple[Natural, ...]
+    reason: Text | None
+    """Words for the log, or `NON_FINITE`."""
+
+
+# State transfers
+
+
+@dataclass(frozen=True, slots=True)
+class NeedState:
+    """The caller is ready to load the group's state."""
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A donor's answer to `SnapshotRequest`, which the coordinator passes on to the joiner."""
+
+    transfer: Ordinal
+    position: Position
+    nbytes: Natural
+    checksum: Hash
+    route: Route | None = None
+    """The way to the donor. The coordinator sets it, unless it relays the snapshot."""
+
+
+@dataclass(frozen=True, slots=True)
+class TransferBroke:
+    """A donor or joiner can't go on with a state transfer."""
+
+    transfer: Ordinal
+    reason: Text
+
+
+@dataclass(frozen=True, slots=True)
+class Following:
+    """A joiner's progress in catching up."""
+
+    downloaded_step: Natural
+    """The last step whose result it has downloaded."""
+    delivered_step: Natural | None
+    """The last step whose result its caller has taken. `None` until the state is loaded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resync:
+    """The peer's state is not the group's, so it must load that. Its contribution is void."""
+
+    drifted: StrictBool = False
+    entry: Natural | None = None
+    """The first entry of its sketch that differs."""
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotRequest:
+    """Take a snapshot at the next step boundary, and upload it."""
+
+    transfer: Ordinal
+    joiner: Ordinal | None = None
+    """Instead of uploading it, let this node fetch it."""
+
+
+ToReducer = Assign | UploadShare | Unassign | ValidTickets
+FromReducer = UploadProgress | UploadComplete | ShareReduced | ShareFailed
 FromPeer = (
     (Hello | Heartbeat | Leave | Away | CaughtUp)
     | (Contribute | Downloaded | Interrupted | Accumulated | LeaseRequest | Release)
@@ -384,9 +577,9 @@ FromPeer = (
     | (Probed | FromReducer)
 )
 FromCoordinator = (
-    (Welcome | JoinPending | Profiles | Heartbeat | Awaited | Notice | Dismissed)
-    | (Plan | Commit | Refused | GroupWeight | LeaseGrant | Revoked)
-    | (Resync | Donate | Snapshot)
+    (Welcome | JoinPending | Profiles | Heartbeat | CaughtUpAck | Notice | Dismissed)
+    | (Plan | Commit | Refused | GroupWeight | LeaseGrant | LeasesRevoked)
+    | (Resync | SnapshotRequest | Snapshot)
     | (Probe | ToReducer)
 )
 Message = FromPeer | FromCoordinator

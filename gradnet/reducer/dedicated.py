@@ -11,7 +11,6 @@ from aiohttp import web
 from gradnet.errors import ProtocolError
 from gradnet.monitor.reports import ReducerStats
 from gradnet.protocol import messages as m
-from gradnet.protocol.traffic import ToReducer
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.settings.models import ReducerConfig
 from gradnet.transport.client import Client
@@ -77,7 +76,7 @@ class DedicatedReducer:
                 self._stopped.set_result(None)
             case m.Dismissed(code, reason):
                 raise m.ERRORS[code](f"{self._hello.name} was dismissed: {reason}")
-            case _ if isinstance(message, ToReducer):
+            case _ if isinstance(message, m.ToReducer):
                 self._reducer.receive(message)
             case _ if not isinstance(message, m.Heartbeat):
                 raise ProtocolError(f"the coordinator's {type(message).__name__} is out of turn")

@@ -9,7 +9,6 @@ from xxhash import xxh3_64
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.planning.probing import MAX_ECHO_SECONDS
-from gradnet.protocol.traffic import FromReducer
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
@@ -32,7 +31,7 @@ class Reducer:
     coordinator finds stalled uploads.
     """
 
-    def __init__(self, report: Callable[[FromReducer], object]) -> None:
+    def __init__(self, report: Callable[[m.FromReducer], object]) -> None:
         self.pipeline: Pipeline | None = None
         self._report_to = report
         self._order: m.Assign | None = None
@@ -105,7 +104,7 @@ class Reducer:
         finally:
             streams[node] = None
 
-    def _report(self, order: m.Assign, report: FromReducer) -> None:
+    def _report(self, order: m.Assign, report: m.FromReducer) -> None:
         if order is self._order:  # Else it is stale, and another run may be at the same step.
             self._report_to(report)
 

@@ -10,7 +10,7 @@ import itertools
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable
 
-from gradnet.protocol.traffic import Assign, ShareFailed, ShareReduced
+from gradnet.protocol.messages import Assign, ShareFailed, ShareReduced
 from gradnet.reducer.summation import Summation, no_memory, non_finite
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.layout import BLOCK, Bytes
@@ -156,7 +156,7 @@ class Pipeline:
 
     def _next_shard(self) -> int:
         """The earliest end of the next shard. It is within the lap, as the ring holds no more."""
-        wanted = self._done + max(self._share.shard, self._framing.grain)
+        wanted = self._done + max(self._share.min_shard_bytes, self._framing.grain)
         stop = min(wanted, self._lap_at(self._done).stop)
         return self._framing.reducible(self._origin + stop) - self._origin
 

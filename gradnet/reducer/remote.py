@@ -9,7 +9,6 @@ from aiohttp import web
 from gradnet.errors import ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.planning.routes import bearer_of, proof_for
-from gradnet.protocol.traffic import FromReducer, ToReducer
 from gradnet.reducer.host import OwnStream, Reducer, echo
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.rules import Rule
@@ -29,7 +28,7 @@ class RemoteReducer:
     """`tell` sends a message to the coordinator, and `run` is `NamedTasks.run`."""
 
     def __init__(
-        self, requests: Requests, tell: Callable[[FromReducer], object], run: RunTask
+        self, requests: Requests, tell: Callable[[m.FromReducer], object], run: RunTask
     ) -> None:
         self.shares_reduced = 0
         self._requests = requests
@@ -64,7 +63,7 @@ class RemoteReducer:
         for task in self._callers:
             task.cancel()
 
-    def receive(self, message: ToReducer) -> None:
+    def receive(self, message: m.ToReducer) -> None:
         match message:
             case m.Assign():
                 self._end()
@@ -115,7 +114,7 @@ class RemoteReducer:
         timeout = self._welcome.stall_timeout if self._welcome else 0.0
         await self._reducer.exchange(stream, header, int(caller), timeout)
 
-    def _report(self, report: FromReducer) -> None:
+    def _report(self, report: m.FromReducer) -> None:
         self.shares_reduced += isinstance(report, m.ShareReduced)
         # `ShareReduced` implies these. Sending them would cost n² messages a step.
         if not isinstance(report, m.UploadComplete):

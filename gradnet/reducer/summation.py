@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradnet.protocol.actions import Collect, ReduceInline
-from gradnet.protocol.traffic import Assign, ShareFailed, ShareReduced
+from gradnet.protocol.messages import NON_FINITE, Assign, ShareFailed, ShareReduced
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.codecs import noise_for
 from gradnet.tensors.framing import Piece
@@ -107,7 +107,7 @@ class Summation:
 
 def non_finite(order: Assign, error: NonFiniteError) -> ShareFailed:
     culprits = tuple(order.contributors[position] for position in error.positions)
-    return ShareFailed(order.step, order.attempt, culprits, None)
+    return ShareFailed(order.step, order.attempt, culprits, NON_FINITE)
 
 
 def no_memory(order: Assign | Collect) -> ShareFailed:

@@ -189,7 +189,8 @@ class GroupOptimizer(Optimizer):
 
     # For subclasses
 
-    def _apply(self, update: Update) -> None:
+    def _apply_unseen(self, update: Update) -> None:
+        """Apply a result whose gradient the caller's loop never sees."""
         raise NotImplementedError
 
     def _hand_in(self) -> Update:
@@ -213,16 +214,16 @@ class GroupOptimizer(Optimizer):
 
     def _replace_predecessor(self) -> None:
         """Join again if a dropped wrapper has left: it may have been the last with the state."""
-        if self._lifetime.collect_predecessors() or self._session.provisional:
+        if self._lifetime.collect_predecessors() or self._session.under_earlier_job:
             self._session.rejoin()
 
     def _catch_up(self) -> None:
         for update in self._session.missed():
-            self._apply(update)
+            self._apply_unseen(update)
 
     def _sit_out(self) -> None:
         """Take part in a step without a further batch."""
-        self._apply(self._hand_in())
+        self._apply_unseen(self._hand_in())
         self._catch_up()
 
     def _take_work(
@@ -265,7 +266,7 @@ class GroupOptimizer(Optimizer):
             self._replica.buffers.undo_overflow()
             self._session.peer.release(work.leases, failed=self._counts.overflows >= _MAX_OVERFLOWS)
             work = work._replace(weight=0.0, leases=[])
-        self._session.add(work.weight, work.leases, work.scalars)
+        self._session.add_work(work.weight, work.leases, work.scalars)
 
 
 def check_keywords(wrapper: type, given: Iterable[str]) -> None:

@@ -38,6 +38,8 @@ class ModelBuffers:
 
     def begin_training(self) -> None:
         self._training, self._loaded = True, False
+        # The model may have been moved or cast.
+        self.agreed = {name: self._pair(name)[1] for name in self._owners}
 
     def expect_checkpoint(self) -> None:
         """The optimizer is being loaded. Adopt the model's buffers, loaded before or after it."""
@@ -105,8 +107,7 @@ class ModelBuffers:
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
         own = self._own(name).detach()
-        self.agreed[name] = self.agreed[name].to(own)  # The model may have been moved or cast.
-        return own, self.agreed[name]
+        return own, self.agreed[name].to(own)
 
 
 def _changed(before: Tensor, after: Tensor) -> Tensor:

@@ -203,11 +203,11 @@ class DiLoCo(GroupOptimizer):
         # through it now would keep the whole group waiting.
         while update.result.resynced:
             update = self._hand_in()
-        self._apply(update)
+        self._apply_unseen(update)
         self._catch_up()
 
-    def _apply(self, update: Update) -> None:
-        self._session.drop()
+    def _apply_unseen(self, update: Update) -> None:
+        self._session.discard_work()
         self._replica.outer_step(update)
         self._replica.tracked.follow()
 

@@ -25,7 +25,9 @@ class _OptimizerConfig(Settings):
 
 
 @dataclass
-class _Progress:
+class _StepState:
+    """What the wrapper remembers between the calls of one step."""
+
     sums: dict[str, tuple[Tensor, torch.dtype]] = field(default_factory=dict)
     """Weighted sums of the batches' gradients in at least float32, each with its own dtype."""
     sparse: set[str] = field(default_factory=set)  # Parameters whose gradients are sparse.
@@ -33,7 +35,7 @@ class _Progress:
     """Between `synchronize` and `step`."""
     update: Update | None = None
     """The one whose gradient is in `.grad`."""
-    by_hand: bool | None = None
+    calls_synchronize: bool | None = None
     """The caller uses `synchronize`, so it must see every gradient. `None` before any step."""
     grad_norm: float | None = None
 
@@ -59,7 +61,7 @@ class DistributedOptimizer(GroupOptimizer):
         model: The module whose parameters it has. Its buffers are kept equal too.
         url: The coordinator. Further keywords are those of `gradnet.connect`.
         max_grad_norm: Clip the group's gradient to this L2 norm.
-        accumulation_steps: Hand in once for so many calls of `step`. With the coordinator's
+        accumulation_steps: Hand in once for this many calls of `step`. With the coordinator's
             `target_weight` it goes on accumulating until the group has that weight.
     """
 
@@ -77,13 +79,13 @@ class DistributedOptimizer(GroupOptimizer):
         self._config = _OptimizerConfig(
             max_grad_norm=max_grad_norm, accumulation_steps=accumulation_steps
         )
-        self._progress = _Progress()
+        self._step_state = _StepState()
         super().__init__(optimizer, model, Replica, url, options)
 
     @property
     def grad_norm(self) -> float | None:
         """The L2 norm of the group's last gradient, before clipping."""
-        return self._progress.grad_norm
+        return self._step_state.grad_norm
 
     def step(
         self,
@@ -103,15 +105,15 @@ class DistributedOptimizer(GroupOptimizer):
                 else 1.
             scalars: Numbers such as the loss, whose means appear in the step's record.
         """
-        loss, progress = evaluate(closure), self._progress
-        if not progress.synchronized:
-            progress.by_hand = False
+        loss, state = evaluate(closure), self._step_state
+        if not state.synchronized:
+            state.calls_synchronize = False
             self._contribute(weight, scalars)
         elif vars(self).get("grad_scale") is not None:
             raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
-        update, progress.update, progress.synchronized = progress.update, None, False
+        update, state.update, state.synchronized = state.update, None, False
         if update:
-            self._update_model(update)
+            self._step_optimizer(update)
         if update or not self._session.peer.current:
             self._catch_up()
         return loss
@@ -129,79 +131,79 @@ class DistributedOptimizer(GroupOptimizer):
         peer that is behind is given one missed step for each call, while the group waits for it.
         Every call hands in anew, so make one for each batch.
         """
-        progress = self._progress
-        progress.by_hand, progress.update, progress.synchronized = True, None, False
+        state = self._step_state
+        state.calls_synchronize, state.update, state.synchronized = True, None, False
         self._contribute(weight, scalars)
-        if not progress.update:
+        if not state.update:
             self._inner.zero_grad()
-        progress.synchronized = True
-        return progress.update is not None and not progress.update.result.skipped
+        state.synchronized = True
+        return state.update is not None and not state.update.result.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # The caller may have left out `step` after `synchronize`.
-        self._progress.update, self._progress.synchronized = None, False
+        self._step_state.update, self._step_state.synchronized = None, False
         super().zero_grad(set_to_none)
 
     def _contribute(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
     ) -> None:
-        session, progress = self._session, self._progress
+        session, state = self._session, self._step_state
         self._replica.tracked.follow()
         if (work := self._take_work(weight, scalars)) is None:
             return
         if not session.batches:  # Any earlier batches were dropped, as on loading a checkpoint.
-            progress.sums.clear()
+            state.sums.clear()
         if work.padding:
-            progress.update = self._hand_in()
-            self._set_gradients(progress.update)
+            state.update = self._hand_in()
+            self._set_gradients(state.update)
             return
         gradients = {n: p.grad for n, p in self._replica.trained().items() if p.grad is not None}
-        progress.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
-        single_batch = self._config.accumulation_steps == 1 and not session.peer.has_target
+        state.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
+        accumulating = self._config.accumulation_steps > 1 or session.peer.has_target
         finite = self._unscale(list(gradients.values()))
-        if finite and (progress.by_hand or not single_batch):  # Else the reducer checks for free.
+        if finite and (state.calls_synchronize or accumulating):  # Else reducers check it.
             finite = all_finite(list(gradients.values()))
         self._add(work, finite)
-        if finite and work.weight and not single_batch:
-            progress.accumulate(gradients, work.weight)
+        if finite and work.weight and accumulating:
+            state.accumulate(gradients, work.weight)
         if session.ready(self._config.accumulation_steps):
-            progress.update = self._hand_in(gradients if single_batch else None)
-            self._set_gradients(progress.update)
+            state.update = self._hand_in(None if accumulating else gradients)
+            self._set_gradients(state.update)
 
     def _hand_in(self, gradients: Mapping[str, Tensor] | None = None) -> Update:
-        progress = self._progress
+        state = self._step_state
         note = {
             "hyper": hyper_of(self._inner),
             "max_grad_norm": self._config.max_grad_norm,
-            "sparse": sorted(progress.sparse),
+            "sparse": sorted(state.sparse),
         }
-        tensors = progress.take_means(self._session.weight) if gradients is None else gradients
+        tensors = state.take_means(self._session.weight) if gradients is None else gradients
         update = self._session.exchange(tensors, note)
-        if progress.by_hand:
+        if state.calls_synchronize:
             self._session.peer.ask_to_be_awaited()
         return update
 
     @property
     def _may_sit_out(self) -> bool:
-        return self._progress.by_hand is False
+        return self._step_state.calls_synchronize is False
 
     def _catch_up(self) -> None:
         if self._may_sit_out:
             super()._catch_up()
 
-    def _apply(self, update: Update) -> None:
+    def _apply_unseen(self, update: Update) -> None:
         self._counts.added_weight = 0.0  # Those batches' gradients are about to be overwritten.
-        self._session.drop()
+        self._session.discard_work()
         self._set_gradients(update)
-        self._update_model(update)
+        self._step_optimizer(update)
         self._inner.zero_grad()  # The caller may not do so before its next backward pass.
 
     @torch.no_grad()
     def _set_gradients(self, update: Update) -> None:
         result, note, factor = update.result, update.note, 1.0
         if not result.skipped:
-            self._progress.grad_norm = result.grad_norm
-            self._progress.sparse.update(note["sparse"])  # Our note may be the next step's.
+            self._step_state.grad_norm = result.grad_norm
+            self._step_state.sparse.update(note["sparse"])  # Our note may be the next step's.
             if bound := note["max_grad_norm"]:  # By the commit's norm, which is the same for all.
                 factor = min(1.0, bound / (clipped_norm(result) + 1e-6))
         for name, parameter in self._replica.trained().items():
@@ -214,7 +216,7 @@ class DistributedOptimizer(GroupOptimizer):
             sparse = name in note["sparse"] or isinstance(self._inner, SparseAdam)
             parameter.grad = gradient.to_sparse(1) if sparse else gradient
 
-    def _update_model(self, update: Update) -> None:
+    def _step_optimizer(self, update: Update) -> None:
         if not update.result.skipped:
             with using(self._inner, update.note["hyper"]) as differing:
                 self._replica.update()

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import inf
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -38,7 +38,10 @@ class Update(NamedTuple):
 
 
 class Session:
-    """`earlier_jobs` are those of this program's wrappers that the new one may be replacing."""
+    """A wrapper's peer, and the batches that it has yet to hand in.
+
+    `earlier_jobs` are those of this program's wrappers that the new one may be replacing.
+    """
 
     def __init__(
         self, replica: Replica, url: str | None, options: dict[str, Any], earlier_jobs: list[Job]
@@ -53,7 +56,7 @@ class Session:
         self._announced = False
         self._trained_elsewhere = _has_stepped(replica)
         """The optimizer was loaded or trained before it was wrapped, so it has no position."""
-        self.provisional = False
+        self.under_earlier_job = False
         """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""
         self._join_first(arguments, earlier_jobs)
         self.lent: deque[Lease] = deque()
@@ -78,7 +81,7 @@ class Session:
         self.lent.append(lease)
 
     def end_pass(self, uncounted_limit: int) -> None:
-        """If so many batches are still `lent` at the next pass, the caller has miscounted."""
+        """If this many batches are still `lent` at the next pass, the caller has miscounted."""
         self._uncounted_limit = uncounted_limit
 
     def begin_pass(self) -> int:
@@ -103,18 +106,18 @@ class Session:
         return None
 
     def _release(self, leases: Iterable[Lease]) -> None:
-        """Give back their samples, except those that `add` was given."""
+        """Give back their samples, except those that `add_work` was given."""
         for lease in filter(None, leases):
             self.peer.release_except(lease, self._leases)
 
-    def add(self, weight: float, leases: list[Lease], scalars: Mapping[str, SupportsFloat]) -> None:
+    def add_work(self, weight: float, leases: list[Lease], scalars: dict[str, float]) -> None:
         self._replica.buffers.begin_training()
         self.batches += 1
         self.weight += weight
         self._leases += leases
         for name, value in scalars.items() if weight else ():
             total, counted = self._scalars.get(name, (0.0, 0.0))
-            self._scalars[name] = (total + weight * float(value), counted + weight)
+            self._scalars[name] = (total + weight * value, counted + weight)
 
     def ready(self, batches: int) -> bool:
         """Report the weight so far. True once there are `batches`, and any `target_weight`."""
@@ -134,17 +137,17 @@ class Session:
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
         arguments = check_aggregate(gradients, self.weight, scalars, self._leases, None)
         self._leases = []
-        self.drop()
+        self.discard_work()
         packed, bound = pack_state(flatten_state(note)).tobytes(), note.get("max_grad_norm") or inf
-        return self._update(self.peer.hand_in(arguments._replace(note=packed, clip_norm=bound)))
+        return self._unpack(self.peer.hand_in(arguments._replace(note=packed, clip_norm=bound)))
 
     def resume_round(self, batches: int, weight: float) -> None:
         self.batches, self.weight = batches, weight
 
     def missed(self) -> Iterator[Update]:
-        return map(self._update, self.peer.missed())
+        return map(self._unpack, self.peer.missed())
 
-    def drop(self) -> None:
+    def discard_work(self) -> None:
         """Forget what was added."""
         if self._leases:
             self.peer.release(self._leases)
@@ -158,14 +161,14 @@ class Session:
         """Leave and join, before any step. If nobody else is there, that begins a new run."""
         self.peer.close()
         self._join(self._arguments(self._config, self._from_step))
-        self.provisional = False
+        self.under_earlier_job = False
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""
         ours, self._trained_elsewhere = self.peer.position, False
         if all(position.get(key) == ours[key] for key in ("step", "digest", "data")):
             return
-        self.drop()
+        self.discard_work()
         self.lent.clear()
         if self._config.listen:  # Free the port first, by way of a peer that doesn't listen.
             dialling = self._config.model_copy(update={"listen": None, "advertise": None})
@@ -200,7 +203,7 @@ class Session:
             for job in earlier_jobs if arguments.hello.job.derived else ():
                 with contextlib.suppress(OtherJobError):
                     self._join(arguments._replace(hello=replace(arguments.hello, job=job)))
-                    self.provisional = True
+                    self.under_earlier_job = True
                     return
             raise
 
@@ -210,7 +213,7 @@ class Session:
         self._announced = False
         self._instance: str = arguments.hello.instance
 
-    def _update(self, result: Result) -> Update:
+    def _unpack(self, result: Result) -> Update:
         if self._trained_elsewhere and result.resynced and result.step:
             log.warning(
                 "%s had been trained before it was wrapped, and now has the state of step %d of "

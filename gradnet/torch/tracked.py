@@ -14,7 +14,7 @@ from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 
 log = logging.getLogger("gradnet.torch")
 
-_MAX_UNSTEPPED = 32  # Loops skip a scheduler's step after an overflow, but not so many in a row.
+_MAX_UNSTEPPED = 32  # Loops skip a scheduler's step after an overflow, but not this many in a row.
 
 
 class Tracked:

@@ -10,7 +10,7 @@ import aiohttp
 
 from gradnet.errors import ConfigError, DisconnectedError, ProtocolError, UnreachableError
 from gradnet.protocol import messages as m
-from gradnet.protocol.traffic import Contact
+from gradnet.protocol.fields import Contact
 from gradnet.settings.limits import CEILING
 from gradnet.settings.models import NodeConfig
 from gradnet.transport import routes

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Callable
 import numpy as np
 
 from gradnet.errors import OutOfStepError, ProtocolError
+from gradnet.protocol.fields import COORDINATOR
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import Commit, Snapshot, Welcome
-from gradnet.protocol.traffic import COORDINATOR
 from gradnet.protocol.wire import Decoder
 from gradnet.settings.limits import CEILING
 from gradnet.tensors.buffers import BufferPool, on_disk

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
 from gradnet.errors import ConfigError, ProtocolError
-from gradnet.protocol.messages import Welcome
-from gradnet.protocol.traffic import COORDINATOR, Finding, Probe, Probed, Route
+from gradnet.protocol.fields import COORDINATOR, Finding, Route
+from gradnet.protocol.messages import Probe, Probed, Welcome
 from gradnet.settings.values import Address, is_loopback
 from gradnet.transport import routes
 from gradnet.transport.client import Client

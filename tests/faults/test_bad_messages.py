@@ -27,7 +27,7 @@ BAD_MESSAGES = {
     "truncated": (contribute(2, data=TWO)[:-1], "not valid msgpack"),
     "two in a frame": (HELLO + HELLO, "not valid msgpack"),
     "second hello": (HELLO, "Hello is out of turn"),
-    "the coordinator's": (encode("Awaited"), "Awaited is out of turn"),
+    "the coordinator's": (encode("CaughtUpAck"), "CaughtUpAck is out of turn"),
     "future step": (contribute(2, data=TWO, step=7), "step 7 is out of turn"),
     "other history": (contribute(2, data=TWO, previous="beef"), "another result"),
     "negative weight": (contribute(2, data=TWO, weight=-1.0), "weight"),

@@ -11,8 +11,8 @@ from gradnet.errors import GradnetError, ProtocolError
 from gradnet.peer.result import make_result
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
+from gradnet.protocol.messages import ToReducer
 from gradnet.protocol.peer.state import PeerState
-from gradnet.protocol.traffic import ToReducer
 from gradnet.protocol.wire import Decoder, Encoder
 from tests.fuzz.inputs import SMALL, items_in, message_in, plain
 from tests.fuzz.transcripts import SETTINGS, recordings

@@ -15,7 +15,7 @@ from gradnet.errors import OutOfStepError, ProtocolError
 from gradnet.peer.exchange import Exchanger
 from gradnet.peer.result import make_result
 from gradnet.protocol import messages as m
-from gradnet.protocol.traffic import Share
+from gradnet.protocol.fields import Share
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.settings.values import Address
 from gradnet.tensors.framing import framing_of

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
-from gradnet.protocol.traffic import COORDINATOR, Contact, Finding
+from gradnet.protocol.fields import COORDINATOR, Contact, Finding
 from tests.protocol.scene import Scene, layout_of
 
 RATE = 1e7

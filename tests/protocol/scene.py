@@ -95,7 +95,11 @@ class Scene:
 
     def redial(self, *names, holding=None, **fields):
         """Return as a member of the first run, `holding` its last commit, or none."""
-        known = {"position": holding.position, "commit": holding, "bound": True} if holding else {}
+        known = (
+            {"position": holding.position, "commit": holding, "tied_to_run": True}
+            if holding
+            else {}
+        )
         for name in names:
             self.connect(name)
             self.say(name, replace(self.hellos[name], run_id="run-1", **known | fields))

@@ -3,8 +3,8 @@
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.coordinator.attempts import MAX_BREAKS
-from gradnet.protocol.traffic import Share
+from gradnet.protocol.coordinator.attempts import MAX_BROKEN_UPLOADS
+from gradnet.protocol.fields import Share
 from tests.protocol.scene import LARGE, Scene, layout_of
 
 
@@ -18,7 +18,7 @@ def scene():
 
 def test_the_commit_waits_until_every_contributor_holds_the_result(scene):
     assert scene.contributors == ["a", "b", "c"]
-    whole = Share(0, 0, 16, shard=scene.order.share.shard)
+    whole = Share(0, 0, 16, min_shard_bytes=scene.order.share.min_shard_bytes)
     assert scene.got("a", m.Plan) == [m.Plan(1, 1, LARGE, (whole,), coefficient=1 / 3)]
     scene.reduce()
     scene.download("a", "b")
@@ -88,7 +88,7 @@ def test_a_broken_upload_is_tried_again_with_everyone(scene):
 
 
 def test_an_upload_that_keeps_breaking_is_refused_and_the_step_goes_on(scene):
-    for _ in range(MAX_BREAKS):
+    for _ in range(MAX_BROKEN_UPLOADS):
         scene.fail("b", reason="reset")
     scene.finish()
     assert scene.results("b") == ["ac"]

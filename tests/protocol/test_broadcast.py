@@ -34,7 +34,7 @@ def test_a_first_commit_that_leaves_out_a_list_of_peers_is_refused(roll):
 
 async def test_commits_keep_their_place_among_messages_and_the_last_outlives_closing():
     first, second, last = (replace(COMMIT, step=step, data=bytes(50_000)) for step in (1, 2, 3))
-    messages = [m.Heartbeat(), first, second, m.Awaited(), last]
+    messages = [m.Heartbeat(), first, second, m.CaughtUpAck(), last]
 
     async def tell(request):
         socket = web.WebSocketResponse()

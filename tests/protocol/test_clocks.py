@@ -1,7 +1,7 @@
 """How long one peer may keep a step waiting, and how the wait is told."""
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.timing import MIN_RATE
+from gradnet.settings.timing import MIN_RATE
 from tests.protocol.scene import Scene
 
 

@@ -71,7 +71,7 @@ def test_an_impossible_contribution_dismisses_only_its_sender(fields, code):
 
 
 @pytest.mark.parametrize(
-    "message", [m.Hello("b"), m.CaughtUp(1), m.Awaited(), m.Plan(1, 1, LARGE, ())]
+    "message", [m.Hello("b"), m.CaughtUp(1), m.CaughtUpAck(), m.Plan(1, 1, LARGE, ())]
 )
 def test_a_message_out_of_turn_dismisses_only_its_sender(message):
     scene = Scene("a", "b")

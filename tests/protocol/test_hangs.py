@@ -18,7 +18,7 @@ def hung_at_step_2(**settings):
     scene.join("a", "h", stateful=True)
     scene.hand_in("a", "h", sketch=SKETCH)
     scene.hand_in("a", "h")
-    scene.say("h", m.Heartbeat(handed=2))
+    scene.say("h", m.Heartbeat(delivered_step=2))
     scene.hand_in("a")
     scene.wait(2.2)
     scene.steps(6, "a")
@@ -40,7 +40,7 @@ def test_a_hung_peer_is_named_and_not_counted_until_it_moves():
 
     scene.crash("a")
     assert scene.stats.summary.startswith("No peer is training")
-    scene.say("h", m.Heartbeat(handed=3))
+    scene.say("h", m.Heartbeat(delivered_step=3))
     assert "hung" not in scene.stats.summary
 
 
@@ -98,7 +98,7 @@ def test_a_slow_peer_keeps_its_run(sign):
         scene.wait(1)
         scene.say("slow", m.Heartbeat(worked=sign == "reports work"))
     scene.hand_in("slow")
-    assert scene.got("slow", m.Donate)
+    assert scene.got("slow", m.SnapshotRequest)
     assert not scene.logged("hung")
 
 

@@ -40,7 +40,7 @@ def restart_and_return(scene, journal, name):
     scene.restart(journal)
     scene.connect(name)
     known = {"run_id": welcome.run_id, "job": welcome.job, "lineage": welcome.lineage}
-    hello = replace(scene.hellos[name], bound=True, position=commit.position, commit=commit)
+    hello = replace(scene.hellos[name], tied_to_run=True, position=commit.position, commit=commit)
     scene.say(name, replace(hello, **known))
 
 
@@ -121,7 +121,7 @@ def test_a_stranger_that_finds_the_new_coordinator_first_is_not_given_the_member
     assert scene.stats.digest == commit.digest
 
     scene.connect("late")
-    scene.say("late", replace(theirs, bound=True, position=own.position, commit=own))
+    scene.say("late", replace(theirs, tied_to_run=True, position=own.position, commit=own))
     assert scene.dismissal("late").code in (code, "replaced")
     assert scene.members == {"a"}
 

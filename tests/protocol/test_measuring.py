@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradnet.protocol.traffic import Contact
+from gradnet.protocol.fields import Contact
 from tests.protocol.network_scene import GRADIENT, RATE, NetworkScene
 
 

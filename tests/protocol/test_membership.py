@@ -123,7 +123,7 @@ def test_a_joiner_is_waited_for_only_once_it_has_the_latest_result():
 
     scene.hand_in("a")
     scene.say("b", m.CaughtUp(3))
-    assert scene.got("b", m.Awaited)
+    assert scene.got("b", m.CaughtUpAck)
     scene.hand_in("a", "b")
     assert scene.results("b") == ["a", "ab"]
 

@@ -51,7 +51,7 @@ def test_a_joiner_hands_out_fetched_results_before_newer_ones_then_asks_to_be_aw
     assert drain(peer) == [1, 2, 3]
     assert peer.actions() == [Tell(m.CaughtUp(3))]
     assert not peer.caught_up
-    peer.receive(m.Awaited())
+    peer.receive(m.CaughtUpAck())
     assert peer.caught_up
 
 

@@ -4,9 +4,8 @@ import pytest
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.attempts import MAX_REDUCER_FAILURES
-from gradnet.protocol.fields import Position, Sketch
-from gradnet.protocol.timing import MIN_RATE
-from gradnet.protocol.traffic import Contact
+from gradnet.protocol.fields import Contact, Position, Sketch
+from gradnet.settings.timing import MIN_RATE
 from tests.protocol.network_scene import RATE, NetworkScene
 
 
@@ -148,5 +147,5 @@ def test_a_founder_that_dials_its_donor_in_vain_is_still_awaited_and_gets_the_re
     assert scene.last("b", m.Snapshot).route
     scene.wait(scene.config.heartbeat_timeout)
     scene.say("b", m.TransferBroke(1, "it timed out"))
-    assert scene.last("a", m.Donate) == m.Donate(2, joiner=None)
+    assert scene.last("a", m.SnapshotRequest) == m.SnapshotRequest(2, joiner=None)
     assert scene.stats.waiting.reason == "waiting for b to hand in"

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import Position, Sketch
+from gradnet.protocol.fields import Contact, Position, Sketch
 from gradnet.protocol.peer.state import PeerState
-from gradnet.protocol.traffic import Contact
 from gradnet.tensors.layout import NOTHING
 from tests.protocol.scene import LARGE, Scene
 
@@ -25,7 +24,7 @@ def founded(*names, **settings):
 
 def donate(scene, donor):
     position = scene.history.position
-    scene.say(donor, m.Snapshot(scene.last(donor, m.Donate).transfer, position, 8, 0))
+    scene.say(donor, m.Snapshot(scene.last(donor, m.SnapshotRequest).transfer, position, 8, 0))
 
 
 def downloading(**settings):
@@ -76,7 +75,7 @@ def test_a_founder_that_handed_in_no_sketch_gives_its_state_if_nobody_else_can()
     scene.join("j", stateful=True)
     scene.say("j", m.NeedState())
     scene.hand_in("a", "b", weight=0.0, layout=NOTHING, data=b"")
-    assert scene.got("a", m.Donate)
+    assert scene.got("a", m.SnapshotRequest)
     assert scene.stats.needing_state == ["b", "j"]  # Nothing shows that "b" is like "a".
 
 
@@ -94,7 +93,7 @@ def test_a_transfer_whose_donor_dies_begins_again_from_another():
     scene.crash("a")
     scene.say("j", m.TransferBroke(scene.last("j", m.Snapshot).transfer, "cut"))
     scene.hand_in("b")
-    assert scene.got("b", m.Donate)
+    assert scene.got("b", m.SnapshotRequest)
 
 
 def test_a_joiner_that_would_lose_a_result_holds_steps_for_catch_up_timeout_at_most():

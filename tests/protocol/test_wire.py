@@ -12,9 +12,19 @@ from hypothesis import strategies as st
 
 from gradnet.errors import ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import MAX_SCALARS, MAX_TEXT, DataPosition, DataSet, Position, Sketch
+from gradnet.protocol.fields import (
+    MAX_SCALARS,
+    MAX_TEXT,
+    Contact,
+    DataPosition,
+    DataSet,
+    Finding,
+    Position,
+    Route,
+    Share,
+    Sketch,
+)
 from gradnet.protocol.jobs import Job
-from gradnet.protocol.traffic import Contact, Finding, Route, Share
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.tensors.layout import Layout, TensorSpec
 from gradnet.tensors.rules import Rule
@@ -62,7 +72,9 @@ MESSAGES = [
     m.Hello("a", position=POSITION, commit=COMMIT, contributed_to=("run",), leases=LEASES),
     m.Welcome("run", "channel", 0, "", 1, 1.0, 5.0, POSITION.data, COMMIT, leases=LEASES),
     m.Hello("a", job=JOB, lineage=(("run", 1),)),
-    m.Welcome("next", "channel", 0, "", 0, 1.0, 5.0, job=JOB, lineage=(("next", 1),), company="b"),
+    m.Welcome(
+        "next", "channel", 0, "", 0, 1.0, 5.0, job=JOB, lineage=(("next", 1),), other_members="b"
+    ),
     m.Heartbeat(0, True, 7),
     m.Dismissed("start_over", "why"),
     m.JoinPending("why", 5.0),
@@ -73,14 +85,14 @@ MESSAGES = [
     m.LeaseRequest(DATA_SET, 2),
     m.LeaseGrant(LEASES),
     m.Release(LEASES, True),
-    m.Revoked(),
+    m.LeasesRevoked(),
     m.Resync(True, 3),
     m.NeedState(),
-    m.Donate(1),
+    m.SnapshotRequest(1),
     m.Snapshot(1, POSITION, 8, 2**64 - 1),
     m.Following(2, None),
     m.TransferBroke(1, "why"),
-    m.Awaited(),
+    m.CaughtUpAck(),
     m.Refused(1, "layout", "why"),
     m.Notice("text", True),
     m.Dismissed("stopped", "why"),

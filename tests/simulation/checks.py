@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from gradnet.errors import DisconnectedError, OtherJobError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.traffic import COORDINATOR
+from gradnet.protocol.fields import COORDINATOR
 from gradnet.transport.stream import CHECKSUM_BYTES
 from tests.simulation.arithmetic import check_result
 from tests.simulation.chain import Chain, Step
@@ -147,7 +147,7 @@ class Checks:
     def client_sent(self, client, message):
         match message:
             case m.Hello():
-                client.bound = message.bound
+                client.bound = message.tied_to_run
             case m.Contribute(scalars={"batch": number}):
                 client.handed_in = self._batches[int(number)]
             case m.Downloaded():
@@ -214,7 +214,7 @@ class Checks:
                     self._excused.add((client, step))
             case m.Probe(seconds=seconds):
                 seen["measured" if seconds else "probed"] += 1
-            case m.Donate(joiner=joiner):
+            case m.SnapshotRequest(joiner=joiner):
                 seen["state fetched directly" if joiner else "state relayed"] += 1
             case m.UploadShare():
                 seen["collected"] += 1
@@ -242,11 +242,11 @@ class Checks:
         if client.welcome:
             return
         hello, step = client.hello, client.hello.claimed.step
-        assert welcome.job == hello.job or not welcome.company, "jobs stay apart"
+        assert welcome.job == hello.job or not welcome.other_members, "jobs stay apart"
         if isinstance(client, Stranger):
             self._strangers_ran = True
             own_run = hello.lineage and hello.lineage[0] == welcome.lineage[0]  # It dialled twice.
-            assert own_run or not welcome.company, "a stranger shares no run"
+            assert own_run or not welcome.other_members, "a stranger shares no run"
         elif step and hello.position and welcome.commit and welcome.commit.step >= step:
             # A step that one run has made twice can't be told apart once its digest is forgotten.
             passes = self.chain.passes(welcome.commit.digest, hello.position)

@@ -22,7 +22,7 @@ _PHASE_ON_SENDING = {
 _PHASE_ON_RECEIVING = {
     m.Plan: "uploading",
     m.Probe: "probing",
-    m.Donate: "taking a snapshot",
+    m.SnapshotRequest: "taking a snapshot",
     m.Snapshot: "downloading state",
     m.Assign: "assigned",
     m.Unassign: "unassigned",

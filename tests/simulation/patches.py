@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import aiohappyeyeballs
 import aiohttp.web
 
-import gradnet.peer.awaited  # noqa: F401 - It must be loaded before its names can be replaced.
+import gradnet.peer.async_peer  # noqa: F401 - It must be loaded before its names can be replaced.
 from gradnet.coordinator.daemon import Coordinator as Daemon
 from gradnet.coordinator.journal import Journal
 from gradnet.monitor.dashboard import Dashboard

@@ -15,7 +15,7 @@ from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.drift import Drift
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
-from gradnet.protocol.coordinator.members import ReconnectGrace, Replica
+from gradnet.protocol.coordinator.members import ReconnectGrace, Validity
 from gradnet.protocol.coordinator.run_selector import RunSelector
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
@@ -111,7 +111,7 @@ def replay_the_latest_payload(real, history, step):
 
 @planted(Drift, "compare_founders", "one state", "stateful")
 def trust_all_founders(real, drift, step):
-    for member in drift._members.having(Replica.UNVERIFIED):
+    for member in drift._members.having(Validity.UNVERIFIED):
         member.validate_state()
     return []
 
@@ -138,7 +138,7 @@ def spend_what_the_lost_peer_held(real, leases, name):
 
 
 @planted(Attempts, "collect", "no gap in what is retained", "sharded stateless reducer_fails")
-def collect_for_members_only(real, attempts, step, for_absent):
+def collect_for_members_only(real, attempts, step, for_returning):
     real(attempts, step, False)
 
 
@@ -198,7 +198,7 @@ def ignore_retries(real, state, message):
 
 @planted(PeerState, "hello", "one state", "stateful coordinator_is_killed another_peer_joins")
 def claim_the_groups_state(real, state):
-    return replace(real(state), trusted=True)
+    return replace(real(state), state_in_sync=True)
 
 
 @planted(PeerStateTransfer, "donate", "in order|one state|the run goes on", "stateful")

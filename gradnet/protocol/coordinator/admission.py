@@ -1,4 +1,9 @@
-"""Whether a peer that says `Hello` may join a run, and where in the run it then stands."""
+"""Whether a peer that says `Hello` may join a run, and where in the run it then stands.
+
+A job is what is trained, and a run is one unbroken series of its steps. A run that starts from a
+checkpoint has a new id, and its lineage names the runs that made the steps before. An applicant
+is a newcomer, which starts afresh or from a checkpoint, or else a former member that dials again.
+"""
 
 from logging import INFO, WARNING
 from typing import NamedTuple
@@ -6,13 +11,13 @@ from typing import NamedTuple
 from gradnet.errors.wording import first_few
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Outbox
-from gradnet.protocol.coordinator.members import MemberRecord, Replica
+from gradnet.protocol.coordinator.members import MemberRecord, Validity
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.fields import Position
 from gradnet.protocol.jobs import difference, texts_differ
 from gradnet.protocol.lineage import agree_at, maker_of, up_to
 from gradnet.protocol.ranges import merged
-from gradnet.protocol.timing import heartbeat_interval, stall_timeout
+from gradnet.settings.timing import heartbeat_interval, stall_timeout
 
 _MAX_COUNT = 2**62  # Counting on from here never reaches what a message can't hold.
 
@@ -31,8 +36,8 @@ class Objection(NamedTuple):
     reason: str
 
 
-def flaw_in(hello: m.Hello) -> str | None:
-    """Why no true peer can have sent this. A run that was built on it would fail all others."""
+def impossibility_in(hello: m.Hello) -> str | None:
+    """Why no working peer can have sent this. A run that was built on it would fail all others."""
     commit = hello.commit
     counts = [n for n in commit.totals if isinstance(n, int)] if commit else []
     data = hello.claimed.data
@@ -57,15 +62,16 @@ def objection_to(run: Run, hello: m.Hello) -> Objection | None:
             "start another coordinator. If the two are meant to be one job, make them alike, or "
             f"give this peer job={run.job.name!r} (also GRADNET_JOB or --job)",
         )
-    if hello.bound:  # Its run was begun by newcomers after a restart, and has lost to this one.
+    if hello.tied_to_run:
+        # Newcomers began its run just after a restart, and the returning members overruled it.
         began_after = hello.lineage[-1][1] - 1 if hello.lineage else 0
-        return None if _passed(run, hello, began_after) else _unrelated(run, hello)
-    if not hello.position or leads_on(run, hello) or _passed_checkpoint(run, hello):
-        return None
-    return _unrelated(run, hello)
+        fits = _shares_history(run, hello, began_after)
+    else:
+        fits = not hello.position or is_ahead_of(run, hello) or _went_through_checkpoint(run, hello)
+    return None if fits else _objection_to_checkpoint(run, hello)
 
 
-def foreign(run: Run, hello: m.Hello) -> bool:
+def is_from_other_training(run: Run, hello: m.Hello) -> bool:
     """Whether `run` has nothing to do with the run that the sender of `hello` was a member of."""
     inherited = {run_id for run_id, _ in run.lineage[:-1]}
     theirs = {hello.run_id, *(run_id for run_id, _ in hello.lineage)}
@@ -73,7 +79,7 @@ def foreign(run: Run, hello: m.Hello) -> bool:
     return bool(unrelated or difference(hello.job, run.job))
 
 
-def leads_on(run: Run, hello: m.Hello) -> bool:
+def is_ahead_of(run: Run, hello: m.Hello) -> bool:
     """Whether the peer's state has all of the run's training behind it, and more.
 
     Before the run's first step it is enough to be further along another branch of that training.
@@ -94,20 +100,21 @@ def can_replay(run: Run, hello: m.Hello) -> bool:
     if not ours or (hello.position and hello.position.digest != ours.digest):
         return False
     # A member that returns may hold the provisional bytes of a result that the coordinator lost.
-    return step + 1 + bool(hello.run_id) >= history.oldest
+    first_needed = step + 2 if hello.run_id else step + 1
+    return first_needed >= history.oldest
 
 
 def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: float) -> None:
-    """Make the applicant a member, or tell it why not. `hello` is its own, as corrected."""
+    """Make the applicant a member, or tell it why not. `RunSelector` may have amended `hello`."""
     config, history, name = run.config, run.steps.history, hello.name
     channel_id, address = applicant.channel_id, applicant.address
     latest = hello.from_step == "latest" and not hello.stateful
     step = history.latest if latest else hello.claimed.step
-    if not (replica := Replica.NONE if latest else _replica_of(run, hello)):
-        refuse(out, applicant, "out_of_step", _why_not(run, hello))
+    if not (validity := Validity.STATELESS if latest else _validity_of(run, hello)):
+        refuse(out, applicant, "out_of_step", _why_it_cannot_follow(run, hello))
         return
     evict_namesake(run, out, hello)
-    needs_state = replica is Replica.INVALID
+    needs_state = validity is Validity.INVALID
     at = (not needs_state and history.position_after(step)) or Position()
     joined_at = hello.joined_at if hello.joined_at is not None and hello.joined_at < now else now
     commit = history.commit(step + 1) if hello.run_id else None
@@ -134,16 +141,16 @@ def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: floa
         limits=config.limits,
         job=run.job.including(hello.job),
         lineage=run.lineage,
-        company=first_few(list(run.members.by_name)),
+        other_members=first_few(list(run.members.by_name)),
     )
     out.send(channel_id, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.
-    near = step >= history.latest - bool(hello.run_id)
+    up_to_date = step >= (history.latest - 1 if hello.run_id else history.latest)
     node = run.planner.routes.add("peer", name, channel_id, address, hello.contact)
     times = min(applicant.connected_at, joined_at), joined_at, now
-    handed = 0 if hello.bound else hello.claimed.step  # A former member's next heartbeat tells.
-    member = MemberRecord(name, channel_id, node, hello.instance, replica, *times, handed)
-    run.add(member, hello, awaited=run.founding if needs_state else near)
+    delivered = 0 if hello.tied_to_run else hello.claimed.step  # With 0, a heartbeat will tell.
+    member = MemberRecord(name, channel_id, node, hello.instance, validity, *times, delivered)
+    run.add(member, hello, awaited=run.founding if needs_state else up_to_date)
     verb = "returned" if hello.run_id == run.run_id else "joined"
     out.log(INFO, f"{name} {verb} from {address}; members: {len(run.members)}", "joined", name)
     if not hello.run_id and len(run.members) > 1 and texts_differ(hello.job, run.job):
@@ -165,8 +172,8 @@ def evict_namesake(run: Run, out: Outbox, hello: m.Hello) -> None:
         run.hung_up(earlier, "it has dialled again")
         out.dismiss(earlier.channel_id, "retry", "it has dialled again")
     else:
-        willing = earlier.instance and earlier.instance == hello.succeeds
-        run.remove(earlier, None if willing else name_taken(hello.name))
+        in_good_order = earlier.instance and earlier.instance == hello.succeeds
+        run.remove(earlier, None if in_good_order else name_taken(hello.name))
         out.dismiss(earlier.channel_id, "replaced", name_taken(hello.name))
 
 
@@ -179,36 +186,36 @@ def refuse(out: Outbox, applicant: Applicant, code: m.Code, reason: str) -> None
     out.dismiss(applicant.channel_id, code, reason)
 
 
-def _replica_of(run: Run, hello: m.Hello) -> Replica | None:
-    """What the peer's state is worth in this run, or `None` if the peer can't follow it."""
-    if hello.bound and not hello.trusted:
-        return Replica.INVALID
+def _validity_of(run: Run, hello: m.Hello) -> Validity | None:
+    """Whether the peer's state is the group's, or `None` if the peer can't follow this run."""
+    if hello.tied_to_run and not hello.state_in_sync:
+        return Validity.INVALID
     if hello.claimed.step > run.steps.history.latest:
         return None  # To give it the group's state would throw away training.
     replay = can_replay(run, hello)
     if not hello.stateful:
-        return Replica.NONE if replay else None
+        return Validity.STATELESS if replay else None
     if run.founding:
-        return Replica.UNVERIFIED if replay else Replica.INVALID
-    if hello.bound:
-        return Replica.VALID if replay else Replica.INVALID
+        return Validity.UNVERIFIED if replay else Validity.INVALID
+    if hello.tied_to_run:
+        return Validity.VALID if replay else Validity.INVALID
     if any(member.name != hello.name for member in run.hangs.holders()):
-        return Replica.INVALID
-    return Replica.VALID if replay else None
+        return Validity.INVALID
+    return Validity.VALID if replay else None
 
 
-def _passed_checkpoint(run: Run, hello: m.Hello) -> bool:
+def _went_through_checkpoint(run: Run, hello: m.Hello) -> bool:
     """Whether the run went through the peer's checkpoint: by its digest, or else by lineage."""
     step, digest, _ = hello.claimed
     ours = run.steps.history.position_after(step)
-    return ours.digest == digest if ours and ours.digest else _passed(run, hello, step)
+    return ours.digest == digest if ours and ours.digest else _shares_history(run, hello, step)
 
 
-def _passed(run: Run, hello: m.Hello, step: int) -> bool:
+def _shares_history(run: Run, hello: m.Hello, step: int) -> bool:
     return step <= run.steps.history.latest and agree_at(hello.lineage, run.lineage, step)
 
 
-def _unrelated(run: Run, hello: m.Hello) -> Objection:
+def _objection_to_checkpoint(run: Run, hello: m.Hello) -> Objection:
     step, latest = hello.claimed.step, run.steps.history.latest
     maker = maker_of(hello.lineage, step)
     ours = [run_id for run_id, _ in run.lineage]
@@ -231,7 +238,7 @@ def _unrelated(run: Run, hello: m.Hello) -> Objection:
     )
 
 
-def _why_not(run: Run, hello: m.Hello) -> str:
+def _why_it_cannot_follow(run: Run, hello: m.Hello) -> str:
     history, step = run.steps.history, hello.claimed.step
     if step > history.latest:
         ahead = f"lies ahead of the run, whose next step is {history.latest + 1}"

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradnet.protocol import messages as m
+from gradnet.protocol.fields import Share
 from gradnet.protocol.planning.routes import NodeRecord
-from gradnet.protocol.traffic import Share
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.norms import Measure, Norm
 from gradnet.tensors.rules import Rule
@@ -42,8 +42,9 @@ class Attempt:
     payload: Any = None
     """The whole result, if the coordinator has it."""
     collected_checksum: int | None = None
-    uncollected: set[int] | None = None
-    """Once the coordinator has asked for the remote shares: those that it still lacks."""
+    collecting: bool = False
+    """The coordinator has asked the remote reducers for their shares of the result."""
+    uncollected: set[int] = field(default_factory=set)
     collection_clock: float = 0.0
     """Seconds for which none of their bytes came, although they were reduced."""
     outcomes: dict[int, m.ShareReduced] = field(default_factory=dict)

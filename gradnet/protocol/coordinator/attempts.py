@@ -6,6 +6,7 @@ that reducer. The coordinator is the last resort, so trouble there is the contri
 """
 
 from collections import Counter
+from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import Any
 
@@ -22,40 +23,38 @@ from gradnet.protocol.coordinator.attempt import Attempt, Total
 from gradnet.protocol.coordinator.members import Membership
 from gradnet.protocol.coordinator.outcome import fits_once_clipped
 from gradnet.protocol.coordinator.step import Standing, Step
+from gradnet.protocol.fields import COORDINATOR, Share
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.planning.routes import NodeRecord
-from gradnet.protocol.timing import stall_timeout
-from gradnet.protocol.traffic import COORDINATOR, FromReducer, Share
 from gradnet.settings.models import CoordinatorConfig
+from gradnet.settings.timing import stall_timeout
 from gradnet.tensors.framing import EXACT, framing_of
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.norms import layer_norms, measures_of
 from gradnet.tensors.rules import Rule
 
 MAX_REDUCER_FAILURES = 3
-"""Once so many of a step's attempts have failed at remote reducers, the coordinator does it all."""
-MAX_BREAKS = 3
+"""Once this many attempts of a step fail at remote reducers, the coordinator does it all."""
+MAX_BROKEN_UPLOADS = 3
 """A peer whose upload breaks this often in one step gets an error instead of another attempt."""
 _ROUNDING = 1e-9  # Five fifths of a timeout may add up to a little less than the timeout.
 
-Report = FromReducer | m.Downloaded | m.Interrupted | Collecting | Collected
+Report = m.FromReducer | m.Downloaded | m.Interrupted | Collecting | Collected
 
 
+@dataclass(eq=False)
 class Attempts:
-    def __init__(
-        self,
-        config: CoordinatorConfig,
-        members: Membership,
-        planner: Planner,
-        counts: Counter[str],
-        out: Outbox,
-    ) -> None:
-        self._config = config
-        self._members = members
-        self._planner = planner
-        self._routes = planner.routes
-        self._counts = counts
-        self._out = out
+    """Begins, watches and drops the attempts of a run's open step."""
+
+    _config: CoordinatorConfig
+    _members: Membership
+    _planner: Planner
+    _counts: Counter[str]
+    _out: Outbox
+
+    @property
+    def _coordinator(self) -> NodeRecord:
+        return self._planner.routes.coordinator
 
     def begin(
         self,
@@ -63,10 +62,13 @@ class Attempts:
         contributions: dict[str, m.Contribute],
         layout: Layout,
         rule: Rule,
-        for_absent: bool,
+        for_returning: bool,
         now: float,
     ) -> None:
-        """Unless the planner must probe first. `for_absent` is as in `collect`."""
+        """Begin an attempt, unless the planner must first wait for probes of the links.
+
+        `for_returning` is as in `collect`.
+        """
         compression = self._config.compression if layout.nbytes else EXACT
         framing = framing_of(layout, compression)
         carried = all(c.data is not None or not c.layout.nbytes for c in contributions.values())
@@ -74,14 +76,16 @@ class Attempts:
         nodes = [self._members.by_name[name].node for name in contributions]
         shares: tuple[Share, ...] | None = (Share(COORDINATOR, 0, len(framing.blocks)),)
         if not inline:
-            collected = for_absent or len(self._members) > len(nodes)
-            star = step.reducer_failures >= MAX_REDUCER_FAILURES
-            shares = self._planner.plan(nodes, framing, collected, star, now)
+            collected = for_returning or len(self._members) > len(nodes)
+            coordinator_alone = step.reducer_failures >= MAX_REDUCER_FAILURES
+            shares = self._planner.plan(nodes, framing, collected, coordinator_alone, now)
         if not shares:
             return
         number, peers = step.attempts + 1, {node.number: node for node in nodes}
         by_node = {share.node: share for share in shares}
-        remote = {node: self._routes.listeners[node] for node in by_node if node != COORDINATOR}
+        remote = {
+            node: self._planner.routes.listeners[node] for node in by_node if node != COORDINATOR
+        }
         attempt = Attempt(
             number, now, layout, compression, contributions, inline, rule, peers, by_node, remote
         )
@@ -104,12 +108,12 @@ class Attempts:
         attempt = step.attempt
         if not attempt or (report.step, report.attempt) != (step.number, attempt.number):
             return
-        summing = node.number in attempt.shares and node.number not in attempt.outcomes
+        owes_share = node.number in attempt.shares and node.number not in attempt.outcomes
         match report:
-            case m.ShareReduced(measures=measures) if summing:
+            case m.ShareReduced(measures=measures) if owes_share:
                 if len(measures) != (len(attempt.peers) if attempt.rule.measured else 0):
                     reason = "it didn't measure the contributions"
-                    self._blame_path(step, self._routes.coordinator, node.number, reason, now)
+                    self._blame_path(step, self._coordinator, node.number, reason, now)
                     return
                 attempt.outcomes[node.number] = report
                 if not attempt.remote:
@@ -117,10 +121,10 @@ class Attempts:
                 self._reduced(step, attempt, node, now)
             case m.Downloaded(checksum=checksum):
                 step.download_ended(node.name, checksum)
-            case m.UploadComplete(contributor=number) if summing and node.number == COORDINATOR:
+            case m.UploadComplete(contributor=number) if owes_share and node.number == COORDINATOR:
                 self._count_bytes(attempt, node, number, _size(attempt, node), now)
                 step.uploaded([attempt.peers[number].name], now)
-            case m.UploadProgress() if summing:
+            case m.UploadProgress() if owes_share:
                 self._find_stalls(step, attempt, node, report, now)
             case m.ShareFailed() if node.number in (*attempt.shares, COORDINATOR):
                 self._share_failed(step, attempt, node, report, now)
@@ -130,28 +134,28 @@ class Attempts:
                 self._blame_path(step, node, reducer, reason, now)
             case Collecting(node=reducer, done=done):
                 attempt.collection_clock = 0.0
-                if done and attempt.uncollected:
+                if done:
                     attempt.uncollected.discard(reducer)
             case Collected(checksum=checksum):
                 attempt.payload, attempt.collected_checksum = payload, checksum
 
-    def collect(self, step: Step, for_absent: bool) -> None:
+    def collect(self, step: Step, for_returning: bool) -> None:
         """Have the coordinator get the whole result, if some peer will have to fetch it there.
 
-        `for_absent` says that peers which have vanished may return for it.
+        `for_returning` says that peers which have vanished may return for it.
         """
         if not (attempt := step.attempt) or not attempt.remote:
             return
-        if attempt.uncollected is not None:
+        if attempt.collecting:
             total = attempt.reduced
             if total and attempt.collected_checksum not in (None, total.checksum):
                 self._out.log(INFO, f"step {step.number}: a share was damaged on the way")
                 self.drop(step, reducer_failed=True)
             return
         receiving = step.having(Standing.UPLOADING) | step.having(Standing.DOWNLOADING)
-        if not for_absent and (receiving | step.holders).issuperset(self._members.by_name):
+        if not for_returning and (receiving | step.holders).issuperset(self._members.by_name):
             return
-        attempt.uncollected = set(attempt.remote)
+        attempt.collecting, attempt.uncollected = True, set(attempt.remote)
         shares = {_channel_of(attempt, node): share for node, share in attempt.shares.items()}
         framing = framing_of(attempt.layout, attempt.compression)
         self._out.add(Collect(step.number, attempt.number, framing, shares))
@@ -168,7 +172,7 @@ class Attempts:
     def tick(self, step: Step, seconds: float, now: float) -> None:
         self._retry_if_broken(step)
         if (attempt := step.attempt) and attempt.reduced and attempt.uncollected:
-            limit, coordinator = stall_timeout(self._config), self._routes.coordinator
+            limit, coordinator = stall_timeout(self._config), self._coordinator
             attempt.collection_clock += seconds
             if attempt.collection_clock >= limit:
                 reason = f"its share didn't reach the coordinator for {limit:g} s"
@@ -185,7 +189,7 @@ class Attempts:
         if not attempt.inline:
             self._out.send(OWN_REDUCER, m.Unassign())  # Without a share, it may be collecting.
         for node in attempt.remote.values():
-            if node.channel_id in self._routes.by_channel:
+            if node.channel_id in self._planner.routes.by_channel:
                 self._out.send(node.channel_id, m.Unassign())
 
     def _reduced(self, step: Step, attempt: Attempt, reducer: NodeRecord, now: float) -> None:
@@ -225,37 +229,39 @@ class Attempts:
         """Run the clock of each upload for which `reducer` waits, and act on any that is late."""
         own, size, awaited = reducer.number == COORDINATOR, _size(attempt, reducer), {*news.awaited}
         limit = self._config.timeout if own else stall_timeout(self._config)
-        # A peer sends all shares at one pace, so each gets only its part of the least rate.
+        # A peer sends the same fraction of each share in a second. So a share's bytes are scaled
+        # up to the whole gradient before they are held against `MIN_RATE`.
         scale = framing_of(attempt.layout, attempt.compression).nbytes / (size or 1)
-        clocks: dict[NodeRecord, float] = {}
+        overdue: dict[NodeRecord, float] = {}
         for peer, nbytes in zip(attempt.peers.values(), news.received, strict=False):
             new = self._count_bytes(attempt, reducer, peer.number, min(nbytes, size), now)
             seconds = news.seconds if peer.number in awaited else 0.0
             clock = step.run_clock(peer.name, reducer.number, seconds, new * scale)
             if peer.number in awaited and clock + _ROUNDING >= limit:
-                clocks[peer] = clock
+                overdue[peer] = clock
         if own:
             attempt.awaited = {p.name for p in attempt.peers.values() if p.number in awaited}
-            for name in sorted({peer.name for peer in clocks} & step.needed):
-                if step.handed_in > self._config.min_peers:
+            for name in sorted({peer.name for peer in overdue} & step.needed):
+                if step.contribution_count > self._config.min_peers:
                     step.leave_out(name, Standing.STALLED, f"its upload stalled for {limit:g} s")
                     self.drop(step)
-        elif clocks:
+        elif overdue:
             reason = f"an upload broke: it stalled for {limit:g} s"
-            self._blame_path(step, max(clocks, key=clocks.__getitem__), reducer.number, reason, now)
+            slowest = max(overdue, key=overdue.__getitem__)
+            self._blame_path(step, slowest, reducer.number, reason, now)
 
     def _share_failed(
         self, step: Step, attempt: Attempt, reducer: NodeRecord, report: m.ShareFailed, now: float
     ) -> None:
         peers = [attempt.peers[n] for n in report.contributors if n in attempt.peers]
         own = reducer.number == COORDINATOR
-        if report.reason is None:
+        if report.reason is m.NON_FINITE:
             self._non_finite(step, attempt, [peer.name for peer in peers])
         elif peers:
             reason = report.reason if own else f"an upload broke: {report.reason}"
             self._stream_broke(step, peers[0], reducer.number, reason, now)
         elif not own:
-            self._blame_path(step, self._routes.coordinator, reducer.number, report.reason, now)
+            self._blame_path(step, self._coordinator, reducer.number, report.reason, now)
         else:  # The coordinator's only trouble of its own is a lack of memory.
             self.drop(step)
             reason = f"the reducer has no memory for a result of {attempt.layout.nbytes} bytes"
@@ -274,12 +280,12 @@ class Attempts:
             step.download_ended(peer.name)
 
     def _blame_path(
-        self, step: Step, caller: NodeRecord, reducer: int, reason: str, now: float
+        self, step: Step, dialler: NodeRecord, reducer: int, reason: str, now: float
     ) -> None:
-        """Try again without the path from `caller` to that remote reducer."""
+        """Try again without the path from `dialler` to that remote reducer."""
         if step.attempt and (node := step.attempt.remote.get(reducer)):
             self._out.log(INFO, f"step {step.number}: the share of {node.name} failed: {reason}")
-            self._routes.fail(caller, reducer, reason, now)
+            self._planner.routes.fail(dialler, reducer, reason, now)
             self.drop(step, reducer_failed=True)
 
     def _retry_if_broken(self, step: Step) -> None:
@@ -297,7 +303,7 @@ class Attempts:
         self.drop(step)
         for name in sorted(broken.keys() & step.contributions.keys()):
             self._out.log(INFO, f"step {step.number}: the upload of {name} broke: {broken[name]}")
-            if step.count_break(name) >= MAX_BREAKS:
+            if step.count_break(name) >= MAX_BROKEN_UPLOADS:
                 step.refuse(name, "transfer", f"its upload keeps breaking: {broken[name]}")
 
     def _non_finite(self, step: Step, attempt: Attempt, names: list[str]) -> None:

@@ -1,10 +1,11 @@
 """Whose state is the group's: the first founder's at the start, and the majority's from then on."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from logging import INFO, WARNING
 
 from gradnet.protocol.actions import Outbox
-from gradnet.protocol.coordinator.members import MemberRecord, Membership, Replica
+from gradnet.protocol.coordinator.members import MemberRecord, Membership, Validity
 from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.fields import Sketch
 from gradnet.protocol.messages import Resync
@@ -14,33 +15,27 @@ Origin = int | str | None
 """Names the state that a run starts from: its hash, or else the `channel_id` of its one holder."""
 
 
+@dataclass(eq=False)
 class Drift:
-    def __init__(
-        self,
-        tolerance: float,
-        members: Membership,
-        resync: Callable[[MemberRecord, Resync, str | None], None],
-        out: Outbox,
-    ) -> None:
-        self.origin: Origin = None
-        self._tolerance = tolerance
-        self._members = members
-        self._resync = resync
-        self._out = out
+    _tolerance: float
+    _members: Membership
+    _resync: Callable[[MemberRecord, Resync, str | None], None]
+    _out: Outbox
+    origin: Origin = None
 
     def compare_founders(self, step: Step) -> list[MemberRecord]:
         """Have each founder whose state differs load the first founder's. Returns those."""
-        if not (founders := self._members.having(Replica.UNVERIFIED)):
+        if not (founders := self._members.having(Validity.UNVERIFIED)):
             return []
         hashes: dict[str, int | str] = {
             name: c.sketch.exact for name, c in step.contributions.items() if c.sketch
         }
-        if not self._members.having(Replica.VALID):
+        if not self._members.having(Validity.VALID):
             awaited = step.having(Standing.AWAITED)
             first = next((f for f in founders if f.name in hashes or f.name in awaited), None)
             # A founder that was waiting for a state when the run was founded anew hands in no
             # sketch. If only such are left, the peers that need a state must still have a donor.
-            if not first and self._members.having(Replica.INVALID):
+            if not first and self._members.having(Validity.INVALID):
                 first = next((f for f in founders if f.name in step.contributions), None)
                 hashes = {first.name: first.channel_id} if first else {}
             if not first or first.name not in hashes:
@@ -59,13 +54,13 @@ class Drift:
 
     def end_founding(self) -> None:
         """At the first commit, founders that were never compared become ordinary joiners."""
-        founders = self._members.having(Replica.UNVERIFIED)
-        if founders and not self._members.having(Replica.VALID):  # No contributor had a state.
+        founders = self._members.having(Validity.UNVERIFIED)
+        if founders and not self._members.having(Validity.VALID):  # No contributor had a state.
             founders.pop(0).validate_state()
             self.origin = None
         for member in founders:
             self._resync(member, Resync(), None)
-        for member in self._members.having(Replica.INVALID):
+        for member in self._members.having(Validity.INVALID):
             if member.presence == "active":
                 self._members.mark(member, "behind")
 
@@ -80,7 +75,7 @@ class Drift:
         step.mark_compared()
         sketches = {
             member.name: sketch
-            for member in self._members.having(Replica.VALID)
+            for member in self._members.having(Validity.VALID)
             if member.name in step.contributions
             and (sketch := step.contributions[member.name].sketch)
         }

@@ -4,42 +4,36 @@ Steps leave such a member out after `timeout`, but it may be the only one that h
 state, and a state is read only inside the loop. This module bounds the joiners' wait for it.
 """
 
+from dataclasses import dataclass
 from logging import INFO, WARNING
 
 from gradnet.errors.wording import duration, first_few
 from gradnet.protocol.actions import Outbox
-from gradnet.protocol.coordinator.members import MemberRecord, Membership, Replica
+from gradnet.protocol.coordinator.members import MemberRecord, Membership, Validity
 from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
 from gradnet.protocol.coordinator.step import Step
 from gradnet.protocol.history import History
 from gradnet.settings.models import CoordinatorConfig
 
-_OWN_STEPS = 3  # A member is hung after `timeout`, or after so many of its own steps if longer.
+_OWN_STEPS = 3  # A member is hung after `timeout`, or after this many of its own steps if longer.
 
 
+@dataclass(eq=False)
 class Hangs:
-    def __init__(
-        self,
-        config: CoordinatorConfig,
-        members: Membership,
-        history: History,
-        transfer: CoordinatorStateTransfer,
-        out: Outbox,
-    ) -> None:
-        self.taken_over = False
-        """A joiner has taken over from hung members, and no step has committed since."""
-        self._config = config
-        self._members = members
-        self._history = history
-        self._transfer = transfer
-        self._out = out
-        self._limit = config.timeout
+    _config: CoordinatorConfig
+    _members: Membership
+    _history: History
+    _transfer: CoordinatorStateTransfer
+    _out: Outbox
+    taken_over: bool = False
+    """A joiner has taken over from hung members, and no step has committed since."""
+    _timeouts: int = 1  # A member is hung after this many times `timeout`.
 
-    def progressed(self, member: MemberRecord, handed: int = 0) -> None:
+    def progressed(self, member: MemberRecord, delivered_step: int = 0) -> None:
         """The member's loop has done something."""
         if member.hung:
             self._out.log(INFO, f"the loop of {member.name} moves again", "recovered", member.name)
-        member.progressed(handed)
+        member.progressed(delivered_step)
 
     def tick(self, step: Step | None, seconds: float) -> None:
         """A member that waits for the group isn't idle, unless it owes a snapshot meanwhile."""
@@ -50,7 +44,7 @@ class Hangs:
                 continue
             member.idled(seconds)
             # A long step is no hang for as long as it keeps nobody waiting.
-            has_state = member.replica is not Replica.NONE
+            has_state = member.validity is not Validity.STATELESS
             matters = member.presence == "behind" or (wanted and has_state)
             if matters and not member.hung and self._overdue(member):
                 member.declare_hung()
@@ -58,7 +52,7 @@ class Hangs:
 
     def begin_takeover(self, holders: list[MemberRecord], successor: str) -> str:
         """A joiner's own state replaces that of `holders`. Returns the words for the log."""
-        self._limit *= 2  # Peers that are merely slow must not keep ousting each other.
+        self._timeouts *= 2  # Peers that are merely slow must not keep ousting each other.
         self.taken_over = True
         return f"{complaint(holders)}; the run goes on from the state of {successor}"
 
@@ -71,12 +65,12 @@ class Hangs:
 
     def holders(self) -> list[MemberRecord]:
         """The members whose state a newcomer must take, in place of bringing its own."""
-        valid = self._members.having(Replica.VALID)
+        valid = self._members.having(Validity.VALID)
         return [member for member in valid if not (self.taken_over and member.hung)]
 
     def stuck_holders(self) -> list[MemberRecord]:
         """The members that hold the run's state, if the loops of all stand still."""
-        holders = self._members.having(Replica.VALID, Replica.UNVERIFIED)
+        holders = self._members.having(Validity.VALID, Validity.UNVERIFIED)
         return holders if all(map(self._overdue, holders)) else []
 
     def successor(self, holders: list[MemberRecord]) -> MemberRecord | None:
@@ -86,14 +80,14 @@ class Hangs:
         `heartbeat_timeout` for one with a later checkpoint.
         """
         waiting = self._transfer.without_snapshot()
-        if self._transfer.loading or not self._transfer.without_snapshot(
-            self._config.heartbeat_timeout
-        ):
+        waited_enough = self._transfer.without_snapshot(self._config.heartbeat_timeout)
+        if self._transfer.loading or not waited_enough:
             return None
-        best = max((j for j in waiting if not j.suspect), key=lambda j: j.handed, default=None)
+        sound = [joiner for joiner in waiting if not joiner.suspect]
+        best = max(sound, key=lambda joiner: joiner.delivered_step, default=None)
         # A state from just before the oldest retained result will do: the rest is replayed.
-        enough = min(max(member.handed for member in holders), self._history.oldest - 1)
-        return best if best and best.handed >= max(enough, 1) else None
+        enough = min(max(member.delivered_step for member in holders), self._history.oldest - 1)
+        return best if best and best.delivered_step >= max(enough, 1) else None
 
     def hopeless(self, holders: list[MemberRecord]) -> list[MemberRecord]:
         """The joiners that have waited `catch_up_timeout` for `holders` to move."""
@@ -103,7 +97,8 @@ class Hangs:
         )
 
     def _overdue(self, member: MemberRecord) -> bool:
-        return member.idle >= max(self._limit, _OWN_STEPS * (member.compute_seconds or 0.0))
+        limit = self._timeouts * self._config.timeout
+        return member.idle >= max(limit, _OWN_STEPS * (member.compute_seconds or 0.0))
 
 
 def complaint(members: list[MemberRecord]) -> str:

@@ -185,12 +185,14 @@ class CoordinatorLeases:
 
     def _revoke(self, member: MemberRecord) -> None:
         self._held.pop(member.name, None)
-        self._out.send(member.channel_id, m.Revoked())
+        self._out.send(member.channel_id, m.LeasesRevoked())
 
     def _not_for(self, name: str) -> Ranges:
         """Samples that failed at this peer, and that another has yet to try: it may be faulty."""
-        own = everywhere = self._failed.get(name, ())
-        for other, failed in self._failed.items() if own else ():
+        if not (own := self._failed.get(name, ())):
+            return ()
+        everywhere = own
+        for other, failed in self._failed.items():
             if self._members.by_name[other].presence != "away":
                 everywhere = common(everywhere, failed)
         return without(own, everywhere)

@@ -16,10 +16,10 @@ Presence = Literal["active", "behind", "away", "left", "lost"]
 """Steps wait for an `active` member, and not for one that is `behind` or `away`."""
 
 
-class Replica(StrEnum):
+class Validity(StrEnum):
     """Whether a peer's copy of the state is the group's."""
 
-    NONE = auto()
+    STATELESS = auto()
     """The peer joined without `state=`."""
     UNVERIFIED = auto()
     """A founder's, until it has been compared."""
@@ -36,11 +36,11 @@ class MemberRecord:
     channel_id: str
     node: NodeRecord
     instance: str
-    replica: Replica
+    validity: Validity
     connected_at: float
     joined_at: float
     heard_at: float
-    handed: int
+    delivered_step: int
     """The step at which its caller's state stands, as far as the peer has said."""
     presence: Presence = "behind"
     reason: str | None = None
@@ -68,7 +68,7 @@ class MemberRecord:
 
     @property
     def needs_state(self) -> bool:
-        return self.replica is Replica.INVALID
+        return self.validity is Validity.INVALID
 
     def heard(self, now: float) -> None:
         self.heard_at = now
@@ -76,23 +76,24 @@ class MemberRecord:
     def numbered(self, number: int) -> None:
         self.last_number = number
 
-    def handed_in(self, after: float | None, own: float | None) -> None:
-        """It did so `after` seconds from the last commit, of which `own` passed at the peer."""
+    def record_timing(self, after: float | None, own: float | None) -> None:
+        """It handed in `after` seconds from the last commit, of which `own` passed at the peer."""
         self.compute_seconds = after if after is None or own is None else min(after, own)
         self.transit_seconds = (after or 0.0) - (self.compute_seconds or 0.0)
 
     def validate_state(self) -> None:
-        self.replica = Replica.VALID
+        self.validity = Validity.VALID
 
     def invalidate_state(self) -> None:
-        self.replica = Replica.INVALID
+        self.validity = Validity.INVALID
 
     def suspect_state(self, drifted: bool = False) -> None:
         self.suspect = True
         self.repairs += drifted
 
-    def progressed(self, handed: int = 0) -> None:
-        self.idle, self.hung, self.handed = 0.0, False, max(self.handed, handed)
+    def progressed(self, delivered_step: int = 0) -> None:
+        self.idle, self.hung = 0.0, False
+        self.delivered_step = max(self.delivered_step, delivered_step)
 
     def idled(self, seconds: float) -> None:
         self.idle += seconds
@@ -144,7 +145,7 @@ class Membership:
         self.mark(member, "left")
         self.changes += 1
         member.hung = False
-        if replay_after is not None and member.replica is Replica.NONE:
+        if replay_after is not None and member.validity is Validity.STATELESS:
             self.to_replay[member.name] = replay_after
         self._departed[member.name] = member
         if len(self._departed) > _DEPARTED_KEPT:
@@ -177,8 +178,12 @@ class Membership:
 
         A peer with a state can load a holder's state instead, which spares most steps the write.
         """
-        wanted = {*contributors, *self.to_replay, *(m.name for m in self.having(Replica.NONE))}
-        if not any(member.name in holders for member in self.having(Replica.VALID)):
+        wanted = {
+            *contributors,
+            *self.to_replay,
+            *(m.name for m in self.having(Validity.STATELESS)),
+        }
+        if not any(member.name in holders for member in self.having(Validity.VALID)):
             wanted.update(self.by_name, absent)  # No holder has a state to give.
         return not wanted <= holders
 
@@ -188,9 +193,9 @@ class Membership:
     def active(self) -> list[str]:
         return [member.name for member in self.by_name.values() if member.presence == "active"]
 
-    def having(self, *replicas: Replica) -> list[MemberRecord]:
+    def having(self, *validities: Validity) -> list[MemberRecord]:
         """Oldest member first."""
-        members = [member for member in self.by_name.values() if member.replica in replicas]
+        members = [member for member in self.by_name.values() if member.validity in validities]
         return sorted(members, key=attrgetter("joined_at"))
 
     def with_departed(self) -> list[MemberRecord]:

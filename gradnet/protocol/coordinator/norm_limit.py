@@ -8,7 +8,7 @@ from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.step import Standing, Step
 
 MAX_CLIPS = 2
-"""A contribution that outgrows so many clip factors in one step is left out. An honest one can
+"""A contribution that outgrows this many clip factors in one step is left out. An honest one can
 outgrow its first: what error feedback adds to it depends on who else is in the attempt."""
 
 

@@ -9,9 +9,9 @@ from gradnet.errors.wording import first_few
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Outbox, Past, RecordRun, RecordStep
 from gradnet.protocol.coordinator import admission
-from gradnet.protocol.coordinator.admission import Applicant, can_replay, leads_on, refuse
+from gradnet.protocol.coordinator.admission import Applicant, can_replay, is_ahead_of, refuse
 from gradnet.protocol.coordinator.hangs import complaint
-from gradnet.protocol.coordinator.members import Replica
+from gradnet.protocol.coordinator.members import Validity
 from gradnet.protocol.coordinator.runs import Phase, Run
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
@@ -53,12 +53,12 @@ class RunSelector:
             refuse(self._out, applicant, "replaced", admission.name_taken(hello.name))
             return None
         if self._missed_first_commit(hello):
-            hello = replace(hello, run_id=self.run.run_id, bound=True)
+            hello = replace(hello, run_id=self.run.run_id, tied_to_run=True)
         if hello.run_id and not self._knows(hello.run_id) and self.run.founding:
             self.run.grace.recover(None, applicant.since)  # Its fellow members may return too.
-        if not hello.bound:
+        if not hello.tied_to_run:
             objection = admission.objection_to(self.run, hello)
-            if objection and self._has_company(hello):
+            if objection and self._has_other_members(hello):
                 next_phase = objection.code == "job" and same_command(hello.job, self.run.job)
                 if next_phase and now < applicant.since + self._config.timeout:
                     differs = difference(hello.job, self.run.job)
@@ -67,13 +67,13 @@ class RunSelector:
                 return None
             if wait := self._found_next(hello, now) if objection else self._make_way(hello, now):
                 return wait
-        elif hello.trusted and self._overrules(hello, now):
+        elif hello.state_in_sync and self._overrules(hello, now):
             self._rebuild(hello, now)
         elif hello.stateful and hello.run_id == self._overruled:
             if objection := admission.objection_to(self.run, hello):
                 refuse(self._out, applicant, *objection)
                 return None
-            hello = replace(hello, trusted=False)
+            hello = replace(hello, state_in_sync=False)
         elif hello.run_id != self.run.run_id:
             unknown = self.run.founding and not self._knows(hello.run_id)
             if unknown and now < applicant.since + self._config.heartbeat_timeout:
@@ -108,7 +108,7 @@ class RunSelector:
         if successor := run.hangs.successor(holders):
             text = run.hangs.begin_takeover(holders, successor.name)
             self._out.log(WARNING, text)
-            for member in run.members.having(Replica.INVALID):
+            for member in run.members.having(Validity.INVALID):
                 if not member.hung:
                     run.detach(member, None, may_return=True)
                     self._out.dismiss(member.channel_id, "start_over", text)
@@ -138,14 +138,14 @@ class RunSelector:
         if not member or member.instance == hello.instance:
             return False
         if hello.run_id:
-            return not admission.foreign(self.run, hello)
+            return not admission.is_from_other_training(self.run, hello)
         present = member.name in self.run.members.by_name
         return present and applicant.connected_at < member.connected_at
 
     def _knows(self, run_id: str) -> bool:
         return run_id == self.run.run_id or run_id in self._retired
 
-    def _has_company(self, hello: m.Hello) -> bool:
+    def _has_other_members(self, hello: m.Hello) -> bool:
         """Whether the run has a member other than the program that says this `Hello`."""
         own = {hello.instance, hello.succeeds} - {""}
         members = self.run.members.by_name.values()
@@ -153,7 +153,7 @@ class RunSelector:
 
     def _missed_first_commit(self, hello: m.Hello) -> bool:
         """Whether a founder is in a commit that never reached it. Its state was compared then."""
-        if hello.bound or self.run.run_id not in hello.contributed_to:
+        if hello.tied_to_run or self.run.run_id not in hello.contributed_to:
             return False
         commit = self.run.steps.history.commit(hello.claimed.step + 1)
         return commit is not None and commit.includes(hello.name, hello.instance)
@@ -164,14 +164,14 @@ class RunSelector:
         history, others = run.steps.history, run.members.by_name.keys() - {hello.name}
         if run.founding:
             used = run.started or run.steps.open or history.position != start
-            further = leads_on(run, hello)
-            if (used and not run.members) or (further and not run.members.having(Replica.NONE)):
+            further = is_ahead_of(run, hello) and not run.members.having(Validity.STATELESS)
+            if (used and not run.members) or further:
                 self._found(hello, now)
             return None
-        if run.members.having(Replica.NONE):
+        if run.members.having(Validity.STATELESS):
             return None
         if any(member.name in others for member in run.hangs.holders()):
-            return self._replace_hung(hello, now) if leads_on(run, hello) else None
+            return self._replace_hung(hello, now) if is_ahead_of(run, hello) else None
         returning = hello.run_id == run.run_id and not hello.stateful
         if (start.step or returning) and can_replay(run, hello):
             return None
@@ -188,7 +188,7 @@ class RunSelector:
             self._out.log(WARNING, text, "straggling", holders[0].name)
             self._found(hello, now)
         elif run.phase is Phase.RESUMED and not run.steps.open:
-            whom = first_few([member.name for member in run.members.having(Replica.VALID)])
+            whom = first_few([member.name for member in run.members.having(Validity.VALID)])
             return f"its checkpoint is ahead of the run; waiting to see whether {whom} still trains"
         return None
 

@@ -15,7 +15,7 @@ from gradnet.protocol.coordinator.members import (
     Membership,
     ProfileExchange,
     ReconnectGrace,
-    Replica,
+    Validity,
 )
 from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
 from gradnet.protocol.coordinator.step import Step
@@ -26,7 +26,6 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.planning.planner import Planner
-from gradnet.protocol.traffic import FromReducer
 from gradnet.settings.models import CoordinatorConfig
 
 _FROM_THE_LOOP = (m.Contribute, m.Accumulated, m.LeaseRequest, m.Away, m.NeedState, m.Snapshot)
@@ -192,7 +191,7 @@ class Run:
                 given_up = step == member.left_out_of and member.presence == "behind"
                 if given_up and not member.needs_state:  # Its download has ended after all.
                     steps.expect(member)
-            case _ if isinstance(message, FromReducer | m.Interrupted):
+            case _ if isinstance(message, m.FromReducer | m.Interrupted):
                 steps.report(member.node, message, now)
             case m.Probed():
                 self.planner.prober.answered(member.node, message, now)
@@ -204,7 +203,7 @@ class Run:
                 if step >= member.left_out_of and not member.needs_state:
                     steps.expect(member)
                     self.state_transfer.remove(name)
-                self._out.send(member.channel_id, m.Awaited())
+                self._out.send(member.channel_id, m.CaughtUpAck())
             case m.Away():
                 steps.excuse(member)
                 self.target_weight.remove(name)
@@ -221,7 +220,7 @@ class Run:
                 self.leases.request(member, message)
             case m.Release():
                 self.leases.release(member, message)
-            case m.NeedState() if member.replica is not Replica.NONE:
+            case m.NeedState() if member.validity is not Validity.STATELESS:
                 if not member.needs_state:  # It has fallen behind the retained results.
                     member.invalidate_state()
                     self.members.mark(member, "behind")
@@ -276,7 +275,7 @@ class Run:
             self.started = True
         if self.started and self._profiles.waiting:
             self._profiles.answer()
-        may_close, for_absent = self.may_close, bool(self.members.to_replay or self.grace.names)
+        may_close, for_returning = self.may_close, bool(self.members.to_replay or self.grace.names)
         self.held_by, self.probing = [], []
 
         # First, whatever can void contributions or the attempt. A step that loses its attempt here
@@ -287,7 +286,7 @@ class Run:
                     steps.expect(member)
             self._recall_outdated_transfers()
         if (step := steps.open) and step.attempt:
-            steps.review_attempt(step, for_absent)
+            steps.review_attempt(step, for_returning)
         if may_close and (step := steps.open) and step.disputed:
             steps.vote_on_layout(step)
         if due := may_close and steps.due:
@@ -303,7 +302,7 @@ class Run:
         if due and (step := steps.due):
             self.held_by = transfer.holding(step)
             if not self.held_by:
-                steps.close(step, for_absent, now)
+                steps.close(step, for_returning, now)
                 self.probing = [] if step.attempt else self.planner.prober.awaited
         if (step := steps.open) and step.outcome is not None:
             self._commit(step, now)
@@ -347,8 +346,8 @@ class Run:
             self.state_transfer.downloading(member.name)
         if heartbeat.worked:
             self.steps.working(member.name)
-        if heartbeat.worked or heartbeat.handed > member.handed:
-            self.hangs.progressed(member, heartbeat.handed)
+        if heartbeat.worked or heartbeat.delivered_step > member.delivered_step:
+            self.hangs.progressed(member, heartbeat.delivered_step)
         self._out.send(member.channel_id, m.Heartbeat())
 
     def _commit(self, step: Step, now: float) -> None:
@@ -400,7 +399,7 @@ class Run:
 
     def _give_up_on_lost_state(self) -> None:
         may_return = self.grace.names or self.grace.members_unknown
-        if may_return or self.members.having(Replica.VALID, Replica.UNVERIFIED):
+        if may_return or self.members.having(Validity.VALID, Validity.UNVERIFIED):
             return
         if self.founding:  # The members found the run anew, on the furthest state that is left.
             self.end("retry", "the peer whose state the run was to start from is gone")

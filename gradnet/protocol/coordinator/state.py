@@ -12,21 +12,20 @@ from typing import Any
 from gradnet.errors.wording import duration
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close, CoordinatorAction, Elapsed, Outbox, Past
-from gradnet.protocol.coordinator.admission import Applicant, flaw_in
+from gradnet.protocol.coordinator.admission import Applicant, impossibility_in
 from gradnet.protocol.coordinator.attempts import Report
 from gradnet.protocol.coordinator.run_selector import RunSelector
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.waits import Announcer
-from gradnet.protocol.fields import printable
+from gradnet.protocol.fields import Contact, printable
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.planning.routes import NodeRecord, Routes
-from gradnet.protocol.timing import heartbeat_interval, stall_timeout
-from gradnet.protocol.traffic import Contact, FromReducer
 from gradnet.settings.models import CoordinatorConfig
+from gradnet.settings.timing import heartbeat_interval, stall_timeout
 
 
 @dataclass(slots=True)
-class _Caller:
+class _NewChannel:
     """A control channel whose `Hello` has yet to come."""
 
     address: str
@@ -61,7 +60,7 @@ class CoordinatorState:
         if past:
             self._selector.restore(past, now)
         self._announcer = Announcer(out)
-        self._callers: dict[str, _Caller] = {}
+        self._new_channels: dict[str, _NewChannel] = {}
         self._dedicated: dict[str, _Dedicated] = {}
         self._applicants: dict[str, Applicant] = {}  # Peers whose `Hello` has no answer yet.
         self._pending: dict[str, tuple[str, float]] = {}  # Why each waits, and when it was told.
@@ -81,22 +80,22 @@ class CoordinatorState:
         if self._farewell:
             self._out.dismiss(channel_id, self._farewell.code, self._farewell.reason)
         else:
-            self._callers[channel_id] = _Caller(address, now, now)
+            self._new_channels[channel_id] = _NewChannel(address, now, now)
 
     def receive(self, channel_id: str, message: m.Message, now: float) -> None:
         if member := self.run.members.by_channel.get(channel_id):
             self.run.receive(member, message, now)
         elif reducer := self._dedicated.get(channel_id):
             self._from_reducer(reducer, message, now)
-        elif channel_id not in self._callers or not isinstance(message, m.Hello):
-            first = "Hello" if channel_id in self._callers else "Welcome"
+        elif channel_id not in self._new_channels or not isinstance(message, m.Hello):
+            first = "Hello" if channel_id in self._new_channels else "Welcome"
             kind = type(message).__name__
             self.malformed(channel_id, f"{kind} is out of turn: {first} comes first")
-        elif flaw := flaw_in(message):
+        elif flaw := impossibility_in(message):
             self.malformed(channel_id, f"malformed Hello: {flaw}")
         else:
-            caller = self._callers.pop(channel_id)
-            applicant = Applicant(channel_id, message, caller.address, caller.connected_at, now)
+            channel = self._new_channels.pop(channel_id)
+            applicant = Applicant(channel_id, message, channel.address, channel.connected_at, now)
             self._notice_freeze(now)
             if message.dedicated_reducer:
                 self._admit_reducer(applicant, now)
@@ -110,8 +109,8 @@ class CoordinatorState:
             self.run.receiving(member, nbytes, now)
         elif reducer := self._dedicated.get(channel_id):
             self._from_reducer(reducer, m.Heartbeat(), now)
-        elif caller := self._callers.get(channel_id):
-            caller.heard_at = now
+        elif channel := self._new_channels.get(channel_id):
+            channel.heard_at = now
 
     def report(self, report: Report, now: float, payload: Any = None) -> None:
         """Take a report of the coordinator's own reducer or collector, with any result's bytes."""
@@ -124,13 +123,13 @@ class CoordinatorState:
             self.run.dismiss(member, "protocol", reason)
         elif reducer := self._dedicated.get(channel_id):
             self._dismiss_reducer(reducer, "protocol", reason)
-        elif channel_id in self._callers:
+        elif channel_id in self._new_channels:
             self._turn_away(channel_id, "protocol", reason)
         elif self._forget_applicant(channel_id):
             self._out.dismiss(channel_id, "protocol", reason)
 
     def disconnected(self, channel_id: str, now: float) -> None:
-        self._callers.pop(channel_id, None)
+        self._new_channels.pop(channel_id, None)
         self._forget_applicant(channel_id)
         self._notice_freeze(now)
         if member := self.run.members.by_channel.get(channel_id):
@@ -159,11 +158,11 @@ class CoordinatorState:
         if deaf := elapsed - awake:  # While the coordinator was held up, nobody could be heard.
             for member in members:
                 member.heard(min(now, member.heard_at + deaf))
-            for other in self._callers.values(), self._dedicated.values():
+            for other in self._new_channels.values(), self._dedicated.values():
                 for each in other:
                     each.heard_at = min(now, each.heard_at + deaf)
-        for channel_id, caller in list(self._callers.items()):
-            if now >= caller.heard_at + limit:  # It may be frozen, so it is told to dial again.
+        for channel_id, channel in list(self._new_channels.items()):
+            if now >= channel.heard_at + limit:  # It may be frozen, so it is told to dial again.
                 self._turn_away(channel_id, "retry", f"no Hello within {limit:g} s")
         for reducer in list(self._dedicated.values()):
             if now >= reducer.heard_at + limit:
@@ -182,9 +181,9 @@ class CoordinatorState:
         self.run.end(code, reason)
         for reducer in self._dedicated.values():
             self._routes.remove(reducer.node)
-        for channel_id in [*self._callers, *self._applicants, *self._dedicated]:
+        for channel_id in [*self._new_channels, *self._applicants, *self._dedicated]:
             self._out.dismiss(channel_id, code, reason)
-        self._callers, self._applicants, self._pending, self._dedicated = {}, {}, {}, {}
+        self._new_channels, self._applicants, self._pending, self._dedicated = {}, {}, {}, {}
 
     def actions(self, now: float) -> list[CoordinatorAction]:
         """Draw the consequences of the events so far, and hand them over."""
@@ -220,7 +219,7 @@ class CoordinatorState:
         return self._applicants.pop(channel_id, None)
 
     def _turn_away(self, channel_id: str, code: m.Code, reason: str) -> None:
-        address = self._callers.pop(channel_id).address
+        address = self._new_channels.pop(channel_id).address
         self._out.log(WARNING, f"refused a connection from {address}: {reason}")
         self._out.dismiss(channel_id, code, reason)
 
@@ -246,7 +245,7 @@ class CoordinatorState:
 
     def _from_reducer(self, reducer: _Dedicated, message: m.Message, now: float) -> None:
         reducer.heard_at = now
-        if isinstance(message, FromReducer):
+        if isinstance(message, m.FromReducer):
             self.run.steps.report(reducer.node, message, now)
         elif isinstance(message, m.Heartbeat):
             self._out.send(reducer.node.channel_id, message)

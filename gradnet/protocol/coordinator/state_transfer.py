@@ -5,26 +5,26 @@ Steps go on meanwhile. They are held only for a joiner that would otherwise neve
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from logging import INFO, WARNING
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import EndRelay, OpenRelay, Outbox
 from gradnet.protocol.coordinator.drift import Origin
-from gradnet.protocol.coordinator.members import MemberRecord, Membership, Replica
+from gradnet.protocol.coordinator.members import MemberRecord, Membership, Validity
 from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.fields import Route
 from gradnet.protocol.history import History
 from gradnet.protocol.planning.routes import Routes
-from gradnet.protocol.traffic import Route
 from gradnet.settings.limits import too_large
 from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.framing import framing_of
 
-MAX_BREAKS = 5
+MAX_BROKEN_TRANSFERS = 5
 """A joiner gets an error once this many transfers from living donors have broken."""
 
 _NOTICE_SECONDS = 2.0
-_WINDOW_STEPS = 3  # Whether a joiner gains is judged over so many steps or more.
+_WINDOW_STEPS = 3  # Whether a joiner gains is judged over this many steps or more.
 
 
 @dataclass(slots=True)
@@ -41,10 +41,10 @@ class _Joiner:
     """The time left in which it may find that this route fails. Its timeout waits for that."""
     last_donor: MemberRecord | None = None
     breaks: int = 0
-    held: int | None = None
+    downloaded_step: int | None = None
     """The last result that it has downloaded, once there is a snapshot."""
-    handed: int | None = None
-    """The last result that it was handed, once it has loaded the snapshot."""
+    delivered_step: int | None = None
+    """The last result that its caller has taken, once it has loaded the snapshot."""
     waited: float = 0.0
     """Seconds for which it has waited for this donor's snapshot."""
     unserved: float = 0.0
@@ -59,26 +59,18 @@ class _Joiner:
 
     @property
     def loading(self) -> bool:
-        return self.held is not None and self.handed is None
+        return self.downloaded_step is not None and self.delivered_step is None
 
 
+@dataclass(eq=False)
 class CoordinatorStateTransfer:
-    def __init__(
-        self,
-        config: CoordinatorConfig,
-        members: Membership,
-        history: History,
-        routes: Routes,
-        dismiss: Callable[[MemberRecord, m.Code, str], None],
-        out: Outbox,
-    ) -> None:
-        self._config = config
-        self._members = members
-        self._history = history
-        self._routes = routes
-        self._out = out
-        self._dismiss = dismiss
-        self._joiners: dict[str, _Joiner] = {}
+    _config: CoordinatorConfig
+    _members: Membership
+    _history: History
+    _routes: Routes
+    _dismiss: Callable[[MemberRecord, m.Code, str], None]
+    _out: Outbox
+    _joiners: dict[str, _Joiner] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self._joiners)
@@ -95,12 +87,13 @@ class CoordinatorStateTransfer:
     def following(self, member: MemberRecord, progress: m.Following) -> bool:
         """Take a joiner's progress. Returns whether it has just loaded the state."""
         joiner = self._joiners.get(member.name)
-        if not joiner or joiner.held is None:
+        if not joiner or joiner.downloaded_step is None:
             return False
-        if loaded := progress.handed is not None and joiner.handed is None:
+        if loaded := progress.delivered_step is not None and joiner.delivered_step is None:
             self._out.add(EndRelay(joiner.transfer))
             member.validate_state()
-        joiner.held, joiner.handed, joiner.idle = progress.held, progress.handed, 0.0
+        joiner.downloaded_step = progress.downloaded_step
+        joiner.delivered_step, joiner.idle = progress.delivered_step, 0.0
         return loaded
 
     def outdated(self, origin: Origin) -> list[MemberRecord]:
@@ -117,12 +110,12 @@ class CoordinatorStateTransfer:
 
     def find_donors(self, step: Step | None, origin: Origin) -> None:
         """A donor is a peer that has handed in: it stands at a step boundary, and is waiting."""
-        valid = self._members.having(Replica.VALID)
+        valid = self._members.having(Validity.VALID)
         healthy = [member for member in valid if member.presence == "active"]
         healthy = [member for member in healthy if not member.suspect] or healthy
-        load = Counter(j.donor.name for j in self._joiners.values() if j.donor and j.handed is None)
+        load = Counter(joiner.donor.name for joiner in self._unloaded() if joiner.donor)
         for joiner in self._joiners.values():
-            if joiner.held is None and joiner.donor and joiner.donor not in healthy:
+            if joiner.downloaded_step is None and joiner.donor and joiner.donor not in healthy:
                 self._start_over(joiner)
             if joiner.donor or not step:
                 continue
@@ -136,10 +129,10 @@ class CoordinatorStateTransfer:
     def without_snapshot(self, seconds: float = 0.0) -> list[MemberRecord]:
         """The joiners that have no snapshot, and have waited for one for at least `seconds`."""
         joiners = self._joiners.values()
-        return [j.member for j in joiners if j.held is None and j.unserved >= seconds]
+        return [j.member for j in joiners if j.downloaded_step is None and j.unserved >= seconds]
 
     def owing_snapshot(self) -> list[MemberRecord]:
-        return [j.donor for j in self._joiners.values() if j.donor and j.held is None]
+        return [j.donor for j in self._joiners.values() if j.donor and j.downloaded_step is None]
 
     @property
     def loading(self) -> bool:
@@ -150,9 +143,9 @@ class CoordinatorStateTransfer:
         """For each joiner that has yet to load a state: its name, for whom, why and how long."""
         waits = []
         for name, joiner in self._joiners.items():
-            if joiner.handed is None:
+            if joiner.delivered_step is None:
                 donors, whom = self._donors_of(joiner)
-                verb = "waiting for" if joiner.held is None else "downloading"
+                verb = "waiting for" if joiner.downloaded_step is None else "downloading"
                 waits.append((name, donors, f"{verb} the state of {whom}", now - joiner.asked_at))
         return waits
 
@@ -163,9 +156,9 @@ class CoordinatorStateTransfer:
         return [
             name
             for name, joiner in self._joiners.items()
-            if joiner.held is not None
+            if joiner.downloaded_step is not None
             and joiner.idle < self._config.timeout
-            and (joiner.lagging or history.would_drop(joiner.held + 1, nbytes))
+            and (joiner.lagging or history.would_drop(joiner.downloaded_step + 1, nbytes))
         ]
 
     def tick(self, now: float, seconds: float, holding: list[str]) -> None:
@@ -174,11 +167,11 @@ class CoordinatorStateTransfer:
             joiner.idle += seconds
             joiner.dial_seconds -= seconds if joiner.loading else 0
             joiner.held_up += seconds if name in holding else 0
-            if joiner.held is None:
+            if joiner.downloaded_step is None:
                 joiner.unserved += seconds
                 self._announce(joiner, seconds)
-            elif joiner.handed is not None and not joiner.lagging:
-                self._judge(joiner, self._history.latest - joiner.handed, now)
+            elif joiner.delivered_step is not None and not joiner.lagging:
+                self._judge(joiner, self._history.latest - joiner.delivered_step, now)
         limit = self._config.catch_up_timeout
         for member in [j.member for j in self._joiners.values() if j.held_up >= limit]:
             reason = (
@@ -189,7 +182,7 @@ class CoordinatorStateTransfer:
 
     def pass_on(self, donor: MemberRecord, snapshot: m.Snapshot) -> None:
         joiner = self._by_transfer(snapshot.transfer)
-        if not joiner or joiner.donor is not donor or joiner.held is not None:
+        if not joiner or joiner.donor is not donor or joiner.downloaded_step is not None:
             return
         if snapshot.nbytes > (most := self._config.max_state_bytes):  # Another donor may do.
             self.broke(donor, snapshot.transfer, too_large("state", snapshot.nbytes, most))
@@ -198,7 +191,7 @@ class CoordinatorStateTransfer:
         if not self._history.oldest - 1 <= step <= self._history.latest:
             self._start_over(joiner)  # The run has left it behind already.
             return
-        joiner.held, joiner.idle, joiner.unserved = step, 0.0, 0.0
+        joiner.downloaded_step, joiner.idle, joiner.unserved = step, 0.0, 0.0
         joiner.dial_seconds = 2 * self._config.heartbeat_timeout if joiner.route else 0.0
         self._out.send(joiner.member.channel_id, replace(snapshot, route=joiner.route))
         what = f"the state of step {step} ({snapshot.nbytes} bytes)"
@@ -213,29 +206,29 @@ class CoordinatorStateTransfer:
         self._out.log(INFO, f"the state transfer to {joiner.member.name} broke: {reason}")
         joiner.breaks += joiner.donor.channel_id in self._members.by_channel
         self._start_over(joiner)
-        if joiner.breaks >= MAX_BREAKS:
+        if joiner.breaks >= MAX_BROKEN_TRANSFERS:
             reason = f"the state keeps failing to come: {reason}"
             self._dismiss(joiner.member, "out_of_step", reason)
 
     def _may_dial(self, joiner: _Joiner, donor: MemberRecord) -> bool:
         """After one transfer has broken, the coordinator relays the next."""
-        caller, node = joiner.member.node, donor.node
-        reachable = node.number not in caller.paths or caller.reaches(node)
+        dialler, node = joiner.member.node, donor.node
+        reachable = node.number not in dialler.paths or dialler.reaches(node)
         return bool(node.contact.address) and reachable and not joiner.breaks
 
     def _order(self, joiner: _Joiner, donor: MemberRecord, direct: bool, origin: Origin) -> None:
-        caller = joiner.member.node
-        joiner.route = self._routes.issue_route(caller, donor.node) if direct else None
+        dialler = joiner.member.node
+        joiner.route = self._routes.issue_route(dialler, donor.node) if direct else None
         joiner.donor, joiner.origin = donor, origin
         joiner.transfer = next(self._routes.transfer_numbers)
         if not direct:
             self._out.add(OpenRelay(joiner.transfer, donor.channel_id, joiner.member.channel_id))
-        order = m.Donate(joiner.transfer, caller.number if direct else None)
+        order = m.SnapshotRequest(joiner.transfer, dialler.number if direct else None)
         self._out.send(donor.channel_id, order)
 
     def _donors_of(self, joiner: _Joiner) -> tuple[list[str], str]:
         """The names of its donor or of those who could be, and the words for them."""
-        holders = self._members.having(Replica.VALID, Replica.UNVERIFIED)
+        holders = self._members.having(Validity.VALID, Validity.UNVERIFIED)
         members = [joiner.donor] if joiner.donor else holders
         names = [member.name for member in members]
         hung = ", whose loop seems hung" if members and all(d.hung for d in members) else ""
@@ -266,12 +259,14 @@ class CoordinatorStateTransfer:
         joiner.window = (now, latest, lag)
 
     def _by_transfer(self, transfer: int) -> _Joiner | None:
-        unloaded = (joiner for joiner in self._joiners.values() if joiner.handed is None)
-        return next((joiner for joiner in unloaded if joiner.transfer == transfer), None)
+        return next((joiner for joiner in self._unloaded() if joiner.transfer == transfer), None)
+
+    def _unloaded(self) -> list[_Joiner]:
+        return [joiner for joiner in self._joiners.values() if joiner.delivered_step is None]
 
     def _start_over(self, joiner: _Joiner) -> None:
         if joiner.donor:
             self._out.add(EndRelay(joiner.transfer))
             joiner.last_donor = joiner.donor
-        joiner.donor = joiner.held = joiner.handed = joiner.window = None
+        joiner.donor = joiner.downloaded_step = joiner.delivered_step = joiner.window = None
         joiner.transfer, joiner.waited, joiner.lagging = 0, 0.0, False

@@ -12,8 +12,8 @@ from gradnet.protocol.actions import Outbox
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.members import Membership
 from gradnet.protocol.coordinator.outcome import Layouts
-from gradnet.protocol.timing import MIN_RATE
-from gradnet.protocol.traffic import COORDINATOR
+from gradnet.protocol.fields import COORDINATOR
+from gradnet.settings.timing import MIN_RATE
 from gradnet.tensors.layout import Layout
 
 
@@ -107,7 +107,7 @@ class Step:
         return any(map(attrgetter("failure"), self.peers.values()))
 
     @property
-    def handed_in(self) -> int:
+    def contribution_count(self) -> int:
         """How many members count towards `min_peers`."""
         return len(self.contributions) - len(self.having(Standing.STALLED))
 
@@ -139,7 +139,7 @@ class Step:
         """
         if not (attempt := self.attempt):
             return self.weightless
-        collecting = attempt.uncollected is not None and attempt.payload is None
+        collecting = attempt.collecting and attempt.payload is None
         finished = attempt.reduced and not collecting and not self.having(Standing.DOWNLOADING)
         return attempt.contributions if finished else None
 
@@ -231,8 +231,9 @@ class Step:
     def begin_attempt(self, attempt: Attempt) -> None:
         self.attempt, self.attempts = attempt, attempt.number
         first = Standing.UPLOADING if COORDINATOR in attempt.shares else Standing.DOWNLOADING
-        for name in () if attempt.inline else attempt.contributions:
-            self._move(name, first).received_after = None
+        if not attempt.inline:
+            for name in attempt.contributions:
+                self._move(name, first).received_after = None
 
     def uploaded(self, names: Iterable[str], now: float) -> None:
         """The coordinator's reducer, if it has a share, has all that it needs of these uploads."""

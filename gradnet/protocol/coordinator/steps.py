@@ -11,11 +11,10 @@ from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.coordinator.norm_limit import enforce_norm_limit
 from gradnet.protocol.coordinator.outcome import Layouts, backed, make_commit, rule_for, union
 from gradnet.protocol.coordinator.step import Standing, Step
-from gradnet.protocol.fields import DataPosition, Position, Totals
+from gradnet.protocol.fields import COORDINATOR, DataPosition, Position, Totals
 from gradnet.protocol.history import Delivery, History
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.planning.routes import NodeRecord
-from gradnet.protocol.traffic import COORDINATOR
 from gradnet.settings.models import CoordinatorConfig, distrusts_peers
 from gradnet.tensors.layout import NOTHING
 
@@ -107,7 +106,7 @@ class Steps:
         step.add(member.name, contribution, now)
         self._members.mark(member, "active")
         after = None if self.committed_at is None else max(0.0, now - self.committed_at)
-        member.handed_in(after, contribution.compute_seconds)
+        member.record_timing(after, contribution.compute_seconds)
         self._counts["bytes_received"] += len(contribution.data or b"")
         return step
 
@@ -154,7 +153,8 @@ class Steps:
         if not (step := self.open):
             return
         attempt, timeout = step.attempt, self._config.timeout
-        for name in sorted(step.needed) if not attempt or attempt.reduced else ():
+        timed = sorted(step.needed) if not attempt or attempt.reduced else []
+        for name in timed:
             # A clock starts at the first tick: the wait may have begun just before it.
             waited = seconds if COORDINATOR in step.peers[name].clocks else 0.0
             if step.run_clock(name, COORDINATOR, waited) < timeout:
@@ -167,11 +167,11 @@ class Steps:
 
     # Moves, which `Run.advance` makes
 
-    def review_attempt(self, step: Step, for_absent: bool) -> None:
+    def review_attempt(self, step: Step, for_returning: bool) -> None:
         """Drop an attempt that breaks the norm limit, and collect a result that peers will need."""
         if bound := self._config.max_peer_norm:
             enforce_norm_limit(bound, step, self._attempts)
-        self._attempts.collect(step, for_absent)
+        self._attempts.collect(step, for_returning)
 
     def vote_on_layout(self, step: Step) -> None:
         """The contributions disagree on the layout. Refuse the minority, once that is certain."""
@@ -181,9 +181,9 @@ class Steps:
             for name, reason in misfits.items():
                 step.refuse(name, "layout", reason)
 
-    def close(self, step: Step, for_absent: bool, now: float) -> None:
+    def close(self, step: Step, for_returning: bool, now: float) -> None:
         """Begin an attempt at a step that is due, or skip it if nothing has any weight."""
-        if step.handed_in < self._config.min_peers:
+        if step.contribution_count < self._config.min_peers:
             step.readmit_stalled()
         contributions = step.take_usable(now)
         scales = (step.peers[name].clip_factor for name in contributions)
@@ -192,7 +192,7 @@ class Steps:
         if rule is None or layout is None:
             step.skip(contributions)
         else:
-            self._attempts.begin(step, contributions, layout, rule, for_absent, now)
+            self._attempts.begin(step, contributions, layout, rule, for_returning, now)
 
     def commit(self, step: Step, data: DataPosition | None, now: float) -> Delivery:
         """Commit a step that has its outcome. The caller tells the members."""

@@ -4,26 +4,26 @@ Once the group holds enough, the step still has to wait for the micro-batch that
 Faster peers fill that time with more of their own instead of idling.
 """
 
+from dataclasses import dataclass, field
+
 from gradnet.protocol.actions import Outbox
 from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.history import History
 from gradnet.protocol.messages import Accumulated, GroupWeight
 
 
+@dataclass(eq=False)
 class CoordinatorTargetWeight:
-    def __init__(
-        self, weight: float | None, members: Membership, history: History, out: Outbox
-    ) -> None:
-        self.total = 0.0
-        """What the group holds for the next step."""
-        self._weight = weight
-        self._members = members
-        self._history = history
-        self._out = out
-        self._held: dict[str, float] = {}
-        self._began: dict[str, float] = {}  # When each peer's current micro-batch began.
-        self._periods: dict[str, float] = {}  # How long its last one took.
-        self._deadline: float | None = None  # Once the group holds enough: when the last one ends.
+    _weight: float | None
+    _members: Membership
+    _history: History
+    _out: Outbox
+    total: float = 0.0
+    """What the group holds for the next step."""
+    _held: dict[str, float] = field(default_factory=dict)
+    _began: dict[str, float] = field(default_factory=dict)  # When each peer's micro-batch began.
+    _periods: dict[str, float] = field(default_factory=dict)  # How long its last one took.
+    _deadline: float | None = None  # Once the group holds enough: when the last one ends.
 
     def accumulated(
         self, member: MemberRecord, report: Accumulated, closed: bool, now: float
@@ -33,7 +33,7 @@ class CoordinatorTargetWeight:
         if name in self._began:
             self._periods[name] = now - self._began[name]
         self._began[name] = now
-        self._note(name, report.weight, now)
+        self._record_weight(name, report.weight, now)
         hand_in = closed or not self._worth_another(name, now)
         others = self.total - report.weight
         self._out.send(member.channel_id, GroupWeight(report.step, others, report.number, hand_in))
@@ -41,7 +41,7 @@ class CoordinatorTargetWeight:
     def contributed(self, name: str, weight: float, now: float) -> None:
         if self._weight:
             self._began.pop(name, None)
-            self._note(name, weight, now)
+            self._record_weight(name, weight, now)
 
     def remove(self, name: str) -> None:
         for known in (self._held, self._began, self._periods):
@@ -62,7 +62,7 @@ class CoordinatorTargetWeight:
         share = self._held[name] / (self.total or 1)
         return now + (1 - share) * self._periods.get(name, 0) < self._deadline
 
-    def _note(self, name: str, weight: float, now: float) -> None:
+    def _record_weight(self, name: str, weight: float, now: float) -> None:
         self._held[name] = weight
         self.total = total = sum(self._held.values())  # A running sum would gather rounding errors.
         if self._deadline is None and self._weight and total >= self._weight:

@@ -44,7 +44,7 @@ def wait_of(run: Run, now: float) -> tuple[list[str], str] | None:
         peers = step.needed
         reason = f"waiting for {_listed(peers)} to download the result"
     elif attempt and attempt.reduced:
-        peers = [attempt.remote[node].name for node in attempt.uncollected or ()]
+        peers = [attempt.remote[node].name for node in attempt.uncollected]
         reason = f"waiting for {_listed(peers)} to send the coordinator their share of the result"
     elif attempt and (peers := step.needed or step.having(Standing.UPLOADING)):
         reason = f"waiting for {_listed(peers)} to upload"

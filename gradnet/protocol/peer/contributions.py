@@ -64,8 +64,11 @@ class Participation:
         self._late_in_a_row = 0
 
     def contributed(self, step: int) -> None:
-        """The peer has a contribution in `step`; with 0, in none."""
         self._contributed_step = step
+
+    def forget_contribution(self) -> None:
+        """The last contribution can be in no commit."""
+        self._contributed_step = 0
 
     def excuse(self, step: int) -> None:
         """If `step` leaves the contribution out, lateness is not the reason."""
@@ -76,7 +79,7 @@ class Participation:
         if step != self._contributed_step:
             self._count_late()
 
-    def handed(self, commit: Commit) -> bool:
+    def count_result(self, commit: Commit) -> bool:
         """Count a result, and return whether the peer's contribution is in it."""
         contributed = self._contributed_step == commit.step
         if contributed and commit.includes(self._name, self._instance):

@@ -11,7 +11,7 @@ MAX_HELD_BYTES = 256 * 2**20
 MAX_HELD_STEPS = 10_000
 """How far ahead of its caller a peer holds results in memory. Two fit, whatever their size."""
 JOINING_STEPS = 64
-"""A peer that is joining or away holds at least so many, on disk if they don't fit in memory."""
+"""A peer that is joining or away holds at least this many, on disk if they don't fit in memory."""
 _MAX_FAILED_FETCHES = 3  # In a row, on one control channel.
 
 
@@ -25,10 +25,10 @@ class Results:
 
     def restart(self, start: Position, latest: int, joining: bool = False) -> None:
         """Forget all results, and go on from `start`."""
-        self.handed = start
+        self.delivered = start
         """The last result that the caller has taken."""
         self.held = start
-        """Every result after `handed` is here, up to this one."""
+        """Every result after `delivered` is here, up to this one."""
         self.held_commit: Commit | None = None
         self.latest = latest
         """The last step that is known to have committed."""
@@ -40,15 +40,15 @@ class Results:
 
     @property
     def next(self) -> Delivery | None:
-        return self._deliveries.get(self.handed.step + 1)
+        return self._deliveries.get(self.delivered.step + 1)
 
     @property
     def memory_full(self) -> bool:
         """Whether the next result to be fetched should go to disk."""
-        return self.held.step + 1 - self.handed.step > self._steps_in_memory
+        return self.held.step + 1 - self.delivered.step > self._steps_in_memory
 
     def pop(self) -> None:
-        self.handed = self._deliveries.pop(self.handed.step + 1).commit.position
+        self.delivered = self._deliveries.pop(self.delivered.step + 1).commit.position
 
     def set_away(self, away: bool) -> None:
         self.away = away
@@ -101,7 +101,7 @@ class Results:
 
     def _has_room(self, step: int) -> bool:
         least = JOINING_STEPS if self.joining or self.away else 0
-        return step - self.handed.step <= max(self._steps_in_memory, least)
+        return step - self.delivered.step <= max(self._steps_in_memory, least)
 
     @property
     def _steps_in_memory(self) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 
 from gradnet.errors import GradnetError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import Exchange, Log, PeerAction, Reconnect, Tell
-from gradnet.protocol.fields import Position, Sketch
+from gradnet.protocol.actions import Cancel, Exchange, Log, PeerAction, Reconnect, Tell
+from gradnet.protocol.fields import COORDINATOR, Position, Sketch
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.peer.contributions import Outstanding, Participation
 from gradnet.protocol.peer.leases import PeerLeases
@@ -19,12 +19,14 @@ from gradnet.protocol.peer.results import Results
 from gradnet.protocol.peer.state_transfer import PeerStateTransfer
 from gradnet.protocol.peer.target_weight import PeerTargetWeight
 from gradnet.protocol.ranges import Ranges
-from gradnet.protocol.traffic import COORDINATOR
 from gradnet.tensors.layout import NOTHING, Layout
 
 
 class PeerState:
-    """Begins with the peer's first `Hello`, and the `Welcome` that answered it."""
+    """One peer's side of the protocol, from its first `Hello` and the `Welcome` that answered it.
+
+    The caller is the user's program. It is behind while results exist that it has not taken.
+    """
 
     def __init__(self, hello: m.Hello, welcome: m.Welcome) -> None:
         self.name = hello.name
@@ -44,11 +46,11 @@ class PeerState:
         self._hello = hello
         self._hello_builder = HelloBuilder(hello, welcome)
         self._outstanding: Outstanding | None = None
-        self._contributions = 0
+        self._last_number = 0  # Of its last `Contribute`.
         self._caller_waits = False  # It has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
-        self._unanswered = 0  # `CaughtUp` messages whose `Awaited` has not come.
-        self._worked = False  # For the next heartbeat.
+        self._missing_acks = 0  # `CaughtUp` messages that have no answer yet.
+        self._worked = False  # The next heartbeat says that the caller has done a micro-batch.
         self._redial = False
         self.welcomed(welcome)
 
@@ -64,20 +66,20 @@ class PeerState:
     @property
     def current(self) -> bool:
         """Whether the caller stands at the latest step, so that its gradient is of use."""
-        return not self.state_transfer.needed and self.results.handed.step == self.results.latest
+        return not self.state_transfer.needed and self.results.delivered.step == self.results.latest
 
     @property
     def caught_up(self) -> bool:
         """Whether no further result is known of, or may come before the answer to `CaughtUp`."""
         if self.state_transfer.needed:
             return True  # No result can be applied to the caller's state.
-        return self.current and (not self._unanswered or self.error is not None)
+        return self.current and (not self._missing_acks or self.error is not None)
 
     @property
     def wants_sketch(self) -> bool:
         """Whether the next contribution should carry a sketch of the caller's state."""
-        every, step = self.welcome.drift_steps, self.results.handed.step + 1
-        due = not self._hello_builder.bound or (every and step % every == 0)
+        every, step = self.welcome.drift_steps, self.results.delivered.step + 1
+        due = not self._hello_builder.tied_to_run or (every and step % every == 0)
         return bool(due and self._hello.stateful and self.current and not self.contribution)
 
     @property
@@ -101,16 +103,21 @@ class PeerState:
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way."""
         self._refusal, self._caller_waits = None, True
-        step, digest = self.results.handed.step + 1, self.results.handed.digest
+        step, digest = self.results.delivered.step + 1, self.results.delivered.digest
         if self.error or self.contribution or not self.current:
             if not (self.contribution and self.contribution.leases == leases):
                 self.leases.release(leases)
             if not (self.error or self.contribution or self.state_transfer.needed) and weight:
                 self.participation.too_late(step)
             return False
-        self._contributions += 1
-        rest = (sketch, leases, self.leases.size, self._contributions, note, compute_seconds)
-        contribution = m.Contribute(step, digest, weight, layout, data, scalars, *rest)
+        self._last_number += 1
+        contribution = m.Contribute(
+            *(step, digest, weight, layout, data, scalars, sketch, leases),
+            lease_size=self.leases.size,
+            number=self._last_number,
+            note=note,
+            compute_seconds=compute_seconds,
+        )
         self._outstanding = Outstanding(contribution, self.welcome.run_id)
         self.participation.contributed(step)
         if contribution.empty:
@@ -132,9 +139,9 @@ class PeerState:
                 raise self.error
             return None
         commit = delivery.commit
-        if commit.previous != self.results.handed.digest:
+        if commit.previous != self.results.delivered.digest:
             error = OutOfStepError(f"step {commit.step} builds on another result than this peer's")
-            self.results.restart(self.results.handed, commit.step)
+            self.results.restart(self.results.delivered, commit.step)
             self.fail(error)
             raise error
         if NOTHING not in (layout, commit.layout):
@@ -142,45 +149,45 @@ class PeerState:
             commit.layout.union(layout)
         self.results.pop()
         self.position, self._caller_waits = commit.position, False
-        included = self.participation.handed(commit)
+        included = self.participation.count_result(commit)
         # Steps may also have stopped waiting for a contributor whose download failed.
         if not included or commit.step == self.results.last_fetched:
-            self._announce_if_current()
+            self._report_if_caught_up()
         return delivery, included
 
     def accumulated(self, weight: float) -> None:
         if self.connected and self.current and not self.contribution:
             self._worked = self.welcome.target_weight is None  # Else the report shows the work.
-            self.target_weight.report(self.results.handed.step + 1, weight)
+            self.target_weight.report(self.results.delivered.step + 1, weight)
 
     def set_away(self, away: bool) -> None:
         self.results.set_away(away)
         if away:
             self._tell(m.Away())
         else:
-            self._announce_if_current()
+            self._report_if_caught_up()
 
     def ask_to_be_awaited(self) -> None:
         """For a caller that takes one result for each batch. It catches up only if steps wait."""
         if self.online and not self.current and not self.state_transfer.needed:
             self._worked = True
-            self._announce()
+            self._report_caught_up()
 
     def loaded(self) -> Position:
         """The caller has loaded what `state_transfer.begin_loading` gave. Returns its position."""
         self.position, self._caller_waits = self.state_transfer.end_loading(), False
-        self.participation.contributed(0)
+        self.participation.forget_contribution()
         self._hello_builder.loaded(self.position)
-        self._announce_if_current()
+        self._report_if_caught_up()
         return self.position
 
     # Events from the network
 
     def hello(self) -> m.Hello:
         """What to say on a new control channel."""
-        trusted = not self.state_transfer.needed
+        state_in_sync = not self.state_transfer.needed
         return replace(
-            self._hello_builder.build(self.welcome, self.results, trusted),
+            self._hello_builder.build(self.welcome, self.results, state_in_sync),
             contributed_to=self._outstanding.runs if self._outstanding else (),
             away=self.results.away,
             data_set=self.leases.data_set,
@@ -192,10 +199,11 @@ class PeerState:
         self.welcome, self.connected = welcome, True
         self.waiting: str | None = None
         """What the caller is waiting for, in words."""
-        if outstanding := self._outstanding:
-            known = welcome.run_id in outstanding.runs
-            self.participation.contributed(outstanding.contribution.step if known else 0)
-        if not self._hello_builder.bound and not welcome.needs_state:
+        if (outstanding := self._outstanding) and welcome.run_id in outstanding.runs:
+            self.participation.contributed(outstanding.contribution.step)
+        elif outstanding:
+            self.participation.forget_contribution()
+        if not self._hello_builder.tied_to_run and not welcome.needs_state:
             self.position = Position(welcome.step, welcome.digest, welcome.data_position)
             self.results.restart(self.position, 0)
         self._hello_builder.welcomed(welcome)
@@ -209,7 +217,7 @@ class PeerState:
             self._commit(welcome.commit)
         if self._outstanding and self.current:
             self.participation.contributed(self._outstanding.contribution.step)
-            self._tell(self._outstanding.renew(welcome.run_id, self.results.handed.digest))
+            self._tell(self._outstanding.renew(welcome.run_id, self.results.delivered.digest))
         else:
             self._end_contribution()
         if self._caller_waits and self.current and not self.contribution:
@@ -220,14 +228,14 @@ class PeerState:
     def disconnected(self, reason: str) -> None:
         """The control channel is lost. The contribution and its provisional result are kept."""
         if self.online:
-            self.connected, self._redial, self._unanswered = False, True, 0
+            self.connected, self._redial, self._missing_acks = False, True, 0
             self.waiting = f"dialling the coordinator again: {reason}"
             self.results.disconnected()
             self.state_transfer.cancel()
             self.leases.disconnected()
             self.target_weight.forget_report()
             self._actions[:] = [action for action in self._actions if isinstance(action, Log)]
-            level = WARNING if self._hello_builder.bound else INFO
+            level = WARNING if self._hello_builder.tied_to_run else INFO
             self._log(level, f"{self.name} is {self.waiting}")
 
     def receive(self, message: m.Message) -> None:
@@ -238,25 +246,25 @@ class PeerState:
             case m.Plan() if outstanding and outstanding.is_new(message):
                 outstanding.follow(message)
                 self._actions.append(Exchange(message))
-            case m.Refused(step, code, reason, self._contributions) if (
-                outstanding and code != "protocol"
-            ):
+            case m.Refused(step, code, reason, number) if outstanding and code != "protocol":
+                if number != self._last_number:
+                    return  # It is about an earlier contribution.
                 self._end_contribution()
-                self.participation.contributed(0)
+                self.participation.forget_contribution()
                 self._caller_waits = False
                 self._refusal = m.ERRORS[code](f"step {step} refuses {self.name}: {reason}")
-            case m.Awaited():
-                self._unanswered = max(0, self._unanswered - 1)
+            case m.CaughtUpAck():
+                self._missing_acks = max(0, self._missing_acks - 1)
             case m.GroupWeight():
                 self.target_weight.receive(message)
             case m.LeaseGrant():
                 self.leases.receive(message)
-            case m.Revoked():
+            case m.LeasesRevoked():
                 self.leases.keep(())
             case m.Resync() if self._hello.stateful:
                 self.drift = message if message.drifted else None
                 self._need_state()
-            case m.Donate() if self._hello.stateful:
+            case m.SnapshotRequest() if self._hello.stateful:
                 transfer.requested(message)
             case m.Snapshot() if transfer.is_repeat(message):
                 pass
@@ -338,14 +346,14 @@ class PeerState:
     def _log(self, level: int, text: str) -> None:
         self._actions.append(Log(level, text))
 
-    def _announce_if_current(self) -> None:
+    def _report_if_caught_up(self) -> None:
         if self.online and self.current and not self.results.away:
             self.results.caught_up()
-            self._announce()
+            self._report_caught_up()
 
-    def _announce(self) -> None:
+    def _report_caught_up(self) -> None:
         """Ask that steps wait for this peer again."""
-        self._unanswered += 1
+        self._missing_acks += 1
         self._tell(m.CaughtUp(self.results.latest))
 
     def _commit(self, commit: m.Commit) -> None:
@@ -371,7 +379,7 @@ class PeerState:
             self.leases.release(outstanding.contribution.leases)
             self._outstanding = self.waiting = None
             if outstanding.has_plan:
-                self._actions.append(Exchange(None))
+                self._actions.append(Cancel(Exchange))
 
     def _need_state(self) -> None:
         self._end_contribution()
@@ -383,31 +391,31 @@ class HelloBuilder:
     """Keeps track of which run and position the peer claims when it dials again."""
 
     def __init__(self, first: m.Hello, welcome: m.Welcome) -> None:
-        self.bound = False
-        """The peer's run has committed steps, so the peer will join no other."""
+        self.tied_to_run = False
+        """As in `Hello`."""
         self._first = first
         self._abandoned: m.Welcome | None = None
         self._last_commit: m.Commit | None = None
-        self._unbound_claim = first.position, first.from_step
+        self._claim_as_newcomer = first.position, first.from_step
         if first.from_step == "latest":  # Saying it again would skip what has committed since.
             self.loaded(Position(welcome.step, welcome.digest, welcome.data_position))
 
     def welcomed(self, welcome: m.Welcome) -> None:
-        self.bound |= not welcome.founding
+        self.tied_to_run |= not welcome.founding
 
     def committed(self, commit: m.Commit) -> None:
-        self.bound, self._last_commit = True, commit
+        self.tied_to_run, self._last_commit = True, commit
 
     def loaded(self, position: Position) -> None:
-        self._unbound_claim = position, None
+        self._claim_as_newcomer = position, None
 
     def start_over(self, position: Position, welcome: m.Welcome) -> None:
         """Until the next `Welcome`, speak as a newcomer whose checkpoint is at `position`."""
-        self.bound, self._abandoned, self._last_commit = False, welcome, None
+        self.tied_to_run, self._abandoned, self._last_commit = False, welcome, None
         self.loaded(position)
 
-    def build(self, welcome: m.Welcome, results: Results, trusted: bool) -> m.Hello:
-        position, from_step = (results.held, None) if self.bound else self._unbound_claim
+    def build(self, welcome: m.Welcome, results: Results, state_in_sync: bool) -> m.Hello:
+        position, from_step = (results.held, None) if self.tied_to_run else self._claim_as_newcomer
         last = self._last_commit  # A newcomer stands at a step whose result it never held.
         commit = last if last and last.position == position else results.held_commit
         return replace(
@@ -417,8 +425,8 @@ class HelloBuilder:
             run_id="" if welcome is self._abandoned else welcome.run_id,
             job=welcome.job.including(self._first.job),
             lineage=welcome.lineage,
-            bound=self.bound,
-            trusted=trusted,
-            commit=commit if trusted else None,
+            tied_to_run=self.tied_to_run,
+            state_in_sync=state_in_sync,
+            commit=commit if state_in_sync else None,
             joined_at=welcome.joined_at,
         )

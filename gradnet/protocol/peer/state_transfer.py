@@ -1,35 +1,31 @@
 """A peer's half of state transfers: as a joiner it loads a snapshot, and as a donor gives one."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.actions import DownloadState, Fetch, PeerAction, UploadState
+from gradnet.protocol.actions import Cancel, DownloadState, Fetch, PeerAction, UploadState
 from gradnet.protocol.fields import Position
 from gradnet.protocol.peer.results import Results
 
 
+@dataclass(eq=False)
 class PeerStateTransfer:
-    def __init__(
-        self,
-        results: Results,
-        act: Callable[[PeerAction], None],
-        tell: Callable[[m.FromPeer], None],
-    ) -> None:
-        self.needed = False
-        """The caller's state is not the group's."""
-        self.snapshot: m.Snapshot | None = None
-        """The one that is being downloaded, or whose `payload` is here."""
-        self.payload: Any = None
-        self.loading: m.Snapshot | None = None
-        self.donations: list[m.Donate] = []
-        """The requests that wait for a snapshot of the caller's state."""
-        self._results = results
-        self._act = act
-        self._tell = tell
-        self._asked = False
-        self._last_transfer = 0  # On this control channel.
-        self._progress: m.Following | None = None  # The last one sent.
+    _results: Results
+    _act: Callable[[PeerAction], None]
+    _tell: Callable[[m.FromPeer], None]
+    needed: bool = False
+    """The caller's state is not the group's."""
+    snapshot: m.Snapshot | None = None
+    """The one that is being downloaded, or whose `payload` is here."""
+    payload: Any = None
+    loading: m.Snapshot | None = None
+    donations: list[m.SnapshotRequest] = field(default_factory=list)
+    """The requests that wait for a snapshot of the caller's state."""
+    _asked: bool = False
+    _last_transfer: int = 0  # On this control channel.
+    _progress: m.Following | None = None  # The last one sent.
 
     def welcomed(self) -> None:
         """The new `Welcome` alone decides whether the state is needed."""
@@ -38,7 +34,7 @@ class PeerStateTransfer:
     def cancel(self) -> None:
         """End all transfers, in both directions."""
         if self.snapshot:
-            self._act(DownloadState(None))
+            self._act(Cancel(DownloadState))
         self.snapshot = self.payload = None
         self.donations, self._asked = [], False
 
@@ -89,19 +85,19 @@ class PeerStateTransfer:
     def report_progress(self) -> None:
         """From these reports the coordinator decides whether steps must wait for the joiner."""
         if self._results.joining:
-            handed = None if self.needed else self._results.handed.step
-            progress = m.Following(self._results.held.step, handed)
+            delivered_step = None if self.needed else self._results.delivered.step
+            progress = m.Following(self._results.held.step, delivered_step)
             if progress != self._progress:
                 self._progress = progress
                 self._tell(progress)
 
     def _restart_results(self, start: Position, joining: bool) -> None:
-        self._act(Fetch(range(0)))
+        self._act(Cancel(Fetch))
         self._results.restart(start, self._results.latest, joining)
 
     # As a donor
 
-    def requested(self, request: m.Donate) -> None:
+    def requested(self, request: m.SnapshotRequest) -> None:
         if not self.needed:
             self.donations.append(request)
 

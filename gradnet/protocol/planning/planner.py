@@ -6,11 +6,11 @@ from statistics import median, median_high
 from typing import NamedTuple
 
 from gradnet.protocol.actions import Outbox
+from gradnet.protocol.fields import COORDINATOR, Share
 from gradnet.protocol.messages import INLINE_BYTES
 from gradnet.protocol.planning.cost import divide, evenly, link_of
 from gradnet.protocol.planning.probing import BUDGET_SECONDS, LinkProber
 from gradnet.protocol.planning.routes import NodeRecord, Routes
-from gradnet.protocol.traffic import COORDINATOR, Share
 from gradnet.settings.models import CoordinatorConfig, distrusts_peers
 from gradnet.tensors.framing import Framing
 
@@ -23,7 +23,7 @@ _LEAST_SHARD, _LARGEST_SHARD = 8 * 1024, 256 * 1024
 _QUEUE_SECONDS = 0.005
 _MAX_SLACK = 64.0
 _GAIN = 0.9  # Larger windows have helped if they cut the lateness to this fraction.
-_LATE = 1.5  # An attempt is late if it takes so many times the forecast.
+_LATE = 1.5  # An attempt is late if it takes this many times the forecast.
 _LATE_SECONDS, _LATE_IN_A_ROW = 0.1, 3  # After attempts so late, the links are measured again.
 _FIRST_PAUSE = 30.0
 
@@ -111,9 +111,9 @@ class Planner:
 
     def candidates(self, peers: list[NodeRecord]) -> list[NodeRecord]:
         """The listeners that may reduce for `peers`. Other peers may be busy computing."""
-        trusted = set(peers) if self._peers_reduce else ()
+        reducing_peers = set(peers) if self._peers_reduce else ()
         listeners = self.routes.listeners.values()
-        return [node for node in listeners if node.role == "reducer" or node in trusted]
+        return [node for node in listeners if node.role == "reducer" or node in reducing_peers]
 
     def _hold_for_probes(self, now: float) -> bool:
         """Bring the probes up to date, and return whether the step has to wait for some."""
@@ -134,8 +134,8 @@ class Planner:
         for low in (0.0, median_high(rates or [0.0]) / math.sqrt(_ALIKE)):
             for group in oldest_first:
                 node = group.reducers[0]
-                callers = [peer for peer in peers if peer not in group.contributors]
-                if self.prober.measure(node, callers, node, low, now):
+                diallers = [peer for peer in peers if peer not in group.contributors]
+                if self.prober.measure(node, diallers, node, low, now):
                     return True
         if any(group.contributors for group in groups):
             return False

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradnet.protocol.actions import Outbox
+from gradnet.protocol.messages import Probe, Probed
 from gradnet.protocol.planning.routes import NodeRecord, Routes
-from gradnet.protocol.timing import MIN_RATE
-from gradnet.protocol.traffic import Probe, Probed
+from gradnet.settings.timing import MIN_RATE
 
 DIAL_SECONDS = 2.0
 ECHO_SECONDS = 0.2
@@ -35,7 +35,7 @@ class _Measurement(NamedTuple):
 
 
 class _OpenProbe(NamedTuple):
-    caller: NodeRecord
+    dialler: NodeRecord
     about: list[int]
     deadline: float
     holds: bool
@@ -68,18 +68,18 @@ class LinkProber:
     @property
     def awaited(self) -> list[str]:
         """The peers for whose answers the step has to wait."""
-        return [probe.caller.name for probe in self._open.values() if probe.holds]
+        return [probe.dialler.name for probe in self._open.values() if probe.holds]
 
     def settle(self, now: float) -> None:
         """Give up on probes that will get no answer, and finish a measurement that has all."""
         for number, probe in list(self._open.items()):
-            if probe.caller.channel_id not in self._routes.by_channel:
+            if probe.dialler.channel_id not in self._routes.by_channel:
                 del self._open[number]
             elif now >= probe.deadline:
-                self.answered(probe.caller, Probed(number, ()), now)
+                self.answered(probe.dialler, Probed(number, ()), now)
         if (echo := self._echo) and not self.awaited:
             self._echo = None
-            self._note(echo, now)
+            self._record(echo, now)
 
     def rate_of(self, node: NodeRecord) -> float | None:
         """Bytes a second, as stated or else as measured."""
@@ -111,14 +111,14 @@ class LinkProber:
                         peer.path_to(node.number).trying(deadline)
 
     def measure(
-        self, node: NodeRecord, callers: list[NodeRecord], to: NodeRecord, low: float, now: float
+        self, node: NodeRecord, diallers: list[NodeRecord], to: NodeRecord, low: float, now: float
     ) -> bool:
-        """Begin to measure the link of `node`, by what `callers` exchange with `to`.
+        """Begin to measure the link of `node`, by what `diallers` exchange with `to`.
 
         Returns False if its rate is known already. A known rate below `low` is measured again.
         """
-        callers = [caller for caller in callers if caller.reaches(to)]
-        ceiling = len(callers) if to is node else self.rate_of(to) or 1.0
+        diallers = [dialler for dialler in diallers if dialler.reaches(to)]
+        ceiling = len(diallers) if to is node else self.rate_of(to) or 1.0
         known = self._measured.get(_key(node))
         # With many links each figure lasts longer, so that measuring stays below 1% of the time.
         lifetime = _LIFETIME_SECONDS * max(1, len(self._routes.listeners) / 30)
@@ -126,43 +126,43 @@ class LinkProber:
         # A busy moment can make a link look slow, and never fast.
         doubted = known if fresh and known and known.tries < _TRIES and known.rate < low else None
         # A stated rate stands, but is checked when steps are late, so that a wrong one is named.
-        trusted = node.contact.rate and self.measured_at(node) >= self._outdated
-        if not callers or ((fresh or trusted) and not doubted):
+        stated = node.contact.rate and self.measured_at(node) >= self._outdated
+        if not diallers or ((fresh or stated) and not doubted):
             return False
-        round_trip = max(caller.paths[to.number].round_trip for caller in callers)
+        round_trip = max(dialler.paths[to.number].round_trip for dialler in diallers)
         seconds = min(max(ECHO_SECONDS, 10 * round_trip), MAX_ECHO_SECONDS)
-        probes = [self._ask(caller, [to], seconds, True, now) for caller in callers]
+        probes = [self._ask(dialler, [to], seconds, True, now) for dialler in diallers]
         self._echo = _Echo(node, probes, ceiling, doubted)
         return True
 
-    def answered(self, caller: NodeRecord, answer: Probed, now: float) -> None:
+    def answered(self, dialler: NodeRecord, answer: Probed, now: float) -> None:
         probe = self._open.get(answer.number)
-        if not probe or probe.caller is not caller:
+        if not probe or probe.dialler is not dialler:
             return
         del self._open[answer.number]
         findings = {finding.node: finding for finding in answer.findings}
         for number in probe.about:
-            finding, path = findings.get(number), caller.paths.get(number)
+            finding, path = findings.get(number), dialler.paths.get(number)
             if not finding or finding.failure is not None or not path:
                 reason = finding.failure if finding else None
-                self._routes.fail(caller, number, reason or "no answer", now)
+                self._routes.fail(dialler, number, reason or "no answer", now)
             elif self._echo and answer.number in self._echo.probes:
                 self._echo.rates.append(min(finding.rate, _MAX_RATE))
             else:
                 path.works(min(finding.round_trip, _MAX_ROUND_TRIP), now)
 
     def _ask(
-        self, caller: NodeRecord, nodes: list[NodeRecord], seconds: float, holds: bool, now: float
+        self, dialler: NodeRecord, nodes: list[NodeRecord], seconds: float, holds: bool, now: float
     ) -> int:
         number = next(self._numbers)
-        routes = tuple(self._routes.issue_route(caller, node) for node in nodes)
-        self._out.send(caller.channel_id, Probe(number, routes, self._limit, seconds))
+        routes = tuple(self._routes.issue_route(dialler, node) for node in nodes)
+        self._out.send(dialler.channel_id, Probe(number, routes, self._limit, seconds))
         deadline = now + seconds + 2 * self._limit
-        self._open[number] = _OpenProbe(caller, [n.number for n in nodes], deadline, holds)
+        self._open[number] = _OpenProbe(dialler, [n.number for n in nodes], deadline, holds)
         return number
 
-    def _note(self, echo: _Echo, now: float) -> None:
-        # Too low a rate is worse than none, so one caller's failure voids the measurement.
+    def _record(self, echo: _Echo, now: float) -> None:
+        # Too low a rate is worse than none, so one dialler's failure voids the measurement.
         rate = max(sum(echo.rates), MIN_RATE) * (len(echo.rates) == len(echo.probes))
         before, key = echo.doubted or _Measurement(0.0, 0, now, 0), _key(echo.node)
         self._measured.pop(key, None)

@@ -1,7 +1,7 @@
 """The connected nodes, which of them reach which, and their tickets for one another.
 
-A ticket shows a node that its caller is a member. A proof shows the caller that it has reached the
-right node. Both are signed with the called node's `channel_id`, which only that node and the
+A ticket shows a node that its dialler is a member. A proof shows the dialler that it has reached
+the right node. Both are signed with the dialled node's `channel_id`, which only that node and the
 coordinator know. So the run's token never goes to an address that a peer has merely claimed.
 """
 
@@ -14,7 +14,8 @@ from typing import Literal
 
 from gradnet.errors.wording import first_few
 from gradnet.protocol.actions import OWN_REDUCER, Outbox
-from gradnet.protocol.traffic import COORDINATOR, Contact, Route, ValidTickets
+from gradnet.protocol.fields import COORDINATOR, Contact, Route
+from gradnet.protocol.messages import ValidTickets
 from gradnet.settings.values import is_loopback
 
 Role = Literal["coordinator", "peer", "reducer"]
@@ -58,7 +59,7 @@ class NodeRecord:
     contact: Contact
     paths: dict[int, PathRecord] = field(default_factory=dict)
     """To other nodes, by their number."""
-    callers: set[int] = field(default_factory=set)
+    diallers: set[int] = field(default_factory=set)
     """The nodes that have a ticket for it."""
     warned_at: float = -math.inf
     """When the log last said that it can't be reached."""
@@ -105,28 +106,28 @@ class Routes:
             for other in (self.coordinator, *self.by_channel.values()):
                 other.paths.pop(node.number, None)
         for listener in self.listeners.values():
-            if node.number in listener.callers:
-                listener.callers.remove(node.number)
+            if node.number in listener.diallers:
+                listener.diallers.remove(node.number)
                 peers = tuple(n.number for n in self.by_channel.values() if n.role == "peer")
                 self._out.send(listener.channel_id, ValidTickets(peers, self._newest))
 
-    def issue_route(self, caller: NodeRecord, to: NodeRecord) -> Route:
-        """The way to `to`, with a ticket for `caller`."""
+    def issue_route(self, dialler: NodeRecord, to: NodeRecord) -> Route:
+        """The way to `to`, with a ticket for `dialler`."""
         if not to.contact.address:
             return Route(to.number)
-        to.callers.add(caller.number)
+        to.diallers.add(dialler.number)
         host, port = to.contact.address
         if host in ("0.0.0.0", "::"):
             host = "" if is_loopback(to.address) else to.address
-        ticket = ticket_for(to.channel_id, caller.number)
-        proof = proof_for(to.channel_id, caller.number)
+        ticket = ticket_for(to.channel_id, dialler.number)
+        proof = proof_for(to.channel_id, dialler.number)
         return Route(to.number, host, port, ticket, proof, to.contact.fingerprint)
 
-    def fail(self, caller: NodeRecord, number: int, reason: str, now: float) -> None:
-        """Plans do without the path from `caller` to `number`, until a probe finds it working."""
+    def fail(self, dialler: NodeRecord, number: int, reason: str, now: float) -> None:
+        """Plans do without the path from `dialler` to `number`, until a probe finds it working."""
         if not (to := self.listeners.get(number)) and number != COORDINATOR:
             return
-        path = caller.path_to(number)
+        path = dialler.path_to(number)
         path.fail(reason, now)
         # A single failure may be the node's death, which is logged anyway.
         if to and path.failures == 2 and now > to.warned_at + _FORGIVEN_SECONDS:
@@ -149,12 +150,12 @@ class Routes:
         )
 
 
-def ticket_for(channel_id: str, caller: int) -> str:
-    return f"{caller}-{_signed(channel_id, f'ticket {caller}')}"
+def ticket_for(channel_id: str, dialler: int) -> str:
+    return f"{dialler}-{_signed(channel_id, f'ticket {dialler}')}"
 
 
-def proof_for(channel_id: str, caller: int) -> str:
-    return _signed(channel_id, f"proof {caller}")
+def proof_for(channel_id: str, dialler: int) -> str:
+    return _signed(channel_id, f"proof {dialler}")
 
 
 def bearer_of(channel_id: str, ticket: str) -> int | None:

@@ -3,7 +3,7 @@
 from gradnet.settings.models import BackwardPassConfig
 
 MIN_RATE = 8 * 1024
-"""A peer that moves so many bytes a second is slow but not stalled, and never times out."""
+"""A peer that moves this many bytes a second is slow but not stalled, and never times out."""
 
 
 def heartbeat_interval(config: BackwardPassConfig) -> float:
