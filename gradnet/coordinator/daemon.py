@@ -265,14 +265,14 @@ class Coordinator:
             case actions.RecordRun() if self._journal:
                 self._journal.record(action)
             case actions.RecordStep():
-                entry = self._monitor.committed(action.delivery.commit)
+                entry = self._monitor.on_commit(action.delivery.commit)
                 if self._journal:
                     self._journal.record(action, entry)
             case actions.Elapsed(seconds):
                 self._reducer.report_progress(seconds)
-                self._monitor.sample(seconds)
+                self._monitor.current.stragglers.sample(seconds)
             case actions.Log():
-                self._monitor.tell(action)
+                self._monitor.on_log(action)
 
     def _deliver(self, action: actions.Send | actions.Close) -> None:
         connection = self._connections[action.channel_id]

@@ -1,10 +1,11 @@
-"""The state folder: who may read it, and the note of the last step that lies beside the journal."""
+"""The state folder: who may read it, and the last-step file that lies beside the journal."""
 
 import contextlib
 import json
 import logging
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,8 +23,8 @@ FILES = (JOURNAL, WAL, LAST_STEP)
 
 _JOURNAL_FILES = {*FILES, f"{JOURNAL}-shm", f"{JOURNAL}-journal"}
 _CREDENTIALS = {"tls.pem", "token.json", "invitation.json"}  # The server writes these.
-_NOTE_VERSION = 1
-_NOTE_BYTES = 160  # Each note is as long as the one that it overwrites.
+_LAST_STEP_VERSION = 1
+_LAST_STEP_BYTES = 160  # Padded to this, each text is as long as the one that it overwrites.
 
 
 def create(directory: Path) -> None:
@@ -52,10 +53,10 @@ def make_private(directory: Path) -> None:
             directory.chmod(0o700)
 
 
-def identities(directory: Path) -> dict[str, tuple[int, int]]:
-    """Which file each of the journal's names stands for, if any."""
+def identities(directory: Path, names: Iterable[str] = FILES) -> dict[str, tuple[int, int]]:
+    """The device and inode of each of these files that exists."""
     found = {}
-    for name in FILES:
+    for name in names:
         with contextlib.suppress(OSError):
             status = (directory / name).stat()
             found[name] = status.st_dev, status.st_ino
@@ -81,11 +82,11 @@ class LastStep(NamedTuple):
     step: int = 0
 
 
-class LastStepNote:
+class LastStepFile:
     """How far the journal has got, in a file of its own.
 
     SQLite takes damage in the `-wal` file for its end, and drops the later commits without a word.
-    Only a note that is kept elsewhere can show that they are missing.
+    Only a number that is kept elsewhere can show that they are missing.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -94,20 +95,20 @@ class LastStepNote:
         self._file = os.fdopen(os.open(self._path, flags, 0o600), "r+b", buffering=0)
 
     def read(self) -> LastStep | None:
-        """`None` if the note is damaged."""
+        """The last step that was written, or `None` if the file is damaged."""
         self._file.seek(0)
-        text, digest = self._file.read(_NOTE_BYTES), self._file.read(16)
+        text, digest = self._file.read(_LAST_STEP_BYTES), self._file.read(16)
         if not text:
             return LastStep()
         if xxhash.xxh3_64_hexdigest(text).encode() != digest:
             return None
-        note = json.loads(text)
-        check_version(str(self._path), note["version"], _NOTE_VERSION, JournalError)
-        return LastStep(note["run_id"], note["step"])
+        fields = json.loads(text)
+        check_version(str(self._path), fields["version"], _LAST_STEP_VERSION, JournalError)
+        return LastStep(fields["run_id"], fields["step"])
 
     def write(self, last: LastStep) -> None:
-        note = {"version": _NOTE_VERSION, "run_id": last.run_id, "step": last.step}
-        text = json.dumps(note).ljust(_NOTE_BYTES)
+        fields = {"version": _LAST_STEP_VERSION, "run_id": last.run_id, "step": last.step}
+        text = json.dumps(fields).ljust(_LAST_STEP_BYTES)
         self._file.seek(0)
         self._file.write(f"{text}{xxhash.xxh3_64_hexdigest(text.encode())}".encode())
 

@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 from gradnet.coordinator import folder, rows
-from gradnet.coordinator.folder import Credentials, LastStep, LastStepNote
+from gradnet.coordinator.folder import Credentials, LastStep, LastStepFile
 from gradnet.errors import ConfigError, GradnetError, JournalError, check_version
 from gradnet.monitor.step_records import Entry
 from gradnet.protocol.actions import Past, Record, RecordStep
@@ -35,7 +35,7 @@ _MAX_RESULT_BYTES = 2**29  # SQLite refuses a value of 10**9 bytes.
 
 
 class Journal:
-    """Each table holds rows of a key, a body and the body's hash."""
+    """An open journal. Each of its tables holds rows of a key, a body and the body's hash."""
 
     def __init__(self, directory: Path, retain_steps: int) -> None:
         self.directory = directory = directory.absolute()
@@ -45,67 +45,65 @@ class Journal:
         self._layouts: dict[Layout, int] = {}  # The key of each one's row.
         self._last_uses: dict[int, int] = {}  # By a layout's key, the last step that has it.
         self._compactor = LayoutCompactor()
-        self._complaint = ""  # Why the last try at mending failed.
-        self._db, self._note = self._open(lock_timeout=1)
+        self._mend_error = ""  # Why `mend` failed the last time. Empty if it didn't.
+        self._db, self._last_step_file = self._open(lock_timeout=1)
         self._files = folder.identities(directory)
 
     def read(self) -> tuple[Past | None, list[Entry]]:
         """The run, if that has committed a step, and its step records. Logs any lost steps."""
-        with self._explained():
+        with self._translating_errors():
             contents = self._read()
-            self._report_loss(self._note.read())
+            self._report_loss(self._last_step_file.read())
             return contents
 
     def write(self, record: Record, entry: Entry | None = None) -> None:
-        # The note must never be ahead of the journal, wherever the process is killed.
-        with self._explained():
+        # The last-step file must never be ahead of the journal, wherever the process is killed.
+        with self._translating_errors():
             if isinstance(record, RecordStep):
                 with self._db:
                     self._write_step(record, entry)
-                self._note_down(self._last._replace(step=record.delivery.commit.step))
+                self._set_last(self._last._replace(step=record.delivery.commit.step))
                 return
             with self._db:
                 if record.run_id != self._last.run_id:
-                    self._note_down(LastStep(record.run_id))
+                    self._set_last(LastStep(record.run_id))
                     for table in _TABLES:
                         self._db.execute(f"DELETE FROM {table}")
                     self._layouts, self._last_uses = {}, {}
                 self._put("run", 0, rows.pack_run(record))
 
     def mend(self, credentials: Credentials) -> None:
-        """If the files were deleted or replaced, write them anew from those that are still open."""
+        """Recreate any file that was deleted or replaced, from the files that are still open."""
         files = folder.identities(self.directory)
-        # A file that was missing at the last mending counts too: the deleting was still going on.
+        # A file that was missing at the last call counts too: the deleting was still going on.
         changed = {name for name in folder.FILES if files.get(name, ()) != self._files.get(name)}
-        if not changed and not self._complaint:
+        if not changed and not self._mend_error:
             return
         what = f"the journal in {self.directory} was deleted or replaced"
         try:
-            with self._explained():
+            with self._translating_errors():
                 if folder.JOURNAL in changed:
                     self._copy_to_new_files(credentials)
                 else:
-                    if folder.WAL in changed:
-                        self._renew_wal()
-                    self._renew_note()
+                    self._renew_side_files(wal=folder.WAL in changed)
         except GradnetError as error:
-            if self._complaint != (complaint := str(error)):
-                self._complaint = complaint
+            if self._mend_error != (reason := str(error)):
+                self._mend_error = reason
                 log.error(
                     "%s, and can't be written anew (%s). The run goes on, but until that is mended "
                     "a restarted coordinator has to rebuild it from its peers",
-                    *(what, complaint),
+                    *(what, reason),
                 )
         else:
-            self._complaint = ""
+            self._mend_error = ""
             log.warning("%s; it is written anew, and whole up to step %d", what, self._last.step)
 
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error):
             self._db.close()
-        self._note.close()
+        self._last_step_file.close()
 
-    def _open(self, lock_timeout: float) -> tuple[sqlite3.Connection, LastStepNote]:
+    def _open(self, lock_timeout: float) -> tuple[sqlite3.Connection, LastStepFile]:
         with contextlib.ExitStack() as undo:
             try:
                 folder.create(self.directory)
@@ -114,36 +112,29 @@ class Journal:
                 cause = str(getattr(error, "strerror", error)).lower()
                 raise ConfigError(f"can't keep a journal in {self.directory}: {cause}") from None
             undo.callback(db.close)
-            with self._explained():
+            with self._translating_errors():
                 self._prepare(db)
-                note = LastStepNote(self.directory)
+                last_step_file = LastStepFile(self.directory)
             folder.make_private(self.directory)
             undo.pop_all()
-        return db, note
+        return db, last_step_file
 
     def _prepare(self, db: sqlite3.Connection) -> None:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")  # Held until this process ends, however.
         db.execute("BEGIN EXCLUSIVE")
-        version, ours = (
-            db.execute(f"PRAGMA {name}").fetchone()[0]
-            for name in ("user_version", "application_id")
-        )
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        (application_id,) = db.execute("PRAGMA application_id").fetchone()
         if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
             for table in _TABLES:
                 db.execute(f"CREATE TABLE {table} (key INTEGER PRIMARY KEY, body BLOB, hash BLOB)")
             db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             db.execute(f"PRAGMA user_version = {VERSION}")
-        elif ours != _APPLICATION_ID:
+        elif application_id != _APPLICATION_ID:
             raise ValueError("it is not a gradnet journal")
         else:
             check_version(f"the journal {self._path}", version, VERSION, JournalError)
         db.commit()
-        self._use_wal(db)
-
-    def _use_wal(self, db: sqlite3.Connection) -> None:
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("SELECT 1 FROM sqlite_master").fetchone()  # This makes the -wal file.
+        _use_wal(db)
 
     def _read(self) -> tuple[Past | None, list[Entry]]:
         if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
@@ -163,61 +154,60 @@ class Journal:
             if deliveries and deliveries[-1].commit.digest != commit.previous:
                 deliveries.clear()  # The run was rebuilt from a peer, further on.
             deliveries.append(delivery)
-            entries.extend([entry] if entry else [])
+            if entry:
+                entries.append(entry)
         committed_at = entries[-1].record.committed_at if entries else None
         return Past(run, deliveries, committed_at) if steps else None, entries
 
-    def _report_loss(self, noted: LastStep | None) -> None:
-        if noted is None:
-            note = self.directory / folder.LAST_STEP
-            log.warning("%s is damaged, so a loss of the last steps would go unnoticed", note)
+    def _report_loss(self, expected: LastStep | None) -> None:
+        if expected is None:
+            path = self.directory / folder.LAST_STEP
+            log.warning("%s is damaged, so a loss of the last steps would go unnoticed", path)
             return
-        held = self._last.step if self._last.run_id == noted.run_id else 0
-        if held < noted.step:
+        held = self._last.step if self._last.run_id == expected.run_id else 0
+        if held < expected.step:
             log.warning(
                 "the journal %s has lost steps %d to %d of run %s: the power failed, or its files "
                 "were damaged, cut short or deleted. A peer that holds a later step brings the run "
                 "back; without one, those steps are made anew",
-                *(self._path, held + 1, noted.step, noted.run_id),
+                *(self._path, held + 1, expected.step, expected.run_id),
             )
 
-    def _note_down(self, last: LastStep) -> None:
+    def _set_last(self, last: LastStep) -> None:
         self._last = last
-        self._note.write(last)
+        self._last_step_file.write(last)
 
     def _copy_to_new_files(self, credentials: Credentials) -> None:
         """Copy the open journal into new files, and go on with those."""
         # Everything goes into the main file, which stays readable whatever becomes of its name.
         self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        db, note = self._open(lock_timeout=0)
+        db, last_step_file = self._open(lock_timeout=0)
         with contextlib.ExitStack() as undo:
             undo.callback(db.close)
-            undo.callback(note.close)
+            undo.callback(last_step_file.close)
             for _, body in _rows(db, "run"):
                 if (other := rows.unpack_run(body).run_id) != self._last.run_id:
                     raise JournalError(f"{self._path} now holds another run, {other}")
             credentials.restore()
             self._db.backup(db)
-            note.write(self._last)
+            last_step_file.write(self._last)
             undo.pop_all()
         self.close()
-        self._db, self._note, self._files = db, note, folder.identities(self.directory)
+        self._db, self._last_step_file = db, last_step_file
+        self._files = folder.identities(self.directory)
 
-    def _renew_wal(self) -> None:
-        """Leaving WAL mode moves everything into the main file, and returning makes a new -wal."""
-        try:
-            self._db.execute("PRAGMA journal_mode = MEMORY")
-        finally:
-            self._use_wal(self._db)
-        if identity := folder.identities(self.directory).get(folder.WAL):
-            self._files[folder.WAL] = identity
-
-    def _renew_note(self) -> None:
-        old, self._note = self._note, LastStepNote(self.directory)
+    def _renew_side_files(self, wal: bool) -> None:
+        """Write the last-step file anew, and with `wal` also SQLite's -wal file."""
+        if wal:
+            try:  # Leaving WAL mode moves all into the main file, and returning makes a new -wal.
+                self._db.execute("PRAGMA journal_mode = MEMORY")
+            finally:
+                _use_wal(self._db)
+            self._files |= folder.identities(self.directory, [folder.WAL])
+        old, self._last_step_file = self._last_step_file, LastStepFile(self.directory)
         old.close()
-        self._note.write(self._last)
-        if identity := folder.identities(self.directory).get(folder.LAST_STEP):
-            self._files[folder.LAST_STEP] = identity
+        self._last_step_file.write(self._last)
+        self._files |= folder.identities(self.directory, [folder.LAST_STEP])
 
     def _write_step(self, record: RecordStep, entry: Entry | None) -> None:
         commit, payload = record.delivery
@@ -233,7 +223,10 @@ class Journal:
         self._db.execute("DELETE FROM results WHERE key < ?", [record.retained_from])
 
     def _add_layout(self, layout: Layout, oldest: int) -> None:
-        """Also delete those that no step from `oldest` on has: `None`s may differ in every step."""
+        """Store a new layout, and delete each layout that no step from `oldest` on uses.
+
+        If other tensors are `None` in each step, each step has a new layout, and they'd pile up.
+        """
         key = max(self._layouts.values(), default=-1) + 1
         for each, its_key in list(self._layouts.items()):
             if self._last_uses.get(its_key, 0) < oldest:
@@ -254,7 +247,8 @@ class Journal:
         )
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
+        """Turn the errors of SQLite and the system into ones that tell the user what to do."""
         try:
             yield
         except (JournalError, ConfigError):
@@ -271,6 +265,12 @@ class Journal:
                 f"the journal {self._path} is damaged: {str(error).splitlines()[0]}. Start the "
                 "coordinator with an empty directory, and the run is rebuilt from its peers"
             ) from error
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = NORMAL")
+    db.execute("SELECT 1 FROM sqlite_master").fetchone()  # This makes the -wal file.
 
 
 def _rows(db: sqlite3.Connection, table: str) -> Iterator[tuple[int, Any]]:

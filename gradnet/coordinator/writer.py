@@ -28,7 +28,7 @@ _MAX_HELD = 10_000  # Messages for one channel. Beyond that it is closed, and it
 
 
 class JournalWriter:
-    """Use it from the event loop.
+    """The event loop's handle on the journal's thread.
 
     It calls `deliver` for each action that may go ahead, and `fail` once if a write fails.
     """
@@ -49,7 +49,7 @@ class JournalWriter:
         self._records: deque[tuple[Record, Entry | None]] = deque()
         self._job: asyncio.Future[None] | None = None
         self._failed = False
-        self._mend_due = self._mending = False
+        self._mend_due = False
         self._unwritten: tuple[int, float] | None = None  # The last unwritten step, and since when.
         self._held: dict[str, list[Send | Close]] = {}
         self._unwelcomed: set[str] = set()  # The channels whose `Welcome` is held.
@@ -71,7 +71,7 @@ class JournalWriter:
         elif self._records and isinstance(self._records[-1][0], RecordRun):
             self._records.pop()  # It is out of date before it was written.
         self._records.append((record, entry))
-        self._work()
+        self._start_job()
 
     def send(self, action: Send | Close) -> None:
         """Deliver it now, or once the commits so far are written."""
@@ -90,7 +90,7 @@ class JournalWriter:
             self._deliver(Close(channel_id))
 
     def forget(self, channel_id: str) -> None:
-        """The channel has closed."""
+        """Drop what is held for a channel that has closed."""
         self._held.pop(channel_id, None)
         self._unwelcomed.discard(channel_id)
 
@@ -125,18 +125,19 @@ class JournalWriter:
     def _period(self) -> float:
         return min(_WATCH_SECONDS, self._heartbeat_timeout / 5)
 
-    def _work(self) -> None:
+    def _start_job(self) -> None:
         """Give the thread its next job, unless it has one."""
         if self._job or self._failed or not (self._mend_due or self._records):
             return
         record, entry = (None, None) if self._mend_due else self._records.popleft()
         work = partial(self._journal.write, record, entry) if record else self._mend
-        self._mending, self._mend_due = self._mend_due, False
         self._job = asyncio.get_running_loop().run_in_executor(self._thread, work)
-        self._job.add_done_callback(partial(self._done, isinstance(record, RecordStep)))
+        self._job.add_done_callback(partial(self._on_job_done, record))
 
-    def _done(self, was_commit: bool, job: asyncio.Future[None]) -> None:
-        self._job, self._mending = None, False
+    def _on_job_done(self, record: Record | None, job: asyncio.Future[None]) -> None:
+        self._job = None
+        if not record:  # Cleared only now, so that a slow look at the folder can't starve writes.
+            self._mend_due = False
         try:
             job.result()
         except Exception as error:
@@ -145,9 +146,10 @@ class JournalWriter:
             self._release()
             self._fail(error)
             return
-        if was_commit and not any(isinstance(each, RecordStep) for each, _ in self._records):
+        more_commits = any(isinstance(each, RecordStep) for each, _ in self._records)
+        if isinstance(record, RecordStep) and not more_commits:
             self._release()
-        self._work()
+        self._start_job()
 
     def _release(self) -> None:
         held, self._held, self._unwritten = self._held, {}, None
@@ -162,8 +164,8 @@ class JournalWriter:
         quiet_until = 0.0
         while not self._failed:
             await asyncio.sleep(self._period)
-            self._mend_due = not self._mending  # A slow look at the folder mustn't starve writes.
-            self._work()
+            self._mend_due = True
+            self._start_job()
             if not (wait := self._waiting):
                 continue
             for channel_id in sorted(self._unwelcomed):

@@ -7,9 +7,10 @@ than they were, and `rate()` would take either for a burst of steps.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client import Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -62,10 +63,10 @@ class Metrics:
         )
         self._compute, self._waiting, self._network = map(self._phases.labels, _PHASES)
 
-    def ended(self, run: Run) -> None:
+    def on_run_end(self, run: Run) -> None:
         self._of_earlier_runs.update(run.counts)
 
-    def committed(self, record: StepRecord) -> None:
+    def on_commit(self, record: StepRecord) -> None:
         if record.duration is not None:
             self._duration.observe(record.duration)
         if record.compute_seconds is not None:
@@ -73,7 +74,7 @@ class Metrics:
         self._waiting.observe(record.waiting_seconds)
         self._network.observe(record.network_seconds)
 
-    def happened(self, kind: EventKind) -> None:
+    def on_event(self, kind: EventKind) -> None:
         self._events[kind] += 1
 
     def scrape(
@@ -81,12 +82,9 @@ class Metrics:
     ) -> tuple[bytes, str]:
         """The answer in the format that an Accept header asks for, and its content type."""
         peers, counters = monitor.peers(), self._counters(monitor.run)
-        families = [*_of_run(monitor, stats, peers), *counters, *self._labelled(stats, peers)]
-        registry = CollectorRegistry()
-        registry.register(self._process)
-        registry.register(_Families(families))
+        families = [*self._process.collect(), *_of_run(monitor, stats, peers), *counters]
         encode, content_type = choose_encoder(accept)
-        return encode(registry), content_type
+        return encode(_Families([*families, *self._labelled(stats, peers)])), content_type
 
     def _counters(self, run: Run) -> Iterator[Metric]:
         for key, (name, text) in _COUNTERS.items():
@@ -116,7 +114,7 @@ class Metrics:
         straggling = {
             name: causes.get(name) or "network"
             for name in stats.stragglers
-            if self._label(name, True)
+            if self._label(name, stands_out=True)
         }
         unlabelled = {
             "peer": stats.members - len(members),
@@ -133,15 +131,15 @@ class Metrics:
         yield family
 
     def _label(self, name: str, stands_out: bool = False) -> bool:
-        return _claim(self._peer_labels, name, MAX_PEER_LABELS * (1 + stands_out))
+        return _claim(self._peer_labels, name, MAX_PEER_LABELS * (2 if stands_out else 1))
 
 
+@dataclass
 class _Families(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+    families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        return self._families
+        return self.families
 
 
 def _of_run(

@@ -10,7 +10,7 @@ from pydantic_core import core_schema
 
 from gradnet import __version__
 from gradnet.monitor.reports import Report
-from gradnet.transport.responses import json_response, whole_number
+from gradnet.transport.responses import http_error, json_response
 
 _DESCRIPTION = (
     "The routes by which to watch a run. Times of day are Unix seconds. A number that isn't finite "
@@ -59,10 +59,16 @@ class Endpoint(NamedTuple):
             numbers = {}
             for name, _, default in self.parameters:
                 text = request.match_info.get(name, request.query.get(name))
-                numbers[name] = default if text is None else whole_number(text, name)
+                numbers[name] = default if text is None else _whole_number(text, name)
             return json_response(self.answer(**numbers))
 
         return web.get(self.path, handle)
+
+
+def _whole_number(text: str, what: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise http_error(web.HTTPBadRequest, f"{what} must be a whole number, not {text[:40]!r}")
+    return int(text)
 
 
 class _AsSent(GenerateJsonSchema):

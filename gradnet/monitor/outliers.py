@@ -17,7 +17,7 @@ from gradnet.protocol.coordinator.step import Step
 from gradnet.tensors.norms import Measure, Norm
 
 MEMORY = 50
-"""Running means weigh a peer's first so many steps alike, and then let older ones fade."""
+"""Running means weigh a peer's steps alike up to this many, and then let older ones fade."""
 _FEWEST_PEERS = 3  # Of two that differ, neither is the odd one.
 _FEWEST_STEPS = 10
 _FAR = 3.0  # Times the usual distance.
@@ -67,7 +67,7 @@ class Outliers:
         self._run = run
         self._log = log
 
-    def committed(self, step: Step) -> None:
+    def on_commit(self, step: Step) -> None:
         if not (attempt := step.attempt) or not attempt.reduced or not attempt.measures:
             return
         known = self._run.members.last_named

@@ -25,7 +25,7 @@ _EVENTS_KEPT = 1000
 
 
 class Monitor:
-    """Follows the coordinator through its runs. The daemon tells it of commits, ticks and logs."""
+    """Follows the coordinator through its runs. The daemon tells it of commits and logs."""
 
     def __init__(
         self,
@@ -34,30 +34,27 @@ class Monitor:
         stats: Callable[[], BackwardPassStats],
         now: Callable[[], float],
     ) -> None:
-        self.current = RunMonitor(state.run, self.tell, entries)
+        self.current = RunMonitor(state.run, self.on_log, entries)
         self._state = state
         self._current_stats = stats
         self._now = now
         self._timeline: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self._metrics = Metrics()
 
-    def committed(self, commit: Commit) -> Entry | None:
+    def on_commit(self, commit: Commit) -> Entry | None:
         """Record a step, and return what the journal should keep of it."""
-        self._follow()
-        if entry := self.current.committed(commit):
-            self._metrics.committed(entry.record)
+        self._follow_run()
+        if entry := self.current.on_commit(commit):
+            self._metrics.on_commit(entry.record)
         return entry
 
-    def sample(self, seconds: float) -> None:
-        self.current.stragglers.sample(seconds)
-
-    def tell(self, news: Log) -> None:
-        self._follow()
+    def on_log(self, news: Log) -> None:
+        self._follow_run()
         run, text = self._state.run, printable(news.text)
         about = {"run_id": run.run_id, "step": run.steps.history.latest + 1, "peer": news.peer}
         log.log(news.level, "%s", text, extra={"event": news.kind, **about})
         if news.kind:
-            self._metrics.happened(news.kind)
+            self._metrics.on_event(news.kind)
             number = self._timeline[-1].number + 1 if self._timeline else 1
             event = {"number": number, "time": self._now(), "kind": news.kind, "message": text}
             self._timeline.append(Event.model_validate(event | about))
@@ -75,11 +72,11 @@ class Monitor:
             web.get("/metrics", self._scrape),
         ]
 
-    def _follow(self) -> None:
+    def _follow_run(self) -> None:
         """Turn to the next run, if there is one. The start of each run is logged."""
         if self.current.run is not self._state.run:
-            self._metrics.ended(self.current.run)
-            self.current = RunMonitor(self._state.run, self.tell)
+            self._metrics.on_run_end(self.current.run)
+            self.current = RunMonitor(self._state.run, self.on_log)
 
     def _table(self) -> list[Endpoint]:
         return [
@@ -120,7 +117,7 @@ class Monitor:
                 f"The run's course in at most {MAX_POINTS} points, oldest first.",
                 list[HistoryPoint],
                 self._history,
-                [Parameter("last", "Cover only so many recent steps, of those that are kept.")],
+                [Parameter("last", "Cover only this many recent steps, of those that are kept.")],
                 public=False,
             ),
             Endpoint(

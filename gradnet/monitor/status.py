@@ -24,7 +24,7 @@ _FROM_MEMBER = [name for name in PeerReport.model_fields if hasattr(MemberRecord
 
 
 class RunMonitor:
-    """`entries` are the records of steps that earlier coordinators committed."""
+    """Watches one run. `entries` are the records of steps that earlier coordinators committed."""
 
     def __init__(self, run: Run, log: Callable[[Log], None], entries: Iterable[Entry] = ()) -> None:
         self.run = run
@@ -34,13 +34,13 @@ class RunMonitor:
         for entry in entries:
             self.records.keep(entry)
 
-    def committed(self, commit: Commit) -> Entry | None:
+    def on_commit(self, commit: Commit) -> Entry | None:
         """Record the step that has just committed. One that a peer brought back has no record."""
         step, now = self.run.steps.last, self.run.steps.committed_at
         if not step or now is None:
             return None
-        self._outliers.committed(step)
-        return self.records.enter(step, commit, now)
+        self._outliers.on_commit(step)
+        return self.records.on_commit(step, commit, now)
 
     def stats(
         self, reducer_bytes: int, pending: Iterable[tuple[Applicant, str]], now: float
@@ -48,17 +48,18 @@ class RunMonitor:
         run, stragglers = self.run, self.stragglers.worst_first()
         history, totals, step = run.steps.history, run.steps.totals, run.steps.open
         last, data, nodes = self.records.last, run.leases.position, run.planner.routes.by_channel
-        failing = step is not None and step.failed
+        open_steps = 1 if step else 0
+        failing_steps = 1 if step and step.failed else 0
         held = sum(len(c.data or b"") for c in step.contributions.values()) if step else 0
         current = {name for name, peer in step.peers.items() if peer.on_record} if step else ()
         waits = run.state_transfer.waits(now)
         waits += [(each.hello.name, [], why, now - each.since) for each, why in pending]
         joiners = [JoinerWait(name=n, peers=p, reason=why, seconds=s) for n, p, why, s in waits]
         stats = BackwardPassStats(
-            total_steps=totals.committed + (step is not None),
+            total_steps=totals.committed + open_steps,
             completed_steps=totals.committed - totals.failed,
-            pending_steps=int(step is not None and not failing),
-            failed_steps=totals.failed + failing,
+            pending_steps=open_steps - failing_steps,
+            failed_steps=totals.failed + failing_steps,
             total_gradient_bytes=held + reducer_bytes,
             participating_peers=len(run.steps.participants.union(current)),
             committed_steps=totals.committed,

@@ -47,7 +47,7 @@ class StepRecords:
         self._entries.pop(entry.record.step - self._kept, None)
         self.series.add(entry.record)
 
-    def enter(self, step: Step, commit: Commit, now: float) -> Entry:
+    def on_commit(self, step: Step, commit: Commit, now: float) -> Entry:
         """Take in a step that has just committed."""
         record = self._record(
             step,
@@ -94,9 +94,9 @@ class StepRecords:
             for name, p in sorted(step.peers.items())
             if p.on_record
         }
-        for name, measure in attempt.measures.items() if attempt else ():
-            if name in peers:
-                peers[name].grad_norm = measure.norm.value
+        if attempt:
+            for name in attempt.measures.keys() & peers.keys():
+                peers[name].grad_norm = attempt.measures[name].norm.value
         return StepRecord(
             step=step.number,
             attempts=step.attempts,

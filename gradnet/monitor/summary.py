@@ -14,7 +14,7 @@ from gradnet.protocol.coordinator.waits import silent_member
 
 _PACE_STEPS = 20
 _NOTICEABLE_SECONDS = 2.0
-_NEWS_SECONDS = 300.0  # For so long a lost peer is worth a mention.
+_NEWS_SECONDS = 300.0  # For this long a lost peer is worth a mention.
 _OFTEN_LOST = 3
 
 
@@ -23,32 +23,29 @@ class Headline(NamedTuple):
     """Without its full stop."""
     advice: str | None = None
 
-    def after(self, lead: str) -> "Headline":
-        return Headline(f"{lead}; {self.text}" if self.text else lead, self.advice)
 
-
-_CALM = Headline("")
+def _joined(lead: str, trouble: Headline | None) -> Headline:
+    return Headline(f"{lead}; {trouble.text}", trouble.advice) if trouble else Headline(lead)
 
 
 def summary_of(
     run: Run, stats: BackwardPassStats, records: StepRecords, stragglers: list[Account]
 ) -> Headline:
-    """`stats` is complete but for its summary and advice. The worst straggler comes first."""
+    """The headline for `stats`, which lacks only that. `stragglers` has the worst first."""
     if run.grace.recovering and stats.members < run.config.min_peers:
         return Headline("Waiting for the run's peers to find the coordinator again")
     if not stats.members:
         if not stats.step:
             return Headline("Waiting for the first peer to join")
         lead = f"No peer is connected; the last step was {stats.step}"
-        return (_joiner(stats) or _CALM).after(lead)
+        return _joined(lead, _joiner(stats))
     if stats.state == "starting":
         count = f"{stats.members} of start_peers={run.start_peers}"
         return Headline(f"Waiting for peers to join: {count}")
     if stats.state == "paused":
         return _paused(run, stats)
-    hung = [member for member in run.members.by_name.values() if member.hung]
-    if hung and all(member.hung or member.needs_state for member in run.members.by_name.values()):
-        return (_hung(run) or _CALM).after(f"No peer is training; the last step was {stats.step}")
+    if (hung := _hung(run)) and all(m.hung or m.needs_state for m in run.members.by_name.values()):
+        return _joined(f"No peer is training; the last step was {stats.step}", hung)
     # A wait that every step has is told by the pace and the stragglers, which don't flicker.
     wait = stats.waiting
     unusual = max(_NOTICEABLE_SECONDS, 1.5 * records.pace)
@@ -58,7 +55,7 @@ def summary_of(
             limit = f"heartbeat_timeout, {duration(run.config.heartbeat_timeout)}"
             advice = f"{member.name} is frozen or cut off. It is dropped after {limit}."
             return Headline(lead, advice)
-        return (_joiner(stats) or _CALM).after(lead)
+        return _joined(lead, _joiner(stats))
     return _training(run, stats, records, stragglers, unusual)
 
 
@@ -71,10 +68,10 @@ def _training(
 ) -> Headline:
     latest = stats.step
     count = sum(not member.hung for member in run.members.by_name.values())
-    peers = f"{count} peer" + "s" * (count != 1)
+    peers = "1 peer" if count == 1 else f"{count} peers"
     if not (recent := records.recent(_PACE_STEPS)):
         lead = f"Waiting for the first gradient of step {latest + 1}, with {peers}"
-        return (_joiner(stats) or _CALM).after(lead)
+        return _joined(lead, _joiner(stats))
     if len(recent) > 1 and recent[-1].skipped and recent[-2].skipped:
         text = f"Steps are skipped: step {latest}, with {peers}, had no usable gradient"
         return Headline(text, "If the events tell of NaN, training has diverged.")
@@ -84,7 +81,7 @@ def _training(
         return Headline(f"{lead}; the last commit was {duration(idle)} ago")
     if not stats.waiting and idle >= unusual:
         lead = f"No gradient has come for {duration(idle)}, since step {latest}, with {peers}"
-        return (_joiner(stats) or _CALM).after(lead)
+        return _joined(lead, _joiner(stats))
     lengths = [record.duration or 0.0 for record in timed]
     waiting = sum(record.waiting_seconds for record in timed) / (sum(lengths) or 1)
     trouble = (
@@ -95,7 +92,7 @@ def _training(
         or _joiner(stats)
         or _late_majority(run, waiting)
     )
-    return (trouble or _CALM).after(f"{lead}, {duration(median(lengths))} a step")
+    return _joined(f"{lead}, {duration(median(lengths))} a step", trouble)
 
 
 def _paused(run: Run, stats: BackwardPassStats) -> Headline:

@@ -65,7 +65,7 @@ class Exchanger:
         self._compressed = None
         exchange = _Exchange(plan, gradient, self._requests, self._copy_before_send)
         if exchange.framing.lossy:
-            draft = self.residual.draft(exchange.framing, gradient, plan.coefficient)
+            draft = self.residual.new_draft(exchange.framing, gradient, plan.coefficient)
             exchange.compress(draft, self._decoded.take(plan.layout.nbytes))
             self._compressed = exchange
         borrowing = not (self._copy_before_send or exchange.draft)

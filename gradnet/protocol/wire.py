@@ -22,7 +22,7 @@ from gradnet.errors import GradientError, GradnetError, ProtocolError
 from gradnet.protocol.fields import Natural, printable
 from gradnet.protocol.messages import VERSION, Commit, Hello, Message
 from gradnet.settings.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits, too_large
-from gradnet.tensors.layout import DTYPES, Layout, TensorSpec
+from gradnet.tensors.layout import Layout, TensorSpec, dtype_named
 from gradnet.tensors.untrusted_msgpack import TooManyValuesError, unpack
 
 _VALUES_PER_TENSOR = 16  # A tensor takes six, and one for each key and each dimension.
@@ -247,7 +247,7 @@ def _check_name(what: str, name: str, limits: Limits, error: type[GradnetError])
 
 
 def _check_size(specs: Sequence[TensorSpec], limits: Limits, error: type[GradnetError]) -> None:
-    nbytes = sum(math.prod(s.shape) * DTYPES[s.dtype].itemsize for s in specs if s.dtype)
+    nbytes = sum(math.prod(s.shape) * dtype_named(s.dtype).itemsize for s in specs if s.dtype)
     if nbytes > limits.max_gradient_bytes:
         raise error(too_large("gradient", min(nbytes, 2**64), limits.max_gradient_bytes))
     if (depth := max(len(spec.path) for spec in specs)) > limits.max_nesting:

@@ -17,7 +17,7 @@ _SMALL_BYTES = 2**20  # Below this the allocator does as well.
 
 
 class BufferPool:
-    """Keeps the buffer that was freed last."""
+    """Hands out buffers, and keeps the one that was freed last for the next `take`."""
 
     def __init__(self) -> None:
         self._free: deque[Bytes] = deque(maxlen=1)

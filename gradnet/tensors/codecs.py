@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradnet.tensors.layout import BLOCK, DTYPES, Array, Bytes
+from gradnet.tensors.layout import BLOCK, Array, Bytes, dtype_named
 
 Noise = NDArray[np.uint16]
 Terms = Iterable[tuple[float, Array]]
@@ -31,7 +31,7 @@ def noise_for(step: int) -> Noise:
 
 
 class Codec(ABC):
-    """Values are float32 or float64. A row that isn't finite is still not finite once decoded."""
+    """Encodes rows of float32 or float64. A row that isn't finite decodes to one that isn't."""
 
     @abstractmethod
     def size(self, count: int, itemsize: int) -> int:
@@ -60,7 +60,7 @@ class HalfFloats(Codec):
     """A power of two that brings the row's largest value just below 2**15, and 16 bits a value."""
 
     def __init__(self, name: str, mantissa: int) -> None:
-        self._dtype = DTYPES[name]
+        self._dtype = dtype_named(name)
         self._dropped = 23 - mantissa
         self._largest = 2.0**15 - 2.0 ** (14 - mantissa)
 

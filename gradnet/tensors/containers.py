@@ -25,7 +25,7 @@ class Container(NamedTuple):
 
 
 def take_apart(node: Any) -> Container | None:
-    """`None` if `node` is no container."""
+    """`node` as a `Container`, or `None` if it is no container."""
     cls: Any = type(node)
     if isinstance(node, tuple) and hasattr(cls, "_make"):
         fields = dict(zip(cls._fields, node, strict=True))

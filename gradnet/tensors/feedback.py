@@ -1,6 +1,15 @@
-"""Error feedback: what a codec has left out of a peer's gradients goes into its later ones."""
+"""Error feedback: what a codec has left out of a peer's gradients goes into its later ones.
+
+    corrected = gradient + residual
+    sent      = decode(encode(corrected))
+    residual  = corrected - sent
+
+A result holds each gradient times a coefficient, which may differ from step to step. So a residual
+is kept with its coefficient, and is converted to the new step's when it is added.
+"""
 
 from collections import deque
+from dataclasses import InitVar, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +23,7 @@ _MAX_RATIO = 1024.0
 """A residual is multiplied by at most this to make up for a contribution's tiny coefficient. The
 rest of it waits for a later step."""
 _SPIKE = 4.0
-"""A result is a spike if it is clipped so many times harder than one of the last 32 was."""
+"""A result is a spike if it is clipped this many times harder than one of the last 32 was."""
 
 
 class _TensorResidual(NamedTuple):
@@ -30,10 +39,10 @@ class Residual:
     def __init__(self) -> None:
         self._residuals: dict[TensorSpec, _TensorResidual] = {}
         self._buffers = BufferPool()
-        self._scales: deque[float] = deque(maxlen=32)
+        self._clip_factors: deque[float] = deque(maxlen=32)
 
-    def draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
-        """For a step whose result will hold this peer's gradient times `coefficient`."""
+    def new_draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
+        """Begin to encode `gradient`, for a result that will hold it times `coefficient`."""
         residuals = self._residuals if coefficient else {}
         return Draft(framing, gradient, coefficient, residuals, self._buffers)
 
@@ -50,45 +59,41 @@ class Residual:
                 kept[spec] = old._replace(values=np.require(old.values, requirements="O"))
         # A spike's residual is clipped with it, or it would crowd out the gradients of many later
         # steps. Under steady clipping a residual is left alone, as it is clipped when it is sent.
-        if (cut := scale / max(self._scales, default=1.0)) < 1 / _SPIKE:
-            kept = {spec: r._replace(coefficient=r.coefficient * cut) for spec, r in kept.items()}
-        self._scales.append(scale or 1.0)
+        if (shrink := scale / max(self._clip_factors, default=1.0)) < 1 / _SPIKE:
+            kept = {s: r._replace(coefficient=r.coefficient * shrink) for s, r in kept.items()}
+        self._clip_factors.append(scale or 1.0)
         self._residuals = kept
 
     def clear(self) -> None:
         self._residuals = {}
 
 
+@dataclass(eq=False)
 class Draft:
     """One attempt's encoding of a gradient with its residual, made shard by shard."""
 
-    def __init__(
-        self,
-        framing: Framing,
-        gradient: Packed,
-        coefficient: float,
-        residuals: dict[TensorSpec, _TensorResidual],
-        buffers: BufferPool,
-    ) -> None:
-        self.coefficient = coefficient
-        self._residuals = residuals
-        self._framing = framing
-        self._gradient = gradient
-        self.wire = np.empty(framing.nbytes, np.uint8)
-        self._encoded = 0
-        segments = [
-            s for s in framing.layout.segments if not framing.layout.specs[s.tensor].non_gradient
-        ]
+    _framing: Framing
+    _gradient: Packed
+    coefficient: float
+    _residuals: dict[TensorSpec, _TensorResidual]
+    buffers: InitVar[BufferPool]
+
+    def __post_init__(self, buffers: BufferPool) -> None:
+        self.wire = np.empty(self._framing.nbytes, np.uint8)
+        self._encoded_blocks = 0
+        layout = self._framing.layout
+        segments = [s for s in layout.segments if not layout.specs[s.tensor].non_gradient]
         sizes = [(s.stop - s.start) // s.dtype.itemsize * wide(s.dtype).itemsize for s in segments]
         parts = np.split(buffers.take(sum(sizes)), np.cumsum(sizes[:-1], dtype=int))
-        self._left = {
+        # By dtype: its offset in the layout, and the memory for its new residuals.
+        self._new_residuals = {
             segment.dtype: (segment.start, part.view(wide(segment.dtype)))
             for segment, part in zip(segments, parts, strict=False)
         }
 
     @property
     def complete(self) -> bool:
-        return self._encoded == len(self._framing.blocks)
+        return self._encoded_blocks == len(self._framing.blocks)
 
     def encode(self, blocks: range) -> None:
         """Fill `wire` for `blocks`, each of which is asked for once."""
@@ -100,11 +105,11 @@ class Draft:
                     rows, sent = self._corrected(piece), piece.scratch()
                     piece.codec.encode(rows, data)
                     piece.codec.decode(data, sent)
-                    rows -= sent
+                    rows -= sent  # `rows` is a view, so this writes the new residual.
             else:
                 raw = self._gradient.read(framing.layout, piece.start, piece.stop)
                 data[:] = np.frombuffer(raw, np.uint8).reshape(data.shape)
-        self._encoded += len(blocks)
+        self._encoded_blocks += len(blocks)
 
     def remainder(self, result: Bytes) -> dict[TensorSpec, _TensorResidual]:
         """The new residuals, given the result that holds this contribution."""
@@ -122,17 +127,18 @@ class Draft:
 
     def _residual_of(self, span: Span) -> _TensorResidual:
         """What this contribution left out of a tensor, and what `_MAX_RATIO` held back."""
-        left = self._part(span)
+        values = self._part(span)
         before = self._residuals.get(self._framing.layout.specs[span.tensor])
-        if not before or (waiting := before.coefficient - self.coefficient * _MAX_RATIO) <= 0:
-            return _TensorResidual(left, self.coefficient)
-        coefficient = self.coefficient + waiting
+        if not before or (held_back := before.coefficient - self.coefficient * _MAX_RATIO) <= 0:
+            return _TensorResidual(values, self.coefficient)
+        coefficient = self.coefficient + held_back
         with np.errstate(all="ignore"):
-            left *= self.coefficient / coefficient
-            left += before.values * (waiting / coefficient)
-        return _TensorResidual(left, coefficient)
+            values *= self.coefficient / coefficient
+            values += before.values * (held_back / coefficient)
+        return _TensorResidual(values, coefficient)
 
     def _corrected(self, piece: Piece) -> Array:
+        """The gradient plus the old residual, in the memory of the new residual."""
         layout = self._framing.layout
         for span in overlapping(layout.spans, piece.start, piece.stop):
             (view,) = self._gradient.views(layout, span.start, span.stop)
@@ -149,7 +155,7 @@ class Draft:
         return self._part(piece).reshape(piece.rows, piece.length)
 
     def _part(self, span: Span | Piece) -> Array:
-        origin, values = self._left[span.dtype]
+        origin, values = self._new_residuals[span.dtype]
         itemsize = span.dtype.itemsize
         return values[(span.start - origin) // itemsize : (span.stop - origin) // itemsize]
 

@@ -12,9 +12,9 @@ from gradnet.tensors.codecs import Codec, codec_for
 from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, wide
 
 EXACT = "none"
-_WIDEST = 8
+_WIDEST_ITEM_BYTES = 8
 CACHED_BLOCKS = 16
-"""Work on so many blocks at a time stays within a core's cache."""
+"""Work on this many blocks at a time stays within a core's cache."""
 
 
 class Piece(NamedTuple):
@@ -64,7 +64,7 @@ class Piece(NamedTuple):
 
 
 class Framing:
-    """Get one from `framing_of`, which caches them. Every range is one of blocks."""
+    """A layout under one compression. Get it from `framing_of`. Each `range` here is of blocks."""
 
     def __init__(self, layout: Layout, compression: str) -> None:
         self.layout = layout = layout.expanded()
@@ -78,7 +78,7 @@ class Framing:
         sizes = offsets[1:]
         for piece in self._pieces(self.blocks, 0):
             sizes[piece.start // BLOCK :][: piece.rows] += piece.size
-        self.grain = int(sizes.max(initial=0)) if self.lossy else _WIDEST
+        self.grain = int(sizes.max(initial=0)) if self.lossy else _WIDEST_ITEM_BYTES
         """The longest run of bytes that can only be reduced together."""
         # A list would take five times the memory, and any peer can claim a huge layout.
         self.offsets: Sequence[int] = np.cumsum(offsets, out=offsets).data
@@ -96,7 +96,7 @@ class Framing:
         """How many of the first `nbytes` can be reduced without the rest."""
         if self.lossy or nbytes == self.nbytes:
             return self.offsets[self.blocks_in(nbytes)]
-        return nbytes - nbytes % _WIDEST
+        return nbytes - nbytes % _WIDEST_ITEM_BYTES
 
     def flat_bounds(self, blocks: range) -> tuple[int, int]:
         return blocks.start * BLOCK, min(blocks.stop * BLOCK, self.layout.nbytes)

@@ -1,9 +1,14 @@
-"""Layouts: which tensors a gradient has, and where each lies in one flat run of bytes."""
+"""Layouts: which tensors a gradient has, and where each lies in one flat run of bytes.
+
+Those bytes are cut in three ways. A *block* is `BLOCK` of them. A *share* is the run of whole
+blocks that one reducer sums in an attempt. A *shard* is the part of a share that is summed at one
+time, so its size depends on how the uploads arrive.
+"""
 
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from importlib import import_module
 from operator import attrgetter
@@ -22,47 +27,36 @@ Bytes = NDArray[np.uint8]
 TreePath = tuple[str | int, ...]
 
 BLOCK = 32 * 1024
-"""Norms and checksums work on blocks of this many bytes, and a shard is a run of whole blocks.
-That is why the size of shards never changes a bit of a result."""
+"""Norms, checksums and codecs work on whole blocks. That is why the sizes of shares and shards
+never change a bit of a result."""
 
-_NAMES = ("float64", "float32", "float16", "bfloat16")
+DTYPE_NAMES = ("float64", "float32", "float16", "bfloat16")
 """Widest first: laid out in this order, every tensor is aligned without padding."""
 
 _STOP, _PATH = attrgetter("stop"), attrgetter("path")
 
 
-class _Dtypes(Mapping[str, np.dtype[Any]]):
-    def __getitem__(self, name: str) -> np.dtype[Any]:
-        if name not in _NAMES:
-            raise KeyError(name)
-        if name == "bfloat16":
-            import_module("ml_dtypes")  # Late, as it takes as long as all other imports together.
-        return np.dtype(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(_NAMES)
-
-    def __len__(self) -> int:
-        return len(_NAMES)
-
-
-DTYPES = _Dtypes()
+def dtype_named(name: str) -> np.dtype[Any]:
+    """The dtype of one of `DTYPE_NAMES`."""
+    if name == "bfloat16":
+        import_module("ml_dtypes")  # Late, as it takes as long as all other imports together.
+    return np.dtype(name)
 
 
 @lru_cache(maxsize=64)
 def gradient_dtype(dtype: np.dtype[Any]) -> str | None:
-    """Its name, if it is one of `DTYPES`."""
-    return dtype.name if dtype.name in _NAMES and dtype.isnative else None
+    """Its name, if it is one of `DTYPE_NAMES`."""
+    return dtype.name if dtype.name in DTYPE_NAMES and dtype.isnative else None
 
 
 def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype in which arithmetic on `dtype` is done: at least float32."""
-    return dtype if dtype.itemsize >= 4 else DTYPES["float32"]
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
 
 
 def product_dtype(dtype: np.dtype[Any], factor: float) -> np.dtype[Any]:
     """The dtype in which to multiply by `factor`, which may be too small for float32."""
-    return wide(dtype) if factor > 1e-30 else DTYPES["float64"]
+    return wide(dtype) if factor > 1e-30 else np.dtype(np.float64)
 
 
 def largest_value(dtype: np.dtype[Any]) -> float:
@@ -117,9 +111,9 @@ class Layout:
         kinds: dict[tuple[str | None, bool], list[int]] = {}
         for index, spec in enumerate(self.specs):
             kinds.setdefault((spec.dtype, spec.non_gradient), []).append(index)
-        for name, non_gradient in itertools.product(DTYPES, (False, True)):
+        for name, non_gradient in itertools.product(DTYPE_NAMES, (False, True)):
             if indices := kinds.get((name, non_gradient)):
-                dtype, start = DTYPES[name], self.nbytes
+                dtype, start = dtype_named(name), self.nbytes
                 for index in indices:
                     stop = self.nbytes + math.prod(self.specs[index].shape) * dtype.itemsize
                     self.spans.append(Span(self.nbytes, stop, dtype, index))
@@ -138,7 +132,7 @@ class Layout:
         return f"<Layout of {len(self.specs)} tensors, {self.nbytes} bytes>"
 
     def expanded(self) -> "Layout":
-        """This layout with all its attributes at hand. Only those of `folding.py` lack them."""
+        """This layout with all its attributes at hand. Only those of `compaction.py` lack them."""
         return self
 
     def union(self, other: "Layout") -> "Layout":

@@ -13,7 +13,7 @@ import numpy as np
 from gradnet.tensors.layout import Array, product_dtype, wide
 from gradnet.tensors.norms import scale_in_place
 
-_COLUMNS = 16 * 1024  # So many are sorted at a time, which keeps them in the cache.
+_COLUMNS = 16 * 1024  # This many are sorted at a time, which keeps them in the cache.
 _LARGEST_NETWORK = 32  # For more rows NumPy's sort, which makes a call for each column, is faster.
 
 
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     non_gradient: "Rule | None" = None
     """The rule for the tensors that are no gradients, if it differs from this one."""
     trim: int = 0
-    """So many of each coordinate's lowest values are dropped, and as many of its highest. Only
+    """This many of each coordinate's lowest values are dropped, and as many of its highest. Only
     contributions with a factor have a vote."""
     scales: tuple[float, ...] = ()
     """If there are any, each contribution is first multiplied by its own."""
@@ -38,7 +38,7 @@ class Rule(NamedTuple):
         return math.fsum(self.factors) / self.divisor
 
     def fits(self, count: int) -> bool:
-        """Whether it can be applied to so many contributions."""
+        """Whether it can be applied to this many contributions."""
         votes = sum(map(bool, self.factors))
         sized = len(self.factors) == count and len(self.scales) in (0, count)
         return sized and 0 <= 2 * self.trim < votes

@@ -17,7 +17,7 @@ from gradnet.tensors.state import JAX_ARRAYS, FlatState, dtype_name, encoded
 
 _PROJECTIONS = 3
 _PERIOD = 8191
-_ROWS = 64  # So many periods at a time, so that a conversion needs little memory.
+_ROWS = 64  # This many periods at a time, so that a conversion needs little memory.
 _HALF_PRECISION_SLACK = 100.0
 
 

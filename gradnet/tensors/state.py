@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 from gradnet.errors import StateError
 from gradnet.tensors import jax_types
 from gradnet.tensors.containers import Children, Container, take_apart
-from gradnet.tensors.layout import DTYPES, Array, Bytes, gradient_dtype
+from gradnet.tensors.layout import Array, Bytes, dtype_named, gradient_dtype
 from gradnet.tensors.torch_views import as_array, as_tensor
 from gradnet.tensors.untrusted_msgpack import TooManyValuesError, unpack
 
@@ -50,7 +50,7 @@ class FlatState(NamedTuple):
 
 
 def flatten_state(state: object) -> FlatState:
-    """Raises `StateError` for anything but arrays, tensors, plain values and containers of them."""
+    """Take a state apart. Raises `StateError` if it holds a value that can't be sent."""
     flat = FlatState(None, [], [])
     return flat._replace(outline=_outline(state, (), flat))
 
@@ -115,7 +115,7 @@ def dtype_name(array: Array) -> str:
 
 def _dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        return DTYPES[name]
+        return dtype_named(name)
     if not re.fullmatch(r"[<>|][biufcSU]\d+", name):  # NumPy would parse much more.
         raise ValueError(f"dtype {name[:40]!r} can't be sent")
     return np.dtype(name)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gradnet.tensors.layout import DTYPES, Array, gradient_dtype
+from gradnet.tensors.layout import Array, dtype_named, gradient_dtype
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def as_array(tensor: "Tensor") -> Array:
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+        return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
     return tensor.numpy()
 
 

@@ -1,6 +1,7 @@
 """Between a caller's nested containers and a flat list of arrays."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,11 +105,9 @@ def _visit_items(node: Container, path: TreePath, containers: str, leaves: _Leav
     }
 
 
+@dataclass(slots=True)
 class _Leaf:
-    __slots__ = ("path",)
-
-    def __init__(self, path: TreePath) -> None:
-        self.path = path
+    path: TreePath
 
 
 class _Typed(NamedTuple):

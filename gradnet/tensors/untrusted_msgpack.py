@@ -10,7 +10,7 @@ _MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 
 
 class TooManyValuesError(ValueError):
-    """There are more than the caller allows, in all or in one list."""
+    """The data holds more values than are allowed, in all or in one list."""
 
 
 def unpack(data: bytes, max_values: int, max_length: int, errors: str = "strict") -> Any:

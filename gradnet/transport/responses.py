@@ -18,13 +18,6 @@ def http_error(kind: type[web.HTTPError], reason: str) -> web.HTTPError:
     return kind(text=json.dumps({"error": reason}), content_type="application/json")
 
 
-def whole_number(text: str, what: str) -> int:
-    """A number from a URL."""
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise http_error(web.HTTPBadRequest, f"{what} must be a whole number, not {text[:40]!r}")
-    return int(text)
-
-
 def origin_of(request: web.Request) -> str:
     """The caller's address, from a reverse proxy's header or else from the connection.
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gradnet
-from gradnet.tensors.layout import DTYPES
 from gradnet.tensors.tree import NonGradient
 from tests.compression.support import CODECS, ERROR, RAGGED
 from tests.support.group import STREAMED, assert_one_answer, full, noise, step
+from tests.tensors.strategies import DTYPES
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp16", "int8", "topk:1"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradnet.errors import StateError
 from gradnet.tensors.codecs import codec_for
-from gradnet.tensors.layout import BLOCK, DTYPES
+from gradnet.tensors.layout import BLOCK, dtype_named
 from gradnet.tensors.sketch import first_difference, sketch_of
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from tests.fuzz.inputs import items_in
@@ -17,7 +17,7 @@ from tests.fuzz.shards import COMPRESSIONS, repeated
 STATES = [
     {"w": np.ones((2, 3), np.float32), "step": 2**70, "lr": 0.1, "on": True, "name": "é"},
     OrderedDict([((1, "a"), [np.float16(1), None, b"x"]), (2, np.array(["ab", "c"]))]),
-    (np.zeros((0, 4), DTYPES["bfloat16"]), np.ones(2, np.complex64), np.array(3)),
+    (np.zeros((0, 4), dtype_named("bfloat16")), np.ones(2, np.complex64), np.array(3)),
 ]
 
 
@@ -33,7 +33,7 @@ def codecs(data):
     """Any bytes decode, as a contribution and as a result, to the same values every time."""
     match items_in(data):
         case [int(kind), bool(wide), int(count), float(part), bytes(filling)] if 0 < part <= 1:
-            dtype = DTYPES["float64" if wide else "float32"]
+            dtype = dtype_named("float64" if wide else "float32")
             codec = codec_for((*COMPRESSIONS[1:4], f"topk:{part}")[kind % 4], dtype)
             count = 1 + count % (BLOCK // (8 if wide else 2))
             wire = repeated(filling, (2, codec.size(count, dtype.itemsize)))

@@ -268,7 +268,7 @@ class Scene:
             case actions.RecordRun():
                 self.journal.records.append((action, None))
             case actions.RecordStep((commit, _)):
-                self.journal.records.append((action, self.monitor.committed(commit)))
+                self.journal.records.append((action, self.monitor.on_commit(commit)))
             case actions.Elapsed(seconds):
                 self.monitor.stragglers.sample(seconds)
             case actions.Log():

@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
-from gradnet.tensors.layout import DTYPES
+from gradnet.tensors.layout import DTYPE_NAMES, dtype_named
 
+DTYPES = {name: dtype_named(name) for name in DTYPE_NAMES}
 dtypes = st.sampled_from(list(DTYPES.values()))
 small_shapes = st.lists(st.sampled_from([2, 3, 1, 0]), max_size=3).map(tuple)
 generators = st.integers(0, 2**32).map(np.random.default_rng)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradnet.tensors.layout import DTYPES, largest_value, wide
+from gradnet.tensors.layout import largest_value, wide
 from tests.tensors.aggregation import RULES, aggregate, in_shards
-from tests.tensors.strategies import groups, weights_of
+from tests.tensors.strategies import DTYPES, groups, weights_of
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 
