@@ -22,12 +22,18 @@ from gradnet.train.data.table import Table, row_batches
 
 def read_archive(file: DataFile, selection: Selection) -> Table:
     source = file.name
-    arrays = dict(_load(file, selection))
+    with file.binary() as stream, zipfile.ZipFile(stream) as archive:
+        paths = archive.namelist()
+        if not paths or not all(path.endswith(".npy") for path in paths):
+            raise unsupported(source, "a workbook or a ZIP archive of something else than arrays")
+        members = {tidy(path.removesuffix(".npy")): path for path in paths}
+        arrays = dict(_load(source, archive, members, selection))
     label = None
     if selection.label is not None:
         label = list(arrays)[positions(source, list(arrays), [selection.label])[0]]
         arrays[label] = arrays.pop(label)  # Last, so that it sets the number of rows.
 
+    # For each column: its name, its array, and its index in a row of that array.
     origins = [
         (column, name, index)
         for name, values in arrays.items()
@@ -35,7 +41,7 @@ def read_archive(file: DataFile, selection: Selection) -> Table:
     ]
     names = [column for column, _, _ in origins]
     # An ignored array was never loaded, so what is left to ignore are single columns.
-    whole = set(map(name_key, _members(file)))
+    whole = set(map(name_key, members))
     ignore = [name for name in selection.ignore if name_key(name) not in whole - selection.named()]
     chosen, _ = replace(selection, ignore=ignore).apply(source, names, source)
     used = {origins[index][1] for index in chosen} | {label}
@@ -60,43 +66,34 @@ def read_archive(file: DataFile, selection: Selection) -> Table:
             span = slice(places[0], places[-1] + 1)
             _copy_features(source, columns[span], values, numbers, features[:, span])
         else:
-            reader, out = CategoryReader(numbers, not selection.columns), features[:, alone]
+            reader, out = CategoryReader(numbers), features[:, alone]
             categories[alone] = _copy_categories(source, columns[alone], values, reader, out)
     labels = None if label is None else labels_of(source, label, arrays[label])
     return Table(source, columns, features, labels, categories)
 
 
-def _members(file: DataFile) -> dict[str, str]:
-    """Each array's name, and that of its member in the archive."""
-    with file.binary() as stream, zipfile.ZipFile(stream) as archive:
-        members = archive.namelist()
-    if not members or not all(member.endswith(".npy") for member in members):
-        raise unsupported(file.name, "a workbook or a ZIP archive of something else than arrays")
-    return {tidy(member.removesuffix(".npy")): member for member in members}
-
-
-def _load(file: DataFile, selection: Selection) -> Iterator[tuple[str, NDArray[Any]]]:
-    members = _members(file)
+def _load(
+    source: str, archive: zipfile.ZipFile, members: Mapping[str, str], selection: Selection
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The arrays that aren't ignored. `members` gives each array's path in the archive."""
     named = selection.named()
     needed = named | {key.rpartition("[")[0] for key in named}
     ignored = set(map(name_key, selection.ignore)) - named
-    with file.binary() as stream, zipfile.ZipFile(stream) as archive:
-        for name, member in members.items():
-            key = name_key(name)
-            if key in ignored:
+    for name, path in members.items():
+        if (key := name_key(name)) in ignored:
+            continue
+        try:
+            with archive.open(path) as content:
+                yield name, np.lib.format.read_array(content, allow_pickle=False)
+        except (ValueError, MemoryError, RuntimeError, tokenize.TokenError) as error:
+            if selection.columns is not None and key not in needed:
                 continue
-            try:
-                with archive.open(member) as content:
-                    yield name, np.lib.format.read_array(content, allow_pickle=False)
-            except (ValueError, MemoryError, RuntimeError, tokenize.TokenError) as error:
-                if selection.columns is not None and key not in needed:
-                    continue
-                problem = f"can't be read ({error})"
-                if "allow_pickle" in str(error):
-                    problem = "holds pickled objects; save it with .astype(float) or .astype(str)"
-                raise DataError(
-                    f"{file.name}: array {quoted(name)} {problem}, or {ignoring(name)}"
-                ) from None
+            problem = f"can't be read ({error})"
+            if "allow_pickle" in str(error):
+                problem = "holds pickled objects; save it with .astype(float) or .astype(str)"
+            raise DataError(
+                f"{source}: array {quoted(name)} {problem}, or {ignoring(name)}"
+            ) from None
 
 
 def column_names(name: str, shape: tuple[int, ...]) -> list[str]:

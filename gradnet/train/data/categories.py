@@ -20,9 +20,8 @@ MAX_CATEGORIES = 256  # Each is one more input of the model, in every row.
 class CategoryReader:
     """Takes one column batch by batch. Two cells are one category if they have one `_key`."""
 
-    def __init__(self, numbers: NumberParser, limited: bool) -> None:
+    def __init__(self, numbers: NumberParser) -> None:
         self._numbers = numbers
-        self._limited = limited
         self._by_cell: dict[str, float] = {}
         self._by_key: dict[str, int] = {}
         self._spellings: dict[str, str] = {}
@@ -51,7 +50,7 @@ class CategoryReader:
             log.warning("%s: %r is taken for the category %r", where, spelling, known)
             self._warned = True
         code = self._by_key.setdefault(key, len(self._by_key))
-        if self._limited and code == MAX_CATEGORIES:
+        if code == MAX_CATEGORIES and not self._numbers.selection.columns:
             raise DataError(
                 f"{where}: the column has more than {MAX_CATEGORIES} categories; "
                 f"group the rare ones, or {ignoring(column)}"

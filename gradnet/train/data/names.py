@@ -63,13 +63,14 @@ def positions(source: str, names: Sequence[str], wanted: Sequence[str]) -> list[
 
 @dataclass(frozen=True)
 class Selection:
-    """The columns that the caller asked for, and how to take their cells."""
+    """The columns that the caller asked for, and how to take their cells. See `read_table`."""
 
     label: str | None = None
     ignore: Sequence[str] = ()
-    columns: Sequence[str] | None = None
+    columns: Sequence[str] | None = None  # Given only to predict: the features of the model.
     categorical: Sequence[str] = ()
     fill_missing: bool = False
+    decimal: str | None = None
 
     def named(self) -> set[str]:
         """The keys of the names that are to be read."""

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -21,7 +22,7 @@ Locate = Callable[[int], tuple[str, str]]
 LARGEST = 1e100  # Sums of squares stay finite.
 _MISSING = re.compile(r"|[-+]?(nan|inf|infinity)|n/a|<na>|#[a-z/0]+[!?]|#n/a|\?", re.IGNORECASE)
 PLACEHOLDERS = {"na", "null", "none", "nil", "missing", "-", "--", "."}
-_SWITCHES = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _MARK_NAMES = {".": "point", ",": "comma"}
 _SIGNS = str.maketrans("\u2212\u2019", "-'")
 
@@ -39,7 +40,7 @@ def number(cell: str, mark: Mark) -> float | None:
     """The cell's value where `mark` is the decimal mark, or None if it is no number there."""
     text = tidy(cell).translate(_SIGNS)
     if not (match := _GRAMMARS[mark].fullmatch(text)):
-        return _SWITCHES.get(text.lower())
+        return _BOOLEANS.get(text.lower())
     if match["group"]:
         text = text.replace(match["group"], "")
     return float(text.replace(",", "."))
@@ -83,6 +84,8 @@ def unusable_among(values: Floats) -> list[int]:
 
 
 class Convention(NamedTuple):
+    """A file's decimal mark, and the cell that showed it, for messages."""
+
     mark: Mark
     evidence: str = ""
 
@@ -111,18 +114,16 @@ def find_convention(batches: Iterable[tuple[Sequence[str], Locate]], delimiter: 
     return Convention(".")
 
 
+@dataclass
 class NumberParser:
     """Parses one file's cells. `find` is called once, and only if a cell has a point or comma."""
 
-    def __init__(
-        self, selection: Selection, find: Callable[[], Convention] = lambda: Convention(".")
-    ) -> None:
-        self._selection = selection
-        self._find = find
+    selection: Selection
+    find: Callable[[], Convention] = lambda: Convention(".")
 
     @cached_property
     def _convention(self) -> Convention:
-        return self._find()
+        return self.find()
 
     def _mark(self, text: str) -> Mark:
         return self._convention.mark if "." in text or "," in text else "."
@@ -134,7 +135,7 @@ class NumberParser:
         """The cells' values, with NaN for a gap. The first bad cell raises `DataError`."""
         values = self._plain(cells)
         if values is None:
-            known = {cell: self._any(cell) for cell in set(cells)}
+            known = {cell: self._value_or_nan(cell) for cell in set(cells)}
             values = np.fromiter(map(known.__getitem__, cells), np.float64, len(cells))
         for index in unusable_among(values):
             where, column = locate(index)
@@ -145,7 +146,7 @@ class NumberParser:
 
     def gap(self, cell: str, where: str) -> float:
         """NaN if gaps are allowed. Otherwise raise `CellError`."""
-        if self._selection.fill_missing:
+        if self.selection.fill_missing:
             return np.nan
         problem = (
             f"{quoted(tidy(cell))} is not a usable value" if tidy(cell) else "the cell is empty"
@@ -166,7 +167,7 @@ class NumberParser:
         except ValueError:
             return None
 
-    def _any(self, cell: str) -> float:
+    def _value_or_nan(self, cell: str) -> float:
         if "." not in cell and "_" not in cell and "," not in cell:
             with suppress(ValueError):
                 return float(cell)
@@ -183,7 +184,7 @@ class NumberParser:
             return DataError(f"{problem} with a decimal {_MARK_NAMES[mark]}{like}; use one mark")
         if column is None:
             return DataError(f"{problem}, unlike the labels before it; correct it")
-        if self._selection.columns:
+        if self.selection.columns:
             return DataError(f"{problem}, as the column's cells were in training; correct it")
         return CellError(
             problem,

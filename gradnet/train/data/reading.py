@@ -16,13 +16,11 @@ from gradnet.train.data.delimited import read_delimited
 from gradnet.train.data.files import DataFile
 from gradnet.train.data.labels import Labels
 from gradnet.train.data.names import MissingColumnError, Selection
-from gradnet.train.data.numbers import Mark
 from gradnet.train.data.table import Table
 
 log = logging.getLogger("gradnet.data")
 
 DIGITS = Path(__file__).parents[1] / "datasets" / "digits.csv.gz"
-_MARKS: dict[str, Mark] = {"point": ".", "comma": ","}
 # zipfile takes a damaged header for a feature that it has not implemented.
 _DAMAGE = OSError, EOFError, UnicodeError, zlib.error, zipfile.BadZipFile, NotImplementedError
 
@@ -46,16 +44,17 @@ def read_table(
     With `label_optional`, a label column that is absent or unreadable is skipped.
     Raises `DataError`, in one line, for whatever is wrong with the file.
     """
-    selection = Selection(label, ignore, columns, categorical, fill_missing)
+    selection = Selection(label, ignore, columns, categorical, fill_missing, decimal)
     try:
         file = DataFile(Path(os.path.expanduser(path)))
-        mark = _MARKS[decimal] if decimal else None
+        is_zip = file.start().startswith((b"PK\x03\x04", b"PK\x05\x06"))
+        read = read_archive if is_zip else read_delimited
         try:
-            return _read(file, selection, mark)
+            return read(file, selection)
         except DataError as error:
             if not label_optional:
                 raise
-            table = _read(file, replace(selection, label=None), mark)
+            table = read(file, replace(selection, label=None))
             if not isinstance(error, MissingColumnError):
                 log.warning("the labels are passed over: %s", error)
             return table
@@ -70,9 +69,3 @@ def load_digits() -> Table:
     rows = np.loadtxt(DIGITS, delimiter=",")
     x, y = rows[:, :-1].copy(), rows[:, -1].copy()
     return Table("the digits", tuple(column_names("x", x.shape)), x, Labels("digit", y))
-
-
-def _read(file: DataFile, selection: Selection, mark: Mark | None) -> Table:
-    if file.start().startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return read_archive(file, selection)
-    return read_delimited(file, selection, mark)
