@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from gradnet.settings.base import Settings
 from gradnet.settings.values import Address, ValueKind
 
 _TOPICS = {
@@ -55,15 +54,6 @@ _UNITS = {
     "DURATION": {"h": 3600, "m": 60, "s": 1},
     "SIZE": {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10},
 }
-
-
-def by_topic(model: type[Settings]) -> dict[str, dict[str, FieldInfo]]:
-    fields = dict(model.model_fields)
-    topics = {
-        topic: {key: fields.pop(key) for key in keys if key in fields}
-        for topic, keys in TOPICS.items()
-    }
-    return {topic: own for topic, own in (topics | {"Other": fields}).items() if own}
 
 
 def flag_of(key: str) -> str:

@@ -3,15 +3,7 @@
 import argparse
 from typing import Any, Generic, NamedTuple, TypeVar, get_origin
 
-from gradnet.cli.describe import (
-    TOPICS,
-    by_topic,
-    default_of,
-    flag_of,
-    flags_of,
-    meaning_of,
-    placeholder_of,
-)
+from gradnet.cli.describe import TOPICS, default_of, flag_of, flags_of, meaning_of, placeholder_of
 from gradnet.cli.parser import Parser
 from gradnet.errors import ConfigError
 from gradnet.settings import reader
@@ -48,7 +40,7 @@ def load(parser: Parser, model: type[S], arguments: list[str], url: bool = False
     file = reader.from_file(parsed.config)
     for key, (_, origin) in file.items():
         _refuse_foreign(key, origin, model)
-    reader.refuse_misspelt_variables(["config", *model.model_fields, *_KEYS])
+    reader.refuse_misspelt_variables(["config", *_KEYS])
     values = {key: getattr(parsed, key) for key in model.model_fields}
     flags = {key: (value, flag_of(key)) for key, value in values.items() if value is not None}
     if url and parsed.url is not None:
@@ -64,9 +56,11 @@ def load(parser: Parser, model: type[S], arguments: list[str], url: bool = False
 
 
 def _add_flags(parser: Parser, model: type[Settings]) -> None:
-    for topic, fields in by_topic(model).items():
-        group = parser.add_argument_group(topic)
-        for key, field in fields.items():
+    for topic, keys in TOPICS.items():
+        group = parser.add_argument_group(topic)  # --help leaves out a group that stays empty.
+        for key in keys:
+            if not (field := model.model_fields.get(key)):
+                continue
             text = meaning_of(field)
             if default := default_of(field):
                 text += f" Default: {default}."
