@@ -67,31 +67,37 @@ class _Slot:
             log.info("%s is on node %s", self.name, node)
         self._node = node
 
-    def no_room(self) -> str:
+    def no_room_reason(self) -> str:
         demand, seconds = in_words(self._config.demand), self._config.placement_timeout
         return f"found no node with {demand} free within {seconds:g} s (--placement-timeout)"
 
 
 class _RayWorker:
-    """One run of the command."""
+    """One run of the command, which begins with a wait for Ray to place the slot's actor."""
 
     def __init__(self, slot: _Slot) -> None:
         self._slot = slot
         self._signals: asyncio.Queue[int] = asyncio.Queue()
-        self._stopped = asyncio.Event()
+        self._placement = asyncio.create_task(slot.wait_until_placed())
 
     def send_signal(self, number: int) -> None:
         self._signals.put_nowait(number)
         if number == KILL or number in STOP_SIGNALS:
-            self._stopped.set()
+            self._placement.cancel()
 
     async def run(
         self, command: Sequence[str], variables: Mapping[str, str], on_lines: _OnLines
     ) -> WorkerExit:
         name, actor = self._slot.name, self._slot.actor
-        if ended := await self._find_room():
-            return ended
-        forwarder = None
+        try:
+            await self._placement
+        except asyncio.CancelledError:  # The worker was stopped before it had a node.
+            return WorkerExit(name, -signal.SIGTERM)
+        except TimeoutError:
+            return WorkerExit(name, 1, self._slot.no_room_reason(), final=True)
+        except Exception as error:
+            return WorkerExit(name, 1, f"can't be placed: {last_line(error)}", final=True)
+        ended = forwarder = None
         try:
             await actor.start.remote(name, command, variables, os.getcwd(), sys.executable)
             forwarder = asyncio.create_task(self._forward_signals())
@@ -104,22 +110,6 @@ class _RayWorker:
         finally:
             await loop.cancel(forwarder)
         return ended or WorkerExit(name, 1, "was lost with its node or its Ray actor")
-
-    async def _find_room(self) -> WorkerExit | None:
-        name = self._slot.name
-        placed = asyncio.create_task(self._slot.wait_until_placed())
-        stopped = asyncio.create_task(self._stopped.wait())
-        try:
-            await asyncio.wait([placed, stopped], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            await loop.cancel(placed, stopped)
-        if placed.cancelled() or not stopped.cancelled():
-            return WorkerExit(name, -signal.SIGTERM)
-        if not (error := placed.exception()):
-            return None
-        timed_out = isinstance(error, TimeoutError)
-        reason = self._slot.no_room() if timed_out else f"can't be placed: {last_line(error)}"
-        return WorkerExit(name, 1, reason, final=True)
 
     async def _forward_signals(self) -> None:
         """Make one call at a time, since Ray may reorder the calls to an async actor."""
@@ -188,7 +178,7 @@ async def _first_placement(slot: _Slot) -> None:
     try:
         await slot.wait_until_placed()
     except TimeoutError:
-        raise ConfigError(f"{slot.name} {slot.no_room()}") from None
+        raise ConfigError(f"{slot.name} {slot.no_room_reason()}") from None
     except RayError as error:
         raise ConfigError(
             f"{slot.name} can't be placed: {last_line(error)}. Every node needs this version of "
