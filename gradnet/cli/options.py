@@ -34,12 +34,12 @@ def load(parser: Parser, model: type[S], arguments: list[str], url: bool = False
     parser.epilog = _SOURCES
     _add_flags(parser, model)
     for flag in (word.partition("=")[0] for word in arguments if word.startswith("--")):
-        _refuse_foreign(flag[2:].replace("-", "_"), flag, model)
+        _refuse_other_commands(flag[2:].replace("-", "_"), flag, model)
     parsed = parser.parse(arguments)
 
     file = reader.from_file(parsed.config)
     for key, (_, origin) in file.items():
-        _refuse_foreign(key, origin, model)
+        _refuse_other_commands(key, origin, model)
     reader.refuse_misspelt_variables(["config", *_KEYS])
     values = {key: getattr(parsed, key) for key in model.model_fields}
     flags = {key: (value, flag_of(key)) for key, value in values.items() if value is not None}
@@ -72,7 +72,7 @@ def _add_flags(parser: Parser, model: type[Settings]) -> None:
             group.add_argument(*flags_of(key), dest=key, help=text.replace("%", "%%"), **how)
 
 
-def _refuse_foreign(key: str, origin: str, model: type[Settings]) -> None:
+def _refuse_other_commands(key: str, origin: str, model: type[Settings]) -> None:
     """Say which commands have a setting, where this one would take it for a misspelling."""
     if key in _KEYS and key not in model.model_fields:
         from gradnet.cli.models import BY_COMMAND  # Only now: it imports the trainer's settings.

@@ -94,7 +94,7 @@ def peers_table(
     shown = slice(None if max_rows is None else -2)
     for header in headers[shown]:
         table.add_column(header, no_wrap=max_rows is not None)
-    peers = sorted(peers, key=lambda peer: _rank(peer, silent_before))
+    peers = sorted(peers, key=lambda peer: _sort_key(peer, silent_before))
     for peer in peers[:max_rows]:
         gone, warnings = _gone(peer), _warnings(peer, silent_before)
         state = ", ".join(
@@ -209,8 +209,8 @@ def _warnings(peer: PeerReport, silent_before: float) -> list[str]:
     return [warning for warning, applies in warnings.items() if applies]
 
 
-def _rank(peer: PeerReport, silent_before: float) -> tuple[bool, bool, float, str]:
-    """The sort key. `waited_for` is rounded, so that rows don't trade places every second."""
+def _sort_key(peer: PeerReport, silent_before: float) -> tuple[bool, bool, float, str]:
+    """`waited_for` is rounded, so that rows don't trade places every second."""
     return _gone(peer), not _warnings(peer, silent_before), -round(peer.waited_for, 1), peer.name
 
 

@@ -11,6 +11,7 @@ _INVITATION = re.compile(
 
 
 def without_invitations(text: str) -> str:
+    """`text` with every invitation masked, since an invitation holds the token."""
     return _INVITATION.sub(MASK, text)
 
 

@@ -17,7 +17,7 @@ Given = dict[str, tuple[Any, str]]
 """By setting: its value, and what the user called it, such as `--min-peers`."""
 
 TOKEN_GROUPS = ({"token", "token_file"}, {"monitor_token", "monitor_token_file"})
-_TABLES = ("peer_weights", "class_weights", "resources_per_worker")
+_KEYS_OF_TABLES = ("peer_weights", "class_weights", "resources_per_worker")
 _TYPO_LIKENESS = 0.8
 # Kubernetes describes a service called gradnet-coordinator in GRADNET_COORDINATOR_PORT and others.
 _KUBERNETES_VARIABLE = re.compile(r"_(PORT|SERVICE_HOST)(_|$)")
@@ -65,7 +65,7 @@ def from_file(name: str | None) -> Given:
     found: Given = {}
     for typed, value in table.items():
         key = typed.lower().replace("-", "_")
-        if isinstance(value, dict) and key not in _TABLES:
+        if isinstance(value, dict) and key not in _KEYS_OF_TABLES:
             raise ConfigError(f"{path} has a table [{typed}]; settings go at the top level")
         if key in found:
             raise ConfigError(f"{path} sets {key} twice")

@@ -16,7 +16,7 @@ from gradnet.settings.values import Address, File, Fingerprint, Token, decoded
 
 _MAX_TOKEN_BYTES = 4096
 _INVITATION_VERSION = "1"
-_AROUND_AN_INVITATION = "\"'`<>().,;\u2018\u2019\u201c\u201d"
+_PUNCTUATION = "\"'`<>().,;\u2018\u2019\u201c\u201d"
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Invitation:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Accepts it as people paste it: quoted, wrapped, or after the word "invitation"."""
-        word = "".join(text.split()).strip(_AROUND_AN_INVITATION)
+        word = "".join(text.split()).strip(_PUNCTUATION)
         found = re.search(
             r"gradnet://\[?([\w.:+%-]+)\]?:(\d{1,5})/((\d+)\..*)", word, re.IGNORECASE
         )
@@ -85,7 +85,7 @@ class IdentityConfig(Settings):
     @classmethod
     def _read_secrets(cls, values: Any) -> Any:
         if isinstance(values, dict) and "coordinator" in cls.model_fields:
-            values = values | _settings_in(values.get("coordinator"))
+            values = values | _settings_in_invitation(values.get("coordinator"))
         for key in ("token", "monitor_token") if isinstance(values, dict) else ():
             if (path := values.get(f"{key}_file")) and key in cls.model_fields:
                 token = _read_token(Path(os.path.expanduser(str(path))), f"{key}_file")
@@ -130,7 +130,7 @@ class AccessConfig(IdentityConfig):
         return self
 
 
-def _settings_in(url: object) -> dict[str, Any]:
+def _settings_in_invitation(url: object) -> dict[str, Any]:
     """What an invitation stands for. It overrules tokens and pins that are left from other runs."""
     if not isinstance(url, str) or without_invitations(url) == url:
         return {}

@@ -76,11 +76,11 @@ def _compression(value: object) -> object:
     raise ValueError("expected none, bf16, fp16, int8 or topk:FRACTION, as in topk:0.01")
 
 
-def _choice(value: object) -> object:
+def _any_case(value: object) -> object:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
 
 
-def _none(value: object) -> object:
+def _or_none(value: object) -> object:
     return None if isinstance(value, str) and value.strip().lower() == "none" else value
 
 
@@ -98,7 +98,7 @@ def _pairs(value: object) -> object:
 
 def _items(value: object) -> object:
     if isinstance(value, str):
-        return value.replace(",", " ").split() if _none(value) else []
+        return value.replace(",", " ").split() if _or_none(value) else []
     return [value] if isinstance(value, int | float) else value
 
 
@@ -192,8 +192,8 @@ class ValueKind:
 
 
 # Markers for `Annotated`.
-AnyCase = BeforeValidator(_choice)
-OrNone = BeforeValidator(_none)
+AnyCase = BeforeValidator(_any_case)
+OrNone = BeforeValidator(_or_none)
 Pairs = BeforeValidator(_pairs)
 Items = BeforeValidator(_items)
 

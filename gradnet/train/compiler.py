@@ -35,7 +35,7 @@ class _InitArguments(Settings):
 
 
 class CompiledModel:
-    """Get one from `compile_model`. It holds no parameters: they are a dict of arrays."""
+    """A differentiable model, from `compile_model`. The caller keeps the dict of parameters."""
 
     def __init__(
         self, model: Model, config: DiffCompilerConfig, loss: LossConfig, outputs: int
@@ -80,7 +80,7 @@ class CompiledModel:
 
     def predict(self, params: Mapping[str, Array], x: ArrayLike) -> Array:
         """The outputs, of shape (samples, outputs). Discrete operations are hard, without noise."""
-        x = _batch(x, _checked(params), allow_empty=True)
+        x = _batch(x, _checked_params(params), allow_empty=True)
         outputs = np.empty((len(x), self._outputs), _dtype(params))
         for start in range(0, len(x), PREDICT_ROWS):
             rows = slice(start, start + PREDICT_ROWS)
@@ -136,7 +136,7 @@ def differentiate(
     seed: Seed | None,
 ) -> tuple[Score, Params]:
     """As calling `compiled`, but the gradients are not clamped and may share memory."""
-    x = _batch(x, _checked(params))
+    x = _batch(x, _checked_params(params))
     try:
         noise = np.random.SeedSequence(seed)
     except (TypeError, ValueError):
@@ -176,7 +176,7 @@ def check_signature(model: Model) -> None:
         pass  # Compiled functions may have no signature.
 
 
-def _checked(params: Mapping[str, Array]) -> Mapping[str, Array]:
+def _checked_params(params: Mapping[str, Array]) -> Mapping[str, Array]:
     if not isinstance(params, Mapping):
         raise ConfigError(f"params must be a dict from init, not {type(params).__name__}")
     for name, value in params.items():

@@ -33,7 +33,6 @@ from gradnet.tensors.accumulation import GradientScalingStrategy, Scaling
 
 MLP = "mlp"
 LossName = Literal["mse", "cross_entropy", "weighted_cross_entropy"]
-OptimizerName = Annotated[Literal["sgd", "adamw"], AnyCase]
 ClassWeights = Literal["balanced"] | dict[str, float] | tuple[float, ...]
 Column = Annotated[str, Field(coerce_numbers_to_str=True)]
 Decimal = Annotated[Literal["point", "comma"], AnyCase]
@@ -68,7 +67,7 @@ def _model_name(text: str) -> str:
 ModelName = Annotated[str, AfterValidator(_model_name)]
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -153,7 +152,7 @@ class StepConfig(_RefusesUnused):
     """How a contribution's micro-batches are combined; dynamic weighs them by their sizes."""
     gradient_clip: Annotated[Positive | None, OrNone] = None
     """Bound on the L2 norm of this peer's own gradient, before it is sent; by default, none."""
-    optimizer: OptimizerName = "adamw"
+    optimizer: Annotated[Literal["sgd", "adamw"], AnyCase] = "adamw"
     """The optimizer, as PyTorch defines it."""
     lr: Positive = _by_optimizer(sgd=0.05, adamw=0.001)
     """The learning rate. Default: 0.05 for sgd, 0.001 for adamw."""
@@ -183,9 +182,9 @@ class DataConfig(Settings):
     """A CSV, TSV or .npz file. Without one, the handwritten digits that ship with gradnet."""
     label: Column | None = None
     """The name of the column to predict. It is required with a data file."""
-    ignore: Annotated[list[Column], BeforeValidator(_listed)] = Field(default_factory=list)
+    ignore: Annotated[list[Column], BeforeValidator(_as_list)] = Field(default_factory=list)
     """A column that is no feature, such as an id or a date. Give the flag again for another."""
-    categorical: Annotated[list[Column], BeforeValidator(_listed)] = Field(default_factory=list)
+    categorical: Annotated[list[Column], BeforeValidator(_as_list)] = Field(default_factory=list)
     """A feature that holds categories, such as a colour. Give the flag again for another."""
     fill_missing: bool = False
     """Accept gaps among the features: a number counts as its column's mean, a category as none."""

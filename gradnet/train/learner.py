@@ -20,7 +20,10 @@ _LOSS_ROWS = 1024
 
 
 class Learner:
-    """Making one raises `ConfigError` or `DataError` if the workload doesn't fit the recipe.
+    """A `Trainer` that takes batches by row number, and counts the group's epochs.
+
+    Making one raises `ConfigError` or `DataError` if the workload doesn't fit the recipe. The
+    message calls the recipe that of `owner`.
 
     Attributes:
         walked: The samples of the steps that used no lease, estimated from the steps' weights.
@@ -72,7 +75,7 @@ class Learner:
     @property
     def epochs(self) -> float:
         """The epochs done. They follow from the results alone, so all peers stop at one step."""
-        return (self.walked + self._leased) / self.recipe.data.rows
+        return (self.walked + self._leased_samples) / self.recipe.data.rows
 
     @property
     def finished(self) -> bool:
@@ -98,7 +101,7 @@ class Learner:
         report = self.trainer.apply(result)
         # A step that used leases counts only those. Adding the rows of peers with their own tables
         # would cut the shared table's epochs short.
-        if not result.skipped and leased_samples(position) == self._leased:
+        if not result.skipped and leased_samples(position) == self._leased_samples:
             self.walked += max(1, round(result.weight / self.recipe.row_weight))
         self.position = position
         return report
@@ -136,7 +139,7 @@ class Learner:
         return self.trainer.loss(*self._batch(rows))
 
     @property
-    def _leased(self) -> int:
+    def _leased_samples(self) -> int:
         return leased_samples(self.position) if self.position else 0
 
 

@@ -53,7 +53,7 @@ class Document(Strict):
 
 
 class Profile(Document):
-    """What a founder tells the others. Equal tables and settings give equal bytes."""
+    """What a founder, a peer that starts the run, tells the others. Equal ones give equal bytes."""
 
     version: Literal[1] = 1
     summary: TableSummary

@@ -23,7 +23,7 @@ class Checkpoint(NamedTuple):
     recipe: Recipe
     trainer: dict[str, Any]
     """As from `Trainer.state_dict`."""
-    walked: int  # See `Learner`.
+    walked: int  # The samples of the steps that used no lease.
     position: dict[str, Any]
     tables: frozenset[str]
     """The fingerprints of the tables that are known to belong to this job."""

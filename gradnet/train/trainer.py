@@ -1,5 +1,6 @@
 """One peer's model: micro-batches become a contribution, and results become updates."""
 
+import copy
 import logging
 import math
 import time
@@ -32,14 +33,14 @@ DIVERGED_AFTER = 25
 
 
 class DivergedError(GradientError, ConfigError):
-    """It is a `ConfigError` too, since starting again with the same settings won't help."""
+    """Training has diverged. This is a `ConfigError` too, as the same settings would fail again."""
 
-    def __init__(self, sign: str, lr: float, note: str = "") -> None:
+    def __init__(self, symptom: str, lr: float, note: str = "") -> None:
         super().__init__(
-            f"training has diverged: {sign}. Try a lower lr than {lr:g}, and check the model and "
-            f"the data{note}"
+            f"training has diverged: {symptom}. Try a lower lr than {lr:g}, and check the model "
+            f"and the data{note}"
         )
-        self.sign = sign
+        self.symptom = symptom
 
 
 class AccumulatedGradients(NamedTuple):
@@ -69,7 +70,9 @@ class _MicroBatch(NamedTuple):
 
 
 class Trainer:
-    """Call `add` until `ready`, aggregate what `hand_over` gives, and `apply` every result.
+    """A model's parameters with their optimizer.
+
+    Call `add` until `ready`, aggregate what `hand_over` gives, and `apply` every result.
 
     Args:
         example: A batch shaped like the real ones, from which the parameters get their shapes.
@@ -94,7 +97,7 @@ class Trainer:
         name: str = "",
     ) -> None:
         self._config = config
-        self._bound = compiler.grad_clip or math.inf
+        self._grad_clip = compiler.grad_clip or math.inf
         self._model = CompiledModel(model, compiler, config, outputs)
         self.params = self._model.init(example, seed)
         self.updates = 0
@@ -178,15 +181,11 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of what is equal on all peers."""
-        return {
-            "params": _copy(self.params),
-            "optimizer": {"updates": self.updates} | {k: _copy(v) for k, v in self._slots.items()},
-        }
+        return copy.deepcopy(self._state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load `state`, and drop the micro-batches. A state that doesn't fit changes nothing."""
-        optimizer = {"updates": self.updates, **self._slots}
-        _check_fits(state, {"params": self.params, "optimizer": optimizer}, "state")
+        _check_fits(state, self._state(), "state")
         for name, value in self.params.items():
             value[...] = state["params"][name]
             for slot, arrays in self._slots.items():
@@ -194,6 +193,9 @@ class Trainer:
         self.updates = int(state["optimizer"]["updates"])
         self._draws = self._refused_in_a_row = 0
         self._reset_accumulation()
+
+    def _state(self) -> dict[str, Any]:
+        return {"params": self.params, "optimizer": {"updates": self.updates, **self._slots}}
 
     def _correction(self, batches: list[_MicroBatch]) -> float:
         """The factor that turns the accumulator's output into a mean by class weight.
@@ -210,7 +212,7 @@ class Trainer:
         with np.errstate(all="ignore"):  # The next `add` reports weights that are not finite.
             for name, value in self.params.items():
                 gradient = self._scratch[: value.size].reshape(value.shape)
-                clamp(gradients[name], self._bound, out=gradient)
+                clamp(gradients[name], self._grad_clip, out=gradient)
                 state = [arrays[name] for arrays in self._slots.values()]
                 self._optimizer.update(value, gradient, state, self.updates)
         self._draws = 0
@@ -219,8 +221,8 @@ class Trainer:
     def _refuse(self, error: GradientError) -> None:
         self._refused_in_a_row += 1
         if self._refused_in_a_row >= DIVERGED_AFTER:
-            sign = f"{DIVERGED_AFTER} batches in a row gave NaN or infinity"
-            raise DivergedError(sign, self._config.lr) from error
+            symptom = f"{DIVERGED_AFTER} batches in a row gave NaN or infinity"
+            raise DivergedError(symptom, self._config.lr) from error
         if self._refused_in_a_row == 1:
             log.warning("%s", error)
 
@@ -231,10 +233,6 @@ class Trainer:
 
     def _zeros(self) -> Params:
         return {name: np.zeros_like(value) for name, value in self.params.items()}
-
-
-def _copy(arrays: Params) -> Params:
-    return {name: value.copy() for name, value in arrays.items()}
 
 
 def _check_fits(given: Any, own: Any, where: str) -> None:

@@ -28,7 +28,7 @@ Shield = Callable[[], AbstractContextManager[object]]
 
 
 class TrainingLoop:
-    """Making one reads the checkpoint, if there is one.
+    """The steps of one peer, and its checkpoints. Making one reads the checkpoint, if there is one.
 
     Args:
         shield: Makes a context that signals can't interrupt. Outside it a signal may raise at any
@@ -108,7 +108,7 @@ class TrainingLoop:
         try:
             self._train(peer, on_step)
         except DivergedError as error:
-            raise self._diverged(error.sign) from error
+            raise self._diverged(error.symptom) from error
         except BaseException:
             with self._shield():
                 peer.close()  # First, so that the others needn't wait.
@@ -124,22 +124,22 @@ class TrainingLoop:
             log.info("the model is in %s", self._out.model_path)
 
     def save_model(self) -> None:
-        if sign := self.learner.divergence():
-            raise self._diverged(sign)
-        if sign := self.learner.loss_rise(2):
-            log.warning("training has made the model worse: %s; try a lower lr", sign)
+        if symptom := self.learner.divergence():
+            raise self._diverged(symptom)
+        if symptom := self.learner.loss_rise(2):
+            log.warning("training has made the model worse: %s; try a lower lr", symptom)
         if self._out:
             with self._shield():
                 self._out.save(self.learner.checkpoint(), model=True)
 
-    def _diverged(self, sign: str) -> DivergedError:
+    def _diverged(self, symptom: str) -> DivergedError:
         note = ""
         if self._out and (path := self._out.checkpoint_path).exists():
             note = f". Choose another --out as well: the earlier {path} goes on only with this lr"
-        return DivergedError(sign, self._config.lr, note)
+        return DivergedError(symptom, self._config.lr, note)
 
     def _resumed(self, checkpoint: Checkpoint | None) -> Learner | None:
-        """None if the checkpoint lacks this table, as it may be of a group that this peer joins."""
+        """A learner from the checkpoint. None if the checkpoint's group hasn't had this table."""
         if not (checkpoint and self._out):
             return None
         owner = str(self._out.checkpoint_path)

@@ -18,7 +18,7 @@ from gradnet.train.recipe import Profile, Recipe
 
 @dataclass(frozen=True)
 class Workload:
-    """It is loaded before the peer connects, so that a mistake in it troubles no other peer."""
+    """A peer's model and data, loaded before it connects so that a mistake troubles no other."""
 
     config: JobConfig
     model: Model

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gradnet.errors import DataError
@@ -65,9 +65,13 @@ def check_columns(summaries: Summaries) -> None:
             )
 
 
+def _contents(summary: TableSummary) -> dict[str, Moments | tuple[str, ...]]:
+    """Each column's moments or categories, by the column's `name_key`."""
+    return dict(zip(map(name_key, summary.columns), summary.contents, strict=True))
+
+
 def _categorical(summary: TableSummary) -> set[str]:
-    pairs = zip(summary.columns, summary.contents, strict=True)
-    return {name_key(name) for name, content in pairs if isinstance(content, tuple)}
+    return {key for key, content in _contents(summary).items() if isinstance(content, tuple)}
 
 
 def _only_in(summary: TableSummary, other: TableSummary) -> list[str]:
@@ -76,6 +80,7 @@ def _only_in(summary: TableSummary, other: TableSummary) -> list[str]:
 
 
 def without_copies(summaries: Summaries) -> Summaries:
+    """Of the peers that hold the same rows, only the first."""
     first: dict[str, str] = {}
     for peer, summary in summaries.items():
         first.setdefault(summary.fingerprint, peer)
@@ -97,19 +102,15 @@ def pool(parts: Sequence[Moments]) -> tuple[float, float]:
 
 
 def pool_columns(summaries: Summaries, names: Sequence[str]) -> tuple[Column, ...]:
-    moments: dict[str, list[Moments]] = defaultdict(list)
-    categories: dict[str, set[str]] = defaultdict(set)
-    for summary in summaries.values():
-        for name, content in zip(summary.columns, summary.contents, strict=True):
-            if isinstance(content, Moments):
-                moments[name_key(name)].append(content)
-            else:
-                categories[name_key(name)].update(content)
+    """The summaries must have passed `check_columns`."""
+    by_peer = [_contents(summary) for summary in summaries.values()]
 
     def pooled(name: str) -> Column:
-        if name_key(name) in categories:
-            return Categorical(name=name, categories=tuple(sorted(categories[name_key(name)])))
-        mean, deviation = pool(moments[name_key(name)])
+        key = name_key(name)
+        parts = [contents[key] for contents in by_peer]
+        if categories := [part for part in parts if isinstance(part, tuple)]:
+            return Categorical(name=name, categories=tuple(sorted(set().union(*categories))))
+        mean, deviation = pool([part for part in parts if isinstance(part, Moments)])
         return Numeric(name=name, mean=mean, deviation=deviation)
 
     return tuple(map(pooled, names))
