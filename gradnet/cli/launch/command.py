@@ -137,8 +137,8 @@ async def _launch(config: LaunchConfig, command: list[str], output: WorkerOutput
             await stack.enter_async_context(connected(config))
         if not config.coordinator:
             serving = RayCoordinator(config).serving() if config.ray else LocalCoordinator(config)
-            coordinator = await stack.enter_async_context(serving)
-            endpoint = coordinator.endpoint
+            own: OwnCoordinator = await stack.enter_async_context(serving)
+            coordinator, endpoint = own, own.endpoint
             log.info("listening on %s", endpoint.url)
             if endpoint.fingerprint:
                 log.info("fingerprint %s", endpoint.fingerprint)
