@@ -12,7 +12,7 @@ CORE_TESTS := $(addprefix tests/, cli data faults peer portability protocol rout
 # Between them, these use every dependency.
 LOWEST_TESTS := $(addprefix tests/, cli/test_demo.py cli/test_peer.py cli/test_stats.py \
 	compression/test_codecs.py formats/test_journal.py formats/test_trainer.py \
-	job/test_checkpoints.py limits/test_amplification.py limits/test_headers.py observability peer \
+	job/test_checkpoints.py limits/test_amplification.py observability peer \
 	protocol/test_wire.py routes security tensors train)
 LOWEST := $(VENV)-lowest
 

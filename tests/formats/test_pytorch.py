@@ -21,7 +21,7 @@ FOLDER = Path(__file__).parent
 SAMPLES = 6
 
 
-class GroupWeight(nn.Module):
+class Tally(nn.Module):
     """Each sample has a weight of its own, whose gradient is -1. A buffer counts the batches."""
 
     def __init__(self):
@@ -36,7 +36,7 @@ class GroupWeight(nn.Module):
 
 class Trainee:
     def __init__(self, url, wrap, **options):
-        self.model = GroupWeight()
+        self.model = Tally()
         inner = torch.optim.SGD(self.model.parameters(), lr=1, momentum=0.5)
         self.optimizer = wrap(inner, self.model, url, name="a", **options)
         self.optimizer.track(scheduler=torch.optim.lr_scheduler.StepLR(self.optimizer, 3, 0.5))
