@@ -1,17 +1,17 @@
 """The simulation notices bugs that are planted in gradnet."""
 
+import asyncio
 import itertools
 import re
 from dataclasses import replace
-from functools import partial
 
 import pytest
 
 from gradnet.coordinator.writer import JournalWriter
 from gradnet.peer.upload_pacer import UploadPacer
 from gradnet.protocol import messages as m
+from gradnet.protocol.actions import Collecting
 from gradnet.protocol.coordinator import steps as steps_module
-from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.drift import Drift
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
@@ -35,21 +35,25 @@ from gradnet.tensors.feedback import Residual
 from gradnet.tensors.norms import Norm
 from gradnet.tensors.packing import Packed
 from gradnet.transport.tcp import TcpStream
+from tests.simulation import faults
 from tests.simulation.patches import patched
 from tests.simulation.world import World
 
 BUGS = []
+STALLED_COLLECTION = "share_does_not_reach_the_coordinator go_away dedicated"
+LEFT_OUT_BEFORE_LOST = "timeout=1.0 heartbeat_timeout=1.5 size=2 min_peers=1 no_large no_samples"
 
 
-def planted(owner, method, broken_promise, needs=""):
-    """The function stands in for `method`, and is given the real one first.
+def planted(owner, method, promise, needs=""):
+    """Mark a function as a bug. It replaces `method`, and gets the real one as its first argument.
 
-    To save time, only worlds with all the traits that it `needs` are tried.
+    `promise` is a pattern for the check that must fail. Most bugs show in few worlds, so `needs`
+    narrows the search: its words are faults from faults.py, and traits from `traits_of`.
     """
 
     def register(bug):
         name = f"{owner.__name__}.{method}-{bug.__name__}"
-        BUGS.append(pytest.param(owner, method, bug, broken_promise, {*needs.split()}, id=name))
+        BUGS.append(pytest.param(owner, method, bug, promise, needs, id=name))
         return bug
 
     return register
@@ -61,12 +65,17 @@ def planted(owner, method, broken_promise, needs=""):
 @planted(ReconnectGrace, "recover", "is awaited|only its own batch", "harmless")
 @planted(ReconnectGrace, "thawed", "is awaited|only its own batch", "coordinator_freezes harmless")
 @planted(RunSelector, "_overrules", "a healthy peer stays", "harmless")
-@planted(RunSelector, "_missed_first_commit", "is awaited", "coordinator_is_killed harmless")
+@planted(
+    RunSelector,
+    "_missed_first_commit",
+    "is awaited",
+    "coordinator_is_killed harmless state_dir no_sharded",
+)
 @planted(CoordinatorLeases, "_strike", "the run goes on|the run ends", "samples bad_place")
-@planted(Attempts, "collect", "within reach", "sharded stateless")
-@planted(Attempts, "_blame_path", "the run goes on", "path_fails")
-@planted(Attempts, "tick", "the run goes on", "share_does_not_reach_the_coordinator")
-@planted(Steps, "lose_reducer", "no wait for the departed", "reducer_fails")
+@planted(Attempts, "collect", "within reach", "sharded no_stateful")
+@planted(Attempts, "_blame_path", "the run goes on", "path_fails dedicated")
+@planted(Attempts, "tick", "the run goes on", STALLED_COLLECTION)
+@planted(Steps, "lose_reducer", "no wait for the departed", "reducer_fails dedicated")
 @planted(steps_module, "enforce_norm_limit", "the right result", "max_peer_norm")
 @planted(Packed, "detach", "the right result", "give_up_waiting large")
 @planted(Residual, "settle", "error feedback loses nothing", "topk")
@@ -81,13 +90,13 @@ def do_nothing(real, *arguments):
 # In the coordinator's state machine
 
 
-@planted(Run, "_contribute", "nothing stale", "stall_control_channel")
+@planted(Run, "_contribute", "nothing stale", f"stall_control_channel {LEFT_OUT_BEFORE_LOST}")
 def accept_stale_contributions(real, run, member, contribution, now):
     history = run.steps.history
     real(run, member, replace(contribution, step=history.latest + 1, previous=history.digest), now)
 
 
-@planted(Steps, "remove", "only its own batch", "crash")
+@planted(Steps, "remove", "only its own batch", "crash compute_slowly size=3 min_peers=1")
 def drop_a_bystander_with_the_lost_peer(real, steps, name, failure):
     real(steps, name, failure)
     if (step := steps.open) and not step.attempt and len(step.contributions) > 1:
@@ -100,7 +109,12 @@ def keep_waiting_for_the_departed(real, step, name, failure):
     step.expect(name)
 
 
-@planted(History, "get", "a result can be fetched", "stateless")
+@planted(
+    History,
+    "get",
+    "a result can be fetched",
+    "another_peer_joins no_stateful large retain_steps=1000",
+)
 def replay_the_latest_payload(real, history, step):
     delivery = real(history, step)
     latest = real(history, history.latest)
@@ -137,41 +151,52 @@ def spend_what_the_lost_peer_held(real, leases, name):
     real(leases, name)
 
 
-@planted(Attempts, "collect", "no gap in what is retained", "sharded stateless reducer_fails")
+@planted(
+    Attempts, "collect", "no gap in what is retained", "freeze dedicated no_stateful min_peers=1"
+)
 def collect_for_members_only(real, attempts, step, for_returning):
     real(attempts, step, False)
 
 
-@planted(Attempt, "collected", "the coordinator's copy is right", "share_is_damaged stateless")
-def collect_unchecked(real, attempt, payload, checksum):
-    real(attempt, payload, None)
+@planted(
+    Attempts, "collect", "the coordinator's copy is right", "share_is_damaged go_away dedicated"
+)
+def collect_unchecked(real, attempts, step, for_absent):
+    if step.attempt:
+        step.attempt.collected_checksum = None
+    real(attempts, step, for_absent)
 
 
-@planted(Step, "holders", "within reach", "share_is_damaged stateless")
+@planted(Step, "holders", "within reach", "share_is_damaged dedicated no_stateful")
 def believe_any_download(real, step):
     return {name for name, peer in step.peers.items() if peer.checksum is not None}
 
 
-@planted(Step, "outcome", "within reach", "sharded stateless")
+@planted(Step, "outcome", "within reach", "sharded no_stateful")
 def commit_once_reduced(real, step):
     return step.attempt.contributions if step.attempt and step.attempt.reduced else real(step)
 
 
-@planted(Attempts, "_blame_path", "only its own batch", "path_fails")
+@planted(Attempts, "_blame_path", "only its own batch", "path_fails dedicated")
 def blame_the_caller(real, attempts, step, caller, *failure):
     real(attempts, step, caller, *failure)
     if caller.name in step.contributions and not step.attempt:
         step._move(caller.name, Standing.UNUSABLE)
 
 
-@planted(Attempt, "collecting", "no silent wait", "share_does_not_reach_the_coordinator")
-def keep_quiet_about_collection(real, attempt, reducer, done):
-    real(attempt, reducer, done)
-    if done and attempt.uncollected:
-        attempt.uncollected.clear()
+@planted(Attempts, "report", "no silent wait", STALLED_COLLECTION)
+def keep_quiet_about_collection(real, attempts, step, node, report, *rest):
+    real(attempts, step, node, report, *rest)
+    if isinstance(report, Collecting) and report.done and step.attempt and step.attempt.uncollected:
+        step.attempt.uncollected.clear()
 
 
-@planted(CoordinatorStateTransfer, "_may_dial", "a path's failure", "firewalled stateful")
+@planted(
+    CoordinatorStateTransfer,
+    "_may_dial",
+    "a path's failure",
+    "another_peer_joins firewalled stateful listening=1.0",
+)
 def always_dial_the_donor(real, transfers, joiner, donor):
     return bool(donor.node.contact.address)
 
@@ -184,7 +209,7 @@ def trust_every_path(real, *arguments):
 # In the peer's state machine
 
 
-@planted(Participation, "handed", "`included` tells the truth")
+@planted(Participation, "count_result", "`included` tells the truth")
 def always_say_included(real, participation, commit):
     real(participation, commit)
     return True
@@ -196,7 +221,9 @@ def ignore_retries(real, state, message):
         real(state, message)
 
 
-@planted(PeerState, "hello", "one state", "stateful coordinator_is_killed another_peer_joins")
+@planted(
+    PeerState, "hello", "one state|in order", "another_peer_joins reset_control_channel stateful"
+)
 def claim_the_groups_state(real, state):
     return replace(real(state), state_in_sync=True)
 
@@ -219,7 +246,7 @@ def tell_before_writing(real, writer, action):
     writer._deliver(action)
 
 
-@planted(Reducer, "_report", "the right result|clipped by its norm", "share_is_damaged")
+@planted(Reducer, "_report", "the right result|clipped by its norm", "share_is_damaged sharded")
 def accept_a_damaged_upload(real, reducer, order, report):
     if "damaged" in (getattr(report, "reason", None) or "") and reducer.pipeline:
         real(reducer, order, m.UploadComplete(order.step, order.attempt, *report.contributors))
@@ -257,37 +284,94 @@ def trim_without_sorting(real, votes):
 
 
 def traits_of(world):
+    """Such as "samples", "no_samples", "size=3" and "median"."""
     config = world.config
-    flags = vars(world) | vars(world.network) | dict(config)
+    features = vars(world) | vars(world.network) | dict(config) | {"stateful": all(world.stateful)}
     return {
-        *(name for name, value in flags.items() if value and name != "stateful"),
-        *(fault.__name__ for fault in world.faults),
+        *(name if value else f"no_{name}" for name, value in features.items()),
+        *(f"{name}={value}" for name, value in features.items() if type(value) in (int, float)),
         *(config.aggregation, config.compression.partition(":")[0]),
-        "stateful" if all(world.stateful) else "stateless",
     }
 
 
-def failures(needs, tries):
-    worlds = (world for world in map(World, itertools.count()) if needs <= traits_of(world))
-    for world in itertools.islice(worlds, tries):
-        try:
-            world.run()
-        except AssertionError as error:
-            yield str(error)
+def make_world(seed, needs):
+    """That seed's world with only the faults named in `needs`, if it has the traits named there."""
+    world, words = World(seed), set(needs.split())
+    named = sorted(words & vars(faults).keys())
+    if not words.difference(named) <= traits_of(world):
+        return None
+    if named:
+        if world.harmless and "harmless" not in words:
+            return None
+        count = 1 if world.harmless else 6
+        world.faults = [getattr(faults, name) for name in world.random.choices(named, k=count)]
+    return world
 
 
 def plant(monkeypatch, owner, method, bug):
-    real = getattr(owner, method)
-    if isinstance(real, property):
-        monkeypatch.setattr(owner, method, property(partial(bug, real.fget)))
-    else:
-        monkeypatch.setattr(owner, method, lambda *arguments: bug(real, *arguments))
+    """Return a list that gathers whatever the planted code raises, as gradnet might catch that."""
+    real, crashes = getattr(owner, method), []
+    is_property = isinstance(real, property)
+
+    def buggy(*arguments, **keywords):
+        try:
+            return bug(real.fget if is_property else real, *arguments, **keywords)
+        except Exception as error:
+            if asyncio.get_running_loop().running:  # Else the world is being torn down.
+                crashes.append(error)
+            raise
+
+    monkeypatch.setattr(owner, method, property(buggy) if is_property else buggy)
+    return crashes
 
 
-@pytest.mark.parametrize(("owner", "method", "bug", "broken_promise", "needs"), BUGS)
+def failure_of(world):
+    try:
+        world.run()
+    except AssertionError as error:
+        return str(error)
+    except Exception:
+        return "a crash"
+    return ""
+
+
+def find(owner, method, bug, promise, needs, tries=2000):
+    """The first seed whose world breaks `promise` with the bug, and keeps all promises without."""
+    worlds = filter(None, (make_world(seed, needs) for seed in range(100_000)))
+    with patched():
+        for world in itertools.islice(worlds, tries):
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                crashes = plant(monkeypatch, owner, method, bug)
+                failure = failure_of(world)
+            if crashes:
+                raise crashes[0]
+            if re.search(promise, failure) and not failure_of(make_world(world.seed, needs)):
+                return world.seed
+    return None
+
+
+@pytest.mark.parametrize(("owner", "method", "bug", "promise", "needs"), BUGS)
 @pytest.mark.timeout(600)
 @pytest.mark.slow
-def test_a_planted_bug_breaks_its_promise(monkeypatch, owner, method, bug, broken_promise, needs):
-    plant(monkeypatch, owner, method, bug)
-    with patched():
-        assert any(re.search(broken_promise, text) for text in failures(needs, tries=2000))
+def test_a_planted_bug_breaks_its_promise(owner, method, bug, promise, needs):
+    assert find(owner, method, bug, promise, needs) is not None
+
+
+def test_a_planted_bug_that_crashes_is_not_counted_as_found():
+    def use_an_old_name(real, state, message):
+        state.renamed_since(message)
+
+    with pytest.raises(AttributeError, match="renamed_since"):
+        find(PeerState, "receive", use_an_old_name, "", "")
+
+
+def test_a_world_that_fails_without_the_bug_does_not_count(monkeypatch):
+    def lie(real, participation, commit):
+        return not real(participation, commit)
+
+    def change_nothing(real, *arguments):
+        return real(*arguments)
+
+    assert find(Participation, "count_result", lie, "`included`", "", tries=1) == 0
+    plant(monkeypatch, Participation, "count_result", lie)
+    assert find(Step, "expect", change_nothing, "`included`", "", tries=1) is None
