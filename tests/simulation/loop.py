@@ -53,6 +53,7 @@ class Clock:
 
     def unwind(self):
         """End every task, so that none complains or runs when it is collected."""
+        self.note = lambda who, what: None
         for task in self.tasks:
             task._log_traceback = task._log_destroy_pending = False
             if not task.done():

@@ -93,8 +93,8 @@ class End(asyncio.Transport):
         self.host = host
         self.dialled = dialled
         self.other = self.protocol = None
-        self.kind = None
-        """That of the last request on this connection, if it is a stream."""
+        self.header = self.kind = None
+        """The header and kind of the last request on this connection, if it is a stream."""
         self.unanswered = 0
         """How many more bytes it has written than read, since that request."""
         self.deaf = False
@@ -140,7 +140,8 @@ class End(asyncio.Transport):
         if self._closed:
             return
         if self.dialled and type(pieces[0]) is bytes and len(pieces[0]) == _HEADER_BYTES:
-            self.kind = self.other.kind = pieces[0][0]
+            self.header = pieces[0]
+            self.kind = self.other.kind = self.header[0]
             self.unanswered = -_HEADER_BYTES
             self.host.requested(self)
         self.unanswered += sum(map(len, pieces))

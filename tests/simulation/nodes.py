@@ -7,7 +7,7 @@ import logging
 from gradnet.errors import GradnetError
 from gradnet.protocol import messages as m
 from gradnet.settings.models import ReducerConfig
-from gradnet.transport.stream import HeaderKind
+from gradnet.transport.stream import HeaderKind, StreamHeader
 from tests.simulation.network import Host
 from tests.simulation.patches import Daemon, serve_as_reducer
 
@@ -175,7 +175,7 @@ class Client(Node):
         """Until then, messages from and to it may come twice."""
         self.hindered_until = -1.0
         """When the last fault that hit it ended. Until then little is promised to it."""
-        self._plan = None
+        self._plans = {}  # By the header of their streams.
         self.settings = {"insecure": True, "bandwidth": self.stated_bandwidth()}
         if listens:
             port = claimed = next(world.numbers)
@@ -206,7 +206,7 @@ class Client(Node):
             self.reach(phase)
 
     def uploading(self, stream):
-        self.check(self.world.checks.uploading, stream, self._plan)
+        self.check(self.world.checks.uploading, stream, self._plans[stream.header])
 
     def sent(self, socket, message, again):
         if type(message) is m.Hello:
@@ -223,7 +223,8 @@ class Client(Node):
         if type(message) is m.Welcome:
             self.welcome = message
         elif type(message) is m.Plan:
-            self._plan = message
+            header = StreamHeader(HeaderKind.EXCHANGE, message.step, message.attempt)
+            self._plans[header.pack()] = message
         if phase := _PHASE_ON_RECEIVING.get(type(message)):
             self.reach(phase)
 
