@@ -17,10 +17,10 @@ from gradnet.transport.stream import HeaderKind, Stream, StreamHeader
 
 
 class _Collection:
-    def __init__(self, order: Collect, buffers: BufferPool) -> None:
-        self.order = order
-        self.wire = buffers.take(order.framing.nbytes)
-        self.unclaimed = dict(order.shares)
+    def __init__(self, action: Collect, buffers: BufferPool) -> None:
+        self.action = action
+        self.wire = buffers.take(action.framing.nbytes)
+        self.unclaimed = dict(action.shares)
         self.checksums: list[int] = []
         self.streams: dict[int, Stream] = {}
         self.own: asyncio.Task[None] | None = None
@@ -37,11 +37,11 @@ class Collector:
     def nbytes(self) -> int:
         return len(self._current.wire) if self._current else 0
 
-    def begin(self, order: Collect) -> None:
+    def begin(self, action: Collect) -> None:
         try:
-            current = self._current = _Collection(order, self._buffers)
+            current = self._current = _Collection(action, self._buffers)
         except MemoryError:
-            self._report(no_memory(order), None)
+            self._report(no_memory(action), None)
             return
         share, pipeline = current.unclaimed.pop(OWN_REDUCER, None), self._reducer.pipeline
         if share and pipeline:
@@ -56,30 +56,30 @@ class Collector:
     async def take_share(self, stream: Stream, header: StreamHeader, channel_id: str) -> None:
         """Answer a `SHARE`."""
         current = self._current
-        wanted = current and (current.order.step, current.order.attempt) == header[1:]
+        wanted = current and (current.action.step, current.action.attempt) == header[1:]
         if not (current and wanted and (share := current.unclaimed.pop(channel_id, None))):
             raise RequestRefusedError
         await self._take(current, share, stream)
 
     async def _take(self, current: _Collection, share: Share, source: Stream | OwnStream) -> None:
-        order, framing = current.order, current.order.framing
+        action, framing = current.action, current.action.framing
         view = current.wire.data[framing.offsets[share.start] : framing.offsets[share.stop]]
-        news = partial(Collecting, order.step, order.attempt, share.node)
+        progress = partial(Collecting, action.step, action.attempt, share.node)
         if isinstance(source, Stream):
             current.streams[share.node] = source
         try:
-            await source.fill(view, lambda _: self._tell(current, news()))
+            await source.fill(view, lambda _: self._tell(current, progress()))
             if isinstance(source, Stream):
                 await source.write(StreamHeader(HeaderKind.DONE).pack())
         except OSError as error:
-            self._tell(current, news(failure=cause_of(error)))
+            self._tell(current, progress(failure=cause_of(error)))
             return
         finally:
             current.streams.pop(share.node, None)
         current.checksums.append(framing.checksum(current.wire, share.blocks))
-        self._tell(current, news(done=True))
-        if len(current.checksums) == len(order.shares):
-            whole = Collected(order.step, order.attempt, sum(current.checksums) % 2**64)
+        self._tell(current, progress(done=True))
+        if len(current.checksums) == len(action.shares):
+            whole = Collected(action.step, action.attempt, sum(current.checksums) % 2**64)
             self._tell(current, whole, current.wire)
 
     def _tell(self, collection: _Collection, report: Report, payload: Any = None) -> None:

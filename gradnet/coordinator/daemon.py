@@ -5,8 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from aiohttp import web
 
@@ -39,17 +38,13 @@ _DESCRIPTORS_PER_NODE = 3  # Its control channel, and the two streams that it ma
 _OTHER_DESCRIPTORS = 64
 
 
-class _Connection:
-    """A control channel, and the requests that must end with it."""
-
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.closed = asyncio.Event()
-        self.requests: dict[int, web.Request] = {}
+class _Connection(NamedTuple):
+    channel: Channel
+    closed: asyncio.Event
 
 
 class Coordinator:
-    """Serves within `async with`.
+    """A coordinator, which serves within `async with`.
 
     Making one binds the port and opens the journal, or raises `ConfigError` or `JournalError`.
     """
@@ -76,8 +71,9 @@ class Coordinator:
         )
         self._limits = config.limits
         self._relay = Relay()
-        self._reducer = Reducer(self._reducer_reported)
+        self._reducer = Reducer(self._on_reducer_report)
         self._collector = Collector(self._reducer, self._report)
+        self._streams = Streams(self.state, self._reducer, self._collector, self._relay)
         self._monitor = Monitor(self.state, entries, self.stats, self.now)
         self._connections: dict[str, _Connection] = {}
         self._acting = self._warned_of_limit = False
@@ -116,11 +112,10 @@ class Coordinator:
     async def __aenter__(self) -> Self:
         guard = self.server.guard
         dashboard = Dashboard(guard)
-        streams = Streams(self.state, self._reducer, self._collector, self._relay, self._tie)
-        protocol = [web.get(routes.CONTROL, self._control), *streams.routes()]
+        streams = web.get(routes.STREAM, self._streams.serve, allow_head=False)
         await self.server.start(
             {
-                guard.check_member: protocol,
+                guard.check_member: [web.get(routes.CONTROL, self._control), streams],
                 guard.check_monitor: self._monitor.routes(),
                 dashboard.check: dashboard.routes(),
             }
@@ -164,18 +159,18 @@ class Coordinator:
         socket = web.WebSocketResponse(compress=False, max_msg_size=self._limits.max_message_bytes)
         try:
             await socket.prepare(request)
-        except ConnectionError:  # The caller has hung up already.
+        except ConnectionError:  # The dialler has hung up already.
             return web.Response()
         channel_id = secrets.token_urlsafe(16)
-        connection = self._connections[channel_id] = _Connection(Channel(socket, self._limits))
+        connection = _Connection(Channel(socket, self._limits), asyncio.Event())
+        self._connections[channel_id] = connection
         self.state.connected(channel_id, origin_of(request), self.now())
         self._act()
         reader = asyncio.create_task(self._read(channel_id, connection))
         try:
             await connection.closed.wait()
             await cancel(reader)
-            for other in connection.requests.values():
-                cut(other)
+            self._streams.cut_all_of(channel_id)
             await connection.channel.close()
         finally:
             del self._connections[channel_id]
@@ -215,17 +210,7 @@ class Coordinator:
             ended(channel_id, self.now())
             self._act()
 
-    @contextlib.contextmanager
-    def _tie(self, channel_id: str, request: web.Request) -> Iterator[None]:
-        """Have `request` cut if the control channel `channel_id` closes."""
-        requests = self._connections[channel_id].requests
-        requests[id(request)] = request
-        try:
-            yield
-        finally:
-            del requests[id(request)]
-
-    def _reducer_reported(self, report: Report) -> None:
+    def _on_reducer_report(self, report: Report) -> None:
         pipeline = self._reducer.pipeline
         self._report(report, pipeline.wire if pipeline else None)
 
@@ -247,8 +232,8 @@ class Coordinator:
 
     def _do(self, action: actions.CoordinatorAction) -> None:
         match action:
-            case actions.Send(actions.OWN_REDUCER, m.Assign() as order):
-                self._reducer.begin(order)
+            case actions.Send(actions.OWN_REDUCER, m.Assign() as assignment):
+                self._reducer.begin(assignment)
             case actions.Send(actions.OWN_REDUCER, m.Unassign()):
                 self._reducer.end()
                 self._collector.end()

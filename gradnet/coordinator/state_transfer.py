@@ -10,21 +10,21 @@ from gradnet.transport.stream import PIECE_BYTES, HeaderKind, Stream, StreamHead
 
 
 class _Transfer:
-    def __init__(self, order: OpenRelay) -> None:
+    def __init__(self, action: OpenRelay) -> None:
         self.awaited: dict[int, str] = {
-            HeaderKind.GIVE_STATE: order.donor,
-            HeaderKind.TAKE_STATE: order.joiner,
+            HeaderKind.GIVE_STATE: action.donor,
+            HeaderKind.TAKE_STATE: action.joiner,
         }
         """The `channel_id` from which each request must come, until it has come."""
         self.streams: dict[int, Stream] = {}
-        self.joined = asyncio.Event()
+        self.joiner_came = asyncio.Event()
         self.over = asyncio.Event()
 
     def cut(self) -> None:
         for stream in self.streams.values():
             stream.abort()
         self.awaited.clear()
-        self.joined.set()
+        self.joiner_came.set()
         self.over.set()
 
 
@@ -32,8 +32,8 @@ class Relay:
     def __init__(self) -> None:
         self._transfers: dict[int, _Transfer] = {}
 
-    def open(self, order: OpenRelay) -> None:
-        self._transfers[order.transfer] = _Transfer(order)
+    def open(self, action: OpenRelay) -> None:
+        self._transfers[action.transfer] = _Transfer(action)
 
     def end(self, number: int) -> None:
         if transfer := self._transfers.pop(number, None):
@@ -41,8 +41,8 @@ class Relay:
 
     async def give(self, donor: Stream, header: StreamHeader, channel_id: str) -> None:
         """Answer a `GIVE_STATE`."""
-        with self._part(donor, header, channel_id) as transfer:
-            await transfer.joined.wait()
+        with self._join(donor, header, channel_id) as transfer:
+            await transfer.joiner_came.wait()
             joiner, missing = transfer.streams.get(HeaderKind.TAKE_STATE), header.second
             view = memoryview(bytearray(PIECE_BYTES))
             while missing:
@@ -56,12 +56,12 @@ class Relay:
 
     async def take(self, joiner: Stream, header: StreamHeader, channel_id: str) -> None:
         """Answer a `TAKE_STATE`. The donor's task writes the bytes."""
-        with self._part(joiner, header, channel_id) as transfer:
-            transfer.joined.set()
+        with self._join(joiner, header, channel_id) as transfer:
+            transfer.joiner_came.set()
             await transfer.over.wait()
 
     @contextlib.contextmanager
-    def _part(self, stream: Stream, header: StreamHeader, channel_id: str) -> Iterator[_Transfer]:
+    def _join(self, stream: Stream, header: StreamHeader, channel_id: str) -> Iterator[_Transfer]:
         transfer = self._transfers.get(header.first)
         if not transfer or transfer.awaited.get(header.kind) != channel_id:
             raise RequestRefusedError

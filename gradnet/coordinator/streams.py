@@ -1,8 +1,6 @@
 """The coordinator's end of all streams: who may open one, and which part answers each request."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 
 from aiohttp import web
@@ -16,31 +14,23 @@ from gradnet.protocol.wire import Encoder
 from gradnet.reducer.host import Reducer, echo
 from gradnet.settings.timing import stall_timeout
 from gradnet.transport import routes
-from gradnet.transport.responses import http_error
-from gradnet.transport.serving import RequestHandler, RequestRefusedError, serve_stream
+from gradnet.transport.responses import cut, http_error
+from gradnet.transport.serving import Handlers, RequestRefusedError, serve_stream
 from gradnet.transport.stream import HeaderKind, Stream, StreamHeader
-
-Tie = Callable[[str, web.Request], contextlib.AbstractContextManager[None]]
-"""Ties a request to a `channel_id`, so that the request is cut if that channel closes."""
 
 _WRITE_BYTES = 2**20
 
 
 class Streams:
-    """Handlers know their caller by its `channel_id`."""
+    """Serves the coordinator's streams. Handlers know the dialler by its `channel_id`."""
 
     def __init__(
-        self,
-        state: CoordinatorState,
-        reducer: Reducer,
-        collector: Collector,
-        relay: Relay,
-        tie: Tie,
+        self, state: CoordinatorState, reducer: Reducer, collector: Collector, relay: Relay
     ) -> None:
         self._state = state
         self._reducer = reducer
-        self._tie = tie
-        self._handlers: dict[HeaderKind, RequestHandler] = {
+        self._open: dict[int, tuple[str, web.Request]] = {}  # By `id`, with each one's dialler.
+        self._handlers: Handlers[str] = {
             HeaderKind.ECHO: echo,
             HeaderKind.EXCHANGE: self._exchange,
             HeaderKind.SHARE: collector.take_share,
@@ -49,15 +39,20 @@ class Streams:
             HeaderKind.TAKE_STATE: relay.take,
         }
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get(routes.STREAM, self._serve, allow_head=False)]
-
-    async def _serve(self, request: web.Request) -> web.StreamResponse:
+    async def serve(self, request: web.Request) -> web.StreamResponse:
         channel_id = request.headers.get(routes.CHANNEL_HEADER, "")
         if channel_id not in self._state.run.planner.routes.by_channel:
             raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
-        with self._tie(channel_id, request):
-            return await serve_stream(request, routes.NO_PROOF, self._handlers, channel_id)
+        self._open[id(request)] = channel_id, request
+        try:
+            return await serve_stream(request, routes.COORDINATOR_PROOF, self._handlers, channel_id)
+        finally:
+            del self._open[id(request)]
+
+    def cut_all_of(self, channel_id: str) -> None:
+        for dialler, request in self._open.values():
+            if dialler == channel_id:
+                cut(request)
 
     async def _exchange(self, stream: Stream, header: StreamHeader, channel_id: str) -> None:
         node, timeout = self._member(channel_id).node, stall_timeout(self._state.run.config)
@@ -80,7 +75,7 @@ class Streams:
         await stream.write(StreamHeader(HeaderKind.DONE).pack())
 
     def _member(self, channel_id: str) -> MemberRecord:
-        """A dedicated reducer is refused."""
+        """The peer that has dialled. A dedicated reducer is refused."""
         if not (member := self._state.run.members.by_channel.get(channel_id)):
             raise RequestRefusedError
         return member

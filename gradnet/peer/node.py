@@ -7,8 +7,6 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from aiohttp import web
-
 from gradnet.errors import DisconnectedError, GradnetError, OutOfStepError
 from gradnet.monitor.reports import NodeStats
 from gradnet.peer.exchange import Exchanger
@@ -27,7 +25,6 @@ from gradnet.transport.channel import too_slow
 from gradnet.transport.client import Client
 from gradnet.transport.control import ControlConnection, contact_of
 from gradnet.transport.failures import cause_of
-from gradnet.transport.responses import json_response
 from gradnet.transport.server import Server
 from gradnet.transport.stream import STREAM_ERRORS, HeaderKind
 
@@ -62,11 +59,8 @@ class Node:
             node = cls(config, PeerState(hello, await control.join(hello)), control)
             resources.push_async_callback(node._leave)
             if server:
-                streams = node._reducer.routes({HeaderKind.TAKE_STATE: node._snapshots.send})
-                stats = [web.get("/stats", node._serve_stats)]
-                await server.start(
-                    {server.guard.check_monitor: stats, node._reducer.caller_of: streams}
-                )
+                snapshots = {HeaderKind.TAKE_STATE: node._snapshots.send}
+                await node._reducer.listen(server, node._stats, snapshots)
                 node.listen_url = server.url
             node._resources = resources.pop_all()
             return node
@@ -78,7 +72,7 @@ class Node:
         """The arrays of `state.contribution`."""
         self._config = config
         self._control, self._tasks, self._requests = control, control.tasks, control.requests
-        self._reducer = RemoteReducer(self._requests, self._tell, self._tasks.run)
+        self._reducer = RemoteReducer(self._requests, self._tell, self._tasks)
         self._snapshots = OfferedSnapshots()
         self.exchanger = Exchanger(self._requests, self._reducer)
         self._resources = contextlib.AsyncExitStack()
@@ -87,7 +81,7 @@ class Node:
         self._committed_at: float | None = None
         self._changed = asyncio.Event()
         control.start(self)
-        self._reducer.use(state.welcome)
+        self._reducer.start(state.welcome)
         self.act()
 
     @property
@@ -123,7 +117,7 @@ class Node:
                 case actions.DownloadState(snapshot):
                     run("DownloadState", self._download_state(snapshot))
                 case actions.Cancel(kind):
-                    run(kind.__name__, None)
+                    self._tasks.cancel(kind.__name__)
                 case actions.Reconnect():
                     self._warn_if_too_slow()
                     self._stop_serving()
@@ -156,15 +150,15 @@ class Node:
     def hello(self) -> m.Hello:
         return self.state.hello()
 
-    def rejoined(self, welcome: m.Welcome) -> None:
+    def on_rejoin(self, welcome: m.Welcome) -> None:
         self.state.welcomed(welcome)
-        self._reducer.use(welcome)
+        self._reducer.start(welcome)
         # Whoever was warned of the loss must hear that it is over.
         level = logging.WARNING if self.state.position.step else logging.INFO
         self.log(level, f"{self.state.name} is back in run {welcome.run_id}")
         self.act()
 
-    def receive(self, message: m.Message) -> None:
+    def on_message(self, message: m.Message) -> None:
         if not self.state.connected:  # It has given this channel up, and will dial again.
             return
         if isinstance(message, m.ToReducer):
@@ -178,15 +172,15 @@ class Node:
             self.state.receive(message)
             self.act()
 
-    def heartbeat(self, downloaded: int) -> None:
+    def on_heartbeat_due(self, downloaded: int) -> None:
         self.state.heartbeat(downloaded)
         self.act()
 
-    def disconnected(self, reason: str) -> None:
+    def on_disconnect(self, reason: str) -> None:
         self.state.disconnected(reason)
         self.act()
 
-    def crashed(self, cause: BaseException) -> None:
+    def on_crash(self, cause: BaseException) -> None:
         error = DisconnectedError(f"{self.state.name} can't go on: {cause!r}")
         error.__cause__ = cause
         self.fail(cause if isinstance(cause, GradnetError) else error)
@@ -200,7 +194,7 @@ class Node:
 
     def _stop_serving(self) -> None:
         """Other nodes' tickets are valid only as long as this control channel."""
-        self._reducer.use(None)
+        self._reducer.stop()
         self._snapshots.clear()
 
     def _tell(self, message: m.FromPeer) -> None:
@@ -257,9 +251,9 @@ class Node:
             transfer.broke(snapshot, cause_of(error))
         self.act()
 
-    async def _serve_stats(self, request: web.Request) -> web.Response:
+    def _stats(self) -> NodeStats:
         state = self.state
-        stats = NodeStats(
+        return NodeStats(
             name=state.name,
             coordinator=self._config.coordinator,
             run_id=state.welcome.run_id,
@@ -274,4 +268,3 @@ class Node:
             bytes_received=self._requests.bytes_received + self._inline_received,
             shares_reduced=self._reducer.shares_reduced,
         )
-        return json_response(stats)

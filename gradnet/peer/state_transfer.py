@@ -32,9 +32,9 @@ class OfferedSnapshots:
         while self._offers:
             self._offers.popitem()[1].expiry.cancel()
 
-    async def send(self, stream: Stream, header: StreamHeader, caller: str) -> None:
+    async def send(self, stream: Stream, header: StreamHeader, dialler: int) -> None:
         """Answer a `TAKE_STATE`."""
-        if not (offer := self._offers.get(header.first)) or str(offer.joiner) != caller:
+        if not (offer := self._offers.get(header.first)) or offer.joiner != dialler:
             raise RequestRefusedError
         self._offers.pop(header.first).expiry.cancel()
         for start in range(0, len(offer.packed), _WRITE_BYTES):

@@ -34,7 +34,6 @@ class Reducer:
     def __init__(self, report: Callable[[m.FromReducer], object]) -> None:
         self.pipeline: Pipeline | None = None
         self._report_to = report
-        self._order: m.Assign | None = None
         self._began_at = 0.0
         self._buffers = BufferPool(), BufferPool()  # For results, and for uploads.
         self._begun = asyncio.Event()
@@ -46,16 +45,16 @@ class Reducer:
         return self.pipeline.nbytes if self.pipeline else 0
 
     def under_way(self, step: int, attempt: int) -> Pipeline | None:
-        order = self._order
-        return self.pipeline if order and (order.step, order.attempt) == (step, attempt) else None
+        pipeline = self.pipeline
+        return pipeline if pipeline and pipeline.attempt == (step, attempt) else None
 
-    def begin(self, order: m.Assign) -> None:
+    def begin(self, assignment: m.Assign) -> None:
         self.end()
-        self._order, self._began_at = order, asyncio.get_running_loop().time()
+        self._began_at = asyncio.get_running_loop().time()
         try:
-            self.pipeline = Pipeline(order, partial(self._report, order), *self._buffers)
+            self.pipeline = Pipeline(assignment, partial(self._report, assignment), *self._buffers)
         except MemoryError:
-            self._report(order, no_memory(order))
+            self._report_to(no_memory(assignment))
         self._begun.set()
         self._begun.clear()
 
@@ -64,14 +63,14 @@ class Reducer:
             self.pipeline.end()
         for cut in filter(None, self._streams.values()):
             cut()
-        self.pipeline, self._order, self._streams = None, None, {}
+        self.pipeline, self._streams = None, {}
 
     def report_progress(self, seconds: float) -> None:
-        """The host has been awake for `seconds` since its last call."""
+        """Report the uploads. The host has been awake for `seconds` since its last call."""
         if (pipeline := self.pipeline) and (awaited := pipeline.awaited()):
-            order, received = pipeline.order, (*pipeline.received.values(),)
+            received = tuple(pipeline.received.values())
             seconds = min(seconds, asyncio.get_running_loop().time() - self._began_at)
-            self._report_to(m.UploadProgress(order.step, order.attempt, seconds, received, awaited))
+            self._report_to(m.UploadProgress(*pipeline.attempt, seconds, received, awaited))
 
     async def exchange(
         self, stream: Stream, header: StreamHeader, node: int, timeout: float
@@ -104,22 +103,23 @@ class Reducer:
         finally:
             streams[node] = None
 
-    def _report(self, order: m.Assign, report: m.FromReducer) -> None:
-        if order is self._order:  # Else it is stale, and another run may be at the same step.
+    def _report(self, assignment: m.Assign, report: m.FromReducer) -> None:
+        # By identity, as a stale report may have the step and attempt of another run.
+        if self.pipeline and self.pipeline.assignment is assignment:
             self._report_to(report)
 
     async def _take_upload(self, pipeline: Pipeline, node: int, source: ByteSource) -> None:
-        """Raises `OSError` if it breaks, having reported that."""
-        order, ours, theirs = pipeline.order, xxh3_64(), bytearray(CHECKSUM_BYTES)
+        """Read and check one upload. If it breaks, report that and raise `OSError`."""
+        report = partial(self._report, pipeline.assignment)
+        ours, theirs = xxh3_64(), bytearray(CHECKSUM_BYTES)
         room, missing = memoryview(b""), pipeline.size + CHECKSUM_BYTES
-        key = order.step, order.attempt
 
-        def took(count: int) -> memoryview:
+        def on_read(count: int) -> memoryview:
             nonlocal room, missing
             missing -= count
             if missing >= CHECKSUM_BYTES:
                 ours.update(room[:count])
-                pipeline.filled(node, count)
+                pipeline.add_received(node, count)
             if missing > CHECKSUM_BYTES:
                 room = pipeline.room_now(node)
             else:
@@ -128,18 +128,18 @@ class Reducer:
 
         try:
             while missing:
-                room = await pipeline.room(node)
-                await source.read_on(room, took)
+                room = await pipeline.wait_for_room(node)
+                await source.read_on(room, on_read)
         except BaseException:
-            self._report(order, m.ShareFailed(*key, (node,), f"it ended {missing} bytes short"))
+            report(m.ShareFailed(*pipeline.attempt, (node,), f"it ended {missing} bytes short"))
             raise
         finally:
             del room  # An error's traceback may end up in a cycle, which would keep its memory.
         if ours.digest() == theirs:
-            self._report(order, m.UploadComplete(*key, node))
+            report(m.UploadComplete(*pipeline.attempt, node))
             pipeline.confirm(node)
         else:
-            self._report(order, m.ShareFailed(*key, (node,), "it was damaged on the way"))
+            report(m.ShareFailed(*pipeline.attempt, (node,), "it was damaged on the way"))
 
 
 class OwnStream(ByteSource):
@@ -148,20 +148,20 @@ class OwnStream(ByteSource):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._read = 0
-        self._unfed: deque[memoryview] = deque()
+        self._unsent: deque[memoryview] = deque()
 
     async def send(self, chunks: Chunks) -> None:
-        pipeline, node = self._pipeline, self._pipeline.order.share.node
+        pipeline, node = self._pipeline, self._pipeline.assignment.share.node
         async for pieces in chunks:
-            self._unfed += pieces
-            while self._unfed:
-                room = await pipeline.room(node)
-                piece = self._unfed.popleft()
+            self._unsent += pieces
+            while self._unsent:
+                room = await pipeline.wait_for_room(node)
+                piece = self._unsent.popleft()
                 if len(piece) > len(room):
-                    self._unfed.appendleft(piece[len(room) :])
+                    self._unsent.appendleft(piece[len(room) :])
                 count = min(len(piece), len(room))
                 room[:count] = piece[:count]
-                pipeline.filled(node, count)
+                pipeline.add_received(node, count)
         pipeline.confirm(node)
 
     async def read_into(self, view: memoryview) -> int:
@@ -171,10 +171,10 @@ class OwnStream(ByteSource):
         return len(shard)
 
     def release_caller_memory(self) -> None:
-        self._unfed = deque(memoryview(bytes(piece)) for piece in self._unfed)
+        self._unsent = deque(memoryview(bytes(piece)) for piece in self._unsent)
 
 
-async def echo(stream: Stream, header: StreamHeader, caller: str) -> None:
+async def echo(stream: Stream, header: StreamHeader, dialler: object) -> None:
     """Answer an `ECHO`."""
     view = memoryview(bytearray(PIECE_BYTES))
     async with asyncio.timeout(2 * MAX_ECHO_SECONDS):

@@ -1,8 +1,10 @@
 """Reduces the uploads of a share while they arrive, and hands out its result while that grows.
 
-Each upload waits for the others in a ring buffer. A lap is the run of blocks that fills the ring
-once. A shard is whatever every contributor has delivered, once that reaches the plan's least size.
-So shards are small on a slow link, where latency counts, and a whole lap on a fast one.
+Each upload waits for the others in a ring buffer of its own. A *lap* is a run of blocks that fills
+a ring once. The *room* of an upload is the free part of its ring, where its next bytes go.
+
+The next shard (see `tensors/layout.py`) is summed once all uploads have `min_shard_bytes` of it. So
+shards are small on a slow link, where latency counts, and a whole lap on a fast one.
 """
 
 import asyncio
@@ -28,7 +30,7 @@ class AttemptEndedError(ConnectionError):
 
 
 class Pipeline:
-    """Unless it is ended first, it calls `report` once, with the outcome.
+    """The reduction of one share. Unless it is ended first, it calls `report` with the outcome.
 
     A result or a NaN is reported only once every upload is confirmed, since a damaged upload could
     have caused either. So after a NaN the uploads run to their end, and are answered with zeros.
@@ -39,38 +41,39 @@ class Pipeline:
 
     def __init__(
         self,
-        order: Assign,
+        assignment: Assign,
         report: Callable[[ShareReduced | ShareFailed], None],
-        buffers: BufferPool | None = None,
-        rings: BufferPool | None = None,
+        buffers: BufferPool,
+        rings: BufferPool,
     ) -> None:
-        self.order = order
+        self.assignment = assignment
+        self.attempt = assignment.step, assignment.attempt
         self._report = report
-        self._framing = framing = order.framing
-        self._share = share = order.share
+        self._framing = framing = assignment.framing
+        self._share = share = assignment.share
         self._origin = framing.offsets[share.start]
         self.size = framing.size(share.blocks)
-        self.received = dict.fromkeys(order.contributors, 0)
+        self.received = dict.fromkeys(assignment.contributors, 0)
         """The bytes of each upload so far."""
         # With several shares, reducers may be on one machine and share its cache.
         window = WINDOW_BYTES if self.size == framing.nbytes else WINDOW_BYTES // 2
         window = min(window, ALL_WINDOWS_BYTES // len(self.received))
         window = min(window, 2 * share.window) if share.window and not framing.lossy else window
         starts = share.blocks[:: max(2, window // BLOCK)]
-        self._laps = [framing.offsets[block] - self._origin for block in (*starts, share.stop)]
-        longest = max(stop - start for start, stop in itertools.pairwise(self._laps))
+        self._lap_bounds = [framing.offsets[at] - self._origin for at in (*starts, share.stop)]
+        longest = max(stop - start for start, stop in itertools.pairwise(self._lap_bounds))
         self._ring_bytes = longest + -longest % 64
-        memory = (rings or BufferPool()).take(self._ring_bytes * len(self.received))
+        memory = rings.take(self._ring_bytes * len(self.received))
         self._rings = dict(zip(self.received, memory.reshape(-1, self._ring_bytes), strict=True))
         self._buffers = buffers
         # Made with the first shard: by then a dropped attempt's streams have let go of its memory.
         self._summation: Summation | None = None
-        self._done = 0
-        self._needed = self._next_shard()
-        self._grown = asyncio.Event()
+        self._done = 0  # The bytes of the share that are summed.
+        self._shard_end = self._next_shard_end()
+        self._result_grew = asyncio.Event()
         self._unconfirmed = set(self.received)
         self._outcome: ShareReduced | ShareFailed | None = None
-        self._failed = self._ended = False
+        self._out_of_memory = self._ended = False
 
     @property
     def nbytes(self) -> int:
@@ -84,36 +87,36 @@ class Pipeline:
 
     def awaited(self) -> tuple[int, ...]:
         """The contributors whose copy of the next shard, or whose checksum, is missing."""
-        if self._failed:
+        if self._out_of_memory:
             return ()
         if self._done == self.size:
             return tuple(self._unconfirmed)
-        return tuple(node for node, received in self.received.items() if received < self._needed)
+        return tuple(node for node, count in self.received.items() if count < self._shard_end)
 
-    async def room(self, node: int) -> memoryview:
-        """Where the next bytes of an unfinished upload go. It waits while that is a lap ahead."""
+    async def wait_for_room(self, node: int) -> memoryview:
+        """The room of an unfinished upload. One that is a lap ahead of the sum has to wait."""
         while not (room := self.room_now(node)):
-            self._check()
-            await self._grown.wait()
+            self._raise_if_ended()
+            await self._result_grew.wait()
         return room
 
     def room_now(self, node: int) -> memoryview:
-        """As `room`, but empty where that would wait or raise, and once the upload is whole."""
-        if self._ended or self._failed:
+        """The room of an upload. It is empty if the upload must wait, is whole or has ended."""
+        if self._ended or self._out_of_memory:
             return memoryview(b"")
         at = self.received[node]
         lap = self._lap_at(at)
-        free = len(lap)
-        if self._done < lap.start:
-            free = min(free, self._done - self._lap_at(self._done).start)
-        return self._rings[node].data[at - lap.start : free]
+        stop = len(lap)
+        if self._done < lap.start:  # The ring still holds the unsummed end of the lap before.
+            stop = min(stop, self._done - self._lap_at(self._done).start)
+        return self._rings[node].data[at - lap.start : stop]
 
-    def filled(self, node: int, count: int) -> None:
-        """So many bytes of the last `room` are in."""
-        self._check()
-        lagged = self.received[node] < self._needed
+    def add_received(self, node: int, count: int) -> None:
+        """Count the bytes that were written to an upload's room, and sum what is then ready."""
+        self._raise_if_ended()
+        lagged = self.received[node] < self._shard_end
         self.received[node] += count
-        if lagged and not self._failed:
+        if lagged and not self._out_of_memory:
             self._reduce()
 
     def confirm(self, node: int) -> None:
@@ -125,12 +128,12 @@ class Pipeline:
     async def result(self, start: int) -> memoryview:
         """Some of the result's bytes from `start` on, once they are final."""
         while True:
-            self._check()
-            if (stop := min(self._done, start + _WRITE_BYTES)) > start and not self._failed:
+            self._raise_if_ended()
+            if (stop := min(self._done, start + _WRITE_BYTES)) > start and not self._out_of_memory:
                 if self._summation:
                     return self._summation.wire.data[start:stop]
                 return memoryview(bytes(stop - start))
-            await self._grown.wait()
+            await self._result_grew.wait()
 
     async def shards(self) -> AsyncIterator[list[memoryview]]:
         sent = 0
@@ -144,17 +147,17 @@ class Pipeline:
         self._ended, self._rings = True, {}
         # A stream's traceback may keep this object until it is collected.
         self._summation = self._outcome = None
-        self._grown.set()
+        self._result_grew.set()
 
-    def _check(self) -> None:
+    def _raise_if_ended(self) -> None:
         if self._ended:
             raise AttemptEndedError("the attempt has ended")
 
     def _lap_at(self, position: int) -> range:
-        following = min(bisect_right(self._laps, position), len(self._laps) - 1)
-        return range(self._laps[following - 1], self._laps[following])
+        following = min(bisect_right(self._lap_bounds, position), len(self._lap_bounds) - 1)
+        return range(self._lap_bounds[following - 1], self._lap_bounds[following])
 
-    def _next_shard(self) -> int:
+    def _next_shard_end(self) -> int:
         """The earliest end of the next shard. It is within the lap, as the ring holds no more."""
         wanted = self._done + max(self._share.min_shard_bytes, self._framing.grain)
         stop = min(wanted, self._lap_at(self._done).stop)
@@ -162,25 +165,25 @@ class Pipeline:
 
     def _reduce(self) -> None:
         origin, least = self._origin, min(self.received.values())
-        if least < self._needed:
+        if least < self._shard_end:
             return
         ready = self._framing.reducible(origin + least) - origin
         try:
             if not self._outcome:
                 self._sum(ready)
         except NonFiniteError as error:
-            self._outcome, self._summation = non_finite(self.order, error), None
+            self._outcome, self._summation = non_finite(self.assignment, error), None
         except MemoryError:
-            self._failed, self._summation = True, None
-            self._report(no_memory(self.order))
+            self._out_of_memory, self._summation = True, None
+            self._report(no_memory(self.assignment))
             return
         self._done = ready
-        self._needed = self._next_shard()
-        self._grown.set()
-        self._grown.clear()
+        self._shard_end = self._next_shard_end()
+        self._result_grew.set()
+        self._result_grew.clear()
 
     def _sum(self, ready: int) -> None:
-        summation = self._summation = self._summation or Summation(self.order, self._buffers)
+        summation = self._summation = self._summation or Summation(self.assignment, self._buffers)
         while self._done < ready:
             lap = self._lap_at(self._done)
             copies = [ring[self._done - lap.start :] for ring in self._rings.values()]

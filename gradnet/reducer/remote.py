@@ -1,7 +1,7 @@
 """Hosts a reducer away from the coordinator: in a listening peer, or in a dedicated process."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -14,53 +14,65 @@ from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.rules import Rule
 from gradnet.transport import routes
 from gradnet.transport.failures import cause_of
+from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
-from gradnet.transport.responses import http_error
-from gradnet.transport.serving import RequestHandler, serve_stream
+from gradnet.transport.responses import http_error, json_response
+from gradnet.transport.server import Server
+from gradnet.transport.serving import Handlers, serve_stream
 from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
 
 _REPORTS_PER_TIMEOUT = 5
 
-RunTask = Callable[[str, Coroutine[Any, Any, None] | None], None]
-
 
 class RemoteReducer:
-    """`tell` sends a message to the coordinator, and `run` is `NamedTasks.run`."""
+    """A `Reducer` that serves other nodes. `tell` sends a message to the coordinator."""
 
     def __init__(
-        self, requests: Requests, tell: Callable[[m.FromReducer], object], run: RunTask
+        self, requests: Requests, tell: Callable[[m.FromReducer], object], tasks: NamedTasks
     ) -> None:
         self.shares_reduced = 0
         self._requests = requests
         self._tell = tell
-        self._run = run
+        self._tasks = tasks
         self._reducer = Reducer(self._report)
         self._welcome: m.Welcome | None = None
         self._tickets = m.ValidTickets((), 0)
-        self._callers: dict[asyncio.Task[Any], int] = {}  # By the task that serves each stream.
+        self._diallers: dict[asyncio.Task[Any], int] = {}  # By the task that serves each stream.
 
-    def routes(self, more: Mapping[HeaderKind, RequestHandler] | None = None) -> list[web.RouteDef]:
-        """The route of this node's streams. `more` answers requests that are not for a reducer."""
-        handlers = {HeaderKind.EXCHANGE: self._exchange, HeaderKind.ECHO: echo, **(more or {})}
+    async def listen(
+        self, server: Server, stats: Callable[[], object], more: Handlers[int]
+    ) -> None:
+        """Start `server`, with `/stats` and the streams. `more` answers a peer's own requests."""
+        handlers = {HeaderKind.EXCHANGE: self._exchange, HeaderKind.ECHO: echo, **more}
+
+        async def serve_stats(request: web.Request) -> web.Response:
+            return json_response(stats())
 
         async def serve(request: web.Request) -> web.StreamResponse:
-            caller, welcome, task = self.caller_of(request), self._welcome, asyncio.current_task()
-            assert welcome
+            dialler, task = self._dialler_of(request), asyncio.current_task()
+            assert self._welcome
             assert task
-            self._callers[task] = caller
+            self._diallers[task] = dialler
             try:
-                proof = proof_for(welcome.channel_id, caller)
-                return await serve_stream(request, proof, handlers, str(caller))
+                proof = proof_for(self._welcome.channel_id, dialler)
+                return await serve_stream(request, proof, handlers, dialler)
             finally:
-                del self._callers[task]
+                del self._diallers[task]
 
-        return [web.get(routes.STREAM, serve, allow_head=False)]
+        monitoring = [web.get("/stats", serve_stats)]
+        streams = [web.get(routes.STREAM, serve, allow_head=False)]
+        await server.start({server.guard.check_monitor: monitoring, self._dialler_of: streams})
 
-    def use(self, welcome: m.Welcome | None) -> None:
-        """Serve the control channel that got this `welcome`. With `None`, serve nobody."""
+    def start(self, welcome: m.Welcome) -> None:
+        """Serve the nodes that have tickets for the control channel that got this `welcome`."""
+        self.stop()
+        self._welcome = welcome
+
+    def stop(self) -> None:
+        """Drop the share and all streams, and serve nobody until the next `start`."""
         self._end()
-        self._welcome, self._tickets = welcome, m.ValidTickets((), 0)
-        for task in self._callers:
+        self._welcome, self._tickets = None, m.ValidTickets((), 0)
+        for task in self._diallers:
             task.cancel()
 
     def receive(self, message: m.ToReducer) -> None:
@@ -70,53 +82,53 @@ class RemoteReducer:
                 self._begin(message)
             case m.UploadShare(step, attempt):
                 if pipeline := self._reducer.under_way(step, attempt):
-                    self._run("upload share", self._upload_share(pipeline))
+                    self._tasks.run("upload share", self._upload_share(pipeline))
             case m.Unassign():
                 self._end()
             case m.ValidTickets():
                 self._tickets = message
-                for task, caller in self._callers.items():
-                    if not self._admits(caller):
+                for task, dialler in self._diallers.items():
+                    if not self._admits(dialler):
                         task.cancel()
 
     def own_stream(self, plan: m.Plan, node: int) -> OwnStream | None:
         """The stream to the reducer `node`, if that is this one."""
         pipeline = self._reducer.under_way(plan.step, plan.attempt)
-        return OwnStream(pipeline) if pipeline and pipeline.order.share.node == node else None
+        return OwnStream(pipeline) if pipeline and pipeline.assignment.share.node == node else None
 
-    def caller_of(self, request: web.Request) -> int:
+    def _dialler_of(self, request: web.Request) -> int:
         """The member behind a request. Raises an HTTP error if it is none."""
         ticket = request.headers.get(routes.TICKET_HEADER, "")
-        caller = bearer_of(self._welcome.channel_id, ticket) if self._welcome else None
-        if caller is None or not self._admits(caller):
+        dialler = bearer_of(self._welcome.channel_id, ticket) if self._welcome else None
+        if dialler is None or not self._admits(dialler):
             raise http_error(web.HTTPForbidden, "this request comes from no member of the run")
-        return caller
+        return dialler
 
-    def _admits(self, caller: int) -> bool:
-        return caller > self._tickets.newest or caller in self._tickets.nodes
+    def _admits(self, dialler: int) -> bool:
+        return dialler > self._tickets.newest or dialler in self._tickets.nodes
 
-    def _begin(self, order: m.Assign) -> None:
-        share, count = order.share, len(set(order.contributors))
-        rules = filter(None, (order.rule, order.rule.non_gradient))
-        inside = share.start < share.stop <= len(order.framing.blocks)
+    def _begin(self, assignment: m.Assign) -> None:
+        share, count = assignment.share, len(set(assignment.contributors))
+        rules = filter(None, (assignment.rule, assignment.rule.non_gradient))
+        inside = share.start < share.stop <= len(assignment.framing.blocks)
         if not inside or not all(rule.fits(count) and _is_sound(rule) for rule in rules):
             raise ProtocolError("malformed Assign: its share or its rule doesn't fit")
-        self._reducer.begin(order)
+        self._reducer.begin(assignment)
         if self._welcome:
-            self._run("progress", self._report_progress(self._welcome.stall_timeout))
+            self._tasks.run("progress", self._report_progress(self._welcome.stall_timeout))
 
     def _end(self) -> None:
-        self._run("progress", None)
-        self._run("upload share", None)
+        self._tasks.cancel("progress", "upload share")
         self._reducer.end()
 
-    async def _exchange(self, stream: Stream, header: StreamHeader, caller: str) -> None:
+    async def _exchange(self, stream: Stream, header: StreamHeader, dialler: int) -> None:
         timeout = self._welcome.stall_timeout if self._welcome else 0.0
-        await self._reducer.exchange(stream, header, int(caller), timeout)
+        await self._reducer.exchange(stream, header, dialler, timeout)
 
     def _report(self, report: m.FromReducer) -> None:
-        self.shares_reduced += isinstance(report, m.ShareReduced)
-        # `ShareReduced` implies these. Sending them would cost n² messages a step.
+        if isinstance(report, m.ShareReduced):
+            self.shares_reduced += 1
+        # `ShareReduced` implies each `UploadComplete`. Sending those would cost n² messages a step.
         if not isinstance(report, m.UploadComplete):
             self._tell(report)
 
@@ -127,12 +139,12 @@ class RemoteReducer:
             self._reducer.report_progress(interval)  # No more, even if this process stood still.
 
     async def _upload_share(self, pipeline: Pipeline) -> None:
-        order = pipeline.order
+        header = StreamHeader(HeaderKind.SHARE, *pipeline.attempt)
         try:
-            await self._requests.upload_share(order.step, order.attempt, pipeline.shards())
+            await self._requests.upload(header, pipeline.shards())
         except STREAM_ERRORS as error:
             reason = f"its share can't be sent to the coordinator: {cause_of(error)}"
-            self._tell(m.ShareFailed(order.step, order.attempt, (), reason))
+            self._tell(m.ShareFailed(*pipeline.attempt, (), reason))
 
 
 def _is_sound(rule: Rule) -> bool:

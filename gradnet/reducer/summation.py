@@ -17,17 +17,17 @@ from gradnet.tensors.rules import NonFiniteError, combine
 
 
 class Summation:
-    def __init__(self, order: Assign, buffers: BufferPool | None = None) -> None:
-        self._order = order
-        self._framing = framing = order.framing
-        self._origin = framing.offsets[order.share.start]
-        self.wire = (buffers or BufferPool()).take(framing.size(order.share.blocks))
+    def __init__(self, assignment: Assign, buffers: BufferPool | None = None) -> None:
+        self._step, self._attempt = assignment.step, assignment.attempt
+        self._framing = framing = assignment.framing
+        self._origin = framing.offsets[assignment.share.start]
+        self.wire = (buffers or BufferPool()).take(framing.size(assignment.share.blocks))
         """The share's result, as it travels."""
         self.done = self._origin
         """The share is final up to this offset, which counts from the start of the whole result."""
-        self._norms = BlockNorms(order.layout)
+        self._norms = BlockNorms(assignment.layout)
         self._checksum = 0
-        rule = order.rule
+        self._rule = rule = assignment.rule
         self._meter = ContributionMeter(len(rule.factors), rule.gain) if rule.measured else None
         self._unmeasured: list[Bytes] = []  # Each copy of a block that has come only in part.
 
@@ -57,8 +57,8 @@ class Summation:
 
     def result(self) -> ShareReduced:
         measures = self._meter.result() if self._meter else ()
-        order, checksum = self._order, self._checksum % 2**64
-        return ShareReduced(order.step, order.attempt, checksum, self._norms.result(), measures)
+        checksum = self._checksum % 2**64
+        return ShareReduced(self._step, self._attempt, checksum, self._norms.result(), measures)
 
     def _measure(self, meter: ContributionMeter, copies: list[Bytes], completed: range) -> None:
         """Measure whole blocks only, so that it makes no difference where shards end."""
@@ -75,11 +75,11 @@ class Summation:
     def _combine(
         self, parts: list[Bytes], out: Bytes, dtype: np.dtype[Any], non_gradient: bool
     ) -> None:
-        rule = (self._order.rule.non_gradient if non_gradient else None) or self._order.rule
+        rule = (self._rule.non_gradient if non_gradient else None) or self._rule
         combine(rule, [part.view(dtype) for part in parts], out.view(dtype))
 
     def _reduce(self, piece: Piece, parts: list[Bytes], out: Bytes) -> Array:
-        """Returns the values that peers will find in `out`: the clip bound must hold on those."""
+        """Fill `out`. Returns the values as peers decode them, on which the clip bound holds."""
         if not (codec := piece.codec):
             self._combine(
                 [p.reshape(-1) for p in parts], out.reshape(-1), piece.dtype, piece.non_gradient
@@ -91,9 +91,9 @@ class Summation:
         with np.errstate(all="ignore"):
             for part, room in zip(parts, decoded, strict=True):
                 codec.decode(part, room)
-            combine(self._order.rule, [room.reshape(-1) for room in decoded], total.reshape(-1))
-            terms = zip(self._order.rule.factors, decoded, strict=True)
-            codec.encode_result(total, out, noise_for(self._order.step), terms)
+            combine(self._rule, [room.reshape(-1) for room in decoded], total.reshape(-1))
+            terms = zip(self._rule.factors, decoded, strict=True)
+            codec.encode_result(total, out, noise_for(self._step), terms)
         delivered = total if total.dtype == piece.dtype else np.empty(total.shape, piece.dtype)
         piece.decode(out, delivered)
         if not np.isfinite(delivered).all():
@@ -105,18 +105,18 @@ class Summation:
         return delivered
 
 
-def non_finite(order: Assign, error: NonFiniteError) -> ShareFailed:
-    culprits = tuple(order.contributors[position] for position in error.positions)
-    return ShareFailed(order.step, order.attempt, culprits, NON_FINITE)
+def non_finite(assignment: Assign, error: NonFiniteError) -> ShareFailed:
+    culprits = tuple(assignment.contributors[position] for position in error.positions)
+    return ShareFailed(assignment.step, assignment.attempt, culprits, NON_FINITE)
 
 
-def no_memory(order: Assign | Collect) -> ShareFailed:
-    return ShareFailed(order.step, order.attempt, (), "it has no memory for its share")
+def no_memory(task: Assign | Collect) -> ShareFailed:
+    return ShareFailed(task.step, task.attempt, (), "it has no memory for its share")
 
 
 def reduce_inline(action: ReduceInline) -> tuple[ShareReduced | ShareFailed, bytes | None]:
     """Reduce contributions that came in control messages. Returns the report and the result."""
-    order, layout, copies = action.order, action.order.layout, []
+    assignment, layout, copies = action.order, action.order.layout, []
     for contribution in action.contributions:
         copy = np.frombuffer(contribution.data or b"", np.uint8)
         if contribution.layout != layout:
@@ -124,10 +124,10 @@ def reduce_inline(action: ReduceInline) -> tuple[ShareReduced | ShareFailed, byt
             copy = np.frombuffer(packed.read(layout, 0, layout.nbytes), np.uint8)
         copies.append(copy)
     try:
-        summation = Summation(order)
+        summation = Summation(assignment)
         summation.add(copies, layout.nbytes)
     except NonFiniteError as error:
-        return non_finite(order, error), None
+        return non_finite(assignment, error), None
     except MemoryError:
-        return no_memory(order), None
+        return no_memory(assignment), None
     return summation.result(), summation.wire.tobytes()

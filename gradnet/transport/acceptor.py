@@ -25,7 +25,7 @@ _TLS_HANDSHAKE = b"\x16"  # The first byte of TLS. No HTTP request begins with i
 
 
 class Acceptor:
-    """`tls` gives the TLS context for a connection. With `allow_clear`, TLS is optional."""
+    """Accepts on `listener`. `tls` gives the context, and `allow_clear_text` makes TLS optional."""
 
     def __init__(
         self,
@@ -33,12 +33,12 @@ class Acceptor:
         handlers: Callable[[], asyncio.Protocol],
         tls: Callable[[], ssl.SSLContext] | None,
         limits: ConnectionLimits,
-        allow_clear: bool = False,
+        allow_clear_text: bool = False,
     ) -> None:
         self._listener = listener
         self._handlers = handlers
         self._tls = tls
-        self._allow_clear = allow_clear
+        self._allow_clear_text = allow_clear_text
         self._limits = limits
         # Each one's socket and time limit, by its handler, oldest first.
         self._anonymous: dict[object, tuple[socket.socket, asyncio.TimerHandle]] = {}
@@ -101,7 +101,7 @@ class Acceptor:
 
     async def _handshake(self, sock: socket.socket, handler: asyncio.Protocol) -> None:
         try:
-            encrypted = not self._allow_clear or (
+            encrypted = not self._allow_clear_text or (
                 self._tls and await self._first_byte(sock) == _TLS_HANDSHAKE
             )
             context = self._tls() if self._tls and encrypted else None

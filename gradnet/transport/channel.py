@@ -32,7 +32,7 @@ MAX_BACKLOG_BYTES = 64 * 2**20
 CLOSE_SECONDS = 1.0
 
 _PIECE_BYTES = 32 * 1024
-"""A link must carry so much within `heartbeat_timeout`, or it looks dead."""
+"""A link must carry this much within `heartbeat_timeout`, or it looks dead."""
 
 _MORE, _LAST = b"\xc1\x00", b"\xc1\x01"
 # The first is ours. aiohttp closes with the others when it can't parse a frame.

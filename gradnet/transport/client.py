@@ -66,8 +66,9 @@ _CERTIFICATE_HINT = ". If it wants a client certificate, give one of its CA with
 
 
 class Client:
-    """Use it with `async with`. It sets no time limits: a transfer may take as long as it moves.
+    """An HTTP client for one coordinator. Use it with `async with`.
 
+    It sets no time limits: a transfer may take as long as it moves.
     `recognise` sets `tls` and `bearer` anew at each dial, so read those when making a connection.
     Where `tls` is set, a request of `session` uses it even if the URL begins with http://.
     """
@@ -124,12 +125,12 @@ class Client:
         config, local = self.config, is_loopback(self._address.host)
         token = config.token or (_local_token() if local else None)
         if self._is_own():
-            return self._use(None, token, by_lock=True)
+            return self._set_access(None, token, by_lock=True)
         if config.insecure and not self._https:
             await self._ask_for_proofs(None)  # It refuses, unless it too takes clear text.
-            return self._use(None, config.token)
+            return self._set_access(None, config.token)
         if self._configured_tls and token == config.token:
-            return self._use(self._configured_tls, token)
+            return self._set_access(self._configured_tls, token)
         shown: list[str] = []
         proofs = await self._ask_for_proofs(unverified_tls(config, shown.append))
         fingerprint = shown[-1] if shown else None
@@ -137,13 +138,15 @@ class Client:
             ours = (await proof.proof_of(fingerprint, token)).encode()
             if any(hmac.compare_digest(ours, each.encode(errors="replace")) for each in proofs):
                 if self._is_own():  # It has started meanwhile.
-                    return self._use(None, token, by_lock=True)
+                    return self._set_access(None, token, by_lock=True)
                 if config.tls_fingerprint in (None, fingerprint):
-                    return self._use(client_tls(config, config.tls_ca, fingerprint), token)
+                    return self._set_access(client_tls(config, config.tls_ca, fingerprint), token)
         # The local token goes to nobody who has not proved that they know it.
         if proofs and not self._https:
             raise UnprovenError
-        return self._use(self._configured_tls or client_tls(config, None, None), config.token)
+        return self._set_access(
+            self._configured_tls or client_tls(config, None, None), config.token
+        )
 
     def confirm(self) -> None:
         """Raise if the user's coordinator has ended since `recognise`, as anyone may now have its
@@ -154,14 +157,16 @@ class Client:
     def _is_own(self) -> bool:
         return not self._https and is_loopback(self._address.host) and is_own(self._address)
 
-    def _use(self, tls: ssl.SSLContext | None, token: str | None, by_lock: bool = False) -> None:
+    def _set_access(
+        self, tls: ssl.SSLContext | None, token: str | None, by_lock: bool = False
+    ) -> None:
         self.tls, self._recognised = tls, True
         self._trusted_by_lock |= by_lock  # Never undone: a dial in clear text may be under way.
         self._tried_tls = bool(tls)
         self.bearer = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def _ask_for_proofs(self, tls: ssl.SSLContext | None) -> list[str]:
-        """This sends no secret. The list is empty if the server has no such route."""
+        """The server's proofs, or none if it has no such route. This sends no secret."""
         url, self._tried_tls = self.config.coordinator + proof.ROUTE, bool(tls)
         try:
             async with self.session.get(url, ssl=tls or True, proxy=self.proxy) as reply:

@@ -29,28 +29,28 @@ class ControlHandler(Protocol):
     def hello(self) -> m.Hello:
         """What to say when dialling again."""
 
-    def rejoined(self, welcome: m.Welcome) -> None: ...
+    def on_rejoin(self, welcome: m.Welcome) -> None: ...
 
-    def receive(self, message: m.Message) -> None: ...
+    def on_message(self, message: m.Message) -> None: ...
 
-    def heartbeat(self, downloaded: int) -> None:
-        """Time to send one. `downloaded` bytes have come on streams since the last."""
+    def on_heartbeat_due(self, downloaded: int) -> None:
+        """Send a heartbeat. `downloaded` bytes have come on streams since the last."""
 
-    def disconnected(self, reason: str) -> None:
+    def on_disconnect(self, reason: str) -> None:
         """The channel is closed or silent. Call `redial` when ready. This may come repeatedly."""
 
-    def crashed(self, cause: BaseException) -> None:
+    def on_crash(self, cause: BaseException) -> None:
         """A task has raised, or dialling again has failed for good."""
 
 
 class ControlConnection:
-    """It has one `Channel` at a time. Call `join`, then `start`, and in the end `close`."""
+    """A node's `Channel`, which `redial` replaces. Call `join`, then `start`, and last `close`."""
 
     def __init__(self, client: Client, config: NodeConfig) -> None:
         self.connected = False
         self.reconnects = 0
         self.requests = Requests(client)
-        self.tasks = NamedTasks(lambda cause: self._handler.crashed(cause))
+        self.tasks = NamedTasks(lambda cause: self._handler.on_crash(cause))
         """They are cancelled when the channel ends, and the streams of `requests` are closed."""
         self._client = client
         self._config = config
@@ -61,7 +61,7 @@ class ControlConnection:
 
     def start(self, handler: ControlHandler) -> None:
         self._handler, self.connected = handler, True
-        self.requests.use(self._welcome)
+        self.requests.pool.start(self._welcome)
         self.tasks.run("read", self._read())
         self.tasks.run("heartbeat", self._beat())
 
@@ -76,7 +76,7 @@ class ControlConnection:
         self.tasks.run("dial", self._redial())
 
     def stop_dialling(self) -> None:
-        self.tasks.run("dial", None)
+        self.tasks.cancel("dial")
 
     async def close(self) -> None:
         """Send `Leave` first. This waits a moment for the coordinator to act on it and hang up."""
@@ -92,9 +92,9 @@ class ControlConnection:
     async def _read(self) -> None:
         while message := await self._channel.receive():
             if self.connected:
-                self._handler.receive(message)
+                self._handler.on_message(message)
         if self.connected:
-            self._handler.disconnected(self._channel.why_closed)
+            self._handler.on_disconnect(self._channel.why_closed)
 
     async def _beat(self) -> None:
         reported = self.requests.bytes_received
@@ -103,8 +103,8 @@ class ControlConnection:
             downloaded = self.requests.bytes_received - reported
             reported += downloaded
             if self.connected and (reason := self._channel.beat(self._welcome, downloaded > 0)):
-                self._handler.disconnected(reason)
-            self._handler.heartbeat(downloaded)
+                self._handler.on_disconnect(reason)
+            self._handler.on_heartbeat_due(downloaded)
 
     async def _redial(self) -> None:
         await self._channel.close(wait=False)
@@ -116,7 +116,7 @@ class ControlConnection:
             raise DisconnectedError(f"{lost}: {error}") from None
         self.reconnects += 1
         self.start(self._handler)
-        self._handler.rejoined(self._welcome)
+        self._handler.on_rejoin(self._welcome)
 
     async def _dial(
         self, hello: Callable[[], m.Hello], seconds: float | None, silence: float | None

@@ -22,7 +22,7 @@ class UnprovenError(ssl.SSLCertVerificationError):
 
 
 def cause_of(error: BaseException) -> str:
-    """The words never quote a request, whose headers or proxy URL may hold a secret."""
+    """The cause in a few words. They never quote a request, which may hold a secret."""
     inner = _unwrapped(error)
     if isinstance(error, aiohttp.ClientResponseError):
         return f"HTTP {error.status} {error.message}"

@@ -19,7 +19,7 @@ Check = Callable[[web.Request], object]
 
 
 class Guard:
-    """`host` is where the node listens, and `public` whether other machines can reach it.
+    """The checks of a node that listens on `host`. If `public`, other machines can reach it.
 
     If the user gave no token, `invited` is the invitation's token, and `local` the token with which
     the same user's programs join over loopback.
@@ -37,7 +37,7 @@ class Guard:
             raise ConfigError("monitor_token needs token: without that, monitoring is open")
 
     def tokens_for(self, request: web.Request) -> list[str]:
-        """The tokens that would open some route to this caller."""
+        """The tokens that would open some route to this client."""
         local = self._local if is_loopback(request.remote or "") else None
         return [token for token in (self._token, local, self._config.monitor_token) if token]
 
@@ -63,7 +63,8 @@ class Guard:
             raise http_error(web.HTTPForbidden, reason)
 
     def _require_token(self, request: web.Request) -> None:
-        if not sum(_has_token(request, token) for token in self.tokens_for(request)):
+        matches = [_has_token(request, token) for token in self.tokens_for(request)]
+        if not any(matches):
             error = http_error(web.HTTPUnauthorized, "the token is missing or wrong")
             error.headers["WWW-Authenticate"] = "Bearer"
             raise error

@@ -79,7 +79,8 @@ def address_to_dial(listening: Address, advertise: Address | None) -> Address:
 
 def _own_addresses(ipv6: bool) -> Iterator[str]:
     """This machine's addresses, best first: by the default route, by interface, by host name."""
-    for family in (socket.AF_INET, socket.AF_INET6)[: 1 + ipv6]:
+    families = [socket.AF_INET, socket.AF_INET6] if ipv6 else [socket.AF_INET]
+    for family in families:
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
             sock.connect((_FAR_AWAY[family], 9))  # This looks up the route, and sends nothing.
             yield sock.getsockname()[0]

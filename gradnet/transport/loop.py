@@ -66,7 +66,7 @@ async def together(*work: Coroutine[Any, Any, None]) -> None:
 
 
 async def staggered(start: Callable[[], Coroutine[Any, Any, T]], every: float | None) -> T:
-    """Call `start`, and again `every` so many seconds, until any call returns or the first raises.
+    """Call `start` at intervals of `every` seconds, until any call returns or the first raises.
 
     Errors of later calls are ignored: they may have been refused because the first is under way.
     """

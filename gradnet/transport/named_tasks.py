@@ -16,23 +16,25 @@ class NamedTasks:
     def get(self, name: str) -> "asyncio.Task[None] | None":
         return self._by_name.get(name)
 
-    def run(self, name: str, work: Coroutine[Any, Any, None] | None) -> None:
-        """Cancel the task that has this name. Start `work`, if any, under that name."""
-        if before := self._by_name.pop(name, None):
-            before.cancel()
-        if work:
-            task = self._by_name[name] = asyncio.create_task(work, name=name)
-            self._tasks.add(task)
-            task.add_done_callback(self._ended)
+    def run(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        """Start `work`, in place of any task that has this name."""
+        self.cancel(name)
+        task = self._by_name[name] = asyncio.create_task(work, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
+
+    def cancel(self, *names: str) -> None:
+        for name in names:
+            if task := self._by_name.pop(name, None):
+                task.cancel()
 
     def cancel_all(self) -> None:
-        for name in list(self._by_name):
-            self.run(name, None)
+        self.cancel(*self._by_name)
 
     async def close(self) -> None:
         await cancel(*self._tasks)
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _on_done(self, task: "asyncio.Task[None]") -> None:
         self._tasks.remove(task)
         if self._by_name.get(task.get_name()) is task:
             del self._by_name[task.get_name()]

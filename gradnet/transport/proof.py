@@ -1,7 +1,7 @@
-"""How a caller that has only a token recognises the coordinator's certificate.
+"""How a client that has only a token recognises the coordinator's certificate.
 
 This is the discovery step of kubeadm's bootstrap tokens. The coordinator publishes a MAC of its
-certificate's fingerprint under each of its tokens. The caller fetches those without sending any
+certificate's fingerprint under each of its tokens. The client fetches those without sending any
 secret, checks one against the certificate that it was shown, and from then on pins that
 certificate. A man in the middle can pass the MACs on, but they fit no other certificate.
 

@@ -8,7 +8,7 @@ import numpy as np
 from gradnet.errors import OutOfStepError, ProtocolError
 from gradnet.protocol.fields import COORDINATOR
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.messages import Commit, Snapshot, Welcome
+from gradnet.protocol.messages import Commit, Snapshot
 from gradnet.protocol.wire import Decoder
 from gradnet.settings.limits import CEILING
 from gradnet.tensors.buffers import BufferPool, on_disk
@@ -20,7 +20,10 @@ from gradnet.transport.stream_pool import StreamPool
 
 
 class Requests:
-    """The methods raise `STREAM_ERRORS`."""
+    """A node's requests, and the count of their bytes. The methods raise `STREAM_ERRORS`.
+
+    No step's deadline covers a download, so one fails once it is silent for the pool's `timeout`.
+    """
 
     def __init__(self, client: Client) -> None:
         self.bytes_sent = 0
@@ -28,13 +31,6 @@ class Requests:
         self.buffers = BufferPool()
         """Memory for results."""
         self.pool = StreamPool(client)
-        # No step's deadline covers a download of results or of a state, so they have their own.
-        self._silence: float | None = None
-
-    def use(self, welcome: Welcome) -> None:
-        """Make all further requests as the member that got this `Welcome`."""
-        self._silence = welcome.heartbeat_timeout
-        self.pool.use(welcome)
 
     async def fetch(self, steps: range, crowded: Callable[[], bool]) -> AsyncGenerator[Delivery]:
         """Committed results, in order: all, or as many as are still held.
@@ -42,7 +38,7 @@ class Requests:
         A result that arrives while `crowded()` is true is kept on disk, and not in memory.
         """
         request = StreamHeader(HeaderKind.RESULTS, steps[0], steps[-1])
-        decoder, silence, commit = Decoder(), self._silence, None
+        decoder, silence, commit = Decoder(), self.pool.timeout, None
         result, done = HeaderKind.RESULT, HeaderKind.DONE
         async with self.pool.request(COORDINATOR, request) as stream:
             while (answer := await stream.read_header(result, done, silence=silence)).kind != done:
@@ -52,7 +48,7 @@ class Requests:
                 if not isinstance(commit, Commit):
                     raise ProtocolError(f"{type(commit).__name__} is out of turn among results")
                 wire = (on_disk if crowded() else self.buffers.take)(commit.nbytes)
-                await stream.fill(wire.data, self.count_received, silence)
+                await stream.fill(wire.data, self._count_received, silence)
                 blocks = range(0) if commit.skipped else commit.framing.blocks
                 if commit.framing.checksum(wire, blocks) != commit.checksum:
                     raise ProtocolError(f"the result of step {commit.step} was damaged on the way")
@@ -63,9 +59,6 @@ class Requests:
                 "state= to connect, or raise the coordinator's retain_bytes and retain_steps"
             )
 
-    async def upload_share(self, step: int, attempt: int, shards: Chunks) -> None:
-        await self._upload(StreamHeader(HeaderKind.SHARE, step, attempt), shards)
-
     async def upload_state(self, transfer: int, packed: Bytes) -> None:
         async def chunks() -> Chunks:
             for start in range(0, len(packed), PIECE_BYTES):
@@ -74,7 +67,7 @@ class Requests:
                 yield [piece]
                 await asyncio.sleep(0)
 
-        await self._upload(StreamHeader(HeaderKind.GIVE_STATE, transfer, len(packed)), chunks())
+        await self.upload(StreamHeader(HeaderKind.GIVE_STATE, transfer, len(packed)), chunks())
 
     async def download_state(self, snapshot: Snapshot) -> Bytes:
         """Straight from the donor if the snapshot has a route, and else from the coordinator."""
@@ -84,21 +77,18 @@ class Requests:
             raise ProtocolError(f"no memory for a state of {snapshot.nbytes} bytes") from None
         node, request = COORDINATOR, StreamHeader(HeaderKind.TAKE_STATE, snapshot.transfer)
         if route := snapshot.route:
-            self.pool.learn(route)
+            self.pool.add_routes(route)
             node = route.node
         async with self.pool.request(node, request) as stream:
-            await stream.fill(packed.data, self.count_received, self._silence)
+            await stream.fill(packed.data, self._count_received, self.pool.timeout)
             if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
                 raise ProtocolError("the state was damaged on the way")
         return packed
 
-    async def _upload(self, header: StreamHeader, chunks: Chunks) -> None:
+    async def upload(self, header: StreamHeader, chunks: Chunks) -> None:
         async with self.pool.request(COORDINATOR, header) as stream:
             await stream.send(chunks)
             await stream.read_header(HeaderKind.DONE)
 
-    def count_sent(self, nbytes: int) -> None:
-        self.bytes_sent += nbytes
-
-    def count_received(self, nbytes: int) -> None:
+    def _count_received(self, nbytes: int) -> None:
         self.bytes_received += nbytes

@@ -19,7 +19,7 @@ def http_error(kind: type[web.HTTPError], reason: str) -> web.HTTPError:
 
 
 def origin_of(request: web.Request) -> str:
-    """The caller's address, from a reverse proxy's header or else from the connection.
+    """The client's address, from a reverse proxy's header or else from the connection.
 
     The header may be forged, but a member could as well advertise any address.
     """

@@ -4,14 +4,15 @@ CONTROL = "/v1/control"
 STREAM = "/v1/stream"
 
 UPGRADE = "gradnet-stream"
-"""What a request for a stream on a bare connection names in `Upgrade`."""
+"""What a request for a stream on a raw TCP connection names in `Upgrade`."""
 
 CHANNEL_HEADER = "Gradnet-Channel"
 """Carries the secret from `Welcome`, which says whose request this is."""
 TICKET_HEADER = "Gradnet-Ticket"
 PROOF_HEADER = "Gradnet-Proof"
-"""Between nodes, these two replace the token and the channel id: see `protocol/tickets.py`."""
-NO_PROOF = "coordinator"
-"""What the coordinator sends as its proof. Callers have already recognised it in `client.py`."""
+"""Between nodes, these two replace the token and the channel id:
+see `protocol/planning/routes.py`."""
+COORDINATOR_PROOF = "coordinator"
+"""The coordinator's proof is no secret, as `client.py` has already recognised the coordinator."""
 
 READ_BUFFER_BYTES = 256 * 1024

@@ -27,16 +27,16 @@ from gradnet.transport.routes import READ_BUFFER_BYTES
 from gradnet.transport.tls import ServerTls, server_tls
 from gradnet.transport.user_folder import listening_at, local_token, new_token, token_at
 
-_MAX_HEADERS, _MAX_HEADER_BYTES = 40, 4096  # What an anonymous caller can make a node hold.
+_MAX_HEADERS, _MAX_HEADER_BYTES = 40, 4096  # What an anonymous client can make a node hold.
 _IDLE_SECONDS = 75.0  # Between two requests on one connection.
 
 
 class Server:
-    """Binds at once, raising `ConfigError` if it can't, and serves from `start` to `stop`.
+    """A node's HTTP server. It binds at once, or raises `ConfigError`, and serves after `start`.
 
     It serves TLS if other machines can reach it and `insecure` is off, or if `encrypted` is given.
     Even then it accepts clear text for `/healthz` and from loopback, unless `config` itself asks
-    for TLS. A coordinator always accepts TLS, for callers that can't tell whose port they dial.
+    for TLS. A coordinator always accepts TLS, for clients that can't tell whose port they dial.
     A generated token and certificate are kept in `directory`.
     """
 
@@ -103,12 +103,12 @@ class Server:
     def local_url(self) -> str:
         """The URL by which this machine reaches the server."""
         host = EVERY_INTERFACE.get(self.address.host, self.address.host)
-        clear = not self.tls or (is_loopback(host) and not self.tls_only)
-        return f"{'http' if clear else 'https'}://{self.address._replace(host=host)}"
+        clear_text = not self.tls or (is_loopback(host) and not self.tls_only)
+        return f"{'http' if clear_text else 'https'}://{self.address._replace(host=host)}"
 
     @cached_property
     def _lazy_tls(self) -> ServerTls:
-        """A server of clear text generates a certificate only when the first caller wants TLS."""
+        """A server of clear text generates a certificate only when the first client wants TLS."""
         return self.tls or server_tls(self._config, None)
 
     async def start(self, routes: Mapping[Check, Iterable[web.RouteDef]]) -> None:
@@ -149,7 +149,7 @@ class Server:
         """See `proof.py`. In clear text, the answer only tells that clear text is welcome."""
         tokens = self.guard.tokens_for(request) if request.secure else []
         if (config := self._config).tls_cert and not config.tls_self_signed:
-            # Callers trust this certificate by a CA or a pin. Proofs would only expose the user's
+            # Clients trust this certificate by a CA or a pin. Proofs would only expose the user's
             # own tokens to guessing.
             tokens = [each for each in tokens if each not in (config.token, config.monitor_token)]
         async with self._proving:  # Each proof takes 32 MiB, once.
@@ -157,7 +157,7 @@ class Server:
         return _closing(json_response({"proofs": proofs}))
 
     def _refuse_clear_text(self, request: web.Request) -> None:
-        # Callers through a tunnel also come from loopback, but their `Host` names another machine.
+        # Clients through a tunnel also come from loopback, but their `Host` names another machine.
         # One that dialled its own end of a tunnel does name loopback, so the proof route, which
         # would tell it that clear text is welcome, is refused to all.
         local = is_loopback(request.remote or "") and request.path != proof.ROUTE

@@ -1,7 +1,7 @@
 """The stream: the one way in which bulk bytes travel between two nodes.
 
 A stream carries one request after another. Each begins with a header, whose kind says which bytes
-follow in each direction; docs/protocol.md has the table. A stream runs on a bare connection
+follow in each direction; docs/protocol.md has the table. A stream runs on raw TCP
 (`tcp.py`), or in a WebSocket where a proxy passes nothing else (`websocket.py`).
 """
 
@@ -32,7 +32,7 @@ _FIELDS = struct.Struct("!BQQ")
 class HeaderKind(IntEnum):
     # Requests. A docstring begins with the meaning of the header's `first` and `second`.
     ECHO = 1
-    """Send everything back, until the caller hangs up. It measures a link."""
+    """Send everything back, until the dialler hangs up. It measures a link."""
     EXCHANGE = 2
     """Step, attempt. A contributor's share and its checksum go up while the result comes down."""
     SHARE = 3
@@ -114,7 +114,7 @@ class ByteSource(ABC):
 
 
 class Stream(ByteSource):
-    """One task may read while another writes. Writing to a closed stream raises `OSError`."""
+    """A two-way connection. One task may read while another writes, which may raise `OSError`."""
 
     round_trip = 0.0
     """In seconds. The function that dials the stream sets it from the handshake."""

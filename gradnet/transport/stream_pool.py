@@ -1,4 +1,8 @@
-"""A node's streams to other nodes: dialled when they are needed, and kept between requests."""
+"""A node's streams to other nodes: dialled when they are needed, and kept between requests.
+
+A stream is raw TCP, which an HTTP upgrade begins. If that keeps failing at the coordinator, a proxy
+is probably in the way, and streams to the coordinator use WebSockets instead.
+"""
 
 import asyncio
 import contextlib
@@ -21,27 +25,28 @@ from gradnet.transport.websocket import dial_websocket
 
 _MAX_ROUTES = 4096
 _MAX_IDLE = 2  # To one node: a peer may fetch results while it exchanges a share.
-_MAX_FAILED_UPGRADES = 2
+_MAX_TCP_FAILURES = 2
 _ECHO_BYTES = 64 * 1024
-_WARM_UP = 0.4  # This first part of an echo isn't counted: it has slow start and shapers' bursts.
+_UNCOUNTED_FRACTION = 0.4  # Of an echo's time. TCP's slow start and shapers' bursts fall in it.
 
 
 class StreamPool:
     def __init__(self, client: Client) -> None:
+        self.timeout = 0.0
+        """The seconds for which a node may fail to answer."""
         self._client = client
         self._coordinator = urlsplit(client.config.coordinator)
         self._routes: dict[int, Route] = {}
         self._idle: dict[int, list[Stream]] = {}
         self._channel_header: dict[str, str] = {}
-        self._dial_timeout = 0.0
-        self._failed_upgrades = 0  # In a row, at the coordinator.
+        self._tcp_failures = 0  # In a row, at the coordinator.
 
-    def use(self, welcome: Welcome) -> None:
+    def start(self, welcome: Welcome) -> None:
         """Dial all further streams as the member that got this `Welcome`."""
         self.close()
         self._channel_header = {routes.CHANNEL_HEADER: welcome.channel_id}
-        self._dial_timeout = welcome.heartbeat_timeout
-        self._failed_upgrades = _MAX_FAILED_UPGRADES if self._client.proxy else 0
+        self.timeout = welcome.heartbeat_timeout
+        self._tcp_failures = _MAX_TCP_FAILURES if self._client.proxy else 0
         self._routes[COORDINATOR] = Route(COORDINATOR)
 
     def close(self) -> None:
@@ -49,7 +54,7 @@ class StreamPool:
             self._discard_idle(node)
         self._routes = {}
 
-    def learn(self, *found: Route) -> None:
+    def add_routes(self, *found: Route) -> None:
         """Note how to reach some nodes, as the coordinator has told it."""
         self._routes |= {route.node: route for route in found if route.node != COORDINATOR}
         for node in [node for node in self._routes if node != COORDINATOR][:-_MAX_ROUTES]:
@@ -61,7 +66,7 @@ class StreamPool:
 
         The stream serves the next request too, unless the block ends with an exception.
         """
-        stream = await self._take(node, self._dial_timeout)
+        stream = await self._take(node, self.timeout)
         try:
             await stream.write(header.pack())
             yield stream
@@ -71,7 +76,7 @@ class StreamPool:
         self._keep(node, stream)
 
     async def probe(self, probe: Probe) -> Probed:
-        self.learn(*probe.routes)
+        self.add_routes(*probe.routes)
         for node in [node for node, idle in self._idle.items() if all(s.closed for s in idle)]:
             self._discard_idle(node)
         findings = await asyncio.gather(*(self._probe_one(route, probe) for route in probe.routes))
@@ -97,49 +102,45 @@ class StreamPool:
         if not (route := self._routes.get(node)):
             raise ProtocolError("there is no way to dial it")
         if node == COORDINATOR:
-            return await self._dial_coordinator(route, limit)
-        async with asyncio.timeout(limit):
-            return await dial_tcp(self._target(route))
-
-    async def _dial_coordinator(self, route: Route, limit: float) -> Stream:
-        """Prefer a bare connection, but a proxy may pass nothing but WebSockets."""
-        if self._failed_upgrades < _MAX_FAILED_UPGRADES:
-            try:
-                async with asyncio.timeout(limit):
-                    stream = await dial_tcp(self._target(route))
-            except STREAM_ERRORS:
-                self._failed_upgrades += 1
-            else:
-                self._failed_upgrades = 0
-                return stream
-        async with asyncio.timeout(limit):
-            return await dial_websocket(self._client, self._channel_header)
-
-    def _address_of(self, route: Route) -> Address:
-        return Address(route.host or self._coordinator.hostname or "", route.port)
-
-    def _target(self, route: Route) -> DialAddress:
-        client, url, config = self._client, self._coordinator, self._client.config
-        if route.node == COORDINATOR:
-            address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
-            headers = self._channel_header | client.bearer
-            target = DialAddress(address, client.tls, headers, routes.NO_PROOF, url.path)
-            return target._replace(claimed=False, confirm=None if client.tls else client.confirm)
-        address = self._address_of(route)
-        clear = not config.encrypted and (config.insecure or is_loopback(address.host))
-        if not (route.fingerprint or clear):
+            return await self._dial_coordinator(limit)
+        address, config = self._address_of(route), self._client.config
+        allow_clear_text = not config.encrypted and (config.insecure or is_loopback(address.host))
+        if not (route.fingerprint or allow_clear_text):
             raise ProtocolError("it serves no TLS, and this peer needs that (tls_self_signed)")
         try:
             tls = client_tls(config, None, route.fingerprint) if route.fingerprint else None
         except ConfigError as error:  # The file may be in the middle of being replaced.
             raise ProtocolError(str(error)) from None
-        return DialAddress(address, tls, {routes.TICKET_HEADER: route.ticket}, route.proof)
+        target = DialAddress(address, tls, {routes.TICKET_HEADER: route.ticket}, route.proof)
+        async with asyncio.timeout(limit):
+            return await dial_tcp(target)
+
+    async def _dial_coordinator(self, limit: float) -> Stream:
+        client, url = self._client, self._coordinator
+        if self._tcp_failures < _MAX_TCP_FAILURES:
+            address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
+            headers = self._channel_header | client.bearer
+            target = DialAddress(address, client.tls, headers, routes.COORDINATOR_PROOF, url.path)
+            confirm = None if client.tls else client.confirm
+            try:
+                async with asyncio.timeout(limit):
+                    stream = await dial_tcp(target._replace(untrusted=False, confirm=confirm))
+            except STREAM_ERRORS:
+                self._tcp_failures += 1
+            else:
+                self._tcp_failures = 0
+                return stream
+        async with asyncio.timeout(limit):
+            return await dial_websocket(client, self._channel_header)
+
+    def _address_of(self, route: Route) -> Address:
+        return Address(route.host or self._coordinator.hostname or "", route.port)
 
     def _keep(self, node: int, stream: Stream) -> None:
         idle = self._idle.setdefault(node, [])
-        # After one failed upgrade the WebSocket is not kept, so that the upgrade is tried again.
-        stopgap = node == COORDINATOR and 0 < self._failed_upgrades < _MAX_FAILED_UPGRADES
-        if stopgap or len(idle) >= _MAX_IDLE:
+        # Until raw TCP is given up, a WebSocket is not kept, so that raw TCP is tried again.
+        retry_tcp = node == COORDINATOR and 0 < self._tcp_failures < _MAX_TCP_FAILURES
+        if retry_tcp or len(idle) >= _MAX_IDLE:
             stream.abort()
         else:
             idle.append(stream)
@@ -152,7 +153,7 @@ class StreamPool:
 
 async def _echo(stream: Stream, seconds: float) -> float:
     """Measure the bytes a second that come back. An echo has no end, so this aborts the stream."""
-    began, counted = time.perf_counter(), 0
+    counted, count_from = 0, time.perf_counter() + _UNCOUNTED_FRACTION * seconds
 
     async def send() -> None:
         await stream.write(StreamHeader(HeaderKind.ECHO).pack())
@@ -165,11 +166,12 @@ async def _echo(stream: Stream, seconds: float) -> float:
         nonlocal counted
         view = memoryview(bytearray(4 * _ECHO_BYTES))
         while count := await stream.read_into(view):
-            counted += count * (time.perf_counter() > began + _WARM_UP * seconds)
+            if time.perf_counter() > count_from:
+                counted += count
         raise ConnectionResetError("the connection closed")
 
     with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
         stack.callback(stream.abort)
         async with asyncio.timeout(seconds):
             await together(send(), receive())
-    return counted / max(time.perf_counter() - began - _WARM_UP * seconds, 1e-3)
+    return counted / max(time.perf_counter() - count_from, 1e-3)

@@ -1,4 +1,4 @@
-"""A stream on a bare connection, which reads straight into the memory that wants the bytes.
+"""A stream on a raw TCP connection, which reads straight into the memory that wants the bytes.
 
 It begins as an HTTP upgrade on the node's one port. aiohttp would copy each byte twice more.
 Until the dialled node has shown its proof, it is sent nothing but the request for the upgrade.
@@ -28,10 +28,11 @@ _NOWHERE = memoryview(b"")
 
 
 class TcpStream(asyncio.BufferedProtocol, Stream):
-    """`replaced` is the connection's former protocol, which must still learn when it closes."""
+    """A stream, and the protocol of its connection. A `replaced` one is told when that closes."""
+
+    closed = False
 
     def __init__(self, replaced: asyncio.BaseProtocol | None = None) -> None:
-        self._closed = False
         self._loop = asyncio.get_running_loop()
         self._replaced = replaced
         self._unfilled = _NOWHERE  # The part of the reader's view that is still unfilled.
@@ -41,10 +42,6 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         self._reader: asyncio.Future[None] | None = None
         self._writable = asyncio.Event()
         self._writable.set()
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
 
     async def read_into(self, view: memoryview) -> int:
         if count := min(len(self._early), len(view)):
@@ -133,7 +130,7 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         self._writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._closed = True
+        self.closed = True
         self._wake()
         self._writable.set()
         if self._replaced:
@@ -171,20 +168,20 @@ class DialAddress(NamedTuple):
     headers: dict[str, str]
     proof: str
     prefix: str = ""
-    claimed: bool = True
+    untrusted: bool = True
     """The address comes from another node, and not from the user."""
     confirm: Callable[[], None] | None = None
     """Called once connected. It raises if nothing may be sent."""
 
 
 async def dial_tcp(target: DialAddress) -> TcpStream:
-    """Raises `OSError`, or `ProtocolError` if what answers is not the node that has the proof."""
+    """Open a stream. Raises `OSError`, or `ProtocolError` if what answers lacks the proof."""
     host, port = target.address
     try:
         found = await resolve(host, port, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError):
         raise ConnectionError("no such host") from None
-    if target.claimed and any(_is_off_limits(entry[4][0]) for entry in found):
+    if target.untrusted and any(_is_off_limits(entry[4][0]) for entry in found):
         raise ProtocolError("a link-local, multicast or metadata address is never dialled")
     sock = await aiohappyeyeballs.start_connection(
         found, happy_eyeballs_delay=0.25, socket_factory=sockets.new_socket

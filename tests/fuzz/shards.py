@@ -23,6 +23,7 @@ from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import Rule
 from gradnet.tensors.tree import NonGradient
 from gradnet.transport import routes
+from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
 from gradnet.transport.serving import serve_requests
 from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
@@ -103,10 +104,10 @@ def reducer(data):
     """An order, and then each contributor's stream. What the reducer reports can be read."""
 
     async def serve(order, header, filling):
-        remote = RemoteReducer(None, lambda report: message_in(plain(report)), lambda *_: None)
+        remote = RemoteReducer(None, lambda report: message_in(plain(report)), NamedTasks(print))
         remote.receive(order)
         size = remote._reducer.pipeline.size
-        streams = {str(node): _Stream(header, filling, size) for node in order.contributors[:9]}
+        streams = {node: _Stream(header, filling, size) for node in order.contributors[:9]}
         handlers = {HeaderKind.EXCHANGE: remote._exchange}
         tasks = [
             asyncio.create_task(serve_requests(p, handlers, key)) for key, p in streams.items()
@@ -175,7 +176,7 @@ def results(data):
 
 def _requests(dial):
     requests = Requests(SimpleNamespace(config=SimpleNamespace(coordinator="")))
-    requests.pool = SimpleNamespace(request=lambda *_: contextlib.nullcontext(dial()))
+    requests.pool = SimpleNamespace(timeout=None, request=lambda *_: contextlib.nullcontext(dial()))
     return requests
 
 

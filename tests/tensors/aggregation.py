@@ -9,6 +9,7 @@ from gradnet.peer.result import make_result
 from gradnet.protocol.messages import ShareFailed
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.reducer.summation import Summation, non_finite
+from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.layout import BLOCK
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError
@@ -65,10 +66,10 @@ def pipelined(random):
     async def upload(pipeline, node, data):
         largest = random.choice([BLOCK // 3, BLOCK, 5 * BLOCK])
         while data:
-            room = await pipeline.room(node)
+            room = await pipeline.wait_for_room(node)
             size = min(random.randint(1, largest), len(room))
             room[:size] = data[:size]
-            pipeline.filled(node, size)
+            pipeline.add_received(node, size)
             data = data[size:]
             for _ in range(random.randrange(3)):
                 await asyncio.sleep(0)
@@ -79,7 +80,7 @@ def pipelined(random):
 
     async def run(order, uploads):
         outcomes = []
-        pipeline = Pipeline(order, outcomes.append)
+        pipeline = Pipeline(order, outcomes.append, BufferPool(), BufferPool())
         streams = [download(pipeline), *(upload(pipeline, *item) for item in uploads.items())]
         downloaded, *_ = await asyncio.gather(*streams)
         (outcome,) = outcomes
