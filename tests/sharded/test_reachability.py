@@ -141,7 +141,7 @@ async def test_an_advertised_address_may_leave_out_the_port_and_the_host(site, a
     assert site.shares().keys() == {"a", "b"}
 
 
-@pytest.mark.parametrize("home", ["peer", "spare"])
+@pytest.mark.parametrize("home", ["peer", "reducer"])
 async def test_only_a_genuine_ticket_opens_a_stream(guarded, home):
     site, node, (of_a, of_b) = await guarded(home)
     assert await status_of(node, Gradnet_Ticket=of_a) == 101
@@ -154,7 +154,7 @@ async def test_only_a_genuine_ticket_opens_a_stream(guarded, home):
     await site.step()
 
 
-@pytest.mark.parametrize("home", ["peer", "spare"])
+@pytest.mark.parametrize("home", ["peer", "reducer"])
 async def test_a_former_member_loses_its_streams_and_its_ticket(guarded, home):
     site, node, (of_a, of_b) = await guarded(home)
     async with request(node, Gradnet_Ticket=of_a) as (status, reader, _):
@@ -166,7 +166,7 @@ async def test_a_former_member_loses_its_streams_and_its_ticket(guarded, home):
 
 
 async def test_a_request_for_an_attempt_that_never_comes_ends_with_the_node(guarded):
-    site, node, (of_a, _) = await guarded("spare", timeout="1h", heartbeat_timeout="1h")
+    site, node, (of_a, _) = await guarded("reducer", timeout="1h", heartbeat_timeout="1h")
     tasks = asyncio.all_tasks()
     async with request(node, Gradnet_Ticket=of_a) as (_, reader, writer):
         writer.write(header(EXCHANGE, 99, 1))

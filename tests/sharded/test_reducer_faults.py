@@ -11,7 +11,7 @@ from tests.support.group import STREAMED, assert_mean, assert_one_answer, begin,
 from tests.support.waiting import until_async
 
 PHASES = ["idle", "upload", "download", "share"]
-HOMES = ["peer", "spare"]
+HOMES = ["peer", "reducer"]
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ async def test_a_damaged_share_reaches_no_caller(troubled, home, stream):
 
 @pytest.mark.parametrize("stream", ["upload", "download", "share"])
 async def test_a_stalled_stream_is_given_up_and_nobody_is_left_out(troubled, stream):
-    site, wired = await troubled("spare", timeout=1)
+    site, wired = await troubled("reducer", timeout=1)
     if stream == "share":
         await with_an_absentee(site)
     stall = relay_of(wired, stream).stall(stream, WITHIN_A_SHARE)
@@ -94,7 +94,7 @@ async def test_a_slow_path_needs_no_longer_timeout(troubled):
 
 
 async def test_a_stream_that_broke_between_steps_costs_no_share(troubled):
-    site, wired = await troubled("spare")
+    site, wired = await troubled("reducer")
     wired.front.unplug()
     wired.mend()
     await site.step_until(lambda: "r" in site.shares())
@@ -105,7 +105,7 @@ async def test_a_stream_that_broke_between_steps_costs_no_share(troubled):
     ("strike", "home", "phase"),
     [
         *product([Wired.die], HOMES, PHASES),
-        *zip([Wired.freeze] * 4, ["spare", "peer", "spare", "peer"], PHASES, strict=True),
+        *zip([Wired.freeze] * 4, ["reducer", "peer", "reducer", "peer"], PHASES, strict=True),
     ],
 )
 async def test_a_lost_reducer_costs_at_most_its_own_batch(troubled, home, phase, strike):
