@@ -155,7 +155,7 @@ class Coordinator:
         self.ended.set()
 
     async def _control(self, request: web.Request) -> web.StreamResponse:
-        self._check_room()
+        self._check_descriptors()
         socket = web.WebSocketResponse(compress=False, max_msg_size=self._limits.max_message_bytes)
         try:
             await socket.prepare(request)
@@ -179,7 +179,7 @@ class Coordinator:
             cut(request)
         return socket
 
-    def _check_room(self) -> None:
+    def _check_descriptors(self) -> None:
         """Refuse a node at once, rather than have its streams fail in the middle of a step."""
         limit = descriptor_limit()
         if _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_NODE * (len(self._connections) + 1) > limit:

@@ -89,9 +89,9 @@ class Summation:
             return out
         total, decoded = piece.scratch(), [piece.scratch() for _ in parts]
         with np.errstate(all="ignore"):
-            for part, room in zip(parts, decoded, strict=True):
-                codec.decode(part, room)
-            combine(self._rule, [room.reshape(-1) for room in decoded], total.reshape(-1))
+            for part, rows in zip(parts, decoded, strict=True):
+                codec.decode(part, rows)
+            combine(self._rule, [rows.reshape(-1) for rows in decoded], total.reshape(-1))
             terms = zip(self._rule.factors, decoded, strict=True)
             codec.encode_result(total, out, noise_for(self._step), terms)
         delivered = total if total.dtype == piece.dtype else np.empty(total.shape, piece.dtype)

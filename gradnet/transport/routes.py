@@ -10,8 +10,7 @@ CHANNEL_HEADER = "Gradnet-Channel"
 """Carries the secret from `Welcome`, which says whose request this is."""
 TICKET_HEADER = "Gradnet-Ticket"
 PROOF_HEADER = "Gradnet-Proof"
-"""Between nodes, these two replace the token and the channel id:
-see `protocol/planning/routes.py`."""
+"""Between nodes, these two replace the token and channel id: see `protocol/planning/routes.py`."""
 COORDINATOR_PROOF = "coordinator"
 """The coordinator's proof is no secret, as `client.py` has already recognised the coordinator."""
 

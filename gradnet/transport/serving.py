@@ -10,7 +10,7 @@ from gradnet.transport import routes
 from gradnet.transport.responses import http_error
 from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
 from gradnet.transport.tcp import take_over
-from gradnet.transport.websocket import accept_websocket
+from gradnet.transport.websocket import AcceptedWebSocket
 
 Dialler = TypeVar("Dialler")
 """Who has dialled: a `channel_id` at the coordinator, and a node's number elsewhere."""
@@ -35,7 +35,9 @@ async def serve_stream(
             if upgrade == routes.UPGRADE:
                 stream: Stream = take_over(transport, proof)
             else:
-                stream, response = await accept_websocket(request, transport)
+                stream = AcceptedWebSocket(transport)
+                await stream.response.prepare(request)
+                response = stream.response
             await serve_requests(stream, handlers, dialler)
     return response
 

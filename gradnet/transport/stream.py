@@ -134,7 +134,7 @@ class Stream(ByteSource):
     def release_caller_memory(self) -> None:
         """The caller is about to change the pieces of a `write`. Abort if any are unsent."""
 
-    def rest(self) -> None:
+    def set_idle(self) -> None:
         """Call it between requests, so that `closed` shows when the other end hangs up."""
 
     async def send(self, chunks: Chunks) -> None:

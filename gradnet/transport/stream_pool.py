@@ -120,11 +120,11 @@ class StreamPool:
         if self._tcp_failures < _MAX_TCP_FAILURES:
             address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
             headers = self._channel_header | client.bearer
-            target = DialAddress(address, client.tls, headers, routes.COORDINATOR_PROOF, url.path)
-            confirm = None if client.tls else client.confirm
+            proof, confirm = routes.COORDINATOR_PROOF, None if client.tls else client.confirm
+            target = DialAddress(address, client.tls, headers, proof, url.path, confirm)
             try:
                 async with asyncio.timeout(limit):
-                    stream = await dial_tcp(target._replace(untrusted=False, confirm=confirm))
+                    stream = await dial_tcp(target._replace(untrusted=False))
             except STREAM_ERRORS:
                 self._tcp_failures += 1
             else:
@@ -144,7 +144,7 @@ class StreamPool:
             stream.abort()
         else:
             idle.append(stream)
-            stream.rest()
+            stream.set_idle()
 
     def _discard_idle(self, node: int) -> None:
         for stream in self._idle.pop(node, ()):

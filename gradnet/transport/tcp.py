@@ -87,7 +87,7 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         if not self.closed and self._transport.get_write_buffer_size():
             self.abort()
 
-    def rest(self) -> None:
+    def set_idle(self) -> None:
         if not self.closed:
             self._transport.resume_reading()
 
@@ -167,11 +167,11 @@ class DialAddress(NamedTuple):
     tls: ssl.SSLContext | None
     headers: dict[str, str]
     proof: str
-    prefix: str = ""
-    untrusted: bool = True
-    """The address comes from another node, and not from the user."""
+    path_prefix: str = ""
     confirm: Callable[[], None] | None = None
     """Called once connected. It raises if nothing may be sent."""
+    untrusted: bool = True
+    """The address comes from another node, and not from the user."""
 
 
 async def dial_tcp(target: DialAddress) -> TcpStream:
@@ -209,7 +209,7 @@ def _is_off_limits(text: str) -> bool:
 async def _upgrade(stream: TcpStream, target: DialAddress) -> None:
     headers = {"Host": str(target.address), **target.headers}
     began = time.perf_counter()  # On Windows, `monotonic` may tick only every 16 ms.
-    await stream.write(head(f"GET {target.prefix}{routes.STREAM} HTTP/1.1", headers))
+    await stream.write(head(f"GET {target.path_prefix}{routes.STREAM} HTTP/1.1", headers))
     status, *lines = (await _read_head(stream)).split("\r\n")
     stream.round_trip = time.perf_counter() - began
     # Errors don't quote the answer: the node that named the address must not learn what is there.

@@ -45,9 +45,12 @@ class _WebSocketStream(Stream):
             raise ConnectionResetError("the connection closed")
 
 
-class _Accepted(_WebSocketStream):
-    def __init__(self, socket: web.WebSocketResponse, transport: asyncio.Transport) -> None:
-        super().__init__(socket)
+class AcceptedWebSocket(_WebSocketStream):
+    """The answering end. The request's handler prepares `response` first, and returns it last."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.response = web.WebSocketResponse(compress=False, max_msg_size=_MAX_MESSAGE_BYTES)
+        super().__init__(self.response)
         self._transport = transport
 
     @property
@@ -58,7 +61,7 @@ class _Accepted(_WebSocketStream):
         sockets.abort(self._transport)
 
 
-class _Dialled(_WebSocketStream):
+class _DialledWebSocket(_WebSocketStream):
     @property
     def closed(self) -> bool:
         return self._socket.closed or self._socket.get_extra_info("socket") is None
@@ -74,21 +77,12 @@ class _Dialled(_WebSocketStream):
                 await self._socket.close()
 
 
-async def accept_websocket(
-    request: web.Request, transport: asyncio.Transport
-) -> tuple[Stream, web.StreamResponse]:
-    """The stream, and what the request's handler must return."""
-    socket = web.WebSocketResponse(compress=False, max_msg_size=_MAX_MESSAGE_BYTES)
-    await socket.prepare(request)
-    return _Accepted(socket, transport), socket
-
-
 async def dial_websocket(client: Client, headers: dict[str, str]) -> Stream:
     """Dial the coordinator, through any proxy."""
     url, options = client.config.coordinator + routes.STREAM, client.options(headers)
     began = time.perf_counter()
     socket = await client.session.ws_connect(url, max_msg_size=_MAX_MESSAGE_BYTES, **options)
     sockets.tune(socket.get_extra_info("socket"))
-    stream = _Dialled(socket)
+    stream = _DialledWebSocket(socket)
     stream.round_trip = (time.perf_counter() - began) / 2  # One for TCP, one for the upgrade.
     return stream
