@@ -11,33 +11,33 @@ from concurrent.futures import ProcessPoolExecutor
 from tests.simulation.patches import patched
 from tests.simulation.world import World, try_seeds
 
-_SLICE = 25
-_DULL = {"layout", "data", "totals", "checksum", "grad_norm", "norms", "sketch", "limits", "job"}
-_DULL |= {
-    "version",
-    "channel_id",
-    "heartbeat_interval",
-    "heartbeat_timeout",
-    "instances",
-    "measures",
+_SEEDS_PER_TASK = 25
+_HIDDEN = {
+    *("layout", "data", "totals", "checksum", "grad_norm", "norms", "sketch", "measures"),
+    *("limits", "job", "version", "channel_id", "instances"),
+    *("heartbeat_interval", "heartbeat_timeout"),
 }
+"""A replay leaves these out of the messages that it prints."""
 _FEATURES = ("harmless", "sharded", "size", "stateful", "large", "samples", "bad_place", "proxied")
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2000, help="how many to run")
-    parser.add_argument("--first", type=int, default=0, help="the first of them")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="in so many processes")
-    parser.add_argument("--seed", type=int, help="the one to replay")
+    parser.add_argument("--seeds", type=int, default=2000, help="how many seeds to run")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes")
+    parser.add_argument("--seed", type=int, help="replay only this seed")
     arguments = parser.parse_args()
     if arguments.seed is not None:
         return _replay(World(arguments.seed))
-    seeds = range(arguments.first, arguments.first + arguments.seeds)
-    slices = [seeds[start : start + _SLICE] for start in range(0, len(seeds), _SLICE)]
+    return _sweep(range(arguments.first, arguments.first + arguments.seeds), arguments.jobs)
+
+
+def _sweep(seeds, jobs):
+    slices = [seeds[at : at + _SEEDS_PER_TASK] for at in range(0, len(seeds), _SEEDS_PER_TASK)]
     done = failed = seconds = 0
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.jobs, context) as pool:
+    with ProcessPoolExecutor(jobs, context) as pool:
         for part, (_, failures, spent) in zip(slices, pool.map(try_seeds, slices), strict=True):
             done, failed, seconds = done + len(part), failed + len(failures), seconds + spent
             for seed, failure in failures.items():
@@ -49,6 +49,7 @@ def main():
 
 
 def _replay(world):
+    """Print the settings and the trace. "a >" marks what a sends, and "a <" what is sent to a."""
     print(world.config.model_dump(exclude_defaults=True))
     print({name: getattr(world, name) for name in _FEATURES})
     try:
@@ -63,7 +64,7 @@ def _replay(world):
 def _brief(value):
     if dataclasses.is_dataclass(value):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-        shown = (f"{name}={_brief(item)}" for name, item in items if item and name not in _DULL)
+        shown = (f"{name}={_brief(item)}" for name, item in items if item and name not in _HIDDEN)
         return f"{type(value).__name__}({' '.join(shown)})"
     if isinstance(value, tuple):
         return f"({','.join(map(_brief, value))})"

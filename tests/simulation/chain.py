@@ -29,13 +29,13 @@ class Chain:
     def add(self, step):
         commit, batches = step.commit, step.batches
         if not commit.skipped:
-            assert 0 < commit.weight == sum(batch.weight for batch in batches), "the true weight"
+            assert 0 < commit.weight == sum(batch.weight for batch in batches), "the weights add up"
         for batch in batches:
-            assert (batch.step, batch.previous) == (commit.step, commit.previous), "nothing stale"
-            assert batch.finite, "nothing non-finite"
+            assert (batch.step, batch.previous) == (commit.step, commit.previous), "no stale batch"
+            assert batch.finite, "no batch with a NaN or infinity is summed"
             if batch.model:
                 known = self._numbers.setdefault((step.run_id, batch.previous), batch.model.number)
-                assert batch.model.number == known, "one state"
+                assert batch.model.number == known, "peers have one state"
         self.steps[commit.digest] = self.last = step
 
     def check_samples(self, step, size, non_finite):
@@ -51,12 +51,13 @@ class Chain:
         assert len(todo.intersection(used)) == len(used), "no sample counts twice"
         left = _places_in(after.todo)
         if after.epoch != epoch:
-            assert left == set(range((epoch + 1) * size, (epoch + 2) * size)), "a whole epoch"
+            assert left == set(range((epoch + 1) * size, (epoch + 2) * size)), "an epoch is whole"
             left = set()
-        assert left <= todo.difference(used), "no sample counts twice: a spent one is to do"
+        assert left <= todo.difference(used), "no sample counts twice: none is lent again"
         dropped = todo.difference(used, left)
         assert dropped <= non_finite, "no sample is lost"
-        assert len(dropped) == after.dropped - (before.dropped if before else 0), "drops count"
+        counted = after.dropped - (before.dropped if before else 0)
+        assert len(dropped) == counted, "dropped samples are counted"
         return len(dropped)
 
     def passes(self, digest, position):

@@ -1,4 +1,7 @@
-"""The promises of docs/protocol.md, judged by the control messages, the reports and the results."""
+"""The promises of docs/protocol.md, judged by the control messages, the reports and the results.
+
+The message of each assertion is the promise that must hold.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -23,17 +26,22 @@ class _Channel:
 
 
 def _holds(peer, commit):
+    """Whether the peer has the commit's result, and need not fetch it."""
     return commit.skipped or commit.data is not None or commit.checksum in peer.downloaded
 
 
 class Checks:
+    """The nodes report every event to it, and it asserts what is promised about that event."""
+
     def __init__(self, world):
         self.chain = Chain()
         self.last_included = {}
         """By peer, its last batch that a step took, even if it was empty."""
         self.checkpoints = []
+        """Each model and position that a peer could have saved."""
         self.non_finite_places = set()
         self.namesakes = set()
+        """The names that two live processes have had at once. Either may be dismissed."""
         self.drifted_at = self.calm_since = None
         self._world = world
         self._clock = world.clock
@@ -46,14 +54,15 @@ class Checks:
         self._excused = set()  # (peer, step): it was told that the step goes on without it.
         self._lacking = set()  # (peer, step): at the commit it had yet to fetch the result.
         self._brought_back = set()  # (coordinator, digest): a peer had that commit in its Hello.
-        self._deaths = 0
-        self._losses = 0  # How often a coordinator died and left less than a whole journal.
+        self._coordinator_deaths = 0
+        self._journal_losses = 0  # How often a coordinator died and left less than a whole journal.
         self._repaired_at = 0.0
         self._strangers_ran = self._told_of_drop = False
 
     def coordinator_died(self, lost):
-        self._deaths += 1
-        self._losses += lost != 0
+        """Its journal has `lost` so many records. `None` means that it had no journal."""
+        self._coordinator_deaths += 1
+        self._journal_losses += lost != 0
         self._seen.update(("coordinator dies", peer.phase) for peer in self._world.living)
         self._seen["journal", {0: "whole", None: "none"}.get(lost, "short")] += 1
         for peer in self._world.living:
@@ -66,6 +75,7 @@ class Checks:
         self._joined_at[peer] = peer.welcome.latest
 
     def number_for(self, batch):
+        """A peer hands this number in as a scalar, so each `Contribute` names its batch."""
         self._batches.append(batch)
         self.non_finite_places.update(() if batch.finite else batch.places)
         return len(self._batches) - 1
@@ -85,10 +95,11 @@ class Checks:
     def _check_result(self, peer, result, values, data):
         step, config = self.chain.steps[result.digest], self._world.config
         commit, batches = step.commit, step.batches
-        assert (result.step - 1, commit.previous) == peer.stands_at, "in order, once"
+        builds_on = (result.step - 1, commit.previous)
+        assert builds_on == peer.stands_at, "results come in order, once each"
         todo = commit.data_position and [list(lease) for lease in commit.data_position.todo]
-        assert (data and data["todo"]) == todo, "one position in the data"
-        assert result.skipped == commit.skipped, "one answer"
+        assert (data and data["todo"]) == todo, "all peers have one position in the data"
+        assert result.skipped == commit.skipped, "a step has one result"
         if result.skipped:
             return
         answer = (values.tobytes(), result.grad_norm, result.weight, result.contributors)
@@ -97,22 +108,23 @@ class Checks:
             check_result(config, batches, values, result.grad_norm)
             self._seen.update([config.aggregation, config.compression])
             self._seen["clipped"] += commit.scale < 1
-        assert answer == step.answer, "one answer"
+        assert answer == step.answer, "a step has one result"
         own = next((batch for batch in batches if batch.peer is peer), None)
         assert result.included == bool(own), "`included` tells the truth"
         if own:
             self._seen["debt paid"] += peer.feedback.check(batches, own, values, result.grad_norm)
 
     def peer_failed(self, peer, error):
+        """A peer's loop has ended with `error`. Some fault must explain that."""
         self._seen[type(error).__name__] += 1
-        assert "can't go on" not in str(error), f"no crash: {error}"
+        assert "can't go on" not in str(error), f"no peer crashes: {error}"
         assert "damaged" not in str(error) or self._seen["damaged"], "a result can be fetched"
         if isinstance(error, ProtocolError):
-            assert peer.repeating_until, f"in turn: {error}"
+            assert peer.repeating_until, f"no message is out of turn: {error}"
             return
         if self._strangers_ran and (isinstance(error, OtherJobError) or "discard" in str(error)):
             return  # A stranger found the coordinator idle, and had it for a moment.
-        assert isinstance(error, OutOfStepError | DisconnectedError), f"a clear error: {error!r}"
+        assert isinstance(error, OutOfStepError | DisconnectedError), f"no other error: {error!r}"
         if peer.name in self.namesakes:
             return
         world, last = self._world, self.chain.last
@@ -121,17 +133,17 @@ class Checks:
             follows = self._followers.get(peer) == (world.coordinator, last.run_id)
             retained = 0 < last.commit.step - peer.api.step <= world.config.retain_steps
             assert not (follows and retained), f"no gap in what is retained: {peer} {error}"
-        if not peer.ever_hindered and not (self._losses and self._loss_explains(peer, error)):
+        if not (peer.ever_hindered or self._journal_loss_explains(peer, error)):
             founder = world.harmless and peer in world.peers[: world.size]
             settled = peer in self.last_included or founder
             no_donor = peer.wants_state and not world.harmless  # All that had it may be gone.
             assert not settled or no_donor, f"a healthy peer stays: {peer} {error}"
 
-    def _loss_explains(self, peer, error):
+    def _journal_loss_explains(self, peer, error):
         """Whether docs/protocol.md allows this error after the loss of a journal, or of its end."""
         world = self._world
-        return (
-            self._losses > 1
+        return self._journal_losses > 0 and (
+            self._journal_losses > 1
             # Only the coordinator's memory had a large result that the peer took no part in.
             or (world.streamed and not peer.model)
             # The last result is only with peers that have no state to give.
@@ -194,7 +206,7 @@ class Checks:
                 self._check_dismissal(coordinator, client, code, reason)
             case m.Refused(step, code):
                 seen[f"refused: {code}"] += 1
-                assert code != "protocol" or client.repeating_until, "it hands in once for a step"
+                assert code != "protocol" or client.repeating_until, "a peer hands in once per step"
                 cause = client.ever_hindered or seen["damaged"] or seen["no memory"]
                 assert code != "transfer" or cause, "no upload is refused without a cause"
                 self._excused.add((client, step))
@@ -210,7 +222,7 @@ class Checks:
             case m.Notice(text, unusable=step) if "its leases" in text:
                 # A second LeaseGrant may be stale. After a restart, so may a dropped peer's claim.
                 dropped = any(peer.ever_hindered for peer in self._world.peers)
-                if client.repeating_until or (self._deaths and dropped):
+                if client.repeating_until or (self._coordinator_deaths and dropped):
                     self._excused.add((client, step))
             case m.Probe(seconds=seconds):
                 seen["measured" if seconds else "probed"] += 1
@@ -218,7 +230,7 @@ class Checks:
                 seen["state fetched directly" if joiner else "state relayed"] += 1
             case m.UploadShare():
                 seen["collected"] += 1
-                self._world.look_soon()
+                self._world.check_report_soon()
             case m.JoinPending():
                 seen["join pending"] += 1
 
@@ -230,7 +242,7 @@ class Checks:
             self._followers = dict.fromkeys(self._followers)
 
     def _excuse_founder(self, peer):
-        if self._losses and not self._world.harmless:
+        if self._journal_losses and not self._world.harmless:
             peer.hinder()  # It is compared anew with whoever found the coordinator first.
 
     def _check_welcome(self, coordinator, client, welcome):
@@ -321,13 +333,13 @@ class Checks:
             self._check_min_peers(coordinator, commit.step)
         elif retained and not commit.skipped:
             checksum = commit.framing.checksum(retained.payload, commit.framing.blocks)
-            assert checksum == commit.checksum, "one answer: the coordinator's copy is right"
+            assert checksum == commit.checksum, "the coordinator's copy is right"
         cause = world.struck or self.non_finite_places or world.config.max_peer_norm
         assert commit.attempt <= 1 or cause, "no attempt fails without a cause"
         self._lacking.update((b.peer, commit.step) for b in batches if not _holds(b.peer, commit))
         self._check_branch(step)
         if world.samples and self.chain.check_samples(step, world.samples, self.non_finite_places):
-            assert self._told_of_drop, "drops are told"
+            assert self._told_of_drop, "dropped samples are logged"
             seen["dropped"] += 1
         self._told_of_drop = False
         self.chain.add(step)
@@ -338,7 +350,7 @@ class Checks:
         parent = self.chain.steps.get(commit.previous)
         if parent and parent.run_id == run_id:
             counted = commit.totals.committed - parent.commit.totals.committed
-            assert counted == 1 or self._losses, "counters continue"
+            assert counted == 1 or self._journal_losses, "the run's counters go on"
             for before in parent.batches:
                 self._check_survivor(before, step)
 
@@ -357,7 +369,7 @@ class Checks:
             return []
         batches = [latest[instance] for instance in commit.instances]
         names = [batch.peer.name for batch in batches]
-        assert names == sorted(set(names)) == list(commit.contributors), "whole and once"
+        assert names == sorted(set(names)) == list(commit.contributors), "no peer counts twice"
         return batches
 
     def _check_drift(self, step):
@@ -374,11 +386,11 @@ class Checks:
         earlier = self._digests.get((step.run_id, commit.step), commit.digest)
         self._digests[step.run_id, commit.step] = commit.digest
         if earlier != commit.digest:
-            assert self._deaths, "no fork"
+            assert self._coordinator_deaths, "no fork"
             for peer in self._world.living:
                 if peer.stands_at == (commit.step, earlier):
                     self._seen["dead branch"] += 1
-                    assert self._losses, "no fork: the journal had the step"
+                    assert self._journal_losses, "no fork: the journal had the step"
                     known = self._joined_at[peer] < commit.step - 1
                     assert not known or peer.ever_hindered, f"no fork: {peer} had the step"
 
@@ -389,7 +401,7 @@ class Checks:
             return
         if (peer, number) in self._excused or peer.name in self.namesakes:
             return
-        if self._losses and self._lacking & {(peer, before.step), (peer, number)}:
+        if self._journal_losses and self._lacking & {(peer, before.step), (peer, number)}:
             return  # The only copy for it may have died with the coordinator.
         batch = peer.handed_in
         assert batch.step == number, f"a healthy {peer} is awaited"

@@ -1,4 +1,7 @@
-"""What can go wrong. Each fault takes the world and the node that it hits."""
+"""What can go wrong. Each fault is a function of the world and the node that it hits.
+
+A fault that may cost a node something calls that node's `hinder`. The checks then excuse the node.
+"""
 
 import math
 
@@ -9,32 +12,44 @@ from gradnet.transport.stream import HeaderKind
 from tests.simulation.nodes import REDUCER_PHASES
 from tests.simulation.peers import Stranger
 
-_FAULTS = []
+_GENERAL_FAULTS = []
 
 
 def choose(world):
     """The faults of one storm. It has only some kinds, so that those meet each other often."""
     random = world.random
     if world.harmless:
-        return [random.choice(_HARMLESS)]
-    kinds = [*random.sample(_FAULTS, random.randint(2, 10)), coordinator_is_killed]
+        return [random.choice(_HARMLESS_FAULTS)]
+    kinds = [*random.sample(_GENERAL_FAULTS, random.randint(2, 10)), coordinator_is_killed]
     faults = random.choices(kinds, k=random.randint(2, 12))
     if world.sharded:
         faults = faults if random.random() < 0.6 else []  # Nothing else then excuses a loss.
-        faults += random.choices(_OF_REDUCERS, k=random.randint(2, 8))
+        faults += random.choices(_REDUCER_FAULTS, k=random.randint(2, 8))
     return faults
 
 
 def fault(function):
-    _FAULTS.append(function)
+    """Mark a fault that any storm may have. The lists further down name the other faults."""
+    _GENERAL_FAULTS.append(function)
     return function
 
 
 def _hinder_a_while(world, node):
-    """For shorter or longer than either timeout."""
+    """Return the seconds for which it is hindered: fewer or more than either timeout."""
     seconds = world.random.uniform(0.1, 2.0)
     node.hinder(seconds)
     return seconds
+
+
+def _disturb_a_while(world, longest):
+    seconds = world.random.uniform(0.1, longest)
+    world.disturb(seconds)
+    return seconds
+
+
+def _note_death(world, node):
+    world.seen["node dies", node.phase] += 1
+    world.check_report_soon()
 
 
 # Processes
@@ -42,15 +57,13 @@ def _hinder_a_while(world, node):
 
 @fault
 def crash(world, node):
-    world.seen["node dies", node.phase] += 1
-    world.look_soon()
+    _note_death(world, node)
     node.exit(abruptly=world.random.random() < 0.5)
 
 
 @fault
 def leave(world, node):
-    world.seen["node dies", node.phase] += 1
-    world.look_soon()
+    _note_death(world, node)
     node.leave()
 
 
@@ -123,7 +136,7 @@ def repeat_messages(world, node):
 
 @fault
 def repeat_messages_of_a_newcomer(world, peer):
-    """The first few on a channel would hardly ever be hit otherwise."""
+    """Without this, the first few messages on a channel would hardly ever be repeated."""
     world.random.choice([crash, all_peers_go])(world, peer)
     world.add_peer()
     repeat_messages(world, world.peers[-1])
@@ -136,7 +149,7 @@ def partition(world, node):
 
 @fault
 def reset_streams(world, peer):
-    """Perhaps again and again for a while, so that retries break too."""
+    """Reset its streams once, or again and again for a while, so that retries break too."""
 
     def reset():
         for stream in peer.streams():
@@ -157,13 +170,8 @@ def stall_streams(world, peer):
 
 @fault
 def damage_streams(world, peer):
-    kinds = [
-        HeaderKind.EXCHANGE,
-        HeaderKind.EXCHANGE,
-        HeaderKind.SHARE,
-        HeaderKind.RESULTS,
-        HeaderKind.TAKE_STATE,
-    ]
+    kinds = [HeaderKind.EXCHANGE] * 2
+    kinds += [HeaderKind.SHARE, HeaderKind.RESULTS, HeaderKind.TAKE_STATE]
     world.damages += world.random.choices(kinds, k=world.random.randint(2, 6))
 
 
@@ -182,9 +190,8 @@ def hang_while_the_others_crash(world, peer):
             if other is not peer:
                 crash(world, other)
 
-    peer.extra_compute, delay = world.random.uniform(3.0, 7.0), world.random.uniform(0.1, 2.5)
-    world.disturb(delay)
-    world.after(delay, crash_the_others)
+    peer.extra_compute = world.random.uniform(3.0, 7.0)
+    world.after(_disturb_a_while(world, 2.5), crash_the_others)
 
 
 @fault
@@ -199,7 +206,7 @@ def forget_to_catch_up(world, peer):
 
 @fault
 def give_up_waiting(world, peer):
-    """By cancelling the call that is under way, and perhaps by a timeout on the next."""
+    """Cancel the call that is under way, and perhaps give the next one a timeout."""
     peer.hinder()
     peer.call_later(0, peer.give_up_waiting)
     peer.timeout = world.random.choice([None, 0.05, 0.2])
@@ -239,24 +246,19 @@ def coordinator_runs_out_of_memory(world, peer):
 
 @fault
 def coordinator_freezes(world, peer):
-    seconds = world.random.uniform(0.1, 3.0)
-    world.disturb(seconds)
-    world.coordinator.freeze(seconds)
+    world.coordinator.freeze(_disturb_a_while(world, 3.0))
 
 
 @fault
 def disk_is_slow(world, peer):
-    seconds = world.random.uniform(0.1, 3.0)
-    world.disturb(seconds)
     world.seen["slow disk"] += world.journal is not None
-    world.coordinator.slow_disk_until = world.clock.now + seconds
+    world.coordinator.slow_disk_until = world.clock.now + _disturb_a_while(world, 3.0)
 
 
 @fault
 def coordinator_is_cut_off(world, peer):
-    seconds = world.random.uniform(0.1, 2.0)
+    seconds = _disturb_a_while(world, 2.0)
     world.coordinator.cut_off_until = world.clock.now + seconds
-    world.disturb(seconds)
     for other in world.living:
         other.hinder(seconds)
 
@@ -265,14 +267,14 @@ def coordinator_is_cut_off(world, peer):
 def coordinator_restarts(world, peer):
     if world.journal is not None and world.coordinator.alive:
         world.disturb(0.0)
-        world.coordinator.doom = None
+        world.coordinator.pending_death = None
         world.coordinator.leave()
         world.restart_coordinator()
 
 
 @fault
 def coordinator_is_killed(world, peer):
-    """Between two of its writes. The journal may lose its last records, or all."""
+    """Kill it between two of its writes. The journal may lose its last records, or all."""
     coordinator, choose = world.coordinator, world.random.choice
 
     def die():
@@ -287,10 +289,10 @@ def coordinator_is_killed(world, peer):
 
     if coordinator.alive:
         after = choose([m.Commit, m.Commit, m.Welcome, m.Plan, None])
-        coordinator.doom = (after, world.random.randrange(5), die)
+        coordinator.pending_death = (after, world.random.randrange(5), die)
 
 
-_HARMLESS = [
+_HARMLESS_FAULTS = [
     *(coordinator_is_killed, coordinator_is_killed, coordinator_restarts),
     *(coordinator_freezes, disk_is_slow),
 ]
@@ -299,13 +301,13 @@ _HARMLESS = [
 
 # Reducers, and the paths to them. A path's failure excuses nothing.
 
-_OF_A_PROCESS = [
+_PROCESS_FAULTS = [
     *(crash, leave, freeze, freeze_for_good, partition, repeat_messages),
     *(reset_control_channel, stall_control_channel, lose_messages_one_way),
 ]
 
 
-def _any_reducer(world, strike):
+def _hit_any_reducer(world, strike):
     if nodes := [node for node in world.living + world.reducers if node.control and node.listens]:
         strike(world.random.choice(nodes))
 
@@ -323,13 +325,13 @@ def _set_trap(world, strike):
 
 
 def _fail(world, node):
-    way = world.random.choice(_OF_A_PROCESS)
+    way = world.random.choice(_PROCESS_FAULTS)
     world.clock.note(node.name, f"FAULT {way.__name__}")
     way(world, node)
 
 
 def _block(world, callee):
-    """From some peers or all, with a refusal or without a word, perhaps for good."""
+    """Fail the paths to `callee` from some peers or all, loudly or silently, perhaps for good."""
     random = world.random
     refused, seconds = random.random() < 0.5, random.choice([0.0, 0.5, 3.0, math.inf])
     callers = [peer for peer in world.living if peer is not callee]
@@ -343,11 +345,11 @@ def reducer_fails(world, peer):
 
 
 def idle_reducer_fails(world, peer):
-    _any_reducer(world, lambda node: _fail(world, node))
+    _hit_any_reducer(world, lambda node: _fail(world, node))
 
 
 def path_fails(world, peer):
-    _any_reducer(world, lambda node: _block(world, node))
+    _hit_any_reducer(world, lambda node: _block(world, node))
 
 
 def path_fails_in_mid_share(world, peer):
@@ -368,15 +370,15 @@ def share_is_damaged(world, peer):
 
 
 def reducer_has_no_memory(world, peer):
-    _any_reducer(world, lambda node: setattr(node, "out_of_memory", True))
+    _hit_any_reducer(world, lambda node: setattr(node, "out_of_memory", True))
 
 
 def another_reducer_joins(world, peer):
-    """Perhaps under the name of one that lingers."""
+    """It may take the name of a reducer that is still alive."""
     world.add_reducer(world.random.choice([None, *(node.name for node in world.reducers)]))
 
 
-_OF_REDUCERS = [
+_REDUCER_FAULTS = [
     *(reducer_fails, reducer_fails, reducer_fails, idle_reducer_fails, another_reducer_joins),
     *(path_fails, path_fails_in_mid_share, path_fails_in_mid_share),
     *(share_does_not_reach_the_coordinator, share_is_damaged, reducer_has_no_memory),

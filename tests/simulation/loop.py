@@ -115,7 +115,7 @@ class Process(asyncio.AbstractEventLoop):
             if callback := ready.popleft():
                 callback[0](*callback[1])
                 clock.callbacks += 1
-                assert clock.callbacks < _MAX_CALLBACKS, "nothing spins"
+                assert clock.callbacks < _MAX_CALLBACKS, "no task spins for ever"
 
     # What asyncio needs of a loop
 

@@ -21,7 +21,8 @@ class Network:
         self.firewalled = choose([0.0, 0.0, 0.2]) if world.sharded else 0.0
         """The chance that a path between two nodes never works."""
         self._longest_delay = choose([0.02, 0.05])
-        self._grain = choose([0.001, 0.01])  # With a coarse one, much arrives at the same moment.
+        # With a coarse resolution, many things arrive at the same moment.
+        self._resolution = choose([0.001, 0.01])
         self._world = world
         self._blocks = {}  # By caller and callee: whether dials are refused, and until when.
 
@@ -29,7 +30,7 @@ class Network:
         return (0.05 + 0.95 * self._world.random.random()) * self._longest_delay
 
     def rounded(self, time):
-        return math.ceil(time / self._grain) * self._grain
+        return math.ceil(time / self._resolution) * self._resolution
 
     def connect(self, caller, port, protocol):
         """A connection that is refused looks like one that is closed at once."""

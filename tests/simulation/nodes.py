@@ -57,7 +57,7 @@ class Node(Host):
         super().exit(abruptly)
 
     def stated_bandwidth(self):
-        return 8 * self.rate if self.random.random() < self.world.stating else None
+        return 8 * self.rate if self.random.random() < self.world.stating_bandwidth else None
 
     def check(self, check, *arguments):
         """Call a check from inside gradnet's code, which must not see it fail."""
@@ -92,6 +92,8 @@ class Node(Host):
         self._main = self.create_task(run())
 
     def _perhaps_repeat(self, client, message, again):
+        """While `client` is hit by `repeat_messages`, call `again` to send `message` once more."""
+
         def repeat():
             client.hinder(0.2)
             self.clock.note(f"{client.name} AGAIN", message)
@@ -113,8 +115,8 @@ class Coordinator(Node):
         self.slow_disk_until = 0.0
         self.journaled = set()
         """The digests of the commits that it has written."""
-        self.doom = None
-        """After which message, and how many further writes, to call which function."""
+        self.pending_death = None
+        """The kind of message and the number of further writes after which it dies, and how."""
         if before := world.coordinator:
             self.machine, self.rate = before.machine, before.rate
 
@@ -131,16 +133,16 @@ class Coordinator(Node):
         return max(self.random.uniform(0.0001, 0.01), self.slow_disk_until - self.clock.now)
 
     def about_to_write(self):
-        if self.doom and self.doom[0] is None:
-            _, writes, die = self.doom
-            self.doom = (None, writes - 1, die) if writes else die()
+        if self.pending_death and self.pending_death[0] is None:
+            _, writes, die = self.pending_death
+            self.pending_death = (None, writes - 1, die) if writes else die()
 
     def sent(self, socket, message, again):
         client = socket.end.other.host
         if type(message) is not m.Heartbeat:
             self.clock.note(f"{client.name} <", message)
             self.check(self.world.checks.coordinator_sent, self, socket, message)
-            self._approach_doom(message)
+            self._approach_death(message)
         self._perhaps_repeat(client, message, again)
 
     def received(self, socket, message):
@@ -149,15 +151,15 @@ class Coordinator(Node):
 
     def committed(self, commit, *details):
         self.check(self.world.checks.committed, self, commit, *details)
-        self._approach_doom(commit)
+        self._approach_death(commit)
 
     def logged(self, record):
         super().logged(record)
         self.check(self.world.checks.coordinator_logged, record.getMessage())
 
-    def _approach_doom(self, message):
-        if self.doom and self.doom[0] is type(message):
-            self.doom = (None, *self.doom[1:])
+    def _approach_death(self, message):
+        if self.pending_death and self.pending_death[0] is type(message):
+            self.pending_death = (None, *self.pending_death[1:])
 
 
 class Client(Node):
@@ -170,7 +172,7 @@ class Client(Node):
         self.control = None
         """Its end of its latest control channel."""
         self.hello = self.welcome = None
-        """The first that it sent, and the last that it got."""
+        """The first `Hello` that it sent, and the last `Welcome` that it got."""
         self.repeating_until = 0.0
         """Until then, messages from and to it may come twice."""
         self.hindered_until = -1.0
@@ -189,10 +191,11 @@ class Client(Node):
         return self.hindered_until >= 0
 
     def hinder(self, seconds=0.0):
+        """Note that a fault affects this node for `seconds` from now."""
         self.hindered_until = max(self.hindered_until, self.clock.now + seconds)
 
     def streams(self):
-        """Those that it has dialled."""
+        """The streams that it has dialled."""
         return [end for end in self.ends if end.dialled and end is not self.control]
 
     def reach(self, phase):

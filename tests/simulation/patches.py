@@ -49,34 +49,30 @@ _TICK_SECONDS = 0.15  # Coarser than the daemon's, yet not so coarse as to look 
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 _host = asyncio.get_running_loop
+"""Returns the simulated process whose code is running, since each is an event loop."""
 
 
 @contextlib.contextmanager
 def patched(log_level=logging.WARNING):
     """Worlds run inside this, and nothing else may."""
-    patches, log = _patches(), logging.getLogger("gradnet")
-    patches = [*patches, (log, "handlers", [_LogHandler()]), (log, "propagate", False)]
-    originals, level = (
-        [(owner, name, getattr(owner, name)) for owner, name, _ in patches],
-        log.level,
-    )
-    try:
-        _apply(patches)
+    log = logging.getLogger("gradnet")
+    with contextlib.ExitStack() as undo:
+        # The framings in this cache depend on the size of a block.
+        framing_of.cache_clear()
+        undo.callback(framing_of.cache_clear)
+        undo.callback(log.setLevel, log.level)
         log.setLevel(log_level)
+        logging_patches = [(log, "handlers", [_LogHandler()]), (log, "propagate", False)]
+        for owner, name, stand_in in [*_patches(), *logging_patches]:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
         yield
-    finally:
-        _apply(originals)
-        log.setLevel(level)
-
-
-def _apply(patches):
-    for owner, name, value in patches:
-        setattr(owner, name, value)
-    framing_of.cache_clear()  # What it holds depends on the size of a block.
 
 
 @cache
 def _patches():
+    """Each is an owner, the name of its attribute, and the stand-in for that."""
+
     def now():
         return _host().clock.now
 
@@ -103,6 +99,7 @@ def _patches():
         (Journal, _Disk),
         (Dashboard, lambda guard: no_page),
     ]
+    # A module that has imported one of these holds it under a name of its own.
     by_id = {id(real): stand_in for real, stand_in in stand_ins}
     patches = [
         (module, name, _SIZES.get(name) or by_id[id(value)])
@@ -174,6 +171,8 @@ class _Decoder(Decoder):
 
 
 class _NoThread:
+    """A thread pool that runs each function at once."""
+
     def __init__(self, *arguments, **options):
         self.shutdown = lambda: None
 

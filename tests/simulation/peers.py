@@ -107,18 +107,18 @@ class Peer(Client):
         await self._catch_up()
         while not self.world.is_done(self.api):
             batch, leases = await self._accumulate()
-            with self._bearing_refusals():
+            with self._tolerating_refusals():
                 await self._aggregate(batch, leases)
             if self.time_away:
                 await self._go_away()
             if self.clock.now < self.forgetful_until:
                 self.hinder()
             else:
-                with self._bearing_refusals():
+                with self._tolerating_refusals():
                     await self._catch_up()
 
     @contextlib.contextmanager
-    def _bearing_refusals(self):
+    def _tolerating_refusals(self):
         """After a timeout, the refusal of that contribution may come from a later call."""
         try:
             yield

@@ -90,7 +90,7 @@ def do_nothing(real, *arguments):
 # In the coordinator's state machine
 
 
-@planted(Run, "_contribute", "nothing stale", f"stall_control_channel {LEFT_OUT_BEFORE_LOST}")
+@planted(Run, "_contribute", "no stale batch", f"stall_control_channel {LEFT_OUT_BEFORE_LOST}")
 def accept_stale_contributions(real, run, member, contribution, now):
     history = run.steps.history
     real(run, member, replace(contribution, step=history.latest + 1, previous=history.digest), now)
@@ -123,7 +123,7 @@ def replay_the_latest_payload(real, history, step):
     return delivery
 
 
-@planted(Drift, "compare_founders", "one state", "stateful")
+@planted(Drift, "compare_founders", "peers have one state", "stateful")
 def trust_all_founders(real, drift, step):
     for member in drift._members.having(Validity.UNVERIFIED):
         member.validate_state()
@@ -222,13 +222,16 @@ def ignore_retries(real, state, message):
 
 
 @planted(
-    PeerState, "hello", "one state|in order", "another_peer_joins reset_control_channel stateful"
+    PeerState,
+    "hello",
+    "peers have one state|in order",
+    "another_peer_joins reset_control_channel stateful",
 )
 def claim_the_groups_state(real, state):
     return replace(real(state), state_in_sync=True)
 
 
-@planted(PeerStateTransfer, "donate", "in order|one state|the run goes on", "stateful")
+@planted(PeerStateTransfer, "donate", "in order|peers have one state|the run goes on", "stateful")
 def donate_as_of_the_step_before(real, transfers, position, *snapshot):
     real(transfers, position._replace(step=max(position.step - 1, 0)), *snapshot)
 

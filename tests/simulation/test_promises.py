@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from typing import get_args
 
@@ -27,22 +28,19 @@ SITUATIONS = [
     *("state loaded", "repaired", "rebuilt", "OutOfStepError", "refused: layout"),
     *("refused: transfer", "dismissed: retry", "dismissed: replaced", "dismissed: job"),
     *("caller gives up", "no memory", "slow disk", "stream in a WebSocket"),
-    *(("journal", kind) for kind in ("whole", "short", "none")),
+    *product(["journal"], ["whole", "short", "none"]),
     *("probed", "measured", "sharded", "no share for the coordinator", "collected"),
     *("held by the peers alone", "state fetched directly", "state relayed"),
-    *(("damaged", what) for what in ("message", "EXCHANGE", "SHARE", "RESULTS", "TAKE_STATE")),
-    *(
-        ("reducer is hit", k, phase)
-        for k in ("Peer", "DedicatedReducer")
-        for phase in REDUCER_PHASES
-    ),
+    *product(["damaged"], ["message", "EXCHANGE", "SHARE", "RESULTS", "TAKE_STATE"]),
+    *product(["reducer is hit"], ["Peer", "DedicatedReducer"], REDUCER_PHASES),
     *("fedavg", "mean", "sum", "weighted_mean", "median", "trimmed_mean"),
     *("fp16", "bf16", "int8", "topk:0.06", "topk:0.25", "debt paid"),
     *("clipped", "gradient scaled down", "full buffer", "full window"),
 ]
+"""Each of these must come up in the long test, or the worlds have become poorer."""
 RARE = [
     *("checkpoint refused", "dismissed: start_over"),
-    *((event, phase) for event in ("node dies", "coordinator dies") for phase in PHASES),
+    *product(["node dies", "coordinator dies"], PHASES),
     # The simulated peers bring no profiles.
     *(("twice", kind.__name__) for kind in get_args(Message) if kind.__name__ != "Profiles"),
 ]

@@ -1,4 +1,7 @@
-"""One seed's world: a storm of faults, then a calm in which the run must recover and end."""
+"""One seed's world. Start reading at `World.run`.
+
+A world has a storm, in which faults strike, and then a calm, in which the run must recover and end.
+"""
 
 import gc
 import itertools
@@ -25,7 +28,7 @@ RECOVERY_SECONDS = 30.0
 
 
 def try_seeds(seeds):
-    """Return how often each situation came up, by seed why it failed, and the seconds of CPU."""
+    """Return a count of each situation, the reason for each failing seed, and the CPU seconds."""
     seen, failures, began = Counter(), {}, time.process_time()
     with patched():
         for seed in seeds:
@@ -38,6 +41,8 @@ def try_seeds(seeds):
 
 
 class World:
+    """The nodes, settings and faults that one seed chooses."""
+
     def __init__(self, seed):
         self.seed = seed
         self.random = random.Random(seed)
@@ -50,7 +55,7 @@ class World:
         self.traps = defaultdict(list)
         """By phase, what happens to the next nodes that reach it."""
         self.damages = []
-        """For each, the next bytes on a stream of that kind are changed on their way."""
+        """Kinds of stream. For each entry, one bit will be flipped on a stream of that kind."""
         self._process = Process(self.clock, self.random)
         self._goal = None  # Peers finish at this epoch or at this step.
         self._calm_at = 0.0
@@ -61,6 +66,7 @@ class World:
         self.config = self._choose_config()
         self.faults = faults.choose(self)
         self.struck = False
+        """Whether any fault has struck yet."""
 
     def _choose_features(self):
         choose, chance = self.random.choice, self.random.random
@@ -71,13 +77,16 @@ class World:
         self.size = choose([2, 2, 2, 2, 3, 3, 3, 4] if sharded else [1, 2, 2, 2, 2, 3, 3, 4])
         """How many peers a supervisor keeps alive."""
         self.stateful = choose([[True]] * 3 + [[False], [True, False]] + sharded * [[False]])
+        """Whether a new peer has `state=` is drawn from these."""
         self.large = sharded or choose([False, False, True])
         """Whether gradients are too large for a control message."""
         self.values = 150 if self.large else 16
         self.samples = choose([None, 4 * self.size + choose([0, 1, 5])])
         """The size of the data set, if peers lease their samples."""
         self.bad_place = choose([None, None, self.random.randrange(12)])
+        """The place in the data of a sample that always gives a non-finite gradient."""
         self.journal = choose([None, [], []])
+        """The records on the coordinator's disk, or `None` if it keeps no journal."""
         self.encoded = chance() < 0.1
         """Whether control messages travel as bytes. Otherwise they stay objects."""
         self.proxied = chance() < 0.05
@@ -85,9 +94,10 @@ class World:
         self.machines = choose([2, 200, 200, 200])
         self.listening = choose([0.0, 0.5, 0.8, 1.0, 1.0]) if sharded else 0.0
         """The chance that a peer listens."""
-        self.stating = choose([0.0, 0.5] + [1.0] * 7) if sharded else 0.0
+        self.stating_bandwidth = choose([0.0, 0.5] + [1.0] * 7) if sharded else 0.0
         """The chance that a node states its bandwidth, so that it need not be measured."""
         self.dedicated = choose([0, 0, 1, 2] if self.listening else [1, 2]) if sharded else 0
+        """How many dedicated reducers the supervisor keeps alive."""
 
     def _choose_config(self):
         choose = self.random.choice
@@ -115,7 +125,7 @@ class World:
 
     @property
     def reducers(self):
-        """The dedicated ones that are alive."""
+        """The dedicated reducers that are alive."""
         return [reducer for reducer in self._reducers if reducer.alive]
 
     def is_done(self, api):
@@ -125,6 +135,7 @@ class World:
         self._process.call_later(seconds, function, *arguments)
 
     def disturb(self, seconds):
+        """Note that the calm begins no sooner than `seconds` from now."""
         self._calm_at = max(self._calm_at, self.clock.now + seconds)
 
     def add_peer(self, name=None, afresh=False):
@@ -148,7 +159,7 @@ class World:
             self.checks.namesakes.add(name)
         self._reducers.append(DedicatedReducer(self, name or f"r{next(self.numbers)}"))
 
-    def look_soon(self):
+    def check_report_soon(self):
         """Check the coordinator's report. Doing so after every event would take too long."""
         self.after(self.random.uniform(0.0, 0.2), lambda: self.coordinator.check_report())
 
@@ -163,20 +174,16 @@ class World:
 
     def perhaps_damage(self, end, segment):
         if end.kind in self.damages and self.random.random() < 0.5:
-            self.damages.remove(end.kind)
-            self.clock.note(
-                end.host.name, f"FAULT a byte of {HeaderKind(end.kind).name} is damaged"
-            )
-            self.seen.update(["damaged", ("damaged", HeaderKind(end.kind).name)])
+            kind = HeaderKind(end.kind)
+            self.damages.remove(kind)
+            self.clock.note(end.host.name, f"FAULT a byte of {kind.name} is damaged")
+            self.seen.update(["damaged", ("damaged", kind.name)])
             segment[self.random.randrange(len(segment))] ^= 1 << self.random.randrange(8)
-            if end.kind not in (
-                HeaderKind.EXCHANGE,
-                HeaderKind.SHARE,
-            ):  # Those must cost nobody anything.
+            if kind not in (HeaderKind.EXCHANGE, HeaderKind.SHARE):  # These must cost no batch.
                 (end if end.dialled else end.other).host.hinder(0.3)
 
     def run(self):
-        """Call it inside `patched`. It raises if a promise is broken."""
+        """Run the world to its end, inside `patched`. Raises if a promise is broken."""
         collecting = gc.isenabled()
         gc.disable()  # Finalizers would run at other moments in each process.
         try:
@@ -193,10 +200,11 @@ class World:
         return self
 
     def _storm(self):
+        """Start the peers, and let each fault strike at a random time."""
         for _ in range(self.size):
             self.add_peer(afresh=True)
         self._supervise()
-        if self.sharded and self.random.random() < 0.6:  # Else probing would take most of it.
+        if self.sharded and self.random.random() < 0.6:  # Else probing takes most of the storm.
             self._until(lambda: self.checks.chain.last, "the run starts")
         for fault in self.faults:
             self.after(self.random.uniform(0.001, STORM_SECONDS), self._strike, fault)
@@ -204,6 +212,7 @@ class World:
         self.clock.run_for(STORM_SECONDS)
 
     def _recover(self):
+        """Call off the faults that are still to come, and wait for every peer to take part."""
         self.traps.clear()
         self.damages.clear()
         self.coordinator.out_of_memory = False
@@ -212,26 +221,27 @@ class World:
         self._until(self._all_take_part, "the run goes on once the faults stop")
 
     def _finish(self):
+        """Have the peers stop a little further on, where all must agree."""
         peers, latest = self.living, self.checks.chain.last.commit.position
         steps = self.random.choice([1, 1, math.inf if self.samples else 2])
         self._goal = (latest.epoch + 1, latest.step + steps)
         self.checks.calm_since = self.clock.now
         self._until(lambda: not any(peer.running for peer in peers), "the run ends")
-        assert all(peer.finished for peer in peers), "all reach the end"
-        assert len({peer.stands_at for peer in peers}) == 1, "all end at one position"
+        assert all(peer.finished for peer in peers), "all peers reach the end"
+        assert len({peer.stands_at for peer in peers}) == 1, "all peers end at one position"
         states = {(peer.model.number, peer.model.drift) for peer in peers if peer.model}
-        assert len(states) <= 1, "all end with one state"
+        assert len(states) <= 1, "all peers end with one state"
 
     def _next_job(self):
-        """Other tensors, on the same coordinator."""
+        """Start another job, with other tensors, on the same coordinator."""
         before, self._goal = self.checks.chain.last, (math.inf, math.inf)
-        self._until(lambda: not self.coordinator.daemon.stats().members, "all have left")
+        self._until(lambda: not self.coordinator.daemon.stats().members, "all peers leave")
         self.stateful, self.job, self.tensor_names = self.stateful[:1], "second", ["v", "w"]
         for _ in range(self.size):
             self.add_peer(afresh=True)
         self._until(lambda: self.checks.chain.last is not before, "the next job starts")
         last = self.checks.chain.last
-        assert last.run_id != before.run_id, "a new run"
+        assert last.run_id != before.run_id, "the next job has a run of its own"
         assert last.commit.step == last.commit.totals.committed, "a new run starts at step 1"
         self.seen["next job"] += 1
 
@@ -246,7 +256,7 @@ class World:
             and len({peer.model.drift for peer in living if peer.model}) <= 1
         ):
             return False
-        self.coordinator.doom = None
+        self.coordinator.pending_death = None
         return self.coordinator.alive
 
     def _until(self, condition, promise):
@@ -256,6 +266,7 @@ class World:
             self.clock.run_for(0.05)
 
     def _strike(self, fault):
+        """Hit one of the peers that have dialled the coordinator."""
         if living := [peer for peer in self.living if peer.control]:
             # By phase first, or the short phases would hardly ever be hit.
             phase = self.random.choice(sorted({peer.phase for peer in living}))
@@ -265,6 +276,7 @@ class World:
             fault(self, peer)
 
     def _supervise(self):
+        """Replace the nodes that have died, again and again until the world is ending."""
         if self._goal is None:
             for _ in range(self.size - len(self.living)):
                 self.add_peer()
