@@ -245,6 +245,13 @@ class Checks:
         if self._journal_losses and not self._world.harmless:
             peer.hinder()  # It is compared anew with whoever found the coordinator first.
 
+    def _excuse_late_namesakes(self, coordinator, stranger):
+        """After a restart, the first of two namesakes to find the coordinator keeps the name."""
+        arrived = {channel.client for channel in self._channels[coordinator].values()}
+        for peer in self._world.living:
+            if peer.name == stranger.name and peer.welcome and peer not in arrived:
+                peer.hinder()
+
     def _check_welcome(self, coordinator, client, welcome):
         home = (coordinator, welcome.run_id)
         self._followers[client] = home if self._followers.get(client, home) == home else None
@@ -257,6 +264,7 @@ class Checks:
         assert welcome.job == hello.job or not welcome.other_members, "jobs stay apart"
         if isinstance(client, Stranger):
             self._strangers_ran = True
+            self._excuse_late_namesakes(coordinator, client)
             own_run = hello.lineage and hello.lineage[0] == welcome.lineage[0]  # It dialled twice.
             assert own_run or not welcome.other_members, "a stranger shares no run"
         elif step and hello.position and welcome.commit and welcome.commit.step >= step:
