@@ -67,7 +67,7 @@ class GroupOptimizer(Optimizer):
         self._counts = _Counts()
         # The peer holds the replica. If that held this wrapper, it could never be collected.
         ref = weakref.ref(self)
-        self._tracked = Tracked(optimizer, lambda: getattr(ref(), "global_step", 0))
+        self._tracked = Tracked(optimizer, lambda _: getattr(ref(), "global_step", 0))
         # Compiling is each machine's own choice, and mustn't change the parameters' names.
         model = getattr(model, "_orig_mod", model)
         end_earlier(model)
@@ -91,7 +91,7 @@ class GroupOptimizer(Optimizer):
     @property
     def epoch(self) -> int:
         """With a `LeaseSampler`: how many epochs the group has completed."""
-        if self._session.exchanged and not self._session.has_sampler:
+        if self._session.exchanged and not self._session.lent.has_sampler:
             self._warn_once(
                 "optimizer.epoch counts only with a LeaseSampler, so a loop that waits for it "
                 "won't end. Give the DataLoader batch_sampler=LeaseSampler(optimizer, dataset, "
@@ -117,6 +117,7 @@ class GroupOptimizer(Optimizer):
         """Count one batch towards the next `step`, for loops in which a framework calls that."""
         self._counts.added_weight += check_weight(weight)
         self._counts.added_batches += 1
+        self._session.lent.counted()
 
     @contextlib.contextmanager
     def away(self) -> Iterator[None]:
@@ -241,9 +242,9 @@ class GroupOptimizer(Optimizer):
         if weight is not None:
             total, batches = check_weight(weight), batches or 1
         self._counts.added_weight, self._counts.added_batches = 0.0, 0
-        if self._session.take_padding():
+        if self._session.lent.take_padding():
             return LocalWork(0.0, [], {}, padding=True)
-        leases = self._session.take_leases(batches or 1)
+        leases = self._session.lent.take(batches or 1)
         if leases is None:
             return None
         return LocalWork(total if batches else sum(map(len, leases)) or 1.0, leases, numbers)

@@ -44,7 +44,7 @@ class LeaseSampler(Sampler[list[int]]):
         size = len(dataset) if isinstance(dataset, Sized) else dataset
         self._optimizer = optimizer
         self._data_set, self.batch_size = check_lease(size, batch_size, seed)
-        optimizer._session.sampler_added()
+        optimizer._session.lent.sampler_added()
 
     def __iter__(self) -> Iterator[list[int]]:
         optimizer, session = self._optimizer, self._optimizer._session
@@ -54,7 +54,7 @@ class LeaseSampler(Sampler[list[int]]):
                 "batches that add_weight() counted in the last pass over the LeaseSampler have had "
                 "no step(); call it at the end of each pass, or accumulate with accumulation_steps="
             )
-        if left := session.begin_pass():
+        if left := session.lent.begin_pass():
             raise ConfigError(
                 f"the last pass over the LeaseSampler gave {left} more batches than were counted. "
                 "Call step() or add_weight() once for every batch: add_weight(n) for each of "
@@ -66,13 +66,13 @@ class LeaseSampler(Sampler[list[int]]):
         lead, uncounted = math.inf, 0
         for given, indices in enumerate(self._pass(), 1):
             yield indices
-            uncounted = len(session.lent) - optimizer._counts.added_batches
+            uncounted = len(session.lent.waiting) - optimizer._counts.added_batches
             if lead == math.inf and uncounted < given:
                 lead = uncounted
         if uncounted > lead:
-            session.end_pass(1)
+            session.lent.end_pass(1)
         elif not multiprocessing.active_children():  # No workers: the last batch was handed over.
-            session.end_pass(max(uncounted, 1))
+            session.lent.end_pass(max(uncounted, 1))
 
     def _pass(self) -> Iterator[list[int]]:
         optimizer, session = self._optimizer, self._optimizer._session
@@ -83,14 +83,14 @@ class LeaseSampler(Sampler[list[int]]):
             )
             if lease and lease.epoch == epoch:
                 began = True
-                session.lend(lease)
+                session.lent.lend(lease)
                 yield lease.indices.tolist()
                 continue
             session.peer.release(lease)
             if began:  # The loader may hold batches that the caller has yet to train on.
                 return
             if not optimizer._may_sit_out:
-                session.lend(Lease(lease.indices[:0], epoch, (0, 0)))
+                session.lent.lend(Lease(lease.indices[:0], epoch, (0, 0)))
                 yield list(range(min(self.batch_size, self._data_set.size)))
                 return
             optimizer._sit_out()

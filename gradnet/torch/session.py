@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import inf
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from gradnet.settings.models import PeerConfig
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import NonGradient
+from gradnet.torch.batches import LentBatches
 from gradnet.torch.replica import Replica
 from gradnet.torch.staging import Staging
 
@@ -59,13 +59,9 @@ class Session:
         self.under_earlier_job = False
         """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""
         self._join_first(arguments, earlier_jobs)
-        self.lent: deque[Lease] = deque()
-        """The sampler's batches that the caller has yet to train on. An empty one is padding."""
-        self._uncounted_limit: float = inf
-        self.has_sampler = False
+        self.lent = LentBatches(lambda: self.peer)
         self.exchanged = False  # It has taken part in a step.
         self.batches, self.weight = 0, 0.0  # Added since the last exchange.
-        self._leases: list[Lease] = []
         self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
 
     def announce_run(self) -> None:
@@ -74,47 +70,11 @@ class Session:
             self._announced = True
             self.peer.announce_run()
 
-    def sampler_added(self) -> None:
-        self.has_sampler = True
-
-    def lend(self, lease: Lease) -> None:
-        self.lent.append(lease)
-
-    def end_pass(self, uncounted_limit: int) -> None:
-        """If this many batches are still `lent` at the next pass, the caller has miscounted."""
-        self._uncounted_limit = uncounted_limit
-
-    def begin_pass(self) -> int:
-        """Give back what the sampler's last pass left. Returns how many batches were miscounted."""
-        left, limit, self._uncounted_limit = len(self.lent), self._uncounted_limit, inf
-        self._release(self.lent)
-        self.lent.clear()
-        return left if left >= limit else 0
-
-    def take_padding(self) -> bool:
-        """If the caller's last batch was padding, remove it from `lent` and return true."""
-        if padding := bool(self.lent) and not self.lent[0]:
-            self.lent.popleft()
-        return padding
-
-    def take_leases(self, count: int) -> list[Lease] | None:
-        """Remove the leases of `count` batches from `lent`. `None` if they have gone to others."""
-        leases = [self.lent.popleft() for _ in range(min(count, len(self.lent)))]
-        if not leases or self.peer.may_add(leases, self._leases):
-            return leases
-        self._release(leases)
-        return None
-
-    def _release(self, leases: Iterable[Lease]) -> None:
-        """Give back their samples, except those that `add_work` was given."""
-        for lease in filter(None, leases):
-            self.peer.release_except(lease, self._leases)
-
     def add_work(self, weight: float, leases: list[Lease], scalars: dict[str, float]) -> None:
         self._replica.buffers.begin_training()
         self.batches += 1
         self.weight += weight
-        self._leases += leases
+        self.lent.trained(leases)
         for name, value in scalars.items() if weight else ():
             total, counted = self._scalars.get(name, (0.0, 0.0))
             self._scalars[name] = (total + weight * value, counted + weight)
@@ -135,8 +95,7 @@ class Session:
             arrays = dict.fromkeys(self._replica.parameters) | self._staging.arrays(tensors)
             gradients, note = {"parameters": arrays, "buffers": moves}, note | {"buffers": others}
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
-        arguments = check_aggregate(gradients, self.weight, scalars, self._leases, None)
-        self._leases = []
+        arguments = check_aggregate(gradients, self.weight, scalars, self.lent.hand_in(), None)
         self.discard_work()
         packed, bound = pack_state(flatten_state(note)).tobytes(), note.get("max_grad_norm") or inf
         return self._unpack(self.peer.hand_in(arguments._replace(note=packed, clip_norm=bound)))
@@ -149,9 +108,8 @@ class Session:
 
     def discard_work(self) -> None:
         """Forget what was added."""
-        if self._leases:
-            self.peer.release(self._leases)
-        self.batches, self.weight, self._leases, self._scalars = 0, 0.0, [], {}
+        self.lent.discard_trained()
+        self.batches, self.weight, self._scalars = 0, 0.0, {}
 
     def close(self) -> None:
         self._replica.unhook()
@@ -169,7 +127,7 @@ class Session:
         if all(position.get(key) == ours[key] for key in ("step", "digest", "data")):
             return
         self.discard_work()
-        self.lent.clear()
+        self.lent.forget()
         if self._config.listen:  # Free the port first, by way of a peer that doesn't listen.
             dialling = self._config.model_copy(update={"listen": None, "advertise": None})
             self._take_over(dialling, position)

@@ -18,10 +18,11 @@ _MAX_UNSTEPPED = 32  # Loops skip a scheduler's step after an overflow, but not 
 
 
 class Tracked:
-    def __init__(self, optimizer: Optimizer, global_step: Callable[[], int]) -> None:
+    def __init__(self, optimizer: Optimizer, steps_of: Callable[[object], int]) -> None:
+        """`steps_of(scheduler.optimizer)` is the step at which that scheduler should stand."""
         self._schedulers: dict[str, LRScheduler] = {}
         self._optimizer = optimizer
-        self._global_step = global_step
+        self._steps_of = steps_of
         self._objects: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}  # States that came before their objects.
         self._hyper: Hyper = []  # The optimizer's settings when those states came.
@@ -43,18 +44,18 @@ class Tracked:
             self._schedulers[name] = thing
             if not known:
                 self._unstepped = 0  # Until now the caller had no reason to step it.
-                _hold_back(thing, self._global_step, self._note_stepped)
+                _hold_back(thing, lambda: self._steps_of(thing.optimizer), self._note_stepped)
 
     def follow(self) -> None:
         """Bring the schedulers up to `global_step`."""
         for scheduler in self._schedulers.values():
             setattr(scheduler.optimizer, "_opt_called", True)  # noqa: B010  # Else it warns.
-            for _ in range(self._global_step() - _steps_of(scheduler)):
+            for _ in range(self._steps_of(scheduler.optimizer) - _steps_of(scheduler)):
                 scheduler.step()
 
     def count_call(self) -> None:
         """The caller is making a step. Micro-batches and missed steps don't add to the count."""
-        before, self._counted = self._counted, self._global_step()
+        before, self._counted = self._counted, self._steps_of(self._optimizer)
         self._unstepped += self._counted != before
 
     def state_dict(self) -> dict[str, Any]:
