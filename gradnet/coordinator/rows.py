@@ -70,6 +70,7 @@ def pack_step(commit: Commit, layout_key: int, entry: Entry | None) -> bytes:
     return msgpack.packb(
         {
             "commit": {key: getattr(commit, key) for key in _COMMIT_KEYS},
+            "phase": commit.phase,
             "layout": layout_key,
             "inline": commit.data is not None,
             "data": _pack_data(commit.data_position) if commit.data_position else None,
@@ -85,6 +86,7 @@ def unpack_step(
 ) -> tuple[Delivery, Entry | None]:
     row = msgpack.unpackb(body)
     fields = {key: row["commit"][key] for key in _COMMIT_KEYS} | {
+        "phase": row.get("phase", ""),
         "layout": layouts[row["layout"]],
         "data": result if row["inline"] else None,
         "data_position": _unpack_data(row["data"]) if row["data"] else None,

@@ -44,9 +44,13 @@ class AggregateArguments(NamedTuple):
     leases: Ranges
     timeout: float | None
     note: bytes = b""
-    """A result carries the note of its first contributor: see `note_of`."""
+    """A result carries the note of its most senior contributor: see `note_of`."""
     clip_norm: float = math.inf
     """The L2 norm to which the caller clips each result. Error feedback must know it."""
+    phase: str = ""
+    """Names the kind of step, in up to 64 ASCII letters, digits, `_` and `-`: see `phase_of`."""
+    compare: bool = False
+    """Have the peers' states compared in this step, whatever `drift_steps` is."""
 
 
 def made_up_name() -> str:

@@ -74,7 +74,7 @@ class Calls:
             deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
             try:
                 await self._hand_in(arguments)
-                while not (result := await self._advance(gradient.layout)):
+                while not (result := await self._advance(gradient.layout, arguments.phase)):
                     # Only waiting is cut short. Work on the state would start over with each call.
                     async with _NO_TIMEOUT if deadline is None else asyncio.timeout_at(deadline):
                         await self.node.next_event()
@@ -128,6 +128,13 @@ class Calls:
         self._state.ask_to_be_awaited()
         self.node.act()
 
+    async def void_state(self) -> None:
+        if not self._caller_state:
+            raise StateError(f"{self._state.name} joined without state=, so it can't load one")
+        self._resynced = None
+        self._state.void_state()
+        self.node.act()
+
     def count_absence(self, change: int) -> None:
         """With 1 on entering `away()`, and -1 on leaving it. Such blocks may be nested."""
         self._away_depth += change
@@ -143,7 +150,7 @@ class Calls:
         return profiles
 
     async def _hand_in(self, arguments: AggregateArguments) -> None:
-        gradient, _, weight, scalars, leases, _, note, _ = arguments
+        gradient, _, weight, scalars, leases, _, note, _, phase, compare = arguments
         state, layout, sketch = self._state, gradient.layout, None
         if state.leases.held and weight and not leases and not self._warned_of_leases:
             self._warned_of_leases = True
@@ -155,7 +162,7 @@ class Calls:
         if self._resynced is not None:  # The gradient may be from before the state was loaded.
             state.leases.release(leases)
             return
-        if self._caller_state and state.wants_sketch:
+        if self._caller_state and state.wants_sketch(compare):
             sketch = await in_thread(self._caller_state.sketch)
         inline = layout.nbytes <= (INLINE_BYTES if state.welcome.compression == EXACT else 0)
         data = gradient.read(layout, 0, layout.nbytes) if inline else None
@@ -163,8 +170,8 @@ class Calls:
         check_contribution(layout, carried, len(leases), state.welcome.limits)
         if not inline and gradient.scattered:
             await in_thread(gradient.gather)
-        compute_seconds = self.node.seconds_since_commit
-        if state.contribute(weight, layout, data, scalars, leases, sketch, note, compute_seconds):
+        seconds = self.node.seconds_since_commit
+        if state.contribute(weight, layout, data, scalars, leases, sketch, note, seconds, phase):
             self.node.hold(gradient)
 
     async def _detach(self, gradient: Packed) -> None:
@@ -176,7 +183,7 @@ class Calls:
         finally:  # Even if it is cancelled, `in_thread` finishes the copy.
             self.node.exchanger.release_caller_memory()
 
-    async def _advance(self, layout: Layout) -> Result | None:
+    async def _advance(self, layout: Layout, phase: str) -> Result | None:
         """Do what needs the caller's state. Return the next result, if it is here."""
         transfer = self._state.state_transfer
         if caller_state := self._caller_state:
@@ -192,7 +199,7 @@ class Calls:
                 self._resynced = None
                 return resynced_result(position, self._structure)
             transfer.ask()
-        taken = self._state.take(layout)
+        taken = self._state.take(layout, phase)
         return self._result(*taken) if taken else None
 
     def _result(self, delivery: Delivery, included: bool) -> Result:

@@ -107,7 +107,8 @@ class Exchanger:
             draft = last.draft if last and last.plan.attempt == commit.attempt else None
             if draft and draft.complete and last and last.framing.nbytes == commit.nbytes:
                 scale = min(1.0, commit.scale, self._clip_norm / (commit.grad_norm or 1.0))
-                self.residual.settle(draft, np.frombuffer(delivery.payload, np.uint8), scale)
+                result = np.frombuffer(delivery.payload, np.uint8)
+                self.residual.settle(draft, result, scale, commit.phase)
             else:  # What was sent is unknown. Better to lose the residual than to count it twice.
                 self.residual.clear()
         return last.decoded if last and last.result is delivery.payload else None

@@ -1,5 +1,6 @@
 """The blocking peer, with what gradnet's own trainers need beyond the public calls."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from gradnet.peer.arguments import AggregateArguments
@@ -7,6 +8,8 @@ from gradnet.peer.blocking import Peer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.protocol import ranges
+from gradnet.tensors.framing import EXACT
+from gradnet.tensors.layout import Array
 
 
 class InnerPeer(Peer):
@@ -27,9 +30,30 @@ class InnerPeer(Peer):
         """Whether the run has a `target_weight`."""
         return self._view.welcome.target_weight is not None
 
+    @property
+    def joined_after(self) -> int:
+        """The run's latest step when this peer first joined."""
+        return self._calls.node.state.joined_after
+
     def hand_in(self, arguments: AggregateArguments) -> Result:
-        """As `aggregate`, but `arguments` may have a `note` and a `clip_norm`."""
+        """As `aggregate`, with the further fields of `arguments`, such as `note` and `phase`."""
         return self._hand_in(arguments)
+
+    def resync(self) -> None:
+        """Declare the caller's state void. Its next `aggregate` loads the group's."""
+        self._call(self._calls.void_state())
+
+    def residual(self) -> dict[str, Array]:
+        """A copy of what error feedback holds, for a checkpoint: see `Residual.saved`.
+
+        Only the caller's own calls change that, so it can be read between them, and after `close`.
+        """
+        return self._calls.node.exchanger.residual.saved()
+
+    def load_residual(self, saved: Mapping[str, Array]) -> None:
+        """Go on from what `residual` gave. Call it before the first contribution."""
+        if self._view.welcome.compression != EXACT:
+            self._calls.node.exchanger.residual.load(saved)
 
     def announce_run(self) -> None:
         """Log which run this is, unless that has been done."""
@@ -59,6 +83,11 @@ class InnerPeer(Peer):
 
 def note_of(result: Result) -> bytes:
     return result._commit.note if result._commit else b""
+
+
+def phase_of(result: Result) -> str | None:
+    """The phase of its contributions, or `None` if the group's state was loaded instead."""
+    return result._commit.phase if result._commit else None
 
 
 def clipped_norm(result: Result) -> float:

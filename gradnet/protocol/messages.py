@@ -48,6 +48,7 @@ INLINE_BYTES = 128 * 1024
 """Up to this size a gradient is inline: it travels in the control message and needs no stream, so
 that a step is one round trip."""
 
+STATE_IS_LOST = "no peer that holds the run's state is left"
 
 Code = Literal[
     "protocol",
@@ -95,10 +96,12 @@ class Commit:
     bystanders: tuple[Text, ...] = ()
     """The other members. A coordinator that has only this commit waits for them as well."""
     note: StrictBytes = b""
-    """The `Contribute.note` of the first contributor with any weight."""
+    """The `Contribute.note` of the most senior contributor with any weight."""
     instances: tuple[Id, ...] = ()
     """The contributors' `Hello.instance`. Two peers may have used one name in turn."""
     compression: Compression = EXACT
+    phase: Id = ""
+    """The `Contribute.phase` of its contributions."""
 
     def includes(self, name: str, instance: str) -> bool:
         """Whether that very peer is a contributor. Where instances are unknown, the name counts."""
@@ -191,6 +194,8 @@ class Contribute:
     """What must be the same for all and can't be averaged, such as a learning rate."""
     compute_seconds: Weight | None = None
     """Since the last commit reached the peer. The rest of the time was the network's."""
+    phase: Id = ""
+    """Which kind of step it is for, in a loop that has several. A step sums only one kind."""
 
     @property
     def empty(self) -> bool:

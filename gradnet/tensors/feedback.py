@@ -9,6 +9,7 @@ is kept with its coefficient, and is converted to the new step's when it is adde
 """
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
 from typing import NamedTuple
 
@@ -16,14 +17,27 @@ import numpy as np
 
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.framing import Framing, Piece
-from gradnet.tensors.layout import Array, Bytes, Span, TensorSpec, largest_value, overlapping, wide
+from gradnet.tensors.layout import (
+    Array,
+    Bytes,
+    Layout,
+    Span,
+    TensorSpec,
+    dtype_named,
+    largest_value,
+    name_of,
+    overlapping,
+    wide,
+)
 from gradnet.tensors.packing import Packed
 
 _MAX_RATIO = 1024.0
 """A residual is multiplied by at most this to make up for a contribution's tiny coefficient. The
 rest of it waits for a later step."""
 _SPIKE = 4.0
-"""A result is a spike if it is clipped this many times harder than one of the last 32 was."""
+"""A result is a spike if it is clipped this many times harder than one of the last 32 of its
+phase was."""
+_COEFFICIENT, _CLIP_FACTORS = "#coefficient", "#clip_factors"
 
 
 class _TensorResidual(NamedTuple):
@@ -39,14 +53,17 @@ class Residual:
     def __init__(self) -> None:
         self._residuals: dict[TensorSpec, _TensorResidual] = {}
         self._buffers = BufferPool()
-        self._clip_factors: deque[float] = deque(maxlen=32)
+        self._clip_factors: dict[str, deque[float]] = {}  # By phase.
+        self._loaded: dict[str, _TensorResidual] = {}  # By name, until a layout has that tensor.
 
     def new_draft(self, framing: Framing, gradient: Packed, coefficient: float) -> "Draft":
         """Begin to encode `gradient`, for a result that will hold it times `coefficient`."""
+        if self._loaded:
+            self._adopt_loaded(framing.layout)
         residuals = self._residuals if coefficient else {}
         return Draft(framing, gradient, coefficient, residuals, self._buffers)
 
-    def settle(self, draft: "Draft", result: Bytes, scale: float = 1.0) -> None:
+    def settle(self, draft: "Draft", result: Bytes, scale: float = 1.0, phase: str = "") -> None:
         """Keep what `draft` left out, now that it is committed in the still encoded `result`.
 
         `scale` is the factor by which that result is clipped.
@@ -54,18 +71,53 @@ class Residual:
         if not draft.coefficient:
             return
         kept = draft.remainder(result)
+        # A spike's residual is clipped with it, or it would crowd out the gradients of many later
+        # steps. Under steady clipping a residual is left alone, as it is clipped when it is sent.
+        clip_factors = self._clip_factors.setdefault(phase, deque(maxlen=32))
+        if (shrink := scale / max(clip_factors, default=1.0)) < 1 / _SPIKE:
+            kept = {s: r._replace(coefficient=r.coefficient * shrink) for s, r in kept.items()}
+        clip_factors.append(scale or 1.0)
         for spec, old in self._residuals.items():
             if spec not in kept:  # No peer had this tensor. Copy it, to free the old buffer.
                 kept[spec] = old._replace(values=np.require(old.values, requirements="O"))
-        # A spike's residual is clipped with it, or it would crowd out the gradients of many later
-        # steps. Under steady clipping a residual is left alone, as it is clipped when it is sent.
-        if (shrink := scale / max(self._clip_factors, default=1.0)) < 1 / _SPIKE:
-            kept = {s: r._replace(coefficient=r.coefficient * shrink) for s, r in kept.items()}
-        self._clip_factors.append(scale or 1.0)
         self._residuals = kept
 
     def clear(self) -> None:
-        self._residuals = {}
+        self._residuals, self._loaded = {}, {}
+
+    def saved(self) -> dict[str, Array]:
+        """Copies of the residuals, by tensor name.
+
+        For a resumed run to be equal to the bit, there are small further entries: each tensor's
+        coefficient under `NAME#coefficient`, and each phase's clipping under `PHASE#clip_factors`.
+        """
+        residuals = dict(self._loaded)
+        for spec, residual in reversed(self._residuals.items()):  # Of two shapes, the newer wins.
+            shaped = residual.values.reshape(spec.shape)
+            residuals[name_of(spec.path)] = residual._replace(values=shaped)
+        saved = {phase + _CLIP_FACTORS: np.array(f) for phase, f in self._clip_factors.items()}
+        for name, (values, coefficient) in residuals.items():
+            saved[name], saved[name + _COEFFICIENT] = values.copy(), np.array([coefficient])
+        return saved
+
+    def load(self, saved: Mapping[str, Array]) -> None:
+        """Replace everything with what `saved()` gave."""
+        self._residuals, self._loaded, self._clip_factors = {}, {}, {}
+        for key, values in saved.items():
+            if key.endswith(_CLIP_FACTORS):
+                phase = key.removesuffix(_CLIP_FACTORS)
+                self._clip_factors[phase] = deque(values.tolist(), maxlen=32)
+            elif not key.endswith(_COEFFICIENT):
+                coefficient = saved.get(key + _COEFFICIENT, np.ones(1)).item()
+                self._loaded[key] = _TensorResidual(values.copy(), coefficient)
+
+    def _adopt_loaded(self, layout: Layout) -> None:
+        """A loaded residual whose tensor now has another shape is dropped."""
+        for spec in layout.specs:
+            loaded = self._loaded.pop(name_of(spec.path), None) if spec.dtype else None
+            if spec.dtype and loaded and loaded.values.shape == spec.shape:
+                values = loaded.values.astype(wide(dtype_named(spec.dtype)), copy=False)
+                self._residuals[spec] = loaded._replace(values=values.ravel())
 
 
 @dataclass(eq=False)

@@ -125,7 +125,7 @@ def _call(peer):
     peer.state_transfer.ask()
     while taken := peer.take():
         make_result(*taken, None)
-    _ = peer.wants_sketch, peer.should_hand_in, peer.position.epoch
+    _ = peer.wants_sketch(), peer.should_hand_in, peer.position.epoch
     peer.contribute(1.0, layout_of(w=(1,)), bytes(4), {})
     for action in peer.actions():
         if isinstance(action, actions.Log):

@@ -148,7 +148,7 @@ def test_a_peer_sends_a_sketch_at_the_start_and_every_drift_steps(drift_steps, s
     scene.steps(5, "a")
     member, wanted = PeerState(scene.hellos["a"], scene.last("a", m.Welcome)), []
     for commit in scene.got("a", m.Commit):
-        wanted += [commit.step] if member.wants_sketch else []
+        wanted += [commit.step] if member.wants_sketch() else []
         member.receive(commit)
         member.take()
     assert wanted == sketched

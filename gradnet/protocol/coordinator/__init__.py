@@ -8,6 +8,7 @@ members         who is in the run, who was, and who may return
 steps           opens, closes and commits each step
 attempts        directs the reducers, and decides what a failure costs
 step, attempt   the records of those two, with the standing of each peer
+phases          which kind of step is summed, if peers hand in for several
 outcome         a result's layout, its rule and its commit
 norm_limit      `max_peer_norm`
 state_transfer  gives joiners the group's state

@@ -1,6 +1,6 @@
 """Who is a member of a run, who was, and who may return."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from operator import attrgetter
@@ -47,6 +47,8 @@ class MemberRecord:
     """Why it was lost."""
     left_out_of: int = 0
     """The last step that went on without it."""
+    streak: int = 0
+    """How many steps have included it since it last missed one."""
     last_number: int = 0
     """The `number` of its last `Contribute`."""
     suspect: bool = False
@@ -86,6 +88,10 @@ class MemberRecord:
 
     def invalidate_state(self) -> None:
         self.validity = Validity.INVALID
+
+    def resume_streak(self) -> None:
+        """It has dialled again, and is in the latest commit."""
+        self.streak = 1
 
     def suspect_state(self, drifted: bool = False) -> None:
         self.suspect = True
@@ -167,11 +173,18 @@ class Membership:
             member.weight += weight
             member.last_step = step
 
-    def committed(self, contributors: Iterable[str], oldest: int) -> None:
-        """A step has committed, and results are now retained from step `oldest` on."""
+    def committed(self, contributors: Container[str], unusable: set[str], oldest: int) -> None:
+        """A step has committed, and results are now retained from step `oldest` on.
+
+        A member whose contribution was `unusable` has not missed the step.
+        """
         self.to_replay = {name: at for name, at in self.to_replay.items() if at + 1 >= oldest}
-        for name in self.by_name.keys() & contributors:
-            self.by_name[name].suspect = False
+        for name, member in self.by_name.items():
+            if name in contributors:
+                member.suspect = False
+                member.streak += 1
+            elif name not in unusable:
+                member.streak = 0
 
     def may_need(self, contributors: Iterable[str], holders: set[str], absent: list[str]) -> bool:
         """Whether, after a restart, a peer may need from the journal a result that `holders` have.

@@ -21,18 +21,24 @@ from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import NOTHING, Layout, largest_value
 from gradnet.tensors.norms import Norm
 
+_PHASES_KEPT = 64
+
 
 class Layouts:
-    """Which tensors a run's gradients have. Contributions fill in each other's `None`s."""
+    """Which tensors each phase's gradients have. Contributions fill in each other's `None`s."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.settled: Layout | None = None
-        """The tensors that committed steps have had, with their shapes."""
+        self.settled: dict[str, Layout] = {}
+        """By phase, the tensors that committed steps have had, with their shapes."""
         self._max_bytes = max_bytes
 
-    def settle(self, layout: Layout) -> None:
-        if layout != NOTHING:
-            self.settled = self.settled.union(layout) if self.settled else layout.expanded()
+    def settle(self, phase: str, layout: Layout) -> None:
+        if layout == NOTHING:
+            return
+        before = self.settled.pop(phase, None)
+        self.settled[phase] = before.union(layout) if before else layout.expanded()
+        if len(self.settled) > _PHASES_KEPT:  # Forget the one that has been unused for longest.
+            del self.settled[next(iter(self.settled))]
 
     def merge(
         self, layout: Layout | None, contributions: dict[str, Contribute]
@@ -145,9 +151,14 @@ def make_commit(
     contributions: dict[str, Contribute],
     layout: Layout,
     data: DataPosition | None,
+    phase: str,
+    seniority: list[str],
     **bookkeeping: Any,
 ) -> Commit:
-    """The commit of the step after `previous`. If nothing was `summed`, that step is skipped."""
+    """The commit of the step after `previous`. If nothing was `summed`, that step is skipped.
+
+    `seniority` names the contributors, the most senior first.
+    """
     step = previous.step + 1
     reduced = summed.reduced if summed else None
     norm = Norm.joint(reduced.layer_norms if reduced else ()).times(headroom)
@@ -155,7 +166,8 @@ def make_commit(
     checksum = reduced.checksum if reduced else 0
     contributors = tuple(contributions)
     vote = summed.rule.non_gradient if summed and distrusts_peers(config) else None
-    notes = [c.note for c in contributions.values() if c.weight] or [b""]
+    notes = [contributions[name].note for name in seniority if contributions[name].weight] or [b""]
+    outcome = (contributors, checksum, scale, data, *([phase] if phase else []))
     return Commit(
         step=step,
         contributors=contributors,
@@ -165,13 +177,14 @@ def make_commit(
         skipped=reduced is None,
         checksum=checksum,
         previous=previous.digest,
-        digest=_chain_digest(previous.digest, step, contributors, checksum, scale, data),
+        digest=_chain_digest(previous.digest, step, *outcome),
         data_position=data,
         layout=layout,
         scalars=_mean_scalars(list(contributions.values()), vote),
         note=Counter(notes).most_common(1)[0][0] if vote else notes[0],
         data=summed.payload if summed and summed.inline else None,
         compression=summed.compression if summed else EXACT,
+        phase=phase,
         **bookkeeping,
     )
 

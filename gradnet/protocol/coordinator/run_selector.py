@@ -12,7 +12,7 @@ from gradnet.protocol.coordinator import admission
 from gradnet.protocol.coordinator.admission import Applicant, can_replay, is_ahead_of, refuse
 from gradnet.protocol.coordinator.hangs import complaint
 from gradnet.protocol.coordinator.members import Validity
-from gradnet.protocol.coordinator.runs import Phase, Run
+from gradnet.protocol.coordinator.runs import Run, Stage
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job, difference, same_command
@@ -59,8 +59,8 @@ class RunSelector:
         if not hello.tied_to_run:
             objection = admission.objection_to(self.run, hello)
             if objection and self._has_other_members(hello):
-                next_phase = objection.code == "job" and same_command(hello.job, self.run.job)
-                if next_phase and now < applicant.since + self._config.timeout:
+                next_part = objection.code == "job" and same_command(hello.job, self.run.job)
+                if next_part and now < applicant.since + self._config.timeout:
                     differs = difference(hello.job, self.run.job)
                     return f"waiting for the others to reach this part of the script: {differs}"
                 refuse(self._out, applicant, *objection)
@@ -187,7 +187,7 @@ class RunSelector:
             text = run.hangs.begin_takeover(holders, hello.name)
             self._out.log(WARNING, text, "straggling", holders[0].name)
             self._found(hello, now)
-        elif run.phase is Phase.RESUMED and not run.steps.open:
+        elif run.stage is Stage.RESUMED and not run.steps.open:
             whom = first_few([member.name for member in run.members.having(Validity.VALID)])
             return f"its checkpoint is ahead of the run; waiting to see whether {whom} still trains"
         return None
@@ -220,7 +220,7 @@ class RunSelector:
 
     def _overrules(self, hello: m.Hello, now: float) -> bool:
         """Whether this member of an earlier coordinator's run should replace the current run."""
-        run, settled = self.run, self.run.phase is Phase.SETTLED
+        run, settled = self.run, self.run.stage is Stage.SETTLED
         if hello.run_id == run.run_id:
             return hello.claimed.step > run.steps.history.latest and not settled
         if hello.run_id in self._retired:

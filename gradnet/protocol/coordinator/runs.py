@@ -32,7 +32,7 @@ _FROM_THE_LOOP = (m.Contribute, m.Accumulated, m.LeaseRequest, m.Away, m.NeedSta
 """A peer sends these only when its caller's training loop does something."""
 
 
-class Phase(Enum):
+class Stage(Enum):
     FOUNDING = auto()
     """No step has committed yet. The founders' states are compared, and the furthest wins."""
     RESUMED = auto()
@@ -56,10 +56,10 @@ class Run:
         self.job = Job()
         self.lineage: Lineage = ((run_id, 1),)
         self.began_at = now
-        self.phase = Phase.FOUNDING
+        self.stage = Stage.FOUNDING
         self.start_peers = config.start_peers
         self.started = False
-        """`start_peers` members have been present. It is no phase, as any phase can reset it."""
+        """`start_peers` members have been present. It is no stage, as any stage can reset it."""
         self.counts = counts = Counter[str]()
         """What this coordinator has added to each field of the run's `Totals`."""
         self.held_by: list[str] = []
@@ -86,11 +86,11 @@ class Run:
 
     @property
     def founding(self) -> bool:
-        return self.phase is Phase.FOUNDING
+        return self.stage is Stage.FOUNDING
 
     @property
     def may_close(self) -> bool:
-        """Whether steps may close. A recovery can hold them in any phase."""
+        """Whether steps may close. A recovery can hold them at any stage."""
         return self.started and not self.grace.recovering
 
     @property
@@ -110,7 +110,7 @@ class Run:
             self.grace = old.grace
 
     def resume(self, past: Past) -> None:
-        self.phase, self.started = Phase.RESUMED, True
+        self.stage, self.started = Stage.RESUMED, True
         self.job, self.lineage = past.run.job, past.run.lineage or self.lineage
         self.steps.restore(past)
 
@@ -137,7 +137,7 @@ class Run:
         self.members.add(member)
         self.job = self.job.including(hello.job)
         self._excused.pop(member.name, None)
-        self.steps.joined(member.name)
+        self.steps.joined(member)
         if hello.away:
             self.steps.excuse(member)
         elif awaited:
@@ -364,7 +364,7 @@ class Run:
         if self.founding:
             self._drift.end_founding()
             self._recall_outdated_transfers()
-        self.phase = Phase.SETTLED
+        self.stage = Stage.SETTLED
         self.hangs.committed()
         self.grace.committed()
         self.target_weight.committed(now)
@@ -404,4 +404,4 @@ class Run:
         if self.founding:  # The members found the run anew, on the furthest state that is left.
             self.end("retry", "the peer whose state the run was to start from is gone")
         for member in self.state_transfer.without_snapshot():
-            self.dismiss(member, "out_of_step", "no peer that holds the run's state is left")
+            self.dismiss(member, "out_of_step", m.STATE_IS_LOST)

@@ -12,6 +12,7 @@ from gradnet.protocol.actions import Outbox
 from gradnet.protocol.coordinator.attempt import Attempt
 from gradnet.protocol.coordinator.members import Membership
 from gradnet.protocol.coordinator.outcome import Layouts
+from gradnet.protocol.coordinator.phases import leading_phase
 from gradnet.protocol.fields import COORDINATOR
 from gradnet.settings.timing import MIN_RATE
 from gradnet.tensors.layout import Layout
@@ -24,7 +25,7 @@ class Standing(StrEnum):
     """It has no contribution in the step, and the step doesn't wait for one."""
     AWAITED = auto()
     HANDED_IN = auto()
-    """Its contribution waits for an attempt, or is in an inline one."""
+    """Its contribution waits for an attempt, is in an inline one, or is of another phase."""
     UPLOADING = auto()
     """The coordinator's reducer lacks some of its bytes."""
     DOWNLOADING = auto()
@@ -45,7 +46,8 @@ class Participant:
     standing: Standing = Standing.ABSENT
     failure: str | None = None
     weight: float | None = None
-    """`None` for a contribution that came during an attempt, until another attempt takes it."""
+    """`None` for a contribution that came during an attempt, or is of another phase than the
+    step's, until another attempt takes it."""
     handed_in_after: float | None = None
     received_after: float | None = None
     clocks: dict[int, float] = field(default_factory=dict)
@@ -63,7 +65,7 @@ class Participant:
 
     @property
     def on_record(self) -> bool:
-        """False for a peer that left in good order, or whose contribution came too late."""
+        """False for a peer that left in good order, came too late, or is in another phase."""
         return self.weight is not None or bool(self.failure) or self.standing is Standing.AWAITED
 
 
@@ -76,10 +78,10 @@ class Step:
         self.peers: dict[str, Participant] = {}
         self.contributions: dict[str, m.Contribute] = {}
         """From present members, in order of arrival."""
-        self.layout = layouts.settled
-        """What the contributions agree on."""
-        self.disputed = False
-        """Whether they disagree about tensors that no commit has settled."""
+        self.phase = ""
+        """Once it has closed: the phase whose contributions it sums."""
+        self.disputed: set[str] = set()
+        """The phases whose contributions disagree about tensors that no commit has settled."""
         self.attempt: Attempt | None = None
         self.attempts = 0
         self.reducer_failures = 0
@@ -90,6 +92,7 @@ class Step:
         """The power of two by which reducers scale down a sum that fits only once clipped."""
         self._members = members
         self._layouts = layouts
+        self._agreed: dict[str, Layout | None] = {}
         self._out = out
         # An index of `peers`, so that no event has to look through all of them.
         self._by_standing: defaultdict[Standing, set[str]] = defaultdict(set)
@@ -97,6 +100,18 @@ class Step:
     def having(self, standing: Standing) -> set[str]:
         """A live view, which the caller must not change."""
         return self._by_standing[standing]
+
+    def of_phase(self, phase: str) -> dict[str, m.Contribute]:
+        return {name: each for name, each in self.contributions.items() if each.phase == phase}
+
+    def layout_of(self, phase: str) -> Layout | None:
+        """What the contributions of `phase` agree on."""
+        return self._agreed.get(phase) or self._layouts.settled.get(phase)
+
+    @property
+    def layout(self) -> Layout | None:
+        """The layout of the phase that a step which is due would sum."""
+        return self.layout_of(leading_phase(self._members, self.contributions))
 
     @property
     def unusable(self) -> set[str]:
@@ -153,8 +168,13 @@ class Step:
             self._move(name, Standing.AWAITED).clocks.clear()
             peer.failure = peer.weight = peer.handed_in_after = peer.received_after = None
 
-    def widen(self, layout: Layout | None, disputed: bool) -> None:
-        self.layout, self.disputed = layout, disputed
+    def widen(self, phase: str, layout: Layout | None, disputed: bool) -> None:
+        self._agreed[phase] = layout
+        if disputed:
+            self.disputed.add(phase)
+
+    def end_dispute(self, phase: str) -> None:
+        self.disputed.discard(phase)
 
     def add(self, name: str, contribution: m.Contribute, now: float) -> None:
         """One that comes during an attempt waits here, in case there is another attempt."""
@@ -171,8 +191,9 @@ class Step:
         if peer.on_record and not peer.failure:
             peer.failure, peer.weight = failure, peer.weight if failure else None
         self._move(name, Standing.ABSENT).clip_factor = 1.0
-        if self.contributions.pop(name, None):
-            self.layout, _ = self._layouts.merge(self._layouts.settled, self.contributions)
+        if contribution := self.contributions.pop(name, None):
+            phase, layouts = contribution.phase, self._layouts
+            self._agreed[phase], _ = layouts.merge(layouts.settled.get(phase), self.of_phase(phase))
 
     def leave_out(self, name: str, standing: Standing, reason: str) -> None:
         """Go on without the peer, and tell it why. It still gets the result."""
@@ -211,9 +232,14 @@ class Step:
 
     def take_usable(self, now: float) -> dict[str, m.Contribute]:
         """The contributions for the next attempt, in the order of the sum. Late ones now count."""
-        usable = {n: self.contributions[n] for n in sorted(self.having(Standing.HANDED_IN))}
-        for name, contribution in usable.items():
-            if (peer := self.peers[name]).weight is None or peer.failure:
+        self.phase, usable = leading_phase(self._members, self.contributions), {}
+        for name in sorted(self.having(Standing.HANDED_IN)):
+            peer, contribution = self.peers[name], self.contributions[name]
+            if contribution.phase != self.phase:
+                peer.weight = peer.failure = None
+                continue
+            usable[name] = contribution
+            if peer.weight is None or peer.failure:
                 self._record(peer, contribution, now)
         return usable
 

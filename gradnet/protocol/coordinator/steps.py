@@ -10,6 +10,7 @@ from gradnet.protocol.coordinator.attempts import Attempts, Report
 from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.coordinator.norm_limit import enforce_norm_limit
 from gradnet.protocol.coordinator.outcome import Layouts, backed, make_commit, rule_for, union
+from gradnet.protocol.coordinator.phases import by_seniority
 from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.fields import COORDINATOR, DataPosition, Position, Totals
 from gradnet.protocol.history import Delivery, History
@@ -63,7 +64,7 @@ class Steps:
     def restore(self, past: Past) -> None:
         for delivery in past.deliveries:
             self.history.append(delivery)
-            self._layouts.settle(delivery.commit.layout)
+            self._layouts.settle(delivery.commit.phase, delivery.commit.layout)
             self._inherited = delivery.commit.totals
         last = (delivery.commit.contributors for delivery in past.deliveries[-1:])
         self.participants.update(past.run.participants, *last)
@@ -71,9 +72,12 @@ class Steps:
 
     # Events
 
-    def joined(self, name: str) -> None:
-        """A commit that names a member must hold its contribution, not an earlier namesake's."""
-        if (step := self.open) and step.attempt and name in step.attempt.contributions:
+    def joined(self, member: MemberRecord) -> None:
+        last = self.history.commit(self.history.latest)
+        if last and last.includes(member.name, member.instance):
+            member.resume_streak()
+        # A commit that names a member must hold its contribution, not an earlier namesake's.
+        if (step := self.open) and step.attempt and member.name in step.attempt.contributions:
             self._attempts.drop(step)
 
     def expect(self, member: MemberRecord) -> None:
@@ -101,7 +105,8 @@ class Steps:
             refusal = m.Refused(step.number, "protocol", reason, member.last_number)
             self._out.send(member.channel_id, refusal)
             return None
-        if contribution.layout != step.layout and not self._widen(step, member.name, contribution):
+        fits = contribution.layout == step.layout_of(contribution.phase)
+        if not fits and not self._widen(step, member.name, contribution):
             return None
         step.add(member.name, contribution, now)
         self._members.mark(member, "active")
@@ -174,12 +179,14 @@ class Steps:
         self._attempts.collect(step, for_returning)
 
     def vote_on_layout(self, step: Step) -> None:
-        """The contributions disagree on the layout. Refuse the minority, once that is certain."""
-        misfits, awaited = self._layouts.vote(step.contributions), step.having(Standing.AWAITED)
-        if not awaited or len(step.contributions) > 2 * len(misfits) + len(awaited):
-            step.widen(step.layout, disputed=False)
-            for name, reason in misfits.items():
-                step.refuse(name, "layout", reason)
+        """Contributions disagree on a layout. Refuse the minority, once that is certain."""
+        for phase in sorted(step.disputed):
+            voters, awaited = step.of_phase(phase), step.having(Standing.AWAITED)
+            misfits = self._layouts.vote(voters)
+            if not awaited or len(voters) > 2 * len(misfits) + len(awaited):
+                step.end_dispute(phase)
+                for name, reason in misfits.items():
+                    step.refuse(name, "layout", reason)
 
     def close(self, step: Step, for_returning: bool, now: float) -> None:
         """Begin an attempt at a step that is due, or skip it if nothing has any weight."""
@@ -198,14 +205,16 @@ class Steps:
         """Commit a step that has its outcome. The caller tells the members."""
         config, members = self._config, self._members
         attempt, contributions = step.attempt, step.outcome or {}
-        layout = attempt.layout if attempt else union(step.contributions.values())
-        layout = layout or self._layouts.settled or NOTHING
+        layout = attempt.layout if attempt else union(step.of_phase(step.phase).values())
+        layout = layout or self._layouts.settled.get(step.phase) or NOTHING
         empty = {name: c for name, c in step.contributions.items() if c.empty}
         step.aggregate(contributions | empty)
         self._count(step, sum(contribution.weight for contribution in contributions.values()))
         contributors = filter(None, map(members.last_named, contributions))
         commit = make_commit(
             *(config, self.history.position, attempt, step.headroom, contributions, layout, data),
+            phase=step.phase,
+            seniority=by_seniority(members, contributions),
             attempt=step.attempts,
             totals=self.totals,
             bystanders=tuple(name for name in members.by_name if name not in contributions),
@@ -216,9 +225,9 @@ class Steps:
             self._planner.finished(now - attempt.began_at)
             self._attempts.release(attempt)
         self.history.append(delivery)
-        members.committed(contributions, self.history.oldest)
+        members.committed(contributions, step.unusable | empty.keys(), self.history.oldest)
         wary = attempt and distrusts_peers(config)
-        self._layouts.settle(backed(layout, contributions) if wary else layout)
+        self._layouts.settle(step.phase, backed(layout, contributions) if wary else layout)
         self.open, self.last, self.committed_at = None, step, now
         if commit.skipped:
             level = INFO if len(empty) == len(step.contributions) else WARNING
@@ -248,15 +257,16 @@ class Steps:
 
     def _widen(self, step: Step, name: str, contribution: m.Contribute) -> bool:
         """Fit the step's layout to a contribution. A misfit is refused, or left to a vote."""
-        layouts, alone = self._layouts, {name: contribution}
-        layout, misfits = layouts.merge(step.layout, alone)
+        layouts, phase, alone = self._layouts, contribution.phase, {name: contribution}
+        layout, misfits = layouts.merge(step.layout_of(phase), alone)
         if misfits:
             # Where peers may be faulty, the first to fill in a `None` doesn't decide its shape.
-            debatable = not layouts.settled or (
-                distrusts_peers(self._config) and not layouts.merge(layouts.settled, alone)[1]
+            settled = layouts.settled.get(phase)
+            debatable = not settled or (
+                distrusts_peers(self._config) and not layouts.merge(settled, alone)[1]
             )
             if step.attempt or not debatable:
                 step.refuse(name, "layout", misfits[name])
                 return False
-        step.widen(layout, disputed=step.disputed or bool(misfits))
+        step.widen(phase, layout, disputed=bool(misfits))
         return True

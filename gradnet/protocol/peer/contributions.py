@@ -61,10 +61,11 @@ class Participation:
         self._instance = instance
         self._log = log
         self._contributed_step = self._excused_step = 0
+        self._contributed_phase = ""
         self._late_in_a_row = 0
 
-    def contributed(self, step: int) -> None:
-        self._contributed_step = step
+    def contributed(self, contribution: Contribute) -> None:
+        self._contributed_step, self._contributed_phase = contribution.step, contribution.phase
 
     def forget_contribution(self) -> None:
         """The last contribution can be in no commit."""
@@ -87,7 +88,8 @@ class Participation:
             self._late_in_a_row = 0
             return True
         self.missed += 1
-        if contributed and self._excused_step != commit.step:
+        in_phase = commit.phase == self._contributed_phase
+        if contributed and in_phase and self._excused_step != commit.step:
             self._count_late()
         return False
 

@@ -37,6 +37,8 @@ class PeerState:
         """The last finding that the caller's state has drifted. The driver logs it."""
         self.position = hello.claimed
         """Where the caller stands."""
+        self.joined_after = welcome.latest
+        """The run's latest step when the peer first joined."""
         self._actions: list[PeerAction] = []
         self.results = Results(self.position)
         self.participation = Participation(self.name, hello.instance, self._actions.append)
@@ -52,6 +54,7 @@ class PeerState:
         self._missing_acks = 0  # `CaughtUp` messages that have no answer yet.
         self._worked = False  # The next heartbeat says that the caller has done a micro-batch.
         self._redial = False
+        self._state_void = False  # By the caller's own word.
         self.welcomed(welcome)
 
     @property
@@ -75,11 +78,10 @@ class PeerState:
             return True  # No result can be applied to the caller's state.
         return self.current and (not self._missing_acks or self.error is not None)
 
-    @property
-    def wants_sketch(self) -> bool:
-        """Whether the next contribution should carry a sketch of the caller's state."""
+    def wants_sketch(self, asked: bool = False) -> bool:
+        """Whether the next contribution should carry a sketch: it is due, or the caller `asked`."""
         every, step = self.welcome.drift_steps, self.results.delivered.step + 1
-        due = not self._hello_builder.tied_to_run or (every and step % every == 0)
+        due = asked or not self._hello_builder.tied_to_run or (every and step % every == 0)
         return bool(due and self._hello.stateful and self.current and not self.contribution)
 
     @property
@@ -100,6 +102,7 @@ class PeerState:
         sketch: Sketch | None = None,
         note: bytes = b"",
         compute_seconds: float | None = None,
+        phase: str = "",
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way."""
         self._refusal, self._caller_waits = None, True
@@ -117,18 +120,20 @@ class PeerState:
             number=self._last_number,
             note=note,
             compute_seconds=compute_seconds,
+            phase=phase,
         )
         self._outstanding = Outstanding(contribution, self.welcome.run_id)
-        self.participation.contributed(step)
+        self.participation.contributed(contribution)
         if contribution.empty:
             self.participation.excuse(step)
         self._tell(contribution)
         return True
 
-    def take(self, layout: Layout = NOTHING) -> tuple[Delivery, bool] | None:
+    def take(self, layout: Layout = NOTHING, phase: str = "") -> tuple[Delivery, bool] | None:
         """Hand out the next result, and whether it includes this peer. `None` means "not yet".
 
-        Raises the reason if the result won't come, or if it doesn't fit the caller's `layout`.
+        Raises the reason if the result won't come, or if it is of the caller's `phase` and doesn't
+        fit the caller's `layout`.
         """
         refusal, self._refusal = self._refusal, None
         if refusal:
@@ -144,7 +149,7 @@ class PeerState:
             self.results.restart(self.results.delivered, commit.step)
             self.fail(error)
             raise error
-        if NOTHING not in (layout, commit.layout):
+        if phase == commit.phase and NOTHING not in (layout, commit.layout):
             # Raises `LayoutError`. The coordinator can't, as a peer that is behind sends nothing.
             commit.layout.union(layout)
         self.results.pop()
@@ -173,8 +178,15 @@ class PeerState:
             self._worked = True
             self._report_caught_up()
 
+    def void_state(self) -> None:
+        """The caller says that its state is not the group's, and so must be replaced."""
+        self._state_void = True
+        if not self.state_transfer.needed:
+            self._need_state()
+
     def loaded(self) -> Position:
         """The caller has loaded what `state_transfer.begin_loading` gave. Returns its position."""
+        self._state_void = False
         self.position, self._caller_waits = self.state_transfer.end_loading(), False
         self.participation.forget_contribution()
         self._hello_builder.loaded(self.position)
@@ -200,7 +212,7 @@ class PeerState:
         self.waiting: str | None = None
         """What the caller is waiting for, in words."""
         if (outstanding := self._outstanding) and welcome.run_id in outstanding.runs:
-            self.participation.contributed(outstanding.contribution.step)
+            self.participation.contributed(outstanding.contribution)
         elif outstanding:
             self.participation.forget_contribution()
         if not self._hello_builder.tied_to_run and not welcome.needs_state:
@@ -211,12 +223,14 @@ class PeerState:
         self.state_transfer.welcomed()
         self.leases.keep(welcome.leases)
         self.target_weight.welcomed(welcome.target_weight)
-        if welcome.needs_state:
+        if welcome.needs_state or self._state_void:
             self._need_state()
+        if self._state_void and welcome.founding and not welcome.other_members:
+            self.fail(OutOfStepError(f"{self.name} is out of the run: {m.STATE_IS_LOST}"))
         if welcome.commit:
             self._commit(welcome.commit)
         if self._outstanding and self.current:
-            self.participation.contributed(self._outstanding.contribution.step)
+            self.participation.contributed(self._outstanding.contribution)
             self._tell(self._outstanding.renew(welcome.run_id, self.results.delivered.digest))
         else:
             self._end_contribution()
