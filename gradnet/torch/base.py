@@ -1,30 +1,31 @@
-"""What `DistributedOptimizer` and `DiLoCo` share: being an optimizer, and being a peer."""
+"""What `DistributedOptimizer` and `DiLoCo` share: being a peer, and taking the loop's batches."""
 
 import contextlib
-import inspect
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, SupportsFloat
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
-from gradnet.errors import ConfigError
-from gradnet.errors.wording import hint
 from gradnet.peer.arguments import check_scalars, check_weight
-from gradnet.peer.blocking import connect
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.lease import Lease
-from gradnet.peer.options import Options
-from gradnet.torch.checkpoint import VERSION, check_entry
+from gradnet.tensors.torch_views import as_array, as_tensor
+from gradnet.torch.arguments import Models, Optimizers, check_wrapped
+from gradnet.torch.backward import BackwardWatch
+from gradnet.torch.checkpoint import take_entry, with_entry
 from gradnet.torch.lifetime import Lifetime, end_earlier, open_as
+from gradnet.torch.membership import Membership
+from gradnet.torch.optimizer_list import OptimizerList, members_of
+from gradnet.torch.outside_steps import StepGuard
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session, Update
 from gradnet.torch.tracked import Tracked
+from gradnet.torch.transparent import TransparentOptimizer
 
 log = logging.getLogger("gradnet.torch")
 
@@ -45,48 +46,55 @@ class LocalWork(NamedTuple):
 class _Counts:
     added_weight: float = 0.0
     added_batches: int = 0  # Calls of `add_weight` since the last `step`.
+    batch_size: int = 1  # Of the sampler's last batches. A second `step` on them weighs the same.
     overflows: int = 0  # In a row.
     warned: set[str] = field(default_factory=set)
 
 
-class GroupOptimizer(Optimizer):
-    """Frameworks wrap optimizers in proxies, so nothing here assigns to `self` after `__init__`."""
-
+class GroupOptimizer(TransparentOptimizer):
     _step_supports_amp_scaling = True  # GradScaler then calls `step` also after an overflow.
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        model: nn.Module,
+        optimizer: Optimizers,
+        model: Models,
         make_replica: Callable[[Optimizer, nn.Module, Tracked], Replica],
         url: str | None,
         options: dict[str, Any],
+        local_optimizers: Sequence[Optimizer],
+        checks_gradients: bool,
     ) -> None:
-        _check_wrapped(type(self).__name__, optimizer, model)
-        self._inner = optimizer
+        optimizers, models = check_wrapped(type(self).__name__, optimizer, model)
+        inner = optimizers[0] if len(optimizers) == 1 else OptimizerList(optimizers)
         self._counts = _Counts()
         # The peer holds the replica. If that held this wrapper, it could never be collected.
         ref = weakref.ref(self)
-        self._tracked = Tracked(optimizer, lambda _: getattr(ref(), "global_step", 0))
-        # Compiling is each machine's own choice, and mustn't change the parameters' names.
-        model = getattr(model, "_orig_mod", model)
-        end_earlier(model)
-        self._replica = make_replica(optimizer, model, weakref.proxy(self._tracked))
+        self._tracked = Tracked(
+            inner, lambda whose: live._steps_of(whose) if (live := ref()) else 0
+        )
+        end_earlier(models)
+        whole = models[0] if len(models) == 1 else nn.ModuleList(models)
+        self._replica = replica = make_replica(inner, whole, weakref.proxy(self._tracked))
         identity = url, options.get("name")
         try:
-            earlier_jobs = [lifetime.session.job for lifetime in open_as(identity)]
-            self._session = Session(self._replica, url, options, earlier_jobs)
+            earlier_jobs = [lifetime.session.membership.job for lifetime in open_as(identity)]
+            self._session = Session(replica, Membership(replica, url, options, earlier_jobs))
         except BaseException:
-            self._replica.unhook()
+            replica.unhook()
             raise
-        self._lifetime = Lifetime(self, model, identity, self._session)
+        self._guard = StepGuard(inner, lambda: set(replica.parameters.values()), local_optimizers)
+        self._backward = BackwardWatch(self._guard.model_was_reached, checks_gradients)
+        self._backward.watch(replica.trained().values())
+        hooked = self._guard.unhook, self._backward.unhook
+        self._lifetime = Lifetime(self, models, identity, self._session, hooked)
+        self._inner = inner  # Last, as other attributes are from now on set on that.
 
     # Being a peer
 
     @property
     def global_step(self) -> int:
         """How many of the run's steps this model has behind it. The same count on every peer."""
-        return self._session.peer.step
+        return self._session.membership.step
 
     @property
     def epoch(self) -> int:
@@ -97,12 +105,33 @@ class GroupOptimizer(Optimizer):
                 "won't end. Give the DataLoader batch_sampler=LeaseSampler(optimizer, dataset, "
                 "batch_size) in place of its sampler, or stop by optimizer.global_step"
             )
-        return self._session.peer.epoch
+        return peer.epoch if (peer := self._session.membership.joined) else 0
 
     @property
     def name(self) -> str:
         """This peer's name in the run."""
-        return self._session.peer.name
+        return self._session.membership.name
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one live peer, which should log and save. If that goes, another takes over."""
+        return bool((peer := self._session.membership.joined) and peer.is_leader)
+
+    @property
+    def seed(self) -> int:
+        """An integer that differs between peers, for `torch.manual_seed`."""
+        return self._session.membership.seed
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        """The group's weighted mean of each name in `step(scalars=)`, from its latest step."""
+        return dict(self._session.scalars)
+
+    def average(
+        self, values: Mapping[str, SupportsFloat], *, weight: SupportsFloat = 1.0
+    ) -> dict[str, float]:
+        """The group's weighted means of `values`, as for an evaluation. It is no training step."""
+        return self._session.peer.average(_detached(values), weight=weight)
 
     def track(self, /, **objects: Stateful) -> None:
         """Add objects with `state_dict()` and `load_state_dict()` to joiners and checkpoints.
@@ -128,7 +157,10 @@ class GroupOptimizer(Optimizer):
         """
         with self._session.peer.away():
             yield
-        self._catch_up()
+        self._refresh()
+        if not self._session.peer.current:
+            with _training_mode(self._inner):
+                self._catch_up()
         able = self._may_sit_out and self._session.exchanged
         if not (able or self._session.peer.current):
             self._warn_once(
@@ -146,47 +178,35 @@ class GroupOptimizer(Optimizer):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # Being an optimizer
+    # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with the place in the run and the tracked objects added."""
-        ours = {
-            "version": VERSION,
-            "position": self._session.peer.position,
+        peer = self._session.peer
+        entry = {
+            "position": peer.position,
             "tracked": self._replica.tracked.state_dict(),
+            "residual": {name: as_tensor(array) for name, array in peer.residual().items()},
         }
-        return {**self._inner.state_dict(), "gradnet": ours | self._saved()}
+        return with_entry(self._inner.state_dict(), entry | self._saved())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint. Load the model's as well, before the next `step`."""
         self._replace_predecessor()
-        ours = state_dict.get("gradnet")
-        if ours is not None:
-            check_entry(ours, self._saved())
-        self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != "gradnet"})
+        self._refresh()
+        plain, entry = take_entry(state_dict, self._saved())
+        self._inner.load_state_dict(plain)
         self._replica.buffers.expect_checkpoint()
-        if ours is not None:
-            self._replica.tracked.load_state_dict(ours["tracked"])
-            self._session.resume(ours["position"])
-            self._restore(ours)
+        if entry is not None:
+            self._replica.tracked.load_state_dict(entry["tracked"])
+            self._session.resume(entry["position"])
+            self._restore(entry)
+            if peer := self._session.membership.joined:
+                peer.load_residual({n: as_array(t.cpu()) for n, t in entry["residual"].items()})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._inner.zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._inner.add_param_group(param_group)
-
-    def __getattr__(self, name: str) -> Any:
-        """`param_groups`, `state`, `defaults` and the hooks are the wrapped optimizer's."""
-        if name == "_inner":
-            raise AttributeError(name)
-        return getattr(self._inner, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise TypeError(f"a {type(self).__name__} is a live peer; save its state_dict() instead")
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._inner!r})"
+        self._backward.forget()
+        super().zero_grad(set_to_none)
 
     # For subclasses
 
@@ -198,15 +218,20 @@ class GroupOptimizer(Optimizer):
         raise NotImplementedError
 
     def _saved(self) -> dict[str, Any]:
-        return {}
+        return {"sat_out": list(self._replica.sat_out)}
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
-        pass
+        self._replica.sat_out = list(saved["sat_out"])
 
     @property
     def _may_sit_out(self) -> bool:
         """Whether steps may be applied without the caller's loop seeing them."""
         return True
+
+    def _steps_of(self, optimizer: object) -> int:
+        """Where a scheduler of `optimizer` should stand: one of several may have sat steps out."""
+        pairs = zip(members_of(self._inner), self._replica.sat_out, strict=True)
+        return self.global_step - sum(count for member, count in pairs if member is optimizer)
 
     def _warn_once(self, text: str, *arguments: object) -> None:
         if text not in self._counts.warned:
@@ -215,8 +240,21 @@ class GroupOptimizer(Optimizer):
 
     def _replace_predecessor(self) -> None:
         """Join again if a dropped wrapper has left: it may have been the last with the state."""
-        if self._lifetime.collect_predecessors() or self._session.under_earlier_job:
-            self._session.rejoin()
+        membership = self._session.membership
+        if self._lifetime.collect_predecessors() or membership.under_earlier_job:
+            membership.rejoin()
+
+    def _refresh(self) -> None:
+        if self._replica.refresh():
+            self._session.state_was_changed()
+
+    def _begin_step(self) -> None:
+        """Refuse what would go wrong, before anything is sent or changed."""
+        self._lifetime.refuse_second_wrapper()
+        self._guard.check()
+        self._refresh()
+        self._backward.watch(self._replica.trained().values())
+        self._replica.tracked.follow()
 
     def _catch_up(self) -> None:
         for update in self._session.missed():
@@ -224,41 +262,30 @@ class GroupOptimizer(Optimizer):
 
     def _sit_out(self) -> None:
         """Take part in a step without a further batch."""
-        self._apply_unseen(self._hand_in())
-        self._catch_up()
+        self._refresh()
+        with _training_mode(self._inner):
+            self._apply_unseen(self._hand_in())
+            self._catch_up()
 
     def _take_work(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
     ) -> LocalWork | None:
         """The caller's work since the last step, or `None` if its samples have gone to others."""
-        detached = {
-            k: v.detach() if isinstance(v, Tensor) else v for k, v in (scalars or {}).items()
-        }
-        numbers = check_scalars(detached)
+        counts, numbers = self._counts, check_scalars(_detached(scalars or {}))
         self._replace_predecessor()
-        self._session.announce_run()
+        self._session.membership.announce_run()
         self._tracked.count_call()
-        total, batches = self._counts.added_weight, self._counts.added_batches
+        total, batches = counts.added_weight, counts.added_batches
         if weight is not None:
             total, batches = check_weight(weight), batches or 1
-        self._counts.added_weight, self._counts.added_batches = 0.0, 0
+        counts.added_weight, counts.added_batches = 0.0, 0
         if self._session.lent.take_padding():
-            return LocalWork(0.0, [], {}, padding=True)
+            return LocalWork(0.0, [], numbers, padding=True)
         leases = self._session.lent.take(batches or 1)
         if leases is None:
             return None
-        return LocalWork(total if batches else sum(map(len, leases)) or 1.0, leases, numbers)
-
-    def _unscale(self, gradients: list[Tensor]) -> bool:
-        """Undo the loss scale if GradScaler leaves that to us. False if it saw an overflow."""
-        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        if found_inf is not None and found_inf:
-            return False
-        if scale is not None:
-            inverse = scale.double().reciprocal().float()
-            for gradient in gradients:
-                gradient.mul_(inverse.to(gradient.device))
-        return True
+        counts.batch_size = sum(map(len, leases)) or counts.batch_size
+        return LocalWork(total if batches else counts.batch_size, leases, numbers)
 
     def _add(self, work: LocalWork, finite: bool) -> None:
         """A batch that overflowed takes part with weight 0, and its samples come round again."""
@@ -270,35 +297,27 @@ class GroupOptimizer(Optimizer):
         self._session.add_work(work.weight, work.leases, work.scalars)
 
 
-def check_keywords(wrapper: type, given: Iterable[str]) -> None:
-    """`connect` would refuse unknown keywords too, but couldn't suggest the wrapper's own."""
-    parameters = [p for f in (wrapper, connect) for p in inspect.signature(f).parameters.values()]
-    known = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} | {*Options.__annotations__}
-    for key in given:
-        if key in ("state", "position"):
-            raise ConfigError(
-                f"the optimizer sets {key} itself; use its track() and load_state_dict()"
-            )
-        if key not in known:
-            raise ConfigError(
-                f"{wrapper.__name__} has no keyword {key}{hint(key, {*known, 'url'})}"
-            )
-
-
-def _check_wrapped(wrapper: str, optimizer: object, model: object) -> None:
-    if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
-        raise ConfigError(f"{wrapper} takes an optimizer, and then its model")
-    if isinstance(optimizer, LBFGS):
-        raise ConfigError("LBFGS needs several gradients for one update, and a step gives one")
-    if isinstance(optimizer, GroupOptimizer):
-        raise ConfigError("this optimizer is a peer already")
-    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
-        raise ConfigError(
-            f"the model is still wrapped in DistributedDataParallel, whose ranks would hang when "
-            f"one is lost or behind. Remove that and init_process_group: {wrapper} does their work"
-        )
-
-
 def evaluate(closure: Callable[[], Any] | None) -> Any:
     with torch.enable_grad():
         return closure() if closure else None
+
+
+def _detached(values: Mapping[str, SupportsFloat]) -> dict[str, SupportsFloat]:
+    return {name: v.detach() if isinstance(v, Tensor) else v for name, v in values.items()}
+
+
+@contextlib.contextmanager
+def _training_mode(optimizer: Optimizer) -> Iterator[None]:
+    """A schedule-free optimizer moves the weights in `eval()`, and can't step until `train()`."""
+    resting: list[Any] = [
+        member
+        for member in members_of(optimizer)
+        if hasattr(member, "train") and member.param_groups[0].get("train_mode") is False
+    ]
+    for member in resting:
+        member.train()
+    try:
+        yield
+    finally:
+        for member in resting:
+            member.eval()

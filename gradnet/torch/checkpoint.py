@@ -3,28 +3,79 @@
 docs/storage.md describes the format. Change it only with a new `VERSION` and a migration.
 """
 
+import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
+
+import numpy as np
 
 from gradnet.errors import ConfigError, StateError, check_version
 from gradnet.peer.position import restored
+from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 
-VERSION = 1
+VERSION = 2
+_KEY = "gradnet"
+_CALL_DEPTH = 6  # Schedulers, `torch.compile` and a user's own `Stateful` each add a call.
 
 
-def check_entry(entry: object, own: Mapping[str, Any]) -> None:
-    """Raise `StateError` unless `entry` has the common keys, and those of this wrapper's `own`."""
+def with_entry(state_dict: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    """`torch.distributed.checkpoint` keeps only an optimizer's state and groups, and loads only
+    the keys that a fresh optimizer has. So it gets the entry as one value, in the first group.
+    """
+    entry = {"version": VERSION, **entry}
+    if not called_by_distributed_checkpoint():
+        return {**state_dict, _KEY: entry}
+    first, *rest = state_dict["param_groups"]
+    packed = pack_state(flatten_state(entry)).tobytes()
+    return {**state_dict, "param_groups": [{**first, _KEY: packed}, *rest]}
+
+
+def take_entry(
+    state_dict: Mapping[str, Any], own: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The wrapped optimizer's state, and the entry in today's version if there is one.
+
+    Raises `StateError` unless the entry has the common keys, and those of this wrapper's `own`.
+    """
+    plain = dict(state_dict)
+    entry = plain.pop(_KEY, None)
+    if (groups := plain.get("param_groups")) and _KEY in groups[0]:
+        plain["param_groups"] = [{k: v for k, v in groups[0].items() if k != _KEY}, *groups[1:]]
+        entry = unpack_state(np.frombuffer(groups[0][_KEY], np.uint8).copy())
+    return plain, None if entry is None else _checked(entry, own)
+
+
+def called_by_distributed_checkpoint() -> bool:
+    """That package has no other sign. It also calls `step`, only to make an optimizer's state."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_CALL_DEPTH):
+        if not frame:
+            break
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _checked(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(entry, Mapping) or "version" not in entry:
         raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
+    if entry["version"] == 1:
+        entry = {"residual": {}, "sat_out": [0], **entry, "version": 2}
     check_version("the checkpoint", entry["version"], VERSION, StateError)
     _check_counting(entry.get("local_steps"), own.get("local_steps"))
-    for key, sample in {"position": {}, "tracked": {}, **own}.items():
-        if not isinstance(entry.get(key), Mapping if isinstance(sample, Mapping) else int | float):
+    for key, sample in {"position": {}, "tracked": {}, "residual": {}, **own}.items():
+        kind = Mapping if isinstance(sample, Mapping) else list if key == "sat_out" else int | float
+        if not isinstance(entry.get(key), kind):
             raise StateError(f"the checkpoint is damaged: it lacks {key!r}")
+    if (saved := len(entry["sat_out"])) != (ours := len(own["sat_out"])):
+        raise StateError(f"the checkpoint is of {saved} optimizers, and this wrapper has {ours}")
     try:
         restored(entry["position"])
     except ConfigError as error:
         raise StateError(f"can't resume from the checkpoint: {error}") from None
+    return dict(entry)
 
 
 def _check_counting(saved: int | None, ours: int | None) -> None:

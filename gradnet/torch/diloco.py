@@ -1,22 +1,26 @@
 """DiLoCo (Douillard et al., 2023): many local steps for each exchange."""
 
 import logging
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsFloat
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from gradnet.errors import StateError
 from gradnet.settings.base import Settings
 from gradnet.settings.values import Count, Fraction, Positive
-from gradnet.torch.base import GroupOptimizer, check_keywords, evaluate
-from gradnet.torch.replica import Replica
+from gradnet.torch.anchors import AnchoredReplica
+from gradnet.torch.arguments import Models, Optimizers, check_keywords, check_step_arguments
+from gradnet.torch.backward import as_floats, norms
+from gradnet.torch.base import GroupOptimizer, evaluate
+from gradnet.torch.checkpoint import called_by_distributed_checkpoint
+from gradnet.torch.optimizer_list import Turn, members_of, turn_of
+from gradnet.torch.scaling import Scaling, scaled_by, set_gradients
 from gradnet.torch.session import Update
-from gradnet.torch.staging import all_finite, gradient_for
-from gradnet.torch.tracked import Tracked
+from gradnet.torch.staging import all_finite
 
 log = logging.getLogger("gradnet.torch")
 
@@ -28,112 +32,34 @@ class _DiLoCoConfig(Settings):
     outer_momentum: Fraction
 
 
-class _AnchoredReplica(Replica):
-    """An anchor is the group's value of a parameter at the last exchange."""
-
-    def __init__(
-        self, optimizer: Optimizer, model: nn.Module, tracked: Tracked, local_steps: int
-    ) -> None:
-        super().__init__(optimizer, model, tracked)
-        self._local_steps = local_steps
-        self.anchors: dict[str, Tensor] = {}
-        """For each parameter that is or was trained, on its device and in at least float32."""
-        self.momenta: dict[str, Tensor] = {}
-
-    def anchor(self) -> None:
-        """Call before each local update."""
-        for name, parameter in self.trained().items():
-            trained = parameter.requires_grad or parameter.grad is not None
-            if trained and name not in self.anchors:
-                self._anchor(name)
-
-    @torch.no_grad()
-    def moves(self) -> dict[str, Tensor | None]:
-        """The outer gradient. A parameter that hasn't moved has none."""
-        moves: dict[str, Tensor | None] = {}
-        for name, anchor in self.anchors.items():
-            move = anchor.to(self.parameters[name].dtype).to(anchor.dtype) - self.parameters[name]
-            moves[name] = move if move.any() else None
-        return moves
-
-    @torch.no_grad()
-    def outer_step(self, update: Update) -> None:
-        """SGD with Nesterov momentum, as PyTorch defines it. The next round starts from there."""
-        for name, array in update.tensors.items():
-            if array is not None:
-                anchor = self.anchors[name] if name in self.anchors else self._anchor(name)
-                gradient, beta = gradient_for(anchor, array), update.note["momentum"]
-                if name not in self.momenta:
-                    self.momenta[name] = torch.zeros_like(anchor)
-                momentum = self.momenta[name].mul_(beta).add_(gradient)
-                anchor.add_(gradient.add_(momentum, alpha=beta), alpha=-update.note["lr"])
-        for name, anchor in self.anchors.items():
-            self.parameters[name].copy_(anchor)
-
-    def load_outer(self, anchors: Mapping[str, Tensor], momenta: Mapping[str, Tensor]) -> None:
-        for name, tensor in (*anchors.items(), *momenta.items()):
-            if name not in self.parameters or self.parameters[name].shape != tensor.shape:
-                raise StateError(f"the model has no parameter {name!r} of {tuple(tensor.shape)}")
-        self.anchors, self.momenta = (
-            {name: self._like(name).copy_(tensor) for name, tensor in tensors.items()}
-            for tensors in (anchors, momenta)
-        )
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._check(state)
-        super().load_state_dict({**state, "parameters": state["parameters"] | state["anchors"]})
-        self.load_outer(state["anchors"], state["momenta"])
-
-    def kind(self) -> dict[str, str]:
-        return super().kind() | {"the wrapper": "DiLoCo", "local_steps": str(self._local_steps)}
-
-    def _compared_state(self) -> dict[str, Any]:
-        """The inner optimizer's state is each peer's own, though a joiner starts from a donor's."""
-        return {
-            "build": self._build(),
-            "parameters": {n: p for n, p in self.parameters.items() if n not in self.anchors},
-            "buffers": self.buffers.agreed,
-            "anchors": self.anchors,
-            "momenta": self.momenta,
-        }
-
-    def _anchor(self, name: str) -> Tensor:
-        self.anchors[name] = self._like(name).copy_(self.parameters[name].detach())
-        return self.anchors[name]
-
-    def _like(self, name: str) -> Tensor:
-        parameter = self.parameters[name]
-        return torch.empty_like(
-            parameter, dtype=torch.promote_types(parameter.dtype, torch.float32)
-        )
-
-
 class DiLoCo(GroupOptimizer):
     """Lets `optimizer` make `local_steps` updates, and then averages the change in the weights.
 
     An outer optimizer applies that average: SGD with Nesterov momentum. Joins the run when made.
 
     Args:
-        optimizer: The inner one, usually AdamW.
-        model: The module whose parameters it has.
+        optimizer: The inner one, usually AdamW; or a list of them.
+        model: The module whose parameters they have, or a list of modules.
         url: The coordinator. Further keywords are those of `gradnet.connect`.
         local_steps: The calls of `step` in a round. With the coordinator's `target_weight` a round
             goes on until the group has trained on that weight.
         max_grad_norm: Clip each local gradient to this L2 norm.
+        local_optimizers: Optimizers of other models, which each peer trains for itself.
     """
 
-    _replica: _AnchoredReplica
+    _replica: AnchoredReplica
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        model: nn.Module,
+        optimizer: Optimizers,
+        model: Models,
         url: str | None = None,
         *,
         local_steps: int,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
         max_grad_norm: float | None = None,
+        local_optimizers: Sequence[Optimizer] = (),
         **options: Any,
     ) -> None:
         check_keywords(DiLoCo, options)
@@ -143,39 +69,41 @@ class DiLoCo(GroupOptimizer):
             outer_momentum=outer_momentum,
             max_grad_norm=max_grad_norm,
         )
-        replica = partial(_AnchoredReplica, local_steps=self._config.local_steps)
-        super().__init__(optimizer, model, replica, url, options)
+        replica = partial(AnchoredReplica, local_steps=self._config.local_steps)
+        super().__init__(optimizer, model, replica, url, options, local_optimizers, False)
 
     @property
     def global_step(self) -> int:
         """Local steps, with `local_steps` for each round. Models are equal at its multiples."""
         length = self._config.local_steps
-        return self._session.peer.step * length + min(self._session.batches, length - 1)
+        return self._session.membership.step * length + min(self._session.batches, length - 1)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
         weight: SupportsFloat | None = None,
         scalars: Mapping[str, SupportsFloat] | None = None,
+        only: Optimizers | None = None,
+        **arguments: Any,
     ) -> Any:
         """Make a local update, and at the end of a round the exchange.
 
         The arguments are those of `DistributedOptimizer.step`. A peer that joins, or finds that
         the round has ended without it, goes on from the group's next weights.
         """
-        loss, session, replica = evaluate(closure), self._session, self._replica
-        replica.tracked.follow()
+        session, replica = self._session, self._replica
+        if called_by_distributed_checkpoint():
+            return replica.update()
+        turn = turn_of(self._inner, only)
+        check_step_arguments(members_of(self._inner, turn), arguments)
+        loss = evaluate(closure)
+        self._begin_step()
+        self._anchor()
         if work := self._take_work(weight, scalars):
-            parameters = [p for p in replica.trained().values() if p.grad is not None]
-            gradients = [p.grad for p in parameters if p.grad is not None]
-            finite = self._unscale(gradients) and all_finite(gradients)
-            replica.anchor()
-            if finite:
-                if self._config.max_grad_norm:
-                    nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm)
-                replica.update()
-            self._add(work, finite)
+            self._add(work, self._update_locally(turn, arguments))
+            replica.count_turn(turn)
         if not session.peer.current or (work and session.ready(self._config.local_steps)):
             self._sit_out()
         replica.tracked.follow()
@@ -192,12 +120,41 @@ class DiLoCo(GroupOptimizer):
             )
         super().close()
 
-    def _hand_in(self) -> Update:
+    def _anchor(self) -> None:
+        if self._replica.follow_loads(between_rounds=not self._session.batches):
+            self._session.state_was_changed()
         self._replica.anchor()
-        note = {"lr": self._config.outer_lr, "momentum": self._config.outer_momentum}
-        return self._session.exchange(self._replica.moves(), note)
+
+    def _update_locally(self, turn: Turn, arguments: Mapping[str, Any]) -> bool:
+        """Returns false, and changes nothing, if the gradient is not finite."""
+        scaling, members = Scaling.of(self), members_of(self._inner, turn)
+        parameters = self._replica.trained(turn)
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        gradients = scaling.unscaled(gradients, members)
+        if scaling.overflow or not all_finite(list(gradients.values())):
+            return False
+        scale = None
+        if scaling.scale is not None:
+            norm = math.hypot(*as_floats(norms(gradients.values())))
+            scale = set_gradients(parameters, gradients, norm)
+        if bound := self._config.max_grad_norm:
+            nn.utils.clip_grad_norm_(parameters.values(), bound * (scale or 1))
+        with scaled_by(scale, members):
+            self._replica.update(turn, arguments)
+        return True
+
+    def _hand_in(self) -> Update:
+        self._anchor()
+        config, replica = self._config, self._replica
+        note = {
+            "lr": config.outer_lr,
+            "momentum": config.outer_momentum,
+            "sat_out": replica.sat_out,
+        }
+        return self._session.exchange(replica.moves(), note, turn_of(self._inner))
 
     def _sit_out(self) -> None:
+        self._refresh()
         update = self._hand_in()
         # The donor gave its state at the end of a round. Hand in nothing for that round: training
         # through it now would keep the whole group waiting.
@@ -209,10 +166,11 @@ class DiLoCo(GroupOptimizer):
     def _apply_unseen(self, update: Update) -> None:
         self._session.discard_work()
         self._replica.outer_step(update)
+        self._replica.sat_out = update.note.get("sat_out", self._replica.sat_out)
         self._replica.tracked.follow()
 
     def _saved(self) -> dict[str, Any]:
-        return {
+        return super()._saved() | {
             "local_steps": self._config.local_steps,
             "anchors": self._replica.anchors,
             "momenta": self._replica.momenta,
@@ -222,6 +180,7 @@ class DiLoCo(GroupOptimizer):
         }
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
+        super()._restore(saved)
         self._replica.load_outer(saved["anchors"], saved["momenta"])
         if saved["batches"]:
             self._replica.buffers.resume(saved["buffers"])

@@ -5,9 +5,11 @@ import gc
 import logging
 import threading
 import weakref
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from gradnet.errors import ConfigError
 from gradnet.torch.session import Session
 
 log = logging.getLogger("gradnet.torch")
@@ -23,10 +25,17 @@ class Lifetime:
     """
 
     def __init__(
-        self, wrapper: object, model: nn.Module, identity: object, session: Session
+        self,
+        wrapper: object,
+        models: list[nn.Module],
+        identity: object,
+        session: Session,
+        unhooks: Sequence[Callable[[], None]],
     ) -> None:
         self.session = session
-        self._model = weakref.ref(model)
+        self._models = weakref.WeakSet(models)
+        self._unhooks = unhooks
+        self._thread = threading.current_thread()
         self._identity = identity
         self._earlier = open_as(identity)
         self._closer: threading.Thread | None = None
@@ -42,7 +51,21 @@ class Lifetime:
         self._finalizer.detach()
         _open.discard(self)
         self._earlier = []
+        for unhook in self._unhooks:
+            unhook()
         self.session.close()
+
+    def refuse_second_wrapper(self) -> None:
+        """Two wrappers in one loop would wait for each other, or take each other's name."""
+        if self._has_rival():
+            gc.collect()  # One that was dropped may be held by its scheduler.
+        if self._has_rival():
+            raise ConfigError(
+                "this script has two open wrappers, and a script is one peer. Wrap all its "
+                "optimizers together: DistributedOptimizer([a, b], [model_a, model_b]), and call "
+                "step(), or step(only=a) to take turns. If the other wrapper is no longer in use, "
+                "close() it"
+            )
 
     def collect_predecessors(self) -> bool:
         """Wait until the predecessors that were dropped have left. Returns whether there were any.
@@ -58,6 +81,11 @@ class Lifetime:
             closer.join()
         return bool(closers)
 
+    def _has_rival(self) -> bool:
+        """Threads may be peers of their own. So only this thread's wrappers count."""
+        rivals = (other for other in open_as(self._identity) if other._finalizer.alive)
+        return sum(other._thread is threading.current_thread() for other in rivals) > 1
+
     def _end_soon(self) -> None:
         # Closing waits for the peer's thread, and the garbage collector may be running on that one.
         closer = threading.Thread(target=self.end, name="gradnet-close", daemon=False)
@@ -70,9 +98,9 @@ def open_as(identity: object) -> list[Lifetime]:
     return [lifetime for lifetime in _open.copy() if lifetime._identity == identity]
 
 
-def end_earlier(model: nn.Module) -> None:
-    """Close the wrapper that `model` has already, if any."""
+def end_earlier(models: list[nn.Module]) -> None:
+    """Close the wrapper that one of `models` has already, if any."""
     for lifetime in _open.copy():
-        if lifetime._model() is model:
+        if any(model in lifetime._models for model in models):
             log.warning("this model is wrapped again, so its earlier wrapper leaves the run")
             lifetime.end()

@@ -1,33 +1,54 @@
 """Any optimizer, fed the group's gradient."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer, SparseAdam
+from torch import Tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.optim import Optimizer
 
 from gradnet.errors import ConfigError
 from gradnet.peer.inner import clipped_norm
 from gradnet.settings.base import Settings
 from gradnet.settings.values import Count, Positive
-from gradnet.torch.base import GroupOptimizer, check_keywords, evaluate
+from gradnet.torch.arguments import Models, Optimizers, check_keywords, check_step_arguments
+from gradnet.torch.backward import Edit
+from gradnet.torch.base import GroupOptimizer, LocalWork, evaluate
+from gradnet.torch.checkpoint import called_by_distributed_checkpoint
 from gradnet.torch.hyper import hyper_of, using
+from gradnet.torch.optimizer_list import Turn, members_of, turn_of
 from gradnet.torch.replica import Replica
-from gradnet.torch.session import Update
-from gradnet.torch.staging import all_finite, gradient_for
+from gradnet.torch.scaling import Scaling, scaled_by, set_gradients
+from gradnet.torch.session import NO_TURN, Update
+from gradnet.torch.staging import all_finite, gradient_for, sparse_like
+
+_LOCAL_EDIT = (
+    "the loop changes .grad between backward() and step(), as clip_grad_norm_ does. At that point "
+    ".grad holds only this peer's gradient, so the result would not be that of DDP or one process. "
+    "To clip by the norm, remove that call and give DistributedOptimizer max_grad_norm=. For "
+    "anything else, call optimizer.synchronize() first. If you mean to change each peer's own "
+    "gradient, pass edit_local_grads=True"
+)
+_UNSCALE_FIRST = "call scaler.unscale_(optimizer) before optimizer.synchronize()"
 
 
 class _OptimizerConfig(Settings):
     max_grad_norm: Positive | None
     accumulation_steps: Count
+    edit_local_grads: bool
 
 
 @dataclass
 class _StepState:
     """What the wrapper remembers between the calls of one step."""
 
+    turn: Turn
+    """That of the caller's last `step`."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The further keywords of that call."""
     sums: dict[str, tuple[Tensor, torch.dtype]] = field(default_factory=dict)
     """Weighted sums of the batches' gradients in at least float32, each with its own dtype."""
     sparse: set[str] = field(default_factory=set)  # Parameters whose gradients are sparse.
@@ -35,18 +56,23 @@ class _StepState:
     """Between `synchronize` and `step`."""
     update: Update | None = None
     """The one whose gradient is in `.grad`."""
+    scale: float | None = None
+    """By which that gradient is scaled, to fit in float16."""
     calls_synchronize: bool | None = None
     """The caller uses `synchronize`, so it must see every gradient. `None` before any step."""
+    still_scaled: bool = False
+    """Nothing had unscaled the gradient that `synchronize` handed in."""
+    stale: bool = False
+    """The last `step` applied another's turn too, which the loop may have computed from."""
     grad_norm: float | None = None
 
     def accumulate(self, gradients: Mapping[str, Tensor], weight: float) -> None:
         for name, gradient in gradients.items():
-            if name not in self.sums:
-                wide = torch.promote_types(gradient.dtype, torch.float32)
-                zeros = torch.zeros(gradient.shape, dtype=wide, device=gradient.device)
-                self.sums[name] = (zeros, gradient.dtype)
-            total = self.sums[name][0]
-            total.add_(gradient.to(total.dtype), alpha=weight)
+            wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+            if name in self.sums:
+                self.sums[name][0].add_(wide, alpha=weight)
+            else:
+                self.sums[name] = (wide * weight, gradient.dtype)
 
     def take_means(self, weight: float) -> dict[str, Tensor]:
         sums, self.sums = self.sums, {}
@@ -57,42 +83,54 @@ class DistributedOptimizer(GroupOptimizer):
     """Makes `optimizer` step on the gradient of all peers' batches. Joins the run when made.
 
     Args:
-        optimizer: Any that needs one gradient for one update.
-        model: The module whose parameters it has. Its buffers are kept equal too.
+        optimizer: Any that needs one gradient for one update, or a list of such.
+        model: The module whose parameters they have, or a list of modules. Their buffers are kept
+            equal too.
         url: The coordinator. Further keywords are those of `gradnet.connect`.
         max_grad_norm: Clip the group's gradient to this L2 norm.
         accumulation_steps: Hand in once for this many calls of `step`. With the coordinator's
             `target_weight` it goes on accumulating until the group has that weight.
+        edit_local_grads: Allow the loop to change this peer's own gradient before `step`.
+        local_optimizers: Optimizers of other models, which each peer trains for itself.
     """
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        model: nn.Module,
+        optimizer: Optimizers,
+        model: Models,
         url: str | None = None,
         *,
         max_grad_norm: float | None = None,
         accumulation_steps: int = 1,
+        edit_local_grads: bool = False,
+        local_optimizers: Sequence[Optimizer] = (),
         **options: Any,
     ) -> None:
         check_keywords(DistributedOptimizer, options)
         self._config = _OptimizerConfig(
-            max_grad_norm=max_grad_norm, accumulation_steps=accumulation_steps
+            max_grad_norm=max_grad_norm,
+            accumulation_steps=accumulation_steps,
+            edit_local_grads=edit_local_grads,
         )
-        self._step_state = _StepState()
-        super().__init__(optimizer, model, Replica, url, options)
+        self._step_state = _StepState(NO_TURN)
+        checks = not self._config.edit_local_grads
+        super().__init__(optimizer, model, Replica, url, options, local_optimizers, checks)
+        self._step_state.turn = turn_of(self._inner)
 
     @property
     def grad_norm(self) -> float | None:
         """The L2 norm of the group's last gradient, before clipping."""
         return self._step_state.grad_norm
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
         weight: SupportsFloat | None = None,
         scalars: Mapping[str, SupportsFloat] | None = None,
+        only: Optimizers | None = None,
+        **arguments: Any,
     ) -> Any:
         """Hand in the gradients, apply the group's, and then any steps that this peer has missed.
 
@@ -103,14 +141,23 @@ class DistributedOptimizer(GroupOptimizer):
             weight: The samples or tokens over which the loss is a mean. It replaces what
                 `add_weight` was given. By default that, else the size of the sampler's batch,
                 else 1.
-            scalars: Numbers such as the loss, whose means appear in the step's record.
+            scalars: Numbers such as the loss. Their means come back in `optimizer.scalars`.
+            only: Step just this one of the wrapped optimizers, or these.
+            **arguments: For the wrapped optimizer's `step`.
         """
-        loss, state = evaluate(closure), self._step_state
-        if not state.synchronized:
+        if called_by_distributed_checkpoint():
+            return self._replica.update()
+        state, turn = self._step_state, turn_of(self._inner, only)
+        check_step_arguments(members_of(self._inner, turn), arguments)
+        if turn != turn_of(self._inner):
+            self._check_taking_turns()
+        loss, scaling = evaluate(closure), Scaling.of(self)
+        state.turn, state.arguments = turn, arguments
+        if state.synchronized:
+            self._check_synchronized(scaling)
+        else:
             state.calls_synchronize = False
-            self._contribute(weight, scalars)
-        elif vars(self).get("grad_scale") is not None:
-            raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
+            self._contribute(weight, scalars, scaling)
         update, state.update, state.synchronized = state.update, None, False
         if update:
             self._step_optimizer(update)
@@ -118,6 +165,7 @@ class DistributedOptimizer(GroupOptimizer):
             self._catch_up()
         return loss
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def synchronize(
         self,
         *,
@@ -133,9 +181,12 @@ class DistributedOptimizer(GroupOptimizer):
         """
         state = self._step_state
         state.calls_synchronize, state.update, state.synchronized = True, None, False
-        self._contribute(weight, scalars)
+        state.turn = turn_of(self._inner)
+        self._contribute(weight, scalars, Scaling(False, None, False))
         if not state.update:
             self._inner.zero_grad()
+        elif state.still_scaled:
+            self._backward.note(self._replica.trained().values())
         state.synchronized = True
         return state.update is not None and not state.update.result.skipped
 
@@ -144,31 +195,103 @@ class DistributedOptimizer(GroupOptimizer):
         self._step_state.update, self._step_state.synchronized = None, False
         super().zero_grad(set_to_none)
 
+    # Checks
+
+    def _check_taking_turns(self) -> None:
+        if self._step_state.synchronized:
+            raise ConfigError(
+                "step(only=) can't follow synchronize(), which exchanges the gradients of all the "
+                "optimizers. To clip each one's gradient, give max_grad_norm="
+            )
+        if self._accumulates:
+            raise ConfigError(
+                "step(only=) makes a step with each call, so it goes with neither "
+                "accumulation_steps nor the coordinator's target_weight. Call backward() several "
+                "times for one step() instead"
+            )
+
+    def _check_synchronized(self, scaling: Scaling) -> None:
+        """Peers' loss scales may differ, so the mean of scaled gradients can't be unscaled."""
+        if scaling.scale is not None:
+            raise ConfigError(_UNSCALE_FIRST)
+        if scaling.in_use and self._step_state.still_scaled:
+            edit = self._backward.take_edit(self._replica.trained().values())
+            if edit not in (Edit.NONE, Edit.REWRITTEN, Edit.UNKNOWN):  # The scale may be 1.
+                raise ConfigError(f"{_UNSCALE_FIRST}, and not after it")
+
+    def _check_local_gradients(self, parameters: Mapping[str, Tensor], scaling: Scaling) -> None:
+        state, edit = self._step_state, self._backward.take_edit(parameters.values())
+        state.still_scaled = edit in (Edit.NONE, Edit.REWRITTEN, Edit.DIVIDED)
+        if edit in (Edit.UNSCALED, Edit.MAYBE_UNSCALED) and scaling.scale is not None:
+            raise ConfigError(
+                "the gradients were rescaled, but the GradScaler takes them for scaled. Give "
+                "scaler.unscale_() the wrapper, as you do scaler.step(). To clip, give max_grad_norm="
+            )
+        may_have_scaler = scaling.in_use or state.calls_synchronize
+        if edit is Edit.CHANGED or (edit is Edit.MAYBE_UNSCALED and not may_have_scaler):
+            raise ConfigError(_LOCAL_EDIT)
+        if edit is Edit.REWRITTEN and not self._config.max_grad_norm:
+            self._warn_once(
+                "the loop writes to .grad before step(), as clip_grad_norm_ does. So far that has "
+                "changed nothing; once it does, step() raises. To clip, give max_grad_norm= instead"
+            )
+
+    # Handing in
+
+    @property
+    def _accumulates(self) -> bool:
+        return self._config.accumulation_steps > 1 or self._session.peer.has_target
+
+    @property
+    def _takes_turns(self) -> bool:
+        return self._step_state.turn != turn_of(self._inner)
+
     def _contribute(
-        self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
+        self,
+        weight: SupportsFloat | None,
+        scalars: Mapping[str, SupportsFloat] | None,
+        scaling: Scaling,
     ) -> None:
+        """Add the batch. If the step is then due, put the group's gradient in `.grad`."""
         session, state = self._session, self._step_state
-        self._replica.tracked.follow()
-        if (work := self._take_work(weight, scalars)) is None:
+        self._begin_step()
+        parameters = self._replica.trained(state.turn)
+        self._check_local_gradients(parameters, scaling)
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        gradients = scaling.unscaled(gradients, members_of(self._inner, state.turn))
+        work = self._take_work(weight, scalars)
+        stale, state.stale = state.stale, False
+        if self._takes_turns and (stale or not work or work.padding):
+            session.peer.release(work.leases if work else [])
+            work = LocalWork(0.0, [], work.scalars if work else {})  # It must keep the rhythm.
+        if work is None:
             return
         if not session.batches:  # Any earlier batches were dropped, as on loading a checkpoint.
             state.sums.clear()
         if work.padding:
-            state.update = self._hand_in()
-            self._set_gradients(state.update)
+            self._take_turn(self._hand_in())
             return
-        gradients = {n: p.grad for n, p in self._replica.trained().items() if p.grad is not None}
         state.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
-        accumulating = self._config.accumulation_steps > 1 or session.peer.has_target
-        finite = self._unscale(list(gradients.values()))
-        if finite and (state.calls_synchronize or accumulating):  # Else reducers check it.
+        accumulates, finite = self._accumulates, not scaling.overflow
+        if finite and (state.calls_synchronize or accumulates):  # Else reducers check it.
             finite = all_finite(list(gradients.values()))
         self._add(work, finite)
-        if finite and work.weight and accumulating:
+        if finite and work.weight and accumulates:
             state.accumulate(gradients, work.weight)
         if session.ready(self._config.accumulation_steps):
-            state.update = self._hand_in(None if accumulating else gradients)
-            self._set_gradients(state.update)
+            self._take_turn(self._hand_in(None if accumulates else gradients))
+
+    def _take_turn(self, update: Update) -> None:
+        """Sit out any steps for other optimizers, so that the loop and the group are in phase."""
+        state = self._step_state
+        while update.turn != state.turn and (update.turn or self._takes_turns):
+            if update.turn == NO_TURN and not update.result.resynced:
+                break  # The loop must first add the layers that the others have.
+            self._apply_unseen(update)
+            self._session.add_work(0.0, [], {})  # An empty contribution would cost it its leases.
+            update = self._hand_in({})
+        state.update = update
+        self._set_gradients(update, state.turn)
 
     def _hand_in(self, gradients: Mapping[str, Tensor] | None = None) -> Update:
         state = self._step_state
@@ -176,12 +299,15 @@ class DistributedOptimizer(GroupOptimizer):
             "hyper": hyper_of(self._inner),
             "max_grad_norm": self._config.max_grad_norm,
             "sparse": sorted(state.sparse),
+            "arguments": state.arguments,
         }
         tensors = state.take_means(self._session.weight) if gradients is None else gradients
-        update = self._session.exchange(tensors, note)
+        update = self._session.exchange(tensors, note, state.turn)
         if state.calls_synchronize:
             self._session.peer.ask_to_be_awaited()
         return update
+
+    # Applying
 
     @property
     def _may_sit_out(self) -> bool:
@@ -194,32 +320,47 @@ class DistributedOptimizer(GroupOptimizer):
     def _apply_unseen(self, update: Update) -> None:
         self._counts.added_weight = 0.0  # Those batches' gradients are about to be overwritten.
         self._session.discard_work()
-        self._set_gradients(update)
-        self._step_optimizer(update)
+        self._step_state.stale = self._takes_turns and (update.result.resynced or bool(update.note))
+        with contextlib.ExitStack() as stack:
+            # A GAN's loop holds a graph of one model while the other steps. It must be able to
+            # finish its backward pass, though that gradient is then `stale` and goes unused.
+            if self._takes_turns:
+                for parameter in self._replica.trained(update.turn).values():
+                    stack.enter_context(_unsafe_preserve_version_counter(parameter))
+            self._set_gradients(update, update.turn)
+            self._step_optimizer(update)
+        self._backward.forget()
         self._inner.zero_grad()  # The caller may not do so before its next backward pass.
 
     @torch.no_grad()
-    def _set_gradients(self, update: Update) -> None:
-        result, note, factor = update.result, update.note, 1.0
-        if not result.skipped:
-            self._step_state.grad_norm = result.grad_norm
-            self._step_state.sparse.update(note["sparse"])  # Our note may be the next step's.
-            if bound := note["max_grad_norm"]:  # By the commit's norm, which is the same for all.
-                factor = min(1.0, bound / (clipped_norm(result) + 1e-6))
-        for name, parameter in self._replica.trained().items():
+    def _set_gradients(self, update: Update, turn: Turn) -> None:
+        state, note, factor = self._step_state, update.note, 1.0
+        norm = clipped_norm(update.result)  # By the commit, so that it is the same for all.
+        if not update.result.skipped:
+            state.grad_norm = update.result.grad_norm
+            state.sparse.update(note["sparse"])  # Our note may be the next step's.
+            if bound := note["max_grad_norm"]:
+                factor = min(1.0, bound / (norm + 1e-6))
+        parameters, gradients = self._replica.trained(turn), {}
+        for name, parameter in parameters.items():
             if (array := update.tensors.get(name)) is None:
-                parameter.grad = None
                 continue
             gradient = gradient_for(parameter, array)
             if factor < 1:
                 gradient.mul_(factor)
-            sparse = name in note["sparse"] or isinstance(self._inner, SparseAdam)
-            parameter.grad = gradient.to_sparse(1) if sparse else gradient
+            sparse = name in note["sparse"] or update.rows.get(name) is not None
+            gradients[name] = sparse_like(gradient, update.rows.get(name)) if sparse else gradient
+        state.scale = set_gradients(parameters, gradients, norm * factor)
 
     def _step_optimizer(self, update: Update) -> None:
+        state = self._step_state
         if not update.result.skipped:
-            with using(self._inner, update.note["hyper"]) as differing:
-                self._replica.update()
+            arguments = state.arguments if state.calls_synchronize else update.note["arguments"]
+            with (
+                using(self._inner, update.note["hyper"]) as differing,
+                scaled_by(state.scale, members_of(self._inner, update.turn)),
+            ):
+                self._replica.update(update.turn, arguments)
             if differing:
                 self._warn_once(
                     "step %d is applied with another peer's learning rate or other settings. If a "

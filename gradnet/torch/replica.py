@@ -1,7 +1,6 @@
 """All that a joiner needs of a model and its optimizer. This is the peer's `state`."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,56 +11,61 @@ from torch.optim import Optimizer
 from gradnet.errors import ConfigError, StateError
 from gradnet.torch.buffers import ModelBuffers
 from gradnet.torch.hyper import hyper_of, set_hyper, settings_in
+from gradnet.torch.optimizer_list import OptimizerList, Turn, members_of, parameters_of
+from gradnet.torch.outside_steps import stepping_for_the_group
 from gradnet.torch.slots import load_slots, slots_of
+from gradnet.torch.staging import wait_for_devices
 from gradnet.torch.tracked import Tracked
-
-log = logging.getLogger("gradnet.torch")
 
 
 class Replica:
     def __init__(self, optimizer: Optimizer, model: nn.Module, tracked: Tracked) -> None:
         self.optimizer = optimizer
         self.tracked = tracked
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        """Frozen ones too: they may be unfrozen, and a run's names are fixed."""
-        known = set(self.parameters.values())
-        others = (parameter for parameter in self._optimized() if parameter not in known)
-        self.parameters |= {f"(outside the model) {n}": p for n, p in enumerate(others)}
-        if any(map(nn.parameter.is_lazy, self.parameters.values())):
-            raise ConfigError("the model has lazy parameters; run one batch through it first")
+        self.sat_out = [0] * len(members_of(optimizer))
+        """For each optimizer, in how many steps it was another's turn."""
+        self.parameters: dict[str, Tensor] = {}
+        """Frozen ones too, as they may be unfrozen."""
+        self.structure = ""
+        """A hash of the parameters' names, shapes and groups. It is equal on peers that fit."""
+        self.sparse_tables: list[str] = []
+        """The weights of the embeddings that give sparse gradients."""
+        self._model = model
+        self._trained: list[dict[str, Tensor]] = []  # By optimizer.
+        self._scanned: object = None
+        self._scan()
         self.buffers = ModelBuffers(model)
-        self._updating = self._warned = False
-        self._hooks = [
-            model.register_load_state_dict_post_hook(_Adopt(self.buffers)),  # type: ignore[no-untyped-call]
-            optimizer.register_step_pre_hook(self._warn_if_bypassed),
-        ]
+        self._hooks = []
+        if not isinstance(model, torch.jit.ScriptModule):
+            hook = ModelHook(self.buffers.adopt)
+            self._hooks.append(model.register_load_state_dict_post_hook(hook))  # type: ignore[no-untyped-call]
 
     def unhook(self) -> None:
-        """Leave the model and the optimizer as they were found."""
+        """Leave the model as it was found."""
         for hook in self._hooks:
             hook.remove()
 
-    def update(self) -> None:
-        """Let the optimizer step on what is in `.grad`."""
-        self._updating = True
-        try:
-            self.optimizer.step()
-        finally:
-            self._updating = False
+    def refresh(self) -> bool:
+        """Take in layers and parameter groups that are new. Returns whether there were any."""
+        return self._scan()
 
-    def trained(self) -> dict[str, Tensor]:
-        """The parameters that the optimizer has now."""
-        optimized = set(self._optimized())
-        trained = {name: p for name, p in self.parameters.items() if p in optimized}
-        if len(trained) < len(optimized):
-            raise ConfigError("a parameter that is added to the optimizer must be in the model")
-        return trained
+    def update(self, turn: Turn = -1, arguments: Mapping[str, Any] | None = None) -> None:
+        """Let the optimizers whose `turn` it is step on what is in `.grad`."""
+        whose = {"turn": turn} if isinstance(self.optimizer, OptimizerList) else {}
+        with stepping_for_the_group():
+            self.optimizer.step(**whose, **arguments or {})  # type: ignore[call-overload]
+
+    def count_turn(self, turn: Turn) -> None:
+        self.sat_out = [n if turn >> i & 1 else n + 1 for i, n in enumerate(self.sat_out)]
+
+    def trained(self, turn: Turn = -1) -> dict[str, Tensor]:
+        """The parameters of the optimizers whose `turn` it is."""
+        chosen = (each for index, each in enumerate(self._trained) if turn >> index & 1)
+        return {name: parameter for each in chosen for name, parameter in each.items()}
 
     def kind(self) -> dict[str, str]:
-        return {
-            "the wrapper": "DistributedOptimizer",
-            "the optimizer": type(self.optimizer).__name__,
-        }
+        kinds = " and ".join(type(member).__name__ for member in members_of(self.optimizer))
+        return {"the wrapper": "DistributedOptimizer", "the optimizer": kinds}
 
     def facets(self) -> dict[str, str]:
         """What tells this job from another, if the user has named neither.
@@ -71,28 +75,34 @@ class Replica:
         """
         shapes = sorted((name, tuple(tensor.shape)) for name, tensor in self.parameters.items())
         count = sum(tensor.numel() for tensor in self.parameters.values())
-        layout = xxhash.xxh3_64_hexdigest(repr(shapes).encode())[:8]
-        facets = self.kind() | {"the model": f"{count:,} parameters in layout {layout}"}
-        for key, value in settings_in(self.optimizer.defaults).items():
-            # Six digits are the same whether a rate is a float or a float32 tensor.
-            numbers = value if isinstance(value, tuple) else (value,)
-            shown = (f"{n:g}" if type(n) in (int, float) else repr(n) for n in numbers)
-            facets[f"the optimizer's {key}"] = ", ".join(shown)
+        facets = self.kind() | {"the model": f"{count:,} parameters in layout {_hash(shapes)}"}
+        members = members_of(self.optimizer)
+        for number, member in enumerate(members, 1):
+            whose = f"optimizer {number}'s" if len(members) > 1 else "the optimizer's"
+            for key, value in settings_in(member.defaults).items():
+                # Six digits are the same whether a rate is a float or a float32 tensor.
+                numbers = value if isinstance(value, tuple) else (value,)
+                shown = (f"{n:g}" if type(n) in (int, float) else repr(n) for n in numbers)
+                facets[f"{whose} {key}"] = ", ".join(shown)
         return facets
 
     def state_dict(self) -> dict[str, Any]:
         own = {"hyper": hyper_of(self.optimizer), "tracked": self.tracked.state_dict()}
-        return {"optimizer": slots_of(self.optimizer)} | own | self._compared_state()
+        own |= {"optimizer": slots_of(self.optimizer), "sat_out": self.sat_out}
+        return own | self._compared_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check(state)
         set_hyper(self.optimizer, state["hyper"])
-        with torch.no_grad():
-            for name, parameter in self.parameters.items():
-                parameter.copy_(state["parameters"][name])
+        for name, parameter in self.parameters.items():
+            parameter.data.copy_(state["parameters"][name])  # The loop may hold a graph on it.
         self.buffers.apply({}, state["buffers"])
         load_slots(self.optimizer, state["optimizer"])
         self.tracked.load_state_dict(state["tracked"])
+        self.sat_out = state["sat_out"]
+        wait_for_devices(
+            self.parameters.values()
+        )  # This is the peer's thread, with its own stream.
 
     def _compared_state(self) -> dict[str, Any]:
         """What must not drift. A commit carries the hyperparameters, and loss scales may differ."""
@@ -103,17 +113,38 @@ class Replica:
             "optimizer": slots_of(self.optimizer),
         }
 
-    def _build(self) -> dict[str, str]:
-        """What must match before a state is loaded. An optimizer's state is keyed by position."""
-        build = self.kind()
-        for name, parameter in self.parameters.items():
-            build[f"parameter {name!r}"] = f"{parameter.dtype} {tuple(parameter.shape)}"
-        build |= {f"buffer {name!r}": "there" for name in self.buffers.agreed}
-        names = {parameter: name for name, parameter in self.trained().items()}
+    def _scan(self) -> bool:
+        parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+        groups = [[id(p) for p in group["params"]] for group in self.optimizer.param_groups]
+        if not self._scanned and any(map(nn.parameter.is_lazy, parameters.values())):
+            raise ConfigError("the model has lazy parameters; run one batch through it first")
+        scanned = groups, [(name, id(p), p.shape, p.dtype) for name, p in parameters.items()]
+        if scanned == self._scanned:
+            return False
+        known = set(parameters.values())
+        others = (p for p in parameters_of(self.optimizer) if p not in known)
+        self.parameters = parameters | {f"(outside the model) {n}": p for n, p in enumerate(others)}
+        optimized = [set(parameters_of(member)) for member in members_of(self.optimizer)]
+        self._trained = [{n: p for n, p in self.parameters.items() if p in s} for s in optimized]
+        modules = self._model.modules()
+        tables = {getattr(m, "weight", None) for m in modules if getattr(m, "sparse", 0) is True}
+        self.sparse_tables = [name for name, p in self.parameters.items() if p in tables]
+        self._scanned, self.structure = scanned, _hash(sorted(self._parameters_in_words().items()))
+        return True
+
+    def _parameters_in_words(self) -> dict[str, str]:
+        """An optimizer's state is keyed by position, so the order within each group counts."""
+        words = {f"parameter {n!r}": f"{p.dtype} {(*p.shape,)}" for n, p in self.parameters.items()}
+        names = {parameter: name for name, parameter in self.parameters.items()}
         for number, group in enumerate(self.optimizer.param_groups):
             for place, parameter in enumerate(group["params"]):
-                build[f"entry {place} of parameter group {number}"] = repr(names[parameter])
-        return build
+                words[f"entry {place} of parameter group {number}"] = repr(names[parameter])
+        return words
+
+    def _build(self) -> dict[str, str]:
+        """What must match before a state is loaded."""
+        buffers = {f"buffer {name!r}": "there" for name in self.buffers.agreed}
+        return self.kind() | self._parameters_in_words() | buffers
 
     def _check(self, state: object) -> None:
         if not isinstance(state, Mapping) or "build" not in state:
@@ -121,30 +152,25 @@ class Replica:
         ours, theirs = self._build(), state["build"]
         for what in theirs | ours:
             if (here := ours.get(what, "missing")) != (there := theirs.get(what, "missing")):
-                raise StateError(f"{what} is {here} on this peer, but {there} in the run")
-
-    def _warn_if_bypassed(self, *_: object) -> None:
-        if not (self._updating or self._warned):
-            self._warned = True
-            log.warning(
-                "step() was called on the %s itself, so this peer trains alone while the others "
-                "wait. Call it on the wrapper: optimizer = DistributedOptimizer(optimizer, model)",
-                type(self.optimizer).__name__,
-            )
-
-    def _optimized(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+                raise StateError(
+                    f"{what} is {here} on this peer, but {there} in the run. Before its next step, "
+                    "give this peer the layers and parameter groups that the others have now"
+                )
 
 
-class _Adopt:
-    """A hook, so that buffers which the user loads aren't taken for a forward pass's changes."""
+class ModelHook:
+    """Calls `work`. A copy of the model, as for a moving average, gets a hook that does nothing."""
 
-    def __init__(self, buffers: ModelBuffers | None = None) -> None:
-        self._buffers = buffers
+    def __init__(self, work: Callable[[], object] | None = None) -> None:
+        self._work = work
 
     def __call__(self, *_: object) -> None:
-        if self._buffers:
-            self._buffers.adopt()
+        if self._work:
+            self._work()
 
-    def __reduce__(self) -> tuple[type["_Adopt"], tuple[()]]:
-        return _Adopt, ()  # A copy of the model, as for a moving average, is no replica.
+    def __reduce__(self) -> tuple[type["ModelHook"], tuple[()]]:
+        return ModelHook, ()
+
+
+def _hash(plain: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(plain).encode())[:8]

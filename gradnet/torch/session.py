@@ -1,83 +1,85 @@
-"""A replica's membership of a run: what it has to hand in, and the results that it gets."""
+"""A replica's part in a run: what it has to hand in, and the results that it gets."""
 
-import contextlib
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from gradnet.errors import OtherJobError, StateError
-from gradnet.peer.arguments import ConnectArguments, FromStep, check_aggregate, check_connect
-from gradnet.peer.inner import InnerPeer, note_of
+from gradnet.errors import StateError
+from gradnet.peer.arguments import check_aggregate
+from gradnet.peer.inner import InnerPeer, note_of, phase_of
 from gradnet.peer.lease import Lease
-from gradnet.peer.options import peer_config
 from gradnet.peer.result import Result
-from gradnet.protocol.jobs import Job
-from gradnet.settings.models import PeerConfig
 from gradnet.tensors.layout import Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import NonGradient
 from gradnet.torch.batches import LentBatches
+from gradnet.torch.membership import Membership
+from gradnet.torch.optimizer_list import Turn
 from gradnet.torch.replica import Replica
-from gradnet.torch.staging import Staging
+from gradnet.torch.staging import Staging, rows_in, wait_for_devices
 
 log = logging.getLogger("gradnet.torch")
+
+NO_TURN: Turn = 0
 
 
 class Update(NamedTuple):
     """A result, as an optimizer needs it."""
 
     result: Result
+    turn: Turn
+    """`NO_TURN` if the peer was given the group's state instead, or is about to be."""
     tensors: dict[str, Array | None]
+    rows: dict[str, Array | None]
+    """For each sparse table: above zero at the rows that some peer's batch has used."""
     note: dict[str, Any]
-    """The first contributor's learning rates and the like. Empty if the result is skipped."""
+    """One contributor's learning rates and the like. Empty if the result is skipped."""
 
 
 class Session:
-    """A wrapper's peer, and the batches that it has yet to hand in.
+    """The batches that a wrapper has yet to hand in, and their exchange for the group's result."""
 
-    `earlier_jobs` are those of this program's wrappers that the new one may be replacing.
-    """
-
-    def __init__(
-        self, replica: Replica, url: str | None, options: dict[str, Any], earlier_jobs: list[Job]
-    ) -> None:
-        self._replica = replica
-        self._staging = Staging()
-        self._facets = replica.facets()
-        settings = {key: value for key, value in options.items() if key != "from_step"}
-        arguments = self._arguments(peer_config(url, **settings), options.get("from_step"))
-        self._config = arguments.config.model_copy(update={"name": arguments.hello.name})
-        self._from_step = arguments.hello.from_step
-        self._announced = False
-        self._trained_elsewhere = _has_stepped(replica)
-        """The optimizer was loaded or trained before it was wrapped, so it has no position."""
-        self.under_earlier_job = False
-        """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""
-        self._join_first(arguments, earlier_jobs)
-        self.lent = LentBatches(lambda: self.peer)
+    def __init__(self, replica: Replica, membership: Membership) -> None:
+        self.membership = membership
+        self.lent = LentBatches(membership.join)
         self.exchanged = False  # It has taken part in a step.
         self.batches, self.weight = 0, 0.0  # Added since the last exchange.
+        self.scalars: dict[str, float] = {}
+        """The latest group mean of each. NaN while only this peer's unused batches had it."""
+        self._replica = replica
+        self._staging = Staging()
         self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
+        self._unverified = False
+        self._trained_elsewhere = _has_stepped(replica)
+        """The optimizer was loaded or trained before it was wrapped, so it has no position."""
 
-    def announce_run(self) -> None:
-        """Call it with each batch. By the first one, any checkpoint has been loaded."""
-        if not self._announced:
-            self._announced = True
-            self.peer.announce_run()
+    @property
+    def peer(self) -> InnerPeer:
+        return self.membership.join()
+
+    def state_was_changed(self) -> None:
+        """The loop has changed the state itself. The next exchange checks that all peers did."""
+        self._unverified = self.exchanged
 
     def add_work(self, weight: float, leases: list[Lease], scalars: dict[str, float]) -> None:
         self._replica.buffers.begin_training()
         self.batches += 1
         self.weight += weight
         self.lent.trained(leases)
-        for name, value in scalars.items() if weight else ():
-            total, counted = self._scalars.get(name, (0.0, 0.0))
-            self._scalars[name] = (total + weight * value, counted + weight)
+        for name, value in scalars.items():
+            self.scalars.setdefault(name, math.nan)
+            if weight:
+                total, counted = self._scalars.get(name, (0.0, 0.0))
+                self._scalars[name] = (total + weight * value, counted + weight)
+
+    def discard_work(self) -> None:
+        self.lent.discard_trained()
+        self.batches, self.weight, self._scalars = 0, 0.0, {}
 
     def ready(self, batches: int) -> bool:
         """Report the weight so far. True once there are `batches`, and any `target_weight`."""
@@ -85,93 +87,54 @@ class Session:
             return True
         return (self.peer.ready(self.weight) and self.batches >= batches) or not self.peer.current
 
-    def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Update:
+    def exchange(
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: Turn
+    ) -> Update:
         """Hand in what was added, as `tensors`, and return the next result."""
-        gradients, self.exchanged = None, True
+        replica, gradients, self.exchanged = self._replica, None, True
         if self.batches:
-            moves, others = self._replica.buffers.changes()
+            moves, others = replica.buffers.changes()
             if not self.weight:  # It counts for nothing, and may not even be finite.
                 tensors, moves, others = {}, dict.fromkeys(moves, NonGradient(None)), {}
-            arrays = dict.fromkeys(self._replica.parameters) | self._staging.arrays(tensors)
-            gradients, note = {"parameters": arrays, "buffers": moves}, note | {"buffers": others}
+            arrays = dict.fromkeys(replica.parameters) | self._staging.arrays(tensors)
+            rows = {name: NonGradient(rows_in(tensors.get(name))) for name in replica.sparse_tables}
+            gradients = {"parameters": arrays, "buffers": moves, "rows": rows}
+            note = note | {"buffers": others}
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
         arguments = check_aggregate(gradients, self.weight, scalars, self.lent.hand_in(), None)
         self.discard_work()
-        packed, bound = pack_state(flatten_state(note)).tobytes(), note.get("max_grad_norm") or inf
-        return self._unpack(self.peer.hand_in(arguments._replace(note=packed, clip_norm=bound)))
-
-    def resume_round(self, batches: int, weight: float) -> None:
-        self.batches, self.weight = batches, weight
+        compare, self._unverified = self._unverified, False
+        if compare and not self.peer.current:  # The others have been compared without this peer.
+            self.peer.resync()
+        wait_for_devices(replica.parameters.values())  # The peer's thread may read the state.
+        arguments = arguments._replace(
+            note=pack_state(flatten_state(note)).tobytes(),
+            clip_norm=note.get("max_grad_norm") or math.inf,
+            phase=f"{replica.structure}-{turn:x}",
+            compare=compare,
+        )
+        return self._unpack(self.peer.hand_in(arguments))
 
     def missed(self) -> Iterator[Update]:
         return map(self._unpack, self.peer.missed())
 
-    def discard_work(self) -> None:
-        """Forget what was added."""
-        self.lent.discard_trained()
-        self.batches, self.weight, self._scalars = 0, 0.0, {}
-
-    def close(self) -> None:
-        self._replica.unhook()
-        self.peer.close()
-
-    def rejoin(self) -> None:
-        """Leave and join, before any step. If nobody else is there, that begins a new run."""
-        self.peer.close()
-        self._join(self._arguments(self._config, self._from_step))
-        self.under_earlier_job = False
+    def resume_round(self, batches: int, weight: float) -> None:
+        self.batches, self.weight = batches, weight
 
     def resume(self, position: Mapping[str, Any]) -> None:
-        """Join again, as the holder of a checkpoint."""
-        ours, self._trained_elsewhere = self.peer.position, False
-        if all(position.get(key) == ours[key] for key in ("step", "digest", "data")):
-            return
-        self.discard_work()
-        self.lent.forget()
-        if self._config.listen:  # Free the port first, by way of a peer that doesn't listen.
-            dialling = self._config.model_copy(update={"listen": None, "advertise": None})
-            self._take_over(dialling, position)
-        self._take_over(self._config, position)
+        """Go on as the holder of a checkpoint."""
+        self._trained_elsewhere = False
+        if not self.membership.stands_at(position):
+            self.discard_work()
+            self.lent.forget()
+            self.membership.resume(position)
 
-    def _take_over(self, config: PeerConfig, position: Mapping[str, Any]) -> None:
-        """Join before leaving. In between, step 1 could commit and the checkpoint be refused."""
-        arguments = self._arguments(config, position=position)
-        # The old peer leaves even if the run refuses the checkpoint: the model has changed.
-        with self.peer:
-            self._join(arguments._replace(hello=replace(arguments.hello, succeeds=self._instance)))
-
-    def _arguments(
-        self,
-        config: PeerConfig,
-        from_step: FromStep = None,
-        position: Mapping[str, Any] | None = None,
-    ) -> ConnectArguments:
-        arguments = check_connect(config, self._replica, from_step, position, facets=self._facets)
-        return arguments._replace(quiet=True)
-
-    def _join_first(self, arguments: ConnectArguments, earlier_jobs: list[Job]) -> None:
-        """A notebook's cell may be run again with other settings.
-
-        The earlier wrapper then still holds the run, until the cell has assigned its variables.
-        Only the first step can tell whether that wrapper is gone.
-        """
-        try:
-            self._join(arguments)
-        except OtherJobError:
-            for job in earlier_jobs if arguments.hello.job.derived else ():
-                with contextlib.suppress(OtherJobError):
-                    self._join(arguments._replace(hello=replace(arguments.hello, job=job)))
-                    self.under_earlier_job = True
-                    return
-            raise
-
-    def _join(self, arguments: ConnectArguments) -> None:
-        self.peer = InnerPeer(arguments)
-        self.job: Job = arguments.hello.job
-        self._announced = False
-        self._instance: str = arguments.hello.instance
+    def close(self) -> None:
+        self.membership.close()
+        self._replica.unhook()
 
     def _unpack(self, result: Result) -> Update:
+        replica = self._replica
         if self._trained_elsewhere and result.resynced and result.step:
             log.warning(
                 "%s had been trained before it was wrapped, and now has the state of step %d of "
@@ -179,18 +142,28 @@ class Session:
                 *(self.peer.name, result.step, self.peer.run_id),
             )
         self._trained_elsewhere = False
-        if result.skipped:
-            self._replica.buffers.restore()
-            return Update(result, {}, {})
-        if not (packed := note_of(result)):
+        if not (result.skipped or note_of(result)):
             raise StateError(
                 f"step {result.step} was made by a peer that isn't a PyTorch optimizer"
             )
-        note = unpack_state(np.frombuffer(packed, np.uint8).copy())
-        self._replica.buffers.apply(result.gradients.get("buffers", {}), note["buffers"])
-        return Update(result, result.gradients["parameters"], note)
+        structure, _, digits = (phase_of(result) or "").partition("-")
+        turn = int(digits or "0", 16)
+        if turn:
+            replica.count_turn(turn)
+        if structure not in ("", replica.structure) and not result.skipped:
+            # The others have changed their layers. The loop gets one more round to do the same.
+            self.peer.resync()
+            result, turn = replace(result, skipped=True), NO_TURN
+        if result.skipped:
+            replica.buffers.restore()
+            return Update(result, turn, {}, {}, {})
+        note, tree = unpack_state(np.frombuffer(note_of(result), np.uint8).copy()), result.gradients
+        replica.buffers.apply(tree.get("buffers", {}), note["buffers"])
+        self.scalars |= result.scalars
+        return Update(result, turn, tree["parameters"], tree.get("rows", {}), note)
 
 
 def _has_stepped(replica: Replica) -> bool:
     """Some optimizers, such as Adagrad, have a state before their first step."""
-    return any(state and state.get("step", 1) for state in replica.optimizer.state.values())
+    states = replica.optimizer.state.values()
+    return any(isinstance(state, dict) and state and state.get("step", 1) for state in states)

@@ -1,6 +1,6 @@
 """Converts between tensors and the NumPy arrays that travel."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ class Staging:
     def arrays(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Array | None]:
         """Good until the next call. A sparse tensor becomes dense, a complex one pairs of reals."""
         hosted = {name: t if t is None else self._host(name, t) for name, t in tensors.items()}
-        for device in {t.device for t in tensors.values() if t is not None and t.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+        wait_for_devices(tensor for tensor in tensors.values() if tensor is not None)
         return {name: t if t is None else as_array(t) for name, t in hosted.items()}
 
     def _host(self, name: str, tensor: Tensor) -> Tensor:
@@ -34,6 +33,34 @@ class Staging:
                 tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
             )
         return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+
+
+def wait_for_devices(tensors: Iterable[Tensor]) -> None:
+    """Finish the work on this thread's CUDA streams, so that another thread may use `tensors`."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+
+
+def rows_in(gradient: Tensor | None) -> Array | None:
+    """1 for each row that a sparse gradient lists. An optimizer updates those even if they are 0."""
+    if gradient is None or not gradient.is_sparse:
+        return None
+    return torch.zeros(len(gradient)).index_fill_(0, gradient._indices()[0].cpu(), 1).numpy()
+
+
+def sparse_like(gradient: Tensor, rows: Array | None) -> Tensor:
+    """A dense gradient as a sparse one, with the rows that aren't zero and those in `rows`."""
+    listed = gradient.reshape(len(gradient), -1).ne(0).any(1)
+    if rows is not None:
+        listed |= as_tensor(rows).to(gradient.device) > 0
+    return torch.sparse_coo_tensor(
+        listed.nonzero().T,
+        gradient[listed],
+        gradient.shape,
+        is_coalesced=True,
+        check_invariants=False,
+    )
 
 
 def gradient_for(parameter: Tensor, array: Array) -> Tensor:

@@ -1,0 +1,132 @@
+"""Watches backward passes, to notice a loop that changes its own gradient before `step`.
+
+Under DDP, `.grad` holds the group's gradient once `backward` returns. Here it holds this peer's own
+until `step`. So the same line of code, such as `clip_grad_norm_`, would train another model.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+_ROUNDING = 1e-5
+_NARROW_ROUNDING = 2e-2  # Of a 16-bit gradient, when its factor is no power of two.
+_TINY = 1e-15  # The squares of smaller values may vanish in float32.
+
+
+class Edit(Enum):
+    """What the loop has done to its gradients since the backward pass."""
+
+    UNKNOWN = auto()
+    """They didn't come from a backward pass, or are zero or not finite."""
+    NONE = auto()
+    REWRITTEN = auto()
+    """Written again with the same values, as by clipping whose bound was not reached."""
+    DIVIDED = auto()
+    """Multiplied by one power of two, as for a mean over micro-batches."""
+    UNSCALED = auto()
+    """Multiplied by one power of two without autograd's knowledge, as `GradScaler` does it."""
+    MAYBE_UNSCALED = auto()
+    """The same with another factor. That is a scaler with an unusual scale, or else clipping."""
+    CHANGED = auto()
+
+
+class _Seen(NamedTuple):
+    norm: Tensor
+    identity: tuple[int, int]
+
+
+class BackwardWatch:
+    """`on_pass` is called at the end of each backward pass that reached a watched parameter."""
+
+    def __init__(self, on_pass: Callable[[], None], measures: bool) -> None:
+        self._on_pass = on_pass
+        self._measures = measures
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self._seen: dict[Tensor, _Seen] = {}
+        self._reached: list[Tensor] = []
+        self._pass = -1
+
+    def watch(self, parameters: Iterable[Tensor]) -> None:
+        """Call it at each step: a frozen parameter takes no hook until it is thawed."""
+        for parameter in parameters:
+            if parameter.requires_grad and parameter not in self._hooks:
+                hook = parameter.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
+                self._hooks[parameter] = hook
+
+    def unhook(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def note(self, parameters: Iterable[Tensor]) -> None:
+        """Remember these parameters' gradients as they are now."""
+        gradients = {p: p.grad for p in parameters if p.grad is not None}
+        for (p, gradient), norm in zip(gradients.items(), norms(gradients.values()), strict=True):
+            self._seen[p] = _Seen(norm, _identity(gradient))
+
+    def forget(self) -> None:
+        self._seen = {}
+
+    def take_edit(self, parameters: Iterable[Tensor]) -> Edit:
+        """Compare their gradients with what was noted, and forget that."""
+        pairs = [
+            (seen, p.grad)
+            for p in parameters
+            if (seen := self._seen.pop(p, None)) and p.grad is not None
+        ]
+        before = as_floats([seen.norm for seen, _ in pairs])
+        after = as_floats(norms(gradient for _, gradient in pairs))
+        # To zero a gradient, as to set it to `None`, does the same to the group's.
+        ratios = [
+            new / old for old, new in zip(before, after, strict=True) if min(old, new) > _TINY
+        ]
+        if not ratios or not math.isfinite(sum(before) + sum(after)):
+            return Edit.UNKNOWN
+        written = any(seen.identity != _identity(gradient) for seen, gradient in pairs)
+        power = 2.0 ** round(math.log2(ratios[0]))
+        if all(math.isclose(ratio, power, rel_tol=_ROUNDING) for ratio in ratios):
+            if power == 1:
+                return Edit.REWRITTEN if written else Edit.NONE
+            return Edit.DIVIDED if written else Edit.UNSCALED
+        alike = math.isclose(min(ratios), max(ratios), rel_tol=_NARROW_ROUNDING)
+        return Edit.MAYBE_UNSCALED if alike and not written else Edit.CHANGED
+
+    def _accumulated(self, parameter: Tensor) -> None:
+        if (current := current_pass()) != self._pass:
+            self._pass = current
+            torch.autograd.Variable._execution_engine.queue_callback(self._pass_ended)
+        self._reached.append(parameter)
+
+    def _pass_ended(self) -> None:
+        reached, self._reached = self._reached, []
+        if self._measures:
+            self.note(reached)
+        self._on_pass()
+
+
+def current_pass() -> int:
+    """A number for the backward pass that is calling a hook."""
+    return torch._C._current_graph_task_id()
+
+
+@torch.no_grad()
+def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Each one's L2 norm, in at least float32. They stay on their devices, so nothing waits."""
+    dense = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
+    narrow = [tensor for tensor in dense if tensor.element_size() < 4]
+    wide = [tensor for tensor in dense if tensor.element_size() >= 4]
+    of_narrow = iter(torch._foreach_norm(narrow, 2, torch.float32) if narrow else ())
+    of_wide = iter(torch._foreach_norm(wide) if wide else ())
+    return [next(of_narrow if tensor.element_size() < 4 else of_wide) for tensor in dense]
+
+
+def as_floats(scalars: Sequence[Tensor]) -> list[float]:
+    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
+
+
+def _identity(gradient: Tensor) -> tuple[int, int]:
+    return id(gradient), gradient._version
