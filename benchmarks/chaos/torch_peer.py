@@ -69,7 +69,9 @@ class _Tap:
         session.exchange, session.missed = self.exchange, self.missed
         trainee.node.announce(session.peer.listen_url)
 
-    def exchange(self, tensors: Mapping[str, Tensor | None], note: dict[str, Any]) -> Any:
+    def exchange(
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: int
+    ) -> Any:
         """Move the marks from the gradients to the buffer, which no codec touches."""
         self.report()
         gradients, before = dict(tensors), self._model.shares.clone()
@@ -77,7 +79,7 @@ class _Tap:
             self._model.shares += marks.double() / marks.double().sum()
             layers = (torch.as_tensor(gradients[name]).numpy() for name in _LAYERS)
             self._session._scalars["probe"] = (self._trainee.probe(layers), 1.0)
-        return self._noted(self._exchange(gradients, note), before)
+        return self._noted(self._exchange(gradients, note, turn), before)
 
     def missed(self) -> Iterator[Any]:
         self.report()

@@ -62,7 +62,7 @@ class BackwardWatch:
         while self._hooks:
             self._hooks.popitem()[1].remove()
 
-    def note(self, parameters: Iterable[Tensor]) -> None:
+    def _note(self, parameters: Iterable[Tensor]) -> None:
         """Remember these parameters' gradients as they are now."""
         gradients = {p: p.grad for p in parameters if p.grad is not None}
         for (p, gradient), norm in zip(gradients.items(), norms(gradients.values()), strict=True):
@@ -104,7 +104,7 @@ class BackwardWatch:
     def _pass_ended(self) -> None:
         reached, self._reached = self._reached, []
         if self._measures:
-            self.note(reached)
+            self._note(reached)
         self._on_pass()
 
 

@@ -21,7 +21,7 @@ from gradnet.torch.checkpoint import called_by_distributed_checkpoint
 from gradnet.torch.hyper import hyper_of, using
 from gradnet.torch.optimizer_list import Turn, members_of, turn_of
 from gradnet.torch.replica import Replica
-from gradnet.torch.scaling import Scaling, scaled_by, set_gradients
+from gradnet.torch.scaling import Scaling, scale_is_one, scaled_by, set_gradients
 from gradnet.torch.session import NO_TURN, Update
 from gradnet.torch.staging import all_finite, gradient_for, sparse_like
 
@@ -32,7 +32,6 @@ _LOCAL_EDIT = (
     "anything else, call optimizer.synchronize() first. If you mean to change each peer's own "
     "gradient, pass edit_local_grads=True"
 )
-_UNSCALE_FIRST = "call scaler.unscale_(optimizer) before optimizer.synchronize()"
 
 
 class _OptimizerConfig(Settings):
@@ -185,8 +184,6 @@ class DistributedOptimizer(GroupOptimizer):
         self._contribute(weight, scalars, Scaling(False, None, False))
         if not state.update:
             self._inner.zero_grad()
-        elif state.still_scaled:
-            self._backward.note(self._replica.trained().values())
         state.synchronized = True
         return state.update is not None and not state.update.result.skipped
 
@@ -212,12 +209,9 @@ class DistributedOptimizer(GroupOptimizer):
 
     def _check_synchronized(self, scaling: Scaling) -> None:
         """Peers' loss scales may differ, so the mean of scaled gradients can't be unscaled."""
-        if scaling.scale is not None:
-            raise ConfigError(_UNSCALE_FIRST)
-        if scaling.in_use and self._step_state.still_scaled:
-            edit = self._backward.take_edit(self._replica.trained().values())
-            if edit not in (Edit.NONE, Edit.REWRITTEN, Edit.UNKNOWN):  # The scale may be 1.
-                raise ConfigError(f"{_UNSCALE_FIRST}, and not after it")
+        unscaled_late = scaling.in_use and self._step_state.still_scaled and not scale_is_one()
+        if scaling.scale is not None or unscaled_late:
+            raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
 
     def _check_local_gradients(self, parameters: Mapping[str, Tensor], scaling: Scaling) -> None:
         state, edit = self._step_state, self._backward.take_edit(parameters.values())
@@ -225,7 +219,7 @@ class DistributedOptimizer(GroupOptimizer):
         if edit in (Edit.UNSCALED, Edit.MAYBE_UNSCALED) and scaling.scale is not None:
             raise ConfigError(
                 "the gradients were rescaled, but the GradScaler takes them for scaled. Give "
-                "scaler.unscale_() the wrapper, as you do scaler.step(). To clip, give max_grad_norm="
+                "scaler.unscale_() the wrapper, like scaler.step(). To clip, give max_grad_norm="
             )
         may_have_scaler = scaling.in_use or state.calls_synchronize
         if edit is Edit.CHANGED or (edit is Edit.MAYBE_UNSCALED and not may_have_scaler):

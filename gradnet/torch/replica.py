@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from gradnet.errors import ConfigError, StateError
 from gradnet.torch.buffers import ModelBuffers
@@ -128,6 +128,8 @@ class Replica:
         self._trained = [{n: p for n, p in self.parameters.items() if p in s} for s in optimized]
         modules = self._model.modules()
         tables = {getattr(m, "weight", None) for m in modules if getattr(m, "sparse", 0) is True}
+        for member, own in zip(members_of(self.optimizer), optimized, strict=True):
+            tables |= own if isinstance(member, SparseAdam) else set()
         self.sparse_tables = [name for name, p in self.parameters.items() if p in tables]
         self._scanned, self.structure = scanned, _hash(sorted(self._parameters_in_words().items()))
         return True

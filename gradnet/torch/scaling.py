@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -42,6 +44,12 @@ class Scaling(NamedTuple):
             name: (g.float() if g.dtype == torch.float16 else g).mul_(inverse)
             for name, g in gradients.items()
         }
+
+
+def scale_is_one() -> bool:
+    """Of the `GradScaler` that is calling `step`. It tells no scale once it has unscaled."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(isinstance(each, torch.GradScaler) and each.get_scale() == 1 for each in callers)
 
 
 def scale_for_float16(norm: float) -> float:

@@ -43,7 +43,7 @@ def wait_for_devices(tensors: Iterable[Tensor]) -> None:
 
 
 def rows_in(gradient: Tensor | None) -> Array | None:
-    """1 for each row that a sparse gradient lists. An optimizer updates those even if they are 0."""
+    """1 for each row that a sparse gradient lists. Optimizers update those even if they are 0."""
     if gradient is None or not gradient.is_sparse:
         return None
     return torch.zeros(len(gradient)).index_fill_(0, gradient._indices()[0].cpu(), 1).numpy()

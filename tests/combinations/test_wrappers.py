@@ -80,7 +80,7 @@ def test_another_wrapper_is_told_and_changes_nothing(
         member.train(2)
     with pytest.raises(gradnet.ConfigError, match=cause):
         learner(hub, "b", other)
-    stranger = learner(hub, "b", other, job=member.optimizer._session.job.name)
+    stranger = learner(hub, "b", other, job=member.optimizer._session.membership.job.name)
     refusal = background(stranger.train, 10**6)
     while not refusal.done():
         member.train(member.global_step + 2)

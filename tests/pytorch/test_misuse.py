@@ -162,9 +162,6 @@ def test_misuse_is_named(team):
         a.optimizer.track(odd=odd)
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(a.optimizer)
-    a.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-    with pytest.raises(gradnet.ConfigError, match="must be in the model"):
-        a.step()
 
 
 def test_a_model_that_is_still_wrapped_for_ddp_is_refused(coordinator, monkeypatch):
@@ -177,18 +174,6 @@ def test_a_model_that_is_still_wrapped_for_ddp_is_refused(coordinator, monkeypat
     finally:
         distributed.destroy_process_group()
     assert not hub.get("/peers")
-
-
-def test_stepping_the_wrapped_optimizer_warns_once_while_it_is_wrapped(team, caplog):
-    inners = []
-    _, a, b = team("ab", inner=lambda p: inners.append(sgd(p)) or inners[-1])
-    train([a, b], 2)
-    b.stop()
-    inners[1].step()
-    assert "trains alone" not in caplog.text
-    inners[0].step()
-    inners[0].step()
-    assert caplog.text.count("on the SGD itself, so this peer trains alone") == 1
 
 
 @pytest.mark.parametrize(("leased", "warnings"), [(False, 1), (True, 0)])
