@@ -76,7 +76,7 @@ TABLES: dict[str, dict[str, Row]] = {
         "1g-8": Row(Work(16 * MIB), 6, 0.95, _FAST * 2),
         "100m-4": Row(Work(4 * MIB), 4, 0.95, _SLOW),
         "100m-8": Row(Work(4 * MIB), 4, 0.95, _SLOW * 2),
-        "spares": Row(Work(4 * MIB), 4, 1.3, _SLOW, reducers=4),
+        "reducers": Row(Work(4 * MIB), 4, 1.3, _SLOW, reducers=4),
         "slow-peer": Row(Work(4 * MIB), 2, 1.3, (100, 100, 100, 25)),
         "far": Row(Work(MIB), 6, 1.5, _SLOW * 2, round_trip=0.04),
         "wide": Row(Work(4 * MIB), 4, None, _SLOW, coordinator=1000),

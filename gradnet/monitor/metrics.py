@@ -106,15 +106,15 @@ class Metrics:
             peer
             for peer in peers
             if peer.state in _PRESENT
-            and self._label(peer.name, bool(peer.straggling) or peer.outlier)
+            and self._claim_label(peer.name, bool(peer.straggling) or peer.outlier)
         ]
-        lost = {p.name: p.times_lost for p in peers if p.times_lost and self._label(p.name)}
+        lost = {p.name: p.times_lost for p in peers if p.times_lost and self._claim_label(p.name)}
         # A straggler that is no member is a dedicated reducer, which has only a link to be slow.
         causes = {peer.name: peer.straggling for peer in members}
         straggling = {
             name: causes.get(name) or "network"
             for name in stats.stragglers
-            if self._label(name, stands_out=True)
+            if self._claim_label(name, stands_out=True)
         }
         unlabelled = {
             "peer": stats.members - len(members),
@@ -130,7 +130,7 @@ class Metrics:
             family.add_metric(pair, 1)
         yield family
 
-    def _label(self, name: str, stands_out: bool = False) -> bool:
+    def _claim_label(self, name: str, stands_out: bool = False) -> bool:
         return _claim(self._peer_labels, name, MAX_PEER_LABELS * (2 if stands_out else 1))
 
 

@@ -40,7 +40,7 @@ class Parameter(NamedTuple):
     default: int | None = None
 
 
-class Endpoint(NamedTuple):
+class Operation(NamedTuple):
     """A GET route that answers with JSON. `answer` takes the parameters as keywords."""
 
     path: str
@@ -82,9 +82,9 @@ class _AsSent(GenerateJsonSchema):
         return described
 
 
-def document(routes: Iterable[Endpoint]) -> dict[str, Any]:
+def document(routes: Iterable[Operation]) -> dict[str, Any]:
     """Describes the public `routes`, and the `/healthz` that every server has."""
-    health = Endpoint("/healthz", "health", "Whether the coordinator serves.", Health, dict)
+    health = Operation("/healthz", "health", "Whether the coordinator serves.", Health, dict)
     table = [health, *(route for route in routes if route.public)]
     mode: Literal["serialization"] = "serialization"
     found, shared = TypeAdapter.json_schemas(
@@ -97,7 +97,7 @@ def document(routes: Iterable[Endpoint]) -> dict[str, Any]:
         content = {"application/json": {"schema": found[model, mode]}}
         return {"description": description, "content": content}
 
-    def operation(route: Endpoint) -> dict[str, Any]:
+    def operation(route: Operation) -> dict[str, Any]:
         errors = {
             "400": "A parameter is not a whole number." if route.parameters else "",
             "404": route.missing,

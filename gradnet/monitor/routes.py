@@ -8,7 +8,7 @@ from functools import cache
 from aiohttp import web
 
 from gradnet.monitor.metrics import Metrics
-from gradnet.monitor.openapi import Endpoint, Parameter, document
+from gradnet.monitor.openapi import Operation, Parameter, document
 from gradnet.monitor.reports import BackwardPassStats, Event, HistoryPoint, PeerReport, StepRecord
 from gradnet.monitor.series import MAX_POINTS, Series
 from gradnet.monitor.status import RunMonitor
@@ -78,23 +78,23 @@ class Monitor:
             self._metrics.on_run_end(self.current.run)
             self.current = RunMonitor(self._state.run, self.on_log)
 
-    def _table(self) -> list[Endpoint]:
+    def _table(self) -> list[Operation]:
         return [
-            Endpoint(
+            Operation(
                 "/stats",
                 "stats",
                 "The run's counters, and what it waits for.",
                 BackwardPassStats,
                 self._current_stats,
             ),
-            Endpoint(
+            Operation(
                 "/peers",
                 "peers",
                 "The members and the last peers to go, by name.",
                 list[PeerReport],
                 lambda: self.current.peers(),
             ),
-            Endpoint(
+            Operation(
                 "/steps",
                 "steps",
                 "The most recent step records, oldest first, without their layer_norms.",
@@ -102,7 +102,7 @@ class Monitor:
                 lambda limit: self.current.recent(limit, self._now()),
                 [Parameter("limit", "The most records to give.", 100)],
             ),
-            Endpoint(
+            Operation(
                 "/steps/{step}",
                 "step",
                 "The record of one step, open or committed.",
@@ -111,7 +111,7 @@ class Monitor:
                 [Parameter("step", "Steps count from 1.")],
                 missing="The step has not opened, or is older than retain_steps.",
             ),
-            Endpoint(
+            Operation(
                 "/history",
                 "history",
                 f"The run's course in at most {MAX_POINTS} points, oldest first.",
@@ -120,7 +120,7 @@ class Monitor:
                 [Parameter("last", "Cover only this many recent steps, of those that are kept.")],
                 public=False,
             ),
-            Endpoint(
+            Operation(
                 "/events",
                 "events",
                 f"The last {_EVENTS_KEPT} joins, failures and other events, oldest first.",

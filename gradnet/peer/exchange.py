@@ -181,7 +181,7 @@ class _Exchange:
             else:
                 pieces = self._gradient.views(self.plan.layout, at, stop)
             if remote:
-                self._requests.bytes_sent += stop - at
+                self._requests.count_sent(stop - at)
                 for piece in pieces:
                     checksum.update(piece)
                 if stop == offsets[share.stop]:
@@ -200,7 +200,7 @@ class _Exchange:
             nonlocal at, next_block
             at += count
             if remote:
-                self._requests.bytes_received += count
+                self._requests.count_received(count)
             self._pacer.downloaded(progress, at - origin)
             if blocks := range(next_block, framing.blocks_in(at)):
                 next_block = blocks.stop

@@ -1,11 +1,11 @@
 """What the state machines ask their drivers to do."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from logging import INFO, WARNING
 from typing import Any, NamedTuple
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import EventKind, Share
+from gradnet.protocol.fields import EventKind, Frozen, Share
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
@@ -15,8 +15,7 @@ OWN_REDUCER = ""
 """The `channel_id` under which the coordinator sends orders to the reducer that it hosts."""
 
 
-@dataclass(frozen=True, slots=True)
-class Log:
+class Log(Frozen):
     """Write `text` to the log, at one of `logging`'s levels. With a `kind`, to the timeline too."""
 
     level: int
@@ -28,38 +27,33 @@ class Log:
 # For the coordinator
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Frozen):
     """Send `message` on the control channel `channel_id`."""
 
     channel_id: str
     message: m.FromCoordinator
 
 
-@dataclass(frozen=True, slots=True)
-class Close:
+class Close(Frozen):
     """Flush and close the control channel `channel_id`, and cut its node's streams."""
 
     channel_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Elapsed:
+class Elapsed(Frozen):
     """The coordinator has been awake for `seconds` more. Its reducer should report its progress."""
 
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
-class ReduceInline:
+class ReduceInline(Frozen):
     """Sum contributions that carry their bytes. Answer with `CoordinatorState.report`."""
 
     order: m.Assign
     contributions: tuple[m.Contribute, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Collect:
+class Collect(Frozen):
     """Gather an attempt's whole result, until `OWN_REDUCER` is sent `Unassign`."""
 
     step: int
@@ -69,8 +63,7 @@ class Collect:
     """By the `channel_id` of the reducer that has it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Collecting:
+class Collecting(Frozen):
     """An answer to `Collect`: more of the share of `node` has come, or its stream has failed."""
 
     step: int
@@ -80,8 +73,7 @@ class Collecting:
     failure: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Collected:
+class Collected(Frozen):
     """The last answer to `Collect`: the coordinator has all shares."""
 
     step: int
@@ -89,8 +81,7 @@ class Collected:
     checksum: int
 
 
-@dataclass(frozen=True, slots=True)
-class OpenRelay:
+class OpenRelay(Frozen):
     """Pass on a snapshot, once both ends have connected. Each is named by its `channel_id`."""
 
     transfer: int
@@ -98,15 +89,13 @@ class OpenRelay:
     joiner: str
 
 
-@dataclass(frozen=True, slots=True)
-class EndRelay:
+class EndRelay(Frozen):
     """Cut both streams of a transfer."""
 
     transfer: int
 
 
-@dataclass(frozen=True, slots=True)
-class RecordRun:
+class RecordRun(Frozen):
     """Journal who is in the run. Another `run_id` than before makes all earlier records void."""
 
     run_id: str
@@ -116,8 +105,7 @@ class RecordRun:
     lineage: Lineage = ()
 
 
-@dataclass(frozen=True, slots=True)
-class RecordStep:
+class RecordStep(Frozen):
     """Journal a commit, before any later action tells of it."""
 
     delivery: Delivery
@@ -176,29 +164,25 @@ class Outbox:
 # For a peer
 
 
-@dataclass(frozen=True, slots=True)
-class Tell:
+class Tell(Frozen):
     """Send `message` to the coordinator."""
 
     message: m.FromPeer
 
 
-@dataclass(frozen=True, slots=True)
-class Exchange:
+class Exchange(Frozen):
     """Carry out `plan`, in place of any other exchange. Tell `PeerState` how it ends."""
 
     plan: m.Plan
 
 
-@dataclass(frozen=True, slots=True)
-class Fetch:
+class Fetch(Frozen):
     """Download the results of `steps`. Tell `PeerState` of each, and of the end."""
 
     steps: range
 
 
-@dataclass(frozen=True, slots=True)
-class UploadState:
+class UploadState(Frozen):
     """Send a snapshot of the caller's state. If that fails, the joiner reports it."""
 
     transfer: int
@@ -207,22 +191,19 @@ class UploadState:
     """The node that fetches the snapshot from this peer. If none, it goes to the coordinator."""
 
 
-@dataclass(frozen=True, slots=True)
-class DownloadState:
+class DownloadState(Frozen):
     """Download `snapshot`, in place of any other. Tell `PeerState` how it ends."""
 
     snapshot: m.Snapshot
 
 
-@dataclass(frozen=True, slots=True)
-class Cancel:
+class Cancel(Frozen):
     """Stop carrying out the last action of this kind."""
 
     kind: type[Exchange | Fetch | DownloadState]
 
 
-@dataclass(frozen=True, slots=True)
-class Reconnect:
+class Reconnect(Frozen):
     """Drop the control channel and all streams. Dial until a `Hello` gets its `Welcome`."""
 
 

@@ -1,6 +1,7 @@
 """The values inside messages and actions. What arrives is checked against these annotations."""
 
-from typing import Annotated, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple, dataclass_transform
 
 from pydantic import AfterValidator, Field, StrictBytes
 
@@ -14,6 +15,14 @@ dedicated reducer. The coordinator numbers the others as they connect."""
 MAX_SCALARS = 64
 MAX_TEXT = 2000
 MAX_PROFILE_BYTES = 4 * 2**20
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Frozen:
+    """The base of messages and actions. Each subclass is a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
 
 def printable(text: str) -> str:

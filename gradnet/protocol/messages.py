@@ -5,7 +5,7 @@ The annotations are the wire's schema: `wire.py` checks what arrives against the
 
 import math
 import struct
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Annotated, Final, Literal
 
 from pydantic import AfterValidator, Field, InstanceOf, StrictBool, StrictBytes
@@ -17,6 +17,7 @@ from gradnet.protocol.fields import (
     DataPosition,
     DataSet,
     Finding,
+    Frozen,
     Hash,
     Id,
     Leases,
@@ -73,8 +74,7 @@ ERRORS: dict[Code, type[errors.GradnetError]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Commit:
+class Commit(Frozen):
     """A step's one result: the bytes that have `checksum`, times `scale`."""
 
     step: Ordinal
@@ -124,8 +124,7 @@ class Commit:
 # From a peer
 
 
-@dataclass(frozen=True, slots=True)
-class Hello:
+class Hello(Frozen):
     """Asks to become a member."""
 
     name: Name
@@ -170,8 +169,7 @@ class Hello:
         return self.position or Position(step)
 
 
-@dataclass(frozen=True, slots=True)
-class Contribute:
+class Contribute(Frozen):
     """Hands in a contribution. A large one has no `data`: its bytes follow the `Plan`."""
 
     step: Ordinal
@@ -198,20 +196,17 @@ class Contribute:
         return not self.weight and self.layout == NOTHING
 
 
-@dataclass(frozen=True, slots=True)
-class CaughtUp:
+class CaughtUp(Frozen):
     """The peer was handed the latest result that it knows of, and asks to be waited for."""
 
     step: Natural
 
 
-@dataclass(frozen=True, slots=True)
-class Leave:
+class Leave(Frozen):
     """The peer goes in good order."""
 
 
-@dataclass(frozen=True, slots=True)
-class Heartbeat:
+class Heartbeat(Frozen):
     """A sign of life, which the coordinator answers in kind."""
 
     downloaded: Natural = 0
@@ -222,13 +217,11 @@ class Heartbeat:
     """The step at which the caller's state stands."""
 
 
-@dataclass(frozen=True, slots=True)
-class Away:
+class Away(Frozen):
     """Steps need not wait for the peer until it has caught up again."""
 
 
-@dataclass(frozen=True, slots=True)
-class Accumulated:
+class Accumulated(Frozen):
     """The peer holds `weight` for `step`. `GroupWeight` answers, with the same `number`."""
 
     step: Ordinal
@@ -236,16 +229,14 @@ class Accumulated:
     number: Ordinal
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseRequest:
+class LeaseRequest(Frozen):
     """Asks for a lease of up to `size` samples. `LeaseGrant` answers."""
 
     data_set: DataSet
     size: Ordinal
 
 
-@dataclass(frozen=True, slots=True)
-class Release:
+class Release(Frozen):
     """Gives back leases that are in no result; with `failed`, as they were non-finite."""
 
     leases: Leases
@@ -255,8 +246,7 @@ class Release:
 # From the coordinator
 
 
-@dataclass(frozen=True, slots=True)
-class Welcome:
+class Welcome(Frozen):
     """The peer is a member. It stands after `step`, whose result had `digest`."""
 
     run_id: Id
@@ -295,28 +285,24 @@ class Welcome:
     """The first few of the other members' names, for the peer's log."""
 
 
-@dataclass(frozen=True, slots=True)
-class JoinPending:
+class JoinPending(Frozen):
     """`Hello` will be answered later. This comes again within `heartbeat_timeout` until then."""
 
     reason: Text
     heartbeat_timeout: Seconds
 
 
-@dataclass(frozen=True, slots=True)
-class Profiles:
+class Profiles(Frozen):
     """The distinct profiles of the peers with which the run started."""
 
     by_name: dict[Name, Profile]
 
 
-@dataclass(frozen=True, slots=True)
-class CaughtUpAck:
+class CaughtUpAck(Frozen):
     """Answers `CaughtUp`. Every commit made before it has been sent."""
 
 
-@dataclass(frozen=True, slots=True)
-class GroupWeight:
+class GroupWeight(Frozen):
     """The weight that the other peers hold for `step`. With `number` 0 it comes unasked."""
 
     step: Ordinal
@@ -325,8 +311,7 @@ class GroupWeight:
     hand_in: StrictBool = False
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseGrant:
+class LeaseGrant(Frozen):
     """Leases: the answer to `LeaseRequest`, or sent `ahead` of being asked for."""
 
     leases: Leases
@@ -334,13 +319,11 @@ class LeaseGrant:
     refusal: Text | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class LeasesRevoked:
+class LeasesRevoked(Frozen):
     """The peer's leases may go to others."""
 
 
-@dataclass(frozen=True, slots=True)
-class Refused:
+class Refused(Frozen):
     """The contribution to `step` won't be used. The peer stays a member."""
 
     step: Ordinal
@@ -349,8 +332,7 @@ class Refused:
     number: Natural = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Notice:
+class Notice(Frozen):
     """Something for the peer's log, such as what a step is waiting for."""
 
     text: Text
@@ -359,8 +341,7 @@ class Notice:
     """The step, if any, that left this peer's contribution out as unusable rather than as late."""
 
 
-@dataclass(frozen=True, slots=True)
-class Dismissed:
+class Dismissed(Frozen):
     """The last message on a channel: the peer is not, or no longer, a member."""
 
     code: Code
@@ -370,8 +351,7 @@ class Dismissed:
 # Probes
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
+class Probe(Frozen):
     """Dial each of `routes`, keep it for later plans, and have it echo for `seconds`."""
 
     number: Ordinal
@@ -381,8 +361,7 @@ class Probe:
     seconds: Weight = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Probed:
+class Probed(Frozen):
     number: Ordinal
     findings: tuple[Finding, ...]
 
@@ -390,15 +369,13 @@ class Probed:
 # Between the coordinator and a contributor
 
 
-@dataclass(frozen=True, slots=True)
-class AboutAttempt:
+class AboutAttempt(Frozen):
     """Names an attempt: one try at summing a step's contributions. A failure leads to another."""
 
     step: Ordinal
     attempt: Ordinal
 
 
-@dataclass(frozen=True, slots=True)
 class Plan(AboutAttempt):
     """Starts an attempt, ending any earlier one: upload each share, and download its result."""
 
@@ -409,14 +386,12 @@ class Plan(AboutAttempt):
     """The result holds this peer's gradient times this factor."""
 
 
-@dataclass(frozen=True, slots=True)
 class Downloaded(AboutAttempt):
     """The peer holds all of an attempt's result, which is provisional until the `Commit`."""
 
     checksum: Hash
 
 
-@dataclass(frozen=True, slots=True)
 class Interrupted(AboutAttempt):
     """The peer's stream with `node` broke."""
 
@@ -427,7 +402,6 @@ class Interrupted(AboutAttempt):
 # To a reducer
 
 
-@dataclass(frozen=True, slots=True)
 class Assign(AboutAttempt):
     """Reduce a share of an attempt."""
 
@@ -443,18 +417,15 @@ class Assign(AboutAttempt):
         return framing_of(self.layout, self.compression)
 
 
-@dataclass(frozen=True, slots=True)
 class UploadShare(AboutAttempt):
     """Upload the share's result to the coordinator too, for a peer that will fetch it there."""
 
 
-@dataclass(frozen=True, slots=True)
-class Unassign:
+class Unassign(Frozen):
     """The attempt was committed or dropped."""
 
 
-@dataclass(frozen=True, slots=True)
-class ValidTickets:
+class ValidTickets(Frozen):
     """A node has gone. Of the nodes up to `newest`, only `nodes` may still use their tickets."""
 
     nodes: tuple[Natural, ...]
@@ -472,7 +443,6 @@ def _norms(packed: bytes) -> bytes:
     return packed
 
 
-@dataclass(frozen=True, slots=True)
 class UploadProgress(AboutAttempt):
     """How far the uploads to a reducer have come. The coordinator finds stalls from these."""
 
@@ -484,14 +454,12 @@ class UploadProgress(AboutAttempt):
     """The contributors without whose next bytes the sum can't go on."""
 
 
-@dataclass(frozen=True, slots=True)
 class UploadComplete(AboutAttempt):
     """The reducer has all of one upload, and its checksum matches."""
 
     contributor: Natural
 
 
-@dataclass(frozen=True, slots=True)
 class ShareReduced(AboutAttempt):
     checksum: Hash
     norms: tuple[tuple[Natural, Annotated[StrictBytes, AfterValidator(_norms)]], ...]
@@ -503,7 +471,6 @@ NON_FINITE: Final = None
 """There is NaN or infinity in the named contributions or, if none is named, in their sum."""
 
 
-@dataclass(frozen=True, slots=True)
 class ShareFailed(AboutAttempt):
     """The reducer can't go on because of `contributors`. With none, the trouble is its own."""
 
@@ -515,13 +482,11 @@ class ShareFailed(AboutAttempt):
 # State transfers
 
 
-@dataclass(frozen=True, slots=True)
-class NeedState:
+class NeedState(Frozen):
     """The caller is ready to load the group's state."""
 
 
-@dataclass(frozen=True, slots=True)
-class Snapshot:
+class Snapshot(Frozen):
     """A donor's answer to `SnapshotRequest`, which the coordinator passes on to the joiner."""
 
     transfer: Ordinal
@@ -532,16 +497,14 @@ class Snapshot:
     """The way to the donor. The coordinator sets it, unless it relays the snapshot."""
 
 
-@dataclass(frozen=True, slots=True)
-class TransferBroke:
+class TransferBroke(Frozen):
     """A donor or joiner can't go on with a state transfer."""
 
     transfer: Ordinal
     reason: Text
 
 
-@dataclass(frozen=True, slots=True)
-class Following:
+class Following(Frozen):
     """A joiner's progress in catching up."""
 
     downloaded_step: Natural
@@ -550,8 +513,7 @@ class Following:
     """The last step whose result its caller has taken. `None` until the state is loaded."""
 
 
-@dataclass(frozen=True, slots=True)
-class Resync:
+class Resync(Frozen):
     """The peer's state is not the group's, so it must load that. Its contribution is void."""
 
     drifted: StrictBool = False
@@ -559,8 +521,7 @@ class Resync:
     """The first entry of its sketch that differs."""
 
 
-@dataclass(frozen=True, slots=True)
-class SnapshotRequest:
+class SnapshotRequest(Frozen):
     """Take a snapshot at the next step boundary, and upload it."""
 
     transfer: Ordinal

@@ -48,7 +48,7 @@ class Requests:
                 if not isinstance(commit, Commit):
                     raise ProtocolError(f"{type(commit).__name__} is out of turn among results")
                 wire = (on_disk if crowded() else self.buffers.take)(commit.nbytes)
-                await stream.fill(wire.data, self._count_received, silence)
+                await stream.fill(wire.data, self.count_received, silence)
                 blocks = range(0) if commit.skipped else commit.framing.blocks
                 if commit.framing.checksum(wire, blocks) != commit.checksum:
                     raise ProtocolError(f"the result of step {commit.step} was damaged on the way")
@@ -80,7 +80,7 @@ class Requests:
             self.pool.add_routes(route)
             node = route.node
         async with self.pool.request(node, request) as stream:
-            await stream.fill(packed.data, self._count_received, self.pool.timeout)
+            await stream.fill(packed.data, self.count_received, self.pool.timeout)
             if await asyncio.to_thread(checksum_of, packed) != snapshot.checksum:
                 raise ProtocolError("the state was damaged on the way")
         return packed
@@ -90,5 +90,8 @@ class Requests:
             await stream.send(chunks)
             await stream.read_header(HeaderKind.DONE)
 
-    def _count_received(self, nbytes: int) -> None:
+    def count_sent(self, nbytes: int) -> None:
+        self.bytes_sent += nbytes
+
+    def count_received(self, nbytes: int) -> None:
         self.bytes_received += nbytes

@@ -198,3 +198,15 @@ def test_a_wait_is_announced_ever_more_rarely_and_turns_into_a_warning():
         for seconds in (2, 4, 8, 16)
     ]
     assert len(scene.logged("waiting for b")) == 4
+
+
+def test_an_uploads_last_bytes_wind_back_the_clock_of_its_pause():
+    scene = Scene("a", "b", timeout=10, heartbeat_timeout=20)
+    scene.hand_in_large("a", "b")
+    scene.upload("a")
+    scene.wait(9, awaited=["b"])
+    scene.upload("b")
+    scene.reduce()
+    scene.download("a")
+    scene.wait(9)
+    assert scene.stats.waiting.reason == "waiting for b to download the result"

@@ -63,6 +63,22 @@ def test_the_furthest_checkpoint_takes_over_from_a_hung_peer(retain_steps, run_i
     assert scene.last("fresh", m.Welcome).needs_state
 
 
+def test_a_contribution_that_a_hung_peer_has_handed_in_outlasts_a_takeover():
+    scene = Scene(timeout=2, heartbeat_timeout=1, min_peers=2)
+    scene.join("a", "h", stateful=True)
+    scene.hand_in("a", "h", sketch=SKETCH)
+    saved = checkpoint(scene, "a")
+    scene.crash("a")
+    scene.hand_in("h")
+    ask_for_state(scene, "a", **saved)
+    scene.wait(3.5)
+    assert scene.dismissal("a").code == "start_over"
+
+    scene.join("a", **saved)
+    scene.hand_in("a")
+    assert scene.last("h", m.Commit).position.step == 2
+
+
 @pytest.mark.parametrize("step", [None, 1], ids=["no checkpoint", "an earlier one"])
 def test_a_joiner_that_has_less_than_the_hung_peer_is_told_in_the_end(step):
     scene, saved = hung_at_step_2(retain_steps=2)

@@ -208,3 +208,15 @@ def test_a_plan_that_comes_again_does_not_void_the_provisional_result():
     peer.receive(plan)
     peer.receive(scene.last("a"))
     assert drain(peer) == [1]
+
+
+@pytest.mark.parametrize(("steps_for_each_fetch", "asks"), [(0, False), (1, True)])
+def test_a_replayed_peer_that_does_not_gain_asks_to_be_awaited(steps_for_each_fetch, asks):
+    scene = Scene("a")
+    scene.steps(24, "a")
+    commits, peer = scene.got("a", m.Commit), joined("b", latest=12)
+    for number, commit in enumerate(commits[:10]):
+        peer.receive(replace(commits[12 + number * steps_for_each_fetch], data=None))
+        peer.fetched(Delivery(commit, commit.data))
+        assert drain(peer) == [commit.step]
+    assert bool(told(peer, m.CaughtUp)) is asks

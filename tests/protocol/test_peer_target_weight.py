@@ -33,3 +33,11 @@ def test_news_that_follows_an_answer_does_not_hide_it(peer, hand_in):
     peer.receive(GroupWeight(1, 30, 1, hand_in))
     peer.receive(GroupWeight(1, 50))
     assert peer.verdict() is hand_in
+
+
+def test_a_repeated_answer_does_not_hide_a_later_one(peer):
+    peer.report(1, 60)
+    peer.report(1, 90)
+    peer.receive(GroupWeight(1, 30, 2, True))
+    peer.receive(GroupWeight(1, 30, 1, False))
+    assert peer.verdict() is True

@@ -90,7 +90,7 @@ class Site:
     async def join(self, names, **options):
         return [await self.peer(name, **options) for name in names]
 
-    async def reducer(self, name="spare", url=None, **options):
+    async def reducer(self, name="dedicated", url=None, **options):
         config = ReducerConfig(coordinator=url or self.hub.url, **self.options | options)
         ready = []
         task = asyncio.create_task(serve_as_reducer(config, name, ready.append))

@@ -47,7 +47,7 @@ async def group_in(site):
     return wired
 
 
-@pytest.mark.parametrize("home", ["coordinator", "spare", "peer"])
+@pytest.mark.parametrize("home", ["coordinator", "dedicated", "peer"])
 def test_arrays_overwritten_after_a_timeout_never_reach_the_result(run, home):
     async def main():
         async with Site() as site:
@@ -57,7 +57,7 @@ def test_arrays_overwritten_after_a_timeout_never_reach_the_result(run, home):
             else:
                 await site.peer("a", listen=None)
             await site.peer("b", link.url if home == "coordinator" else None, listen=None)
-            if home == "spare":
+            if home == "dedicated":
                 link = (await site.wired(site.reducer, "r")).front
             stall = link.stall("upload", WITHIN_A_SHARE)
             given = [full(LARGE, 1), full(LARGE, 3)]

@@ -178,7 +178,7 @@ async def test_a_contributor_lost_in_mid_upload_takes_no_reducer_out(site):
     await site.step_until(lambda: site.shares().keys() == {"a", "b", "r"})
 
 
-@pytest.mark.parametrize("where", [0, STREAMED // 2, -1], ids=["coordinator", "peer", "spare"])
+@pytest.mark.parametrize("where", [0, STREAMED // 2, -1], ids=["coordinator", "peer", "dedicated"])
 async def test_nan_in_one_share_leaves_out_the_whole_contribution(site, where):
     site = await site(bandwidth="1Gbit")
     peers = await site.join("abc", bandwidth="1Gbit")
@@ -191,7 +191,7 @@ async def test_nan_in_one_share_leaves_out_the_whole_contribution(site, where):
     assert [result.included for result in results] == [True, True, False]
     assert "NaN" in site.hub.get("/steps/1")["peers"]["c"]["reason"]
     await site.step()
-    assert site.shares().keys() == {"coordinator", "a", "b", "c", "spare"}
+    assert site.shares().keys() == {"coordinator", "a", "b", "c", "dedicated"}
 
 
 async def test_a_step_with_nan_in_every_contribution_is_skipped(site):

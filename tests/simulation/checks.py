@@ -127,6 +127,8 @@ class Checks:
         assert isinstance(error, OutOfStepError | DisconnectedError), f"no other error: {error!r}"
         if peer.name in self.namesakes:
             return
+        if self._strangers_ran and self._coordinator_deaths and not peer.bound:
+            return  # No journal restores a run that had made no step, so a stranger may take over.
         world, last = self._world, self.chain.last
         if isinstance(error, OutOfStepError) and not peer.model and peer.api and last:
             # However long it was gone, a peer without a state is replayed from what is retained.

@@ -145,7 +145,7 @@ async def _launch(config: LaunchConfig, command: list[str], output: WorkerOutput
             if endpoint.invitation:  # A secret, so it stays out of the log.
                 print(f"invitation {endpoint.invitation.text()}", flush=True)
         if not command and (console := Console()).is_terminal:
-            output.bar = stack.enter_context(ProgressDisplay(console))
+            output.show_progress_in(stack.enter_context(ProgressDisplay(console)))
             config = config.model_copy(update={"progress_interval": _BAR_SECONDS})
         workers: WorkerPool
         if config.ray:

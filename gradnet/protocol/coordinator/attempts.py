@@ -122,7 +122,8 @@ class Attempts:
             case m.Downloaded(checksum=checksum):
                 step.download_ended(node.name, checksum)
             case m.UploadComplete(contributor=number) if owes_share and node.number == COORDINATOR:
-                self._count_bytes(attempt, node, number, _size(attempt, node), now)
+                new = self._count_bytes(attempt, node, number, _size(attempt, node), now)
+                step.run_clock(attempt.peers[number].name, COORDINATOR, 0.0, new)
                 step.uploaded([attempt.peers[number].name], now)
             case m.UploadProgress() if owes_share:
                 self._find_stalls(step, attempt, node, report, now)

@@ -112,12 +112,14 @@ class RunSelector:
                 if not member.hung:
                     run.detach(member, None, may_return=True)
                     self._out.dismiss(member.channel_id, "start_over", text)
+            # A peer hands in only once, so a contribution that is in already must stand.
+            handed_in = run.steps.open.contributions if run.steps.open else {}
             for member in holders:
                 member.declare_hung()
                 if run.founding:
                     run.steps.resync(member, m.Resync(), "its loop seems hung")
-                elif member.presence == "active":  # Its state stays valid, in case it wakes.
-                    run.members.mark(member, "behind")
+                elif member.presence == "active" and member.name not in handed_in:
+                    run.members.mark(member, "behind")  # Its state stays valid, in case it wakes.
                     run.steps.remove(member.name, "its loop seems hung")
             run.grace.add(successor.name, now)  # No other may found a run before it is back.
             return

@@ -1,6 +1,5 @@
 """The open step, and where each peer stands in it. `Steps` and `Attempts` make the decisions."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
@@ -36,6 +35,9 @@ class Standing(StrEnum):
     """Its contribution is empty, or is left out for its leases or its norm."""
     NON_FINITE = auto()
     AGGREGATED = auto()
+
+
+_STANDINGS = tuple(Standing)  # It is far quicker to go through than the enum.
 
 
 @dataclass(slots=True)
@@ -92,7 +94,7 @@ class Step:
         self._layouts = layouts
         self._out = out
         # An index of `peers`, so that no event has to look through all of them.
-        self._by_standing: defaultdict[Standing, set[str]] = defaultdict(set)
+        self._by_standing: dict[Standing, set[str]] = {each: set() for each in _STANDINGS}
 
     def having(self, standing: Standing) -> set[str]:
         """A live view, which the caller must not change."""

@@ -217,8 +217,8 @@ class Steps:
             self._attempts.release(attempt)
         self.history.append(delivery)
         members.committed(contributions, self.history.oldest)
-        wary = attempt and distrusts_peers(config)
-        self._layouts.settle(backed(layout, contributions) if wary else layout)
+        by_vote = attempt and distrusts_peers(config)
+        self._layouts.settle(backed(layout, contributions) if by_vote else layout)
         self.open, self.last, self.committed_at = None, step, now
         if commit.skipped:
             level = INFO if len(empty) == len(step.contributions) else WARNING

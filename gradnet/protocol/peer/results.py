@@ -1,5 +1,7 @@
 """The results that a peer holds until its caller takes them, and fetching those that it lacks."""
 
+from collections import deque
+
 from gradnet.errors import GradnetError, OutOfStepError
 from gradnet.protocol.actions import Fetch
 from gradnet.protocol.fields import Position
@@ -12,6 +14,7 @@ MAX_HELD_STEPS = 10_000
 """How far ahead of its caller a peer holds results in memory. Two fit, whatever their size."""
 JOINING_STEPS = 64
 """A peer that is joining or away holds at least this many, on disk if they don't fit in memory."""
+_WINDOW_STEPS = 8  # Whether a caller that is behind gains is judged over this many results.
 _MAX_FAILED_FETCHES = 3  # In a row, on one control channel.
 
 
@@ -34,6 +37,7 @@ class Results:
         """The last step that is known to have committed."""
         self.joining = joining
         """`start` is a donor's snapshot, and the caller has not caught up from there yet."""
+        self._lags: deque[int] = deque(maxlen=_WINDOW_STEPS + 1)  # After each result that it took.
         self._fetching = False
         self._deliveries: dict[int, Delivery] = {}
         self._largest = 1
@@ -47,8 +51,15 @@ class Results:
         """Whether the next result to be fetched should go to disk."""
         return self.held.step + 1 - self.delivered.step > self._steps_in_memory
 
+    @property
+    def not_gaining(self) -> bool:
+        """Whether the run makes results as fast as this peer, which is behind, fetches them."""
+        replayed = self.delivered.step == self.last_fetched and not (self.away or self.joining)
+        return replayed and len(self._lags) > _WINDOW_STEPS and 0 < self._lags[0] <= self._lags[-1]
+
     def pop(self) -> None:
         self.delivered = self._deliveries.pop(self.delivered.step + 1).commit.position
+        self._lags.append(self.latest - self.delivered.step)
 
     def set_away(self, away: bool) -> None:
         self.away = away

@@ -153,6 +153,8 @@ class PeerState:
         # Steps may also have stopped waiting for a contributor whose download failed.
         if not included or commit.step == self.results.last_fetched:
             self._report_if_caught_up()
+        if self.results.not_gaining:
+            self.ask_to_be_awaited()
         return delivery, included
 
     def accumulated(self, weight: float) -> None:
@@ -168,7 +170,7 @@ class PeerState:
             self._report_if_caught_up()
 
     def ask_to_be_awaited(self) -> None:
-        """For a caller that takes one result for each batch. It catches up only if steps wait."""
+        """For a caller that can catch up only if steps wait, as on a slow link."""
         if self.online and not self.current and not self.state_transfer.needed:
             self._worked = True
             self._report_caught_up()

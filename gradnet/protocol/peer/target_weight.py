@@ -36,6 +36,8 @@ class PeerTargetWeight:
 
     def receive(self, group: m.GroupWeight) -> None:
         report, known = self._report, self._group
+        if known and (group.step < known.step or 0 < group.number < known.number):
+            return  # A repeat. It must not replace an answer that the caller has yet to see.
         if report and known and known.step == group.step and not group.number:
             # This is an update and no answer. Keep the answer, which the caller may not have seen.
             group = m.GroupWeight(group.step, group.others, known.number, known.hand_in)
