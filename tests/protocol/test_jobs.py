@@ -249,3 +249,15 @@ def test_the_furthest_founder_wins_over_another_branch_in_any_order(order):
     for name in order:
         scene.join(name, stateful=True, **saved[name])
     assert (scene.members, scene.last("a", m.Welcome).step) == ({"a"}, 300)
+
+
+def test_a_peer_that_dials_again_does_not_evict_its_successor_with_a_checkpoint():
+    scene = trained(0, "a", "b", start_peers=2)
+    old = replace(scene.hellos["b"], run_id="run-1")
+    scene.join("a", succeeds=scene.hellos["a"].instance, **foreign(2))
+    scene.join("b", succeeds=old.instance, **foreign(2))
+    successor = scene.channels["b"]
+    scene.connect("b")
+    scene.say("b", old)
+    assert scene.dismissal("b").code == "replaced"
+    assert successor not in scene.closed

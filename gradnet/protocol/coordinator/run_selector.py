@@ -35,6 +35,7 @@ class RunSelector:
         self._new_run_id = new_run_id
         self._started_at = now
         self._retired: deque[str] = deque(maxlen=64)
+        self._succeeded: deque[str] = deque(maxlen=1024)  # Instances that their programs replaced.
         self._overruled = ""  # The id of a run that newcomers began before the members were back.
         self._inherited = False  # Whether a run came from a journal or from peers.
         self._unannounced = True  # The first run is logged only once a peer comes.
@@ -88,6 +89,8 @@ class RunSelector:
             self._announce_start(hello)
         self.run.grace.discard(hello.name)
         admission.admit(self.run, self._out, applicant, hello, now)
+        if hello.succeeds and applicant.channel_id in self.run.members.by_channel:
+            self._succeeded.append(hello.succeeds)
         return None
 
     def record(self) -> None:
@@ -139,6 +142,8 @@ class RunSelector:
         hello, member = applicant.hello, self.run.members.last_named(applicant.hello.name)
         if not member or member.instance == hello.instance:
             return False
+        if hello.instance in self._succeeded:
+            return True
         if hello.run_id:
             return not admission.is_from_other_training(self.run, hello)
         present = member.name in self.run.members.by_name
