@@ -217,7 +217,7 @@ class Stranger(Client):
     async def main(self):
         run, step = f"elsewhere-{next(self.world.numbers)}", self.random.choice([1, 3, 1000])
         position = {"version": 1, "run_id": run, "step": step, "digest": run, "data": None}
-        oddity = self.random.choice([{"job": "strange"}, {"position": position}])
+        oddity = self.random.choice([{"job": run}, {"position": position}])
         options = {"name": self.name, "job": self.world.job, "state": Model(0), **oddity}
         with contextlib.suppress(gradnet.GradnetError):
             async with gradnet.connect_async(URL, **options, **self.settings):
