@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gradnet.protocol.fields import DataSet
+from gradnet.protocol.fields import SHARD_PLACES, Data, DataSet, Stream
 from gradnet.protocol.ranges import Range
 
 Indices = NDArray[np.int64]
@@ -29,9 +29,14 @@ class Lease:
     def __len__(self) -> int:
         return len(self.indices)
 
+    def _first(self, count: int) -> "Lease":
+        return Lease(self.indices[:count], self.epoch, (self._places[0], self._places[0] + count))
+
 
 class Shuffle:
     """Turns places into rows. Place p is entry p % size of the shuffle of epoch p // size.
+
+    Of a stream only the shards are shuffled, and a row is shard·`SHARD_PLACES` + record.
 
     Checkpoints store places, so the shuffles must never change. `RandomState` gives the same
     numbers in every version of NumPy.
@@ -41,10 +46,15 @@ class Shuffle:
         self._key: tuple[DataSet, int] | None = None
         self._drawn: Indices = np.empty(0, np.int64)  # The shuffle, or the keys for `_permuted`.
 
-    def lease(self, data_set: DataSet, places: Range, epoch_if_empty: int) -> Lease:
+    def lease(self, data_set: Data, places: Range, epoch_if_empty: int) -> Lease:
         (start, stop), size = places, data_set.size
         if start == stop:
             return Lease(np.empty(0, np.int64), epoch_if_empty, places)
+        if isinstance(data_set, Stream):
+            turn, record = divmod(start, SHARD_PLACES)
+            shard = self.lease(DataSet(data_set.shards, data_set.seed), (turn, turn + 1), 0)
+            records = np.arange(record, record + stop - start, dtype=np.int64)
+            return Lease(shard.indices * SHARD_PLACES + records, shard.epoch, places)
         epoch, first = divmod(start, size)
         listed = size <= _LISTED_SAMPLES
         if self._key != (data_set, epoch):

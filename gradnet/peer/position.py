@@ -9,13 +9,18 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from gradnet.errors import ConfigError, check_version
-from gradnet.protocol.fields import Position
+from gradnet.protocol.fields import DataPosition, DataSet, Position, Stream
 from gradnet.protocol.lineage import Lineage, up_to
 from gradnet.protocol.ranges import merged
 
-VERSION = 1
+VERSION = 2
 _POSITIONS = TypeAdapter(Position)
 _LINEAGES: TypeAdapter[Lineage] = TypeAdapter(Lineage)
+
+
+def version_for(data: DataPosition | None) -> int:
+    """Only a stream needs version 2. Everything else stays readable for earlier releases."""
+    return 2 if data and isinstance(data.data_set, Stream) else 1
 
 
 def stored(run_id: str, position: Position, lineage: Lineage) -> dict[str, Any]:
@@ -25,7 +30,7 @@ def stored(run_id: str, position: Position, lineage: Lineage) -> dict[str, Any]:
     maker = makers[-1][0] if makers else run_id
     inherited = makers and makers != ((maker, 1),)
     return {
-        "version": VERSION,
+        "version": version_for(data),
         "run_id": maker,
         **({"lineage": [list(each) for each in makers]} if inherited else {}),
         "step": step,
@@ -51,10 +56,12 @@ def restored(value: object) -> Position:
     """Raises `ConfigError` unless `value` is what `stored` gave."""
     if not isinstance(value, Mapping) or "version" not in value:
         raise ConfigError("bad value for position: expected what peer.position gave")
-    check_version("the position", value["version"], VERSION, ConfigError)
+    if value["version"] != 1:
+        check_version("the position", value["version"], VERSION, ConfigError)
     try:
         if data := value["data"]:
-            data = ((data["size"], data["seed"]), data["todo"], data["dropped"])
+            keys = Stream._fields if value["version"] != 1 and "shards" in data else DataSet._fields
+            data = (tuple(data[key] for key in keys), data["todo"], data["dropped"])
         position = _POSITIONS.validate_python((value["step"], value["digest"], data))
     except KeyError as error:
         raise ConfigError(f"the position is damaged: it lacks {error}") from None

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, StrictBytes
 
-from gradnet.protocol.ranges import Ranges
+from gradnet.protocol.ranges import Ranges, count
 from gradnet.settings.values import Fingerprint, Host, Name
 
 COORDINATOR = 0
@@ -13,6 +13,9 @@ dedicated reducer. The coordinator numbers the others as they connect."""
 
 MAX_SCALARS = 64
 MAX_TEXT = 2000
+MAX_SHARDS = 2**20
+SHARD_PLACES = 2**32
+"""A stream sets this many places aside for each shard."""
 MAX_PROFILE_BYTES = 4 * 2**20
 
 
@@ -29,6 +32,7 @@ def _not_empty(ranges: Ranges) -> Ranges:
 
 Natural = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 Ordinal = Annotated[int, Field(strict=True, ge=1, lt=2**63)]
+Seed = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
 Hash = Annotated[int, Field(strict=True, ge=0)]
 Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Real = Annotated[float, Field(strict=True)]
@@ -61,13 +65,41 @@ EventKind = Literal[
 
 class DataSet(NamedTuple):
     size: Annotated[int, Field(strict=True, ge=1, le=2**40)]
-    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)]
+    seed: Seed
+
+    def __str__(self) -> str:
+        return f"{self.size} samples and seed {self.seed}"
+
+
+class Stream(NamedTuple):
+    """A data set without a length: shards, whose records can be read only in order.
+
+    Record r of an epoch's n-th shard has place n·`SHARD_PLACES` + r in that epoch. The peer that
+    meets a shard's end reports it, and the shard's remaining places are then spent.
+    """
+
+    shards: Annotated[int, Field(strict=True, ge=1, le=MAX_SHARDS)]
+    seed: Seed
+    fingerprint: Id
+    """Of the shards' names and sizes, as far as a peer can tell them."""
+
+    @property
+    def size(self) -> int:
+        """The places of an epoch."""
+        return self.shards * SHARD_PLACES
+
+    def __str__(self) -> str:
+        fingerprint = f" (fingerprint {self.fingerprint})" if self.fingerprint else ""
+        return f"{self.shards} shards{fingerprint} and seed {self.seed}"
+
+
+Data = DataSet | Stream
 
 
 class DataPosition(NamedTuple):
     """How far a run has come through its data set."""
 
-    data_set: DataSet
+    data_set: Data
     todo: Annotated[Leases, Field(min_length=1)]
     """The places of the current epoch that no step has used yet."""
     dropped: Natural = 0
@@ -77,6 +109,11 @@ class DataPosition(NamedTuple):
     def epoch(self) -> int:
         """How many epochs are complete."""
         return self.todo[0][0] // self.data_set.size
+
+    @property
+    def samples_left(self) -> int | None:
+        """How many samples the epoch still lacks. Of a stream, nobody knows."""
+        return None if isinstance(self.data_set, Stream) else count(self.todo)
 
 
 class Position(NamedTuple):

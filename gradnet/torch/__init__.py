@@ -8,7 +8,8 @@ if find_spec("torch") is None:
     )
 
 from gradnet.torch.diloco import DiLoCo
+from gradnet.torch.loader import LeaseLoader
 from gradnet.torch.optimizer import DistributedOptimizer
 from gradnet.torch.sampler import LeaseSampler
 
-__all__ = ["DiLoCo", "DistributedOptimizer", "LeaseSampler"]
+__all__ = ["DiLoCo", "DistributedOptimizer", "LeaseLoader", "LeaseSampler"]

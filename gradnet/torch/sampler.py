@@ -1,28 +1,97 @@
 """A `DataLoader`'s batches, leased from the coordinator."""
 
-import math
-import multiprocessing
-from collections.abc import Iterator, Sized
+import weakref
+from collections.abc import Callable, Iterator, Sized
+from typing import Generic, TypeVar
 
 from torch.utils.data import Sampler
 
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import check_lease
 from gradnet.peer.lease import Lease
+from gradnet.protocol.fields import Data
 from gradnet.torch.diloco import DiLoCo
 from gradnet.torch.optimizer import DistributedOptimizer
+from gradnet.torch.passes import Batch, Pass
+
+T = TypeVar("T")
 
 
-class LeaseSampler(Sampler[list[int]]):
+class LeasedBatches(Generic[T]):
+    """What `LeaseSampler` and `LeaseLoader` share: passes over this peer's part of an epoch."""
+
+    def __init__(self, optimizer: DistributedOptimizer | DiLoCo) -> None:
+        if not isinstance(optimizer, DistributedOptimizer | DiLoCo):
+            raise ConfigError(f"{type(self).__name__} takes a DistributedOptimizer or DiLoCo first")
+        self._optimizer = optimizer
+        optimizer._session.lent.sampler_added()
+
+    def __iter__(self) -> Iterator[T]:
+        current = Pass()
+        iterator = self._pass(current)
+        current.iterator = weakref.ref(iterator)
+        return iterator
+
+    def _draw(self, lease: Callable[[Data, int], Lease | None]) -> tuple[list[Lease], T] | None:
+        """The next batch and its leases, or `None` if there are none to be had."""
+        raise NotImplementedError
+
+    def _padding(self, number: int) -> T:
+        """Any batch; for another `number`, another one."""
+        raise NotImplementedError
+
+    def _pass(self, current: Pass) -> Iterator[T]:
+        optimizer, lent = self._optimizer, self._optimizer._session.lent
+        current.begin()
+        optimizer._replace_predecessor()
+        if optimizer._counts.added_batches:
+            raise ConfigError(
+                "batches that add_weight() counted in the last pass over the loader have had no "
+                "step(); call it at the end of each pass, or accumulate with accumulation_steps="
+            )
+        lent.begin_pass(current, optimizer.param_groups)
+        for leases, batch in self._batches(current):
+            current.lend(Batch(leases))
+            yield batch
+        current.exhausted()
+
+    def _batches(self, current: Pass) -> Iterator[tuple[list[Lease], T]]:
+        optimizer, session = self._optimizer, self._optimizer._session
+        epoch, began, lent = optimizer.epoch, False, session.lent
+
+        def lease(data: Data, size: int) -> Lease | None:
+            lease = session.peer.lease_from(data, size)
+            if lease and lease.epoch == epoch:
+                return lease
+            session.peer.release(lease)
+            return None
+
+        while optimizer.epoch == epoch:
+            if drawn := self._draw(lease):
+                began = True
+                yield drawn
+            elif began:  # The loader may hold batches that the caller has yet to train on.
+                return
+            elif not lent.end_other_passes(current):
+                lent.require_step()
+                in_turns = lent.repeats and isinstance(optimizer, DistributedOptimizer)
+                if optimizer._may_sit_out and not in_turns:
+                    optimizer._sit_out()
+                    continue
+                yield from (([], self._padding(n)) for n in range(lent.padding()))
+                return
+
+
+class LeaseSampler(LeasedBatches[list[int]], Sampler[list[int]]):
     """A `batch_sampler` by which the group trains on each sample once in every epoch.
 
     A pass over the loader ends when this peer can have no more for now, which is not always the
-    epoch's end. So loop `while optimizer.epoch < epochs`, and call the optimizer's `step` or
-    `add_weight` once for every batch: that is how it knows which were trained on.
+    epoch's end. So loop `while optimizer.epoch < epochs`. A batch that the loop passes over counts
+    as seen. If the loop breaks off, the batches that it hasn't trained on are lent again.
 
     A peer that has no samples for a step applies it here, between two passes. A loop that calls
-    `synchronize` must see every step, so it is given a batch of padding, which counts for nothing.
-    So is a loop that has made no step yet, as it may turn out to call `synchronize`.
+    `synchronize`, or makes several steps on one batch, must see every step. It is given a batch of
+    padding, which counts for nothing. So is a loop that has made no step yet.
 
     Args:
         optimizer: A `DistributedOptimizer` or `DiLoCo`.
@@ -39,58 +108,21 @@ class LeaseSampler(Sampler[list[int]]):
         *,
         seed: int = 0,
     ) -> None:
-        if not isinstance(optimizer, DistributedOptimizer | DiLoCo):
-            raise ConfigError("LeaseSampler takes a DistributedOptimizer or DiLoCo first")
+        super().__init__(optimizer)
+        if not isinstance(dataset, Sized) and hasattr(dataset, "__iter__"):
+            raise ConfigError("this data set has no length, so it needs a LeaseLoader")
         size = len(dataset) if isinstance(dataset, Sized) else dataset
-        self._optimizer = optimizer
         self._data_set, self.batch_size = check_lease(size, batch_size, seed)
-        optimizer._session.lent.sampler_added()
 
-    def __iter__(self) -> Iterator[list[int]]:
-        optimizer, session = self._optimizer, self._optimizer._session
-        optimizer._replace_predecessor()
-        if optimizer._counts.added_batches:
-            raise ConfigError(
-                "batches that add_weight() counted in the last pass over the LeaseSampler have had "
-                "no step(); call it at the end of each pass, or accumulate with accumulation_steps="
-            )
-        if left := session.lent.begin_pass():
-            raise ConfigError(
-                f"the last pass over the LeaseSampler gave {left} more batches than were counted. "
-                "Call step() or add_weight() once for every batch: add_weight(n) for each of "
-                "several in one step(), and add_weight(0) for one that is passed over. A "
-                "DataLoader takes this sampler as batch_sampler=, not as sampler="
-            )
-        # Batches may be left uncounted innocently, if a loader prefetches and the caller breaks
-        # off. But a loader's lead is constant, while a loop that miscounts falls ever further back.
-        lead, uncounted = math.inf, 0
-        for given, indices in enumerate(self._pass(), 1):
-            yield indices
-            uncounted = len(session.lent.waiting) - optimizer._counts.added_batches
-            if lead == math.inf and uncounted < given:
-                lead = uncounted
-        if uncounted > lead:
-            session.lent.end_pass(1)
-        elif not multiprocessing.active_children():  # No workers: the last batch was handed over.
-            session.lent.end_pass(max(uncounted, 1))
+    def _draw(
+        self, lease: Callable[[Data, int], Lease | None]
+    ) -> tuple[list[Lease], list[int]] | None:
+        leased = lease(self._data_set, self.batch_size)
+        return ([leased], leased.indices.tolist()) if leased else None
 
-    def _pass(self) -> Iterator[list[int]]:
-        optimizer, session = self._optimizer, self._optimizer._session
-        epoch, began = optimizer.epoch, False
-        while optimizer.epoch == epoch:
-            lease = session.peer.lease(
-                self._data_set.size, self.batch_size, seed=self._data_set.seed
-            )
-            if lease and lease.epoch == epoch:
-                began = True
-                session.lent.lend(lease)
-                yield lease.indices.tolist()
-                continue
-            session.peer.release(lease)
-            if began:  # The loader may hold batches that the caller has yet to train on.
-                return
-            if not optimizer._may_sit_out:
-                session.lent.lend(Lease(lease.indices[:0], epoch, (0, 0)))
-                yield list(range(min(self.batch_size, self._data_set.size)))
-                return
-            optimizer._sit_out()
+    def _padding(self, number: int) -> list[int]:
+        return padding_rows(self._data_set.size, self.batch_size, number)
+
+
+def padding_rows(size: int, batch_size: int, number: int) -> list[int]:
+    return [(number * batch_size + row) % size for row in range(min(batch_size, size))]

@@ -22,19 +22,6 @@ def diloco(local_steps):
     return {"wrap": DiLoCo, "local_steps": local_steps}
 
 
-@pytest.mark.parametrize(
-    ("counted", "workers"),
-    [(range(3, 21, 4), 0), (range(3, 21, 4), 1), (range(1, 21), 0), (range(20), 0), ((), 0)],
-)
-def test_a_pass_with_uncounted_batches_is_an_error(coordinator, stopped_later, counted, workers):
-    a = stopped_later(Counter(coordinator().url, "a", loading={"num_workers": workers}))
-    for number, rows in enumerate(a.loader):
-        if number in counted:
-            a.step(rows)
-    with pytest.raises(gradnet.ConfigError, match="once for every batch"):
-        next(iter(a.loader))
-
-
 @pytest.mark.parametrize("batches", [19, 20])
 def test_a_pass_may_be_broken_off_after_workers_have_drawn_all(coordinator, stopped_later, batches):
     hub = coordinator(aggregation="sum")
@@ -205,7 +192,5 @@ def test_waiting_for_an_epoch_without_a_lease_sampler_warns(team, caplog, leased
 def test_a_lease_sampler_that_is_given_as_sampler_is_named(coordinator, stopped_later):
     a = stopped_later(Counter(coordinator().url, "a"))
     loader = DataLoader(torch.arange(SAMPLES), 4, sampler=LeaseSampler(a.optimizer, SAMPLES, 1))
-    for rows in loader:
-        a.step(rows)
     with pytest.raises(gradnet.ConfigError, match="batch_sampler=, not as sampler="):
         next(iter(loader))

@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 import itertools
 import signal
 import sys
@@ -7,37 +8,19 @@ import torch
 
 import gradnet
 from gradnet.torch import DiLoCo, LeaseSampler
-from tests.pytorch.counting import SAMPLES, Counter
+from tests.pytorch.counting import SAMPLES, assert_counts, counter, hub, trained_on  # noqa: F401
 from tests.pytorch.support import ROOT, background, each
 from tests.support.processes import Process
 from tests.support.waiting import WAIT_SECONDS, until
 
 
-@pytest.fixture
-def counter(stopped_later):
-    return lambda hub, name="a", **options: stopped_later(Counter(hub.url, name, **options))
-
-
-@pytest.fixture
-def hub(coordinator):
-    return coordinator(aggregation="sum")
-
-
-def assert_counts(expected, *counters):
-    for counter in counters:
-        assert counter.counts.tolist() == [expected] * SAMPLES
-
-
-def trained_on(hub):
-    return sum(record["weight"] for record in hub.get("/steps") if record["committed"])
-
-
 @pytest.mark.slow
-def test_with_workers_a_kill_and_a_join_each_sample_counts_once_in_each_epoch(
-    coordinator, stopped_later
+@pytest.mark.parametrize("shards", [0, 3], ids=["workers", "stream"])
+def test_with_a_kill_and_a_join_each_sample_counts_once_in_each_epoch(
+    coordinator, stopped_later, shards
 ):
     hub = coordinator(aggregation="sum", start_peers=2, min_peers=2, heartbeat_timeout=600)
-    program = [sys.executable, "-m", "tests.pytorch.counting", hub.url]
+    program = [sys.executable, "-m", "tests.pytorch.counting", hub.url, shards]
     a, victim, joiner = (
         stopped_later(Process([*program, *words], cwd=ROOT))
         for words in (["a"], ["victim", 5], ["joiner"])
@@ -174,9 +157,11 @@ def test_bad_arguments_and_another_data_set_are_refused(hub, counter):
     a = counter(hub)
     with pytest.raises(gradnet.ConfigError, match="DistributedOptimizer or DiLoCo"):
         LeaseSampler(range(9), a.optimizer, 1)
-    for dataset, size in (([], 1), (iter([1]), 1), (9, 0)):
+    for dataset, size in (([], 1), (9, 0)):
         with pytest.raises(gradnet.ConfigError, match="size must be a whole number"):
             LeaseSampler(a.optimizer, dataset, size)
+    with pytest.raises(gradnet.ConfigError, match="needs a LeaseLoader"):
+        LeaseSampler(a.optimizer, iter([1]), 1)
     a.step(next(iter(a.loader)))
     with pytest.raises(gradnet.ConfigError, match=f"the run's has {SAMPLES}"):
         next(iter(LeaseSampler(a.optimizer, 9, 1)))

@@ -4,14 +4,15 @@ Each sample counts once because of one check: a contribution is summed only if i
 still to do and nobody else's. Who holds what only avoids clashes, so it isn't journaled.
 """
 
-from collections import deque
+from bisect import bisect_left
+from collections import Counter, deque
 from logging import WARNING
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Outbox
 from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.coordinator.step import Standing, Step
-from gradnet.protocol.fields import DataPosition, DataSet
+from gradnet.protocol.fields import SHARD_PLACES, Data, DataPosition, DataSet, Stream
 from gradnet.protocol.history import History
 from gradnet.protocol.ranges import Range, Ranges, common, count, merged, without
 
@@ -32,6 +33,9 @@ class CoordinatorLeases:
         # The samples that were in at least one non-finite batch, in at least two, and so on.
         self._struck: list[Ranges] = [()] * MAX_STRIKES
         self._failed: dict[str, Ranges] = {}  # Those of each member's own non-finite batches.
+        self._void: Ranges = ()  # Passed over, or beyond a shard's end. A commit spends them.
+        self._reading: dict[str, int] = {}  # Each member's open shard, as place // SHARD_PLACES.
+        self._refusals: dict[str, str] = {}  # For members whose shards have proved to differ.
 
     @property
     def position(self) -> DataPosition | None:
@@ -51,11 +55,13 @@ class CoordinatorLeases:
         current = hello.claimed.step + included >= history.latest
         if hello.data_set and self._declare(hello.data_set) == hello.data_set and current:
             self._held[name] = common(self._free(step, name), hello.leases)
+        if isinstance(hello.data_set, Stream) and hello.leases:
+            self._reading[name] = hello.leases[-1][0] // SHARD_PLACES
         return self._held.get(name, ())
 
     def remove(self, name: str) -> None:
-        self._held.pop(name, None)
-        self._failed.pop(name, None)
+        for by_name in (self._held, self._failed, self._reading, self._refusals):
+            by_name.pop(name, None)
         self._requests = [request for request in self._requests if request[0].name != name]
 
     def request(self, member: MemberRecord, request: m.LeaseRequest) -> None:
@@ -65,13 +71,20 @@ class CoordinatorLeases:
 
     def release(self, member: MemberRecord, release: m.Release) -> None:
         held = self._held.get(member.name, ())
-        if len(held) + len(release.leases) + len(self._struck[0]) > 2 * MAX_FRAGMENTS:
+        pieces = len(held) + len(release.leases) + len(self._struck[0]) + len(self._void)
+        if pieces > 2 * MAX_FRAGMENTS:
             self._revoke(member)
             return
         if release.failed:
             member.suspect_state()
             self._strike(member.name, common(held, release.leases))
         self._held[member.name] = without(held, release.leases)
+        if release.spent and (position := self.position):
+            void = common(held, release.leases)
+            if isinstance(position.data_set, Stream) and len(release.leases) == 1:
+                void = self._beyond_end(member, release.leases[0], position) or void
+            if len(position.todo) + len(self._void) + len(void) <= MAX_FRAGMENTS:
+                self._void = merged([*self._void, *void])
 
     def contributed(self, step: Step, member: MemberRecord, contribution: m.Contribute) -> None:
         """Leave the contribution out of `step`, unless its leases are free to its peer."""
@@ -95,11 +108,7 @@ class CoordinatorLeases:
         while self._requests and not hold:
             member, request = self._requests.pop(0)
             ours = self._declare(request.data_set)
-            if ours != request.data_set:
-                refusal = (
-                    f"this peer's data set has {request.data_set.size} samples and seed "
-                    f"{request.data_set.seed}, but the run's has {ours.size} and seed {ours.seed}"
-                )
+            if refusal := _difference(request.data_set, ours) or self._refusals.get(member.name):
                 self._out.send(member.channel_id, m.LeaseGrant((), refusal=refusal))
             else:
                 free = self._free(step) if member.presence == "active" else ()
@@ -113,7 +122,7 @@ class CoordinatorLeases:
         for name in sorted(step.having(Standing.NON_FINITE)):
             self._strike(name, merged(step.contributions[name].leases))
         spent = [lease for used in (step.outcome or {}).values() for lease in used.leases]
-        todo = without(position.todo, spent)
+        todo, self._void = without(position.todo, [*spent, *self._void]), ()
         if dropped := common(todo, self._struck[-1]):
             todo = without(todo, dropped)
             self._report(dropped, position)
@@ -131,30 +140,28 @@ class CoordinatorLeases:
         """Replace the leases just spent, so that the next ones cost no round trip."""
         if not self.position:
             return
-        members = self._members.by_name
+        members, stream = self._members.by_name, isinstance(self.position.data_set, Stream)
         wanted = {
-            name: len(used.leases)
+            name: -(-count(used.leases) // used.lease_size) if stream else len(used.leases)
             for name, used in contributions.items()
             if used.lease_size and name in members and members[name].presence == "active"
             if not self._not_for(name)  # That peer must ask, and gets other samples.
+            if name not in self._refusals
         }
         lent: dict[str, list[Range]] = {name: [] for name in wanted}
         free = list(reversed(self._free(None))) if wanted else []
         turns = deque(name for name, number in wanted.items() if number)
         while turns and free:
-            name, (start, stop) = turns.popleft(), free.pop()
-            end = min(stop, start + contributions[name].lease_size)
-            lent[name].append((start, end))
-            if end < stop:
-                free.append((end, stop))
-            if len(lent[name]) < wanted[name]:
+            name = turns.popleft()
+            lent[name].append(self._cut(name, free, contributions[name].lease_size))
+            if len(lent[name]) < min(wanted[name], len(contributions[name].leases)):
                 turns.append(name)
         for name, leases in lent.items():
             if leases:
                 self._held[name] = merged([*self._held.get(name, ()), *leases])
                 self._out.send(members[name].channel_id, m.LeaseGrant(tuple(leases), ahead=True))
 
-    def _declare(self, data_set: DataSet) -> DataSet:
+    def _declare(self, data_set: Data) -> Data:
         """The run's data set: the first that any peer named."""
         self._declared = self.position or DataPosition(data_set, ((0, data_set.size),))
         return self._declared.data_set
@@ -175,13 +182,62 @@ class CoordinatorLeases:
             for pending in (step.contributions, step.attempt.contributions if step.attempt else {}):
                 for name in pending.keys() - step.unusable - {also}:
                     taken += pending[name].leases
-        return without(self.position.todo, [*taken, *self._struck[-1]]) if self.position else ()
+        taken += [*self._struck[-1], *self._void]
+        return without(self.position.todo, taken) if self.position else ()
 
     def _lend(self, name: str, free: Ranges, size: int) -> Ranges:
         free = without(free, self._not_for(name))
-        lease = tuple((start, min(stop, start + size)) for start, stop in free[:1])
+        lease = (self._cut(name, list(reversed(free)), size),) if free else ()
         self._held[name] = merged([*self._held.get(name, ()), *lease])
         return lease
+
+    def _cut(self, name: str, free: list[Range], size: int) -> Range:
+        """Remove a lease from `free`, whose ranges are in descending order."""
+        index, start = len(free) - 1, free[-1][0]
+        if self.position and isinstance(self.position.data_set, Stream):
+            index, start = self._choose_shard(name, free)
+            self._reading[name] = start // SHARD_PLACES
+            size = min(size, SHARD_PLACES - start % SHARD_PLACES)
+        first, stop = free[index]
+        end = min(stop, start + size)
+        free[index : index + 1] = [(a, b) for a, b in ((end, stop), (first, start)) if a < b]
+        return start, end
+
+    def _choose_shard(self, name: str, free: list[Range]) -> tuple[int, int]:
+        """The first free place of the peer's own shard, or else of the one with the fewest readers.
+
+        A peer must read past all earlier records to begin in the middle of a shard. Returns the
+        index of the place's range in `free`, and the place.
+        """
+        if (own := self._reading.get(name)) is not None:
+            index = bisect_left(free, -own * SHARD_PLACES, key=lambda each: -each[1]) - 1
+            if index >= 0 and free[index][0] // SHARD_PLACES <= own:
+                return index, max(free[index][0], own * SHARD_PLACES)
+        readers, choices = Counter(self._reading.values()), []
+        for index in reversed(range(len(free))):
+            start, stop = free[index]
+            for shard in range(start // SHARD_PLACES, (stop - 1) // SHARD_PLACES + 1):
+                place = max(start, shard * SHARD_PLACES)
+                if not readers[shard]:
+                    return index, place
+                choices.append((readers[shard], place, index))
+        _, place, index = min(choices)
+        return index, place
+
+    def _beyond_end(self, member: MemberRecord, rest: Range, position: DataPosition) -> Ranges:
+        """The places that don't exist, if `rest` is the report of a shard's end."""
+        shard, length = divmod(rest[0], SHARD_PLACES)
+        if rest[1] != (shard + 1) * SHARD_PLACES:
+            return ()
+        left = without(common(position.todo, (rest,)), self._void)
+        if left in ((), (rest,)):
+            return left
+        self._refusals[member.name] = (
+            f"a shard of this peer's source ends after {length} records, but another peer has "
+            "read more from it. Every peer needs the same files, read in the same way"
+        )
+        self._revoke(member)
+        return ()
 
     def _revoke(self, member: MemberRecord) -> None:
         self._held.pop(member.name, None)
@@ -212,6 +268,16 @@ class CoordinatorLeases:
         self._out.log(WARNING, text)
         for channel_id in self._members.by_channel:
             self._out.send(channel_id, m.Notice(text, warning=True))
+
+
+def _difference(theirs: Data, ours: Data) -> str | None:
+    """Why a peer can't lease from `theirs` in a run that has `ours`."""
+    if theirs == ours:
+        return None
+    text = f"this peer's data set has {theirs}, but the run's has {ours}"
+    if isinstance(theirs, DataSet) or isinstance(ours, DataSet):
+        return text
+    return f"{text}. Every peer needs the same seed, and the same files in the same order"
 
 
 def _within(ranges: Ranges, leases: Ranges) -> bool:

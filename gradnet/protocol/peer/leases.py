@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from gradnet.errors import ConfigError
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import DataPosition, DataSet
+from gradnet.protocol.fields import SHARD_PLACES, Data, DataPosition, Stream
 from gradnet.protocol.ranges import Range, Ranges, common, merged, without
 
 
 class PeerLeases:
     def __init__(self, tell: Callable[[m.FromPeer], None]) -> None:
-        self.data_set: DataSet | None = None
+        self.data_set: Data | None = None
         self.size = 0
         """The batch size that the caller asks for."""
         self.held: Ranges = ()
@@ -23,14 +23,17 @@ class PeerLeases:
         """The caller starts to ask. An earlier "none left" may no longer be true."""
         self._answer = None
 
-    def take(self, data_set: DataSet, size: int, may_ask: bool) -> Range | None:
+    def take(self, data_set: Data, size: int, may_ask: bool) -> Range | None:
         """Hand out the next lease, which is empty if none is left. `None` means "not yet"."""
         answer, self._answer = self._answer, None
         if answer and answer.refusal:
             self.data_set = None
             raise ConfigError(answer.refusal)
+        # A stream's batch may take several leases, and the last asks only for what is missing.
+        filling = isinstance(data_set, Stream) and data_set == self.data_set
+        batch_size = max(size, self.size) if filling else size
         if self._unused and data_set == self.data_set:
-            self.size = size
+            self.size = batch_size
             start, stop = self._unused.pop(0)
             if stop - start > size:
                 self._unused.insert(0, (start + size, stop))
@@ -38,7 +41,7 @@ class PeerLeases:
         if answer:
             return 0, 0
         if may_ask and not self._asking:
-            self.data_set, self.size, self._asking = data_set, size, True
+            self.data_set, self.size, self._asking = data_set, batch_size, True
             self._tell(m.LeaseRequest(data_set, size))
         return None
 
@@ -48,10 +51,16 @@ class PeerLeases:
         if not message.ahead:
             self._asking, self._answer = False, message
 
-    def release(self, leases: Ranges, failed: bool = False) -> None:
+    def release(self, leases: Ranges, failed: bool = False, spent: bool = False) -> None:
         if leases and (ours := common(self.held, leases)):
             self.held = without(self.held, ours)
-            self._tell(m.Release(ours, failed))
+            self._tell(m.Release(ours, failed, spent))
+
+    def end_shard(self, place: int) -> None:
+        """The shard that `place` lies in has no record there, nor beyond."""
+        rest = ((place, (place // SHARD_PLACES + 1) * SHARD_PLACES),)
+        self.keep(without(self.held, rest))
+        self._tell(m.Release(rest, spent=True))
 
     def committed(self, used: Ranges, position: DataPosition | None) -> None:
         """The leases that were `used` in the step are spent, or back with the coordinator."""
