@@ -21,13 +21,15 @@ from gradnet.coordinator.folder import Credentials, LastStep, LastStepFile
 from gradnet.errors import ConfigError, GradnetError, JournalError, check_version
 from gradnet.monitor.step_records import Entry
 from gradnet.protocol.actions import Past, Record, RecordStep
+from gradnet.protocol.fields import Stream
 from gradnet.protocol.history import Delivery
 from gradnet.tensors.compaction import LayoutCompactor
 from gradnet.tensors.layout import Layout
 
 log = logging.getLogger("gradnet.coordinator")
 
-VERSION = 1
+VERSION = 2
+"""A journal has version 1, which earlier releases read, until it holds a place in a stream."""
 
 _APPLICATION_ID = int.from_bytes(b"grad")
 _TABLES = ("run", "layouts", "steps", "results")
@@ -128,10 +130,10 @@ class Journal:
             for table in _TABLES:
                 db.execute(f"CREATE TABLE {table} (key INTEGER PRIMARY KEY, body BLOB, hash BLOB)")
             db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {VERSION}")
+            db.execute("PRAGMA user_version = 1")
         elif application_id != _APPLICATION_ID:
             raise ValueError("it is not a gradnet journal")
-        else:
+        elif version != 1:
             check_version(f"the journal {self._path}", version, VERSION, JournalError)
         db.commit()
         _use_wal(db)
@@ -217,6 +219,9 @@ class Journal:
         layout_key = self._layouts[commit.layout]
         self._last_uses[layout_key] = commit.step
         self._put("steps", commit.step, rows.pack_step(commit, layout_key, entry))
+        stream = commit.data_position and isinstance(commit.data_position.data_set, Stream)
+        if stream and self._db.execute("PRAGMA user_version").fetchone() == (1,):
+            self._db.execute(f"PRAGMA user_version = {VERSION}")
         if payload is not None and commit.nbytes <= _MAX_RESULT_BYTES:
             self._put("results", commit.step, memoryview(payload))
         self._db.execute("DELETE FROM steps WHERE key < ?", [oldest])

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from gradnet.monitor.reports import StepRecord
 from gradnet.monitor.step_records import Entry
 from gradnet.protocol.actions import RecordRun
-from gradnet.protocol.fields import DataPosition
+from gradnet.protocol.fields import DataPosition, Stream
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
@@ -97,12 +97,16 @@ def unpack_step(
 
 
 def _pack_data(position: DataPosition) -> dict[str, Any]:
-    size, seed = position.data_set
-    return {"size": size, "seed": seed, "todo": position.todo, "dropped": position.dropped}
+    data = position.data_set
+    common = {"seed": data.seed, "todo": position.todo, "dropped": position.dropped}
+    if isinstance(data, Stream):
+        return {"shards": data.shards, "fingerprint": data.fingerprint, **common}
+    return {"size": data.size, **common}
 
 
 def _unpack_data(data: dict[str, Any]) -> tuple[Any, ...]:
-    return (data["size"], data["seed"]), data["todo"], data["dropped"]
+    keys = ("size", "seed") if "size" in data else ("shards", "seed", "fingerprint")
+    return tuple(data[key] for key in keys), data["todo"], data["dropped"]
 
 
 def _unpack_entry(row: dict[str, Any], layout: Layout) -> Entry | None:

@@ -16,7 +16,6 @@ from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.waits import state_of, wait_of
 from gradnet.protocol.messages import Commit
 from gradnet.protocol.planning.planner import Planner
-from gradnet.protocol.ranges import count
 from gradnet.settings.models import BackwardPassConfig
 
 _FROM_MEMBER = [name for name in PeerReport.model_fields if hasattr(MemberRecord, name)]
@@ -78,7 +77,7 @@ class RunMonitor:
             repairs=totals.repairs,
             accumulated_weight=run.target_weight.total,
             epoch=data.epoch if data else None,
-            samples_left=count(data.todo) if data else None,
+            samples_left=data.samples_left if data else None,
             dropped_samples=data.dropped if data else 0,
             step=history.latest,
             digest=history.digest or None,

@@ -12,7 +12,7 @@ from gradnet.peer.caller_state import CallerState
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
-from gradnet.protocol.fields import DataSet, Position
+from gradnet.protocol.fields import Data, Position
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import INLINE_BYTES, Resync
 from gradnet.protocol.ranges import Ranges
@@ -49,7 +49,7 @@ class Calls:
         self._structure: tuple[Layout, Tree] | None = None  # Of the caller's last gradient.
         self._resynced: Position | None = None  # A state was loaded, and the caller not yet told.
         self._away_depth = 0
-        self._warned_of_leases = False
+        self._knows_of_leases = False
         self._logged_drift: Resync | None = None
         self._busy = False
         self._announced_run = ""
@@ -110,7 +110,7 @@ class Calls:
                 await self.node.next_event()
             return verdict
 
-    async def lease(self, data_set: DataSet, size: int) -> Lease:
+    async def lease(self, data_set: Data, size: int) -> Lease:
         state = self._state
         with self._one_caller():
             state.leases.begin()
@@ -120,8 +120,12 @@ class Calls:
                 await self.node.next_event()
             raise state.error
 
-    def release(self, leases: Ranges, failed: bool) -> None:
-        self._state.leases.release(leases, failed)
+    def release(self, leases: Ranges, failed: bool, spent: bool = False) -> None:
+        self._state.leases.release(leases, failed, spent)
+        self.node.act()
+
+    def end_shard(self, place: int) -> None:
+        self._state.leases.end_shard(place)
         self.node.act()
 
     def ask_to_be_awaited(self) -> None:
@@ -152,8 +156,9 @@ class Calls:
     async def _hand_in(self, arguments: AggregateArguments) -> None:
         gradient, _, weight, scalars, leases, _, note, _, phase, compare = arguments
         state, layout, sketch = self._state, gradient.layout, None
-        if state.leases.held and weight and not leases and not self._warned_of_leases:
-            self._warned_of_leases = True
+        self._knows_of_leases |= bool(leases)  # Of several steps on one batch, one has its leases.
+        if state.leases.held and weight and not self._knows_of_leases:
+            self._knows_of_leases = True
             self.node.log(
                 WARNING,
                 f"{state.name} holds leases and hands in none, so its samples don't count towards "

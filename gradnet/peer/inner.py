@@ -1,13 +1,14 @@
 """The blocking peer, with what gradnet's own trainers need beyond the public calls."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import partial
 
 from gradnet.peer.arguments import AggregateArguments
 from gradnet.peer.blocking import Peer
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.protocol import ranges
+from gradnet.protocol.fields import SHARD_PLACES, Data
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import Array
 
@@ -75,10 +76,19 @@ class InnerPeer(Peer):
         once = ranges.count(ranges.merged(places)) == ranges.count(places)
         return once and not ranges.without([lease._places for lease in leases], self._view.leases)
 
-    def release_except(self, lease: Lease, kept: list[Lease]) -> None:
-        """Give back those samples of `lease` that are in none of `kept`."""
+    def release_except(self, lease: Lease, kept: list[Lease], spent: bool) -> None:
+        """Give back those samples of `lease` that are in none of `kept`; if `spent`, for good."""
         rest = ranges.without([lease._places], [each._places for each in kept])
-        self.release([replace(lease, _places=places) for places in rest])
+        self._thread.soon(partial(self._calls.release, rest, False, spent))
+
+    def lease_from(self, data: Data, batch_size: int) -> Lease:
+        """As `lease`, but also from a stream."""
+        return self._call(self._calls.lease(data, batch_size))
+
+    def end_shard(self, lease: Lease, length: int) -> None:
+        """Report that the shard which `lease` is from has `length` records."""
+        first = lease._places[0] // SHARD_PLACES * SHARD_PLACES
+        self._thread.soon(partial(self._calls.end_shard, first + length))
 
 
 def note_of(result: Result) -> bytes:

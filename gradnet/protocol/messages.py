@@ -14,8 +14,8 @@ from gradnet import errors
 from gradnet.protocol.fields import (
     COORDINATOR,
     Contact,
+    Data,
     DataPosition,
-    DataSet,
     Finding,
     Hash,
     Id,
@@ -163,7 +163,7 @@ class Hello:
     joined_at: Real | None = None
     """From its last `Welcome`, so that dialling again doesn't change who is the oldest member."""
     away: StrictBool = False
-    data_set: DataSet | None = None
+    data_set: Data | None = None
     leases: Leases = ()
 
     @property
@@ -245,7 +245,7 @@ class Accumulated:
 class LeaseRequest:
     """Asks for a lease of up to `size` samples. `LeaseGrant` answers."""
 
-    data_set: DataSet
+    data_set: Data
     size: Ordinal
 
 
@@ -255,6 +255,8 @@ class Release:
 
     leases: Leases
     failed: StrictBool = False
+    spent: StrictBool = False
+    """They aren't to be lent again: they were passed over, or lie beyond the end of a shard."""
 
 
 # From the coordinator

@@ -23,6 +23,7 @@ from gradnet.protocol.fields import (
     Route,
     Share,
     Sketch,
+    Stream,
 )
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.wire import Decoder, Encoder
@@ -84,7 +85,8 @@ MESSAGES = [
     m.GroupWeight(1, 2.0, 3, True),
     m.LeaseRequest(DATA_SET, 2),
     m.LeaseGrant(LEASES),
-    m.Release(LEASES, True),
+    m.Release(LEASES, True, True),
+    m.LeaseRequest(Stream(3, 1, "f"), 2),
     m.LeasesRevoked(),
     m.Resync(True, 3),
     m.NeedState(),

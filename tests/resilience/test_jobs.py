@@ -113,7 +113,7 @@ async def test_a_position_of_version_1_is_read_and_written_unchanged(coordinator
     [
         (3, "expected what peer.position gave"),
         ({}, "expected what peer.position gave"),
-        (POSITION | {"version": 2}, "version 2.*upgrade gradnet"),
+        (POSITION | {"version": 3}, "version 3.*upgrade gradnet"),
         ({"version": 1, "data": None}, "lacks 'step'"),
         *[(POSITION | {"step": step}, "damaged") for step in (-1, "3", 3.5, None, 2**70)],
         *[(POSITION | {"data": data}, "damaged") for data in ("all", [1], 1, {"size": 1}, {}, 0)],
