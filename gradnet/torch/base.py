@@ -46,7 +46,6 @@ class LocalWork(NamedTuple):
 class _Counts:
     added_weight: float = 0.0
     added_batches: int = 0  # Calls of `add_weight` since the last `step`.
-    batch_size: int = 1  # Of the sampler's last batches. A second `step` on them weighs the same.
     overflows: int = 0  # In a row.
     warned: set[str] = field(default_factory=set)
 
@@ -98,7 +97,7 @@ class GroupOptimizer(TransparentOptimizer):
 
     @property
     def epoch(self) -> int:
-        """With a `LeaseSampler`: how many epochs the group has completed."""
+        """With a `LeaseSampler` or `LeaseLoader`: how many epochs the group has completed."""
         if self._session.exchanged and not self._session.lent.has_sampler:
             self._warn_once(
                 "optimizer.epoch counts only with a LeaseSampler, so a loop that waits for it "
@@ -277,15 +276,15 @@ class GroupOptimizer(TransparentOptimizer):
         self._tracked.count_call()
         total, batches = counts.added_weight, counts.added_batches
         if weight is not None:
-            total, batches = check_weight(weight), batches or 1
+            total = check_weight(weight)
         counts.added_weight, counts.added_batches = 0.0, 0
         if self._session.lent.take_padding():
             return LocalWork(0.0, [], numbers, padding=True)
-        leases = self._session.lent.take(batches or 1)
-        if leases is None:
+        if (leases := self._session.lent.take()) is None:
             return None
-        counts.batch_size = sum(map(len, leases)) or counts.batch_size
-        return LocalWork(total if batches else counts.batch_size, leases, numbers)
+        if weight is None and not total:  # `add_weight(0)` may have passed over an earlier batch.
+            total = self._session.lent.uncounted_samples or (0.0 if batches else 1.0)
+        return LocalWork(total, leases, numbers)
 
     def _add(self, work: LocalWork, finite: bool) -> None:
         """A batch that overflowed takes part with weight 0, and its samples come round again."""

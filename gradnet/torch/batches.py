@@ -31,7 +31,7 @@ class LentBatches:
         self.has_sampler = False
         self.repeats = False
         """The loop has made several steps on one batch."""
-        self._padding = 1  # So many batches, as the loop has passed over fewer.
+        self._padding = 1  # How many batches: one more than the loop has passed over.
         self._padded_passes = 0  # Since the last step.
         self._looks = 0  # Passes in a row that have ended without the loop's using a batch.
         self._peer = peer  # A wrapper joins anew when it loads a checkpoint.
@@ -114,7 +114,7 @@ class LentBatches:
         self._last, self._used = batches, []
         return True
 
-    def take(self, count: int = 1) -> list[Lease] | None:
+    def take(self) -> list[Lease] | None:
         """The leases of the batches behind a `step`. `None` if they have gone to others.
 
         A further step on the same batches gets leases of the same sizes, which name no samples.
@@ -130,6 +130,11 @@ class LentBatches:
         self._last = None
         self._tell_peer()
         return None
+
+    @property
+    def uncounted_samples(self) -> int:
+        """Of the last step's batches, those for which the loop has not called `add_weight`."""
+        return sum(map(len, _leases([batch for batch in self._last or () if not batch.counted])))
 
     def trained(self, leases: list[Lease]) -> None:
         """The gradient of these leases, which `take` gave, goes into the next contribution."""

@@ -57,6 +57,7 @@ class Lifetime:
 
     def refuse_second_wrapper(self) -> None:
         """Two wrappers in one loop would wait for each other, or take each other's name."""
+        self._thread = threading.current_thread()
         if self._has_rival():
             gc.collect()  # One that was dropped may be held by its scheduler.
         if self._has_rival():
@@ -82,7 +83,7 @@ class Lifetime:
         return bool(closers)
 
     def _has_rival(self) -> bool:
-        """Threads may be peers of their own. So only this thread's wrappers count."""
+        """Threads may be peers of their own. So only wrappers last used on this one count."""
         rivals = (other for other in open_as(self._identity) if other._finalizer.alive)
         return sum(other._thread is threading.current_thread() for other in rivals) > 1
 

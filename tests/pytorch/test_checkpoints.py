@@ -138,15 +138,15 @@ def test_the_entry_has_the_documented_format(team, path):
     _, a = team("a", schedule=warm_up)
     a.train(1).save(path)
     entry = torch.load(path, weights_only=True)["optimizer"]["gradnet"]
-    assert entry.keys() == {"version", "position", "tracked"}
-    assert (entry["version"], entry["position"]["step"]) == (1, 1)
+    assert entry.keys() == {"version", "position", "tracked", "residual", "sat_out"}
+    assert (entry["version"], entry["position"]["step"]) == (2, 1)
     assert entry["tracked"] == {"scheduler": a.scheduler.state_dict()}
 
 
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"version": 1}, "lacks 'position'"),
         (7, "not what"),
         ({"version": 1, "position": {"version": 1}, "tracked": {}}, "position is damaged"),

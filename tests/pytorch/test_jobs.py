@@ -101,8 +101,9 @@ def test_a_second_wrapper_of_another_job_is_refused_before_it_can_step(coordinat
     hub = coordinator()
     first = learner(hub, None).train(2)
     second = learner(hub, None, inner=sgd)
-    with pytest.raises(gradnet.ConfigError, match="the optimizer is SGD"):
+    with pytest.raises(gradnet.ConfigError, match="two open wrappers"):
         second.step()
+    second.stop()
     assert_same(first.train(4), Learner().train(4))
 
 
@@ -173,7 +174,7 @@ def test_training_from_before_the_wrapping_is_not_replaced_silently(coordinator,
         step(models[0], running)
         going = pool.submit(keep_going, running)
         try:
-            with DistributedOptimizer(late, models[1], url) as joiner:
+            with DistributedOptimizer(late, models[1], url, name="late") as joiner:
                 step(models[1], joiner)
         finally:
             done.set()
