@@ -1,7 +1,6 @@
 """The objects given to `track`: their state reaches joiners, and schedulers follow the run."""
 
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,96 +9,111 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from gradnet.errors import ConfigError
 from gradnet.peer.caller_state import Stateful
 from gradnet.tensors.state import flatten_state
+from gradnet.torch.agreement import Agreement
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
+from gradnet.torch.schedules import Schedule, StepsOf, parts_of
+from gradnet.torch.untracked import UntrackedSchedulers
 
-log = logging.getLogger("gradnet.torch")
-
-_MAX_UNSTEPPED = 32  # Loops skip a scheduler's step after an overflow, but not this many in a row.
+_SCHEDULES = "(schedules)"  # Among the states: the schedulers that don't stand at the run's step.
 
 
 class Tracked:
-    def __init__(self, optimizer: Optimizer, steps_of: Callable[[object], int]) -> None:
+    def __init__(self, optimizer: Optimizer, steps_of: StepsOf) -> None:
         """`steps_of(scheduler.optimizer)` is the step at which that scheduler should stand."""
-        self._schedulers: dict[str, LRScheduler] = {}
+        self.agreement = Agreement(optimizer)
+        self.untracked = UntrackedSchedulers(optimizer, steps_of)
         self._optimizer = optimizer
         self._steps_of = steps_of
         self._objects: dict[str, Stateful] = {}
+        self._schedules: dict[str, Schedule] = {}
         self._unclaimed: dict[str, Any] = {}  # States that came before their objects.
         self._hyper: Hyper = []  # The optimizer's settings when those states came.
-        self._unstepped = 0  # The caller's steps since it last stepped a scheduler itself.
-        self._counted = 0  # The `global_step` at the caller's last step.
-        self._warned = False
+        self._loaded_schedules: Mapping[str, Any] = {}
+        self._excused = False  # Since the caller's last step.
 
     def add(self, name: str, thing: Stateful) -> None:
         if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
             raise ConfigError(f"can't track {name}: it needs state_dict() and load_state_dict()")
         flatten_state({name: thing.state_dict()})  # Fail now, and not when a joiner asks for it.
         self._objects[name] = thing
+        self._update_schedules()
         if name in self._unclaimed:
             thing.load_state_dict(self._unclaimed.pop(name))
-            if isinstance(thing, LRScheduler):  # Its constructor has changed the learning rate.
+            self._load_schedule(name)
+            if _scheduler_in(thing):  # Its constructor has changed the learning rate.
                 set_hyper(self._optimizer, self._hyper)
-        known = self._schedulers.pop(name, None) is thing
-        if isinstance(thing, LRScheduler) and not isinstance(thing, ReduceLROnPlateau):
-            self._schedulers[name] = thing
-            if not known:
-                self._unstepped = 0  # Until now the caller had no reason to step it.
-                _hold_back(thing, lambda: self._steps_of(thing.optimizer), self._note_stepped)
 
     def follow(self) -> None:
         """Bring the schedulers up to `global_step`."""
-        for scheduler in self._schedulers.values():
-            setattr(scheduler.optimizer, "_opt_called", True)  # noqa: B010  # Else it warns.
-            for _ in range(self._steps_of(scheduler.optimizer) - _steps_of(scheduler)):
-                scheduler.step()
+        for schedule in self._schedules.values():
+            schedule.follow()
 
     def count_call(self) -> None:
-        """The caller is making a step. Micro-batches and missed steps don't add to the count."""
-        before, self._counted = self._counted, self._steps_of(self._optimizer)
-        self._unstepped += self._counted != before
+        """The caller is making a step. Call it after `follow`, and before the settings are used."""
+        self._excused = False
+        for schedule in self._schedules.values():
+            schedule.count_call()
+        self.untracked.count_call([schedule.scheduler for schedule in self._schedules.values()])
+        self.agreement.make_up_for_missed_steps()
+
+    def excuse_call(self) -> None:
+        """The caller's gradient went unused, as after an overflow. It may not step a scheduler."""
+        if not self._excused:
+            self._excused = True
+            for schedule in self._schedules.values():
+                schedule.excuse()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._unclaimed | {name: thing.state_dict() for name, thing in self._objects.items()}
+        states = self._unclaimed | {name: o.state_dict() for name, o in self._objects.items()}
+        schedules = {k: v for k, v in self._loaded_schedules.items() if k in self._unclaimed} | {
+            name: {"by_argument": schedule.by_argument, "head_start": schedule.head_start}
+            for name, schedule in self._schedules.items()
+            if schedule.by_argument or schedule.head_start
+        }
+        return states | {_SCHEDULES: schedules} if schedules else states
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        states = dict(states)
+        self._loaded_schedules = states.pop(_SCHEDULES, {})
         self._unclaimed = {name: s for name, s in states.items() if name not in self._objects}
         self._hyper = hyper_of(self._optimizer)
+        self.agreement.reset()
         for name in states.keys() & self._objects.keys():
             self._objects[name].load_state_dict(states[name])
+            self._load_schedule(name)
 
-    def _note_stepped(self) -> None:
-        unstepped, self._unstepped = self._unstepped, 0
-        if unstepped >= _MAX_UNSTEPPED and not self._warned:
-            self._warned = True
-            log.warning(
-                "scheduler.step() came after %d steps, as if its schedule were in epochs. But a "
-                "tracked scheduler moves with every step: write its schedule in steps, or as a "
-                "LambdaLR that reads optimizer.epoch",
-                unstepped,
-            )
+    def _load_schedule(self, name: str) -> None:
+        if schedule := self._schedules.get(name):
+            loaded = self._loaded_schedules.get(name, {})
+            schedule.by_argument = loaded.get("by_argument", False)
+            schedule.head_start = loaded.get("head_start", 0)
+
+    def _update_schedules(self) -> None:
+        """Follow each scheduler once, and not at all if it is a part of another one."""
+        names = {s: name for name, o in self._objects.items() if (s := _scheduler_in(o))}
+        self.agreement.plateaus = {
+            n: s for s, n in names.items() if isinstance(s, ReduceLROnPlateau)
+        }
+        parts = {part for scheduler in names for part in parts_of(scheduler)}
+        followed = [s for s in names if s not in parts and not isinstance(s, ReduceLROnPlateau)]
+        known = {schedule.scheduler: schedule for schedule in self._schedules.values()}
+        for scheduler in known.keys() - followed:
+            known[scheduler].release()
+        self._schedules = {
+            names[s]: known.get(s) or Schedule(names[s], s, self._steps_of) for s in followed
+        }
+        for scheduler in followed:
+            self.untracked.forget(scheduler)
 
 
-def _steps_of(scheduler: LRScheduler) -> int:
-    while not hasattr(scheduler, "last_epoch"):  # A `ChainedScheduler` leaves that to its parts.
-        scheduler = vars(scheduler)["_schedulers"][0]
-    return scheduler.last_epoch
+def _scheduler_in(thing: Stateful) -> LRScheduler | None:
+    """`thing`, or the scheduler that it is a proxy for, as `accelerator.prepare` makes one.
 
-
-def _hold_back(
-    scheduler: LRScheduler, global_step: Callable[[], int], instead: Callable[[], None]
-) -> None:
-    """Make `scheduler.step()` call `instead` if the scheduler already stands at `global_step`.
-
-    This takes a subclass, as an attribute would end up in the scheduler's `state_dict()`.
+    A wrapper with a state of its own, such as a warm-up, has its own idea of when to step.
     """
-    kind = type(scheduler)
-
-    def step(self: LRScheduler, *arguments: Any, **keywords: Any) -> None:
-        if _steps_of(self) < global_step():
-            kind.step(self, *arguments, **keywords)
-        else:
-            instead()
-
-    scheduler.__class__ = type(
-        kind.__name__, (kind,), {"step": step, "__module__": kind.__module__}
-    )
+    if isinstance(thing, LRScheduler):
+        return thing
+    inner = getattr(thing, "scheduler", None)
+    if isinstance(inner, LRScheduler) and set(thing.state_dict()) == set(inner.state_dict()):
+        return inner
+    return None

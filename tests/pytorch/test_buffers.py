@@ -60,7 +60,7 @@ def test_a_peer_that_was_away_gets_the_groups_statistics_and_loses_its_own(team)
     assert_same(a, b)
 
 
-def test_integer_and_boolean_buffers_take_the_first_contributors_value_exactly(team):
+def test_integer_and_boolean_buffers_take_the_senior_contributors_value_exactly(team):
     def work(peer):
         peer.model.count += 2**60 + ord(peer.name)
         peer.model.seen = torch.tensor([peer.name == "a", peer.name == "b"])
@@ -69,7 +69,7 @@ def test_integer_and_boolean_buffers_take_the_first_contributors_value_exactly(t
     def model():
         return with_buffers(count=torch.tensor(0), seen=torch.zeros(2, dtype=torch.bool))
 
-    _, b, a = team("ba", model=model)
+    _, a, b = team("ab", model=model)
     each([a, b], work)
     assert_same(a, b)
     assert (b.model.count.item(), b.model.seen.tolist()) == (2**60 + ord("a"), [True, False])

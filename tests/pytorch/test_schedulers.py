@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
 
+from gradnet import ConfigError
 from tests.pytorch.counting import SAMPLES, Counter
 from tests.pytorch.support import Learner, assert_same, sgd, train, train_until_in
 
@@ -99,26 +100,43 @@ def test_a_scheduler_of_the_wrapped_optimizer_can_be_tracked(team):
 
 
 @pytest.mark.parametrize(
-    ("every", "accumulation_steps", "warnings"), [(1, 1, 0), (40, 1, 1), (40, 40, 0)]
+    ("stride", "first", "found_in_step"), [(2, 2, 2), (10, 10, 10), (2, 1, 5), (10, 1, 4)]
 )
-def test_stepping_a_tracked_scheduler_once_an_epoch_warns(
-    team, caplog, every, accumulation_steps, warnings
+def test_a_tracked_scheduler_that_is_stepped_less_often_is_refused(
+    team, stride, first, found_in_step
 ):
-    _, a = team("a", schedule=decay, stepped=False, accumulation_steps=accumulation_steps)
-    for number in range(1, 81):
+    _, a = team("a", schedule=decay, stepped=False)
+    numbers = []
+
+    def loop():
+        for number in range(1, 30):
+            numbers.append(number)
+            a.step()
+            if number % stride == first % stride:
+                a.scheduler.step()
+
+    with pytest.raises(ConfigError, match="Write its schedule in steps"):
+        loop()
+    assert numbers[-1] == found_in_step
+
+
+@pytest.mark.parametrize("every", [1, 4], ids=["micro_batch", "step"])
+def test_a_tracked_scheduler_may_be_stepped_after_each_micro_batch_or_each_step(team, every):
+    _, a = team("a", inner=sgd, schedule=decay, stepped=False, accumulation_steps=4)
+    for number in range(1, 17):
         a.step()
         if number % every == 0:
             a.scheduler.step()
-    assert caplog.text.count("as if its schedule were in epochs") == warnings
+    assert_on_schedule(decay, 4, a)
 
 
-def test_a_scheduler_that_is_tracked_late_is_not_taken_for_one_in_epochs(team, caplog):
+def test_a_scheduler_that_is_tracked_late_is_not_taken_for_one_in_epochs(team):
     _, a = team("a")
-    scheduler = decay(a.train(40).optimizer)
+    scheduler = decay(a.train(4).optimizer)
     a.optimizer.track(late=scheduler)
     a.step()
     scheduler.step()
-    assert "in epochs" not in caplog.text
+    assert scheduler.last_epoch == 5
 
 
 def test_a_schedule_may_read_the_epoch(coordinator, stopped_later):

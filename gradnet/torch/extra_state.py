@@ -1,0 +1,48 @@
+"""What a model's modules return from `get_extra_state()`, as joiners get it."""
+
+import copy
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+from torch import nn
+
+from gradnet.errors import StateError
+from gradnet.tensors.state import flatten_state
+
+
+def extra_state_of(model: nn.Module) -> dict[str, Any]:
+    """By module. A state that can't be sent goes as a checksum, as it may well be a constant."""
+    return {name: _entry(module) for name, module in _modules_with_state(model).items()}
+
+
+def load_extra_state(model: nn.Module, entries: Mapping[str, Any]) -> None:
+    for name, module in _modules_with_state(model).items():
+        entry = entries.get(name, {})
+        if "state" in entry:  # Load a copy. Views would keep the whole snapshot in memory.
+            module.set_extra_state(copy.deepcopy(entry["state"]))
+        elif entry and _entry(module).get("checksum") != entry["checksum"]:
+            raise StateError(
+                f"the extra state of {name or 'the model'} differs from the group's, and can't be "
+                "sent. Let get_extra_state() return only tensors, numbers and strings, and dicts "
+                "and lists of them"
+            )
+
+
+def _modules_with_state(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+        and type(module).set_extra_state is not nn.Module.set_extra_state
+    }
+
+
+def _entry(module: nn.Module) -> dict[str, Any]:
+    state = module.get_extra_state()
+    try:
+        flatten_state(state)
+    except StateError:
+        return {"checksum": xxhash.xxh3_64_hexdigest(pickle.dumps(state))}
+    return {"state": state}
