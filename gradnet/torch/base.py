@@ -24,6 +24,7 @@ from gradnet.torch.optimizer_list import OptimizerList, members_of
 from gradnet.torch.outside_steps import StepGuard
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session, Update
+from gradnet.torch.slots import load_keeping_groups
 from gradnet.torch.tracked import Tracked
 from gradnet.torch.transparent import TransparentOptimizer
 
@@ -194,7 +195,7 @@ class GroupOptimizer(TransparentOptimizer):
         self._replace_predecessor()
         self._refresh()
         plain, entry = take_entry(state_dict, self._saved())
-        self._inner.load_state_dict(plain)
+        load_keeping_groups(self._inner, plain)
         self._replica.buffers.expect_checkpoint()
         if entry is not None:
             self._replica.tracked.load_state_dict(entry["tracked"])
@@ -291,6 +292,7 @@ class GroupOptimizer(TransparentOptimizer):
         self._counts.overflows = 0 if finite else self._counts.overflows + 1
         if not finite:
             self._replica.buffers.undo_overflow()
+            self._tracked.excuse_call()
             self._session.peer.release(work.leases, failed=self._counts.overflows >= _MAX_OVERFLOWS)
             work = work._replace(weight=0.0, leases=[])
         self._session.add_work(work.weight, work.leases, work.scalars)

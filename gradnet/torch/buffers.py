@@ -122,10 +122,6 @@ class ModelBuffers:
         for name in self._owners.keys() - postponed.keys():
             self._write(name)
 
-    def restore(self) -> None:
-        """Drop this peer's own changes."""
-        self.apply({}, {})
-
     def undo_overflow(self) -> None:
         """Reset buffers that a batch made non-finite, lest they spoil the batches added to it."""
         for name in self._owners:

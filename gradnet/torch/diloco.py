@@ -150,6 +150,7 @@ class DiLoCo(GroupOptimizer):
             "lr": config.outer_lr,
             "momentum": config.outer_momentum,
             "sat_out": replica.sat_out,
+            **self._tracked.agreement.note(),
         }
         return self._session.exchange(replica.moves(), note, turn_of(self._inner))
 
@@ -168,6 +169,8 @@ class DiLoCo(GroupOptimizer):
         self._replica.outer_step(update)
         self._replica.sat_out = update.note.get("sat_out", self._replica.sat_out)
         self._replica.tracked.follow()
+        if update.result.included:
+            self._tracked.agreement.check_metrics(update.note)
 
     def _saved(self) -> dict[str, Any]:
         return super()._saved() | {

@@ -18,7 +18,6 @@ from gradnet.torch.arguments import Models, Optimizers, check_keywords, check_st
 from gradnet.torch.backward import Edit
 from gradnet.torch.base import GroupOptimizer, LocalWork, evaluate
 from gradnet.torch.checkpoint import called_by_distributed_checkpoint
-from gradnet.torch.hyper import hyper_of, using
 from gradnet.torch.optimizer_list import Turn, members_of, turn_of
 from gradnet.torch.replica import Replica
 from gradnet.torch.scaling import Scaling, scale_is_one, scaled_by, set_gradients
@@ -290,7 +289,7 @@ class DistributedOptimizer(GroupOptimizer):
     def _hand_in(self, gradients: Mapping[str, Tensor] | None = None) -> Update:
         state = self._step_state
         note = {
-            "hyper": hyper_of(self._inner),
+            **self._tracked.agreement.note(),
             "max_grad_norm": self._config.max_grad_norm,
             "sparse": sorted(state.sparse),
             "arguments": state.arguments,
@@ -351,14 +350,10 @@ class DistributedOptimizer(GroupOptimizer):
         if not update.result.skipped:
             arguments = state.arguments if state.calls_synchronize else update.note["arguments"]
             with (
-                using(self._inner, update.note["hyper"]) as differing,
+                self._tracked.agreement.applying(update.note, update.result),
                 scaled_by(state.scale, members_of(self._inner, update.turn)),
             ):
                 self._replica.update(update.turn, arguments)
-            if differing:
-                self._warn_once(
-                    "step %d is applied with another peer's learning rate or other settings. If a "
-                    "scheduler moves them, call optimizer.track(scheduler=scheduler)",
-                    update.result.step,
-                )
+        if update.result.skipped or not update.result.included:
+            self._tracked.excuse_call()
         self._replica.tracked.follow()

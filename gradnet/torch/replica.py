@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
 from gradnet.errors import ConfigError, StateError
 from gradnet.torch.buffers import ModelBuffers
+from gradnet.torch.extra_state import extra_state_of, load_extra_state
 from gradnet.torch.hyper import hyper_of, set_hyper, settings_in
 from gradnet.torch.optimizer_list import OptimizerList, Turn, members_of, parameters_of
 from gradnet.torch.outside_steps import stepping_for_the_group
-from gradnet.torch.slots import load_slots, slots_of
+from gradnet.torch.slots import compared_slots_of, load_slots, slots_of
 from gradnet.torch.staging import wait_for_devices
 from gradnet.torch.tracked import Tracked
 
@@ -33,12 +33,11 @@ class Replica:
         self._model = model
         self._trained: list[dict[str, Tensor]] = []  # By optimizer.
         self._scanned: object = None
-        self._scan()
         self.buffers = ModelBuffers(model)
-        self._hooks = []
-        if not isinstance(model, torch.jit.ScriptModule):
-            hook = ModelHook(self.buffers.adopt)
-            self._hooks.append(model.register_load_state_dict_post_hook(hook))  # type: ignore[no-untyped-call]
+        self._scan()
+        # A script module refuses this method, but its `load_state_dict` does run such hooks.
+        register = nn.Module.register_load_state_dict_post_hook
+        self._hooks = [register(model, ModelHook(self.buffers.adopt))]  # type: ignore[no-untyped-call]
 
     def unhook(self) -> None:
         """Leave the model as it was found."""
@@ -87,9 +86,14 @@ class Replica:
         return facets
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"hyper": hyper_of(self.optimizer), "tracked": self.tracked.state_dict()}
-        own |= {"optimizer": slots_of(self.optimizer), "sat_out": self.sat_out}
-        return own | self._compared_state()
+        return self._compared_state() | {
+            "optimizer": slots_of(self.optimizer),
+            "hyper": hyper_of(self.optimizer),
+            "tracked": self.tracked.state_dict(),
+            "untracked": self.tracked.untracked.state_dict(),
+            "extra_state": extra_state_of(self._model),
+            "sat_out": self.sat_out,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check(state)
@@ -99,6 +103,8 @@ class Replica:
         self.buffers.apply({}, state["buffers"])
         load_slots(self.optimizer, state["optimizer"])
         self.tracked.load_state_dict(state["tracked"])
+        self.tracked.untracked.load_state_dict(state["untracked"])
+        load_extra_state(self._model, state["extra_state"])
         self.sat_out = state["sat_out"]
         wait_for_devices(
             self.parameters.values()
@@ -110,7 +116,7 @@ class Replica:
             "build": self._build(),
             "parameters": self.parameters,
             "buffers": self.buffers.agreed,
-            "optimizer": slots_of(self.optimizer),
+            "optimizer": compared_slots_of(self.optimizer),
         }
 
     def _scan(self) -> bool:
@@ -131,7 +137,9 @@ class Replica:
         for member, own in zip(members_of(self.optimizer), optimized, strict=True):
             tables |= own if isinstance(member, SparseAdam) else set()
         self.sparse_tables = [name for name, p in self.parameters.items() if p in tables]
-        self._scanned, self.structure = scanned, _hash(sorted(self._parameters_in_words().items()))
+        self.buffers.rescan()
+        words = sorted(self._parameters_in_words().items()), sorted(self.buffers.tensor_names)
+        self._scanned, self.structure = scanned, _hash(words)
         return True
 
     def _parameters_in_words(self) -> dict[str, str]:

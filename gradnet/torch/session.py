@@ -155,7 +155,7 @@ class Session:
             self.peer.resync()
             result, turn = replace(result, skipped=True), NO_TURN
         if result.skipped:
-            replica.buffers.restore()
+            replica.buffers.undo_overflow()  # Other changes go with the next step.
             return Update(result, turn, {}, {}, {})
         note, tree = unpack_state(np.frombuffer(note_of(result), np.uint8).copy()), result.gradients
         replica.buffers.apply(tree.get("buffers", {}), note["buffers"])

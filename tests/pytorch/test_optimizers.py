@@ -2,8 +2,12 @@
 
 import copy
 import pickle
+import random
+import time
+from collections import defaultdict, deque
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -203,3 +207,109 @@ def test_without_torch_the_import_says_what_to_install(script):
     process = script("import sys; sys.modules['torch'] = None; import gradnet.torch")
     assert process.wait() == 1
     assert 'pip install ".[torch]"' in process.stderr
+
+
+class Lookahead(optim.Optimizer):
+    """It shares its base's groups. Its `state_dict()` lacks its slow weights and its counter."""
+
+    def __init__(self, parameters):
+        self.base_optimizer = sgd(parameters)
+        super().__init__(self.base_optimizer.param_groups, {})
+        self.param_groups, self.count = self.base_optimizer.param_groups, 0
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].setdefault("slow", parameter.clone())
+        self.base_optimizer.step()
+        self.count += 1
+        for parameter, state in self.state.items() if self.count % 3 == 0 else ():
+            parameter.copy_(state["slow"].lerp_(parameter, 0.5))
+
+    def state_dict(self):
+        return self.base_optimizer.state_dict()
+
+    def load_state_dict(self, state_dict):
+        self.base_optimizer.load_state_dict(state_dict)
+
+
+class Chain(optim.Optimizer):
+    """Each parameter has an optimizer of its own, which is given the rate at each step."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+        self.parts = [optim.Adam([parameter]) for parameter in self.param_groups[0]["params"]]
+
+    def step(self):
+        for part in self.parts:
+            part.param_groups[0]["lr"] = self.param_groups[0]["lr"]
+            part.step()
+
+
+class Untidy(optim.Optimizer):
+    """Keeps what decides its updates in attributes, in its groups and under odd keys."""
+
+    def __init__(self, parameters):
+        defaults = {"lr": 0.05, "k": 0, "d": torch.ones(()), "mode": "even", "past": [], "u": None}
+        super().__init__([{"params": [parameter]} for parameter in parameters], defaults)
+        self.noise = torch.Generator().manual_seed(torch.initial_seed())
+        self.dice, self.coins = random.Random(1), np.random.default_rng(2)
+        self.norms, self.visits = deque(maxlen=3), defaultdict(int)
+        self.total, self.log, self.device = torch.zeros(2), print, torch.device("cpu")
+
+    @torch.no_grad()
+    def step(self):
+        self.stepped_at = time.monotonic()
+        self.state["steps"] = self.state.get("steps", torch.zeros(1)).add_(1)
+        for group in self.param_groups:
+            (parameter,) = group["params"]
+            norm, state = parameter.grad.norm(), self.state[parameter]
+            self.norms.append(norm.item())
+            self.visits[id(parameter)] += 1
+            self.total += norm
+            group["k"], group["d"] = group["k"] + 1, group["d"] * 0.9 + norm
+            group["mode"], group["past"] = ("even", "odd")[group["k"] % 2], [*group["past"], 1]
+            group["u"] = parameter.grad.clone() if group["u"] is None else group["u"].mul_(0.5)
+            state["kind"], state["signs"] = state.get("kind", "sign"), [parameter.grad.sign().int()]
+            factors = [self.dice.random(), self.coins.random(), *self.norms, self.total[0]]
+            factors += [self.visits[id(parameter)], self.state["steps"][0], group["d"]]
+            factors += [len(group["mode"]), len(group["past"]), len(state["kind"])]
+            noise = torch.rand(parameter.shape, generator=self.noise)
+            parameter -= group["lr"] * (parameter.grad * noise + group["u"]) / sum(factors)
+
+
+def assert_same_weights(first, *others):
+    for other in others:
+        ours, theirs = first.model.state_dict(), other.model.state_dict()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+falling = partial(optim.lr_scheduler.ExponentialLR, gamma=0.9)
+
+
+@pytest.mark.parametrize("inner", [Lookahead, Chain, Untidy])
+def test_state_that_no_checkpoint_holds_survives_an_absence_and_reaches_a_joiner(
+    team, learner, caplog, inner
+):
+    options = {"inner": inner, "schedule": falling}
+    hub, a, b = team("ab", {"drift_steps": 1}, **options)
+    train([a, b], 2)
+    with b.optimizer.away():
+        a.train(4).stop()
+    c = learner(hub, "c", seed=1, **options)
+    steps = train_until_in(c, b) + 4
+    b.stop()
+    assert_same_weights(c.train(steps), Learner(**options).train(steps))
+    assert (hub.stats()["repairs"], "learning rate" in caplog.text) == (0, False)
+
+
+def test_an_optimizer_around_another_steps_with_the_rate_that_it_shows_after_loading(
+    team, tmp_path
+):
+    _, first = team("a", inner=Lookahead, schedule=falling)
+    first.train(3).save(tmp_path / "saved")  # Its slow weights equal the fast ones just now.
+    _, second = team("a", inner=Lookahead, schedule=falling, seed=1)
+    (group,) = second.optimizer.param_groups
+    second.load(tmp_path / "saved")
+    assert second.optimizer.base_optimizer.param_groups[0] is group
+    assert_same_weights(second.train(7), Learner(inner=Lookahead, schedule=falling).train(7))

@@ -5,8 +5,9 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 
 from gradnet import ConfigError
+from gradnet.torch import DiLoCo
 from tests.pytorch.counting import SAMPLES, Counter
-from tests.pytorch.support import Learner, assert_same, sgd, train, train_until_in
+from tests.pytorch.support import Learner, assert_same, batch, each, sgd, train, train_until_in
 
 LONG = 100_000
 warm_up = partial(schedulers.LinearLR, start_factor=0.1, total_iters=LONG)
@@ -66,10 +67,12 @@ def test_a_peer_that_is_left_out_while_the_rate_moves_stays_equal(team, caplog, 
     a.train(steps)
     b.optimizer.step(weight=8)
     b.optimizer.zero_grad()
+    b.scheduler.step()
     train_until_in(b, a)
     assert hub.stats()["failed_steps"] >= 1
     assert_same(a, b)
-    assert ("optimizer.track(scheduler=" in caplog.text) != tracked
+    assert a.scheduler.state_dict() == b.scheduler.state_dict()
+    assert "learning rate" not in caplog.text
 
 
 @pytest.mark.parametrize("schedule", [warm_up, one_cycle], ids=["linear", "one_cycle"])
@@ -152,3 +155,171 @@ def test_other_tracked_objects_reach_a_joiner_and_a_plateau_scheduler_is_not_ste
     b = learner(hub, "b", **options)
     train_until_in(b, a)
     assert (b.scheduler.best, b.scheduler.last_epoch) == (0.25, 1)
+
+
+def around_each_step(learner, before=None, after=None):
+    """Adds to the learner's loop. Both functions are given the learner."""
+    step = learner.step
+
+    def longer():
+        if before:
+            before(learner)
+        step()
+        if after:
+            after(learner)
+
+    learner.step = longer
+    return learner
+
+
+def pass_on_the_run(team, learner, loop, **options):
+    """The run goes to a peer that was away, and then to a joiner. Each must equal plain PyTorch."""
+    hub, a, b = team("ab", inner=sgd, **options)
+    train([loop(a), loop(b)], 2)
+    with b.optimizer.away():
+        a.train(7).stop()
+    c = loop(learner(hub, "c", inner=sgd, seed=1, **options))
+    steps = train_until_in(c, b.train(9)) + 7
+    b.stop()
+    assert_same(c.train(steps), loop(Learner(inner=sgd, **options)).train(steps))
+
+
+def set_rate(learner, rate):
+    learner.optimizer.param_groups[0]["lr"] = rate
+
+
+@pytest.mark.parametrize("name", ["exponential", "sequential"])
+def test_an_untracked_scheduler_that_moves_with_each_step_keeps_its_place(team, learner, name):
+    pass_on_the_run(team, learner, lambda same: same, schedule=SCHEDULES[name], tracked=False)
+
+
+def test_an_untracked_scheduler_in_epochs_reaches_a_joiner_and_stays_the_scripts(team, learner):
+    def at_an_epochs_start(learner):
+        if learner.scheduler.last_epoch < learner.global_step // 5:
+            learner.scheduler.step()
+
+    loop = partial(around_each_step, before=at_an_epochs_start)
+    schedule = partial(schedulers.StepLR, step_size=2, gamma=0.5)
+    pass_on_the_run(team, learner, loop, schedule=schedule, tracked=False, stepped=False)
+
+
+def test_an_untracked_scheduler_does_not_count_the_call_that_fetched_the_weights(
+    coordinator, learner
+):
+    hub, options = coordinator(start_peers=2), {"inner": sgd, "schedule": decay, "tracked": False}
+    a, b = learner(hub, "a", **options), learner(hub, "b", seed=1, **options)
+    train([a, b], 3)
+    a.stop()
+    assert_on_schedule(decay, 6, b.train(6))
+
+
+@pytest.mark.parametrize(
+    "by_hand",
+    [
+        lambda learner: set_rate(learner, 0.1 / (1 + learner.global_step)),
+        lambda learner: set_rate(learner, (0.1, 0.01)[learner.global_step % 3 == 0]),
+        lambda learner: learner.global_step == 4 and set_rate(learner, 0.01),
+    ],
+    ids=["falling", "repeating", "once"],
+)
+def test_a_rate_that_is_set_by_hand_needs_no_tracking(team, learner, caplog, by_hand):
+    pass_on_the_run(team, learner, partial(around_each_step, before=by_hand))
+    assert "learning rate" not in caplog.text
+
+
+@pytest.mark.parametrize("senior_stops_at", [4, 20], ids=["would_lead", "lasting"])
+def test_a_rate_from_another_place_in_the_schedule_is_refused(team, senior_stops_at):
+    def work(peer):
+        offset = {"a": 50, "b": 1}[peer.name]
+        around_each_step(peer, lambda _: set_rate(peer, 0.1 / (offset + peer.global_step)))
+        if peer is a:
+            return a.train(senior_stops_at).stop()
+        with peer.optimizer, pytest.raises(ConfigError, match=r"from optimizer\.global_step"):
+            peer.train(20)
+        return peer.global_step
+
+    _, a, b = team("ab")
+    assert each([a, b], work)[1] == {4: 5, 20: 11}[senior_stops_at]
+
+
+def step_by_argument(learner):
+    learner.scheduler.step(learner.global_step / 4)
+
+
+RESTARTS = {"schedule": partial(schedulers.CosineAnnealingWarmRestarts, T_0=3), "stepped": False}
+
+
+def test_the_argument_of_step_is_obeyed(team, learner):
+    pass_on_the_run(team, learner, partial(around_each_step, before=step_by_argument), **RESTARTS)
+
+
+def test_a_schedule_that_goes_by_its_argument_resumes(team, tmp_path):
+    first, second, plain = (
+        around_each_step(each, after=step_by_argument)
+        for each in (team("a", **RESTARTS)[1], team("a", **RESTARTS)[1], Learner(**RESTARTS))
+    )
+    first.train(5).save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    assert_same(second.train(8), plain.train(8))
+
+
+def test_a_loop_may_leave_out_the_schedulers_step_after_overflows(team):
+    _, a = team("a", schedule=decay, stepped=False)
+    for overflows in (True, True, True, False, True, True, False, False):
+        a.step(batch() * (torch.inf if overflows else 1))
+        if not overflows:
+            a.scheduler.step()
+    assert a.scheduler.last_epoch == 8
+
+
+class Proxy:
+    """Holds a scheduler, as the result of `accelerator.prepare` does."""
+
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+
+    def __getattr__(self, name):
+        return getattr(self.scheduler, name)
+
+
+@pytest.mark.parametrize("stepped", [True, False], ids=["stepped", "left_alone"])
+def test_a_scheduler_behind_a_proxy_follows(team, stepped):
+    _, a = team("a", inner=sgd, schedule=lambda o: Proxy(decay(o)), stepped=stepped)
+    assert_on_schedule(decay, 4, a.train(4))
+
+
+def test_the_parts_of_a_scheduler_may_be_tracked_too(team):
+    schedule = SCHEDULES["sequential"]
+    _, a = team("a", inner=sgd, schedule=schedule, tracked=False)
+    first, second = a.scheduler._schedulers
+    a.optimizer.track(first=first, whole=a.scheduler, second=second, again=a.scheduler)
+    assert_on_schedule(schedule, 7, a.train(7))
+
+
+def test_a_scheduler_that_is_ahead_of_the_run_goes_on_from_there(team):
+    plain = Learner(inner=sgd, schedule=decay).train(5)
+    _, a = team("a", inner=sgd, schedule=decay)
+    a.optimizer.load_state_dict(plain.optimizer.state_dict())
+    a.scheduler.load_state_dict(plain.scheduler.state_dict())
+    assert a.train(3).scheduler.get_last_lr() == plain.train(8).scheduler.get_last_lr()
+
+
+PLATEAU = {"schedule": partial(schedulers.ReduceLROnPlateau, patience=1), "stepped": False}
+
+
+def test_a_plateau_scheduler_makes_up_for_the_evaluations_that_it_missed(team, learner):
+    def evaluate(learner):
+        if learner.global_step in (1, 3, 4, 5, 8):
+            learner.scheduler.step(1.0)
+
+    pass_on_the_run(team, learner, partial(around_each_step, after=evaluate), **PLATEAU)
+
+
+@pytest.mark.parametrize("wrapper", [{}, {"wrap": DiLoCo, "local_steps": 1}], ids=["step", "round"])
+def test_a_plateau_scheduler_that_is_fed_each_peers_own_metric_is_refused(team, wrapper):
+    _, a, b = team("ab", **PLATEAU, **wrapper)
+    train([a, b], 1)
+    a.scheduler.step(1.0)
+    b.scheduler.step(1.2)
+    with pytest.raises(ConfigError, match=r"scheduler.step\(optimizer.average\("):
+        train([a, b], 2)
