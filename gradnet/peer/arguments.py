@@ -110,6 +110,14 @@ def check_aggregate(
     return AggregateArguments(packed, skeleton, amount, check_scalars(scalars), places, limit)
 
 
+def check_average(
+    values: Mapping[str, SupportsFloat], weight: SupportsFloat, timeout: float | str | None
+) -> tuple[dict[str, float], float, float | None]:
+    if not isinstance(values, Mapping) or len(values) > MAX_SCALARS:
+        raise GradientError(f"average takes a dict of at most {MAX_SCALARS} numbers")
+    return check_scalars(values), check_weight(weight), _timeout(timeout)
+
+
 def check_weight(weight: SupportsFloat) -> float:
     amount = _number(weight)
     if amount is None or not 0 <= amount < math.inf:

@@ -8,10 +8,12 @@ from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
+from gradnet.peer.handover import ended_well, snapshot_wanted, warning_if_unreadable
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options, peer_config
 from gradnet.peer.result import Result
 from gradnet.tensors.tree import Tree
+from gradnet.transport.loop import in_thread
 
 
 class AsyncPeer(PeerBase):
@@ -37,6 +39,16 @@ class AsyncPeer(PeerBase):
         """As `Peer.missed`. Use it with `async for`, or `await` it for a list."""
         return _Missed(self._calls)
 
+    async def average(
+        self,
+        values: Mapping[str, SupportsFloat],
+        *,
+        weight: SupportsFloat = 1.0,
+        timeout: float | str | None = None,
+    ) -> dict[str, float]:
+        """As `Peer.average`. Cancelling it is like a timeout."""
+        return await self._calls.average(*arguments.check_average(values, weight, timeout))
+
     async def ready(self, weight: SupportsFloat) -> bool:
         """As `Peer.ready`."""
         return await self._calls.ready(arguments.check_weight(weight))
@@ -54,8 +66,15 @@ class AsyncPeer(PeerBase):
         return _Away(self._calls)
 
     async def close(self) -> None:
-        """Leave in good order: the others go on at once. Closing again does nothing."""
-        await self._calls.node.close()
+        """As `Peer.close`. Cancelling it ends any handover of the state."""
+        calls = self._calls
+        try:
+            if ended_well() and (state := await calls.offer_state()):
+                with warning_if_unreadable(self.name):
+                    while await snapshot_wanted(calls.node):
+                        calls.give(await in_thread(state.snapshot))
+        finally:
+            await calls.node.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -69,7 +88,9 @@ class _Missed:
         self._calls = calls
 
     async def __aiter__(self) -> AsyncIterator[Result]:
-        while result := await self._calls.next_missed():
+        first = True
+        while result := await self._calls.next_missed(first):
+            first = False
             yield result
 
     def __await__(self) -> Generator[Any, None, list[Result]]:

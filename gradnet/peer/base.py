@@ -41,6 +41,15 @@ class PeerBase:
         return stored(welcome.run_id, self._position, welcome.lineage)
 
     @property
+    def is_leader(self) -> bool:
+        """True on one live peer, which can then log and save for the group.
+
+        If the leader leaves, dies or hangs, another takes over with the next step. `close` doesn't
+        change it.
+        """
+        return self._view.is_leader
+
+    @property
     def listen_url(self) -> str | None:
         """Where the node listens, if `listen` was given."""
         return self._listen_url

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import sys
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from functools import partial
 from typing import Any, Self, SupportsFloat, TypeVar, Unpack
@@ -12,6 +13,7 @@ from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
+from gradnet.peer.handover import ended_well, snapshot_wanted, warning_if_unreadable
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options, peer_config
 from gradnet.peer.result import Result
@@ -40,7 +42,7 @@ class Peer(PeerBase):
             self._thread.stop()
             raise
         # This reference also keeps a forked child from finalizing the loop, whose sockets we share.
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def aggregate(
         self,
@@ -72,10 +74,32 @@ class Peer(PeerBase):
 
     def missed(self) -> Iterator[Result]:
         """The results committed since the last one handed out, oldest first; usually none."""
-        while self._salvaged or not self._view.caught_up:
-            if not (result := self._next(self._calls.next_missed())):
+        first = True
+        while self._salvaged or not self._view.caught_up or self._view.receives_handover:
+            if not (result := self._next(self._calls.next_missed(first))):
                 return
+            first = False
             yield result
+
+    def average(
+        self,
+        values: Mapping[str, SupportsFloat],
+        *,
+        weight: SupportsFloat = 1.0,
+        timeout: float | str | None = None,
+    ) -> dict[str, float]:
+        """The group's weighted means of named numbers, as for evaluation. It is no training step.
+
+        The calls that peers make after one step are matched in order. A call waits for the other
+        peers, but not for one that goes on training instead. It may be made inside `away()`.
+
+        Args:
+            values: A name that only some peers give is averaged over those.
+            weight: The number of samples behind them. Values of weight 0 count for nothing.
+            timeout: Seconds after which to raise `StepTimeoutError`. The call keeps its place in
+                the order, so don't repeat it.
+        """
+        return self._call(self._calls.average(*arguments.check_average(values, weight, timeout)))
 
     def ready(self, weight: SupportsFloat) -> bool:
         """After a micro-batch, report the `weight` accumulated so far. True means: hand in now.
@@ -107,15 +131,12 @@ class Peer(PeerBase):
             self._thread.soon(partial(self._calls.count_absence, -1))
 
     def close(self) -> None:
-        """Leave in good order: the others go on at once. Closing again does nothing."""
-        if self._closed or self._thread.forked:
-            return
-        self._closed = True
-        atexit.unregister(self.close)
-        try:
-            self._thread.call(self._calls.node.close())
-        finally:
-            self._thread.stop()
+        """Leave in good order: the others go on at once. Closing again does nothing.
+
+        The last peer with the group's state first gives it to any member that is away or joining,
+        and needs it. So apply the last result before closing, and change the state only afterwards.
+        """
+        self._close(ended_well())
 
     def __enter__(self) -> Self:
         return self
@@ -128,6 +149,28 @@ class Peer(PeerBase):
         # A checkpoint made after Ctrl-C must not claim a result that the caller never got.
         unseen = self._salvaged and not self._salvaged.resynced
         return self._before_call if unseen else super()._position
+
+    def _close_at_exit(self) -> None:
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        self._close(not crashed)
+
+    def _close(self, state_is_sound: bool) -> None:
+        if self._closed or self._thread.forked:
+            return
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(self._thread.stop)
+            afterwards.callback(lambda: self._thread.call(self._calls.node.close()))
+            if state_is_sound and not self._salvaged:
+                self._hand_over()
+
+    def _hand_over(self) -> None:
+        """The snapshots are taken on this thread: at the program's exit, no other can start."""
+        if state := self._thread.call(self._calls.offer_state()):
+            with warning_if_unreadable(self.name):
+                while self._thread.call(snapshot_wanted(self._calls.node)):
+                    self._thread.soon(partial(self._calls.give, state.snapshot()))
 
     def _hand_in(self, checked: arguments.AggregateArguments) -> Result:
         if self._salvaged:

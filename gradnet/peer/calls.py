@@ -17,8 +17,9 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import INLINE_BYTES, Resync
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.wire import check_contribution
+from gradnet.tensors.fingerprint import fingerprint_of
 from gradnet.tensors.framing import EXACT
-from gradnet.tensors.layout import NOTHING, Layout
+from gradnet.tensors.layout import NOTHING, Bytes, Layout
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
 from gradnet.transport.loop import in_thread
@@ -91,15 +92,46 @@ class Calls:
                 if self.node.gradient is gradient:  # It is still needed, but the caller moves on.
                     await self._detach(gradient)
 
-    async def next_missed(self) -> Result | None:
-        """The next result, if it has committed already."""
+    async def next_missed(self, first: bool) -> Result | None:
+        """The next result, if it has committed already.
+
+        Only the `first` of a series may be a state that was handed over. The caller may collect a
+        series in a list, and would apply the earlier results to that state.
+        """
         with self._one_caller():
+            if first and (resynced := await self._take_handover()):
+                return resynced
             while not self._state.caught_up and self._resynced is None:
                 if taken := self._state.take():
                     self.node.act()
                     return self._result(*taken)
                 await self.node.next_event()
             return None
+
+    async def average(
+        self, values: dict[str, float], weight: float, timeout: float | None
+    ) -> dict[str, float]:
+        state = self._state
+        with self._one_caller():
+            state.averages.begin(state.position.step, values, weight)
+            try:
+                async with asyncio.timeout(timeout):
+                    while (means := state.averages.means) is None:
+                        if state.error:
+                            raise state.error
+                        await self.node.next_event()
+            except TimeoutError:
+                raise StepTimeoutError(f"no average within {timeout:g} s") from None
+            return means
+
+    async def offer_state(self) -> CallerState | None:
+        """Begin to leave. Returns the caller's state, if the group may ask for a snapshot of it."""
+        return self._caller_state if not self._busy and self._state.offer_state() else None
+
+    def give(self, snapshot: tuple[Bytes, int]) -> None:
+        """Answer the requests for a snapshot with what `CallerState.snapshot` gave."""
+        packed, checksum = snapshot
+        self._state.state_transfer.donate(self._state.position, packed, len(packed), checksum)
 
     async def ready(self, weight: float) -> bool:
         with self._one_caller():
@@ -170,8 +202,9 @@ class Calls:
         check_contribution(layout, carried, len(leases), state.welcome.limits)
         if not inline and gradient.scattered:
             await in_thread(gradient.gather)
-        seconds = self.node.seconds_since_commit
-        if state.contribute(weight, layout, data, scalars, leases, sketch, note, seconds, phase):
+        fingerprint = fingerprint_of(gradient) if weight and state.wants_fingerprint else None
+        details = sketch, note, self.node.seconds_since_commit, phase, fingerprint
+        if state.contribute(weight, layout, data, scalars, leases, *details):
             self.node.hold(gradient)
 
     async def _detach(self, gradient: Packed) -> None:
@@ -202,6 +235,22 @@ class Calls:
         taken = self._state.take(layout, phase)
         return self._result(*taken) if taken else None
 
+    async def _take_handover(self) -> Result | None:
+        state = self._state
+        while self._caller_state and state.handover.receiving and state.state_transfer.needed:
+            if state.error:
+                raise state.error
+            if state.state_transfer.payload is None:
+                await self.node.next_event()
+                continue
+            try:
+                await self._load(self._caller_state)
+            finally:
+                self.node.act()
+            position, self._resynced = state.position, None
+            return resynced_result(position, self._structure)
+        return None
+
     def _result(self, delivery: Delivery, included: bool) -> Result:
         decoded = self.node.exchanger.settle_residual(delivery, included)
         return make_result(delivery, included, self._structure, decoded)
@@ -209,11 +258,10 @@ class Calls:
     async def _donate(self, caller_state: CallerState) -> None:
         self.node.act()
         try:
-            packed, checksum = await in_thread(caller_state.snapshot)
+            self.give(await in_thread(caller_state.snapshot))
         except StateError as error:
             self._state.state_transfer.decline(str(error))
             raise
-        self._state.state_transfer.donate(self._state.position, packed, len(packed), checksum)
 
     async def _load(self, caller_state: CallerState) -> None:
         packed, loaded = self._state.state_transfer.begin_loading(), False

@@ -40,6 +40,8 @@ class PeerView(NamedTuple):
     caught_up: bool
     needs_state: bool
     leases: Ranges
+    is_leader: bool
+    receives_handover: bool
 
 
 class Node:
@@ -130,7 +132,8 @@ class Node:
             self._control.stop_dialling()
         needs_state, leases = state.state_transfer.needed, state.leases.held
         self.view = PeerView(
-            state.welcome, state.position, state.current, state.caught_up, needs_state, leases
+            *(state.welcome, state.position, state.current, state.caught_up, needs_state, leases),
+            *(state.is_leader, state.handover.receiving),
         )
         self._changed.set()
 

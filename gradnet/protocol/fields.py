@@ -100,6 +100,13 @@ class Position(NamedTuple):
         return self.data.epoch if self.data else 0
 
 
+class Turn(NamedTuple):
+    """Names a call of `average`: after `step`, the peer had made `earlier` calls before it."""
+
+    step: Natural
+    earlier: Natural
+
+
 class Totals(NamedTuple):
     """A run's counters. Each commit carries them, so that they outlive the coordinator."""
 

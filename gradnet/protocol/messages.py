@@ -33,6 +33,7 @@ from gradnet.protocol.fields import (
     Sketch,
     Text,
     Totals,
+    Turn,
     Weight,
 )
 from gradnet.protocol.jobs import Job
@@ -124,6 +125,22 @@ class Commit(Frozen):
         return self.layout.nbytes if self.compression == EXACT else self.framing.nbytes
 
 
+# Averages
+
+
+class Average(Frozen):
+    """A peer's numbers for an average. `Averaged` answers."""
+
+    turn: Turn
+    values: Scalars
+    weight: Weight
+
+
+class Averaged(Frozen):
+    turn: Turn
+    means: dict[Name, Real]
+
+
 # From a peer
 
 
@@ -164,6 +181,9 @@ class Hello(Frozen):
     away: StrictBool = False
     data_set: DataSet | None = None
     leases: Leases = ()
+    leader: StrictBool = False
+    averaged: Averaged | None = None
+    """The last answer to its `Average`. Other peers may still be waiting for it."""
 
     @property
     def claimed(self) -> Position:
@@ -194,6 +214,8 @@ class Contribute(Frozen):
     """Since the last commit reached the peer. The rest of the time was the network's."""
     phase: Id = ""
     """Which kind of step it is for, in a loop that has several. A step sums only one kind."""
+    fingerprint: Hash | None = None
+    """Of a sample of its gradient, in a few steps. Equal ones show that peers share a seed."""
 
     @property
     def empty(self) -> bool:
@@ -209,6 +231,9 @@ class CaughtUp(Frozen):
 
 class Leave(Frozen):
     """The peer goes in good order."""
+
+    state_step: Natural | None = None
+    """It can first hand over its state, which stands after this step. `Stay` asks for that."""
 
 
 class Heartbeat(Frozen):
@@ -288,6 +313,13 @@ class Welcome(Frozen):
     lineage: Lineage = ()
     other_members: Text = ""
     """The first few of the other members' names, for the peer's log."""
+    leader: StrictBool = False
+
+
+class Leader(Frozen):
+    """The peer becomes the leader, or ceases to be."""
+
+    is_leader: StrictBool
 
 
 class JoinPending(Frozen):
@@ -534,18 +566,32 @@ class SnapshotRequest(Frozen):
     """Instead of uploading it, let this node fetch it."""
 
 
+class Stay(Frozen):
+    """Answers `Leave`: serve any `SnapshotRequest` until the coordinator hangs up."""
+
+
+class StateOffer(Frozen):
+    """The last peer with the state is leaving, and results are retained from step `oldest` on."""
+
+    oldest: Natural
+
+
+class Served(Frozen):
+    """Answers `StateOffer`: the peer has downloaded a snapshot, or needs none."""
+
+
 ToReducer = Assign | UploadShare | Unassign | ValidTickets
 FromReducer = UploadProgress | UploadComplete | ShareReduced | ShareFailed
 FromPeer = (
     (Hello | Heartbeat | Leave | Away | CaughtUp)
-    | (Contribute | Downloaded | Interrupted | Accumulated | LeaseRequest | Release)
-    | (NeedState | Snapshot | TransferBroke | Following)
+    | (Contribute | Downloaded | Interrupted | Accumulated | LeaseRequest | Release | Average)
+    | (NeedState | Snapshot | TransferBroke | Following | Served)
     | (Probed | FromReducer)
 )
 FromCoordinator = (
     (Welcome | JoinPending | Profiles | Heartbeat | CaughtUpAck | Notice | Dismissed)
-    | (Plan | Commit | Refused | GroupWeight | LeaseGrant | LeasesRevoked)
-    | (Resync | SnapshotRequest | Snapshot)
+    | (Plan | Commit | Refused | GroupWeight | LeaseGrant | LeasesRevoked | Averaged | Leader)
+    | (Resync | SnapshotRequest | Snapshot | Stay | StateOffer)
     | (Probe | ToReducer)
 )
 Message = FromPeer | FromCoordinator

@@ -101,6 +101,8 @@ class Encoder:
         fields = {name: getattr(message, name) for name in _FIELDS[type(message)]}
         if commit := fields.get("commit"):
             fields["commit"] = self._fields(commit)
+        if averaged := fields.get("averaged"):
+            fields["averaged"] = self._fields(averaged)
         if layout := fields.get("layout"):
             fields["layout"] = None if layout == self._layout else layout.specs
             self._layout = layout

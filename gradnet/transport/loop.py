@@ -40,6 +40,8 @@ async def resolve(host: Any, port: Any, *, flags: int = 0, **hints: int) -> Any:
     pool = ThreadPoolExecutor(1)  # Closing the loop would wait for its default executor.
     try:
         return await asyncio.wrap_future(pool.submit(look_up, flags=flags))
+    except RuntimeError:  # No thread can start at the program's exit, when a handover still dials.
+        return look_up(flags=flags)
     finally:
         pool.shutdown(wait=False)
 

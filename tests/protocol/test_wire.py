@@ -23,6 +23,7 @@ from gradnet.protocol.fields import (
     Route,
     Share,
     Sketch,
+    Turn,
 )
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.wire import Decoder, Encoder
@@ -96,6 +97,14 @@ MESSAGES = [
     m.Refused(1, "layout", "why"),
     m.Notice("text", True),
     m.Dismissed("stopped", "why"),
+    m.Average(Turn(1, 0), {"loss": math.inf}, 2.0),
+    m.Averaged(Turn(1, 0), {"loss": 0.5}),
+    m.Hello("a", leader=True, averaged=m.Averaged(Turn(1, 0), {"loss": 0.5})),
+    m.Leader(True),
+    m.Leave(3),
+    m.Stay(),
+    m.StateOffer(2),
+    m.Served(),
 ]
 junk = st.recursive(
     st.none()

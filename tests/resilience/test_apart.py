@@ -107,7 +107,8 @@ def test_a_friend_who_starts_too_late_is_told_that_the_run_is_a_new_one(coordina
         for peer in peers:
             peer.tell()
         assert {peer.wait() for peer in peers} == {0}
-        lines += [peer.stderr.replace(hub.stats()["run_id"], "ID") for peer in peers]
+        run_id = hub.stats()["run_id"]
+        lines += [peer.stderr.replace(run_id, "ID").splitlines(True)[0] for peer in peers]
     assert lines == [
         "a began run ID at step 1, with no other peer so far\n",
         "b joined run ID at step 1, with a\n",

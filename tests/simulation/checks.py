@@ -114,6 +114,11 @@ class Checks:
         if own:
             self._seen["debt paid"] += peer.feedback.check(batches, own, values, result.grad_norm)
 
+    def average_returned(self, means):
+        self._seen["averaged"] += len(means) > 1
+        assert set(means.values()) == {1.0}, "an average is the mean of what was given"
+        assert len({key.split()[0] for key in means}) == 1, "an average is of one step"
+
     def peer_failed(self, peer, error):
         """A peer's loop has ended with `error`. Some fault must explain that."""
         self._seen[type(error).__name__] += 1

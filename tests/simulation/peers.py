@@ -109,6 +109,8 @@ class Peer(Client):
             batch, leases = await self._accumulate()
             with self._tolerating_refusals():
                 await self._aggregate(batch, leases)
+            if self.world.evaluating and self.api.step % 3 == 0:
+                await self._evaluate()
             if self.time_away:
                 await self._go_away()
             if self.clock.now < self.forgetful_until:
@@ -199,6 +201,11 @@ class Peer(Client):
         self.world.checks.result_handed(self, result, values)
         if values is not None:
             values[:] = 100.0  # It is the caller's to keep.
+
+    async def _evaluate(self):
+        """Each peer gives a name of its own, so that an answer shows who took part."""
+        key = f"{self.api.step} {self.world.peers.index(self)}"
+        self.world.checks.average_returned(await self.api.average({key: 1.0}))
 
     async def _go_away(self):
         self.reach("away")

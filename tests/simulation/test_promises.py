@@ -27,7 +27,7 @@ SITUATIONS = [
     *("idle", "starting", "paused", "join pending", "skipped", "retried", "dropped", "next job"),
     *("state loaded", "repaired", "rebuilt", "OutOfStepError", "refused: layout"),
     *("refused: transfer", "dismissed: retry", "dismissed: replaced", "dismissed: job"),
-    *("caller gives up", "no memory", "slow disk", "stream in a WebSocket"),
+    *("caller gives up", "no memory", "slow disk", "stream in a WebSocket", "averaged"),
     *product(["journal"], ["whole", "short", "none"]),
     *("probed", "measured", "sharded", "no share for the coordinator", "collected"),
     *("held by the peers alone", "state fetched directly", "state relayed"),
@@ -38,11 +38,12 @@ SITUATIONS = [
     *("clipped", "gradient scaled down", "full buffer", "full window"),
 ]
 """Each of these must come up in the long test, or the worlds have become poorer."""
+UNSENT = {"Profiles", "Stay", "StateOffer", "Served"}
+"""The simulated peers bring no profiles, and hardly ever close while faults strike."""
 RARE = [
     *("checkpoint refused", "dismissed: start_over"),
     *product(["node dies", "coordinator dies"], PHASES),
-    # The simulated peers bring no profiles.
-    *(("twice", kind.__name__) for kind in get_args(Message) if kind.__name__ != "Profiles"),
+    *(("twice", kind.__name__) for kind in get_args(Message) if kind.__name__ not in UNSENT),
 ]
 
 

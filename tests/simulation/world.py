@@ -91,6 +91,8 @@ class World:
         """Whether control messages travel as bytes. Otherwise they stay objects."""
         self.proxied = chance() < 0.05
         """Whether only WebSockets get through to the coordinator."""
+        self.evaluating = self.seed % 5 == 0
+        """Whether peers call `average` after every third step."""
         self.machines = choose([2, 200, 200, 200])
         self.listening = choose([0.0, 0.5, 0.8, 1.0, 1.0]) if sharded else 0.0
         """The chance that a peer listens."""
@@ -231,6 +233,7 @@ class World:
         assert len({peer.stands_at for peer in peers}) == 1, "all peers end at one position"
         states = {(peer.model.number, peer.model.drift) for peer in peers if peer.model}
         assert len(states) <= 1, "all peers end with one state"
+        assert sum(peer.api.is_leader for peer in peers) == 1, "one peer ends as the leader"
 
     def _next_job(self):
         """Start another job, with other tensors, on the same coordinator."""

@@ -12,8 +12,12 @@ phases          which kind of step is summed, if peers hand in for several
 outcome         a result's layout, its rule and its commit
 norm_limit      `max_peer_norm`
 state_transfer  gives joiners the group's state
+handover        keeps the last peer with the state until the others have it
 drift, hangs    whose state is the group's; what to do if all its holders hang
 leases          who holds which samples
 target_weight   when peers stop accumulating
+averages        the means of named numbers, between two steps
+leader          which peer logs and saves
+equal_gradients notices peers that train on the same batches
 waits           for whom and why the run waits
 """

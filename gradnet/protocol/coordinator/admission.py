@@ -120,6 +120,7 @@ def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: floa
     commit = history.commit(step + 1) if hello.run_id else None
     if needs_state or (step == history.latest and not hello.commit):
         commit = history.commit(history.latest)
+    may_lead = not run.members or (run.founding and not needs_state)
     welcome = m.Welcome(
         run_id=run.run_id,
         channel_id=channel_id,
@@ -142,6 +143,7 @@ def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: floa
         job=run.job.including(hello.job),
         lineage=run.lineage,
         other_members=first_few(list(run.members.by_name)),
+        leader=run.leadership.admit(hello, may_lead and not hello.run_id),
     )
     out.send(channel_id, welcome)
     # The first step waits for all founders. A member that returns has at most one result to apply.

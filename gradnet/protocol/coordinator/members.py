@@ -13,7 +13,8 @@ from gradnet.protocol.planning.routes import NodeRecord
 _DEPARTED_KEPT = 256
 
 Presence = Literal["active", "behind", "away", "left", "lost"]
-"""Steps wait for an `active` member, and not for one that is `behind` or `away`."""
+"""Steps wait for an `active` member, and not for one that is `behind` or `away`. One that has
+`left` is a member only while it hands over its state."""
 
 
 class Validity(StrEnum):

@@ -106,8 +106,12 @@ def rule_for(
 def _vote(config: BackwardPassConfig, contributions: dict[str, Contribute]) -> rules.Rule:
     """The trimmed mean if that is the aggregation, and else the median. Weight buys no votes."""
     votes = [contribution.weight > 0 for contribution in contributions.values()]
-    fraction = config.trim_fraction if config.aggregation == "trimmed_mean" else 0.5
-    return rules.trimmed_mean(votes, int(fraction * sum(votes)))
+    return rules.trimmed_mean(votes, trim_for(config, sum(votes)))
+
+
+def trim_for(config: BackwardPassConfig, votes: int) -> int:
+    """How many of the lowest votes don't count, and how many of the highest."""
+    return int((config.trim_fraction if config.aggregation == "trimmed_mean" else 0.5) * votes)
 
 
 def _aggregation(
@@ -201,14 +205,18 @@ def _mean_scalars(contributions: list[Contribute], vote: rules.Rule | None) -> d
         for name, value in contribution.scalars.items():
             if contribution.weight and math.isfinite(value):
                 reports.setdefault(name, []).append((contribution.weight, value))
-    means = {}
-    for name, pairs in sorted(reports.items()):
-        weights, values = zip(*pairs, strict=True)
-        if vote:
-            rule, mean = rules.trimmed_mean([True] * len(values), vote.trim), np.empty(1)
-            rules.combine(rule, [np.array([value]) for value in values], mean)
-            means[name] = mean.item()
-        else:
-            factors, divisor, *_ = rules.weighted_mean(weights)
-            means[name] = sum(f / divisor * v for f, v in zip(factors, values, strict=True))
-    return means
+    trim = vote.trim if vote else None
+    return {name: mean_of(pairs, trim) for name, pairs in sorted(reports.items())}
+
+
+def mean_of(pairs: list[tuple[float, float]], trim: int | None) -> float:
+    """The weighted mean of (weight, value) pairs or, with a `trim`, their vote. NaN for none."""
+    if not pairs:
+        return math.nan
+    weights, values = zip(*pairs, strict=True)
+    if trim is None:
+        factors, divisor, *_ = rules.weighted_mean(weights)
+        return float(sum(f / divisor * v for f, v in zip(factors, values, strict=True)))
+    rule, mean = rules.trimmed_mean([True] * len(values), trim), np.empty(1)
+    rules.combine(rule, [np.array([value]) for value in values], mean)
+    return mean.item()

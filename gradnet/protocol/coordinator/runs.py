@@ -7,8 +7,12 @@ from logging import INFO, WARNING
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Close, Outbox, Past, RecordStep
+from gradnet.protocol.coordinator.averages import CoordinatorAverages
 from gradnet.protocol.coordinator.drift import Drift
+from gradnet.protocol.coordinator.equal_gradients import EqualGradients
+from gradnet.protocol.coordinator.handover import CoordinatorHandover
 from gradnet.protocol.coordinator.hangs import Hangs
+from gradnet.protocol.coordinator.leader import Leadership
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
 from gradnet.protocol.coordinator.members import (
     MemberRecord,
@@ -28,7 +32,10 @@ from gradnet.protocol.lineage import Lineage
 from gradnet.protocol.planning.planner import Planner
 from gradnet.settings.models import CoordinatorConfig
 
-_FROM_THE_LOOP = (m.Contribute, m.Accumulated, m.LeaseRequest, m.Away, m.NeedState, m.Snapshot)
+_FROM_THE_LOOP = (
+    *(m.Contribute, m.Accumulated, m.LeaseRequest, m.Average),
+    *(m.Away, m.NeedState, m.Snapshot, m.Leave),
+)
 """A peer sends these only when its caller's training loop does something."""
 
 
@@ -77,6 +84,10 @@ class Run:
             config, members, history, planner.routes, self.dismiss, out
         )
         self.hangs = Hangs(config, members, history, self.state_transfer, out)
+        self.leadership = Leadership(config.catch_up_timeout, members, out)
+        self._averages = CoordinatorAverages(config, members, steps, out)
+        self._handover = CoordinatorHandover(config.catch_up_timeout, members, history, out)
+        self._equal_gradients = EqualGradients(members, out)
         self._drift = Drift(config.drift_tolerance, members, steps.resync, out)
         self._profiles = ProfileExchange(out)
         self._out = out
@@ -106,6 +117,8 @@ class Run:
         if takes_over:
             self.started = True
             self.hangs.continue_takeover()
+        else:
+            self.leadership.inherit(old.leadership)
         if old.grace.members_unknown or old.grace.after_freeze:
             self.grace = old.grace
 
@@ -138,6 +151,7 @@ class Run:
         self.job = self.job.including(hello.job)
         self._excused.pop(member.name, None)
         self.steps.joined(member)
+        self._averages.joined(hello)
         if hello.away:
             self.steps.excuse(member)
         elif awaited:
@@ -170,6 +184,7 @@ class Run:
         self._out.dismiss(member.channel_id, code, reason)
 
     def detach(self, member: MemberRecord, failure: str | None, may_return: bool) -> None:
+        self.leadership.remove(member)
         self.members.remove(member, self.steps.history.latest if may_return else None)
         self.planner.routes.remove(member.node)
         self.steps.lose_reducer(member.node)
@@ -214,8 +229,11 @@ class Run:
                 if step == steps.history.latest + 1 and not member.needs_state:
                     steps.expect(member)
                     steps.working(name)
+                    self._averages.working(name)
                     closed = bool(steps.open and steps.open.attempt)
                     self.target_weight.accumulated(member, message, closed, now)
+            case m.Average():
+                self._averages.receive(name, message)
             case m.LeaseRequest():
                 self.leases.request(member, message)
             case m.Release():
@@ -223,7 +241,8 @@ class Run:
             case m.NeedState() if member.validity is not Validity.STATELESS:
                 if not member.needs_state:  # It has fallen behind the retained results.
                     member.invalidate_state()
-                    self.members.mark(member, "behind")
+                    if not (self._handover and member.presence == "away"):
+                        self.members.mark(member, "behind")
                     steps.remove(name, None)
                 self.target_weight.remove(name)
                 self.state_transfer.ask(member, now)
@@ -235,9 +254,11 @@ class Run:
                 if self.state_transfer.following(member, message):
                     steps.working(name)
                     self.counts["state_transfers"] += 1
-            case m.Leave():
-                self.remove(member, None)
-                self._out.add(Close(member.channel_id))
+            case m.Served():
+                self.state_transfer.arrived(member)
+                self._handover.served(name)
+            case m.Leave(state_step):
+                self._leave(member, state_step)
             case _:
                 self.dismiss(member, "protocol", f"{type(message).__name__} is out of turn")
 
@@ -262,8 +283,14 @@ class Run:
         for name in self.state_transfer.dialling():
             steps.working(name)
         self.state_transfer.tick(now, seconds, self.held_by)
+        self._handover.tick(seconds)
+        for name in self._averages.waiting:  # It waits for the group, and so isn't to blame.
+            steps.working(name)
+            self.hangs.progressed(self.members.by_name[name])
         if self.may_close:
             self.hangs.tick(steps.open, seconds)
+        if self.may_close and self._averages.waiting:
+            self._averages.tick(seconds)
         # Before the start or during a recovery, a peer may be waiting for a lease: no timeout runs.
         if self.may_close or (steps.open and steps.open.attempt):
             steps.tick(seconds, now)
@@ -280,6 +307,8 @@ class Run:
 
         # First, whatever can void contributions or the attempt. A step that loses its attempt here
         # closes again below, without waiting for another event.
+        for member in self._handover.advance() if self._handover else ():
+            self._leave(member, None)
         if self.founding:
             if self.started and steps.open:
                 for member in self._drift.compare_founders(steps.open):
@@ -306,6 +335,9 @@ class Run:
                 self.probing = [] if step.attempt else self.planner.prober.awaited
         if (step := steps.open) and step.outcome is not None:
             self._commit(step, now)
+
+        if may_close and self._averages.waiting:
+            self._averages.advance()
 
         # Leases come last: a commit frees those of failed peers, and may begin the next epoch.
         self.leases.advance(steps.open, hold=not may_close)
@@ -346,6 +378,7 @@ class Run:
             self.state_transfer.downloading(member.name)
         if heartbeat.worked:
             self.steps.working(member.name)
+            self._averages.working(member.name)
         if heartbeat.worked or heartbeat.delivered_step > member.delivered_step:
             self.hangs.progressed(member, heartbeat.delivered_step)
         self._out.send(member.channel_id, m.Heartbeat())
@@ -368,13 +401,32 @@ class Run:
         self.hangs.committed()
         self.grace.committed()
         self.target_weight.committed(now)
+        self._averages.committed()
+        self._equal_gradients.committed(contributions)
+        self.leadership.review(step, now)
         self.leases.lend_ahead(contributions)
         for channel_id in self.members.by_channel:
             self._out.send(channel_id, commit)
 
+    def _leave(self, member: MemberRecord, state_step: int | None) -> None:
+        """A member goes in good order. With a `state_step` it can hand over its state first."""
+        if state_step is None or self.founding or not self._handover.keep(member, state_step):
+            self.remove(member, None)
+            self._out.add(Close(member.channel_id))
+        else:
+            self.leadership.remove(member)
+            self.steps.remove(member.name, None)
+            self._end_training(member)
+
     def _forget(self, member: MemberRecord) -> None:
+        self._end_training(member)
+        self._handover.remove(member.name)
+
+    def _end_training(self, member: MemberRecord) -> None:
         for part in (self.target_weight, self.leases, self.state_transfer):
             part.remove(member.name)
+        self._averages.remove(member.name)
+        self._equal_gradients.remove(member.name)
         self._profiles.remove(member)
 
     def _report_gone(self, member: MemberRecord, reason: str | None) -> None:

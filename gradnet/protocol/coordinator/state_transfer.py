@@ -96,6 +96,11 @@ class CoordinatorStateTransfer:
         joiner.delivered_step, joiner.idle = progress.delivered_step, 0.0
         return loaded
 
+    def arrived(self, member: MemberRecord) -> None:
+        """Its node holds the snapshot. From now on it stands in for a donor that has left."""
+        if (joiner := self._joiners.get(member.name)) and joiner.loading:
+            member.validate_state()
+
     def outdated(self, origin: Origin) -> list[MemberRecord]:
         """The joiners whose donor was chosen when the run was to start from another state."""
         return [j.member for j in self._joiners.values() if j.donor and j.origin != origin]
@@ -109,18 +114,20 @@ class CoordinatorStateTransfer:
             joiner.idle = 0.0
 
     def find_donors(self, step: Step | None, origin: Origin) -> None:
-        """A donor is a peer that has handed in: it stands at a step boundary, and is waiting."""
+        """A donor has handed in, or stays for a handover: it waits at a step boundary."""
+        handed_in = step.contributions if step else {}
         valid = self._members.having(Validity.VALID)
-        healthy = [member for member in valid if member.presence == "active"]
+        healthy = [member for member in valid if member.presence in ("active", "left")]
         healthy = [member for member in healthy if not member.suspect] or healthy
         load = Counter(joiner.donor.name for joiner in self._unloaded() if joiner.donor)
         for joiner in self._joiners.values():
             if joiner.downloaded_step is None and joiner.donor and joiner.donor not in healthy:
                 self._start_over(joiner)
-            if joiner.donor or not step:
+            if joiner.donor:
                 continue
             others = [member for member in healthy if member is not joiner.last_donor] or healthy
-            if ready := [member for member in others if member.name in step.contributions]:
+            ready = [each for each in others if each.name in handed_in or each.presence == "left"]
+            if ready:
                 direct = [member for member in ready if self._may_dial(joiner, member)]
                 donor = min(ready, key=lambda member: (load[member.name], member not in direct))
                 load[donor.name] += 1

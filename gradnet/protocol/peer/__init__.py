@@ -3,5 +3,6 @@
 state            handles each event, and says where the peer stands when it dials again
 contributions    the contribution under way, and which steps included this peer
 results          the results that the caller has yet to take, and fetching missing ones
-state_transfer, leases, target_weight    the peer's half of the coordinator's module of that name
+state_transfer, handover, leases, target_weight, averages
+                 the peer's half of the coordinator's module of that name
 """

@@ -8,12 +8,14 @@ from dataclasses import replace
 from logging import INFO, WARNING
 from typing import Any
 
-from gradnet.errors import GradnetError, OutOfStepError, ProtocolError
+from gradnet.errors import DisconnectedError, GradnetError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Cancel, Exchange, Log, PeerAction, Reconnect, Tell
 from gradnet.protocol.fields import COORDINATOR, Position, Sketch
 from gradnet.protocol.history import Delivery
+from gradnet.protocol.peer.averages import PeerAverages
 from gradnet.protocol.peer.contributions import Outstanding, Participation
+from gradnet.protocol.peer.handover import PeerHandover
 from gradnet.protocol.peer.leases import PeerLeases
 from gradnet.protocol.peer.results import Results
 from gradnet.protocol.peer.state_transfer import PeerStateTransfer
@@ -43,6 +45,8 @@ class PeerState:
         self.results = Results(self.position)
         self.participation = Participation(self.name, hello.instance, self._actions.append)
         self.state_transfer = PeerStateTransfer(self.results, self._actions.append, self._tell)
+        self.handover = PeerHandover(self.state_transfer, self._tell)
+        self.averages = PeerAverages(self._tell)
         self.leases = PeerLeases(self._tell)
         self.target_weight = PeerTargetWeight(self._tell)
         self._hello = hello
@@ -85,6 +89,11 @@ class PeerState:
         return bool(due and self._hello.stateful and self.current and not self.contribution)
 
     @property
+    def wants_fingerprint(self) -> bool:
+        """True for its first contributions, and for three steps in a hundred."""
+        return self._last_number < 8 or self.results.delivered.step % 100 < 3
+
+    @property
     def should_hand_in(self) -> bool | None:
         """The answer to `accumulated`, or `None` for "not known yet"."""
         can_accumulate = self.online and self.current and not self.contribution
@@ -103,6 +112,7 @@ class PeerState:
         note: bytes = b"",
         compute_seconds: float | None = None,
         phase: str = "",
+        fingerprint: int | None = None,
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way."""
         self._refusal, self._caller_waits = None, True
@@ -121,6 +131,7 @@ class PeerState:
             note=note,
             compute_seconds=compute_seconds,
             phase=phase,
+            fingerprint=fingerprint,
         )
         self._outstanding = Outstanding(contribution, self.welcome.run_id)
         self.participation.contributed(contribution)
@@ -180,6 +191,13 @@ class PeerState:
             self._worked = True
             self._report_caught_up()
 
+    def offer_state(self) -> bool:
+        """Leave, with the offer to hand over the caller's state first. False if it can't."""
+        sound = self._hello.stateful and not self.state_transfer.needed and not self.contribution
+        if able := sound and self.online and not self.handover.leaving:
+            self.handover.leave(self.position.step)
+        return able
+
     def void_state(self) -> None:
         """The caller says that its state is not the group's, and so must be replaced."""
         self._state_void = True
@@ -206,11 +224,14 @@ class PeerState:
             away=self.results.away,
             data_set=self.leases.data_set,
             leases=self.leases.held,
+            leader=self.is_leader,
+            averaged=self.averages.last_answer,
             profile=self._hello.profile if self.profiles is None else None,
         )
 
     def welcomed(self, welcome: m.Welcome) -> None:
         self.welcome, self.connected = welcome, True
+        self.is_leader = welcome.leader
         self.waiting: str | None = None
         """What the caller is waiting for, in words."""
         if (outstanding := self._outstanding) and welcome.run_id in outstanding.runs:
@@ -225,6 +246,7 @@ class PeerState:
         self.state_transfer.welcomed()
         self.leases.keep(welcome.leases)
         self.target_weight.welcomed(welcome.target_weight)
+        self.averages.welcomed()
         if welcome.needs_state or self._state_void:
             self._need_state()
         if self._state_void and welcome.founding and not welcome.other_members:
@@ -243,11 +265,15 @@ class PeerState:
 
     def disconnected(self, reason: str) -> None:
         """The control channel is lost. The contribution and its provisional result are kept."""
-        if self.online:
+        if self.handover.leaving:
+            self.connected = False
+            self.fail(DisconnectedError(f"{self.name} is closed"))
+        elif self.online:
             self.connected, self._redial, self._missing_acks = False, True, 0
             self.waiting = f"dialling the coordinator again: {reason}"
             self.results.disconnected()
             self.state_transfer.cancel()
+            self.handover.disconnected()
             self.leases.disconnected()
             self.target_weight.forget_report()
             self._actions[:] = [action for action in self._actions if isinstance(action, Log)]
@@ -286,6 +312,17 @@ class PeerState:
                 pass
             case m.Snapshot() if transfer.needed:
                 transfer.download(message)
+            case m.StateOffer(oldest) if self._hello.stateful:
+                if not transfer.needed and self.results.held.step + 1 < oldest:
+                    self._need_state()
+                self.handover.offered()
+            case m.Stay():
+                self.handover.stay()
+            case m.Averaged():
+                self.averages.receive(message)
+            case m.Leader(is_leader):
+                if not (self.error or self.handover.leaving):  # Then it stays what it was.
+                    self.is_leader = is_leader
             case m.Profiles(by_name):
                 self.profiles = by_name
             case m.Notice(text, warning, unusable):
@@ -345,6 +382,7 @@ class PeerState:
         if self._redial and not self.error and not transfer.loading:
             self._redial = False
             self._actions.append(Reconnect())
+        self.handover.advance()
         # Results are worth fetching only if there is, or will be, a state to apply them to.
         if self.online and (transfer.snapshot or not transfer.needed):
             if fetch := self.results.begin_fetch():

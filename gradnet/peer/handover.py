@@ -1,0 +1,39 @@
+"""The waits of a peer that is being closed, and may have to hand its state over first."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+
+from gradnet.errors import StateError
+from gradnet.peer.node import Node
+from gradnet.transport.channel import CLOSE_SECONDS
+
+
+def ended_well() -> bool:
+    """False during an exception, which may have left the caller's state half updated."""
+    return sys.exception() is None
+
+
+@contextlib.contextmanager
+def warning_if_unreadable(name: str) -> Iterator[None]:
+    """A program may have taken its model apart before it closes the peer. That is no error."""
+    try:
+        yield
+    except StateError as error:
+        logging.getLogger("gradnet.peer").warning("%s can't hand over its state: %s", name, error)
+
+
+async def snapshot_wanted(node: Node) -> bool:
+    """Wait until a snapshot of the caller's state is asked for. False once the peer may go."""
+    state = node.state
+    try:
+        async with asyncio.timeout(CLOSE_SECONDS):
+            while state.online and not state.handover.staying:
+                await node.next_event()
+    except TimeoutError:
+        return False
+    while state.online and not state.state_transfer.donations:  # The coordinator bounds this.
+        await node.next_event()
+    return state.online

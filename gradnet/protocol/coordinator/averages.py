@@ -1,0 +1,135 @@
+"""`average`: the group's means of named numbers, between two steps.
+
+Calls are matched by their `Turn`. An average is answered once no member is left that may still
+join it, and the answer is kept for peers that come late.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from logging import INFO, WARNING
+
+from gradnet.protocol import messages as m
+from gradnet.protocol.actions import Outbox
+from gradnet.protocol.coordinator.members import MemberRecord, Membership, Presence
+from gradnet.protocol.coordinator.outcome import mean_of, trim_for
+from gradnet.protocol.coordinator.steps import Steps
+from gradnet.protocol.fields import Turn
+from gradnet.settings.models import CoordinatorConfig, distrusts_peers
+
+_ANSWERS_KEPT = 256
+_NOTICE_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class CoordinatorAverages:
+    _config: CoordinatorConfig
+    _members: Membership
+    _steps: Steps
+    _out: Outbox
+    waiting: dict[str, m.Average] = field(default_factory=dict)
+    """Each member's call that has no answer yet."""
+    _answers: dict[Turn, m.Averaged] = field(default_factory=dict)
+    _reached: dict[str, Turn] = field(default_factory=dict)  # The turn of each member's last call.
+    _clocks: dict[str, tuple[Presence, float]] = field(default_factory=dict)
+    _given_up: set[str] = field(default_factory=set)  # Not waited for, until they do something.
+
+    def joined(self, hello: m.Hello) -> None:
+        """A former member brings its last answer, which others may have lost in a restart."""
+        if not hello.run_id and len(self._members) == 1:
+            self._answers.clear()  # Another program resumes the run, and asks other questions.
+        if answer := hello.averaged:
+            self._reached[hello.name] = answer.turn
+            if not self._steps.last:  # Else this coordinator has seen all that was answered.
+                self._keep(answer)
+
+    def remove(self, name: str) -> None:
+        self.waiting.pop(name, None)
+        self._reached.pop(name, None)
+        self.working(name)
+
+    def receive(self, name: str, call: m.Average) -> None:
+        if (most := self._config.max_peer_weight) and call.weight > most:
+            call = replace(call, weight=most)
+        self.waiting[name], self._reached[name] = call, call.turn
+        self.working(name)
+
+    def working(self, name: str) -> None:
+        """The member's loop has done something, so its timeout starts anew."""
+        self._clocks.pop(name, None)
+        self._given_up.discard(name)
+
+    def tick(self, seconds: float) -> None:
+        """Run the clock of each member that is awaited. It starts anew when `away()` ends."""
+        turns = {call.turn for call in self.waiting.values()}
+        for member in self._members.by_name.values():
+            if not any(self._awaits(turn, member) for turn in turns):
+                continue
+            presence, before = self._clocks.get(member.name, (None, 0.0))
+            waited = before + seconds if presence == member.presence else 0.0
+            self._clocks[member.name] = member.presence, waited
+            setting = "catch_up_timeout" if member.presence == "away" else "timeout"
+            if waited >= (limit := getattr(self._config, setting)):
+                self._given_up.add(member.name)
+                text = f"an average goes on without {member.name} after {limit:g} s ({setting})"
+                self._tell([*self.waiting, member.name], WARNING, text)
+            elif _doubled(before, waited):
+                text = f"an average has waited {waited:.0f} s for {member.name}"
+                self._tell([*self.waiting], INFO, text)
+
+    def advance(self) -> None:
+        for turn in sorted({call.turn for call in self.waiting.values()}):
+            members = self._members.by_name.values()
+            if turn not in self._answers and any(self._awaits(turn, each) for each in members):
+                continue
+            calls = {name: call for name, call in sorted(self.waiting.items()) if call.turn == turn}
+            answer = self._answers.get(turn) or m.Averaged(turn, self._means(calls))
+            self._keep(answer)
+            for name in calls:
+                del self.waiting[name]
+                self._out.send(self._members.by_name[name].channel_id, answer)
+        if not self.waiting:
+            self._clocks.clear()
+
+    def committed(self) -> None:
+        self._given_up.clear()
+
+    def _awaits(self, turn: Turn, member: MemberRecord) -> bool:
+        name, handed_in = member.name, self._steps.open.contributions if self._steps.open else {}
+        if turn.step != self._steps.history.latest or name in handed_in:
+            return False
+        if member.needs_state or name in self._given_up:
+            return False
+        if name in self._reached and self._reached[name] >= turn:
+            return False
+        # A member that is away may be evaluating. But no step is held up to find that out.
+        return member.presence == "active" or (member.presence == "away" and not handed_in)
+
+    def _means(self, calls: dict[str, m.Average]) -> dict[str, float]:
+        """NaN and infinity carry over into a mean, unless one faulty peer mustn't decide it."""
+        wary = distrusts_peers(self._config)
+        reports: dict[str, list[tuple[float, float]]] = {}
+        for peer, call in calls.items():
+            for name, value in call.values.items():
+                pairs = reports.setdefault(name, [])
+                if call.weight and wary and not math.isfinite(value):
+                    text = f"an average leaves out {peer}: {name} is {value}"
+                    self._tell([*calls], WARNING, text)
+                elif call.weight:
+                    pairs.append((call.weight, value))
+        voters = sum(call.weight > 0 for call in calls.values())
+        trim = trim_for(self._config, voters) if wary else None
+        return {name: mean_of(pairs, trim) for name, pairs in sorted(reports.items())}
+
+    def _keep(self, answer: m.Averaged) -> None:
+        self._answers.setdefault(answer.turn, answer)
+        if len(self._answers) > _ANSWERS_KEPT:
+            del self._answers[next(iter(self._answers))]
+
+    def _tell(self, names: list[str], level: int, text: str) -> None:
+        self._out.log(level, text)
+        for name in dict.fromkeys(names):
+            self._out.send(self._members.by_name[name].channel_id, m.Notice(text, level >= WARNING))
+
+
+def _doubled(before: float, now: float) -> bool:
+    return int(now / _NOTICE_SECONDS).bit_length() > int(before / _NOTICE_SECONDS).bit_length()

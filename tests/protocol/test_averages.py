@@ -1,0 +1,142 @@
+"""Whom an average waits for, and what it comes to."""
+
+import math
+
+import pytest
+
+from gradnet.protocol import messages as m
+from gradnet.protocol.fields import Turn
+from tests.protocol.scene import Scene
+from tests.protocol.test_state import founded
+
+
+def call(scene, name, x, weight=1.0, earlier=0, step=None):
+    turn = Turn(scene.history.latest if step is None else step, earlier)
+    scene.say(name, m.Average(turn, {"x": x}, weight))
+
+
+def answers(scene, name):
+    return [answer.means["x"] for answer in scene.got(name, m.Averaged)]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda scene: scene.crash("c"),
+        lambda scene: scene.leave("c"),
+        lambda scene: scene.wait(1.1, silent="c"),
+        lambda scene: scene.wait(2.2),
+        lambda scene: scene.hand_in("c"),
+    ],
+    ids=["dies", "leaves", "freezes", "hangs", "trains on"],
+)
+def test_it_waits_for_an_active_peer_until_that_one(event):
+    scene = Scene(*"abc", timeout=2, heartbeat_timeout=1)
+    call(scene, "a", 1.0)
+    call(scene, "b", 4.0, weight=2.0)
+    scene.wait(0.1)
+    assert answers(scene, "a") == []
+    event(scene)
+    assert answers(scene, "a") == answers(scene, "b") == [3.0]
+
+
+def test_it_waits_for_start_peers_and_not_for_a_joiner():
+    scene = Scene("a", start_peers=2)
+    call(scene, "a", 1.0)
+    scene.join("b")
+    call(scene, "b", 3.0)
+    assert answers(scene, "a") == [2.0]
+
+    scene = founded("a")
+    scene.join("j", stateful=True)
+    call(scene, "a", 1.0)
+    assert answers(scene, "a") == [1.0]
+
+
+def test_a_hung_peer_is_waited_for_once_and_gets_the_groups_values_when_it_wakes():
+    scene = Scene("a", "b", timeout=1)
+    call(scene, "a", 1.0)
+    scene.wait(1.2)
+    call(scene, "a", 2.0, earlier=1)
+    scene.hand_in("a")
+    scene.wait(1.2)
+    call(scene, "b", 9.0, step=0)
+    call(scene, "b", 9.0, step=0, earlier=1)
+    call(scene, "b", 9.0, step=0, earlier=2)
+    assert (answers(scene, "a"), answers(scene, "b")) == ([1.0, 2.0], [1.0, 2.0, 9.0])
+    assert len(scene.logged("an average goes on without b")) == 1
+
+
+def test_a_peer_that_is_away_is_waited_for_beyond_timeout_and_again_after_its_block():
+    scene = Scene("a", "b", timeout=1)
+    scene.say("b", m.Away())
+    call(scene, "a", 1.0)
+    scene.wait(5)
+    scene.say("b", m.CaughtUp(0))
+    scene.wait(0.5)
+    call(scene, "b", 3.0)
+    assert answers(scene, "a") == answers(scene, "b") == [2.0]
+
+
+@pytest.mark.parametrize("event", [lambda s: s.hand_in("c"), lambda s: s.wait(3.2)])
+def test_but_only_while_nobody_trains_and_within_catch_up_timeout(event):
+    scene = Scene(*"abc", catch_up_timeout=3)
+    scene.say("b", m.Away())
+    scene.say("c", m.Away())
+    call(scene, "a", 1.0)
+    event(scene)
+    assert answers(scene, "a") == [1.0]
+
+
+def test_the_next_step_does_not_blame_a_peer_for_its_wait_in_an_average():
+    scene = Scene(*"abc", timeout=1)
+    call(scene, "a", 1.0)
+    scene.hand_in("b")
+    for _ in range(5):
+        scene.say("c", m.Heartbeat(worked=True))
+        scene.wait(0.5)
+    scene.hand_in("c", "a")
+    assert (answers(scene, "a"), scene.results("a")) == ([1.0], ["abc"])
+
+
+@pytest.mark.parametrize("journal", [True, False])
+def test_an_answer_that_only_some_heard_before_a_restart_reaches_the_rest(journal):
+    scene = Scene("a", "b")
+    scene.hand_in("a", "b")
+    call(scene, "a", 1.0)
+    call(scene, "b", 3.0)
+    commit, heard = scene.last("a"), scene.last("a", m.Averaged)
+    scene.restart(journal)
+    scene.redial("b", holding=commit)
+    call(scene, "b", 3.0)
+    scene.redial("a", holding=commit, averaged=heard)
+    assert answers(scene, "b") == [2.0]
+
+
+def test_a_program_that_resumes_the_run_gets_no_answers_of_the_last():
+    scene = founded("a")
+    call(scene, "a", 1.0)
+    scene.leave("a")
+    scene.join("b", stateful=True, position=scene.history.position)
+    call(scene, "b", 2.0)
+    assert answers(scene, "b") == [2.0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "odd", "weight", "expected"),
+    [
+        ({}, math.nan, 1.0, math.nan),
+        ({}, math.nan, 0.0, 3.0),
+        ({"max_peer_weight": 1.0}, 7.0, 100.0, 4.0),
+        ({"aggregation": "median"}, 1e30, 1e9, 4.0),
+        ({"aggregation": "median"}, math.nan, 1.0, 2.0),
+    ],
+)
+def test_what_one_odd_value_does(settings, odd, weight, expected):
+    scene = Scene(*"abcd", **settings)
+    for name, x in zip("abc", (1.0, 2.0, 6.0), strict=True):
+        call(scene, name, x)
+    call(scene, "d", odd, weight)
+    assert answers(scene, "a") == [pytest.approx(expected, nan_ok=True)]
+    told = [notice.text for notice in scene.got("a", m.Notice)]
+    assert told == (["an average leaves out d: x is nan"] if expected == 2.0 else [])
