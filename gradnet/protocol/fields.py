@@ -137,6 +137,13 @@ class Position(NamedTuple):
         return self.data.epoch if self.data else 0
 
 
+class AverageId(NamedTuple):
+    """Names a call of `average`: after `step`, the peer had made `earlier` calls before it."""
+
+    step: Natural
+    earlier: Natural
+
+
 class Totals(NamedTuple):
     """A run's counters. Each commit carries them, so that they outlive the coordinator."""
 
