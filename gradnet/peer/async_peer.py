@@ -1,6 +1,7 @@
 """The peer for asyncio programs."""
 
 from collections.abc import AsyncIterator, Generator, Mapping
+from functools import partial
 from typing import Any, Self, SupportsFloat, Unpack
 
 from gradnet.peer import arguments
@@ -8,7 +9,7 @@ from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
-from gradnet.peer.handover import ended_well, snapshot_wanted, warning_if_unreadable
+from gradnet.peer.handover import ended_well, snapshot_requests, warning_if_unreadable
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options, peer_config
 from gradnet.peer.result import Result
@@ -71,8 +72,8 @@ class AsyncPeer(PeerBase):
         try:
             if ended_well() and (state := await calls.offer_state()):
                 with warning_if_unreadable(self.name):
-                    while await snapshot_wanted(calls.node):
-                        calls.give(await in_thread(state.snapshot))
+                    while requests := await snapshot_requests(calls.node):
+                        calls.give(requests, await in_thread(partial(state.snapshot, requests)))
         finally:
             await calls.node.close()
 

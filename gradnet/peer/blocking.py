@@ -13,7 +13,7 @@ from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
-from gradnet.peer.handover import ended_well, snapshot_wanted, warning_if_unreadable
+from gradnet.peer.handover import ended_well, snapshot_requests, warning_if_unreadable
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options, peer_config
 from gradnet.peer.result import Result
@@ -169,8 +169,8 @@ class Peer(PeerBase):
         """The snapshots are taken on this thread: at the program's exit, no other can start."""
         if state := self._thread.call(self._calls.offer_state()):
             with warning_if_unreadable(self.name):
-                while self._thread.call(snapshot_wanted(self._calls.node)):
-                    self._thread.soon(partial(self._calls.give, state.snapshot()))
+                while requests := self._thread.call(snapshot_requests(self._calls.node)):
+                    self._thread.soon(partial(self._calls.give, requests, state.snapshot(requests)))
 
     def _hand_in(self, checked: arguments.AggregateArguments) -> Result:
         if self._salvaged:

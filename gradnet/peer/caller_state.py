@@ -1,11 +1,13 @@
 """The object given as `state=`. These calls read or change it, and may take long."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from gradnet.errors import StateError
-from gradnet.protocol.fields import Sketch
+from gradnet.protocol.fields import MAX_INVENTORY_BYTES, Sketch
+from gradnet.protocol.messages import SnapshotRequest
+from gradnet.tensors.inventory import copier, held_by_all, inventory_of
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.sketch import non_finite_in, sketch_of
 from gradnet.tensors.state import (
@@ -37,14 +39,23 @@ class CallerState:
         exact, rigid, values, self.entries = sketch_of(compared)
         return Sketch(exact, rigid, values, non_finite_in(compared))
 
-    def snapshot(self) -> tuple[Bytes, int]:
-        """A copy of the state as bytes, and their checksum."""
-        packed = pack_state(self._read(self._state.state_dict))
+    def inventory(self) -> bytes:
+        """Lists the arrays that a donor needn't send. A joiner may have no state to read yet."""
+        try:
+            return inventory_of(self._read(self._state.state_dict), MAX_INVENTORY_BYTES)
+        except StateError:
+            return b""
+
+    def snapshot(self, requests: Sequence[SnapshotRequest] = ()) -> tuple[Bytes, int]:
+        """A copy of the state as bytes, without what all the joiners hold; and their checksum."""
+        flat = self._read(self._state.state_dict)
+        packed = pack_state(flat, held_by_all(flat, [each.inventory for each in requests]))
         return packed, checksum_of(packed)
 
     def load(self, packed: Bytes) -> None:
         untyped: Untyped = {}
-        state = unpack_state(packed, self._example(), untyped)
+        example = self._example()
+        state = unpack_state(packed, example, untyped, copier(lambda: flatten_state(example)))
         try:
             self._state.load_state_dict(state)
         except Exception as error:

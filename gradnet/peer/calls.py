@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from logging import WARNING, getLogger
 
 from gradnet.errors import GradnetError, StateError, StepTimeoutError
@@ -14,11 +15,12 @@ from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
 from gradnet.protocol.fields import Data, Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.messages import INLINE_BYTES, Resync
+from gradnet.protocol.messages import INLINE_BYTES, Resync, SnapshotRequest
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.wire import check_contribution
 from gradnet.tensors.fingerprint import fingerprint_of
 from gradnet.tensors.framing import EXACT
+from gradnet.tensors.inventory import OutdatedInventoryError
 from gradnet.tensors.layout import NOTHING, Bytes, Layout
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.tree import Tree
@@ -128,10 +130,12 @@ class Calls:
         """Begin to leave. Returns the caller's state, if the group may ask for a snapshot of it."""
         return self._caller_state if not self._busy and self._state.offer_state() else None
 
-    def give(self, snapshot: tuple[Bytes, int]) -> None:
-        """Answer the requests for a snapshot with what `CallerState.snapshot` gave."""
+    def give(self, requests: list[SnapshotRequest], snapshot: tuple[Bytes, int]) -> None:
+        """Answer `requests` with what `CallerState.snapshot` gave for them."""
         packed, checksum = snapshot
-        self._state.state_transfer.donate(self._state.position, packed, len(packed), checksum)
+        self._state.state_transfer.donate(
+            requests, self._state.position, packed, len(packed), checksum
+        )
 
     async def ready(self, weight: float) -> bool:
         with self._one_caller():
@@ -236,7 +240,8 @@ class Calls:
             if (position := self._resynced) is not None:
                 self._resynced = None
                 return resynced_result(position, self._structure)
-            transfer.ask()
+            if transfer.must_ask:
+                transfer.ask(await in_thread(caller_state.inventory))
         taken = self._state.take(layout, phase)
         return self._result(*taken) if taken else None
 
@@ -252,8 +257,9 @@ class Calls:
                 await self._load(self._caller_state)
             finally:
                 self.node.act()
-            position, self._resynced = state.position, None
-            return resynced_result(position, self._structure)
+            if (position := self._resynced) is not None:
+                self._resynced = None
+                return resynced_result(position, self._structure)
         return None
 
     def _result(self, delivery: Delivery, included: bool) -> Result:
@@ -262,19 +268,23 @@ class Calls:
 
     async def _donate(self, caller_state: CallerState) -> None:
         self.node.act()
+        requests = list(self._state.state_transfer.donations)
         try:
-            self.give(await in_thread(caller_state.snapshot))
+            self.give(requests, await in_thread(partial(caller_state.snapshot, requests)))
         except StateError as error:
             self._state.state_transfer.decline(str(error))
             raise
 
     async def _load(self, caller_state: CallerState) -> None:
-        packed, loaded = self._state.state_transfer.begin_loading(), False
+        packed, loaded, outdated = self._state.state_transfer.begin_loading(), False, False
 
         def load() -> None:
-            nonlocal loaded
-            caller_state.load(packed)
-            loaded = True
+            nonlocal loaded, outdated
+            try:
+                caller_state.load(packed)
+                loaded = True
+            except OutdatedInventoryError:
+                outdated = True
 
         try:
             await in_thread(load)
@@ -282,6 +292,9 @@ class Calls:
             if loaded:
                 self._resynced = self._state.loaded()
                 self.node.exchanger.residual.clear()  # It stems from another model.
+            elif outdated:  # The caller has changed its state since it asked. Ask for all of it.
+                self._state.state_transfer.start_over()
+                self._state.state_transfer.ask()
             else:
                 self.node.fail(StateError(f"{self._state.name} couldn't load the group's state"))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from gradnet.errors import StateError
 from gradnet.peer.node import Node
+from gradnet.protocol.messages import SnapshotRequest
 from gradnet.transport.channel import CLOSE_SECONDS
 
 
@@ -25,15 +26,15 @@ def warning_if_unreadable(name: str) -> Iterator[None]:
         logging.getLogger("gradnet.peer").warning("%s can't hand over its state: %s", name, error)
 
 
-async def snapshot_wanted(node: Node) -> bool:
-    """Wait until a snapshot of the caller's state is asked for. False once the peer may go."""
+async def snapshot_requests(node: Node) -> list[SnapshotRequest]:
+    """Wait until a snapshot of the caller's state is asked for. Empty once the peer may go."""
     state = node.state
     try:
         async with asyncio.timeout(CLOSE_SECONDS):
             while state.online and not state.handover.staying:
                 await node.next_event()
     except TimeoutError:
-        return False
+        return []
     while state.online and not state.state_transfer.donations:  # The coordinator bounds this.
         await node.next_event()
-    return state.online
+    return list(state.state_transfer.donations) if state.online else []

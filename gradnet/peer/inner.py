@@ -27,6 +27,11 @@ class InnerPeer(Peer):
         return self._view.needs_state
 
     @property
+    def votes(self) -> bool:
+        """Whether the run has rules against faulty peers."""
+        return self._view.welcome.votes
+
+    @property
     def has_target(self) -> bool:
         """Whether the run has a `target_weight`."""
         return self._view.welcome.target_weight is not None

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, InstanceOf, StrictBool, StrictBytes
 from gradnet import errors
 from gradnet.protocol.fields import (
     COORDINATOR,
+    AverageId,
     Contact,
     Data,
     DataPosition,
@@ -20,6 +21,7 @@ from gradnet.protocol.fields import (
     Frozen,
     Hash,
     Id,
+    Inventory,
     Leases,
     Natural,
     Ordinal,
@@ -33,7 +35,6 @@ from gradnet.protocol.fields import (
     Sketch,
     Text,
     Totals,
-    AverageId,
     Weight,
 )
 from gradnet.protocol.jobs import Job
@@ -313,6 +314,8 @@ class Welcome(Frozen):
     """The peer checks these before it sends, so that exceeding one doesn't cost its membership."""
     job: Job = field(default_factory=Job)
     lineage: Lineage = ()
+    votes: StrictBool = False
+    """The run has rules against faulty peers, so no one peer's values may count for all."""
     other_members: Text = ""
     """The first few of the other members' names, for the peer's log."""
     leader: StrictBool = False
@@ -524,6 +527,9 @@ class ShareFailed(AboutAttempt):
 class NeedState(Frozen):
     """The caller is ready to load the group's state."""
 
+    inventory: Inventory = b""
+    """The arrays that it holds already, as `tensors/inventory.py` lists them."""
+
 
 class Snapshot(Frozen):
     """A donor's answer to `SnapshotRequest`, which the coordinator passes on to the joiner."""
@@ -566,6 +572,8 @@ class SnapshotRequest(Frozen):
     transfer: Ordinal
     joiner: Ordinal | None = None
     """Instead of uploading it, let this node fetch it."""
+    inventory: Inventory = b""
+    """The joiner's. The snapshot leaves out the arrays that it lists."""
 
 
 class Stay(Frozen):

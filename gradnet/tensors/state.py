@@ -9,7 +9,8 @@ import math
 import re
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import msgpack
@@ -55,27 +56,40 @@ def flatten_state(state: object) -> FlatState:
     return flat._replace(outline=_outline(state, (), flat))
 
 
-def pack_state(flat: FlatState) -> Bytes:
-    """A copy, which stays as it is when the state moves on."""
-    header = encoded((flat.outline, [(dtype_name(a), a.shape) for a in flat.arrays]))
-    offsets = _offsets(len(header), [array.nbytes for array in flat.arrays])
+def pack_state(flat: FlatState, omitted: Mapping[int, bytes] = MappingProxyType({})) -> Bytes:
+    """A copy, which stays as it is when the state moves on.
+
+    In place of the arrays whose indices are in `omitted`, the header lists those hashes.
+    """
+    listed = [omitted.get(n) or (dtype_name(a), a.shape) for n, a in enumerate(flat.arrays)]
+    sent = [array for index, array in enumerate(flat.arrays) if index not in omitted]
+    header = encoded((flat.outline, listed))
+    offsets = _offsets(len(header), [array.nbytes for array in sent])
     packed = np.zeros(offsets[-1], np.uint8)
     packed[: 8 + len(header)] = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
-    for array, offset in zip(flat.arrays, offsets, strict=False):
+    for array, offset in zip(sent, offsets, strict=False):
         np.ndarray(array.shape, array.dtype, packed, offset)[...] = array
     return packed
 
 
-def unpack_state(packed: Bytes, own: object = None, untyped: Untyped | None = None) -> Any:
+def unpack_state(
+    packed: Bytes,
+    own: object = None,
+    untyped: Untyped | None = None,
+    held: Callable[[bytes], Array] | None = None,
+) -> Any:
     """The state, whose arrays are views of `packed`, in the types that the state `own` has.
 
     A named tuple for which `own` has no type becomes a plain one, and is noted in `untyped`.
+    `held` gives each array that was omitted, by its hash.
     """
     try:
         length = int.from_bytes(packed[:8].tobytes(), "little")
         header = packed[8 : 8 + length].tobytes()
         outline, listed = unpack(header, MAX_VALUES, MAX_VALUES, _SURROGATES)
-        specs = [(_dtype(name), _shape(shape)) for name, shape in listed]
+        hashes = {n: entry for n, entry in enumerate(listed) if held and isinstance(entry, bytes)}
+        sent = [entry for index, entry in enumerate(listed) if index not in hashes]
+        specs = [(_dtype(name), _shape(shape)) for name, shape in sent]
         offsets = _offsets(length, [math.prod(shape) * dtype.itemsize for dtype, shape in specs])
         arrays: list[Array] = [
             np.ndarray(shape, dtype, packed, offset)
@@ -83,7 +97,11 @@ def unpack_state(packed: Bytes, own: object = None, untyped: Untyped | None = No
         ]
         if not all(_is_unicode(array) for array in arrays if array.dtype.kind == "U"):
             raise ValueError("an array of strings is not Unicode")
-        return _build(outline, dict(enumerate(arrays)), own, (), {} if untyped is None else untyped)
+        rest = iter(arrays)
+        by_index = {
+            n: held(hashes[n]) if held and n in hashes else next(rest) for n in range(len(listed))
+        }
+        return _build(outline, by_index, own, (), {} if untyped is None else untyped)
     except TooManyValuesError as error:
         raise StateError(f"the group's state holds {error}; keep long lists as arrays") from None
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:

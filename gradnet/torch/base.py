@@ -158,11 +158,14 @@ class GroupOptimizer(TransparentOptimizer):
         with self._session.peer.away():
             yield
         self._refresh()
-        if not self._session.peer.current:
+        peer, able = self._session.peer, self._may_sit_out and self._session.exchanged
+        if not peer.current:
             with _training_mode(self._inner):
                 self._catch_up()
-        able = self._may_sit_out and self._session.exchanged
-        if not (able or self._session.peer.current):
+                while able and peer.needs_state and not self._session.awaits_layers:
+                    self._apply_unseen(self._hand_in())  # This loads the group's state.
+                    self._catch_up()
+        if not (able or peer.current):
             self._warn_once(
                 "the model is still behind the group's after away(). Before the first step, and "
                 "in a loop that calls synchronize(), it catches up only in the steps that follow"

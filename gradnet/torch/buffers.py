@@ -37,6 +37,7 @@ class ModelBuffers:
         self._registered = 0  # How many buffers those had when they were last searched.
         self._owners: dict[str, tuple[nn.Module, str]] = {}
         self._averaged: dict[str, torch.Size | None] = {}  # Statistics, and their shapes if known.
+        self._votes = False
         self._may_broadcast = False
         self.agreed: dict[str, Tensor | None] = {}
         """The group's values after the last step. A buffer that has yet to be filled is `None`."""
@@ -56,10 +57,14 @@ class ModelBuffers:
         """Take in layers that were added, replaced or removed. All peers must do so at one step."""
         self._find_buffers()
         self._averaged = {
-            name: _shape_for_mean(self._own(name)) for name in self._owners if _is_statistic(name)
+            name: _shape_for_mean(self._own(name)) for name in self._owners if self._has_mean(name)
         }
         keys = {key for name, (_, key) in self._owners.items() if name not in self._averaged}
         self._may_broadcast = bool(keys - {"num_batches_tracked"})
+
+    def put_floats_to_the_vote(self) -> None:
+        """The run has rules against faulty peers, so no float buffer takes one peer's values."""
+        self._votes = True
 
     def adopt(self) -> None:
         """Take the model's present values for the group's, unless a checkpoint has named those.
@@ -139,6 +144,9 @@ class ModelBuffers:
         for name in self._owners:
             if name not in before and self.agreed.setdefault(name, None) is not None:
                 self._write(name)
+
+    def _has_mean(self, name: str) -> bool:
+        return _is_statistic(name) or (self._votes and _shape_for_mean(self._own(name)) is not None)
 
     def _count_registered(self) -> int:
         return sum(len(module._buffers) for module in self._modules)

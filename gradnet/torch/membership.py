@@ -128,4 +128,6 @@ class Membership:
         self.joined = InnerPeer(arguments)
         self.job, self._instance = arguments.hello.job, arguments.hello.instance
         self._announced = False
+        if self.joined.votes:
+            self._replica.put_buffers_to_the_vote()
         return self.joined

@@ -278,8 +278,8 @@ class DistributedOptimizer(GroupOptimizer):
         """Sit out any steps for other optimizers, so that the loop and the group are in phase."""
         state = self._step_state
         while update.turn != state.turn and (update.turn or self._takes_turns):
-            if update.turn == NO_TURN and not update.result.resynced:
-                break  # The loop must first add the layers that the others have.
+            if self._session.awaits_layers:
+                break
             self._apply_unseen(update)
             self._session.add_work(0.0, [], {})  # An empty contribution would cost it its leases.
             update = self._hand_in({})

@@ -48,6 +48,11 @@ class Replica:
         """Take in layers and parameter groups that are new. Returns whether there were any."""
         return self._scan()
 
+    def put_buffers_to_the_vote(self) -> None:
+        self.buffers.put_floats_to_the_vote()
+        self._scanned = ()  # They travel under other names from now on.
+        self._scan()
+
     def update(self, turn: Turn = -1, arguments: Mapping[str, Any] | None = None) -> None:
         """Let the optimizers whose `turn` it is step on what is in `.grad`."""
         whose = {"turn": turn} if isinstance(self.optimizer, OptimizerList) else {}

@@ -48,6 +48,8 @@ class Session:
         self.membership = membership
         self.lent = LentBatches(membership.join)
         self.exchanged = False  # It has taken part in a step.
+        self.awaits_layers = False
+        """The others have changed their layers, and the loop has until its next step to do so."""
         self.batches, self.weight = 0, 0.0  # Added since the last exchange.
         self.scalars: dict[str, float] = {}
         """The latest group mean of each. NaN while only this peer's unused batches had it."""
@@ -150,8 +152,8 @@ class Session:
         turn = int(digits or "0", 16)
         if turn:
             replica.count_turn(turn)
-        if structure not in ("", replica.structure) and not result.skipped:
-            # The others have changed their layers. The loop gets one more round to do the same.
+        self.awaits_layers = structure not in ("", replica.structure) and not result.skipped
+        if self.awaits_layers:
             self.peer.resync()
             result, turn = replace(result, skipped=True), NO_TURN
         if result.skipped:

@@ -121,7 +121,7 @@ def _call(peer):
         peer.state_transfer.arrived(snapshot, b"state")
         peer.state_transfer.begin_loading()
         peer.loaded()
-    peer.state_transfer.donate(peer.position, b"state", 5, 0)
+    peer.state_transfer.donate(peer.state_transfer.donations, peer.position, b"state", 5, 0)
     peer.state_transfer.ask()
     while taken := peer.take():
         make_result(*taken, None)

@@ -15,6 +15,7 @@ from gradnet.protocol import messages as m
 from gradnet.protocol.fields import (
     MAX_SCALARS,
     MAX_TEXT,
+    AverageId,
     Contact,
     DataPosition,
     DataSet,
@@ -24,7 +25,6 @@ from gradnet.protocol.fields import (
     Share,
     Sketch,
     Stream,
-    AverageId,
 )
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.wire import Decoder, Encoder

@@ -232,8 +232,8 @@ def claim_the_groups_state(real, state):
 
 
 @planted(PeerStateTransfer, "donate", "in order|peers have one state|the run goes on", "stateful")
-def donate_as_of_the_step_before(real, transfers, position, *snapshot):
-    real(transfers, position._replace(step=max(position.step - 1, 0)), *snapshot)
+def donate_as_of_the_step_before(real, transfers, requests, position, *snapshot):
+    real(transfers, requests, position._replace(step=max(position.step - 1, 0)), *snapshot)
 
 
 @planted(PeerTargetWeight, "verdict", "target_weight", "target_weight")

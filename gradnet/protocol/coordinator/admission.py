@@ -17,6 +17,7 @@ from gradnet.protocol.fields import Position
 from gradnet.protocol.jobs import difference, texts_differ
 from gradnet.protocol.lineage import agree_at, maker_of, up_to
 from gradnet.protocol.ranges import merged
+from gradnet.settings.models import distrusts_peers
 from gradnet.settings.timing import heartbeat_interval, stall_timeout
 
 _MAX_COUNT = 2**62  # Counting on from here never reaches what a message can't hold.
@@ -140,6 +141,7 @@ def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: floa
         compression=config.compression,
         stall_timeout=stall_timeout(config),
         limits=config.limits,
+        votes=distrusts_peers(config),
         job=run.job.including(hello.job),
         lineage=run.lineage,
         other_members=first_few(list(run.members.by_name)),

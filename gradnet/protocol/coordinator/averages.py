@@ -29,7 +29,9 @@ class CoordinatorAverages:
     waiting: dict[str, m.Average] = field(default_factory=dict)
     """Each member's call that has no answer yet."""
     _answers: dict[AverageId, m.Averaged] = field(default_factory=dict)
-    _reached: dict[str, AverageId] = field(default_factory=dict)  # The turn of each member's last call.
+    _reached: dict[str, AverageId] = field(
+        default_factory=dict
+    )  # The turn of each member's last call.
     _clocks: dict[str, tuple[Presence, float]] = field(default_factory=dict)
     _given_up: set[str] = field(default_factory=set)  # Not waited for, until they do something.
 

@@ -32,6 +32,11 @@ class Layouts:
         """By phase, the tensors that committed steps have had, with their shapes."""
         self._max_bytes = max_bytes
 
+    def expected(self, phase: str) -> Layout | None:
+        """A gradient that names no phase must fit the run's tensors, whatever their phase."""
+        latest = None if phase else next(reversed(self.settled.values()), None)
+        return self.settled.get(phase) or latest
+
     def settle(self, phase: str, layout: Layout) -> None:
         if layout == NOTHING:
             return

@@ -4,6 +4,7 @@ A step sums the contributions of one phase only. Seniority decides which, so tha
 loop may begin with any phase, never decides against a peer that is in the rhythm.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 from gradnet.protocol.coordinator.members import Membership
@@ -20,10 +21,14 @@ def by_seniority(members: Membership, names: Iterable[str]) -> list[str]:
     return sorted(sorted(names), key=rank)
 
 
-def leading_phase(members: Membership, contributions: dict[str, Contribute]) -> str:
-    """The phase of the most senior contribution. Empty ones count only if all are empty."""
+def leading_phase(members: Membership, contributions: dict[str, Contribute], by_vote: bool) -> str:
+    """The phase of the most senior contribution. Empty ones count only if all are empty.
+
+    Where peers may be faulty it goes `by_vote`, and seniority only breaks a tie.
+    """
     phases = {contribution.phase for contribution in contributions.values()}
     if len(phases) == 1:
         return phases.pop()
     names = [name for name, each in contributions.items() if not each.empty] or contributions
-    return contributions[by_seniority(members, names)[0]].phase
+    ranked = [contributions[name].phase for name in by_seniority(members, names)]
+    return Counter(ranked).most_common(1)[0][0] if by_vote else ranked[0]

@@ -238,14 +238,14 @@ class Run:
                 self.leases.request(member, message)
             case m.Release():
                 self.leases.release(member, message)
-            case m.NeedState() if member.validity is not Validity.STATELESS:
+            case m.NeedState(inventory) if member.validity is not Validity.STATELESS:
                 if not member.needs_state:  # It has fallen behind the retained results.
                     member.invalidate_state()
                     if not (self._handover and member.presence == "away"):
                         self.members.mark(member, "behind")
                     steps.remove(name, None)
                 self.target_weight.remove(name)
-                self.state_transfer.ask(member, now)
+                self.state_transfer.ask(member, inventory, now)
             case m.Snapshot():
                 self.state_transfer.pass_on(member, message)
             case m.TransferBroke(transfer, reason):

@@ -31,6 +31,7 @@ _WINDOW_STEPS = 3  # Whether a joiner gains is judged over this many steps or mo
 class _Joiner:
     member: MemberRecord
     asked_at: float
+    inventory: bytes = b""
     transfer: int = 0
     donor: MemberRecord | None = None
     origin: Origin = None
@@ -75,8 +76,9 @@ class CoordinatorStateTransfer:
     def __bool__(self) -> bool:
         return bool(self._joiners)
 
-    def ask(self, member: MemberRecord, now: float) -> None:
+    def ask(self, member: MemberRecord, inventory: bytes, now: float) -> None:
         joiner = self._joiners.setdefault(member.name, _Joiner(member, now))
+        joiner.inventory = inventory
         self._start_over(joiner)
 
     def remove(self, name: str) -> None:
@@ -230,7 +232,9 @@ class CoordinatorStateTransfer:
         joiner.transfer = next(self._routes.transfer_numbers)
         if not direct:
             self._out.add(OpenRelay(joiner.transfer, donor.channel_id, joiner.member.channel_id))
-        order = m.SnapshotRequest(joiner.transfer, dialler.number if direct else None)
+        order = m.SnapshotRequest(
+            joiner.transfer, dialler.number if direct else None, joiner.inventory
+        )
         self._out.send(donor.channel_id, order)
 
     def _donors_of(self, joiner: _Joiner) -> tuple[list[str], str]:

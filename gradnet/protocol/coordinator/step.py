@@ -73,7 +73,13 @@ class Participant:
 
 class Step:
     def __init__(
-        self, number: int, now: float, members: Membership, layouts: Layouts, out: Outbox
+        self,
+        number: int,
+        now: float,
+        members: Membership,
+        layouts: Layouts,
+        out: Outbox,
+        by_vote: bool,
     ) -> None:
         self.number = number
         self.opened_at = now
@@ -94,6 +100,7 @@ class Step:
         """The power of two by which reducers scale down a sum that fits only once clipped."""
         self._members = members
         self._layouts = layouts
+        self._by_vote = by_vote
         self._agreed: dict[str, Layout | None] = {}
         self._out = out
         # An index of `peers`, so that no event has to look through all of them.
@@ -108,12 +115,12 @@ class Step:
 
     def layout_of(self, phase: str) -> Layout | None:
         """What the contributions of `phase` agree on."""
-        return self._agreed.get(phase) or self._layouts.settled.get(phase)
+        return self._agreed.get(phase) or self._layouts.expected(phase)
 
     @property
     def layout(self) -> Layout | None:
         """The layout of the phase that a step which is due would sum."""
-        return self.layout_of(leading_phase(self._members, self.contributions))
+        return self.layout_of(leading_phase(self._members, self.contributions, self._by_vote))
 
     @property
     def unusable(self) -> set[str]:
@@ -195,7 +202,7 @@ class Step:
         self._move(name, Standing.ABSENT).clip_factor = 1.0
         if contribution := self.contributions.pop(name, None):
             phase, layouts = contribution.phase, self._layouts
-            self._agreed[phase], _ = layouts.merge(layouts.settled.get(phase), self.of_phase(phase))
+            self._agreed[phase], _ = layouts.merge(layouts.expected(phase), self.of_phase(phase))
 
     def leave_out(self, name: str, standing: Standing, reason: str) -> None:
         """Go on without the peer, and tell it why. It still gets the result."""
@@ -234,7 +241,7 @@ class Step:
 
     def take_usable(self, now: float) -> dict[str, m.Contribute]:
         """The contributions for the next attempt, in the order of the sum. Late ones now count."""
-        self.phase, usable = leading_phase(self._members, self.contributions), {}
+        self.phase, usable = leading_phase(self._members, self.contributions, self._by_vote), {}
         for name in sorted(self.having(Standing.HANDED_IN)):
             peer, contribution = self.peers[name], self.contributions[name]
             if contribution.phase != self.phase:

@@ -97,7 +97,8 @@ class Steps:
     ) -> Step | None:
         """Take a contribution to the step after the latest commit. Returns that, unless refused."""
         if not (step := self.open):
-            step = self.open = Step(contribution.step, now, self._members, self._layouts, self._out)
+            parts = self._members, self._layouts, self._out
+            step = self.open = Step(contribution.step, now, *parts, distrusts_peers(self._config))
             for name in self._members.active():
                 step.expect(name)
         if member.name in step.contributions:
@@ -261,7 +262,7 @@ class Steps:
         layout, misfits = layouts.merge(step.layout_of(phase), alone)
         if misfits:
             # Where peers may be faulty, the first to fill in a `None` doesn't decide its shape.
-            settled = layouts.settled.get(phase)
+            settled = layouts.expected(phase)
             debatable = not settled or (
                 distrusts_peers(self._config) and not layouts.merge(settled, alone)[1]
             )

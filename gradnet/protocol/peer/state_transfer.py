@@ -46,11 +46,15 @@ class PeerStateTransfer:
         self.needed = True
         self.cancel()
 
-    def ask(self) -> None:
+    @property
+    def must_ask(self) -> bool:
+        return self.needed and not self._asked
+
+    def ask(self, inventory: bytes = b"") -> None:
         """The caller is ready to load a state."""
-        if self.needed and not self._asked:
+        if self.must_ask:
             self._asked = True
-            self._tell(m.NeedState())
+            self._tell(m.NeedState(inventory))
 
     def is_repeat(self, snapshot: m.Snapshot) -> bool:
         return snapshot.transfer <= self._last_transfer
@@ -73,6 +77,11 @@ class PeerStateTransfer:
     def begin_loading(self) -> Any:
         payload, self.payload, self.loading = self.payload, None, self.snapshot
         return payload
+
+    def start_over(self) -> None:
+        """The snapshot that `begin_loading` gave is of no use, and nothing of it was loaded."""
+        self.loading = None
+        self.cancel()
 
     def end_loading(self) -> Position:
         loaded, self.loading = self.loading, None
@@ -101,9 +110,17 @@ class PeerStateTransfer:
         if not self.needed:
             self.donations.append(request)
 
-    def donate(self, position: Position, payload: Any, nbytes: int, checksum: int) -> None:
-        while self.donations:
-            request = self.donations.pop()
+    def donate(
+        self,
+        requests: list[m.SnapshotRequest],
+        position: Position,
+        payload: Any,
+        nbytes: int,
+        checksum: int,
+    ) -> None:
+        """Answer those `requests` that still wait. A later one may need more of the state."""
+        for request in [each for each in self.donations if each in requests]:
+            self.donations.remove(request)
             self._tell(m.Snapshot(request.transfer, position, nbytes, checksum))
             self._act(UploadState(request.transfer, payload, request.joiner))
 
