@@ -61,8 +61,7 @@ def called_by_distributed_checkpoint() -> bool:
 def _checked(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(entry, Mapping) or "version" not in entry:
         raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
-    if entry["version"] == 1:
-        entry = {"residual": {}, "sat_out": [0], **entry, "version": 2}
+    entry = _migrated(entry)
     check_version("the checkpoint", entry["version"], VERSION, StateError)
     _check_counting(entry.get("local_steps"), own.get("local_steps"))
     for key, sample in {"position": {}, "tracked": {}, "residual": {}, **own}.items():
@@ -75,6 +74,13 @@ def _checked(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
         restored(entry["position"])
     except ConfigError as error:
         raise StateError(f"can't resume from the checkpoint: {error}") from None
+    return entry
+
+
+def _migrated(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 had one optimizer, and no residual."""
+    if entry["version"] == 1:
+        return {"residual": {}, "sat_out": [0], **entry, "version": 2}
     return dict(entry)
 
 

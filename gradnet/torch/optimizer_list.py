@@ -64,7 +64,8 @@ class OptimizerList(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Parameters are numbered on from one optimizer to the next. All else is in `others`."""
-        state, groups, others, first = {}, [], [], 0
+        state: dict[int, Any] = {}
+        groups, others, first = [], [], 0
         for optimizer in self.optimizers:
             own = optimizer.state_dict()
             state |= {first + n: s for n, s in own["state"].items() if isinstance(n, int)}

@@ -131,3 +131,11 @@ def test_a_peer_takes_results_of_another_phase_without_an_error_or_a_warning():
         delivery, included = peer.take(LARGE, "g")
         assert (delivery.commit.phase, included) == ("d", False)
     assert not [action for action in peer.actions() if isinstance(action, Log)]
+
+
+def test_under_a_robust_rule_the_most_senior_peer_is_outvoted():
+    scene = joined_by_a(aggregation="median")
+    scene.join("b", from_step="latest")
+    scene.hand_in("a", "b", **G)
+    scene.hand_in("z", **D)
+    assert scene.history.commit(3).contributors == ("a", "b")

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 
+import numpy as np
 import pytest
 
 import gradnet
@@ -136,3 +137,30 @@ def test_it_stays_no_longer_than_catch_up_timeout_and_holds_up_no_step():
     assert (scene.results("b"), scene.members) == (["abc", "b"], {"a", "b", "c"})
     scene.wait(2.1)
     assert scene.members == {"b", "c"}
+
+
+async def test_a_joiner_that_changes_its_state_after_asking_gets_all_of_the_groups(coordinator):
+    class Model:
+        def __init__(self, first):
+            self.state = {"first": np.full(100, first), "shared": np.ones(100)}
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    url, donor, joiner = coordinator().url, Model(0.5), Model(2.0)
+    async with gradnet.connect_async(url, state=donor) as a:
+        await a.aggregate(np.ones(1))
+        async with gradnet.connect_async(url, state=joiner) as b:
+            with pytest.raises(gradnet.StepTimeoutError):
+                await b.aggregate(np.ones(1), timeout=0)
+            joiner.state["shared"] += 1
+            joining = asyncio.create_task(b.aggregate(np.ones(1)))
+            while not joining.done():
+                step = asyncio.create_task(a.aggregate(np.ones(1)))
+                await asyncio.wait([step, joining], return_when=asyncio.FIRST_COMPLETED)
+            assert joining.result().resynced
+        await step
+    np.testing.assert_equal(joiner.state, donor.state)

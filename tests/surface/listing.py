@@ -78,6 +78,8 @@ def _function(name, function):
             positional.append(bare)
     awaited = " async" * inspect.iscoroutinefunction(function)
     yield f"{name}({', '.join(positional)}){awaited}"
+    if positional and positional[-1].startswith("**"):  # Taking further keywords breaks no call.
+        yield f"{name}({', '.join(positional[:-1])}){awaited}"
     yield from (f"{name}(*, {keyword})" for keyword in keywords)
 
 
