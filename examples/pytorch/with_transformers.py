@@ -10,7 +10,6 @@ import argparse
 import os
 import random
 import tempfile
-import zlib
 from pydoc_data.topics import topics
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -74,7 +73,7 @@ def train(model, collate, paragraphs, steps):
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
             max_grad_norm=0,  # Trainer would clip this peer's gradient, not the group's.
-            seed=zlib.crc32(peer.name.encode()),  # With one seed, all would draw the same batches.
+            seed=peer.seed,  # With one seed, all would draw the same batches.
             max_steps=10**9,  # StopWithTheRun ends it.
             save_strategy="no",
             report_to="none",

@@ -1,4 +1,25 @@
-"""gradnet for PyTorch. The names in `__all__` are the public interface."""
+"""gradnet for PyTorch. The names in `__all__` are the public interface.
+
+The wrappers:
+    optimizer, diloco, base     `DistributedOptimizer`, `DiLoCo`, and what they share
+    transparent, optimizer_list standing for an optimizer; several optimizers as one
+    arguments, checkpoint       checks on what they are given; their entry in a checkpoint
+    backward, outside_steps     noticing loops that would train another model
+    scaling                     `GradScaler`
+As a peer:
+    membership, lifetime        joining; leaving when the wrapper is dropped
+    session, staging            handing in and getting results; tensors as arrays
+The state that peers keep equal:
+    replica, anchors            all of it; DiLoCo's part
+    slots, attributes, hyper    an optimizer's state, its other attributes, and its settings
+    buffers, broadcast          a model's buffers; large changes of them
+    extra_state                 modules' `get_extra_state()`
+    tracked, schedules          the objects given to `track`; a scheduler among them
+    untracked, agreement        other schedulers; keeping all peers' settings alike
+Data:
+    sampler, loader, shards     `LeaseSampler`, `LeaseLoader`, and the latter's sources
+    batches, passes, read_ahead which leases belong to the batch that the loop holds
+"""
 
 from importlib.util import find_spec
 

@@ -115,8 +115,8 @@ class ModelBuffers:
         postponed: Mapping[str, Change] = {}
         if _BROADCAST in others:
             others, postponed = self._receive(moves, others[_BROADCAST])
-        for name in self._averaged:
-            agreed, move = self.agreed.get(name), moves.get(name)
+        for name, move in moves.items():
+            agreed = self.agreed.get(name)
             if agreed is not None and move is not None and agreed.shape == move.shape:
                 agreed.copy_(agreed.cpu().double() + as_tensor(move))
         if others.keys() - self._owners.keys():

@@ -348,7 +348,7 @@ class DistributedOptimizer(GroupOptimizer):
     def _step_optimizer(self, update: Update) -> None:
         state = self._step_state
         if not update.result.skipped:
-            arguments = state.arguments if state.calls_synchronize else update.note["arguments"]
+            arguments = state.arguments if state.calls_synchronize else update.note.get("arguments")
             with (
                 self._tracked.agreement.applying(update.note, update.result),
                 scaled_by(state.scale, members_of(self._inner, update.turn)),

@@ -19,7 +19,7 @@ from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import NonGradient
 from gradnet.torch.batches import LentBatches
 from gradnet.torch.membership import Membership
-from gradnet.torch.optimizer_list import Turn
+from gradnet.torch.optimizer_list import Turn, turn_of
 from gradnet.torch.replica import Replica
 from gradnet.torch.staging import Staging, rows_in, wait_for_devices
 
@@ -149,8 +149,9 @@ class Session:
                 f"step {result.step} was made by a peer that isn't a PyTorch optimizer"
             )
         structure, _, digits = (phase_of(result) or "").partition("-")
-        turn = int(digits or "0", 16)
-        if turn:
+        turn = NO_TURN
+        if not result.resynced:  # A step in a journal of 0.1.0 has no phase.
+            turn = int(digits, 16) if digits else turn_of(replica.optimizer)
             replica.count_turn(turn)
         self.awaits_layers = structure not in ("", replica.structure) and not result.skipped
         if self.awaits_layers:
