@@ -421,7 +421,7 @@ class UploadShare(AboutAttempt):
     """Upload the share's result to the coordinator too, for a peer that will fetch it there."""
 
 
-class Unassign(Frozen):
+class Unassign(AboutAttempt):
     """The attempt was committed or dropped."""
 
 

@@ -83,8 +83,9 @@ class RemoteReducer:
             case m.UploadShare(step, attempt):
                 if pipeline := self._reducer.under_way(step, attempt):
                     self._tasks.run("upload share", self._upload_share(pipeline))
-            case m.Unassign():
-                self._end()
+            case m.Unassign(step, attempt):
+                if self._reducer.pipeline in (None, self._reducer.under_way(step, attempt)):
+                    self._end()
             case m.ValidTickets():
                 self._tickets = message
                 for task, dialler in self._diallers.items():

@@ -115,7 +115,7 @@ def reducer(data):
         for _ in range(20):  # After a failure the streams stand still, by design.
             await asyncio.sleep(0)
         remote._reducer.report_progress(1.0)
-        remote.receive(m.Unassign())
+        remote.receive(m.Unassign(order.step, order.attempt))
         await asyncio.gather(*tasks)
 
     match items_in(data):

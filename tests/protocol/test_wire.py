@@ -66,7 +66,7 @@ MESSAGES = [
     m.UploadProgress(1, 1, 0.5, (100, 0), (3,)),
     m.UploadComplete(1, 1, 2),
     m.UploadShare(1, 1),
-    m.Unassign(),
+    m.Unassign(1, 1),
     m.ValidTickets((2, 3), 4),
     replace(COMMIT, data_position=POSITION.data, bystanders=("c",), instances=("1", "2")),
     m.Hello("a", position=POSITION, commit=COMMIT, contributed_to=("run",), leases=LEASES),

@@ -54,7 +54,7 @@ class Checks:
         self._excused = set()  # (peer, step): it was told that the step goes on without it.
         self._lacking = set()  # (peer, step): at the commit it had yet to fetch the result.
         self._brought_back = set()  # (coordinator, digest): a peer had that commit in its Hello.
-        self._coordinator_deaths = 0
+        self._coordinator_deaths = self._rebuilds = 0
         self._journal_losses = 0  # How often a coordinator died and left less than a whole journal.
         self._repaired_at = 0.0
         self._strangers_ran = self._told_of_drop = False
@@ -241,6 +241,7 @@ class Checks:
         self._seen["gradient scaled down"] += "scales down" in text
         if "rebuilt" in text:
             self._seen["rebuilt"] += 1
+            self._rebuilds += 1
             self._followers = dict.fromkeys(self._followers)
 
     def _excuse_founder(self, peer):
@@ -396,7 +397,8 @@ class Checks:
         earlier = self._digests.get((step.run_id, commit.step), commit.digest)
         self._digests[step.run_id, commit.step] = commit.digest
         if earlier != commit.digest:
-            assert self._coordinator_deaths, "no fork"
+            # A run is rebuilt also after a clean stop, if a later run has taken its journal.
+            assert self._coordinator_deaths or self._rebuilds, "no fork"
             for peer in self._world.living:
                 if peer.stands_at == (commit.step, earlier):
                     self._seen["dead branch"] += 1

@@ -182,16 +182,17 @@ class Attempts:
     def drop(self, step: Step, reducer_failed: bool = False) -> None:
         """Give up the attempt. The step can then close again, with what is left."""
         if step.attempt:
-            self.release(step.attempt)
+            self.release(step.number, step.attempt)
             step.drop_attempt(reducer_failed)
 
-    def release(self, attempt: Attempt) -> None:
+    def release(self, step: int, attempt: Attempt) -> None:
         """Tell the reducers that the attempt was committed or dropped."""
+        order = m.Unassign(step, attempt.number)
         if not attempt.inline:
-            self._out.send(OWN_REDUCER, m.Unassign())  # Without a share, it may be collecting.
+            self._out.send(OWN_REDUCER, order)  # Without a share, it may be collecting.
         for node in attempt.remote.values():
             if node.channel_id in self._planner.routes.by_channel:
-                self._out.send(node.channel_id, m.Unassign())
+                self._out.send(node.channel_id, order)
 
     def _reduced(self, step: Step, attempt: Attempt, reducer: NodeRecord, now: float) -> None:
         """One share is reduced, so all uploads to it are in. The last share completes the sum."""

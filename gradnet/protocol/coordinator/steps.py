@@ -214,7 +214,7 @@ class Steps:
         delivery = Delivery(commit, attempt.payload if attempt else None)
         if attempt and not attempt.inline:
             self._planner.finished(now - attempt.began_at)
-            self._attempts.release(attempt)
+            self._attempts.release(step.number, attempt)
         self.history.append(delivery)
         members.committed(contributions, self.history.oldest)
         by_vote = attempt and distrusts_peers(config)
