@@ -14,6 +14,9 @@ from gradnet.torch.session import Update
 from gradnet.torch.staging import gradient_for
 from gradnet.torch.tracked import Tracked
 
+_REPLACED = 0.9
+"""Between rounds, a tensor counts as loaded if this fraction of it has changed by any means."""
+
 
 class AnchoredReplica(Replica):
     """An anchor is the group's value of a parameter at the last exchange."""
@@ -48,22 +51,25 @@ class AnchoredReplica(Replica):
     def follow_loads(self, between_rounds: bool) -> bool:
         """Start from any weights that the loop has put in the model. Returns whether it has.
 
-        Otherwise the jump would count as training. Within a round only `load_state_dict` counts as
-        a jump, and not if the loop has since swapped the old weights back in.
+        Otherwise the jump would count as training. It is no jump if the loop has swapped the old
+        weights back in, or if a forward pass has changed some entries, as `max_norm` does.
         """
         before, resumed = self._before_load, self._resumed
         self._before_load, self._resumed = None, False
-        if not between_rounds and (resumed or before is None or before == self._norms()):
+        loaded = before is not None and before != self._norms() and (between_rounds or not resumed)
+        if not (loaded or between_rounds):
             return False
         moved = False
         for name, anchor in self.anchors.items():
             parameter = self.parameters[name]
-            if not torch.equal(parameter, rounded := anchor.to(parameter.dtype)):
-                # An optimizer's `eval()` and `train()` leave rounding errors, perhaps on one peer.
-                noise = 8 * torch.finfo(anchor.dtype).eps * rounded.abs().max()
-                if (parameter - rounded).abs().max() > noise:
-                    anchor.copy_(torch.where(parameter == rounded, anchor, parameter))
-                    moved = True
+            if torch.equal(parameter, rounded := anchor.to(parameter.dtype)):
+                continue
+            # An optimizer's `eval()` and `train()` leave rounding errors, perhaps on one peer.
+            noise = 8 * torch.finfo(anchor.dtype).eps * rounded.abs().max()
+            differs = (parameter - rounded).abs() > noise
+            if differs.sum() > (0 if loaded else _REPLACED * differs.numel()):
+                anchor.copy_(torch.where(parameter == rounded, anchor, parameter))
+                moved = True
         return moved
 
     def anchor(self) -> None:

@@ -29,9 +29,7 @@ class Edit(Enum):
     DIVIDED = auto()
     """Multiplied by one power of two, as for a mean over micro-batches."""
     UNSCALED = auto()
-    """Multiplied by one power of two without autograd's knowledge, as `GradScaler` does it."""
-    MAYBE_UNSCALED = auto()
-    """The same with another factor. That is a scaler with an unusual scale, or else clipping."""
+    """Divided by the loss scale or a power of two without autograd's knowledge, as by a scaler."""
     CHANGED = auto()
 
 
@@ -41,11 +39,8 @@ class _Seen(NamedTuple):
 
 
 class BackwardWatch:
-    """`on_pass` is called at the end of each backward pass that reached a watched parameter."""
-
-    def __init__(self, on_pass: Callable[[], None], measures: bool) -> None:
-        self._on_pass = on_pass
-        self._measures = measures
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._seen: dict[Tensor, _Seen] = {}
         self._reached: list[Tensor] = []
@@ -53,14 +48,16 @@ class BackwardWatch:
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         """Call it at each step: a frozen parameter takes no hook until it is thawed."""
-        for parameter in parameters:
-            if parameter.requires_grad and parameter not in self._hooks:
+        wanted = {p for p in parameters if p.requires_grad and self._enabled}
+        for parameter in self._hooks.keys() ^ wanted:
+            if parameter in self._hooks:
+                self._hooks.pop(parameter).remove()
+            else:
                 hook = parameter.register_post_accumulate_grad_hook(self._accumulated)  # type: ignore[no-untyped-call]
                 self._hooks[parameter] = hook
 
     def unhook(self) -> None:
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        self.watch(())
 
     def _note(self, parameters: Iterable[Tensor]) -> None:
         """Remember these parameters' gradients as they are now."""
@@ -71,13 +68,19 @@ class BackwardWatch:
     def forget(self) -> None:
         self._seen = {}
 
-    def take_edit(self, parameters: Iterable[Tensor]) -> Edit:
-        """Compare their gradients with what was noted, and forget that."""
+    def take_edit(
+        self, parameters: Iterable[Tensor], loss_scale: Callable[[], float | None]
+    ) -> Edit:
+        """Compare their gradients with what was noted, and forget all.
+
+        `loss_scale` gives that of the loop's `GradScaler`, or `None` if that can't be known.
+        """
         pairs = [
             (seen, p.grad)
             for p in parameters
             if (seen := self._seen.pop(p, None)) and p.grad is not None
         ]
+        self.forget()
         before = as_floats([seen.norm for seen, _ in pairs])
         after = as_floats(norms(gradient for _, gradient in pairs))
         # To zero a gradient, as to set it to `None`, does the same to the group's.
@@ -92,25 +95,19 @@ class BackwardWatch:
             if power == 1:
                 return Edit.REWRITTEN if written else Edit.NONE
             return Edit.DIVIDED if written else Edit.UNSCALED
-        alike = math.isclose(min(ratios), max(ratios), rel_tol=_NARROW_ROUNDING)
-        return Edit.MAYBE_UNSCALED if alike and not written else Edit.CHANGED
+        scale = loss_scale() or 1 / ratios[0]
+        unscaled = all(math.isclose(scale * r, 1, rel_tol=_NARROW_ROUNDING) for r in ratios)
+        return Edit.UNSCALED if unscaled and scale != 1 and not written else Edit.CHANGED
 
     def _accumulated(self, parameter: Tensor) -> None:
-        if (current := current_pass()) != self._pass:
+        if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass = current
             torch.autograd.Variable._execution_engine.queue_callback(self._pass_ended)
         self._reached.append(parameter)
 
     def _pass_ended(self) -> None:
         reached, self._reached = self._reached, []
-        if self._measures:
-            self._note(reached)
-        self._on_pass()
-
-
-def current_pass() -> int:
-    """A number for the backward pass that is calling a hook."""
-    return torch._C._current_graph_task_id()
+        self._note(reached)
 
 
 @torch.no_grad()

@@ -83,9 +83,9 @@ class GroupOptimizer(TransparentOptimizer):
             replica.unhook()
             raise
         self._guard = StepGuard(inner, lambda: set(replica.parameters.values()), local_optimizers)
-        self._backward = BackwardWatch(self._guard.model_was_reached, checks_gradients)
+        self._backward = BackwardWatch(checks_gradients)
         self._backward.watch(replica.trained().values())
-        hooked = self._guard.unhook, self._backward.unhook
+        hooked = self._guard.unhook, self._backward.unhook, self._session.lent.unhook
         self._lifetime = Lifetime(self, models, identity, self._session, hooked)
         self._inner = inner  # Last, as other attributes are from now on set on that.
 
@@ -254,7 +254,7 @@ class GroupOptimizer(TransparentOptimizer):
     def _begin_step(self) -> None:
         """Refuse what would go wrong, before anything is sent or changed."""
         self._lifetime.refuse_second_wrapper()
-        self._guard.check()
+        self._guard.count_call()
         self._refresh()
         self._backward.watch(self._replica.trained().values())
         self._replica.tracked.follow()

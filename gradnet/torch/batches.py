@@ -55,9 +55,14 @@ class LentBatches:
         self._watch(param_groups)
         if not all(batch.leases for batch in self._used):
             self.require_step()
+        self._passes = [each for each in self._passes if not new.take_over(each)]
         self._end([each for each in self._passes if not each.alive])
         self._passes.append(new)
         self._tell_peer()
+
+    def is_idle(self, current: Pass) -> bool:
+        """Whether the loop has made its step on every batch that `current` has given."""
+        return not (current.fetched or current.loading or self._used)
 
     def end_other_passes(self, current: Pass) -> bool:
         """Give up what the other passes hold. Returns whether that was anything."""
@@ -157,6 +162,10 @@ class LentBatches:
                 batch.given_back = True
         self._used, self._last, self._passed_over, self._unwanted = [], [], [], []
 
+    def unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
     # Following the loop
 
     def _watch(self, param_groups: Iterable[Mapping[str, Any]]) -> None:
@@ -169,8 +178,7 @@ class LentBatches:
             if method := notice():
                 method()
 
-        for handle in self._hooks:
-            handle.remove()
+        self.unhook()
         hook = unserializable_hook(hook)  # type: ignore[no-untyped-call]
         self._hooks = [p.register_hook(hook) for p in self._watched]  # type: ignore[no-untyped-call]
 

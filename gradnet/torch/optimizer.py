@@ -20,7 +20,7 @@ from gradnet.torch.base import GroupOptimizer, LocalWork, evaluate
 from gradnet.torch.checkpoint import called_by_distributed_checkpoint
 from gradnet.torch.optimizer_list import Turn, members_of, turn_of
 from gradnet.torch.replica import Replica
-from gradnet.torch.scaling import Scaling, scale_is_one, scaled_by, set_gradients
+from gradnet.torch.scaling import Scaling, calling_scale, scaled_by, set_gradients
 from gradnet.torch.session import NO_TURN, Update
 from gradnet.torch.staging import all_finite, gradient_for, sparse_like
 
@@ -208,20 +208,21 @@ class DistributedOptimizer(GroupOptimizer):
 
     def _check_synchronized(self, scaling: Scaling) -> None:
         """Peers' loss scales may differ, so the mean of scaled gradients can't be unscaled."""
-        unscaled_late = scaling.in_use and self._step_state.still_scaled and not scale_is_one()
+        unscaled_late = scaling.in_use and self._step_state.still_scaled and calling_scale() != 1
         if scaling.scale is not None or unscaled_late:
             raise ConfigError("call scaler.unscale_(optimizer) before optimizer.synchronize()")
 
     def _check_local_gradients(self, parameters: Mapping[str, Tensor], scaling: Scaling) -> None:
-        state, edit = self._step_state, self._backward.take_edit(parameters.values())
+        state = self._step_state
+        scale = (lambda: None) if state.calls_synchronize else calling_scale
+        edit = self._backward.take_edit(parameters.values(), scale)
         state.still_scaled = edit in (Edit.NONE, Edit.REWRITTEN, Edit.DIVIDED)
-        if edit in (Edit.UNSCALED, Edit.MAYBE_UNSCALED) and scaling.scale is not None:
+        if edit is Edit.UNSCALED and scaling.scale is not None:
             raise ConfigError(
                 "the gradients were rescaled, but the GradScaler takes them for scaled. Give "
                 "scaler.unscale_() the wrapper, like scaler.step(). To clip, give max_grad_norm="
             )
-        may_have_scaler = scaling.in_use or state.calls_synchronize
-        if edit is Edit.CHANGED or (edit is Edit.MAYBE_UNSCALED and not may_have_scaler):
+        if edit is Edit.CHANGED:
             raise ConfigError(_LOCAL_EDIT)
         if edit is Edit.REWRITTEN and not self._config.max_grad_norm:
             self._warn_once(

@@ -1,7 +1,7 @@
 """Several optimizers as one, so that the rest of the package deals with a single optimizer."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -28,8 +28,9 @@ class OptimizerList(Optimizer):
             for key, value in optimizers[0].defaults.items()
             if all(key in optimizer.defaults for optimizer in optimizers)
         }
-        self._optimizer_step_pre_hooks = OrderedDict()
-        self._optimizer_step_post_hooks = OrderedDict()
+        for call in ("step", "state_dict", "load_state_dict"):
+            for when in ("pre", "post"):
+                setattr(self, f"_optimizer_{call}_{when}_hooks", OrderedDict())
         self._patch_step_function()  # So that `step` runs the hooks.
 
     @property
@@ -43,13 +44,13 @@ class OptimizerList(Optimizer):
 
     @property
     def state(self) -> Any:
-        return {p: state for optimizer in self.optimizers for p, state in optimizer.state.items()}
+        return _JoinedState(self.optimizers)
 
     @state.setter
     def state(self, state: dict[Tensor, Any]) -> None:
-        for optimizer in self.optimizers:
-            optimizer.state.clear()
-            optimizer.state.update({p: state[p] for p in parameters_of(optimizer) if p in state})
+        entries = dict(state)
+        self.state.clear()
+        self.state.update(entries)
 
     def step(self, closure: Callable[[], Any] | None = None, turn: Turn = -1, **more: Any) -> Any:
         for optimizer in members_of(self, turn):
@@ -64,6 +65,8 @@ class OptimizerList(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Parameters are numbered on from one optimizer to the next. All else is in `others`."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
         state: dict[int, Any] = {}
         groups, others, first = [], [], 0
         for optimizer in self.optimizers:
@@ -74,11 +77,16 @@ class OptimizerList(Optimizer):
             named = {key: value for key, value in own["state"].items() if not isinstance(key, int)}
             others.append(rest | {"state": named} if named else rest)
             first += len(parameters_of(optimizer))
-        return {"state": state, "param_groups": groups} | (
-            {"others": others} if any(others) else {}
-        )
+        joined: dict[str, Any] = {"state": state, "param_groups": groups}
+        if any(others):
+            joined["others"] = others
+        for after in self._optimizer_state_dict_post_hooks.values():
+            joined = after(self, joined) or joined
+        return joined
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
         # `torch.distributed.checkpoint` names the parameters, so go by their order.
         others = state_dict.get("others") or [{}] * len(self.optimizers)
         parts = self._split(state_dict["param_groups"])
@@ -89,6 +97,8 @@ class OptimizerList(Optimizer):
             groups = [g | {"params": [numbers[key] for key in g["params"]]} for g in groups]
             own = {"state": state | rest.get("state", {}), "param_groups": groups}
             optimizer.load_state_dict(rest | own)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def __repr__(self) -> str:
         return repr(self.optimizers)
@@ -98,6 +108,39 @@ class OptimizerList(Optimizer):
             raise StateError(f"these optimizers have {own} parameter groups, not {len(groups)}")
         rest = iter(groups)
         return [[next(rest) for _ in optimizer.param_groups] for optimizer in self.optimizers]
+
+
+class _JoinedState(MutableMapping[Any, Any]):
+    """The optimizers' `state`s as one. A parameter's entry is in that of its own optimizer."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._home_of(key)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._home_of(key)[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._home_of(key)[key]
+
+    def __contains__(self, key: object) -> bool:
+        return any(key in optimizer.state for optimizer in self._optimizers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (key for optimizer in self._optimizers for key in optimizer.state)
+
+    def __len__(self) -> int:
+        return sum(len(optimizer.state) for optimizer in self._optimizers)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401  # Indexing makes an entry.
+
+    def _home_of(self, key: Any) -> dict[Any, Any]:
+        holders = (each for each in self._optimizers if key in each.state)
+        owners = (each for each in self._optimizers if key in set(parameters_of(each)))
+        return (next(holders, None) or next(owners, self._optimizers[0])).state
 
 
 def members_of(optimizer: Optimizer, turn: Turn = -1) -> list[Optimizer]:

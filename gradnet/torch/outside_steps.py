@@ -4,17 +4,17 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from gradnet.errors import ConfigError
-from gradnet.torch.backward import current_pass
 from gradnet.torch.optimizer_list import members_of, parameters_of
+
+_SAME_LOOP_CALLS = 16  # An optimizer that steps less often is more likely an evaluation's.
 
 _guards: weakref.WeakSet["StepGuard"] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -25,8 +25,7 @@ class StepGuard:
     """Sees the step of every optimizer in the process.
 
     One that has a parameter of the model raises at once. Any other is a mistake only if it trains
-    with the model, as a GAN's discriminator does. So its first parameter gets a hook, which shows
-    whether one backward pass reaches both.
+    in the same loop, as a GAN's discriminator does: on the wrapper's thread, between its steps.
     """
 
     def __init__(
@@ -38,11 +37,10 @@ class StepGuard:
         self._optimizer = optimizer
         self._shared = shared
         self._local = list(local)
-        self._hooks: weakref.WeakKeyDictionary[Optimizer, RemovableHandle] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._reached: dict[str, int] = {}  # The last backward pass to reach each other optimizer.
-        self._unshared: str | None = None
+        self._calls = 0
+        self._thread = threading.get_ident()
+        # For each other optimizer, `_calls` when it last stepped.
+        self._others: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         _hook_all_optimizers()
         with _lock:
             _guards.add(self)
@@ -50,46 +48,34 @@ class StepGuard:
     def unhook(self) -> None:
         with _lock:
             _guards.discard(self)
-        for hook in list(self._hooks.values()):
-            hook.remove()
 
-    def model_was_reached(self) -> None:
-        """A backward pass that reached the model's parameters is ending."""
-        for kind, number in list(self._reached.items()):
-            if number == current_pass():
-                self._unshared = kind
-
-    def check(self) -> None:
-        """Raise if the last backward pass has also reached another optimizer's parameters."""
-        kind, self._unshared = self._unshared, None
-        if kind:
-            raise ConfigError(
-                f"another optimizer ({kind}) trains parameters along with this model, and no peer "
-                "shares them. Wrap all together: DistributedOptimizer([a, b], [model_a, model_b]), "
-                "and call step(), or step(only=a) to take turns. If each peer is meant to keep "
-                "those parameters to itself, pass local_optimizers=[b]"
-            )
+    def count_call(self) -> None:
+        """The loop is calling the wrapper's `step`."""
+        self._calls += 1
+        self._thread = threading.get_ident()
 
     def _stepping(self, optimizer: Optimizer) -> None:
-        kind, shared, parameters = (
-            type(optimizer).__name__,
-            self._shared(),
-            parameters_of(optimizer),
-        )
+        kind, shared = type(optimizer).__name__, self._shared()
         if optimizer in members_of(self._optimizer):
             raise ConfigError(
                 f"step() was called on the {kind} itself, which would train this peer alone. Call "
                 "it on the wrapper: optimizer.step(), or optimizer.step(only=a) for one of several"
             )
-        if any(parameter in shared for parameter in parameters):
+        if any(parameter in shared for parameter in parameters_of(optimizer)):
             raise ConfigError(
                 f"this {kind} trains parameters of a wrapped model, and no peer would share the "
                 "change. Wrap all its optimizers together: DistributedOptimizer([a, b], model)"
             )
-        first = next((parameter for parameter in parameters if parameter.requires_grad), None)
-        if first is not None and optimizer not in self._hooks and optimizer not in self._local:
-            hook = partial(_note_pass, self._reached, kind)
-            self._hooks[optimizer] = first.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        if optimizer in self._local or self._thread != threading.get_ident():
+            return
+        if 0 < self._calls - self._others.get(optimizer, self._calls) <= _SAME_LOOP_CALLS:
+            raise ConfigError(
+                f"this {kind} trains parameters along with a wrapped model, and no peer shares "
+                "them. Wrap all together: DistributedOptimizer([a, b], [model_a, model_b]), and "
+                "call step(), or step(only=a) to take turns. If each peer is meant to keep those "
+                "parameters to itself, pass local_optimizers=[b]"
+            )
+        self._others[optimizer] = self._calls
 
 
 @contextlib.contextmanager
@@ -100,10 +86,6 @@ def stepping_for_the_group() -> Iterator[None]:
         yield
     finally:
         _thread.allowed = False
-
-
-def _note_pass(reached: dict[str, int], kind: str, _: Tensor) -> None:
-    reached[kind] = current_pass()
 
 
 @cache  # The hook is never removed, as another thread may be going through PyTorch's list.

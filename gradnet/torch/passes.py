@@ -48,6 +48,9 @@ class Pass:
         self._stacks: list[Stack] = []  # Of the fetches before the first use.
         self._thread = threading.get_ident()
         self._workers: Callable[[], Any] | None = None
+        self._reader: Stack = []  # From which the batches are fetched, once the loop is under way.
+        self.before_end: Callable[[], None] = lambda: None
+        """Called when the loop has had the last batch that loader workers were given."""
 
     @property
     def alive(self) -> bool:
@@ -79,6 +82,14 @@ class Pass:
                     return
             frame = frame.f_back
 
+    def take_over(self, earlier: "Pass") -> bool:
+        """Go on from a pass whose reader runs ahead of the loop, and has now begun this one."""
+        if earlier.ends and earlier._ahead and earlier._reader == stack_of(sys._getframe()):
+            self.fetched, self.fetched_at = earlier.fetched, earlier.fetched_at
+            self.used, self._ahead, self._reader = True, earlier._ahead, earlier._reader
+            return True
+        return False
+
     def lend(self, batch: Batch) -> None:
         if self._workers:
             self.loading.setdefault(self._workers()._send_idx, []).append(batch)
@@ -98,6 +109,7 @@ class Pass:
             counting: The loop calls `step` or `add_weight`; else it makes a backward pass.
         """
         if not self.used:
+            self._reader = self._stacks[-1] if self._stacks else []
             self.used, self._ahead, self._stacks = True, self._find_ahead(), []
         if self._ahead is None:
             return self._next_in_order() if counting else []
@@ -147,6 +159,7 @@ class Pass:
         try:
             return type(workers)._next_data(workers)
         except StopIteration:
+            self.before_end()
             self._fetch(None)
             raise
         finally:  # Also a batch whose loading raised has reached the loop.

@@ -66,30 +66,44 @@ class LeasedBatches(Generic[T]):
             session.peer.release(lease)
             return None
 
+        def may_sit_out() -> bool:
+            in_turns = lent.repeats and isinstance(optimizer, DistributedOptimizer)
+            return optimizer._may_sit_out and not in_turns and lent.is_idle(current)
+
+        def finish_epoch() -> None:
+            while optimizer.epoch == epoch and may_sit_out() and not self._has_more(lease):
+                optimizer._sit_out()
+
+        # The pass lasts as long as its epoch wherever it can, as code after it is for epochs.
+        current.before_end = finish_epoch
         while optimizer.epoch == epoch:
             if drawn := self._draw(lease):
                 began = True
                 yield drawn
-            elif began:  # The loader may hold batches that the caller has yet to train on.
+            elif began and not lent.is_idle(current):  # The loop has batches yet to train on.
                 return
             elif not lent.end_other_passes(current):
                 lent.require_step()
-                in_turns = lent.repeats and isinstance(optimizer, DistributedOptimizer)
-                if optimizer._may_sit_out and not in_turns:
+                if may_sit_out():
                     optimizer._sit_out()
                     continue
+                began = True
                 yield from (([], self._padding(n)) for n in range(lent.padding()))
-                return
+
+    def _has_more(self, lease: Callable[[Data, int], Lease | None]) -> bool:
+        drawn = self._draw(lease)
+        self._optimizer._session.peer.release(drawn[0] if drawn else [])
+        return drawn is not None
 
 
 class LeaseSampler(LeasedBatches[list[int]], Sampler[list[int]]):
     """A `batch_sampler` by which the group trains on each sample once in every epoch.
 
-    A pass over the loader ends when this peer can have no more for now, which is not always the
-    epoch's end. So loop `while optimizer.epoch < epochs`. A batch that the loop passes over counts
+    A pass over the loader may end before its epoch, if something reads ahead of the loop. So loop
+    `while optimizer.epoch < epochs`. A batch that the loop passes over counts
     as seen. If the loop breaks off, the batches that it hasn't trained on are lent again.
 
-    A peer that has no samples for a step applies it here, between two passes. A loop that calls
+    A peer that has no samples for a step applies it here, between two batches. A loop that calls
     `synchronize`, or makes several steps on one batch, must see every step. It is given a batch of
     padding, which counts for nothing. So is a loop that has made no step yet.
 

@@ -46,10 +46,13 @@ class Scaling(NamedTuple):
         }
 
 
-def scale_is_one() -> bool:
-    """Of the `GradScaler` that is calling `step`. It tells no scale once it has unscaled."""
+def calling_scale() -> float:
+    """The scale of the `GradScaler` that is calling `step`, or 1 if none is.
+
+    A scaler that has unscaled the gradients doesn't tell its scale.
+    """
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(isinstance(each, torch.GradScaler) and each.get_scale() == 1 for each in callers)
+    return next((each.get_scale() for each in callers if isinstance(each, torch.GradScaler)), 1.0)
 
 
 def scale_for_float16(norm: float) -> float:

@@ -7,6 +7,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradnet.errors import ConfigError
 
+_PATIENCE = 3  # Once may be a script that winds its scheduler forward after loading.
+
 StepsOf = Callable[[object], int]
 """Given a scheduler's `optimizer`: how many of the run's steps that optimizer has behind it."""
 
@@ -19,7 +21,7 @@ class Schedule:
         self.by_argument = False
         """The script gives `step()` the position, so the scheduler moves only when it says so."""
         self.head_start = 0
-        """How far it was ahead of the run, as when it was loaded from a checkpoint of DDP."""
+        """How far it is ahead of the run, as after DDP's checkpoint. Negative if it began later."""
         self._name = name
         self._steps_of = steps_of
         # An earlier wrapper may have tracked it.
@@ -27,7 +29,13 @@ class Schedule:
         self._call_began_at: int | None = None  # The step, if that call has yet to be counted.
         self._unstepped = 0  # The script's steps since it last stepped the scheduler itself.
         self._last_stride = 0  # The same count when it last did so. 0 if it never has.
+        self._script_steps = 0  # Of the scheduler, since the last call of the optimizer's `step()`.
+        self._stepped_twice = 0  # How often in a row that count was over 1.
         self._intercept_step()
+
+    def begin_here(self) -> None:
+        """It was made in mid-run, as for a second stage, so its own count goes on from now."""
+        self.head_start = position_of(self.scheduler) - self._steps()
 
     def release(self) -> None:
         """Leave the scheduler to the script again."""
@@ -42,6 +50,13 @@ class Schedule:
         """The script is calling the optimizer's `step()`."""
         self._count_last_call()
         self._call_began_at = self._steps()
+        self._stepped_twice = self._stepped_twice + 1 if self._script_steps > 1 else 0
+        self._script_steps = 0
+        if self._stepped_twice >= _PATIENCE and not self.by_argument:
+            raise ConfigError(
+                f"the script calls {self._name}.step() more often than optimizer.step(), but a "
+                "tracked scheduler moves once with each step. Write its schedule in steps"
+            )
         if not self.by_argument:
             self.head_start = position_of(self.scheduler) - self._call_began_at
             if self._last_stride and self._unstepped >= 2:
@@ -61,6 +76,7 @@ class Schedule:
 
     def _step_by_script(self, *arguments: Any, **keywords: Any) -> None:
         self._count_last_call()
+        self._script_steps += 1
         # A single omission in a loop that otherwise steps it each time is no other schedule.
         if not self.by_argument and self._unstepped > (2 if self._last_stride == 1 else 1):
             raise self._stride_error()

@@ -29,6 +29,7 @@ class Tracked:
         self._unclaimed: dict[str, Any] = {}  # States that came before their objects.
         self._hyper: Hyper = []  # The optimizer's settings when those states came.
         self._loaded_schedules: Mapping[str, Any] = {}
+        self._training = False
         self._excused = False  # Since the caller's last step.
 
     def add(self, name: str, thing: Stateful) -> None:
@@ -36,7 +37,10 @@ class Tracked:
             raise ConfigError(f"can't track {name}: it needs state_dict() and load_state_dict()")
         flatten_state({name: thing.state_dict()})  # Fail now, and not when a joiner asks for it.
         self._objects[name] = thing
+        known = self._schedules.get(name)
         self._update_schedules()
+        if self._training and (new := self._schedules.get(name)) and new is not known:
+            new.begin_here()
         if name in self._unclaimed:
             thing.load_state_dict(self._unclaimed.pop(name))
             self._load_schedule(name)
@@ -50,7 +54,7 @@ class Tracked:
 
     def count_call(self) -> None:
         """The caller is making a step. Call it after `follow`, and before the settings are used."""
-        self._excused = False
+        self._excused, self._training = False, True
         for schedule in self._schedules.values():
             schedule.count_call()
         self.untracked.count_call([schedule.scheduler for schedule in self._schedules.values()])

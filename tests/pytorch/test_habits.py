@@ -250,3 +250,22 @@ def test_seeds_differ_between_peers_and_after_a_restart_but_repeat_between_runs(
     assert b.optimizer.seed == seed
     b.stop()
     assert learner(hub, "b").optimizer.seed not in (seed, a.optimizer.seed)
+
+
+def test_diloco_takes_rows_that_a_forward_pass_renormalizes_for_training(team):
+    def work(peer):
+        while peer.global_step < 12:
+            peer.model(torch.tensor([0, 1] if peer is a else [2, 3])).sum().backward()
+            peer.optimizer.step()
+            peer.optimizer.zero_grad()
+
+    hub, a, b = team("ab", model=partial(nn.Embedding, 8, 2, max_norm=0.1), inner=sgd, **DILOCO)
+    each([a, b], work)
+    assert [step["weight"] for step in hub.get("/steps")[1:]] == [6] * 3
+
+
+def test_diloco_goes_on_from_weights_that_are_copied_in_by_hand(team):
+    _, a = team("a", inner=sgd, outer_momentum=0, **DILOCO)
+    a.train(3).model[0].weight.data.fill_(1)
+    a.optimizer.param_groups[0]["lr"] = 0
+    assert a.train(6).model[0].weight.eq(1).all()

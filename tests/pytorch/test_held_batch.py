@@ -248,3 +248,42 @@ def test_two_steps_on_a_batch_stay_in_turn_to_the_epochs_end(coordinator, counte
     assert weights[::2] == weights[1::2]
     assert sum(weights[::2]) == 2 * SAMPLES
     assert "hands in none" not in caplog.text
+
+
+@pytest.mark.parametrize("loading", [{}, WORKERS], ids=["plain", "workers"])
+def test_a_pass_is_an_epoch_also_for_a_peer_that_runs_out_first(coordinator, counter, loading):
+    def work(peer):
+        epochs = []
+        for _ in range(3):
+            for rows in peer.loader:
+                peer.step(rows)
+            epochs.append(peer.optimizer.epoch)
+        return epochs
+
+    hub = coordinator(aggregation="sum", start_peers=2)
+    peers = [counter(hub, name, size=7, loading=loading) for name in "ab"]
+    assert each(peers, work) == [[1, 2, 3]] * 2
+    assert_counts(3, *peers)
+
+
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_fetching_before_the_backward_pass_goes_on_through_an_epochs_end(
+    coordinator, counter, names
+):
+    def work(peer):
+        def endless():
+            while True:
+                yield from peer.loader
+
+        batches = endless()
+        rows = next(batches)
+        while peer.optimizer.epoch < 3:
+            loss = -peer.model(rows).sum()
+            rows = next(batches)
+            loss.backward()
+            peer.optimizer.step()
+            peer.optimizer.zero_grad()
+        return peer
+
+    hub = coordinator(aggregation="sum", start_peers=len(names))
+    assert_counts(3, *each([counter(hub, name, size=10) for name in names], work))

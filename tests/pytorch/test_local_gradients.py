@@ -89,6 +89,7 @@ def scaled_steps(peer, scale, *calls, steps=2, factor=1.0):
         "unscale": lambda: scaler.unscale_(peer.optimizer),
         "unscale_inner": lambda: scaler.unscale_(peer.optimizer._inner),
         "synchronize": lambda: peer.hub and peer.optimizer.synchronize(),
+        "clip_data": lambda: EDITS["data_scaled"](peer.model.parameters()),
         "clip": lambda: clip_grad_norm_(peer.model.parameters(), 0.01),
     }
     for step in range(steps):
@@ -116,6 +117,7 @@ def test_peers_may_have_any_loss_scales(team, calls):
         (("synchronize", "unscale", "clip"), "before optimizer.synchronize"),
         (("synchronize",), "before optimizer.synchronize"),
         (("unscale", "clip"), "max_grad_norm="),
+        (("unscale", "clip_data"), "max_grad_norm="),
         (("unscale_inner",), "the wrapper"),
     ],
     ids=str,

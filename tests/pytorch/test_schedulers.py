@@ -133,13 +133,22 @@ def test_a_tracked_scheduler_may_be_stepped_after_each_micro_batch_or_each_step(
     assert_on_schedule(decay, 4, a)
 
 
-def test_a_scheduler_that_is_tracked_late_is_not_taken_for_one_in_epochs(team):
+def test_a_scheduler_that_is_made_in_mid_run_counts_from_there(team):
     _, a = team("a")
     scheduler = decay(a.train(4).optimizer)
     a.optimizer.track(late=scheduler)
     a.step()
     scheduler.step()
-    assert scheduler.last_epoch == 5
+    assert scheduler.last_epoch == 1
+
+
+def test_a_tracked_scheduler_that_is_stepped_more_often_than_the_optimizer_is_refused(team):
+    _, a = team("a", schedule=decay)
+    for _ in range(3):
+        a.step()
+        a.scheduler.step()
+    with pytest.raises(ConfigError, match="more often than optimizer"):
+        a.step()
 
 
 def test_a_schedule_may_read_the_epoch(coordinator, stopped_later):

@@ -166,6 +166,12 @@ def test_the_wrapper_shows_all_groups_and_runs_its_hooks_once(pairs):
     assert updates == [1, 2]
     assert a.optimizer.param_groups[1] is a.inner[1].param_groups[0]
     assert len(a.optimizer.state) == 4
+    a.optimizer.register_state_dict_post_hook(lambda _, saved: saved | {"seen": True})
+    assert a.optimizer.state_dict()["seen"]
+    a.optimizer.state[bias := a.models[0][0].bias] = {}
+    assert a.inner[1].state[bias] == {}
+    a.optimizer.state.clear()
+    assert not any(inner.state for inner in a.inner)
 
 
 def test_misuse_is_named(pairs, team):
@@ -204,9 +210,10 @@ def test_a_model_that_trains_along_unshared_is_refused_unless_meant(coordinator,
     local = {"local_optimizers": gan.inner[:1]} if meant else {}
     with DistributedOptimizer(gan.inner[1], gan.models[1], coordinator().url, **local) as wrapper:
         gan.update = lambda number: (gan.inner[0], wrapper)[number].step()
+        gan.step()
         if meant:
             gan.step()
-            assert wrapper.global_step == 1
+            assert wrapper.global_step == 2
         else:
             with pytest.raises(ConfigError, match="no peer shares them"):
                 gan.step()
@@ -226,3 +233,14 @@ def test_peers_on_threads_of_one_process_are_no_second_wrapper(coordinator, lear
     hub = coordinator(start_peers=2)
     peers = [learner(hub, None), learner(hub, None)]
     assert each(peers, lambda peer: peer.train(2).global_step) == [2, 2]
+
+
+def test_an_optimizer_that_lives_for_one_batch_is_no_unshared_model(team):
+    _, a = team("a")
+    for number in range(3):
+        attack = optim.Adam([noise := torch.zeros(8, 4, requires_grad=True)])
+        loss_of(a.model, batch(number) + noise).backward()
+        attack.step()
+        a.optimizer.zero_grad()
+        a.step()
+    assert a.global_step == 3

@@ -54,6 +54,8 @@ class Leadership:
         self._claimed_at = math.inf
         if (leader := self._leader) and self._may_stay(leader, step, now):
             return
+        if not step.attempt:  # One peer may end with a skipped step that the leader never made.
+            return
         # A peer that has handed in holds the group's state, and is waiting for this very commit.
         for name in by_seniority(self._members, step.contributions)[:1]:
             successor = self._members.by_name[name]

@@ -276,8 +276,10 @@ def _difference(theirs: Data, ours: Data) -> str | None:
         return None
     text = f"this peer's data set has {theirs}, but the run's has {ours}"
     if isinstance(theirs, DataSet) or isinstance(ours, DataSet):
-        return text
-    return f"{text}. Every peer needs the same seed, and the same files in the same order"
+        text += ". Every peer needs the same data set and seed"
+    else:
+        text += ". Every peer needs the same seed, and the same files in the same order"
+    return f"{text}. A run shares out one data set, so evaluate with a plain DataLoader"
 
 
 def _within(ranges: Ranges, leases: Ranges) -> bool:
