@@ -32,7 +32,7 @@ class Nginx(_Proxy):
 
     def __init__(self, directory, upstream, identity, idle=60):
         def configure(port):
-            site = sample("proxies", "proxy_pass").text
+            site = sample("machines", "proxy_pass").text
             for example, ours in {
                 "listen 443": f"listen 127.0.0.1:{port}",
                 "/etc/ssl/example.org.pem": identity["tls_cert"],
