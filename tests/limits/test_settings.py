@@ -75,7 +75,7 @@ async def test_a_state_over_the_limit_is_an_error_for_the_joiner_alone(coordinat
     hub = coordinator(max_state_bytes="1KiB")
     a = await join(hub.url, "a", state=Model(4, ballast=2000))
     await a.aggregate(np.ones(4))
-    joiner = await join(hub.url, "j", state=Model(4, ballast=2000))
+    joiner = await join(hub.url, "j", state=Model(4))
     call = begin(joiner, np.ones(4))
     while not call.done():
         await a.aggregate(np.ones(4))

@@ -249,7 +249,16 @@ def test_buffers_that_are_filled_later_take_one_peers_value(team):
 
 
 def test_a_large_buffer_that_cannot_win_a_vote_is_refused(team):
-    _, *peers = team("abc", {"aggregation": "median"}, model=MODELS["large"], own_data=True)
+    def drawn():
+        return torch.randint(1000, (100_000,))
+
+    def counting():
+        model = mlp()
+        model.register_buffer("counts", drawn())
+        model.register_forward_hook(lambda module, *_: setattr(module, "counts", drawn()))
+        return model
+
+    _, *peers = team("abc", {"aggregation": "median"}, model=counting, own_data=True)
     with pytest.raises(ConfigError, match="persistent=False"):
         train(peers, 2)
 

@@ -23,12 +23,13 @@ class Model:
         self.weights = np.full(size, value, np.float32)
         self.updates = 0
         self.ballast = np.zeros(ballast, np.uint8)
-        """Makes the state larger than the gradient."""
+        """Makes the state larger than the gradient. A joiner's differs, so that it travels."""
         self.reads = self.loads = 0
 
     def state_dict(self):
         self.reads += 1
-        return {"weights": self.weights, "updates": self.updates, "ballast": self.ballast}
+        ballast = self.ballast + bool(self.updates)
+        return {"weights": self.weights, "updates": self.updates, "ballast": ballast}
 
     def load_state_dict(self, state):
         self.weights[...], self.updates = state["weights"], state["updates"]
