@@ -1,9 +1,9 @@
 """A small GPT on streamed text, with Muon for its matrices and AdamW for the rest.
 
-    gradnet launch -n 2 -- python examples/pytorch/small_gpt.py [FILE ...]
+    gradnet launch -n 2 -- python examples/pytorch/small_gpt.py
 
-Each file is a shard, which one peer at a time reads. Without files it trains on the sources of
-Python's `email` package. The last file is held out. Muon needs PyTorch 2.9 or later.
+Name text files after the command, or it trains on the sources of Python's `email` package. Each
+file is a shard, and the last is held out. Muon needs PyTorch 2.9 or later.
 """
 
 import argparse
