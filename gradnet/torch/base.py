@@ -165,6 +165,7 @@ class GroupOptimizer(TransparentOptimizer):
                 while able and peer.needs_state and not self._session.awaits_layers:
                     self._apply_unseen(self._hand_in())  # This loads the group's state.
                     self._catch_up()
+            self._tracked.untracked.make_up_for_missed_steps()
         if not (able or peer.current):
             self._warn_once(
                 "the model is still behind the group's after away(). Before the first step, and "

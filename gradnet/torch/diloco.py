@@ -107,6 +107,7 @@ class DiLoCo(GroupOptimizer):
         if not session.peer.current or (work and session.ready(self._config.local_steps)):
             self._sit_out()
         replica.tracked.follow()
+        self._tracked.untracked.end_call(resting=members_of(self._inner, ~turn))
         return loss
 
     def close(self) -> None:

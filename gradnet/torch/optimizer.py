@@ -62,6 +62,8 @@ class _StepState:
     """Nothing had unscaled the gradient that `synchronize` handed in."""
     stale: bool = False
     """The last `step` applied another's turn too, which the loop may have computed from."""
+    set_to_none: bool = True
+    """How the loop clears its gradients. An optimizer steps on zeros, but passes over `None`."""
     grad_norm: float | None = None
 
     def accumulate(self, gradients: Mapping[str, Tensor], weight: float) -> None:
@@ -161,6 +163,7 @@ class DistributedOptimizer(GroupOptimizer):
             self._step_optimizer(update)
         if update or not self._session.peer.current:
             self._catch_up()
+        self._tracked.untracked.end_call(resting=members_of(self._inner, ~turn))
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -172,7 +175,7 @@ class DistributedOptimizer(GroupOptimizer):
     ) -> bool:
         """Put the group's gradient in `.grad`, for the next `step` to apply.
 
-        Returns false, and sets `.grad` to `None`, if that `step` will make no update. All peers
+        Returns false, and clears `.grad`, if that `step` will make no update. All peers
         must change the gradient in the same way, and agree on whether to leave out `step`. So a
         peer that is behind is given one missed step for each call, while the group waits for it.
         Every call hands in anew, so make one for each batch.
@@ -182,13 +185,14 @@ class DistributedOptimizer(GroupOptimizer):
         state.turn = turn_of(self._inner)
         self._contribute(weight, scalars, Scaling(False, None, False))
         if not state.update:
-            self._inner.zero_grad()
+            self._inner.zero_grad(state.set_to_none)
         state.synchronized = True
         return state.update is not None and not state.update.result.skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # The caller may have left out `step` after `synchronize`.
         self._step_state.update, self._step_state.synchronized = None, False
+        self._step_state.set_to_none = set_to_none
         super().zero_grad(set_to_none)
 
     # Checks
@@ -323,11 +327,16 @@ class DistributedOptimizer(GroupOptimizer):
             self._set_gradients(update, update.turn)
             self._step_optimizer(update)
         self._backward.forget()
-        self._inner.zero_grad()  # The caller may not do so before its next backward pass.
+        # The caller may not do this before its next backward pass.
+        self._inner.zero_grad(self._step_state.set_to_none)
 
     @torch.no_grad()
     def _set_gradients(self, update: Update, turn: Turn) -> None:
         state, note, factor = self._step_state, update.note, 1.0
+        if update.result.skipped and not (state.set_to_none or update.result.resynced):
+            for member in members_of(self._inner, turn):
+                member.zero_grad(set_to_none=False)
+            return
         norm = clipped_norm(update.result)  # By the commit, so that it is the same for all.
         if not update.result.skipped:
             state.grad_norm = update.result.grad_norm

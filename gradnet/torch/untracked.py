@@ -5,7 +5,7 @@ import gc
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -16,13 +16,24 @@ from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 from gradnet.torch.schedules import StepsOf, advance, parts_of, position_of
 
 
+class _Received(NamedTuple):
+    """A scheduler as it came from the group."""
+
+    state: dict[str, Any]
+    hyper: Hyper
+    position: int
+    steps: int
+
+
 @dataclass
 class _Found:
     scheduler: LRScheduler
-    in_step_at: int | None = None
-    """Its position at the script's last call, if that was also the run's step."""
-    received: tuple[dict[str, Any], Hyper] | None = None
-    """The group's state and settings, if they came during that call."""
+    expected: int | None = None
+    """Its position, as long as the script steps it once for each step that the script sees."""
+    called_at: int = 0
+    """Its optimizer's steps when the script's last call began."""
+    received: _Received | None = None
+    """Since that call began."""
 
 
 class UntrackedSchedulers:
@@ -47,28 +58,63 @@ class UntrackedSchedulers:
             self._searched = True
             self._found = {name: _Found(s) for name, s in _search(self._optimizer, tracked).items()}
         for found in self._found.values():
-            scheduler, steps = found.scheduler, self._steps_of(found.scheduler.optimizer)
-            if found.in_step_at is not None and position_of(scheduler) == found.in_step_at + 1:
-                if found.received and steps == found.in_step_at:  # The last call made no step.
-                    scheduler.load_state_dict(found.received[0])
-                    set_hyper(self._optimizer, found.received[1])
-                advance(scheduler, steps, type(scheduler).step)
-            found.in_step_at = steps if position_of(scheduler) == steps else None
-            found.received = None
+            self._undo_extra_step(found)
+            self._make_up(found)
+            if position_of(found.scheduler) != found.expected:
+                found.expected = None
+            found.called_at = self._steps(found)
+
+    def end_call(self, resting: Collection[Optimizer] = ()) -> None:
+        """`step()` returns. The script may now step the schedulers, except those of `resting`."""
+        for found in self._found.values():
+            moved = found.received is not None or self._steps(found) != found.called_at
+            due = int(moved and found.scheduler.optimizer not in resting)
+            self._make_up(found, due)
+            if found.expected is not None:
+                found.expected += due
+
+    def make_up_for_missed_steps(self) -> None:
+        """Do so at once, as the script may save its schedulers before its next step."""
+        for found in self._found.values():
+            self._make_up(found)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            name: {"state": found.scheduler.state_dict(), "in_step_at": found.in_step_at}
+            name: {
+                "state": found.scheduler.state_dict(),
+                "expected": found.expected,
+                "steps": self._steps(found),
+            }
             for name, found in self._found.items()
             if _can_be_sent(found.scheduler)
         }
 
     def load_state_dict(self, entries: Mapping[str, Any]) -> None:
         for name in entries.keys() & self._found.keys():
-            found, state = self._found[name], entries[name]["state"]
-            found.scheduler.load_state_dict(copy.deepcopy(state))
-            found.in_step_at = entries[name]["in_step_at"]
-            found.received = copy.deepcopy(state), hyper_of(self._optimizer)
+            found, entry = self._found[name], copy.deepcopy(entries[name])
+            found.scheduler.load_state_dict(copy.deepcopy(entry["state"]))
+            found.expected = entry["expected"]
+            hyper, position = hyper_of(self._optimizer), position_of(found.scheduler)
+            found.received = _Received(entry["state"], hyper, position, entry["steps"])
+
+    def _steps(self, found: _Found) -> int:
+        return self._steps_of(found.scheduler.optimizer)
+
+    def _make_up(self, found: _Found, due: int = 0) -> None:
+        """Advance a scheduler that moves with every step, but leave `due` steps to the script."""
+        scheduler, steps = found.scheduler, self._steps(found)
+        if 0 < position_of(scheduler) == found.expected:  # At 0, it may yet prove to be in epochs.
+            advance(scheduler, steps - due, type(scheduler).step)
+        if position_of(scheduler) == steps - due:
+            found.expected = steps - due
+
+    def _undo_extra_step(self, found: _Found) -> None:
+        """The script steps its scheduler also after a call that only fetched the group's state."""
+        received, found.received = found.received, None
+        stood_still = received and received.steps == self._steps(found)
+        if received and stood_still and received.position != position_of(found.scheduler):
+            found.scheduler.load_state_dict(received.state)
+            set_hyper(self._optimizer, received.hyper)
 
 
 def _search(optimizer: Optimizer, tracked: Collection[LRScheduler]) -> dict[str, LRScheduler]:
