@@ -102,6 +102,22 @@ def test_another_job_waits_for_the_members_of_a_restored_run_and_is_then_refused
     assert (scene.members, scene.dismissal("minus").code) == ({"a"}, "job")
 
 
+@pytest.mark.parametrize("members", ["a", "ab"])
+@pytest.mark.parametrize("oddity", [{"job": MINUS}, foreign(1)], ids=["job", "file"])
+def test_a_stranger_does_not_end_the_wait_for_the_member_whose_name_it_has(members, oddity):
+    scene = trained(2, *members)
+    commit, hello = scene.last("a"), scene.hellos["a"]
+    scene.restart()
+    scene.join("a", **{"job": PLUS} | oddity)
+    for name in members[1:]:
+        scene.redial(name, holding=commit)
+        scene.hand_in(name)
+    scene.hellos["a"] = hello
+    scene.redial("a", holding=commit)
+    scene.hand_in("a")
+    assert (scene.stats.run_id, scene.results("a")) == ("run-1", [members])
+
+
 @pytest.mark.parametrize("name", ["b", "a"], ids=["stranger", "namesake"])
 @pytest.mark.parametrize(
     ("oddity", "code"), [({"job": MINUS}, "job"), (foreign(1), "out_of_step")], ids=["job", "file"]

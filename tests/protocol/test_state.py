@@ -96,6 +96,22 @@ def test_a_transfer_whose_donor_dies_begins_again_from_another():
     assert scene.got("b", m.SnapshotRequest)
 
 
+@pytest.mark.parametrize("outcome", ["loads", "breaks", "stalls"])
+def test_a_newcomer_starts_no_run_while_the_last_copy_of_the_state_is_on_its_way(outcome):
+    scene = downloading(timeout=3)
+    scene.leave("a", "b")
+    scene.join("new", stateful=True)
+    assert "waiting for j" in scene.last("new", m.JoinPending).reason
+    if outcome == "loads":
+        scene.say("j", m.Following(2, 1))
+    elif outcome == "breaks":
+        scene.say("j", m.TransferBroke(scene.last("j", m.Snapshot).transfer, "cut"))
+        scene.act()
+    else:
+        scene.wait(3.2)
+    assert scene.last("new", m.Welcome).run_id == ("run-1" if outcome == "loads" else "run-2")
+
+
 def test_a_joiner_that_would_lose_a_result_holds_steps_for_catch_up_timeout_at_most():
     scene = downloading(retain_steps=2, catch_up_timeout=3)
     scene.steps(2, "a", "b")

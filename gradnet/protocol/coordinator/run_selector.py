@@ -182,6 +182,9 @@ class RunSelector:
         returning = hello.run_id == run.run_id and not hello.stateful
         if (start.step or returning) and can_replay(run, hello):
             return None
+        if loading := [name for name in run.state_transfer.arriving() if name in others]:
+            return f"waiting for {first_few(loading)} to load the state of run {run.run_id}"
+        run.grace.discard(hello.name)  # Only a peer that belongs in the run replaces its namesake.
         return self._found_next(hello, now)
 
     def _replace_hung(self, hello: m.Hello, now: float) -> str | None:
@@ -203,7 +206,6 @@ class RunSelector:
         """Found a run in place of one whose members are gone, or return why that has to wait."""
         run = self.run
         admission.evict_namesake(run, self._out, hello)
-        run.grace.discard(hello.name)
         # A run without a step passes its wait for unknown members on to the next, in `_found`.
         if run.grace.names or (run.grace.members_unknown and not run.founding):
             whom = ", ".join(run.grace.names[:5]) or "its peers"

@@ -104,6 +104,11 @@ class CoordinatorStateTransfer:
         """The joiners that may be dialling their donor in vain, which is not their fault."""
         return [name for name, j in self._joiners.items() if j.dial_seconds > 0 and j.loading]
 
+    def arriving(self) -> list[str]:
+        """The joiners that have a snapshot on its way, and have not stopped moving."""
+        limit = self._config.timeout
+        return [name for name, j in self._joiners.items() if j.loading and j.idle < limit]
+
     def downloading(self, name: str) -> None:
         if joiner := self._joiners.get(name):
             joiner.idle = 0.0
