@@ -255,6 +255,13 @@ class Checks:
             if peer.name == stranger.name and peer.welcome and peer not in arrived:
                 peer.hinder()
 
+    def _excuse_overtaken_founder(self, coordinator, peer):
+        """Without the journal, new peers that are further than a founder keep the coordinator."""
+        if self._journal_losses and isinstance(peer, Peer) and peer.api and not peer.bound:
+            stats = coordinator.daemon.stats()
+            if stats.run_id != peer.welcome.run_id and stats.step > peer.api.step:
+                peer.hinder()
+
     def _check_welcome(self, coordinator, client, welcome):
         home = (coordinator, welcome.run_id)
         self._followers[client] = home if self._followers.get(client, home) == home else None
@@ -277,6 +284,8 @@ class Checks:
 
     def _check_dismissal(self, coordinator, client, code, reason):
         self._seen[f"dismissed: {code}"] += 1
+        if "it needs the results" in reason:
+            self._excuse_overtaken_founder(coordinator, client)
         if "keeps failing to come" in reason:
             hindered = any(peer.ever_hindered for peer in self._world.peers)
             assert hindered, "a path's failure keeps no joiner from the state"

@@ -104,7 +104,9 @@ class Node(Host):
             if self.random.random() < 0.5:
                 repeat()
             else:
-                self.call_later(self.random.uniform(0, 0.3), repeat)
+                delay = self.random.uniform(0, 0.3)
+                self.world.disturb(delay)
+                self.call_later(delay, repeat)
 
 
 class Coordinator(Node):
