@@ -1,6 +1,7 @@
 """Refuses training that goes past the wrapper, since only this peer would have it."""
 
 import contextlib
+import math
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradnet.errors import ConfigError
+from gradnet.torch.backward import as_floats, norms
 from gradnet.torch.optimizer_list import members_of, parameters_of
 
 _SAME_LOOP_CALLS = 16  # An optimizer that steps less often is more likely an evaluation's.
@@ -36,7 +38,7 @@ class StepGuard:
     ) -> None:
         self._optimizer = optimizer
         self._shared = shared
-        self._local = list(local)
+        self._local = weakref.WeakSet(local)
         self._calls = 0
         self._thread = threading.get_ident()
         # For each other optimizer, `_calls` when it last stepped.
@@ -69,6 +71,9 @@ class StepGuard:
         if optimizer in self._local or self._thread != threading.get_ident():
             return
         if 0 < self._calls - self._others.get(optimizer, self._calls) <= _SAME_LOOP_CALLS:
+            if _is_copy(parameters_of(optimizer), parameters_of(self._optimizer)):
+                self._local.add(optimizer)
+                return
             raise ConfigError(
                 f"this {kind} trains parameters along with a wrapped model, and no peer shares "
                 "them. Wrap all together: DistributedOptimizer([a, b], [model_a, model_b]), and "
@@ -86,6 +91,18 @@ def stepping_for_the_group() -> Iterator[None]:
         yield
     finally:
         _thread.allowed = False
+
+
+@torch.no_grad()
+def _is_copy(theirs: list[Tensor], ours: list[Tensor]) -> bool:
+    """Whether the loop trains a copy of the model for comparison: it began from the same weights.
+
+    Weights that were drawn apart lie about 1.4 times their own norm from each other.
+    """
+    if [each.shape for each in theirs] != [each.shape for each in ours]:
+        return False
+    apart = norms(other.to(own) - own for other, own in zip(theirs, ours, strict=True))
+    return math.hypot(*as_floats(apart)) <= math.hypot(*as_floats(norms(ours))) / 2
 
 
 @cache  # The hook is never removed, as another thread may be going through PyTorch's list.

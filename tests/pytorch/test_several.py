@@ -8,7 +8,17 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 from gradnet import ConfigError, StateError
 from gradnet.torch import DiLoCo, DistributedOptimizer
-from tests.pytorch.support import assert_same, batch, each, loss_of, mlp, sgd, train, train_until_in
+from tests.pytorch.support import (
+    Learner,
+    assert_same,
+    batch,
+    each,
+    loss_of,
+    mlp,
+    sgd,
+    train,
+    train_until_in,
+)
 
 
 class Pair:
@@ -244,3 +254,11 @@ def test_an_optimizer_that_lives_for_one_batch_is_no_unshared_model(team):
         a.optimizer.zero_grad()
         a.step()
     assert a.global_step == 3
+
+
+def test_a_twin_with_weights_of_its_own_is_no_copy_for_comparison(team):
+    (_, a), copy, twin = team("a"), Learner(), Learner(seed=1)
+    for peer in (twin, copy, a, copy):
+        peer.step()
+    with pytest.raises(ConfigError, match="no peer shares them"):
+        twin.step()
