@@ -1,7 +1,7 @@
 """What a model's modules return from `get_extra_state()`, as joiners get it."""
 
 import copy
-import pickle
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +13,7 @@ from gradnet.tensors.state import flatten_state
 
 
 def extra_state_of(model: nn.Module) -> dict[str, Any]:
-    """By module. A state that can't be sent goes as a checksum, as it may well be a constant."""
+    """By module. A state that can't be sent may be a constant, so a checksum of its text goes."""
     return {name: _entry(module) for name, module in _modules_with_state(model).items()}
 
 
@@ -44,5 +44,6 @@ def _entry(module: nn.Module) -> dict[str, Any]:
     try:
         flatten_state(state)
     except StateError:
-        return {"checksum": xxhash.xxh3_64_hexdigest(pickle.dumps(state))}
+        shown = re.sub(r" at 0x\w+", "", ascii((state, state.__getstate__())))
+        return {"checksum": xxhash.xxh3_64_hexdigest(shown.encode())}
     return {"state": state}
