@@ -50,6 +50,7 @@ class Checks:
         self._channels = defaultdict(dict)  # By coordinator, and by its socket.
         self._joined_at = {}  # By peer, the latest step then.
         self._followers = {}  # By peer: the coordinator and run that it has had, if only one.
+        self._served = None  # The coordinator and run of the last Welcome to a peer.
         self._digests = {}  # By run id and step, the one last committed.
         self._excused = set()  # (peer, step): it was told that the step goes on without it.
         self._lacking = set()  # (peer, step): at the commit it had yet to fetch the result.
@@ -137,7 +138,7 @@ class Checks:
         world, last = self._world, self.chain.last
         if isinstance(error, OutOfStepError) and not peer.model and peer.api and last:
             # However long it was gone, a peer without a state is replayed from what is retained.
-            follows = self._followers.get(peer) == (world.coordinator, last.run_id)
+            follows = self._followers.get(peer) == (world.coordinator, last.run_id) == self._served
             retained = 0 < last.commit.step - peer.api.step <= world.config.retain_steps
             assert not (follows and retained), f"no gap in what is retained: {peer} {error}"
         if not (peer.ever_hindered or self._journal_loss_explains(peer, error)):
@@ -268,7 +269,7 @@ class Checks:
                 peer.hinder()
 
     def _check_welcome(self, coordinator, client, welcome):
-        home = (coordinator, welcome.run_id)
+        self._served = home = (coordinator, welcome.run_id)
         self._followers[client] = home if self._followers.get(client, home) == home else None
         client.wants_state = welcome.needs_state
         if welcome.needs_state:
