@@ -17,7 +17,7 @@ _LAYERS = ("layers.0.weight", "layers.2.weight")
 
 
 class Model(nn.Module):
-    shares: Tensor
+    running_mean: Tensor
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
@@ -29,7 +29,8 @@ class Model(nn.Module):
         )
         self.marks = nn.Parameter(torch.zeros(SAMPLES))
         """A batch's gradient marks its samples, so the wrapper adds up those that it uses."""
-        self.register_buffer("shares", torch.zeros(SAMPLES, dtype=torch.float64))
+        self.register_buffer("running_mean", torch.zeros(SAMPLES, dtype=torch.float64))
+        """Each sample's part in the results so far. A buffer of this name takes the peers' mean."""
 
 
 def train(trainee: Trainee) -> None:
@@ -74,20 +75,20 @@ class _Tap:
     ) -> Any:
         """Move the marks from the gradients to the buffer, which no codec touches."""
         self.report()
-        gradients, before = dict(tensors), self._model.shares.clone()
+        gradients, before = dict(tensors), self._model.running_mean.clone()
         if (marks := gradients.pop("marks", None)) is not None:
-            self._model.shares += marks.double() / marks.double().sum()
+            self._model.running_mean += marks.double() / marks.double().sum()
             layers = (torch.as_tensor(gradients[name]).numpy() for name in _LAYERS)
             self._session._scalars["probe"] = (self._trainee.probe(layers), 1.0)
         return self._noted(self._exchange(gradients, note, turn), before)
 
     def missed(self) -> Iterator[Any]:
         self.report()
-        before = self._model.shares.clone()
+        before = self._model.running_mean.clone()
         for update in self._missed():
             yield self._noted(update, before)
             self.report()
-            before = self._model.shares.clone()
+            before = self._model.running_mean.clone()
 
     def report(self) -> None:
         """Call once the last result has been applied, and before anything else is."""
@@ -104,5 +105,5 @@ class _Tap:
 
     def _noted(self, update: Any, before: Tensor) -> Any:
         self._trainee.check(update.result, (update.tensors[name] for name in _LAYERS))
-        self._unreported = update.result, self._model.shares - before
+        self._unreported = update.result, self._model.running_mean - before
         return update
