@@ -16,6 +16,7 @@ The state that peers keep equal:
     extra_state                 modules' `get_extra_state()`
     tracked, schedules          the objects given to `track`; a scheduler among them
     untracked, agreement        other schedulers; keeping all peers' settings alike
+    epochs                      schedulers that are stepped after each pass over the data
 Data:
     sampler, loader, shards     `LeaseSampler`, `LeaseLoader`, and the latter's sources
     batches, passes, read_ahead which leases belong to the batch that the loop holds

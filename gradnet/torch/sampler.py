@@ -50,9 +50,11 @@ class LeasedBatches(Generic[T]):
                 "step(); call it at the end of each pass, or accumulate with accumulation_steps="
             )
         lent.begin_pass(current, optimizer.param_groups)
+        optimizer._tracked.begin_pass(epoch := optimizer.epoch)
         for leases, batch in self._batches(current):
             current.lend(Batch(leases))
             yield batch
+        optimizer._tracked.epochs.end_pass(epoch)
         current.exhausted()
 
     def _batches(self, current: Pass) -> Iterator[tuple[list[Lease], T]]:

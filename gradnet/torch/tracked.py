@@ -10,6 +10,7 @@ from gradnet.errors import ConfigError
 from gradnet.peer.caller_state import Stateful
 from gradnet.tensors.state import flatten_state
 from gradnet.torch.agreement import Agreement
+from gradnet.torch.epochs import EpochSchedules
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 from gradnet.torch.schedules import Schedule, StepsOf, parts_of
 from gradnet.torch.untracked import UntrackedSchedulers
@@ -22,6 +23,7 @@ class Tracked:
         """`steps_of(scheduler.optimizer)` is the step at which that scheduler should stand."""
         self.agreement = Agreement(optimizer)
         self.untracked = UntrackedSchedulers(optimizer, steps_of)
+        self.epochs = EpochSchedules(optimizer)
         self._optimizer = optimizer
         self._steps_of = steps_of
         self._objects: dict[str, Stateful] = {}
@@ -59,6 +61,12 @@ class Tracked:
             schedule.count_call()
         self.untracked.count_call([schedule.scheduler for schedule in self._schedules.values()])
         self.agreement.make_up_for_missed_steps()
+        self.epochs.count_call([*self.untracked.schedulers, *self.agreement.plateaus.values()])
+
+    def begin_pass(self, epoch: int) -> None:
+        """The loop begins a pass over its leased data."""
+        tracked = [schedule.scheduler for schedule in self._schedules.values()]
+        self.epochs.begin_pass(epoch, [*tracked, *self.untracked.per_step])
 
     def excuse_call(self) -> None:
         """The caller's gradient went unused, as after an overflow. It may not step a scheduler."""
@@ -82,6 +90,7 @@ class Tracked:
         self._unclaimed = {name: s for name, s in states.items() if name not in self._objects}
         self._hyper = hyper_of(self._optimizer)
         self.agreement.reset()
+        self.epochs.forget()
         for name in states.keys() & self._objects.keys():
             self._objects[name].load_state_dict(states[name])
             self._load_schedule(name)

@@ -48,6 +48,16 @@ class UntrackedSchedulers:
         self._found: dict[str, _Found] = {}
         self._searched = False
 
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        return [found.scheduler for found in self._found.values()]
+
+    @property
+    def per_step(self) -> list[LRScheduler]:
+        """Those that have moved with every step so far."""
+        found = self._found.values()
+        return [f.scheduler for f in found if 0 < position_of(f.scheduler) == f.expected]
+
     def forget(self, tracked: LRScheduler) -> None:
         gone = (tracked, *parts_of(tracked))
         self._found = {name: f for name, f in self._found.items() if f.scheduler not in gone}
@@ -123,10 +133,7 @@ def _search(optimizer: Optimizer, tracked: Collection[LRScheduler]) -> dict[str,
     An optimizer has no reference to its schedulers. It only shows by `initial_lr` that it may have
     one. So the garbage collector is asked for the instances of the scheduler classes.
     """
-    covered = {id(group) for scheduler in tracked for group in scheduler.optimizer.param_groups}
     numbers = {id(group): n for n, group in enumerate(optimizer.param_groups)}
-    if numbers.keys() <= covered:
-        return {}
     kinds: list[type] = [LRScheduler]
     for kind in kinds:
         kinds += kind.__subclasses__()

@@ -287,3 +287,28 @@ def test_fetching_before_the_backward_pass_goes_on_through_an_epochs_end(
 
     hub = coordinator(aggregation="sum", start_peers=len(names))
     assert_counts(3, *each([counter(hub, name, size=10) for name in names], work))
+
+
+@pytest.mark.parametrize("per_step", [False, True], ids=["alone", "beside one in steps"])
+def test_a_scheduler_that_is_stepped_after_each_pass_moves_once_in_an_epoch(
+    coordinator, counter, per_step
+):
+    def work(peer):
+        halving, passes = torch.optim.lr_scheduler.StepLR(peer.optimizer, 1, 0.5), 0
+        if per_step:
+            peer.optimizer.track(other=torch.optim.lr_scheduler.ExponentialLR(peer.optimizer, 1))
+        while peer.optimizer.epoch < 3:
+            for rows in OneAhead(peer.loader):
+                peer.step(rows)
+            halving.step()
+            passes += 1
+        return passes
+
+    hub = coordinator(aggregation="sum", start_peers=2)
+    peers = [counter(hub, name, size=7) for name in "ab"]
+    if per_step:
+        with pytest.raises(gradnet.ConfigError, match="only when optimizer"):
+            each(peers, work)
+    else:
+        assert max(each(peers, work)) > 3
+        assert_counts(1.75, *peers)
