@@ -224,7 +224,8 @@ class World:
 
     def _finish(self):
         """Have the peers stop a little further on, where all must agree."""
-        peers, latest = self.living, self.checks.chain.last.commit.position
+        peers, before = self.living, self.checks.chain.last.commit
+        latest = before.position
         steps = self.random.choice([1, 1, math.inf if self.samples else 2])
         self._goal = (latest.epoch + 1, latest.step + steps)
         self.checks.calm_since = self.clock.now
@@ -233,7 +234,10 @@ class World:
         assert len({peer.stands_at for peer in peers}) == 1, "all peers end at one position"
         states = {(peer.model.number, peer.model.drift) for peer in peers if peer.model}
         assert len(states) <= 1, "all peers end with one state"
-        assert sum(peer.api.is_leader for peer in peers) == 1, "one peer ends as the leader"
+        leaders = sum(peer.api.is_leader for peer in peers)
+        # A skipped step appoints no successor to a leader that has gone.
+        vacant = peers != self.peers and before.skipped and self.checks.chain.last.commit.skipped
+        assert leaders == 1 or (vacant and not leaders), "one peer ends as the leader"
 
     def _next_job(self):
         """Start another job, with other tensors, on the same coordinator."""
