@@ -38,6 +38,14 @@ def test_a_successor_takes_over_with_the_next_step_and_no_sooner(way):
     assert leaders(scene) == "b"
 
 
+@pytest.mark.parametrize(("way", "successor"), [(Scene.leave, ""), (Scene.crash, "b")])
+def test_a_skipped_step_replaces_a_lost_leader_but_not_one_that_has_finished(way, successor):
+    scene = founded("a", "b")
+    way(scene, "a")
+    scene.hand_in("b", weight=0.0)
+    assert leaders(scene) == successor
+
+
 def test_a_leader_whose_loop_hangs_is_replaced_in_the_step_that_leaves_it_out():
     scene = Scene("a", "b", timeout=1)
     scene.hand_in("b")

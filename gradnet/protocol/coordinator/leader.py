@@ -54,8 +54,9 @@ class Leadership:
         self._claimed_at = math.inf
         if (leader := self._leader) and self._may_stay(leader, step, now):
             return
-        if not step.attempt:  # One peer may end with a skipped step that the leader never made.
-            return
+        last = self._members.last_named(self._name)
+        if not step.attempt and last and last.presence == "left":
+            return  # The leader has finished. Another peer may end with one more, skipped, step.
         # A peer that has handed in holds the group's state, and is waiting for this very commit.
         for name in by_seniority(self._members, step.contributions)[:1]:
             successor = self._members.by_name[name]
