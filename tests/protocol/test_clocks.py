@@ -210,3 +210,13 @@ def test_an_uploads_last_bytes_wind_back_the_clock_of_its_pause():
     scene.download("a")
     scene.wait(9)
     assert scene.stats.waiting.reason == "waiting for b to download the result"
+
+
+def test_an_upload_that_broke_is_not_left_out_with_one_that_stalls():
+    scene = Scene("a", "b", "c", timeout=2, heartbeat_timeout=20)
+    scene.hand_in_large("a", "b", "c")
+    scene.upload("c")
+    scene.wait(0.3, awaited=["b"])
+    scene.say("a", m.Interrupted(1, 1, "the connection closed"))
+    scene.wait(2.1, awaited=["a", "b"])
+    assert [line.peer for line in scene.log if line.kind == "left_out"] == ["b"]

@@ -209,3 +209,16 @@ def test_the_furthest_checkpoint_founds_the_run():
     assert scene.dismissal("a").code == "retry"
     scene.redial("a")
     assert (scene.stats.step, scene.stats.needing_state) == (7, ["a"])
+
+
+def test_a_founder_that_vanished_before_the_first_commit_takes_the_state_that_replaced_its_own():
+    scene = Scene()
+    scene.join("d", stateful=True)
+    scene.hand_in("d", layout=LARGE, data=None, sketch=Sketch(1, 0, b""))
+    scene.join("g", stateful=True)
+    scene.upload("d")
+    scene.reduce()
+    scene.crash("d")
+    assert not scene.got("g", m.Resync)
+    scene.redial("d", contributed_to=("run-1",))
+    assert scene.last("d", m.Welcome).needs_state

@@ -237,9 +237,11 @@ class Attempts:
         overdue: dict[NodeRecord, float] = {}
         for peer, nbytes in zip(attempt.peers.values(), news.received, strict=False):
             new = self._count_bytes(attempt, reducer, peer.number, min(nbytes, size), now)
-            seconds = news.seconds if peer.number in awaited else 0.0
+            # One that broke is waiting for the next attempt, and so is not stalling.
+            stalls = peer.number in awaited and not step.peers[peer.name].broken
+            seconds = news.seconds if stalls else 0.0
             clock = step.run_clock(peer.name, reducer.number, seconds, new * scale)
-            if peer.number in awaited and clock + _ROUNDING >= limit:
+            if stalls and clock + _ROUNDING >= limit:
                 overdue[peer] = clock
         if own:
             attempt.awaited = {p.name for p in attempt.peers.values() if p.number in awaited}

@@ -22,6 +22,8 @@ class Drift:
     _resync: Callable[[MemberRecord, Resync, str | None], None]
     _out: Outbox
     origin: Origin = None
+    origin_lost: bool = False
+    """All founders with the first state were gone at the first commit, so another's counts."""
 
     def compare_founders(self, step: Step) -> list[MemberRecord]:
         """Have each founder whose state differs load the first founder's. Returns those."""
@@ -55,9 +57,10 @@ class Drift:
     def end_founding(self) -> None:
         """At the first commit, founders that were never compared become ordinary joiners."""
         founders = self._members.having(Validity.UNVERIFIED)
-        if founders and not self._members.having(Validity.VALID):  # No contributor had a state.
+        # No contributor had a state, or those that had one are gone.
+        if founders and not self._members.having(Validity.VALID):
             founders.pop(0).validate_state()
-            self.origin = None
+            self.origin, self.origin_lost = None, self.origin is not None
         for member in founders:
             self._resync(member, Resync(), None)
         for member in self._members.having(Validity.INVALID):

@@ -162,6 +162,8 @@ class RunSelector:
         """Whether a founder is in a commit that never reached it. Its state was compared then."""
         if hello.tied_to_run or self.run.run_id not in hello.contributed_to:
             return False
+        if hello.stateful and self.run.origin_lost:
+            return False
         commit = self.run.steps.history.commit(hello.claimed.step + 1)
         return commit is not None and commit.includes(hello.name, hello.instance)
 

@@ -100,6 +100,11 @@ class Run:
         return self.stage is Stage.FOUNDING
 
     @property
+    def origin_lost(self) -> bool:
+        """As `Drift.origin_lost`."""
+        return self._drift.origin_lost
+
+    @property
     def may_close(self) -> bool:
         """Whether steps may close. A recovery can hold them at any stage."""
         return self.started and not self.grace.recovering
