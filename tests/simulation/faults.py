@@ -358,9 +358,10 @@ def path_fails_in_mid_share(world, peer):
 
 def share_does_not_reach_the_coordinator(world, peer):
     def spring(node):
-        for stream in node.streams():
-            if stream.kind == HeaderKind.SHARE:
-                stream.reset() if world.random.random() < 0.5 else stream.stall(math.inf)
+        # An idle stream keeps its last header, and may next carry the node's own upload.
+        streams = [stream for stream in node.streams() if stream.kind == HeaderKind.SHARE]
+        for stream in sorted(streams, key=lambda stream: stream.header)[-1:]:
+            stream.reset() if world.random.random() < 0.5 else stream.stall(math.inf)
 
     world.traps["uploading its share"].append(spring)
 
