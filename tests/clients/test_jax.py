@@ -143,7 +143,7 @@ def test_an_accumulator_gives_the_callers_pytree():
 
 def test_keys_weak_types_and_shardings_are_kept():
     halves = jax.NamedSharding(
-        jax.sharding.Routes(jax.devices(), "x"), jax.sharding.PartitionSpec("x")
+        jax.sharding.Mesh(jax.devices(), "x"), jax.sharding.PartitionSpec("x")
     )
 
     def state(n):
