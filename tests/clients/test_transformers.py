@@ -86,4 +86,7 @@ def test_weighting_by_tokens_gives_the_gradient_of_the_joined_batch(coordinator,
     assert record["grad_norm"] == pytest.approx(norm, rel=1e-4)
     assert norm > 1, "clipping wouldn't matter"
     torch.testing.assert_close(a["gradient"], b["gradient"], rtol=0, atol=0)
-    torch.testing.assert_close(a["gradient"], expected, rtol=1e-4, atol=1e-6)
+    assert a["gradient"].keys() == expected.keys()
+    # Single entries are sums that cancel, whose rounding depends on the number of threads.
+    errors = [(a["gradient"][name] - ours).norm() / ours.norm() for name, ours in expected.items()]
+    assert max(errors) < 1e-4
