@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from gradnet.errors import StateError
-from gradnet.protocol.fields import MAX_INVENTORY_BYTES, Sketch
+from gradnet.protocol.fields import MAX_FIELD_BYTES, Sketch
 from gradnet.protocol.messages import SnapshotRequest
 from gradnet.tensors.inventory import copier, held_by_all, inventory_of
 from gradnet.tensors.layout import Bytes
@@ -42,7 +42,7 @@ class CallerState:
     def inventory(self) -> bytes:
         """Lists the arrays that a donor needn't send. A joiner may have no state to read yet."""
         try:
-            return inventory_of(self._read(self._state.state_dict), MAX_INVENTORY_BYTES)
+            return inventory_of(self._read(self._state.state_dict), MAX_FIELD_BYTES)
         except StateError:
             return b""
 

@@ -4,6 +4,8 @@ from gradnet.settings.models import BackwardPassConfig
 
 MIN_RATE = 8 * 1024
 """A peer that moves this many bytes a second is slow but not stalled, and never times out."""
+FIRST_NOTICE_SECONDS = 2.0
+"""A wait is announced after this long, and again each time that it has doubled."""
 
 
 def heartbeat_interval(config: BackwardPassConfig) -> float:
@@ -13,3 +15,9 @@ def heartbeat_interval(config: BackwardPassConfig) -> float:
 def stall_timeout(config: BackwardPassConfig) -> float:
     """How long a stream between nodes may stall. A frozen node is dropped before that."""
     return min(config.timeout, 2 * config.heartbeat_timeout)
+
+
+def notice_is_due(before: float, after: float) -> bool:
+    """Whether a wait that has grown from `before` to `after` seconds must be announced."""
+    earlier, later = (int(seconds / FIRST_NOTICE_SECONDS) for seconds in (before, after))
+    return later.bit_length() > earlier.bit_length()

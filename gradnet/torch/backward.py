@@ -76,9 +76,7 @@ class BackwardWatch:
         `loss_scale` gives that of the loop's `GradScaler`, or `None` if that can't be known.
         """
         pairs = [
-            (seen, p.grad)
-            for p in parameters
-            if (seen := self._seen.pop(p, None)) and p.grad is not None
+            (seen, p.grad) for p in parameters if (seen := self._seen.get(p)) and p.grad is not None
         ]
         self.forget()
         before = as_floats([seen.norm for seen, _ in pairs])
@@ -119,6 +117,11 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     of_narrow = iter(torch._foreach_norm(narrow, 2, torch.float32) if narrow else ())
     of_wide = iter(torch._foreach_norm(wide) if wide else ())
     return [next(of_narrow if tensor.element_size() < 4 else of_wide) for tensor in dense]
+
+
+def joint_norm(tensors: Iterable[Tensor]) -> float:
+    """The L2 norm over all of them."""
+    return math.hypot(*as_floats(norms(tensors)))
 
 
 def as_floats(scalars: Sequence[Tensor]) -> list[float]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradnet.protocol.fields import MAX_FIELD_BYTES
 from gradnet.tensors.layout import Array, Bytes
 from gradnet.tensors.state import checksum_of, flatten_state, pack_state, unpack_state
 from gradnet.tensors.torch_views import as_tensor
@@ -24,7 +25,6 @@ Change = Tensor | tuple[Tensor, Tensor] | None
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance|std)")
 """Statistics go by name, because scripted and home-made norm layers have no class in common."""
-_MAX_NOTE_BYTES = 2**19  # Half of the lowest limit that a coordinator may set for a message.
 _BROADCAST = "(broadcast)"  # In a note, it stands for changes that are too large for it.
 
 
@@ -100,7 +100,7 @@ class ModelBuffers:
         moves, changes = self._own_changes()
         tensors = dict.fromkeys(self.tensor_names) | moves
         note: dict[str, Any] = changes
-        if self._may_broadcast and _size(changes) > _MAX_NOTE_BYTES:
+        if self._may_broadcast and _size(changes) > MAX_FIELD_BYTES:
             data = _packed(changes)
             note = {_BROADCAST: broadcast.header_of(data, sent=self._broadcasts)}
             if self._broadcasts:

@@ -1,7 +1,6 @@
 """DiLoCo (Douillard et al., 2023): many local steps for each exchange."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsFloat
@@ -14,7 +13,7 @@ from gradnet.settings.base import Settings
 from gradnet.settings.values import Count, Fraction, Positive
 from gradnet.torch.anchors import AnchoredReplica
 from gradnet.torch.arguments import Models, Optimizers, check_keywords, check_step_arguments
-from gradnet.torch.backward import as_floats, norms
+from gradnet.torch.backward import joint_norm
 from gradnet.torch.base import GroupOptimizer, evaluate
 from gradnet.torch.checkpoint import called_by_distributed_checkpoint
 from gradnet.torch.optimizer_list import Turn, members_of, turn_of
@@ -136,7 +135,7 @@ class DiLoCo(GroupOptimizer):
             return False
         scale = None
         if scaling.scale is not None:
-            norm = math.hypot(*as_floats(norms(gradients.values())))
+            norm = joint_norm(gradients.values())
             scale = set_gradients(parameters, gradients, norm)
         if bound := self._config.max_grad_norm:
             nn.utils.clip_grad_norm_(parameters.values(), bound * (scale or 1))

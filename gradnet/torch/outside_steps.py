@@ -1,7 +1,6 @@
 """Refuses training that goes past the wrapper, since only this peer would have it."""
 
 import contextlib
-import math
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradnet.errors import ConfigError
-from gradnet.torch.backward import as_floats, norms
+from gradnet.torch.backward import joint_norm
 from gradnet.torch.optimizer_list import members_of, parameters_of
 
 _SAME_LOOP_CALLS = 16  # An optimizer that steps less often is more likely an evaluation's.
@@ -101,8 +100,8 @@ def _is_copy(theirs: list[Tensor], ours: list[Tensor]) -> bool:
     """
     if [each.shape for each in theirs] != [each.shape for each in ours]:
         return False
-    apart = norms(other.to(own) - own for other, own in zip(theirs, ours, strict=True))
-    return math.hypot(*as_floats(apart)) <= math.hypot(*as_floats(norms(ours))) / 2
+    apart = joint_norm(other.to(own) - own for other, own in zip(theirs, ours, strict=True))
+    return apart <= joint_norm(ours) / 2
 
 
 @cache  # The hook is never removed, as another thread may be going through PyTorch's list.

@@ -111,9 +111,8 @@ class Replica:
         self.tracked.untracked.load_state_dict(state["untracked"])
         load_extra_state(self._model, state["extra_state"])
         self.sat_out = state["sat_out"]
-        wait_for_devices(
-            self.parameters.values()
-        )  # This is the peer's thread, with its own stream.
+        # This is the peer's thread, with its own stream.
+        wait_for_devices(self.parameters.values())
 
     def _compared_state(self) -> dict[str, Any]:
         """What must not drift. A commit carries the hyperparameters, and loss scales may differ."""

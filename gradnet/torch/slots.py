@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from gradnet.errors import StateError
 from gradnet.torch.attributes import GENERATORS, Attributes
 from gradnet.torch.hyper import LOCAL
+from gradnet.torch.optimizer_list import parameters_of
 from gradnet.torch.staging import laid_out_like
 
 _SPARSE = "(sparse)"
@@ -128,8 +129,8 @@ def _inside(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _attributes_for(optimizer: Optimizer) -> Attributes:
-    groups = (group for level in _levels(optimizer) for group in level.param_groups)
-    return Attributes(list(dict.fromkeys(p for group in groups for p in group["params"])))
+    parameters = (p for level in _levels(optimizer) for p in parameters_of(level))
+    return Attributes(list(dict.fromkeys(parameters)))
 
 
 def _attributes_of(optimizer: Optimizer) -> dict[str, Any]:

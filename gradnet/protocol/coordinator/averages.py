@@ -15,9 +15,9 @@ from gradnet.protocol.coordinator.outcome import mean_of, trim_for
 from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.fields import AverageId
 from gradnet.settings.models import CoordinatorConfig, distrusts_peers
+from gradnet.settings.timing import notice_is_due
 
 _ANSWERS_KEPT = 256
-_NOTICE_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -29,9 +29,7 @@ class CoordinatorAverages:
     waiting: dict[str, m.Average] = field(default_factory=dict)
     """Each member's call that has no answer yet."""
     _answers: dict[AverageId, m.Averaged] = field(default_factory=dict)
-    _reached: dict[str, AverageId] = field(
-        default_factory=dict
-    )  # The turn of each member's last call.
+    _reached: dict[str, AverageId] = field(default_factory=dict)  # Each member's last call.
     _clocks: dict[str, tuple[Presence, float]] = field(default_factory=dict)
     _given_up: set[str] = field(default_factory=set)  # Not waited for, until they do something.
 
@@ -74,7 +72,7 @@ class CoordinatorAverages:
                 self._given_up.add(member.name)
                 text = f"an average goes on without {member.name} after {limit:g} s ({setting})"
                 self._tell([*self.waiting, member.name], WARNING, text)
-            elif _doubled(before, waited):
+            elif notice_is_due(before, waited):
                 text = f"an average has waited {waited:.0f} s for {member.name}"
                 self._tell([*self.waiting], INFO, text)
 
@@ -131,7 +129,3 @@ class CoordinatorAverages:
         self._out.log(level, text)
         for name in dict.fromkeys(names):
             self._out.send(self._members.by_name[name].channel_id, m.Notice(text, level >= WARNING))
-
-
-def _doubled(before: float, now: float) -> bool:
-    return int(now / _NOTICE_SECONDS).bit_length() > int(before / _NOTICE_SECONDS).bit_length()

@@ -18,12 +18,12 @@ from gradnet.protocol.history import History
 from gradnet.protocol.planning.routes import Routes
 from gradnet.settings.limits import too_large
 from gradnet.settings.models import CoordinatorConfig
+from gradnet.settings.timing import FIRST_NOTICE_SECONDS, notice_is_due
 from gradnet.tensors.framing import framing_of
 
 MAX_BROKEN_TRANSFERS = 5
 """A joiner gets an error once this many transfers from living donors have broken."""
 
-_NOTICE_SECONDS = 2.0
 _WINDOW_STEPS = 3  # Whether a joiner gains is judged over this many steps or more.
 
 
@@ -252,13 +252,13 @@ class CoordinatorStateTransfer:
 
     def _announce(self, joiner: _Joiner, seconds: float) -> None:
         """Tell of the wait each time that it has doubled."""
-        before = int(joiner.waited / _NOTICE_SECONDS)
+        before = joiner.waited
         joiner.waited += seconds
-        if int(joiner.waited / _NOTICE_SECONDS).bit_length() > before.bit_length():
+        if notice_is_due(before, joiner.waited):
             _, whom = self._donors_of(joiner)
             text = f"{joiner.member.name} has waited {joiner.waited:.0f} s for the state of {whom}"
             self._out.log(INFO, text)
-            warning = joiner.waited >= 4 * _NOTICE_SECONDS
+            warning = joiner.waited >= 4 * FIRST_NOTICE_SECONDS
             self._out.send(joiner.member.channel_id, m.Notice(text, warning))
 
     def _judge(self, joiner: _Joiner, lag: int, now: float) -> None:

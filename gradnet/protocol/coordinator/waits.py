@@ -11,8 +11,8 @@ from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.step import Standing
 from gradnet.protocol.fields import EventKind
 from gradnet.protocol.messages import Notice
+from gradnet.settings.timing import FIRST_NOTICE_SECONDS
 
-_FIRST_NOTICE = 2.0  # A wait is announced after this many seconds, and again each time it doubles.
 _WORRYING = 8.0
 
 
@@ -101,7 +101,9 @@ class Announcer:
         if (since := run.waiting_since) is None:
             return
         age, last = now - since, self._announced[1] if self._announced[0] == since else 0.0
-        if age >= max(_FIRST_NOTICE, min(2 * last, last + 60)) and (wait := wait_of(run, now)):
+        if age >= max(FIRST_NOTICE_SECONDS, min(2 * last, last + 60)) and (
+            wait := wait_of(run, now)
+        ):
             self._announced = (since, age)
             moving = run.steps.open and run.steps.open.attempt
             text = f"step {run.steps.history.latest + 1}, after {age:.0f} s: {wait[1]}"

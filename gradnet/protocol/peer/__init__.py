@@ -1,6 +1,7 @@
 """A peer's state machine. Start reading at `PeerState`, which is made of the other modules' parts.
 
-state            handles each event, and says where the peer stands when it dials again
+state            handles each event
+hello            where the peer says that it stands when it dials again
 contributions    the contribution under way, and which steps included this peer
 results          the results that the caller has yet to take, and fetching missing ones
 state_transfer, handover, leases, target_weight, averages
