@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from gradnet.monitor.reports import BackwardPassStats
     from gradnet.peer.async_peer import AsyncPeer, connect_async
     from gradnet.peer.blocking import Peer, connect
+    from gradnet.peer.futures import AsyncStepFuture, StepFuture
     from gradnet.peer.lease import Lease
     from gradnet.peer.result import Result
     from gradnet.settings.models import BackwardPassConfig
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncPeer",
+    "AsyncStepFuture",
     "AuthenticationError",
     "BackwardPassConfig",
     "BackwardPassStats",
@@ -54,6 +56,7 @@ __all__ = [
     "ProtocolError",
     "Result",
     "StateError",
+    "StepFuture",
     "StepTimeoutError",
     "TrainerConfig",
     "TransferError",
@@ -66,6 +69,7 @@ __all__ = [
 # Imported on first use, so that the command starts without NumPy, aiohttp and pydantic.
 _HOMES = {
     "AsyncPeer": "peer.async_peer",
+    "AsyncStepFuture": "peer.futures",
     "BackwardPassConfig": "settings.models",
     "BackwardPassStats": "monitor.reports",
     "CompiledModel": "train.compiler",
@@ -75,6 +79,7 @@ _HOMES = {
     "Lease": "peer.lease",
     "Peer": "peer.blocking",
     "Result": "peer.result",
+    "StepFuture": "peer.futures",
     "TrainerConfig": "train.config",
     "compile_model": "train.compiler",
     "connect": "peer.blocking",

@@ -11,9 +11,11 @@ from gradnet.protocol.fields import Share
 from gradnet.reducer.host import OwnStream, Reducer
 from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
+from gradnet.tensors.stripes import ShareFraming
 from gradnet.transport.failures import cause_of
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import Stream
 
 
 class _Collection:
@@ -63,12 +65,14 @@ class Collector:
 
     async def _take(self, current: _Collection, share: Share, source: Stream | OwnStream) -> None:
         action, framing = current.action, current.action.framing
-        view = current.wire.data[framing.offsets[share.start] : framing.offsets[share.stop]]
+        part = ShareFraming(framing, share.blocks, action.order)
         progress = partial(Collecting, action.step, action.attempt, share.node)
         if isinstance(source, Stream):
             current.streams[share.node] = source
         try:
-            await source.fill(view, lambda _: self._tell(current, progress()))
+            for start, stop in part.spans(0, part.nbytes):
+                view = current.wire.data[start:stop]
+                await source.fill(view, lambda _: self._tell(current, progress()))
             if isinstance(source, Stream):
                 await source.write(StreamHeader(HeaderKind.DONE).pack())
         except OSError as error:
@@ -76,7 +80,7 @@ class Collector:
             return
         finally:
             current.streams.pop(share.node, None)
-        current.checksums.append(framing.checksum(current.wire, share.blocks))
+        current.checksums.append(sum(framing.checksum(current.wire, run) for run in part.runs))
         self._tell(current, progress(done=True))
         if len(current.checksums) == len(action.shares):
             whole = Collected(action.step, action.attempt, sum(current.checksums) % 2**64)

@@ -71,6 +71,7 @@ def pack_step(commit: Commit, layout_key: int, entry: Entry | None) -> bytes:
         {
             "commit": {key: getattr(commit, key) for key in _COMMIT_KEYS},
             "phase": commit.phase,
+            "kept": commit.kept,
             "layout": layout_key,
             "inline": commit.data is not None,
             "data": _pack_data(commit.data_position) if commit.data_position else None,
@@ -87,6 +88,7 @@ def unpack_step(
     row = msgpack.unpackb(body)
     fields = {key: row["commit"][key] for key in _COMMIT_KEYS} | {
         "phase": row.get("phase", ""),
+        "kept": row.get("kept", False),
         "layout": layouts[row["layout"]],
         "data": result if row["inline"] else None,
         "data_position": _unpack_data(row["data"]) if row["data"] else None,

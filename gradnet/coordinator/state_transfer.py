@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Iterator
 
 from gradnet.protocol.actions import OpenRelay
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import PIECE_BYTES, HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import PIECE_BYTES, Stream
 
 
 class _Transfer:

@@ -6,17 +6,20 @@ from dataclasses import replace
 from aiohttp import web
 
 from gradnet.coordinator.collector import Collector
+from gradnet.coordinator.recall import Recaller
 from gradnet.coordinator.state_transfer import Relay
 from gradnet.protocol.coordinator.members import MemberRecord
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.history import History
+from gradnet.protocol.messages import Commit
 from gradnet.protocol.wire import Encoder
 from gradnet.reducer.host import Reducer, echo
 from gradnet.settings.timing import stall_timeout
 from gradnet.transport import routes
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.responses import cut, http_error
 from gradnet.transport.serving import Handlers, RequestRefusedError, serve_stream
-from gradnet.transport.stream import HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import PIECE_BYTES, Chunks, Stream
 
 _WRITE_BYTES = 2**20
 
@@ -25,8 +28,14 @@ class Streams:
     """Serves the coordinator's streams. Handlers know the dialler by its `channel_id`."""
 
     def __init__(
-        self, state: CoordinatorState, reducer: Reducer, collector: Collector, relay: Relay
+        self,
+        state: CoordinatorState,
+        reducer: Reducer,
+        collector: Collector,
+        relay: Relay,
+        recaller: Recaller,
     ) -> None:
+        self._recaller = recaller
         self._state = state
         self._reducer = reducer
         self._open: dict[int, tuple[str, web.Request]] = {}  # By `id`, with each one's dialler.
@@ -35,6 +44,7 @@ class Streams:
             HeaderKind.EXCHANGE: self._exchange,
             HeaderKind.SHARE: collector.take_share,
             HeaderKind.RESULTS: self._results,
+            HeaderKind.KEPT: recaller.take,
             HeaderKind.GIVE_STATE: relay.give,
             HeaderKind.TAKE_STATE: relay.take,
         }
@@ -61,17 +71,24 @@ class Streams:
     async def _results(self, stream: Stream, header: StreamHeader, channel_id: str) -> None:
         """Send retained results to a peer that is behind."""
         self._member(channel_id)
-        history, encoder = self._state.run.steps.history, Encoder()
-        for step in range(header.first, header.second + 1):
-            if not history.get(step) or (commit := history.commit(step)) is None:
-                break
+        run, encoder = self._state.run, Encoder()
+        history = run.steps.history
+
+        async def send(commit: Commit, pieces: Chunks) -> None:
             encoded = encoder.seal(replace(commit, data=None))
             await stream.write(StreamHeader(HeaderKind.RESULT, len(encoded)).pack(), encoded)
-            for start in range(0, commit.nbytes, _WRITE_BYTES):
-                if (piece := _piece(history, step, start)) is None:
-                    raise ConnectionAbortedError(f"the result of step {step} is no longer held")
-                await stream.write(piece)
-                await asyncio.sleep(0)
+            await stream.send(pieces)
+
+        for step in range(header.first, header.second + 1):
+            if not (commit := history.commit(step)) or not (commit.kept or history.get(step)):
+                break
+            if not commit.kept:
+                await send(commit, _held(history, commit))
+                continue
+            async with self._recaller.source(run, commit, channel_id) as source:
+                if not source:
+                    break
+                await send(commit, _passed_on(source, commit.nbytes, run.config.heartbeat_timeout))
         await stream.write(StreamHeader(HeaderKind.DONE).pack())
 
     def _member(self, channel_id: str) -> MemberRecord:
@@ -79,6 +96,24 @@ class Streams:
         if not (member := self._state.run.members.by_channel.get(channel_id)):
             raise RequestRefusedError
         return member
+
+
+async def _held(history: History, commit: Commit) -> Chunks:
+    for start in range(0, commit.nbytes, _WRITE_BYTES):
+        if (piece := _piece(history, commit.step, start)) is None:
+            raise ConnectionAbortedError(f"the result of step {commit.step} is no longer held")
+        yield [memoryview(piece)]
+        await asyncio.sleep(0)
+
+
+async def _passed_on(source: Stream, nbytes: int, silence: float) -> Chunks:
+    view = memoryview(bytearray(PIECE_BYTES))
+    while nbytes:
+        async with asyncio.timeout(silence):
+            if not (count := await source.read_into(view[:nbytes])):
+                raise ConnectionResetError("the connection closed")
+        nbytes -= count
+        yield [view[:count]]
 
 
 def _piece(history: History, step: int, start: int) -> bytes | None:

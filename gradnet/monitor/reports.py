@@ -198,6 +198,8 @@ class StepRecord(Report):
     committed: bool = False
     skipped: bool = False
     attempts: int
+    overlapped: bool = False
+    """Its gradients began to travel during the backward pass."""
     peers: dict[str, PeerRecord]
     opened_at: float
     compute_seconds: float | None = None

@@ -100,6 +100,7 @@ class StepRecords:
         return StepRecord(
             step=step.number,
             attempts=step.attempts,
+            overlapped=bool(attempt and attempt.order),
             peers=peers,
             opened_at=step.opened_at,
             compute_seconds=max(0.0, step.opened_at - last.committed_at) if last else None,

@@ -103,7 +103,7 @@ def check_aggregate(
     leases: Leases,
     timeout: float | str | None,
 ) -> AggregateArguments:
-    amount, places, limit = check_weight(weight), check_leases(leases), _timeout(timeout)
+    amount, places, limit = check_weight(weight), check_leases(leases), check_timeout(timeout)
     if gradients is None and places and not amount:
         raise GradientError("leases need the gradients made from them; release() gives one back")
     packed, skeleton = Packed.from_tree(gradients)
@@ -115,7 +115,7 @@ def check_average(
 ) -> tuple[dict[str, float], float, float | None]:
     if not isinstance(values, Mapping) or len(values) > MAX_SCALARS:
         raise GradientError(f"average takes a dict of at most {MAX_SCALARS} numbers")
-    return check_scalars(values), check_weight(weight), _timeout(timeout)
+    return check_scalars(values), check_weight(weight), check_timeout(timeout)
 
 
 def check_weight(weight: SupportsFloat) -> float:
@@ -152,7 +152,7 @@ def check_lease(size: int, batch_size: int, seed: int) -> tuple[DataSet, int]:
     return DataSet(int(size), int(seed)), int(batch_size)
 
 
-def _timeout(timeout: float | str | None) -> float | None:
+def check_timeout(timeout: float | str | None) -> float | None:
     try:
         seconds = seconds_in(timeout) if isinstance(timeout, str) else _number(timeout)
     except ValueError:

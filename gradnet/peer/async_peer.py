@@ -9,6 +9,7 @@ from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
+from gradnet.peer.futures import AsyncStepFuture
 from gradnet.peer.handover import ended_well, snapshot_requests, warning_if_unreadable
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options, peer_config
@@ -35,6 +36,20 @@ class AsyncPeer(PeerBase):
         """As `Peer.aggregate`. Cancelling it is like a timeout: no result is lost."""
         checked = arguments.check_aggregate(gradients, weight, scalars, leases, timeout)
         return await self._calls.aggregate(checked)
+
+    async def submit(
+        self,
+        gradients: Tree,
+        *,
+        weight: SupportsFloat = 1.0,
+        scalars: Mapping[str, SupportsFloat] | None = None,
+        leases: Leases = (),
+    ) -> AsyncStepFuture:
+        """As `Peer.submit`. Await it for the future, and the future for the result."""
+        calls = self._calls
+        checked = arguments.check_aggregate(gradients, weight, scalars, leases, None)
+        await calls.submit(checked)
+        return AsyncStepFuture(partial(calls.collect, checked), partial(calls.poll, checked))
 
     def missed(self) -> "_Missed":
         """As `Peer.missed`. Use it with `async for`, or `await` it for a list."""

@@ -13,6 +13,7 @@ from gradnet.peer.arguments import ConnectArguments, FromStep, Leases
 from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
+from gradnet.peer.futures import StepFuture
 from gradnet.peer.handover import ended_well, snapshot_requests, warning_if_unreadable
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options, peer_config
@@ -71,6 +72,30 @@ class Peer(PeerBase):
                 `included`, and go back to the coordinator if not.
         """
         return self._hand_in(arguments.check_aggregate(gradients, weight, scalars, leases, timeout))
+
+    def submit(
+        self,
+        gradients: Tree,
+        *,
+        weight: SupportsFloat = 1.0,
+        scalars: Mapping[str, SupportsFloat] | None = None,
+        leases: Leases = (),
+    ) -> StepFuture:
+        """`aggregate` without waiting: the exchange runs while the caller goes on.
+
+        The gradients are copied, so the caller may change them at once. Take the future's
+        `result()` before the next `submit`, `aggregate` or `missed`.
+        """
+        calls = self._calls
+        checked = arguments.check_aggregate(gradients, weight, scalars, leases, None)
+        if self._salvaged:
+            self._thread.soon(partial(calls.release, checked.leases, False))
+        else:
+            self._call(calls.submit(checked), lambda _: self._thread.soon(calls.forget_submitted))
+        return StepFuture(
+            lambda timeout: self._next(calls.collect(checked, timeout)),
+            lambda: self._closed or self._call(calls.poll(checked)),
+        )
 
     def missed(self) -> Iterator[Result]:
         """The results committed since the last one handed out, oldest first; usually none."""

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from logging import WARNING, getLogger
 
-from gradnet.errors import GradnetError, StateError, StepTimeoutError
+from gradnet.errors import GradientError, GradnetError, StateError, StepTimeoutError
 from gradnet.logs import announce
 from gradnet.peer.arguments import AggregateArguments, ConnectArguments
 from gradnet.peer.caller_state import CallerState
+from gradnet.peer.early import EarlyGradient
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
@@ -23,6 +24,7 @@ from gradnet.tensors.framing import EXACT
 from gradnet.tensors.inventory import OutdatedInventoryError
 from gradnet.tensors.layout import NOTHING, Bytes, Layout
 from gradnet.tensors.packing import Packed
+from gradnet.tensors.stripes import Order
 from gradnet.tensors.tree import Tree
 from gradnet.transport.loop import in_thread
 
@@ -33,8 +35,8 @@ _NO_TIMEOUT = contextlib.nullcontext()
 class Calls:
     """Only the node's event loop may use it.
 
-    The caller's state is touched only during `aggregate`. Only then has the caller applied exactly
-    the results that it was handed.
+    The caller's state is touched only in the calls that hand in or wait for a result. Only then has
+    the caller applied exactly the results that it was handed.
     """
 
     @classmethod
@@ -46,6 +48,8 @@ class Calls:
 
     def __init__(self, node: Node, caller_state: CallerState | None) -> None:
         self.node = node
+        self.sent_wrong_bytes = False
+        """The last intent turned out not to fit the gradient that was handed in."""
         self._state = node.state
         self._caller_state = caller_state
         self._shuffle = Shuffle()
@@ -55,6 +59,7 @@ class Calls:
         self._knows_of_leases = False
         self._logged_drift: Resync | None = None
         self._busy = False
+        self._submitted: AggregateArguments | None = None  # Until its result is collected.
         self._announced_run = ""
 
     def announce_run(self) -> None:
@@ -68,31 +73,65 @@ class Calls:
             announce(getLogger("gradnet.peer"), text, run_id=welcome.run_id, step=step)
 
     async def aggregate(self, arguments: AggregateArguments) -> Result:
-        gradient, timeout = arguments.gradient, arguments.timeout
         with self._one_caller():
-            self._refuse_if_away("aggregate")
-            if gradient.layout != NOTHING:
-                self._structure = (gradient.layout, arguments.skeleton)
-            self.node.exchanger.prepare(timeout is not None, arguments.clip_norm)
-            deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+            deadline = _deadline(arguments.timeout)
             try:
-                await self._hand_in(arguments)
-                while not (result := await self._advance(gradient.layout, arguments.phase)):
-                    # Only waiting is cut short. Work on the state would start over with each call.
-                    async with _NO_TIMEOUT if deadline is None else asyncio.timeout_at(deadline):
-                        await self.node.next_event()
-                self.announce_run()
-                return result
-            except TimeoutError:
-                why = f" ({self._state.waiting})" if self._state.waiting else ""
-                raise StepTimeoutError(
-                    f"no result for step {self._state.position.step + 1} within {timeout:g} s"
-                    f"{why}; the contribution may still commit, and that result then comes next"
-                ) from None
+                await self._hand_in("aggregate", arguments)
+                return await self._next_result(arguments, deadline, arguments.timeout)
+            finally:
+                await self._let_caller_go(arguments.gradient)
+
+    async def submit(self, arguments: AggregateArguments) -> None:
+        """Hand in a copy. `collect` gives the result."""
+        with self._one_caller():
+            try:
+                await self._hand_in("submit", arguments, copy=True)
             finally:
                 self.node.act()
-                if self.node.gradient is gradient:  # It is still needed, but the caller moves on.
-                    await self._detach(gradient)
+            self._submitted = arguments
+
+    async def poll(self, submitted: AggregateArguments) -> bool:
+        """Whether `collect` would not have to wait. Like that, it sees to the caller's state."""
+        with self._one_caller():
+            if self._submitted is not submitted:
+                return True
+            try:
+                await self._tend_state()
+            finally:
+                self.node.act()
+            return self._resynced is not None or self._state.has_answer
+
+    async def collect(self, submitted: AggregateArguments, timeout: float | None) -> Result:
+        with self._one_caller():
+            if self._submitted is not submitted:
+                raise GradnetError("a call that came after an interrupt has taken this result")
+            self._submitted = None
+            try:
+                return await self._next_result(submitted, _deadline(timeout), timeout)
+            except (StepTimeoutError, asyncio.CancelledError):
+                self._submitted = submitted
+                raise
+            finally:
+                self.node.act()
+
+    def forget_submitted(self) -> None:
+        """The caller was interrupted, and never got the future. The next result is that one's."""
+        self._submitted = None
+
+    def intend(self, early: EarlyGradient, weight: float, order: Order, phase: str) -> None:
+        """Begin to send a guess at the next contribution."""
+        self.withdraw_intent()
+        self.sent_wrong_bytes = False
+        with contextlib.suppress(GradientError):  # The caller gets that when it hands in.
+            check_contribution(early.layout, 4 * len(order), 0, self._state.welcome.limits)
+            if self._state.intend(weight, early.layout, order, phase):
+                self.node.hold(early)
+                self.node.act()
+
+    def withdraw_intent(self) -> None:
+        if self._state.intended:
+            self._state.withdraw_intent()
+            self.node.act()
 
     async def next_missed(self, first: bool) -> Result | None:
         """The next result, if it has committed already.
@@ -101,6 +140,7 @@ class Calls:
         series in a list, and would apply the earlier results to that state.
         """
         with self._one_caller():
+            self._refuse_if_submitted("missed")
             if first and (resynced := await self._take_handover()):
                 return resynced
             while not self._state.caught_up and self._resynced is None:
@@ -189,18 +229,24 @@ class Calls:
             await self.node.next_event()
         return profiles
 
-    async def _hand_in(self, arguments: AggregateArguments) -> None:
-        gradient, _, weight, scalars, leases, _, note, _, phase, compare = arguments
+    async def _hand_in(self, call: str, arguments: AggregateArguments, copy: bool = False) -> None:
+        gradient, skeleton, weight, scalars, leases, timeout, note, clip, phase, compare = arguments
         state, layout, sketch = self._state, gradient.layout, None
+        self._refuse_if_away(call)
+        self._refuse_if_submitted(call)
+        if layout != NOTHING:
+            self._structure = (layout, skeleton)
+        self.node.exchanger.prepare(timeout is not None, clip)
         self._knows_of_leases |= bool(leases)  # Of several steps on one batch, one has its leases.
         if state.leases.held and weight and not self._knows_of_leases:
             self._knows_of_leases = True
             self.node.log(
                 WARNING,
                 f"{state.name} holds leases and hands in none, so its samples don't count towards "
-                "the epoch; pass leases= to aggregate",
+                f"the epoch; pass leases= to {call}",
             )
         if self._resynced is not None:  # The gradient may be from before the state was loaded.
+            state.withdraw_intent()
             state.leases.release(leases)
             return
         if self._caller_state and state.wants_sketch(compare):
@@ -211,39 +257,77 @@ class Calls:
         check_contribution(layout, carried, len(leases), state.welcome.limits)
         if not inline and gradient.scattered:
             await in_thread(gradient.gather)
+        if copy:
+            await _copy(gradient)
+        await self._check_intent(gradient, phase)
         fingerprint = fingerprint_of(gradient) if weight and state.wants_fingerprint else None
         details = sketch, note, self.node.seconds_since_commit, phase, fingerprint
         if state.contribute(weight, layout, data, scalars, leases, *details):
             self.node.hold(gradient)
 
-    async def _detach(self, gradient: Packed) -> None:
+    async def _check_intent(self, gradient: Packed, phase: str) -> None:
+        """Let an intent stand only if all that was sent for it is part of `gradient`."""
+        early, intended, right = self.node.gradient, self._state.intended, False
+        if not (intended and isinstance(early, EarlyGradient)):
+            return
         try:
-            if gradient.layout.nbytes <= _QUICK_COPY_BYTES:
-                gradient.detach()
-            else:
-                await in_thread(gradient.detach)
-        finally:  # Even if it is cancelled, `in_thread` finishes the copy.
-            self.node.exchanger.release_caller_memory()
+            if (intended.layout, intended.phase) == (gradient.layout, phase):
+                early.complete(gradient)
+                right = await in_thread(early.matches)
+        finally:
+            if not right:
+                self.sent_wrong_bytes = True
+                self.withdraw_intent()
+
+    async def _next_result(
+        self, arguments: AggregateArguments, deadline: float | None, timeout: float | None
+    ) -> Result:
+        try:
+            while not (result := await self._advance(arguments.gradient.layout, arguments.phase)):
+                # Only waiting is cut short. Work on the state would start over with each call.
+                async with _NO_TIMEOUT if deadline is None else asyncio.timeout_at(deadline):
+                    await self.node.next_event()
+        except TimeoutError:
+            why = f" ({self._state.waiting})" if self._state.waiting else ""
+            raise StepTimeoutError(
+                f"no result for step {self._state.position.step + 1} within {timeout:g} s"
+                f"{why}; the contribution may still commit, and that result then comes next"
+            ) from None
+        self.announce_run()
+        return result
+
+    async def _let_caller_go(self, gradient: Packed) -> None:
+        self.node.act()
+        if self.node.gradient is gradient:  # It is still needed, but the caller moves on.
+            try:
+                await _copy(gradient)
+            finally:  # Even if it is cancelled, the copy is finished.
+                self.node.exchanger.release_caller_memory()
 
     async def _advance(self, layout: Layout, phase: str) -> Result | None:
-        """Do what needs the caller's state. Return the next result, if it is here."""
-        transfer = self._state.state_transfer
-        if caller_state := self._caller_state:
-            while transfer.donations or transfer.payload is not None:
-                await (self._donate if transfer.donations else self._load)(caller_state)
-            if (drift := self._state.drift) and drift is not self._logged_drift:
-                self._logged_drift = drift
-                known = drift.entry is not None and drift.entry < len(caller_state.entries)
-                where = f" at {caller_state.entries[drift.entry or 0]!r}" if known else ""
-                text = f"the state of {self._state.name} has drifted{where}; it takes the group's"
-                self.node.log(WARNING, text)
-            if (position := self._resynced) is not None:
-                self._resynced = None
-                return resynced_result(position, self._structure)
-            if transfer.must_ask:
-                transfer.ask(await in_thread(caller_state.inventory))
+        """Return the next result, if it is here."""
+        await self._tend_state()
+        if (position := self._resynced) is not None:
+            self._resynced = None
+            return resynced_result(position, self._structure)
         taken = self._state.take(layout, phase)
         return self._result(*taken) if taken else None
+
+    async def _tend_state(self) -> None:
+        """Do what needs the caller's state: donate it, ask for the group's, or load that."""
+        transfer = self._state.state_transfer
+        if not (caller_state := self._caller_state):
+            return
+        while transfer.donations or transfer.payload is not None:
+            await (self._donate if transfer.donations else self._load)(caller_state)
+        if (drift := self._state.drift) and drift is not self._logged_drift:
+            self._logged_drift = drift
+            known = drift.entry is not None and drift.entry < len(caller_state.entries)
+            where = f" at {caller_state.entries[drift.entry or 0]!r}" if known else ""
+            text = f"the state of {self._state.name} has drifted{where}; it takes the group's"
+            self.node.log(WARNING, text)
+        if transfer.must_ask and self._resynced is None:
+            transfer.ask(await in_thread(caller_state.inventory))
 
     async def _take_handover(self) -> Result | None:
         state = self._state
@@ -302,6 +386,10 @@ class Calls:
         if self._away_depth:
             raise GradnetError(f"{call} can't be called inside away()")
 
+    def _refuse_if_submitted(self, call: str) -> None:
+        if self._submitted:
+            raise GradnetError(f"before {call}, take the result() of the future that submit gave")
+
     @contextlib.contextmanager
     def _one_caller(self) -> Iterator[None]:
         if self._busy:
@@ -311,3 +399,14 @@ class Calls:
             yield
         finally:
             self._busy = False
+
+
+def _deadline(timeout: float | None) -> float | None:
+    return None if timeout is None else asyncio.get_running_loop().time() + timeout
+
+
+async def _copy(gradient: Packed) -> None:
+    if gradient.layout.nbytes <= _QUICK_COPY_BYTES:
+        gradient.detach()
+    else:
+        await in_thread(gradient.detach)

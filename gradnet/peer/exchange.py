@@ -10,6 +10,8 @@ import numpy as np
 from xxhash import xxh3_64
 
 from gradnet.errors import LayoutError, ProtocolError
+from gradnet.peer.early import EarlyGradient
+from gradnet.peer.kept import KeptResults
 from gradnet.peer.upload_pacer import UploadPacer
 from gradnet.protocol.fields import Share
 from gradnet.protocol.history import Delivery
@@ -21,10 +23,12 @@ from gradnet.tensors.feedback import Draft, Residual
 from gradnet.tensors.framing import framing_of
 from gradnet.tensors.layout import Bytes, Layout
 from gradnet.tensors.packing import Packed
+from gradnet.tensors.stripes import ShareFraming
 from gradnet.transport.failures import cause_of
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.loop import together
 from gradnet.transport.requests import Requests
-from gradnet.transport.stream import STREAM_ERRORS, Chunks, HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import STREAM_ERRORS, Chunks, Stream
 
 _CHUNK_BLOCKS = 32
 _READ_BYTES = 2**20  # So that they are still in the cache when they are hashed and decoded.
@@ -39,6 +43,7 @@ class Exchanger:
 
     def __init__(self, requests: Requests, remote_reducer: RemoteReducer) -> None:
         self.residual = Residual()
+        self.kept = KeptResults()
         self._clip_norm = math.inf
         self._copy_before_send = False
         self._requests = requests
@@ -63,7 +68,10 @@ class Exchanger:
         The other streams then go on. If they were cut too, the wrong reducer might be blamed.
         """
         self._compressed = None
+        self.kept.keep_only(range(plan.retained_from, plan.step))
         exchange = _Exchange(plan, gradient, self._requests, self._copy_before_send)
+        if plan.keep:
+            exchange.copy = self.kept.buffers.take(exchange.framing.nbytes)
         if exchange.framing.lossy:
             draft = self.residual.new_draft(exchange.framing, gradient, plan.coefficient)
             exchange.compress(draft, self._decoded.take(plan.layout.nbytes))
@@ -86,8 +94,12 @@ class Exchanger:
 
         try:
             await together(*map(exchange_share, plan.shares))
-            whole = exchange.received == len(exchange.framing.blocks)
-            return (exchange.checksum % 2**64, exchange.result) if whole else None
+            if exchange.received != len(exchange.framing.blocks):
+                return None
+            checksum = exchange.checksum % 2**64
+            if exchange.copy is not None:
+                self.kept.add(plan.step, checksum, exchange.copy)
+            return checksum, exchange.result
         finally:
             exchange.close()
 
@@ -143,9 +155,12 @@ class _Exchange:
             raise ProtocolError("malformed Plan: its layout doesn't fit the gradient")
         self.result = requests.buffers.take(framing.nbytes)
         self.decoded: Bytes | None = None
+        self.copy: Bytes | None = None
+        """If set, it fills with the same bytes as `result`, which the caller may change."""
         self.draft: Draft | None = None
         self.received = self.checksum = 0
-        self._pacer = UploadPacer({share: framing.size(share.blocks) for share in plan.shares})
+        self._parts = {s: ShareFraming(framing, s.blocks, plan.order) for s in plan.shares}
+        self._pacer = UploadPacer({share: part.nbytes for share, part in self._parts.items()})
         self._gradient = gradient
         self._copy = copy
         self._requests = requests
@@ -156,6 +171,7 @@ class _Exchange:
 
     def close(self) -> None:
         self._pacer.close()
+        self.copy = None
         if not self.draft:  # Free the buffer even if a traceback keeps this object.
             del self.result
 
@@ -166,52 +182,66 @@ class _Exchange:
 
     async def _chunks(self, share: Share, remote: bool) -> Chunks:
         """The share's bytes. For a `remote` reducer, their checksum follows."""
-        framing, offsets = self.framing, self.framing.offsets
-        origin = at = offsets[share.start]
-        encoded, progress, checksum = share.start, self._pacer.shares[share], xxh3_64()
-        while at < offsets[share.stop]:
-            most = offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, share.stop)]
-            stop = min(most, origin + await self._pacer.allowance(progress, at - origin))
-            if self.draft:
+        framing, part, progress = self.framing, self._parts[share], self._pacer.shares[share]
+        sent, checksum = 0, xxh3_64()
+        for run in part.runs:
+            at, encoded = framing.offsets[run.start], run.start
+            while at < framing.offsets[run.stop]:
+                most = framing.offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, run.stop)]
+                stop = min(most, at - sent + await self._pacer.allowance(progress, sent))
                 blocks = range(encoded, framing.blocks_in(stop - 1) + 1)
-                encoded = blocks.stop
-                self.draft.encode(blocks)
-                pieces = [self.draft.wire.data[at:stop]]
-            elif self._copy:
-                pieces = [memoryview(self._gradient.read(self.plan.layout, at, stop))]
-            else:
-                pieces = self._gradient.views(self.plan.layout, at, stop)
-            if remote:
-                self._requests.count_sent(stop - at)
-                for piece in pieces:
-                    checksum.update(piece)
-                if stop == offsets[share.stop]:
-                    pieces.append(memoryview(checksum.digest()))
-            yield pieces
-            del pieces  # They may be the caller's memory.
-            if (at := stop) == most:  # Else the window is full, and the pacer will yield.
-                await asyncio.sleep(0)
+                encoded, sent = blocks.stop, sent + stop - at
+                if isinstance(self._gradient, EarlyGradient):
+                    await self._gradient.wait_for(self.plan.layout, *framing.flat_bounds(blocks))
+                pieces = self._read(blocks, at, stop)
+                if remote:
+                    self._requests.count_sent(stop - at)
+                    for piece in pieces:
+                        checksum.update(piece)
+                    if sent == part.nbytes:
+                        pieces.append(memoryview(checksum.digest()))
+                yield pieces
+                del pieces  # They may be the caller's memory.
+                if (at := stop) == most:  # Else the window is full, and the pacer will yield.
+                    await asyncio.sleep(0)
+
+    def _read(self, new_blocks: range, start: int, stop: int) -> list[memoryview]:
+        """The bytes that travel from `start` to `stop`. No earlier call had `new_blocks`."""
+        if self.draft:
+            self.draft.encode(new_blocks)
+            return [self.draft.wire.data[start:stop]]
+        if self._copy:
+            return [memoryview(self._gradient.read(self.plan.layout, start, stop))]
+        return self._gradient.views(self.plan.layout, start, stop)
 
     async def _download(self, share: Share, stream: ShareStream, remote: bool) -> None:
-        framing, next_block, progress = self.framing, share.start, self._pacer.shares[share]
-        origin = at = framing.offsets[share.start]
-        end = framing.offsets[share.stop]
+        framing, part, progress = self.framing, self._parts[share], self._pacer.shares[share]
+        spans = part.spans(0, part.nbytes)
+        at, end = next(spans)
+        downloaded, next_block = 0, framing.blocks_in(at)
 
         def on_bytes(count: int) -> memoryview:
-            nonlocal at, next_block
-            at += count
+            nonlocal at, end, downloaded, next_block
+            at, downloaded = at + count, downloaded + count
             if remote:
                 self._requests.count_received(count)
-            self._pacer.downloaded(progress, at - origin)
+            self._pacer.downloaded(progress, downloaded)
             if blocks := range(next_block, framing.blocks_in(at)):
                 next_block = blocks.stop
-                self._check_and_decode(blocks)
+                self._take_in(blocks)
+            if at == end:
+                at, end = next(spans, (end, end))
+                next_block = framing.blocks_in(at)
             return self.result.data[at : min(at + _READ_BYTES, end)]
 
         await stream.read_on(self.result.data[at : min(at + _READ_BYTES, end)], on_bytes)
 
-    def _check_and_decode(self, blocks: range) -> None:
+    def _take_in(self, blocks: range) -> None:
+        """Check, decode and copy blocks of the result while they are still in the cache."""
         self.received += len(blocks)
         self.checksum += self.framing.checksum(self.result, blocks)
         if self.decoded is not None:
             self.framing.decode(self.result, self.decoded, blocks)
+        if self.copy is not None:
+            span = slice(self.framing.offsets[blocks.start], self.framing.offsets[blocks.stop])
+            self.copy[span] = self.result[span]

@@ -1,16 +1,18 @@
 """The blocking peer, with what gradnet's own trainers need beyond the public calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from gradnet.peer.arguments import AggregateArguments
 from gradnet.peer.blocking import Peer
+from gradnet.peer.early import EarlyGradient
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.protocol import ranges
 from gradnet.protocol.fields import SHARD_PLACES, Data
 from gradnet.tensors.framing import EXACT
-from gradnet.tensors.layout import Array
+from gradnet.tensors.layout import Array, Layout
+from gradnet.tensors.stripes import Order
 
 
 class InnerPeer(Peer):
@@ -44,6 +46,29 @@ class InnerPeer(Peer):
     def hand_in(self, arguments: AggregateArguments) -> Result:
         """As `aggregate`, with the further fields of `arguments`, such as `note` and `phase`."""
         return self._hand_in(arguments)
+
+    def intend(self, layout: Layout, weight: float, order: Order, phase: str) -> EarlyGradient:
+        """Guess the next `hand_in`, so that each tensor can go as soon as it is supplied.
+
+        `order` tells in which order that will be. Like the next two, any thread may call it.
+        """
+        early = EarlyGradient(layout)
+        self._thread.soon(partial(self._calls.intend, early, weight, order, phase))
+        return early
+
+    def supply(
+        self, early: EarlyGradient, arrays: dict[int, Array], wait: Callable[[], None] | None
+    ) -> None:
+        """As `EarlyGradient.supply`."""
+        self._thread.soon(partial(early.supply, arrays, wait))
+
+    def withdraw_intent(self) -> None:
+        self._thread.soon(self._calls.withdraw_intent)
+
+    @property
+    def sent_wrong_bytes(self) -> bool:
+        """Whether the last `hand_in` after an `intend` had other tensors or values."""
+        return self._calls.sent_wrong_bytes
 
     def resync(self) -> None:
         """Declare the caller's state void. Its next `aggregate` loads the group's."""

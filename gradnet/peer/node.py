@@ -7,6 +7,8 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from gradnet.errors import DisconnectedError, GradnetError, OutOfStepError
 from gradnet.monitor.reports import NodeStats
 from gradnet.peer.exchange import Exchanger
@@ -25,8 +27,9 @@ from gradnet.transport.channel import too_slow
 from gradnet.transport.client import Client
 from gradnet.transport.control import ControlConnection, contact_of
 from gradnet.transport.failures import cause_of
+from gradnet.transport.headers import HeaderKind
 from gradnet.transport.server import Server
-from gradnet.transport.stream import STREAM_ERRORS, HeaderKind
+from gradnet.transport.stream import STREAM_ERRORS
 
 _log = logging.getLogger("gradnet.peer")
 
@@ -71,7 +74,7 @@ class Node:
         self.state = state
         self.listen_url: str | None = None
         self.gradient: Packed | None = None
-        """The arrays of `state.contribution`."""
+        """The arrays of `state.contribution`, or of `state.intended`."""
         self._config = config
         self._control, self._tasks, self._requests = control, control.tasks, control.requests
         self._reducer = RemoteReducer(self._requests, self._tell, self._tasks)
@@ -115,7 +118,8 @@ class Node:
                 case actions.UploadState(transfer, payload, joiner) if joiner:
                     self._snapshots.offer(transfer, joiner, payload, state.welcome.stall_timeout)
                 case actions.UploadState(transfer, payload):
-                    run(f"donation {transfer}", self._upload_state(transfer, payload))
+                    upload = self._upload(HeaderKind.GIVE_STATE, transfer, payload)
+                    run(f"donation {transfer}", upload)
                 case actions.DownloadState(snapshot):
                     run("DownloadState", self._download_state(snapshot))
                 case actions.Cancel(kind):
@@ -126,7 +130,7 @@ class Node:
                     self._control.redial()
                 case actions.Log(level, text):
                     self.log(level, text)
-        if not state.contribution:
+        if not (state.contribution or state.intended):
             self.gradient = None
         if state.error:  # If it joined again, steps would wait for a peer that never hands in.
             self._control.stop_dialling()
@@ -168,6 +172,11 @@ class Node:
             self._reducer.receive(message)
         elif isinstance(message, m.Probe):
             self._tasks.run(f"probe {message.number}", self._probe(message))
+        elif isinstance(message, m.Recall):
+            kept = self.exchanger.kept.get(message.step, message.checksum)
+            wire = np.empty(0, np.uint8) if kept is None else kept
+            upload = self._upload(HeaderKind.KEPT, message.number, wire)
+            self._tasks.run(f"recall {message.number}", upload)
         else:
             if isinstance(message, m.Commit):
                 self._inline_received += len(message.data or b"")
@@ -230,6 +239,10 @@ class Node:
         try:
             async with contextlib.aclosing(deliveries):
                 async for delivery in deliveries:
+                    if (commit := delivery.commit).kept:
+                        self.exchanger.kept.add_replayed(
+                            commit.step, commit.checksum, delivery.payload
+                        )
                     has_room = self.state.fetched(delivery)
                     self.act()
                     if not has_room:
@@ -242,9 +255,9 @@ class Node:
         self.state.fetch_ended(failure)
         self.act()
 
-    async def _upload_state(self, transfer: int, packed: Bytes) -> None:
-        with contextlib.suppress(*STREAM_ERRORS):  # The joiner reports a failure.
-            await self._requests.upload_state(transfer, packed)
+    async def _upload(self, kind: HeaderKind, number: int, packed: Bytes) -> None:
+        with contextlib.suppress(*STREAM_ERRORS):  # The peer that it is for reports a failure.
+            await self._requests.upload_bytes(kind, number, packed)
 
     async def _download_state(self, snapshot: m.Snapshot) -> None:
         transfer = self.state.state_transfer

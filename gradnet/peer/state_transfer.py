@@ -4,8 +4,9 @@ import asyncio
 from typing import NamedTuple
 
 from gradnet.tensors.layout import Bytes
+from gradnet.transport.headers import StreamHeader
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import Stream, StreamHeader
+from gradnet.transport.stream import Stream
 
 _WRITE_BYTES = 64 * 1024
 

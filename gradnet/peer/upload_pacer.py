@@ -13,7 +13,8 @@ from gradnet.protocol.fields import Share
 
 STUCK_SECONDS = 0.25
 """After so long without progress the shares go on separately, so that only the reducer
-that has stalled sees a stall."""
+that has stalled sees a stall. They are coupled again once all move, as after a wait for the
+backward pass."""
 
 
 @dataclass(slots=True)
@@ -63,10 +64,9 @@ class UploadPacer:
         self._watch.cancel()
 
     def _check_stuck(self, before: float) -> None:
-        if self._least > before:
-            self._watch = self._loop.call_later(STUCK_SECONDS, self._check_stuck, self._least)
-            return
-        self._coupled = False
+        self._least = min(share.done for share in self.shares.values())
+        self._coupled = self._least > before
+        self._watch = self._loop.call_later(STUCK_SECONDS, self._check_stuck, self._least)
         for share in self.shares.values():
             self._wake(share)
 

@@ -10,6 +10,7 @@ from gradnet.protocol.history import Delivery
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.lineage import Lineage
 from gradnet.tensors.framing import Framing
+from gradnet.tensors.stripes import Order
 
 OWN_REDUCER = ""
 """The `channel_id` under which the coordinator sends orders to the reducer that it hosts."""
@@ -61,6 +62,7 @@ class Collect(Frozen):
     framing: Framing
     shares: dict[str, Share]
     """By the `channel_id` of the reducer that has it."""
+    order: Order = ()
 
 
 class Collecting(Frozen):

@@ -205,7 +205,10 @@ class Finding(NamedTuple):
 
 
 class Share(NamedTuple):
-    """The part of a gradient that one node reduces: the blocks from `start` up to `stop`."""
+    """The part of a gradient that one node reduces: the blocks from `start` up to `stop`.
+
+    If the attempt has an order, it has as many blocks, and `tensors/stripes.py` says which.
+    """
 
     node: Natural
     start: Natural

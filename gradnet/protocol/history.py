@@ -1,4 +1,4 @@
-"""The committed results that the coordinator still holds, for peers that are behind."""
+"""The committed results that the coordinator holds or can recall, for peers that are behind."""
 
 from collections import deque
 from dataclasses import replace
@@ -23,8 +23,13 @@ class Delivery(NamedTuple):
         return self.payload is not None or self.commit.skipped
 
     @property
+    def replayable(self) -> bool:
+        return self.whole or self.commit.kept
+
+    @property
     def nbytes(self) -> int:
-        return (self.commit.nbytes if self.whole else 0) + len(self.commit.note)
+        """What it takes of `retain_bytes`, here or on a peer that keeps it."""
+        return (self.commit.nbytes if self.replayable else 0) + len(self.commit.note)
 
     def compacted(self, compactor: LayoutCompactor) -> "Delivery":
         """An equal delivery for keeping, whose layout takes little memory."""
@@ -40,6 +45,7 @@ class History:
     def __init__(self, start: Position, max_steps: int, max_bytes: int) -> None:
         self.position = start
         self.nbytes = 0
+        """Held here, or on each peer that keeps the results."""
         self._base = start  # The position before the oldest result that is kept.
         self._last_gap = 0
         self._max_steps = max_steps
@@ -66,7 +72,7 @@ class History:
         self._sizes.append(delivery.nbytes)
         self.position = delivery.commit.position
         self.nbytes += self._sizes[-1]
-        if not delivery.whole:
+        if not delivery.replayable:
             self._last_gap = self.latest
         while self._too_much(len(self._kept), self.nbytes):
             self._base = self._kept.popleft().commit.position

@@ -44,6 +44,7 @@ from gradnet.settings.values import Compression, Name
 from gradnet.tensors.framing import EXACT, Framing, framing_of
 from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.tensors.rules import Rule
+from gradnet.tensors.stripes import ShareFraming
 
 VERSION = 2
 
@@ -104,6 +105,8 @@ class Commit(Frozen):
     compression: Compression = EXACT
     phase: Id = ""
     """The `Contribute.phase` of its contributions."""
+    kept: StrictBool = False
+    """Peers keep its result, and the coordinator, which lacks it, can `Recall` it from them."""
 
     def includes(self, name: str, instance: str) -> bool:
         """Whether that very peer is a contributor. Where instances are unknown, the name counts."""
@@ -222,6 +225,27 @@ class Contribute(Frozen):
     def empty(self) -> bool:
         """The peer has nothing to give, and says so in order not to be waited for."""
         return not self.weight and self.layout == NOTHING
+
+
+class Intent(Frozen):
+    """A guess at the peer's next `Contribute`, so that its bytes can go during the backward pass.
+
+    A `Contribute` with the same `number` confirms all the bytes that were sent.
+    """
+
+    step: Ordinal
+    number: Ordinal
+    weight: Weight
+    layout: InstanceOf[Layout]
+    order: tuple[Natural, ...]
+    """The layout's tensors, as they are expected to become ready."""
+    phase: Id = ""
+
+    @property
+    def contribution(self) -> Contribute:
+        """The contribution, as far as it is guessed."""
+        guess = self.step, "", self.weight, self.layout
+        return Contribute(*guess, number=self.number, phase=self.phase)
 
 
 class CaughtUp(Frozen):
@@ -426,6 +450,22 @@ class Plan(AboutAttempt):
     compression: Compression = EXACT
     coefficient: Weight = 1.0
     """The result holds this peer's gradient times this factor."""
+    number: Natural = 0
+    """Of the `Contribute` or `Intent` that it is for."""
+    order: tuple[Natural, ...] = ()
+    """An `Intent.order`, by which the shares are striped."""
+    keep: StrictBool = False
+    """Keep a copy of the result, for a `Recall`."""
+    retained_from: Natural = 0
+    """No result before this step will be recalled."""
+
+
+class Recall(Frozen):
+    """Upload the kept result of `step` that has `checksum`, or say on a stream that it is gone."""
+
+    number: Ordinal
+    step: Ordinal
+    checksum: Hash
 
 
 class Downloaded(AboutAttempt):
@@ -453,10 +493,16 @@ class Assign(AboutAttempt):
     """In the order of the sum."""
     rule: Rule
     compression: Compression = EXACT
+    order: tuple[Natural, ...] = ()
+    """As in `Plan`."""
 
     @property
     def framing(self) -> Framing:
         return framing_of(self.layout, self.compression)
+
+    @property
+    def share_framing(self) -> ShareFraming:
+        return ShareFraming(self.framing, self.share.blocks, self.order)
 
 
 class UploadShare(AboutAttempt):
@@ -594,7 +640,8 @@ ToReducer = Assign | UploadShare | Unassign | ValidTickets
 FromReducer = UploadProgress | UploadComplete | ShareReduced | ShareFailed
 FromPeer = (
     (Hello | Heartbeat | Leave | Away | CaughtUp)
-    | (Contribute | Downloaded | Interrupted | Accumulated | LeaseRequest | Release | Average)
+    | (Intent | Contribute | Downloaded | Interrupted)
+    | (Accumulated | LeaseRequest | Release | Average)
     | (NeedState | Snapshot | TransferBroke | Following | Served)
     | (Probed | FromReducer)
 )
@@ -602,6 +649,6 @@ FromCoordinator = (
     (Welcome | JoinPending | Profiles | Heartbeat | CaughtUpAck | Notice | Dismissed)
     | (Plan | Commit | Refused | GroupWeight | LeaseGrant | LeasesRevoked | Averaged | Leader)
     | (Resync | SnapshotRequest | Snapshot | Stay | StateOffer)
-    | (Probe | ToReducer)
+    | (Probe | Recall | ToReducer)
 )
 Message = FromPeer | FromCoordinator

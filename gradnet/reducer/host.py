@@ -12,16 +12,10 @@ from gradnet.protocol.planning.probing import MAX_ECHO_SECONDS
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
+from gradnet.transport.headers import StreamHeader
 from gradnet.transport.loop import together
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import (
-    CHECKSUM_BYTES,
-    PIECE_BYTES,
-    ByteSource,
-    Chunks,
-    Stream,
-    StreamHeader,
-)
+from gradnet.transport.stream import CHECKSUM_BYTES, PIECE_BYTES, ByteSource, Chunks, Stream
 
 
 class Reducer:

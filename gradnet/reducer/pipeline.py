@@ -51,16 +51,15 @@ class Pipeline:
         self._report = report
         self._framing = framing = assignment.framing
         self._share = share = assignment.share
-        self._origin = framing.offsets[share.start]
-        self.size = framing.size(share.blocks)
+        self._share_framing = assignment.share_framing
+        self.size = self._share_framing.nbytes
         self.received = dict.fromkeys(assignment.contributors, 0)
         """The bytes of each upload so far."""
         # With several shares, reducers may be on one machine and share its cache.
         window = WINDOW_BYTES if self.size == framing.nbytes else WINDOW_BYTES // 2
         window = min(window, ALL_WINDOWS_BYTES // len(self.received))
         window = min(window, 2 * share.window) if share.window and not framing.lossy else window
-        starts = share.blocks[:: max(2, window // BLOCK)]
-        self._lap_bounds = [framing.offsets[at] - self._origin for at in (*starts, share.stop)]
+        self._lap_bounds = self._share_framing.cuts(max(2, window // BLOCK))
         longest = max(stop - start for start, stop in itertools.pairwise(self._lap_bounds))
         self._ring_bytes = longest + -longest % 64
         memory = rings.take(self._ring_bytes * len(self.received))
@@ -161,13 +160,13 @@ class Pipeline:
         """The earliest end of the next shard. It is within the lap, as the ring holds no more."""
         wanted = self._done + max(self._share.min_shard_bytes, self._framing.grain)
         stop = min(wanted, self._lap_at(self._done).stop)
-        return self._framing.reducible(self._origin + stop) - self._origin
+        return self._share_framing.reducible(stop)
 
     def _reduce(self) -> None:
-        origin, least = self._origin, min(self.received.values())
+        least = min(self.received.values())
         if least < self._shard_end:
             return
-        ready = self._framing.reducible(origin + least) - origin
+        ready = self._share_framing.reducible(least)
         try:
             if not self._outcome:
                 self._sum(ready)
@@ -187,7 +186,7 @@ class Pipeline:
         while self._done < ready:
             lap = self._lap_at(self._done)
             copies = [ring[self._done - lap.start :] for ring in self._rings.values()]
-            summation.add(copies, self._origin + min(ready, lap.stop))
-            self._done = summation.done - self._origin
+            summation.add(copies, min(ready, lap.stop))
+            self._done = summation.done
         if ready == self.size:
             self._outcome = summation.result()

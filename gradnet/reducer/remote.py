@@ -14,12 +14,13 @@ from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors.rules import Rule
 from gradnet.transport import routes
 from gradnet.transport.failures import cause_of
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
 from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.server import Server
 from gradnet.transport.serving import Handlers, serve_stream
-from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import STREAM_ERRORS, Stream
 
 _REPORTS_PER_TIMEOUT = 5
 

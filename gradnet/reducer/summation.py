@@ -19,12 +19,11 @@ from gradnet.tensors.rules import NonFiniteError, combine
 class Summation:
     def __init__(self, assignment: Assign, buffers: BufferPool | None = None) -> None:
         self._step, self._attempt = assignment.step, assignment.attempt
-        self._framing = framing = assignment.framing
-        self._origin = framing.offsets[assignment.share.start]
-        self.wire = (buffers or BufferPool()).take(framing.size(assignment.share.blocks))
+        self._framing, self._share = assignment.framing, assignment.share_framing
+        self.wire = (buffers or BufferPool()).take(self._share.nbytes)
         """The share's result, as it travels."""
-        self.done = self._origin
-        """The share is final up to this offset, which counts from the start of the whole result."""
+        self.done = 0
+        """`wire` is final up to this offset."""
         self._norms = BlockNorms(assignment.layout)
         self._checksum = 0
         self._rule = rule = assignment.rule
@@ -34,9 +33,17 @@ class Summation:
     def add(self, copies: Sequence[Bytes], stop: int) -> None:
         """Reduce every contributor's copy of the bytes from `done` to `stop`.
 
-        `Framing.reducible` says where that may be. Raises `NonFiniteError`.
+        `ShareFraming.reducible` says where that may be. Raises `NonFiniteError`.
         """
-        framing, origin, start = self._framing, self._origin, self.done
+        for first, last in self._share.spans(self.done, stop):
+            self._add_span(copies, first, last)
+            self.done += last - first
+            if self.done < stop:
+                copies = [copy[last - first :] for copy in copies]
+
+    def _add_span(self, copies: Sequence[Bytes], start: int, stop: int) -> None:
+        """These offsets count from the start of the whole result."""
+        framing, origin = self._framing, start - self.done
         completed = range(framing.blocks_in(start), framing.blocks_in(stop))
         if framing.lossy:
             for piece in framing.pieces(completed):
@@ -51,16 +58,18 @@ class Summation:
             first, last = framing.flat_bounds(completed)
             self._norms.add(self.wire[first - origin : last - origin], first)
             if self._meter:
-                self._measure(self._meter, [copy[: stop - start] for copy in copies], completed)
+                added = [copy[: stop - start] for copy in copies]
+                self._measure(self._meter, added, completed, origin)
         self._checksum += framing.checksum(self.wire, completed, origin)
-        self.done = stop
 
     def result(self) -> ShareReduced:
         measures = self._meter.result() if self._meter else ()
         checksum = self._checksum % 2**64
         return ShareReduced(self._step, self._attempt, checksum, self._norms.result(), measures)
 
-    def _measure(self, meter: ContributionMeter, copies: list[Bytes], completed: range) -> None:
+    def _measure(
+        self, meter: ContributionMeter, copies: list[Bytes], completed: range, origin: int
+    ) -> None:
         """Measure whole blocks only, so that it makes no difference where shards end."""
         if self._unmeasured:
             copies = [np.concatenate(pair) for pair in zip(self._unmeasured, copies, strict=True)]
@@ -68,7 +77,7 @@ class Summation:
         for piece in self._framing.pieces(completed):
             if not piece.non_gradient:
                 parts = [piece.values(copy, first) for copy in copies]
-                meter.add(parts, piece.values(self.wire, self._origin))
+                meter.add(parts, piece.values(self.wire, origin))
         measured = last - first
         self._unmeasured = [copy[measured:].copy() for copy in copies if measured < len(copy)]
 

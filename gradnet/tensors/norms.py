@@ -45,7 +45,7 @@ class Norm(NamedTuple):
 
 
 class BlockNorms:
-    """The norm of each tensor's part of each block of a share. Give it the shards in order."""
+    """The norm of each tensor's part of each block of a share."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -72,11 +72,11 @@ class BlockNorms:
 
 
 def layer_norms(layout: Layout, shares: Iterable[PackedNorms]) -> tuple[Norm, ...]:
-    """Each tensor's norm, in the order of the layout's `specs`, from the shares in order."""
+    """Each tensor's norm, in the order of the layout's `specs`. Blocks may come in any order."""
     blocks: dict[int, list[float]] = {}
     for tensor, packed in itertools.chain(*shares):
         blocks.setdefault(tensor, []).extend(struct.unpack(f"<{len(packed) // 8}d", packed))
-    return tuple(Norm(math.hypot(*blocks.get(t, ()))) for t in range(len(layout.specs)))
+    return tuple(Norm(math.hypot(*sorted(blocks.get(t, ())))) for t in range(len(layout.specs)))
 
 
 def scale_in_place(values: Array, factor: float) -> None:

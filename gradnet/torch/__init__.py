@@ -5,7 +5,8 @@ The wrappers:
     transparent, optimizer_list standing for an optimizer; several optimizers as one
     arguments, checkpoint       checks on what they are given; their entry in a checkpoint
     backward, outside_steps     noticing loops that would train another model
-    scaling                     `GradScaler`
+    scaling, accumulation       `GradScaler`; the sum over several calls of `step`
+    overlap                     sending gradients during the backward pass
 As a peer:
     membership, lifetime        joining; leaving when the wrapper is dropped
     session, staging            handing in and getting results; tensors as arrays

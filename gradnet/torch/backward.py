@@ -39,8 +39,13 @@ class _Seen(NamedTuple):
 
 
 class BackwardWatch:
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+    """With `checks` it notices edits. Any `listener` is told of each gradient that is added."""
+
+    def __init__(self, checks: bool) -> None:
+        self.listener: Callable[[Tensor], None] | None = None
+        self.factor = 1.0
+        """By which the loop had multiplied all gradients, at the last `take_edit`."""
+        self._checks = checks
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._seen: dict[Tensor, _Seen] = {}
         self._reached: list[Tensor] = []
@@ -48,7 +53,7 @@ class BackwardWatch:
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         """Call it at each step: a frozen parameter takes no hook until it is thawed."""
-        wanted = {p for p in parameters if p.requires_grad and self._enabled}
+        wanted = {p for p in parameters if p.requires_grad and (self._checks or self.listener)}
         for parameter in self._hooks.keys() ^ wanted:
             if parameter in self._hooks:
                 self._hooks.pop(parameter).remove()
@@ -79,6 +84,7 @@ class BackwardWatch:
             (seen, p.grad) for p in parameters if (seen := self._seen.get(p)) and p.grad is not None
         ]
         self.forget()
+        self.factor = 1.0
         before = as_floats([seen.norm for seen, _ in pairs])
         after = as_floats(norms(gradient for _, gradient in pairs))
         # To zero a gradient, as to set it to `None`, does the same to the group's.
@@ -90,14 +96,20 @@ class BackwardWatch:
         written = any(seen.identity != _identity(gradient) for seen, gradient in pairs)
         power = 2.0 ** round(math.log2(ratios[0]))
         if all(math.isclose(ratio, power, rel_tol=_ROUNDING) for ratio in ratios):
+            self.factor = power
             if power == 1:
                 return Edit.REWRITTEN if written else Edit.NONE
             return Edit.DIVIDED if written else Edit.UNSCALED
         scale = loss_scale() or 1 / ratios[0]
         unscaled = all(math.isclose(scale * r, 1, rel_tol=_NARROW_ROUNDING) for r in ratios)
+        self.factor = 1 / scale
         return Edit.UNSCALED if unscaled and scale != 1 and not written else Edit.CHANGED
 
     def _accumulated(self, parameter: Tensor) -> None:
+        if self.listener:
+            self.listener(parameter)
+        if not self._checks:
+            return
         if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass = current
             torch.autograd.Variable._execution_engine.queue_callback(self._pass_ended)

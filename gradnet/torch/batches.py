@@ -141,6 +141,11 @@ class LentBatches:
         """Of the last step's batches, those for which the loop has not called `add_weight`."""
         return sum(map(len, _leases([batch for batch in self._last or () if not batch.counted])))
 
+    @property
+    def samples_in_use(self) -> int:
+        """Of the batches that the loop has used since the last step."""
+        return sum(map(len, _leases(self._used)))
+
     def trained(self, leases: list[Lease]) -> None:
         """The gradient of these leases, which `take` gave, goes into the next contribution."""
         self._trained += [lease for lease in leases if lease._places != (0, 0)]

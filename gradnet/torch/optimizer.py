@@ -14,11 +14,13 @@ from gradnet.errors import ConfigError
 from gradnet.peer.inner import clipped_norm
 from gradnet.settings.base import Settings
 from gradnet.settings.values import Count, Positive
+from gradnet.torch.accumulation import WeightedSums
 from gradnet.torch.arguments import Models, Optimizers, check_keywords, check_step_arguments
 from gradnet.torch.backward import Edit
 from gradnet.torch.base import GroupOptimizer, LocalWork, evaluate
 from gradnet.torch.checkpoint import called_by_distributed_checkpoint
 from gradnet.torch.optimizer_list import Turn, members_of, turn_of
+from gradnet.torch.overlap import HandedIn, Overlap
 from gradnet.torch.replica import Replica
 from gradnet.torch.scaling import Scaling, calling_scale, scaled_by, set_gradients
 from gradnet.torch.session import NO_TURN, Update
@@ -47,8 +49,7 @@ class _StepState:
     """That of the caller's last `step`."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """The further keywords of that call."""
-    sums: dict[str, tuple[Tensor, torch.dtype]] = field(default_factory=dict)
-    """Weighted sums of the batches' gradients in at least float32, each with its own dtype."""
+    sums: WeightedSums = field(default_factory=WeightedSums)
     sparse: set[str] = field(default_factory=set)  # Parameters whose gradients are sparse.
     synchronized: bool = False
     """Between `synchronize` and `step`."""
@@ -65,18 +66,6 @@ class _StepState:
     set_to_none: bool = True
     """How the loop clears its gradients. An optimizer steps on zeros, but passes over `None`."""
     grad_norm: float | None = None
-
-    def accumulate(self, gradients: Mapping[str, Tensor], weight: float) -> None:
-        for name, gradient in gradients.items():
-            wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-            if name in self.sums:
-                self.sums[name][0].add_(wide, alpha=weight)
-            else:
-                self.sums[name] = (wide * weight, gradient.dtype)
-
-    def take_means(self, weight: float) -> dict[str, Tensor]:
-        sums, self.sums = self.sums, {}
-        return {name: total.div_(weight).to(dtype) for name, (total, dtype) in sums.items()}
 
 
 class DistributedOptimizer(GroupOptimizer):
@@ -116,6 +105,14 @@ class DistributedOptimizer(GroupOptimizer):
         checks = not self._config.edit_local_grads
         super().__init__(optimizer, model, Replica, url, options, local_optimizers, checks)
         self._step_state.turn = turn_of(self._inner)
+        counts, session = self._counts, self._session  # Hooks must not keep this wrapper alive.
+
+        def known_weight() -> float:
+            return counts.added_weight or session.lent.samples_in_use
+
+        self._overlap = Overlap(session, self._replica, self._step_state.sums, known_weight)
+        self._backward.listener = self._overlap.accumulated
+        self._backward.watch(self._replica.trained().values())
 
     @property
     def grad_norm(self) -> float | None:
@@ -193,6 +190,7 @@ class DistributedOptimizer(GroupOptimizer):
         # The caller may have left out `step` after `synchronize`.
         self._step_state.update, self._step_state.synchronized = None, False
         self._step_state.set_to_none = set_to_none
+        self._overlap.discard()
         super().zero_grad(set_to_none)
 
     # Checks
@@ -263,10 +261,12 @@ class DistributedOptimizer(GroupOptimizer):
             session.peer.release(work.leases if work else [])
             work = LocalWork(0.0, [], work.scalars if work else {})  # It must keep the rhythm.
         if work is None:
+            self._overlap.discard()
             return
         if not session.batches:  # Any earlier batches were dropped, as on loading a checkpoint.
             state.sums.clear()
         if work.padding:
+            self._overlap.discard()
             self._take_turn(self._hand_in())
             return
         state.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
@@ -275,9 +275,15 @@ class DistributedOptimizer(GroupOptimizer):
             finite = all_finite(list(gradients.values()))
         self._add(work, finite)
         if finite and work.weight and accumulates:
-            state.accumulate(gradients, work.weight)
+            state.sums.add(gradients, work.weight)
+        update = handed_in = None
         if session.ready(self._config.accumulation_steps):
-            self._take_turn(self._hand_in(None if accumulates else gradients))
+            update = self._hand_in(None if accumulates else gradients)
+            handed_in = HandedIn(*session.handed_in, accumulates)
+        factor = self._backward.factor / float(1 if scaling.scale is None else scaling.scale)
+        self._overlap.learn(handed_in, work.weight * finite, factor)
+        if update:
+            self._take_turn(update)
 
     def _take_turn(self, update: Update) -> None:
         """Sit out any steps for other optimizers, so that the loop and the group are in phase."""
@@ -299,7 +305,7 @@ class DistributedOptimizer(GroupOptimizer):
             "sparse": sorted(state.sparse),
             "arguments": state.arguments,
         }
-        tensors = state.take_means(self._session.weight) if gradients is None else gradients
+        tensors = state.sums.take_means(self._session.weight) if gradients is None else gradients
         update = self._session.exchange(tensors, note, state.turn)
         if state.calls_synchronize:
             self._session.peer.ask_to_be_awaited()

@@ -14,7 +14,7 @@ from gradnet.peer.arguments import check_aggregate
 from gradnet.peer.inner import InnerPeer, note_of, phase_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
-from gradnet.tensors.layout import Array
+from gradnet.tensors.layout import NOTHING, Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import NonGradient
 from gradnet.torch.batches import LentBatches
@@ -53,8 +53,10 @@ class Session:
         self.batches, self.weight = 0, 0.0  # Added since the last exchange.
         self.scalars: dict[str, float] = {}
         """The latest group mean of each. NaN while only this peer's unused batches had it."""
+        self.staging = Staging()
+        self.handed_in = NOTHING, ""
+        """The layout and phase of the last contribution."""
         self._replica = replica
-        self._staging = Staging()
         self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
         self._unverified = False
         self._trained_elsewhere = _has_stepped(replica)
@@ -98,7 +100,7 @@ class Session:
             moves, others = replica.buffers.changes()
             if not self.weight:  # It counts for nothing, and may not even be finite.
                 tensors, moves, others = {}, dict.fromkeys(moves, NonGradient(None)), {}
-            arrays = dict.fromkeys(replica.parameters) | self._staging.arrays(tensors)
+            arrays = dict.fromkeys(replica.parameters) | self.staging.arrays(tensors)
             rows = {name: NonGradient(rows_in(tensors.get(name))) for name in replica.sparse_tables}
             gradients = {"parameters": arrays, "buffers": moves, "rows": rows}
             note = note | {"buffers": others}
@@ -115,6 +117,7 @@ class Session:
             phase=f"{replica.structure}-{turn:x}",
             compare=compare,
         )
+        self.handed_in = arguments.gradient.layout, arguments.phase
         return self._unpack(self.peer.hand_in(arguments))
 
     def missed(self) -> Iterator[Update]:

@@ -1,6 +1,6 @@
 """Converts between tensors and the NumPy arrays that travel."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -14,17 +14,45 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
+        self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def begin_copies(
+        self, tensors: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Array], Callable[[], None] | None]:
+        """Contiguous arrays, and for CUDA tensors a function that waits until they are filled.
+
+        The copies run on a stream of their own, beside the rest of the backward pass.
+        """
+        arrays, used = {}, set()
+        for name, tensor in tensors.items():
+            plain = _plain(tensor).contiguous()
+            if not plain.is_cuda:
+                arrays[name] = as_array(self._host(name, plain))
+                continue
+            if not (stream := self._side_streams.get(plain.device)):
+                stream = self._side_streams[plain.device] = torch.cuda.Stream(plain.device)  # type: ignore[no-untyped-call]
+            stream.wait_stream(torch.cuda.current_stream(plain.device))
+            plain.record_stream(stream)  # Else its memory could be reused during the copy.
+            with torch.cuda.stream(stream):
+                arrays[name] = as_array(self._host(name, plain))
+            used.add(stream)
+        events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in used]  # type: ignore[no-untyped-call]
+
+        def wait() -> None:
+            for event in events:
+                event.synchronize()
+
+        return arrays, wait if events else None
 
     def arrays(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Array | None]:
         """Good until the next call. A sparse tensor becomes dense, a complex one pairs of reals."""
-        hosted = {name: t if t is None else self._host(name, t) for name, t in tensors.items()}
+        for stream in self._side_streams.values():  # An early copy must not land after this one.
+            stream.synchronize()
+        hosted = {n: t if t is None else self._host(n, _plain(t)) for n, t in tensors.items()}
         wait_for_devices(tensor for tensor in tensors.values() if tensor is not None)
         return {name: t if t is None else as_array(t) for name, t in hosted.items()}
 
     def _host(self, name: str, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach().to_dense()
-        if tensor.is_complex():
-            tensor = torch.view_as_real(tensor.resolve_conj())
         if tensor.is_cpu:
             return tensor
         buffer = self._buffers.get(name)
@@ -33,6 +61,11 @@ class Staging:
                 tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
             )
         return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def wait_for_devices(tensors: Iterable[Tensor]) -> None:

@@ -15,7 +15,8 @@ from gradnet.tensors.buffers import BufferPool, on_disk
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.state import checksum_of
 from gradnet.transport.client import Client
-from gradnet.transport.stream import PIECE_BYTES, Chunks, HeaderKind, StreamHeader
+from gradnet.transport.headers import HeaderKind, StreamHeader
+from gradnet.transport.stream import PIECE_BYTES, Chunks
 from gradnet.transport.stream_pool import StreamPool
 
 
@@ -59,7 +60,9 @@ class Requests:
                 "state= to connect, or raise the coordinator's retain_bytes and retain_steps"
             )
 
-    async def upload_state(self, transfer: int, packed: Bytes) -> None:
+    async def upload_bytes(self, kind: HeaderKind, number: int, packed: Bytes) -> None:
+        """Give the coordinator a state or a kept result."""
+
         async def chunks() -> Chunks:
             for start in range(0, len(packed), PIECE_BYTES):
                 piece = packed.data[start : start + PIECE_BYTES]
@@ -67,7 +70,7 @@ class Requests:
                 yield [piece]
                 await asyncio.sleep(0)
 
-        await self.upload(StreamHeader(HeaderKind.GIVE_STATE, transfer, len(packed)), chunks())
+        await self.upload(StreamHeader(kind, number, len(packed)), chunks())
 
     async def download_state(self, snapshot: Snapshot) -> Bytes:
         """Straight from the donor if the snapshot has a route, and else from the coordinator."""

@@ -7,8 +7,9 @@ from typing import TypeVar
 from aiohttp import web
 
 from gradnet.transport import routes
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.responses import http_error
-from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import STREAM_ERRORS, Stream
 from gradnet.transport.tcp import take_over
 from gradnet.transport.websocket import AcceptedWebSocket
 

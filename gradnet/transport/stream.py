@@ -6,16 +6,12 @@ follow in each direction; docs/protocol.md has the table. A stream runs on raw T
 """
 
 import asyncio
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from enum import IntEnum
-from typing import NamedTuple
-
-from xxhash import xxh3_64_digest
 
 from gradnet.errors import ProtocolError
 from gradnet.transport.failures import NETWORK_ERRORS
+from gradnet.transport.headers import HEADER_BYTES, HeaderKind, StreamHeader
 
 STREAM_ERRORS = (*NETWORK_ERRORS, ProtocolError)
 CHECKSUM_BYTES = 8
@@ -25,41 +21,6 @@ PIECE_BYTES = 256 * 1024
 Chunks = AsyncIterator[list[memoryview]]
 OnRead = Callable[[int], memoryview]
 """Is told how many bytes were read, and returns where the next ones go: an empty view to stop."""
-
-_FIELDS = struct.Struct("!BQQ")
-
-
-class HeaderKind(IntEnum):
-    # Requests. A docstring begins with the meaning of the header's `first` and `second`.
-    ECHO = 1
-    """Send everything back, until the dialler hangs up. It measures a link."""
-    EXCHANGE = 2
-    """Step, attempt. A contributor's share and its checksum go up while the result comes down."""
-    SHARE = 3
-    """Step, attempt. A reducer's result goes up to the coordinator. `DONE` answers."""
-    RESULTS = 4
-    """First step, last step. A `RESULT` answers for each that is still held, and then `DONE`."""
-    GIVE_STATE = 5
-    """Transfer, length. A donor's snapshot goes up to the coordinator. `DONE` answers."""
-    TAKE_STATE = 6
-    """Transfer. The snapshot comes down, from the donor or from the coordinator."""
-
-    # Answers
-    RESULT = 7
-    """The length of an encoded `Commit`. That commit follows, and then the result's bytes."""
-    DONE = 8
-
-
-class StreamHeader(NamedTuple):
-    """A kind and its two numbers. It travels with a checksum of its own."""
-
-    kind: int
-    first: int = 0
-    second: int = 0
-
-    def pack(self) -> bytes:
-        fields = _FIELDS.pack(*self)
-        return fields + xxh3_64_digest(fields)
 
 
 class ByteSource(ABC):
@@ -145,10 +106,7 @@ class Stream(ByteSource):
         self, *expected: HeaderKind, silence: float | None = None
     ) -> StreamHeader:
         """Raises `OSError` at the stream's end, and `ProtocolError` for a bad header."""
-        data = await self.read_exactly(_FIELDS.size + CHECKSUM_BYTES, silence)
-        header = StreamHeader(*_FIELDS.unpack_from(data))
-        if header.pack() != data:
-            raise ProtocolError("a header was damaged on the way")
+        header = StreamHeader.unpack(await self.read_exactly(HEADER_BYTES, silence))
         if header.kind not in expected:
             raise ProtocolError(f"a header of kind {header.kind} is out of turn")
         return header

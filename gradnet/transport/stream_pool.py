@@ -17,8 +17,9 @@ from gradnet.settings.values import Address, is_loopback
 from gradnet.transport import routes
 from gradnet.transport.client import Client
 from gradnet.transport.failures import cause_of
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.loop import together
-from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import STREAM_ERRORS, Stream
 from gradnet.transport.tcp import DialAddress, dial_tcp
 from gradnet.transport.tls import client_tls
 from gradnet.transport.websocket import dial_websocket

@@ -8,7 +8,7 @@ import pytest
 
 import gradnet
 from gradnet.protocol.wire import DamagedError, Decoder, Encoder
-from gradnet.transport.stream import StreamHeader
+from gradnet.transport.headers import StreamHeader
 from tests.faults.flipping import Flipper
 from tests.protocol.test_wire import MESSAGES
 from tests.support.group import INLINE, STREAMED, assert_mean, assert_one_answer, full, noise, step

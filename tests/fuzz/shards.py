@@ -23,10 +23,11 @@ from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import Rule
 from gradnet.tensors.tree import NonGradient
 from gradnet.transport import routes
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
 from gradnet.transport.serving import serve_requests
-from gradnet.transport.stream import STREAM_ERRORS, HeaderKind, Stream, StreamHeader
+from gradnet.transport.stream import STREAM_ERRORS, Stream
 from gradnet.transport.tcp import DialAddress, _upgrade, head
 from tests.fuzz.inputs import items_in, message_in, plain
 from tests.protocol.test_wire import COMMIT

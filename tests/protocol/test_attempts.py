@@ -19,7 +19,9 @@ def scene():
 def test_the_commit_waits_until_every_contributor_holds_the_result(scene):
     assert scene.contributors == ["a", "b", "c"]
     whole = Share(0, 0, 16, min_shard_bytes=scene.order.share.min_shard_bytes)
-    assert scene.got("a", m.Plan) == [m.Plan(1, 1, LARGE, (whole,), coefficient=1 / 3)]
+    assert scene.got("a", m.Plan) == [
+        m.Plan(1, 1, LARGE, (whole,), coefficient=1 / 3, retained_from=1)
+    ]
     scene.reduce()
     scene.download("a", "b")
     assert scene.results("a") == []

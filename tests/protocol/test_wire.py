@@ -68,6 +68,8 @@ MESSAGES = [
     m.UploadProgress(1, 1, 0.5, (100, 0), (3,)),
     m.UploadComplete(1, 1, 2),
     m.UploadShare(1, 1),
+    m.Intent(1, 2, 8.0, LAYOUT, (1, 0), "phase"),
+    m.Recall(1, 2, 2**64 - 1),
     m.Unassign(1, 1),
     m.ValidTickets((2, 3), 4),
     replace(COMMIT, data_position=POSITION.data, bystanders=("c",), instances=("1", "2")),

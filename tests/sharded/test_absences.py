@@ -88,12 +88,80 @@ async def test_a_peer_cut_off_just_before_the_commit_gets_the_result(site):
     await stepping
 
 
-async def test_a_late_joiner_without_a_state_is_told_the_cures(site):
+async def replay(site, name, results, **options):
+    peer = await site.peer(name, **options)
+    for expected, result in zip(results, await peer.missed(), strict=True):
+        assert_one_answer([expected, result])
+
+
+async def leave(site, peer):
+    await peer.close()
+    site.peers.remove(peer)
+
+
+@pytest.mark.parametrize("compression", ["none", "int8"])
+async def test_a_late_joiner_without_a_state_is_replayed_by_the_peers(site, compression):
+    site = await site(compression=compression)
+    peers = await site.join("ab")
+    results = [(await step(peers, [g * n for g in GRADIENTS[:2]]))[0] for n in (1, 2, 3)]
+    assert site.shares().keys() == {"a", "b"}
+    await replay(site, "c", results)
+
+
+async def test_what_callers_do_to_their_results_is_not_replayed(site):
     site = await site()
-    await site.join("ab")
+    for result in await step(await site.join("ab"), GRADIENTS[:2]):
+        result.gradients[:] = 0
+    (result,) = await (await site.peer("c")).missed()
+    assert_mean(result, GRADIENTS[:2])
+
+
+async def test_peers_without_a_state_can_be_restarted_in_turn(site):
+    site = await site()
+    peers = await site.join("ab")
+    results = [await site.step()]
+    for peer in peers:
+        await leave(site, peer)
+        await replay(site, peer.name, results)
+        results.append(await site.step())
+
+
+@pytest.mark.parametrize("gone", range(3))
+async def test_the_last_two_large_results_outlive_any_one_peer(site, gone):
+    site = await site(retain_bytes=2**20)
+    peers = await site.join("abc")
+    results = [await site.step() for _ in range(4)]
+    assert [len(peer._calls.node.exchanger.kept._by_step) for peer in peers] == [3, 3, 0]
+    await leave(site, peers[gone])
+    await replay(site, "d", results[2:], from_step=3)
+
+
+async def test_a_frozen_keeper_is_passed_over(site):
+    site = await site(heartbeat_timeout=2)
+    wired = await site.wired(site.peer, "a")
+    await site.peer("b")
+    results = [await site.step()]
+    wired.freeze()
+    await replay(site, "c", results)
+
+
+async def test_a_joiner_is_told_the_cures_if_all_keepers_have_gone(site):
+    site = await site(retain_bytes=2**20)
+    peers = await site.join("abc")
     await site.step()
+    for peer in peers[:2]:
+        await leave(site, peer)
     with pytest.raises(gradnet.OutOfStepError, match="state="):
-        await site.peer("c")
+        await (await site.peer("d")).aggregate(GRADIENTS[0])
+
+
+async def test_kept_results_are_replayed_after_a_restart_from_the_journal(site, daemon, tmp_path):
+    site = await site(daemon(state_dir=tmp_path), state_dir=tmp_path)
+    await site.join("ab")
+    results = [await site.step() for _ in range(2)]
+    site.restart()
+    results.append(await site.step())
+    await replay(site, "c", results)
 
 
 @pytest.mark.parametrize("journal", [True, False], ids=["journal", "no journal"])

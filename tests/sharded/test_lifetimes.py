@@ -163,7 +163,8 @@ def test_no_buffer_outlives_its_step(run, stream, monkeypatch):
             del given
             await site.step()
             assert len(taken) > 2
-            retained = site.hub.stats()["retained_bytes"] // GRADIENTS[0].nbytes
+            # Each of the two results is retained by both peers, or by the coordinator.
+            retained = 2 * len(site.peers)
             await until_async(lambda: sum(ref() is not None for ref in taken) <= retained)
 
     run(main())

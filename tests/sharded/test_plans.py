@@ -24,7 +24,7 @@ async def test_listening_peers_beside_the_coordinator_share_all_among_them(site)
     await site.step()
     assert site.shares() == pytest.approx(dict.fromkeys("abc", 1 / 3), abs=A_BLOCK_OR_TWO)
     stats = site.hub.stats()
-    assert (stats["bytes_received"], stats["retained_bytes"]) == (3 * GRADIENTS[0].nbytes, 0)
+    assert stats["bytes_received"] == 3 * GRADIENTS[0].nbytes
     for peer in peers:
         own = await site.stats_of(peer)
         assert own["shares_reduced"] == 1

@@ -8,7 +8,7 @@ import math
 from aiohttp import WSMessage, WSMsgType
 
 from gradnet.protocol import messages as m
-from gradnet.transport.stream import HeaderKind
+from gradnet.transport.headers import HeaderKind
 from tests.simulation.nodes import REDUCER_PHASES
 from tests.simulation.peers import Stranger
 

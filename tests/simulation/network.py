@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import deque
 
-from gradnet.transport.stream import HeaderKind, StreamHeader
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from tests.simulation.loop import Process
 
 _HEADER_BYTES = len(StreamHeader(HeaderKind.DONE).pack())

@@ -7,7 +7,7 @@ import logging
 from gradnet.errors import GradnetError
 from gradnet.protocol import messages as m
 from gradnet.settings.models import ReducerConfig
-from gradnet.transport.stream import HeaderKind, StreamHeader
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from tests.simulation.network import Host
 from tests.simulation.patches import Daemon, serve_as_reducer
 

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from gradnet.settings.models import CoordinatorConfig
-from gradnet.transport.stream import HeaderKind
+from gradnet.transport.headers import HeaderKind
 from tests.simulation import faults
 from tests.simulation.arithmetic import NAMES, choose_settings
 from tests.simulation.checks import Checks

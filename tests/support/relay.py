@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from gradnet.peer.thread import LoopThread
 from gradnet.settings.values import Address
-from gradnet.transport.stream import HeaderKind, StreamHeader
+from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.user_folder import listening_at
 
 _UPGRADE = rb"Upgrade: gradnet-stream"

@@ -1,9 +1,10 @@
 """Waiting for something to become true, instead of sleeping and hoping."""
 
 import asyncio
+import os
 import time
 
-WAIT_SECONDS = 60.0
+WAIT_SECONDS = float(os.environ.get("TEST_WAIT_SECONDS", "60"))
 """Only a failing test waits this long."""
 
 

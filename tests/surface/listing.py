@@ -22,7 +22,10 @@ from gradnet.train.net import Net
 from tests.support import http
 
 _SPECIAL = ("__call__", "__enter__", "__aenter__", "__iter__", "__len__")
-_NOT_MADE_BY_USERS = ("AsyncPeer", "CompiledModel", "Lease", "Peer", "Result", "net")
+_NOT_MADE_BY_USERS = (
+    *("AsyncPeer", "AsyncStepFuture", "CompiledModel", "Lease"),
+    *("Peer", "Result", "StepFuture", "net"),
+)
 
 
 def python():

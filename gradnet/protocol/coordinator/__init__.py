@@ -7,6 +7,7 @@ runs            one run: passes each event to a part below, and calls the parts 
 members         who is in the run, who was, and who may return
 steps           opens, closes and commits each step
 attempts        directs the reducers, and decides what a failure costs
+overlap         begins an attempt during the backward pass, for the step to adopt
 step, attempt   the records of those two, with the standing of each peer
 phases          which kind of step is summed, if peers hand in for several
 outcome         a result's layout, its rule and its commit

@@ -9,6 +9,7 @@ from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.norms import Measure, Norm
 from gradnet.tensors.rules import Rule
+from gradnet.tensors.stripes import Order
 
 
 class Total(NamedTuple):
@@ -22,6 +23,7 @@ class Total(NamedTuple):
 class Attempt:
     """Only `Attempts` changes it. Nodes go by their numbers."""
 
+    step: int
     number: int
     began_at: float
     layout: Layout
@@ -34,6 +36,10 @@ class Attempt:
     shares: dict[int, Share]
     remote: dict[int, NodeRecord]
     """The reducers other than the coordinator."""
+    order: Order = ()
+    """Only an attempt that began during the backward pass has one."""
+    keepers: frozenset[str] = frozenset()
+    """The contributors that keep a copy of the result."""
     awaited: set[str] = field(default_factory=set)
     """The uploads for which the coordinator's reducer was waiting at its last report."""
     reduced: Total | None = None

@@ -8,6 +8,7 @@ that reducer. The coordinator is the last resort, so trouble there is the contri
 from collections import Counter
 from dataclasses import dataclass
 from logging import INFO, WARNING
+from operator import attrgetter
 from typing import Any
 
 from gradnet.protocol import messages as m
@@ -20,10 +21,11 @@ from gradnet.protocol.actions import (
     ReduceInline,
 )
 from gradnet.protocol.coordinator.attempt import Attempt, Total
-from gradnet.protocol.coordinator.members import Membership
+from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.coordinator.outcome import fits_once_clipped
 from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.fields import COORDINATOR, Share
+from gradnet.protocol.history import History
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.settings.models import CoordinatorConfig
@@ -32,6 +34,7 @@ from gradnet.tensors.framing import EXACT, framing_of
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.norms import layer_norms, measures_of
 from gradnet.tensors.rules import Rule
+from gradnet.tensors.stripes import Order, ShareFraming
 
 MAX_REDUCER_FAILURES = 3
 """Once this many attempts of a step fail at remote reducers, the coordinator does it all."""
@@ -48,9 +51,11 @@ class Attempts:
 
     _config: CoordinatorConfig
     _members: Membership
+    _history: History
     _planner: Planner
     _counts: Counter[str]
     _out: Outbox
+    _last: tuple[int, int] = (0, 0)  # The step and number of the last attempt, early or not.
 
     @property
     def _coordinator(self) -> NodeRecord:
@@ -65,41 +70,76 @@ class Attempts:
         for_returning: bool,
         now: float,
     ) -> None:
-        """Begin an attempt, unless the planner must first wait for probes of the links.
+        """Begin an attempt at a step that has closed, unless the planner must wait for probes."""
+        if attempt := self.launch(contributions, layout, rule, for_returning, now, step=step):
+            step.begin_attempt(attempt)
 
-        `for_returning` is as in `collect`.
+    def adopt(
+        self, step: Step, attempt: Attempt, contributions: dict[str, m.Contribute], now: float
+    ) -> None:
+        """Make an early attempt the step's own. Its time so far was the backward pass's."""
+        attempt.contributions, attempt.began_at = contributions, now
+        step.begin_attempt(attempt)
+
+    def launch(
+        self,
+        contributions: dict[str, m.Contribute],
+        layout: Layout,
+        rule: Rule,
+        for_returning: bool,
+        now: float,
+        order: Order = (),
+        step: Step | None = None,
+    ) -> Attempt | None:
+        """Tell each node its part. An early attempt has an `order`, and any other its `step`.
+
+        Returns `None` if the planner must wait for probes. `for_returning` is as in `collect`.
         """
         compression = self._config.compression if layout.nbytes else EXACT
         framing = framing_of(layout, compression)
         carried = all(c.data is not None or not c.layout.nbytes for c in contributions.values())
         inline = carried and compression == EXACT and layout.nbytes <= m.INLINE_BYTES
-        nodes = [self._members.by_name[name].node for name in contributions]
+        members = [self._members.by_name[name] for name in contributions]
+        nodes = [member.node for member in members]
         shares: tuple[Share, ...] | None = (Share(COORDINATOR, 0, len(framing.blocks)),)
         if not inline:
             collected = for_returning or len(self._members) > len(nodes)
-            coordinator_alone = step.reducer_failures >= MAX_REDUCER_FAILURES
+            coordinator_alone = bool(step and step.reducer_failures >= MAX_REDUCER_FAILURES)
             shares = self._planner.plan(nodes, framing, collected, coordinator_alone, now)
         if not shares:
-            return
-        number, peers = step.attempts + 1, {node.number: node for node in nodes}
-        by_node = {share.node: share for share in shares}
+            return None
+        at, (last_step, last_number) = self._history.latest + 1, self._last
+        self._last = _, number = at, last_number + 1 if last_step == at else 1
+        peers, by_node = {node.number: node for node in nodes}, {s.node: s for s in shares}
         remote = {
             node: self._planner.routes.listeners[node] for node in by_node if node != COORDINATOR
         }
-        attempt = Attempt(
-            number, now, layout, compression, contributions, inline, rule, peers, by_node, remote
-        )
-        step.begin_attempt(attempt)
+        keepers = _keepers(members, framing.nbytes, self._config) if remote else frozenset[str]()
+        what = layout, compression, contributions, inline, rule
+        attempt = Attempt(at, number, now, *what, peers, by_node, remote, order, keepers)
         for share in shares:
-            order = m.Assign(step.number, number, layout, share, (*peers,), rule, compression)
+            assignment = m.Assign(at, number, layout, share, (*peers,), rule, compression, order)
             if inline:
-                self._out.add(ReduceInline(order, (*contributions.values(),)))
-                return
-            self._out.send(_channel_of(attempt, share.node), order)
+                self._out.add(ReduceInline(assignment, (*contributions.values(),)))
+                return attempt
+            self._out.send(_channel_of(attempt, share.node), assignment)
+        headroom, oldest = step.headroom if step else 1.0, self._history.oldest
         for node, factor in zip(nodes, rule.factors, strict=True):
-            coefficient = factor / rule.divisor * step.headroom
-            plan = m.Plan(step.number, number, layout, shares, compression, coefficient)
+            own = factor / rule.divisor * headroom, contributions[node.name].number
+            plan = m.Plan(
+                at, number, layout, shares, compression, *own, order, node.name in keepers, oldest
+            )
             self._out.send(node.channel_id, plan)
+        return attempt
+
+    def count_progress(
+        self, attempt: Attempt, reducer: NodeRecord, news: m.UploadProgress, now: float
+    ) -> None:
+        """Count an early attempt's bytes, which are also signs of life. No clock runs."""
+        if reducer.number in attempt.shares:
+            size = _size(attempt, reducer)
+            for number, nbytes in zip(attempt.peers, news.received, strict=False):
+                self._count_bytes(attempt, reducer, number, min(nbytes, size), now)
 
     def report(
         self, step: Step, node: NodeRecord, report: Report, payload: Any, now: float
@@ -159,7 +199,7 @@ class Attempts:
         attempt.collecting, attempt.uncollected = True, set(attempt.remote)
         shares = {_channel_of(attempt, node): share for node, share in attempt.shares.items()}
         framing = framing_of(attempt.layout, attempt.compression)
-        self._out.add(Collect(step.number, attempt.number, framing, shares))
+        self._out.add(Collect(step.number, attempt.number, framing, shares, attempt.order))
         for node in attempt.remote.values():
             self._out.send(node.channel_id, m.UploadShare(step.number, attempt.number))
 
@@ -182,12 +222,12 @@ class Attempts:
     def drop(self, step: Step, reducer_failed: bool = False) -> None:
         """Give up the attempt. The step can then close again, with what is left."""
         if step.attempt:
-            self.release(step.number, step.attempt)
+            self.release(step.attempt)
             step.drop_attempt(reducer_failed)
 
-    def release(self, step: int, attempt: Attempt) -> None:
+    def release(self, attempt: Attempt) -> None:
         """Tell the reducers that the attempt was committed or dropped."""
-        order = m.Unassign(step, attempt.number)
+        order = m.Unassign(attempt.step, attempt.number)
         if not attempt.inline:
             self._out.send(OWN_REDUCER, order)  # Without a share, it may be collecting.
         for node in attempt.remote.values():
@@ -332,4 +372,16 @@ def _channel_of(attempt: Attempt, reducer: int) -> str:
 def _size(attempt: Attempt, reducer: NodeRecord) -> int:
     """The bytes of one upload to `reducer`."""
     framing = framing_of(attempt.layout, attempt.compression)
-    return framing.size(attempt.shares[reducer.number].blocks)
+    return ShareFraming(framing, attempt.shares[reducer.number].blocks, attempt.order).nbytes
+
+
+def _keepers(members: list[MemberRecord], nbytes: int, config: CoordinatorConfig) -> frozenset[str]:
+    """Who keeps a result that the coordinator won't have: all, if that fits in `retain_bytes`.
+
+    A larger one is retained for two steps only, and by two peers that are unlikely to die together.
+    """
+    if 2 * nbytes <= config.retain_bytes:
+        return frozenset(member.name for member in members)
+    oldest, *others = sorted(members, key=attrgetter("joined_at"))
+    elsewhere = [each for each in others if each.node.link_id != oldest.node.link_id]
+    return frozenset(member.name for member in (oldest, *(elsewhere or others)[:1]))

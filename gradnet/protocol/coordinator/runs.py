@@ -206,6 +206,8 @@ class Run:
         match message:
             case m.Contribute():
                 self._contribute(member, message, now)
+            case m.Intent():
+                self._intend(member, message)
             case m.Downloaded(step):
                 steps.report(member.node, message, now)
                 given_up = step == member.left_out_of and member.presence == "behind"
@@ -336,11 +338,15 @@ class Run:
         if due and (step := steps.due):
             self.held_by = transfer.holding(step)
             if not self.held_by:
-                steps.close(step, for_returning, now)
+                if steps.close(step, for_returning, now):
+                    self.advance(now)  # An adopted attempt must be reviewed before it commits.
+                    return
                 self.probing = [] if step.attempt else self.planner.prober.awaited
         if (step := steps.open) and step.outcome is not None:
             self._commit(step, now)
 
+        if may_close:
+            steps.overlap.advance(steps.open, for_returning, now)
         if may_close and self._averages.waiting:
             self._averages.advance()
 
@@ -350,6 +356,15 @@ class Run:
             self._asked_at = None
         elif self._asked_at is None:
             self._asked_at = now
+
+    def _intend(self, member: MemberRecord, intent: m.Intent) -> None:
+        """An intent binds nobody, so one that is out of place is simply ignored."""
+        if (most := self.config.max_peer_weight) and intent.weight > most:
+            intent = replace(intent, weight=most)
+        step, is_next = self.steps.open, intent.step == self.steps.history.latest + 1
+        is_new = intent.number > member.last_number
+        if is_next and is_new and not (member.needs_state or (step and step.attempt)):
+            self.steps.overlap.intend(member.name, intent)
 
     def _contribute(self, member: MemberRecord, contribution: m.Contribute, now: float) -> None:
         history, step, data = self.steps.history, contribution.step, contribution.data

@@ -92,6 +92,7 @@ class Step:
         """The phases whose contributions disagree about tensors that no commit has settled."""
         self.attempt: Attempt | None = None
         self.attempts = 0
+        """Early attempts that it didn't adopt don't count."""
         self.reducer_failures = 0
         """How many attempts failed at a remote reducer."""
         self.weightless: dict[str, m.Contribute] | None = None
@@ -264,7 +265,7 @@ class Step:
     # The attempt
 
     def begin_attempt(self, attempt: Attempt) -> None:
-        self.attempt, self.attempts = attempt, attempt.number
+        self.attempt, self.attempts = attempt, self.attempts + 1
         first = Standing.UPLOADING if COORDINATOR in attempt.shares else Standing.DOWNLOADING
         if not attempt.inline:
             for name in attempt.contributions:

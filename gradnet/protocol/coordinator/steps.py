@@ -10,6 +10,7 @@ from gradnet.protocol.coordinator.attempts import Attempts, Report
 from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.coordinator.norm_limit import enforce_norm_limit
 from gradnet.protocol.coordinator.outcome import Layouts, backed, make_commit, rule_for, union
+from gradnet.protocol.coordinator.overlap import Overlap
 from gradnet.protocol.coordinator.phases import by_seniority
 from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.fields import COORDINATOR, DataPosition, Position, Totals
@@ -44,7 +45,8 @@ class Steps:
         self._out = out
         self._inherited = Totals()
         self._layouts = Layouts(config.max_gradient_bytes)
-        self._attempts = Attempts(config, members, planner, counts, out)
+        self._attempts = Attempts(config, members, self.history, planner, counts, out)
+        self.overlap = Overlap(config, members, self._layouts, self._attempts)
 
     @property
     def totals(self) -> Totals:
@@ -89,7 +91,7 @@ class Steps:
     def excuse(self, member: MemberRecord) -> None:
         """Stop waiting for a member that is away. What it has handed in stands."""
         self._members.mark(member, "away")
-        if self.open and member.name in self.open.having(Standing.AWAITED):
+        if not self.open or member.name in self.open.having(Standing.AWAITED):
             self.remove(member.name, None)
 
     def contribute(
@@ -110,6 +112,7 @@ class Steps:
         if not fits and not self._widen(step, member.name, contribution):
             return None
         step.add(member.name, contribution, now)
+        self.overlap.contributed(member.name, contribution)
         self._members.mark(member, "active")
         after = None if self.committed_at is None else max(0.0, now - self.committed_at)
         member.record_timing(after, contribution.compute_seconds)
@@ -118,6 +121,7 @@ class Steps:
 
     def remove(self, name: str, failure: str | None) -> None:
         """A member has no more part in the open step."""
+        self.overlap.remove(name)
         if not (step := self.open):
             return
         attempt, uploading = step.attempt, name in step.having(Standing.UPLOADING)
@@ -137,6 +141,7 @@ class Steps:
         self._out.send(member.channel_id, order)
 
     def lose_reducer(self, node: NodeRecord) -> None:
+        self.overlap.lose_reducer(node)
         if (step := self.open) and step.attempt and node.number in step.attempt.remote:
             self._attempts.drop(step, reducer_failed=True)
 
@@ -151,6 +156,7 @@ class Steps:
             self.open.run_clock(name, COORDINATOR, 0.0, nbytes)
 
     def report(self, node: NodeRecord, report: Report, now: float, payload: Any = None) -> None:
+        self.overlap.report(node, report, payload, now)
         if self.open:
             self._attempts.report(self.open, node, report, payload, now)
 
@@ -189,8 +195,11 @@ class Steps:
                 for name, reason in misfits.items():
                     step.refuse(name, "layout", reason)
 
-    def close(self, step: Step, for_returning: bool, now: float) -> None:
-        """Begin an attempt at a step that is due, or skip it if nothing has any weight."""
+    def close(self, step: Step, for_returning: bool, now: float) -> bool:
+        """Begin an attempt at a step that is due, or skip it if nothing has any weight.
+
+        Returns true if it adopts an early attempt instead, which may have come a long way.
+        """
         if step.contribution_count < self._config.min_peers:
             step.readmit_stalled()
         contributions = step.take_usable(now)
@@ -199,8 +208,11 @@ class Steps:
         layout = union(contributions.values())
         if rule is None or layout is None:
             step.skip(contributions)
+        elif self.overlap.adopt(step, contributions, layout, rule, now):
+            return True
         else:
             self._attempts.begin(step, contributions, layout, rule, for_returning, now)
+        return False
 
     def commit(self, step: Step, data: DataPosition | None, now: float) -> Delivery:
         """Commit a step that has its outcome. The caller tells the members."""
@@ -216,7 +228,8 @@ class Steps:
             *(config, self.history.position, attempt, step.headroom, contributions, layout, data),
             phase=step.phase,
             seniority=by_seniority(members, contributions),
-            attempt=step.attempts,
+            attempt=attempt.number if attempt else step.attempts,
+            kept=bool(attempt and attempt.payload is None and attempt.keepers),
             totals=self.totals,
             bystanders=tuple(name for name in members.by_name if name not in contributions),
             instances=tuple(member.instance for member in contributors),
@@ -224,7 +237,8 @@ class Steps:
         delivery = Delivery(commit, attempt.payload if attempt else None)
         if attempt and not attempt.inline:
             self._planner.finished(now - attempt.began_at)
-            self._attempts.release(step.number, attempt)
+            self._attempts.release(attempt)
+        self.overlap.end_step()
         self.history.append(delivery)
         members.committed(contributions, step.unusable | empty.keys(), self.history.oldest)
         by_vote = attempt and distrusts_peers(config)
@@ -239,6 +253,7 @@ class Steps:
 
     def abandon(self) -> None:
         """The run has ended."""
+        self.overlap.end_step()
         if self.open:
             self._attempts.drop(self.open)
         self.open = None

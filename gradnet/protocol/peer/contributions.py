@@ -13,7 +13,7 @@ _WARN_AT = (3, 30, 300, 3000)
 
 
 class Outstanding:
-    """A contribution, from handing it in until it is committed or refused."""
+    """A contribution, from its intent or its handing in until it is committed or refused."""
 
     def __init__(self, contribution: Contribute, run_id: str) -> None:
         self.contribution = contribution
@@ -23,6 +23,10 @@ class Outstanding:
         self._attempt = 0  # The last one on this control channel.
         self._provisional: tuple[int, Any] | None = None  # That attempt's checksum and result.
         self._earlier: dict[int, Any] = {}  # Provisional results of earlier channels, by checksum.
+
+    def confirm(self, contribution: Contribute) -> None:
+        """It was only intended so far. Any plan that it follows stands."""
+        self.contribution = contribution
 
     def renew(self, run_id: str, previous: str) -> Contribute:
         """Start over on a new control channel. Returns the message to send there."""
@@ -35,7 +39,8 @@ class Outstanding:
 
     def is_new(self, plan: Plan) -> bool:
         """A repeated plan must be ignored: following it would discard the provisional result."""
-        return plan.step == self.contribution.step and plan.attempt > self._attempt
+        meant = (plan.step, plan.number) == (self.contribution.step, self.contribution.number)
+        return meant and plan.attempt > self._attempt
 
     def follow(self, plan: Plan) -> None:
         self._attempt, self._provisional, self.has_plan = plan.attempt, None, True

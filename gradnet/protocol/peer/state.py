@@ -23,6 +23,7 @@ from gradnet.protocol.peer.state_transfer import PeerStateTransfer
 from gradnet.protocol.peer.target_weight import PeerTargetWeight
 from gradnet.protocol.ranges import Ranges
 from gradnet.tensors.layout import NOTHING, Layout
+from gradnet.tensors.stripes import Order
 
 
 class PeerState:
@@ -53,7 +54,8 @@ class PeerState:
         self._hello = hello
         self._hello_builder = HelloBuilder(hello, welcome)
         self._outstanding: Outstanding | None = None
-        self._last_number = 0  # Of its last `Contribute`.
+        self._intended: Outstanding | None = None  # Never beside `_outstanding`.
+        self._last_number = 0  # Of its last `Intent` or `Contribute`.
         self._caller_waits = False  # It has called `aggregate`, and has had no answer.
         self._refusal: GradnetError | None = None
         self._missing_acks = 0  # `CaughtUp` messages that have no answer yet.
@@ -72,6 +74,11 @@ class PeerState:
         return self._outstanding.contribution if self._outstanding else None
 
     @property
+    def intended(self) -> m.Contribute | None:
+        """What the caller's `intend` has guessed, while that guess stands."""
+        return self._intended.contribution if self._intended else None
+
+    @property
     def current(self) -> bool:
         """Whether the caller stands at the latest step, so that its gradient is of use."""
         return not self.state_transfer.needed and self.results.delivered.step == self.results.latest
@@ -82,6 +89,13 @@ class PeerState:
         if self.state_transfer.needed:
             return True  # No result can be applied to the caller's state.
         return self.current and (not self._missing_acks or self.error is not None)
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether `take` would give a result or raise."""
+        return bool(
+            self._refusal or self.error or (self.results.next and not self.state_transfer.needed)
+        )
 
     def wants_sketch(self, asked: bool = False) -> bool:
         """Whether the next contribution should carry a sketch: it is due, or the caller `asked`."""
@@ -102,6 +116,24 @@ class PeerState:
 
     # Events from the caller
 
+    def intend(self, weight: float, layout: Layout, order: Order, phase: str) -> bool:
+        """Guess the next contribution, in place of any earlier guess. False if that is no use."""
+        self.withdraw_intent()
+        if not (self.online and self.current) or self.contribution or self.results.away:
+            return False
+        self._last_number += 1
+        step = self.results.delivered.step + 1
+        intent = m.Intent(step, self._last_number, weight, layout, order, phase)
+        self._intended = Outstanding(intent.contribution, self.welcome.run_id)
+        self._tell(intent)
+        return True
+
+    def withdraw_intent(self) -> None:
+        """The coordinator needs no word of it: nothing will confirm that intent."""
+        if self._intended and self._intended.has_plan:
+            self._actions.append(Cancel(Exchange))
+        self._intended = None
+
     def contribute(
         self,
         weight: float,
@@ -115,7 +147,11 @@ class PeerState:
         phase: str = "",
         fingerprint: int | None = None,
     ) -> bool:
-        """Hand in, and return true, unless the next result is already settled or under way."""
+        """Hand in, and return true, unless the next result is already settled or under way.
+
+        This confirms an intent that stands. So withdraw that first, unless its bytes were right.
+        """
+        intended, self._intended = self._intended, None
         self._refusal, self._caller_waits = None, True
         step, digest = self.results.delivered.step + 1, self.results.delivered.digest
         if self.error or self.contribution or not self.current:
@@ -124,7 +160,7 @@ class PeerState:
             if not (self.error or self.contribution or self.state_transfer.needed) and weight:
                 self.participation.too_late(step)
             return False
-        self._last_number += 1
+        self._last_number += not intended
         contribution = m.Contribute(
             *(step, digest, weight, layout, data, scalars, sketch, leases),
             lease_size=self.leases.size,
@@ -134,7 +170,8 @@ class PeerState:
             phase=phase,
             fingerprint=fingerprint,
         )
-        self._outstanding = Outstanding(contribution, self.welcome.run_id)
+        self._outstanding = intended or Outstanding(contribution, self.welcome.run_id)
+        self._outstanding.confirm(contribution)
         self.participation.contributed(contribution)
         if contribution.empty:
             self.participation.excuse(step)
@@ -182,6 +219,7 @@ class PeerState:
     def set_away(self, away: bool) -> None:
         self.results.set_away(away)
         if away:
+            self.withdraw_intent()
             self._tell(m.Away())
         else:
             self._report_if_caught_up()
@@ -272,6 +310,7 @@ class PeerState:
         elif self.online:
             self.connected, self._redial, self._missing_acks = False, True, 0
             self.waiting = f"dialling the coordinator again: {reason}"
+            self.withdraw_intent()
             self.results.disconnected()
             self.state_transfer.cancel()
             self.handover.disconnected()
@@ -286,8 +325,8 @@ class PeerState:
         match message:
             case m.Commit():
                 self._commit(message)
-            case m.Plan() if outstanding and outstanding.is_new(message):
-                outstanding.follow(message)
+            case m.Plan() if (planned := outstanding or self._intended) and planned.is_new(message):
+                planned.follow(message)
                 self._actions.append(Exchange(message))
             case m.Refused(step, code, reason, number) if outstanding and code != "protocol":
                 if number != self._last_number:
@@ -349,8 +388,8 @@ class PeerState:
         self._worked = False
 
     def downloaded(self, plan: m.Plan, checksum: int, payload: Any) -> None:
-        if self._outstanding:
-            self._outstanding.downloaded(checksum, payload)
+        if planned := self._outstanding or self._intended:
+            planned.downloaded(checksum, payload)
         self._tell(m.Downloaded(plan.step, plan.attempt, checksum))
 
     def interrupted(self, plan: m.Plan, reason: str, node: int = COORDINATOR) -> None:
@@ -424,12 +463,15 @@ class PeerState:
             self.results.store(Delivery(commit, commit.data))
         elif self._outstanding and (delivery := self._outstanding.delivery(commit)):
             self.results.store(delivery)
+        if not self.current:
+            self.withdraw_intent()
         if (contribution := self.contribution) and contribution.step <= commit.step:
             included = commit.includes(self.name, self._hello.instance)
             self.leases.committed(contribution.leases if included else (), commit.data_position)
             self._end_contribution()
 
     def _end_contribution(self) -> None:
+        self.withdraw_intent()
         if outstanding := self._outstanding:
             self.leases.release(outstanding.contribution.leases)
             self._outstanding = self.waiting = None
