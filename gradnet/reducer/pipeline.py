@@ -130,7 +130,7 @@ class Pipeline:
             self._raise_if_ended()
             if (stop := min(self._done, start + _WRITE_BYTES)) > start and not self._out_of_memory:
                 if self._summation:
-                    return self._summation.wire.data[start:stop]
+                    return self._summation.wire.data[slice(*self._share_framing.place(start, stop))]
                 return memoryview(bytes(stop - start))
             await self._result_grew.wait()
 

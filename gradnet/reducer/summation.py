@@ -21,9 +21,9 @@ class Summation:
         self._step, self._attempt = assignment.step, assignment.attempt
         self._framing, self._share = assignment.framing, assignment.share_framing
         self.wire = (buffers or BufferPool()).take(self._share.nbytes)
-        """The share's result, as it travels."""
+        """The share's result, as encoded. `ShareFraming.place` says in which order."""
         self.done = 0
-        """`wire` is final up to this offset."""
+        """The result's stream is final up to this offset."""
         self._norms = BlockNorms(assignment.layout)
         self._checksum = 0
         self._rule = rule = assignment.rule
@@ -43,7 +43,8 @@ class Summation:
 
     def _add_span(self, copies: Sequence[Bytes], start: int, stop: int) -> None:
         """These offsets count from the start of the whole result."""
-        framing, origin = self._framing, start - self.done
+        framing = self._framing
+        origin = start - self._share.place(self.done, self.done + stop - start)[0]
         completed = range(framing.blocks_in(start), framing.blocks_in(stop))
         if framing.lossy:
             for piece in framing.pieces(completed):

@@ -40,6 +40,14 @@ class ShareFraming:
             yield start + shift, end + shift
             start = end
 
+    def place(self, start: int, stop: int) -> tuple[int, int]:
+        """Where the reducer holds the result's stream from `start` on, as far as that is in a row.
+
+        A lone share is held in the order of the layout, as the coordinator retains it that way.
+        """
+        alone = self.nbytes == self.framing.nbytes
+        return next(self.spans(start, stop)) if alone else (start, stop)
+
     def reducible(self, nbytes: int) -> int:
         """How many of the first `nbytes` can be reduced without the rest."""
         _, shift = self._locate(nbytes)

@@ -90,6 +90,17 @@ def test_bytes_are_sent_before_the_backward_pass_ends(team, listen):
     assert overlapped(hub) == [2]
 
 
+@HOMES
+def test_a_peer_that_was_away_fetches_the_overlapped_steps(team, listen):
+    hub, a, b, c = team("abc", model=deep, inner=sgd, listen=listen)
+    train([a, b, c], 1)
+    with c.optimizer.away():
+        train([a, b], 4)
+    assert_same(a, b, c)
+    assert overlapped(hub) == [2, 3, 4]
+    assert hub.stats()["state_transfers"] == 0
+
+
 def test_several_backward_passes_overlap_on_the_last(team):
     def loop(learner, step):
         for part in range(3):

@@ -52,6 +52,7 @@ class Checks:
         self._followers = {}  # By peer: the coordinator and run that it has had, if only one.
         self._served = None  # The coordinator and run of the last Welcome to a peer.
         self._digests = {}  # By run id and step, the one last committed.
+        self._early = set()  # (coordinator, step, attempt): it began during the backward pass.
         self._excused = set()  # (peer, step): it was told that the step goes on without it.
         self._lacking = set()  # (peer, step): at the commit it had yet to fetch the result.
         self._brought_back = set()  # (coordinator, digest): a peer had that commit in its Hello.
@@ -239,6 +240,8 @@ class Checks:
             case m.UploadShare():
                 seen["collected"] += 1
                 self._world.check_report_soon()
+            case m.Recall():
+                seen["recalled"] += 1
             case m.JoinPending():
                 seen["join pending"] += 1
 
@@ -307,7 +310,10 @@ class Checks:
         nodes = {share.node for share in shares}
         assert nodes <= channel.reaches, "a plan uses only paths that work"
         assert self._world.large or len(shares) == 1, "a small gradient stays whole"
-        self._check_min_peers(coordinator, plan.step)
+        if plan.order:
+            self._early.add((coordinator, plan.step, plan.attempt))
+        else:
+            self._check_min_peers(coordinator, plan.step)
         seen["sharded"] += nodes != {COORDINATOR}
         seen["no share for the coordinator"] += COORDINATOR not in nodes
 
@@ -353,15 +359,19 @@ class Checks:
             return
         batches = self._batches_handed_to(coordinator, commit)
         step = Step(run_id, commit, batches, bool(retained))
-        seen["skipped" if commit.skipped else "retried" if commit.attempt > 1 else "plain"] += 1
+        earlier = [(coordinator, commit.step, number) for number in range(1, commit.attempt)]
+        attempts = coordinator.daemon.state.run.steps.last.attempts
+        seen["skipped" if commit.skipped else "retried" if attempts > 1 else "plain"] += 1
+        seen["overlapped"] += (coordinator, commit.step, commit.attempt) in self._early
+        seen["early attempt dropped"] += not self._early.isdisjoint(earlier)
         seen["held by the peers alone"] += not step.retained
         if commit.data is not None:
             self._check_min_peers(coordinator, commit.step)
-        elif retained and not commit.skipped:
+        if retained and commit.data is None and not commit.skipped:
             checksum = commit.framing.checksum(retained.payload, commit.framing.blocks)
             assert checksum == commit.checksum, "the coordinator's copy is right"
         cause = world.struck or self.non_finite_places or world.config.max_peer_norm
-        assert commit.attempt <= 1 or cause, "no attempt fails without a cause"
+        assert attempts <= 1 or cause, "no attempt fails without a cause"
         self._lacking.update((b.peer, commit.step) for b in batches if not _holds(b.peer, commit))
         self._check_branch(step)
         if world.samples and self.chain.check_samples(step, world.samples, self.non_finite_places):
@@ -369,7 +379,7 @@ class Checks:
             seen["dropped"] += 1
         self._told_of_drop = False
         self.chain.add(step)
-        self._check_drift(step)
+        self._check_drift(step, attempts)
         calm = self.calm_since and batches and all(b.began_at > self.calm_since for b in batches)
         if calm and world.config.target_weight and not world.samples:
             assert commit.weight >= world.config.target_weight, "a step has its target_weight"
@@ -398,11 +408,11 @@ class Checks:
         assert names == sorted(set(names)) == list(commit.contributors), "no peer counts twice"
         return batches
 
-    def _check_drift(self, step):
+    def _check_drift(self, step, attempts):
         """States are compared once, when the step is first due."""
         commit, stateful = step.commit, [batch for batch in step.batches if batch.model]
         every = self._world.config.drift_steps
-        if self.drifted_at and commit.step % every == 0 and commit.attempt == 1:
+        if self.drifted_at and commit.step % every == 0 and attempts == 1:
             earlier = all(max(self.drifted_at, self._repaired_at) < b.began_at for b in stateful)
             assert len({b.model.drift for b in stateful}) <= 1 or not earlier, "drift is left out"
 

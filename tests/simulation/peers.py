@@ -1,4 +1,4 @@
-"""Users' programs. They know gradnet only by its public calls."""
+"""Users' programs. They know gradnet by its public calls, and by the PyTorch wrapper's intents."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,12 @@ from functools import cache
 import numpy as np
 
 import gradnet
+from gradnet.peer.early import EarlyGradient
+from gradnet.tensors.packing import Packed
 from tests.simulation.arithmetic import Feedback, make_gradient
 from tests.simulation.nodes import URL, Client
+
+_TENSORS = 3
 
 
 @dataclass
@@ -107,6 +111,8 @@ class Peer(Client):
         await self._catch_up()
         while not self.world.is_done(self.api):
             batch, leases = await self._accumulate()
+            if self.world.overlapping and batch.gradient is not None:
+                await self._backward(batch)
             with self._tolerating_refusals():
                 await self._aggregate(batch, leases)
             if self.world.evaluating and self.api.step % 3 == 0:
@@ -170,6 +176,21 @@ class Peer(Client):
         self.extra_compute = 0.0
         await asyncio.sleep(seconds)
 
+    async def _backward(self, batch):
+        """Supply the gradient's tensors, the last first. Now and then the guess is wrong."""
+        self.reach("in its backward pass")
+        error = self.random.choice([None] * 9 + ["weight", "values", "twice", "no guess"])
+        for _ in range({"twice": 2, "no guess": 0}.get(error, 1)):
+            parts = np.array_split(batch.gradient + (error == "values"), _TENSORS)
+            layout = Packed.from_tree({self.tensor_names[0]: parts})[0].layout
+            early, order = EarlyGradient(layout), tuple(reversed(range(_TENSORS)))
+            self.api._calls.intend(early, batch.weight + (error == "weight"), order, "")
+            for index in order[: self.random.choice([_TENSORS, _TENSORS - 1])]:
+                await asyncio.sleep(self.random.uniform(0.0, 0.06))
+                early.supply({index: parts[index]})
+            if self.extra_compute:
+                await self._compute()
+
     async def _aggregate(self, batch, leases):
         self.reach("aggregating")
         array = None if batch.gradient is None else batch.gradient.copy()
@@ -177,7 +198,7 @@ class Peer(Client):
         try:
             async with asyncio.timeout(None) as self._waiting:
                 result = await self.api.aggregate(
-                    None if array is None else {self.tensor_names[0]: array},
+                    None if array is None else {self.tensor_names[0]: self._tensors(array)},
                     weight=batch.weight,
                     leases=leases,
                     timeout=timeout,
@@ -189,18 +210,22 @@ class Peer(Client):
                 array[:] = 100.0  # It is the caller's again, whatever became of the call.
         self._apply(result)
 
+    def _tensors(self, array):
+        return np.array_split(array, _TENSORS if self.world.overlapping else 1)
+
     async def _catch_up(self):
         self.reach("catching up")
         async for result in self.api.missed():
             self._apply(result)
 
     def _apply(self, result):
-        values = None if result.skipped else next(iter(result.gradients.values()))
+        tensors = [] if result.skipped else next(iter(result.gradients.values()))
+        values = np.concatenate(tensors) if tensors else None
         if self.model and not result.skipped:
             self.model.number = zlib.crc32(values, self.model.number)
         self.world.checks.result_handed(self, result, values)
-        if values is not None:
-            values[:] = 100.0  # It is the caller's to keep.
+        for tensor in tensors:
+            tensor[:] = 100.0  # It is the caller's to keep.
 
     async def _evaluate(self):
         """Each peer gives a name of its own, so that an answer shows who took part."""

@@ -22,6 +22,7 @@ ADVICE = "replay one with: python -m tests.simulation --seed N"
 PHASES = [
     *("joining", "leasing", "computing", "aggregating", "uploading", "downloading", "fetching"),
     *("redialling", "taking a snapshot", "donating", "downloading state", "probing"),
+    "in its backward pass",
 ]
 SITUATIONS = [
     *("idle", "starting", "paused", "join pending", "skipped", "retried", "dropped", "next job"),
@@ -36,6 +37,7 @@ SITUATIONS = [
     *("fedavg", "mean", "sum", "weighted_mean", "median", "trimmed_mean"),
     *("fp16", "bf16", "int8", "topk:0.06", "topk:0.25", "debt paid"),
     *("clipped", "gradient scaled down", "full buffer", "full window"),
+    *("overlapped", "early attempt dropped", "recalled"),
 ]
 """Each of these must come up in the long test, or the worlds have become poorer."""
 UNSENT = {"Profiles", "Stay", "StateOffer", "Served"}

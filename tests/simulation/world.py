@@ -93,6 +93,8 @@ class World:
         """Whether only WebSockets get through to the coordinator."""
         self.evaluating = self.seed % 5 == 0
         """Whether peers call `average` after every third step."""
+        self.overlapping = self.large and self.seed % 3 == 0
+        """Whether peers send their gradients while they compute, as the PyTorch wrapper does."""
         self.machines = choose([2, 200, 200, 200])
         self.listening = choose([0.0, 0.5, 0.8, 1.0, 1.0]) if sharded else 0.0
         """The chance that a peer listens."""
