@@ -1,6 +1,6 @@
 """The time to average a vector until every peer has the result, compared with Gloo.
 
-`python -m benchmarks.exchange ROW ...` runs single rows.
+`python -m benchmarks.exchange ROW ...` runs single rows, or else all of them.
 """
 
 import argparse
@@ -11,93 +11,91 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks import costs, groups
+from benchmarks import costs, groups, relaying
 from benchmarks.figures import Figure, milliseconds, report
-from benchmarks.groups import Coordinator, Group
+from benchmarks.groups import Group
 from benchmarks.network import Host, NoNamespacesError, loopback_host, shaped_hosts
 from benchmarks.rows import ROWS, TABLES, Row
-
-ROUNDS = 5
-WARM_UP_STEPS = 3
-"""Untimed, as is one more that checks the result. gradnet measures its links during them."""
 
 Plan = dict[str, Any]
 """As in `/stats`."""
 
 
 class Options(NamedTuple):
-    rounds: int = ROUNDS
+    rounds: int | None = None
+    """In place of the row's own number."""
     alone: bool = False
     show_plan: bool = False
 
 
 def table(name: str) -> Iterator[Figure]:
-    return _figures(TABLES[name].values(), Options())
+    return _figures(TABLES[name], Options())
 
 
-def _figures(rows: Iterable[Row], options: Options) -> Iterator[Figure]:
-    for row in rows:
+def _figures(names: Iterable[str], options: Options) -> Iterator[Figure]:
+    for name in names:
+        row = ROWS[name]._replace(rounds=options.rounds or ROWS[name].rounds)
         try:
             with _hosts(row) as hosts:
                 figure = _measure(row, hosts, options)
         except NoNamespacesError as error:
             figure = Figure(str(row), str(error))
-        yield figure
+        yield figure._replace(work=f"{name} ({row})")
 
 
 @contextlib.contextmanager
 def _hosts(row: Row) -> Iterator[list[Host]]:
     if row.shaped:
-        with shaped_hosts(row.megabits, row.round_trip) as hosts:
+        with shaped_hosts(row.megabits, row.round_trip, row.firewall) as hosts:
             yield hosts
     else:
         with loopback_host() as host:
             yield [host] * len(row.megabits)
 
 
-@contextlib.contextmanager
-def _gradnet(row: Row, hosts: Sequence[Host]) -> Iterator[tuple[Coordinator, Group]]:
-    hub, peers, reducers = hosts[0], hosts[1 : 1 + len(row.peers)], hosts[1 + len(row.peers) :]
-    work = row.work._replace(listen=[f"{host.address}:0" for host in peers[: row.listeners]])
-    flags = [f"--compression={work.compression}", *["--tls-self-signed"] * row.tls]
+def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
+    hub, *others = (host.with_settings(insecure=row.clear_text) for host in hosts)
+    peers = [host.with_settings(listen=row.listen) for host in others[: len(row.peers)]]
+    flags = [f"--start-peers={len(peers)}"]
+    if row.work.compression != "none":
+        flags.append(f"--compression={row.work.compression}")
     with (
         groups.coordinator(hub, *flags) as daemon,
-        groups.dedicated_reducers(daemon.url, reducers),
-        groups.gradnet_group(daemon.url, peers, work._replace(pin=daemon.fingerprint)) as group,
+        groups.dedicated_reducers(daemon.url, others[len(peers) :]),
+        groups.gradnet_group(daemon.url, peers, row.work) as ours,
     ):
-        group.run(WARM_UP_STEPS)
-        yield daemon, group
-
-
-def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
-    compare = _alone if options.alone else _against_clear_text if row.tls else _against_gloo
-    with _gradnet(row, hosts) as (daemon, ours):
-        figure = compare(row, ours, hosts, options.rounds)
-        stats = daemon.stats()
-    notes = _notes(row, stats.get("plan"))
+        first_step = ours.warm_up(row.warm_up)
+        if row.firewall or options.alone:
+            figure = _alone(row, ours)
+        else:
+            figure = _against_gloo(row, ours, peers)
+        (stats,) = daemon.ask("/stats")
+    assert not stats["failed_steps"], "a step left a peer out"
+    notes = [f"first step {milliseconds(first_step)}", *_notes(row, stats.get("plan"))]
     if options.show_plan:
         notes.append(f"plan: {json.dumps(stats.get('plan'))}")
     return figure._replace(measured="; ".join([figure.measured, *notes]))
 
 
-def _alone(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
-    times = [ours.step_seconds(row.steps) for _ in range(rounds)]
-    each = ", ".join(map(milliseconds, times))
-    return Figure(str(row), f"{milliseconds(median(times))} ({each})")
+def _alone(row: Row, ours: Group) -> Figure:
+    """Behind a firewall, the cost model's best plan takes Gloo's place."""
+    times = [ours.step_seconds(row.steps) for _ in range(row.rounds)]
+    measured = f"{milliseconds(median(times))} ({', '.join(map(milliseconds, times))})"
+    if not row.firewall:
+        return Figure(str(row), measured)
+    relayed = relaying.relayed_peers(row.firewall, range(1, 1 + len(row.peers)))
+    best = relaying.best_seconds([link.rate for link in _links(row)], relayed, row.work.nbytes)
+    ratio = median(times) / best
+    figure = Figure(str(row), f"{measured}, best plan {milliseconds(best)}: {ratio:.2f}x its time")
+    if row.target is None:
+        return figure
+    return figure.judged(f"at most {1 / row.target:.3g}x", ratio <= 1 / row.target)
 
 
-def _against_clear_text(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
-    with _gradnet(row._replace(tls=False), hosts) as (_, plain):
-        turns = groups.take_turns(ours, plain, row.steps, rounds)
-    times = f"{milliseconds(turns.first)}, without TLS {milliseconds(turns.second)}"
-    return Figure(str(row), f"{times}: {turns.ratio:.2f}x its speed {turns.spread}")
-
-
-def _against_gloo(row: Row, ours: Group, hosts: Sequence[Host], rounds: int) -> Figure:
-    peers = hosts[1 : 1 + len(row.peers)]
+def _against_gloo(row: Row, ours: Group, peers: Sequence[Host]) -> Figure:
     with groups.gloo_group(peers, row.work._replace(compression="none")) as theirs:
-        theirs.run(WARM_UP_STEPS)
-        turns = groups.take_turns(ours, theirs, row.steps, rounds, row.gloo_steps)
+        theirs.warm_up(row.warm_up)
+        turns = groups.take_turns(ours, theirs, row.steps, row.rounds, row.gloo_steps)
     measured = (
         f"{milliseconds(turns.first)}, Gloo {milliseconds(turns.second)}: "
         f"{turns.ratio:.2f}x Gloo's speed {turns.spread}"
@@ -111,13 +109,8 @@ def _notes(row: Row, plan: Plan | None) -> list[str]:
     """The coordinator's share, and what the cost model predicts."""
     fractions = _fractions(row, plan)
     notes = [f"coordinator's share {fractions[0]:.0%}"]
-    if row.shaped:
-        links = [
-            costs.Link(rate, peer=0 <= rank < len(row.peers))
-            for rank, rate in enumerate(row.megabits, -1)
-        ]
-        for at in range(1 + row.listeners, 1 + len(row.peers)):
-            links[at] = links[at]._replace(reduces=False)
+    if row.shaped and not row.firewall:
+        links = _links(row)
         nbytes = costs.wire_bytes(row.work.nbytes, row.work.compression)
         latency = costs.ROUND_TRIPS * row.round_trip
         planned = milliseconds(costs.plan_seconds(links, fractions, nbytes) + latency)
@@ -125,6 +118,14 @@ def _notes(row: Row, plan: Plan | None) -> list[str]:
         ring = milliseconds(costs.ring_seconds(links, row.work.nbytes, row.round_trip))
         notes.append(f"model: {planned} for this plan, {best} for the best, {ring} for a ring")
     return notes
+
+
+def _links(row: Row) -> list[costs.Link]:
+    is_peer = [0 < at <= len(row.peers) for at in range(len(row.megabits))]
+    return [
+        costs.Link(rate, peer, reduces=not (peer and row.listen == "none"))
+        for rate, peer in zip(row.megabits, is_peer, strict=True)
+    ]
 
 
 def _fractions(row: Row, plan: Plan | None) -> list[float]:
@@ -148,15 +149,17 @@ def main() -> int:
         epilog="\n".join(f"{name:16} {row}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("rows", nargs="+", metavar="ROW", choices=list(ROWS), help="see below")
-    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="see below; by default all")
+    parser.add_argument("--rounds", type=int, help="in place of each row's own number")
     parser.add_argument("--alone", action="store_true", help="leave Gloo out")
     parser.add_argument("--plan", action="store_true", help="print the plan from /stats")
     words = parser.parse_args()
-    if words.rounds < 1:
+    if unknown := [name for name in words.rows if name not in ROWS]:
+        parser.error(f"no row {unknown[0]}; choose from {', '.join(ROWS)}")
+    if words.rounds is not None and words.rounds < 1:
         parser.error("--rounds must be at least 1")
     options = Options(words.rounds, words.alone, words.plan)
-    return report(_figures([ROWS[name] for name in words.rows], options))
+    return report(_figures(words.rows or ROWS, options))
 
 
 if __name__ == "__main__":

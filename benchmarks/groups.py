@@ -7,6 +7,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from http.client import HTTPConnection
@@ -15,14 +16,20 @@ from typing import Any, NamedTuple
 
 from benchmarks.network import Host
 from benchmarks.worker import Work
+from gradnet.transport.user_folder import HOME_VARIABLE, local_token
 
-ENVIRONMENT = {
-    **{name: value for name, value in os.environ.items() if not name.startswith("GRADNET_")},
+_DEFAULTS = {
+    **{
+        name: value
+        for name, value in os.environ.items()
+        if name == HOME_VARIABLE or not name.startswith("GRADNET_")
+    },
     "no_proxy": "*",
     "OMP_NUM_THREADS": "1",
-    "GRADNET_TOKEN": secrets.token_hex(16),
-    "GRADNET_INSECURE": "true",  # Gloo doesn't encrypt. The rows with TLS ask for that.
 }
+"""The environment of a `Process`. It holds none of gradnet's settings."""
+ENVIRONMENT = {**_DEFAULTS, "GRADNET_TOKEN": secrets.token_hex(16), "GRADNET_INSECURE": "true"}
+"""For the chaos runs, whose peers reach the coordinator through relays."""
 
 
 class Process:
@@ -33,7 +40,7 @@ class Process:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.popen = subprocess.Popen(
             [*host.prefix, sys.executable, "-m", *map(str, words)],
-            env={**ENVIRONMENT, "GLOO_SOCKET_IFNAME": host.interface},
+            env={**_DEFAULTS, **dict(host.variables), "GLOO_SOCKET_IFNAME": host.interface},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -66,17 +73,17 @@ class Process:
 class Coordinator(NamedTuple):
     process: Process
     url: str
-    fingerprint: str | None = None
+    """What a peer needs to join: the invitation, or the URL if the coordinator printed none."""
 
-    def stats(self) -> Any:
-        """`/stats`, asked for on the coordinator's own host."""
-        pin = [f"--tls-fingerprint={self.fingerprint}"] if self.fingerprint else []
-        with Process(self.process.host, "gradnet", "stats", self.url, "--json", *pin) as asker:
-            return json.loads("".join([asker.line(), *(asker.popen.stdout or ())]))
+    def ask(self, *routes: str) -> Any:
+        """The answers to monitoring routes, asked for on the coordinator's own host."""
+        with Process(self.process.host, "benchmarks.ask", self.url, *routes) as asker:
+            return asker.answer()
 
     def get(self, path: str) -> Any:
+        """One answer of a coordinator on loopback, without the time to start a process."""
         assert not self.process.host.prefix, "a namespace can't be reached from outside"
-        headers = {"Authorization": f"Bearer {ENVIRONMENT['GRADNET_TOKEN']}"}
+        headers = {"Authorization": f"Bearer {local_token()}"}
         with contextlib.closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
             connection.request("GET", path, headers=headers)
             reply = connection.getresponse()
@@ -90,7 +97,7 @@ def coordinator(host: Host, *flags: str, port: int = 0) -> Iterator[Coordinator]
     with Process(host, "gradnet", "coordinator", listen, *flags) as process:
         url = process.line().split()[-1]
         try:
-            yield Coordinator(process, url, process.line().split()[-1] if "https:" in url else None)
+            yield Coordinator(process, process.line().split()[-1] if "https:" in url else url)
         except Exception as error:  # Only the coordinator can say why it left a peer out.
             error.add_note(f"The end of the coordinator's log:\n{process.log()[-4000:]}")
             raise
@@ -108,6 +115,18 @@ class Group(NamedTuple):
     def run(self, steps: int) -> list[list[Any]]:
         """For each worker, an answer for each step. That of `worker.py` is when the step ended."""
         return self.ask(steps)
+
+    def check(self) -> None:
+        """Have the workers of `worker.py` check their last result, as they do before any steps."""
+        self.run(0)
+
+    def warm_up(self, seconds: float) -> float:
+        """Take a first step, and then more for `seconds`. Gives the time of the first."""
+        began = time.monotonic()
+        first_end = float(max(ends[0] for ends in self.run(1)))
+        while time.monotonic() < first_end + seconds:
+            self.run(1)
+        return first_end - began
 
     def step_seconds(self, steps: int) -> float:
         """The mean time of a step, until every worker has the result."""
@@ -162,12 +181,15 @@ def workers(
     return started(hosts, lambda n: [module, json.dumps([system, rendezvous, n, len(hosts), work])])
 
 
-def gradnet_group(url: str, hosts: Sequence[Host], work: Work) -> AbstractContextManager[Group]:
-    return workers("benchmarks.worker", "gradnet", url, hosts, work)
+@contextlib.contextmanager
+def gradnet_group(url: str, hosts: Sequence[Host], work: Work) -> Iterator[Group]:
+    with workers("benchmarks.worker", "gradnet", url, hosts, work) as group:
+        yield group
+        group.check()
 
 
 def dedicated_reducers(url: str, hosts: Sequence[Host]) -> AbstractContextManager[Group]:
-    return started(hosts, lambda n: ["gradnet", "reducer", url, f"--listen={hosts[n].address}:0"])
+    return started(hosts, lambda _: ["gradnet", "reducer", url])
 
 
 @contextlib.contextmanager
@@ -180,3 +202,4 @@ def gloo_store() -> Iterator[str]:
 def gloo_group(hosts: Sequence[Host], work: Work) -> Iterator[Group]:
     with gloo_store() as store, workers("benchmarks.worker", "gloo", store, hosts, work) as group:
         yield group
+        group.check()

@@ -1,6 +1,7 @@
 """Hosts for a benchmark's processes: all on loopback, or each in a namespace with a shaped link."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -15,11 +16,34 @@ class Host(NamedTuple):
     interface: str
     prefix: tuple[str, ...]
     """What to put before a command to run it there."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Added to the environment of its processes."""
+
+    def with_settings(self, **settings: object) -> "Host":
+        """The same host, whose gradnet processes have these settings. False ones are left out."""
+        added = ((f"GRADNET_{key.upper()}", str(value)) for key, value in settings.items() if value)
+        return self._replace(variables=(*self.variables, *added))
+
+
+class Firewall(NamedTuple):
+    """Which packets the switch drops, without telling the sender. Hosts are numbered from 0."""
+
+    dial_out_only: tuple[int, ...] = ()
+    """No connection can be opened to these, as behind a home router."""
+    blocked_pairs: tuple[tuple[int, int], ...] = ()
+    """No packet passes between the two, either way."""
+
+    def separates(self, source: int, target: int) -> bool:
+        return any({source, target} == set(pair) for pair in self.blocked_pairs)
+
+    def lets_dial(self, source: int, target: int) -> bool:
+        return target not in self.dial_out_only and not self.separates(source, target)
 
 
 LOOPBACK = Host("127.0.0.1", "lo", ())
 _ROUTER = "10.77.1.1"
 _DELAYED = 7
+_OPENS_CONNECTION = "match ip protocol 6 0xff match u8 0x02 0x12 at 33"  # TCP's SYN without ACK.
 
 
 class NoNamespacesError(Exception):
@@ -30,7 +54,9 @@ class NoNamespacesError(Exception):
 
 
 @contextlib.contextmanager
-def shaped_hosts(megabits: Sequence[int], round_trip: float = 0) -> Iterator[list[Host]]:
+def shaped_hosts(
+    megabits: Sequence[int], round_trip: float = 0, firewall: Firewall | None = None
+) -> Iterator[list[Host]]:
     """A host for each rate, limited to it both ways, on a switch that has no route out.
 
     Any two of them are `round_trip` seconds apart.
@@ -71,6 +97,8 @@ def shaped_hosts(megabits: Sequence[int], round_trip: float = 0) -> Iterator[lis
                 shape = f"tbf rate {rate}mbit burst {burst} latency 20ms"
                 _run(f"tc -n {where} qdisc replace dev {device} root {shape}")
             hosts.append(Host(address, "eth0", ("ip", "netns", "exec", name)))
+        if firewall:
+            _drop_packets(switch, hosts, firewall)
         yield hosts
 
 
@@ -89,6 +117,23 @@ def loopback_host() -> Iterator[Host]:
         yield LOOPBACK._replace(prefix=("ip", "netns", "exec", name))
     finally:
         _run(f"ip netns delete {name}")
+
+
+def _drop_packets(switch: str, hosts: Sequence[Host], firewall: Firewall) -> None:
+    """The switch diverts them to a link that leads nowhere, as some kernels lack tc's `drop`."""
+    _run(f"ip -n {switch} link add name sink type veth peer name nowhere")
+    for device in ("sink", "nowhere"):
+        _run(f"ip -n {switch} link set {device} up")
+    for source in range(len(hosts)):
+        _run(f"tc -n {switch} qdisc add dev p{source + 1} ingress")
+    for source, target in itertools.permutations(range(len(hosts)), 2):
+        if not firewall.lets_dial(source, target):
+            kind = "" if firewall.separates(source, target) else _OPENS_CONNECTION
+            _run(
+                f"tc -n {switch} filter add dev p{source + 1} parent ffff: protocol ip u32 "
+                f"match ip dst {hosts[target].address} {kind} "
+                "action mirred egress redirect dev sink"
+            )
 
 
 def _use_cubic(namespace: str, route: str) -> None:

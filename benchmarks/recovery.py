@@ -54,13 +54,15 @@ def _trial(number: int, phase: float) -> Trial:
     ):
         group.run(10)  # The first steps are slow, as they fault their buffers in.
         ordinary = group.step_seconds(10)
+        group.check()
         *survivors, victim = group.workers
         for worker in group.workers:
             worker.tell(STEPS)
         time.sleep((8 + phase) * ordinary)
         victim.popen.send_signal(number)
         struck = time.monotonic()
+        group.workers.remove(victim)
         ends = np.max([worker.answer() for worker in survivors], axis=0)
         # Ranks are names, and the victim's is the last.
-        first = daemon.get("/peers")[-1]["last_step"] + 1 - (daemon.get("/stats")["step"] - STEPS)
+        first = daemon.get("/peers")[-1]["last_step"] - (daemon.get("/stats")["step"] - STEPS)
     return Trial(ordinary, ends[first] - struck, np.diff(ends[first:]).max())

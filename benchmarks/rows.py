@@ -1,8 +1,12 @@
-"""The settings in which averaging a vector is timed against Gloo, with their targets."""
+"""The networks and vectors with which averaging is timed, and their targets.
 
-from typing import NamedTuple
+A row has default settings, and so encryption between hosts, unless it states otherwise.
+"""
+
+from typing import Literal, NamedTuple
 
 from benchmarks.figures import KIB, MIB, size
+from benchmarks.network import Firewall
 from benchmarks.worker import Work
 
 UNSHAPED = 0
@@ -13,27 +17,27 @@ class Row(NamedTuple):
     steps: int
     """Timed in each round."""
     target: float | None = None
-    """The least speed, as a multiple of Gloo's."""
+    """The least speed, as a multiple of Gloo's. Behind a firewall, of the best plan's."""
     peers: tuple[int, ...] = (UNSHAPED,) * 4
     """Each one's link, in Mbit/s."""
     coordinator: int | None = None
     """Its link, if unlike the first peer's. Dedicated reducers always have the first peer's."""
-    listening: int | None = None
-    """How many peers listen, if not all."""
+    clear_text: bool = False
+    listen: Literal["none", "127.0.0.1:0"] | None = None
+    """The peers' setting, if any."""
     reducers: int = 0
     round_trip: float = 0
+    firewall: Firewall | None = None
+    """Its hosts are numbered as in `megabits`. Gloo can't run behind it."""
     gloo_steps: int | None = None
     """In place of `steps`, where Gloo is far slower."""
-    tls: bool = False
-    """Time gradnet with TLS against gradnet without, and leave Gloo out."""
+    rounds: int = 3
+    warm_up: float = 1
+    """The seconds of untimed steps that follow the first step, for each system."""
 
     @property
     def shaped(self) -> bool:
         return self.peers[0] != UNSHAPED
-
-    @property
-    def listeners(self) -> int:
-        return len(self.peers) if self.listening is None else self.listening
 
     @property
     def megabits(self) -> list[int]:
@@ -43,62 +47,75 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         work, usual = self.work, self.peers[0]
+        settings = [
+            self.clear_text and "clear text",
+            self.listen and f"listen={self.listen}",
+            work.compression != "none" and f"compression={work.compression}",
+        ]
         parts = [
             f"{len(self.peers)} peers " + (f"at {usual} Mbit/s" if self.shaped else "on loopback"),
             *(f"one at {rate}" for rate in self.peers if rate != usual),
             self.coordinator and f"coordinator at {self.coordinator}",
-            f"{self.listeners or 'none'} listening",
             self.reducers and f"{self.reducers} dedicated reducers",
             self.round_trip and f"{self.round_trip * 1000:g} ms round trip",
+            self.firewall and f"{len(self.firewall.dial_out_only)} only dialling out",
+            self.firewall and f"{len(self.firewall.blocked_pairs)} pair blocked",
             size(work.nbytes) + (f" in {work.tensors} tensors" if work.tensors > 1 else ""),
+            work.dtype != "float32" and work.dtype,
             work.weighted and "unequal weights",
-            work.compression != "none" and work.compression,
-            self.tls and "TLS",
+            *(settings if any(settings) else ["defaults"]),
         ]
         return ", ".join(str(part) for part in parts if part)
 
 
-_SLOW, _FAST = (100,) * 4, (1000,) * 4
+_100M, _1G, _10G = (100,) * 4, (1000,) * 4, (10_000,) * 4
 
 
-def _compressed(compression: str, steps: int, target: float | None = None) -> Row:
-    return Row(Work(16 * MIB, compression=compression), steps, target, _SLOW, gloo_steps=1)
+def _slow(work: Work, steps: int, target: float | None = None) -> Row:
+    """At 100 Mbit/s the links set the pace, so two short rounds give a steady figure."""
+    return Row(work, steps, target, _100M, rounds=2, gloo_steps=1)
 
+
+_ONE_MACHINE = {
+    "4mib": Row(Work(4 * MIB), 30, 1.5, warm_up=0.5),
+    "100mib": Row(Work(100 * MIB), 3, 2),
+    "tensors": Row(Work(4 * MIB, tensors=300, weighted=True), 30, 1, warm_up=0.5),
+}
 
 TABLES: dict[str, dict[str, Row]] = {
-    "shaped": {
-        "star-wide-100m": Row(Work(4 * MIB), 4, 1.35, _SLOW, coordinator=1000, listening=0),
-        "star-wide-1g": Row(Work(16 * MIB), 8, 1.25, _FAST, coordinator=10_000, listening=0),
-        "star-100m": Row(Work(4 * MIB), 2, None, _SLOW, listening=0),
+    "links": {
+        "100m-4": _slow(Work(4 * MIB), 3, 1.05),
+        "100m-8": _slow(Work(4 * MIB), 2, 0.95)._replace(peers=_100M * 2),
+        "1g-4": Row(Work(16 * MIB), 4, 0.9, _1G),
+        "1g-4-clear": Row(Work(16 * MIB), 4, None, _1G, clear_text=True),
+        "1g-8-clear": Row(Work(16 * MIB), 4, 1, _1G * 2, clear_text=True),
+        "1g-bf16": Row(Work(16 * MIB, dtype="bfloat16"), 4, 1, _1G, clear_text=True),
+        "10g-4": Row(Work(16 * MIB), 6, None, _10G),
+        "10g-4-clear": Row(Work(16 * MIB), 6, None, _10G, clear_text=True),
     },
-    "sharded": {
-        "1g-4": Row(Work(16 * MIB), 8, 0.95, _FAST),
-        "1g-8": Row(Work(16 * MIB), 6, 0.95, _FAST * 2),
-        "100m-4": Row(Work(4 * MIB), 4, 0.95, _SLOW),
-        "100m-8": Row(Work(4 * MIB), 4, 0.95, _SLOW * 2),
-        "reducers": Row(Work(4 * MIB), 4, 1.3, _SLOW, reducers=4),
-        "slow-peer": Row(Work(4 * MIB), 2, 1.3, (100, 100, 100, 25)),
-        "far": Row(Work(MIB), 6, 1.5, _SLOW * 2, round_trip=0.04),
-        "wide": Row(Work(4 * MIB), 4, None, _SLOW, coordinator=1000),
-        "mixed": Row(Work(4 * MIB), 4, None, _SLOW, listening=2),
+    "networks": {
+        "blocked": _slow(Work(4 * MIB), 3, 1 / 1.15)._replace(
+            firewall=Firewall(dial_out_only=(4,), blocked_pairs=((1, 2),)), warm_up=6
+        ),
+        "wide": _slow(Work(4 * MIB), 2, 1.35)._replace(coordinator=1000),
+        "reducers": _slow(Work(4 * MIB), 2, 1.3)._replace(reducers=4),
+        "slow-peer": _slow(Work(2 * MIB), 1, 1.3)._replace(peers=(100, 100, 100, 25)),
+        "far": _slow(Work(MIB), 3, 1.5)._replace(peers=_100M * 2, round_trip=0.04, warm_up=2),
+        "star-100m": _slow(Work(4 * MIB), 1)._replace(listen="none"),
     },
-    "loopback": {
-        "star-4kib": Row(Work(4 * KIB), 300, 3, listening=0),
-        "star-4mib": Row(Work(4 * MIB), 30, listening=0),
-        "star-tensors": Row(Work(4 * MIB, tensors=300, weighted=True), 30, listening=0),
-        "star-100mib": Row(Work(100 * MIB), 4, 1 / 2.5, listening=0),
-        "loop-4mib": Row(Work(4 * MIB), 30),
-        "loop-100mib": Row(Work(100 * MIB), 4, 1 / 1.3),
+    "local": {
+        "local-4kib": Row(Work(4 * KIB), 100, 3, warm_up=0.5),
+        **{f"local-{name}": row for name, row in _ONE_MACHINE.items()},
+        **{
+            f"listen-{name}": row._replace(listen="127.0.0.1:0", target=None)
+            for name, row in _ONE_MACHINE.items()
+        },
     },
     "compressed": {
-        "bf16": _compressed("bf16", 2),
-        "fp16": _compressed("fp16", 2),
-        "int8": _compressed("int8", 4, 3.3),
-        "topk": _compressed("topk:0.01", 12, 15),
+        "bf16": _slow(Work(4 * MIB, compression="bf16"), 2),
+        "fp16": _slow(Work(4 * MIB, compression="fp16"), 2),
+        "int8": _slow(Work(4 * MIB, compression="int8"), 4, 3.3),
+        "topk": _slow(Work(16 * MIB, compression="topk:0.01"), 12, 15)._replace(rounds=1),
     },
-}
-TABLES["tls"] = {
-    f"tls-{name}": TABLES[table][name]._replace(target=None, tls=True)
-    for table, name in (("sharded", "100m-4"), ("sharded", "1g-4"), ("loopback", "loop-100mib"))
 }
 ROWS = {name: row for table in TABLES.values() for name, row in table.items()}

@@ -1,24 +1,28 @@
-"""One worker: averages float32 tensors with the others, for as many steps as stdin asks."""
+"""One worker: averages tensors with the others, for as many steps as stdin asks."""
 
 import itertools
 import json
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 import gradnet
 
-Vector = NDArray[np.float32]
-Average = Callable[[float], tuple[Sequence[Vector], Sequence[int]]]
-"""Takes this worker's weight. Gives the mean of each tensor, and the ranks that are in it."""
+Vector = NDArray[Any]
+Mean = tuple[Sequence[Vector], Sequence[int]]
+"""The mean of each tensor, and the ranks that are in it."""
+Average = Callable[[float], Mean]
+"""Takes this worker's weight."""
 
 JOB = "benchmark"  # Shared with `laggard.py`: another script would count as another job.
 _PERIOD = 100_003  # Prime, so that a shard in the wrong place shows.
 _MARKS = 4
+_DTYPES = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 _ERRORS = {"none": 1e-5, "fp16": 0.01, "bf16": 0.08, "int8": 0.08}
 """For elements below 5: two roundings, up and down, each with the residual of the one before."""
 _SPIKE = 2048  # Far above any residual of the patterns, so that top-k has to pick it.
@@ -31,10 +35,14 @@ class Work(NamedTuple):
     weighted: bool = False
     compression: str = "none"
     """The coordinator's. It decides how results are checked."""
-    listen: Sequence[str] = ()
-    """Where the first ranks listen."""
-    pin: str | None = None
-    """The coordinator's fingerprint, if it serves TLS."""
+    dtype: str = "float32"
+
+    @property
+    def rounding(self) -> str:
+        """The codec whose errors a result may have."""
+        return (
+            "bf16" if (self.dtype, self.compression) == ("bfloat16", "none") else self.compression
+        )
 
     def weight(self, rank: int) -> float:
         return 1 + 3 * rank if self.weighted else 1
@@ -46,8 +54,9 @@ class Gradient:
     _mark_error = 0.01
 
     def __init__(self, work: Work, rank: int) -> None:
-        length = work.nbytes // 4
-        self.buffer = np.resize(_pattern(rank), length + 1)  # The last is for Gloo's weight.
+        self._pattern = _pattern(rank).astype(_DTYPES[work.dtype])
+        length = work.nbytes // self._pattern.itemsize
+        self.buffer = np.resize(self._pattern, length + 1)  # The last is for Gloo's weight.
         cuts = np.random.default_rng(0).choice(length - 1, work.tensors - 1, replace=False) + 1
         self.tensors = np.split(self.buffer[:-1], np.sort(cuts))
         starts = np.sort([0, *cuts])
@@ -57,7 +66,9 @@ class Gradient:
         self._places = list(zip(owners, self._marks - starts[owners], strict=True))
 
     def refill(self) -> None:
-        self.buffer[:] = np.resize(_pattern(self._rank), len(self.buffer))
+        for start in range(0, len(self.buffer), _PERIOD):
+            part = self.buffer[start : start + _PERIOD]
+            part[:] = self._pattern[: len(part)]
 
     def mark(self, step: int) -> None:
         """Change a few elements, so that no other step's result can pass for this one's."""
@@ -70,18 +81,16 @@ class Gradient:
             error = abs(mean[tensor].item(index) - expected)
             assert error < self._mark_error, "the result is stale"
 
-    def probe(self, average: Average) -> tuple[Sequence[Vector], Sequence[int]]:
-        """Take one more step, for `check_rest`."""
-        return average(self._work.weight(self._rank))
-
-    def check_rest(self, mean: Sequence[Vector], ranks: Sequence[int]) -> None:
+    def check_whole(self, last: Mean, average: Average) -> None:
+        """Check every element of the last result. A subclass may take a step of its own instead."""
+        mean, ranks = last
         expected = self._mean(_pattern, ranks)
         flat = np.concatenate(mean) if len(mean) > 1 else mean[0]
-        flat[self._marks] = expected[self._marks % _PERIOD]
         for start in range(0, len(flat), _PERIOD):
             part = flat[start : start + _PERIOD]
-            error = np.abs(part - expected[: len(part)]).max()
-            assert error < _ERRORS[self._work.compression], "the result is wrong"
+            errors = np.abs(part.astype(np.float64) - expected[: len(part)])
+            errors[self._marks[self._marks // _PERIOD == start // _PERIOD] - start] = 0
+            assert errors.max() < _ERRORS[self._work.rounding], "the result is wrong"
 
     def _mark(self, step: int, rank: int) -> float:
         return step % 1000 + rank
@@ -103,17 +112,15 @@ class RoundedGradient(Gradient):
 class SparseGradient(RoundedGradient):
     """For top-k, under which only large elements are sure to arrive in their own step.
 
-    So the marks are large, and the untimed step adds a spike to every 397th element. Those must
+    So the marks are large, and an untimed step adds a spike to every 397th element. Those must
     arrive with the right mean. The rest must be sparse, and lean the way of the true mean.
     """
 
     _mark_error = _SPIKE / 2
 
-    def probe(self, average: Average) -> tuple[Sequence[Vector], Sequence[int]]:
+    def check_whole(self, last: Mean, average: Average) -> None:
         self.buffer[:-1:_SPIKE_GAP] = self._spikes(self._rank)
-        return super().probe(average)
-
-    def check_rest(self, mean: Sequence[Vector], ranks: Sequence[int]) -> None:
+        mean, ranks = average(self._work.weight(self._rank))
         flat = np.concatenate(mean)
         fraction = float(self._work.compression.removeprefix("topk:"))
         assert np.count_nonzero(flat) < 3 * fraction * len(flat), "the result is not sparse"
@@ -130,13 +137,13 @@ class SparseGradient(RoundedGradient):
 
 
 def gradient_for(work: Work, rank: int) -> Gradient:
-    if work.compression == "none":
+    if work.rounding == "none":
         return Gradient(work, rank)
-    return (RoundedGradient if work.compression in _ERRORS else SparseGradient)(work, rank)
+    return (RoundedGradient if work.rounding in _ERRORS else SparseGradient)(work, rank)
 
 
 def with_gradnet(peer: gradnet.Peer, gradient: Gradient) -> Average:
-    def average(weight: float) -> tuple[Sequence[Vector], Sequence[int]]:
+    def average(weight: float) -> Mean:
         result = peer.aggregate(gradient.tensors, weight=weight)
         assert result.included
         return result.gradients, [int(name) for name in result.contributors]
@@ -150,9 +157,10 @@ def with_gloo(store: str, rank: int, count: int, gradient: Gradient, weighted: b
 
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count)
     # In place and in one call, as is fastest for Gloo.
-    buffer = torch.from_numpy(gradient.buffer if weighted else gradient.buffer[:-1])
+    array = gradient.buffer if weighted else gradient.buffer[:-1]
+    buffer = torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
 
-    def average(weight: float) -> tuple[Sequence[Vector], Sequence[int]]:
+    def average(weight: float) -> Mean:
         if weighted:
             gradient.buffer[-1] = 1
             buffer.mul_(weight)
@@ -172,22 +180,21 @@ def main() -> None:
     work = Work(*fields)
     gradient, weight, steps = gradient_for(work, rank), work.weight(rank), itertools.count()
     if system == "gradnet":
-        listen, pin = work.listen[rank] if rank < len(work.listen) else None, work.pin
-        peer = gradnet.connect(url, name=str(rank), job=JOB, listen=listen, tls_fingerprint=pin)
-        average = with_gradnet(peer, gradient)
+        average = with_gradnet(gradnet.connect(url, name=str(rank), job=JOB), gradient)
     else:
         average = with_gloo(url, rank, count, gradient, work.weighted)
     print(json.dumps("ready"), flush=True)
+    last: Mean | None = None
     for line in sys.stdin:
-        ends = []
+        if last:  # Only now, as checking must not take a core from a worker that is still timed.
+            gradient.check_whole(last, average)
+            gradient.refill()
+        ends, last = [], None
         for step in itertools.islice(steps, json.loads(line)):
             gradient.mark(step)
-            mean, ranks = average(weight)
+            last = average(weight)
             ends.append(time.monotonic())
-            gradient.check_marks(mean, ranks, step)
-        # Untimed: checking must not take a core from a worker that is behind.
-        gradient.check_rest(*gradient.probe(average))
-        gradient.refill()
+            gradient.check_marks(*last, step)
         print(json.dumps(ends), flush=True)
 
 

@@ -20,7 +20,6 @@ JOBS = {
         examine_every=32,
         compression="int8",
         diloco=(32, 1.0, 0.5),
-        listen=True,
     ),
     "DDP with PowerSGD": DDP._replace(compression="powersgd:4", steps=320, lr=0.2),
     "DDP with fp16": DDP._replace(compression="fp16"),

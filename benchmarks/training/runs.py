@@ -29,7 +29,6 @@ class Job(NamedTuple):
     """For DDP: `none`, `fp16` or `powersgd:RANK`."""
     diloco: tuple[int, float, float] | None = None
     """Local steps, and the outer learning rate and momentum."""
-    listen: bool = False
 
 
 class Point(NamedTuple):
@@ -66,7 +65,7 @@ class Team(NamedTuple):
 
 @contextlib.contextmanager
 def team(hub: Host, hosts: Sequence[Host]) -> Iterator[Team]:
-    with started(hosts, lambda n: ["benchmarks.training.worker", n, hosts[n].address]) as group:
+    with started(hosts, lambda n: ["benchmarks.training.worker", n]) as group:
         yield Team(hub, group)
 
 

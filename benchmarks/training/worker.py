@@ -26,7 +26,7 @@ from gradnet.torch import DiLoCo, DistributedOptimizer
 _OPTIMIZERS: dict[str, Any] = {"adamw": AdamW, "sgd": partial(SGD, momentum=0.9)}
 
 
-def train(job: Job, rank: int, address: str, rendezvous: str) -> list[object]:
+def train(job: Job, rank: int, rendezvous: str) -> list[object]:
     """When it began, when it had each model to examine, the last one's digest, and the scores.
 
     Models are only copied on the way, and scored once the training is over.
@@ -44,8 +44,7 @@ def train(job: Job, rank: int, address: str, rendezvous: str) -> list[object]:
         if job.system == "ddp":
             forward = stack.enter_context(_ddp(job, model, rank, rendezvous))
         else:
-            listen = f"{address}:0" if job.listen else None
-            optimizer = _gradnet(job, inner, model, rendezvous, name=str(rank), listen=listen)
+            optimizer = _gradnet(job, inner, model, rendezvous, name=str(rank))
             stack.enter_context(optimizer).track(scheduler=scheduler)
         print(json.dumps("ready"), flush=True)
         sys.stdin.readline()
@@ -105,7 +104,7 @@ def main() -> None:
     print(json.dumps("started"), flush=True)
     while line := sys.stdin.readline():
         job, rendezvous = json.loads(line)
-        print(json.dumps(train(Job(*job), int(sys.argv[1]), sys.argv[2], rendezvous)), flush=True)
+        print(json.dumps(train(Job(*job), int(sys.argv[1]), rendezvous)), flush=True)
 
 
 if __name__ == "__main__":
