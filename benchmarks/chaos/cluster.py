@@ -35,6 +35,8 @@ from gradnet.transport.loop import run
 REDUCER = "r"
 LISTENERS = (*PEERS[:-1], REDUCER)
 """In a sharded run. The last peer only dials out."""
+UNREACHABLE = PEERS[-2:]
+"""In a blocked run they listen, behind a firewall that drops packets."""
 WARM_UP = 10
 """Steps before the first fault. The founders begin with different weights, and agree on a state."""
 _BANDWIDTH = "1Gbit"  # Stated, so that each node counts as a machine and all get a share.
@@ -86,8 +88,11 @@ class Cluster:
         """The relay between each node and the coordinator."""
         self.fronts = {name: Relay(partial(self._port_of, name)) for name in listeners}
         """The relay in front of each node that listens."""
+        self._firewall = Relay(lambda: 0)
+        self._firewall.silence()
         self._setup, self._heartbeat_timeout, self._log = setup, heartbeat_timeout, log
         self._state_dir, self._certificate = folder / "state", folder / "tls.pem"
+        self._fixed_port = 0  # The coordinator's, if peers dial it without a relay.
         self._pin: dict[str, str] = {}
         self._processes: dict[str, BaseProcess] = {}
         self._goal = _FORKS.RawValue(ctypes.c_int, 2**30)
@@ -101,7 +106,7 @@ class Cluster:
             stack.callback(loop.remove_reader, self._from_peers)
             stack.callback(self._kill_all)
             await self._start_coordinator()
-            for relay in (*self.relays.values(), *self.fronts.values()):
+            for relay in (*self.relays.values(), *self.fronts.values(), self._firewall):
                 await relay.start()
                 stack.callback(relay.close)
             for name in self.relays:
@@ -149,11 +154,16 @@ class Cluster:
             print(f"{time.time():.3f} chaos {text}", file=log)
 
     def start_node(self, name: str) -> None:
-        options = dict(self._pin)
-        if front := self.fronts.get(name):
-            listen = f"{LOOPBACK.address}:0"
-            options |= {"listen": listen, "advertise": front.address, "bandwidth": _BANDWIDTH}
-        url = f"{'https' if self._setup.tls else 'http'}://{self.relays[name].address}"
+        setup, options, address = self._setup, dict(self._pin), self.relays[name].address
+        front = self._firewall if setup.blocked and name in UNREACHABLE else self.fronts.get(name)
+        if front:
+            options |= {"listen": f"{LOOPBACK.address}:0", "bandwidth": _BANDWIDTH}
+            options |= {} if setup.local else {"advertise": front.address}
+        elif not setup.local:
+            options["listen"] = "none"
+        if setup.local:
+            address = f"{LOOPBACK.address}:{self._fixed_port}"
+        url = f"{'https' if setup.tls else 'http'}://{address}"
         node = NodeSetup(name, url, options, self._ports[name])
         if name == REDUCER:
             self._start(name, _reduce, node)
@@ -180,7 +190,7 @@ class Cluster:
 
     async def _start_coordinator(self) -> None:
         flags = [
-            f"--listen={LOOPBACK.address}:0",
+            f"--listen={LOOPBACK.address}:{self._fixed_port}",
             f"--state-dir={self._state_dir}",
             f"--start-peers={len(PEERS)}",
             f"--heartbeat-timeout={self._heartbeat_timeout}",
@@ -201,6 +211,7 @@ class Cluster:
                 printed += os.read(ours.fileno(), 1024).decode()
         listening, *more = printed.splitlines()
         self._ports[_COORDINATOR].value = int(listening.rpartition(":")[2])
+        self._fixed_port = self._port_of(_COORDINATOR) if self._setup.local else 0
         if self._setup.tls and not self._pin:
             self._pin = {"tls_fingerprint": more[0].split()[1]}
 

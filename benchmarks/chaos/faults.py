@@ -37,6 +37,7 @@ _ODDS = {KILL: 25, FREEZE: 20, RESET: 15, SILENCE: 15, RESTART: 18, WIPE: 7}
 REDUCER_KILL, REDUCER_FREEZE = "dedicated reducer killed", "dedicated reducer frozen"
 PATH_RESET, PATH_SILENCE = "paths to a reducer reset", "paths to a reducer silent"
 _SHARDED_ODDS = _ODDS | dict.fromkeys((REDUCER_KILL, REDUCER_FREEZE, PATH_RESET, PATH_SILENCE), 15)
+_OF_LINKS = (RESET, SILENCE, PATH_RESET, PATH_SILENCE)
 _VICTIMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((KILL, FREEZE, RESET, SILENCE), PEERS),
     **dict.fromkeys((REDUCER_KILL, REDUCER_FREEZE), (REDUCER,)),
@@ -84,7 +85,7 @@ def chaos(
                 continue
         findings = audit(setup, cluster.reports, cluster.injuries)
         measured = f"{len(plan)} faults in {time.monotonic() - began:.0f} s; {findings}"
-        if setup.sharded:
+        if setup.sharded and not setup.local:
             measured += f"; bypass {_bypass(cluster):.0%}"
         excuse = "" if findings.sound else _stall(cluster, heartbeat_timeout)
         yield Figure(work, excuse + measured, met=findings.sound)
@@ -100,6 +101,8 @@ def draw(setup: Setup, faults: int, seed: int, heartbeat_timeout: float) -> list
     """A run's faults. If there are enough, every kind is among them."""
     rng = random.Random(f"{seed} {setup}")
     odds = _SHARDED_ODDS if setup.sharded else _ODDS
+    if setup.local:  # There is no link.
+        odds = {k: n for k, n in odds.items() if k not in _OF_LINKS}
     kinds = rng.sample(list(odds), min(faults, len(odds)))
     kinds += rng.choices(list(odds), list(odds.values()), k=faults - len(kinds))
     rng.shuffle(kinds)

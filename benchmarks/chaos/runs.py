@@ -1,11 +1,11 @@
-"""The features that a run can have, and the runs that between them have every pair."""
+"""The features that a run can have, and the runs that between them have most pairs."""
 
 from typing import NamedTuple
 
 TRAINERS = ("numpy", "torch", "diloco")
 """`gradnet.connect`, `DistributedOptimizer` and `DiLoCo`."""
 CODECS = {"none": "none", "bf16": "bf16", "int8": "int8", "topk": "topk:0.1"}
-SWITCHES = ("sharded", "leases", "target", "tls", "small")
+SWITCHES = ("sharded", "leases", "target", "tls", "small", "local", "blocked")
 TARGET_WEIGHT = 256
 
 
@@ -18,6 +18,10 @@ class Setup(NamedTuple):
     tls: bool = False
     small: bool = False
     """With no codec, such a gradient rides in the control messages."""
+    local: bool = False
+    """No relay stands between the processes, so they exchange through shared memory."""
+    blocked: bool = False
+    """In a sharded run, no dial reaches two of the peers: routes are reversed and relayed."""
 
     @property
     def hidden(self) -> int:
@@ -39,6 +43,8 @@ def compose(features: str) -> Setup:
         if len(chosen) > 1:
             raise ValueError(f"a run can't have both {chosen[0]} and {chosen[1]}")
         choices += chosen
+    if "blocked" in words and ("local" in words or "sharded" not in words):
+        raise ValueError("blocked needs sharded, and doesn't go with local")
     trainer, codec = choices
     return Setup(trainer, codec, *(switch in words for switch in SWITCHES))
 
@@ -55,6 +61,9 @@ RUNS = {
     "diloco-exact": compose("diloco+tls"),
     "diloco-bf16": compose("diloco+bf16+sharded+target"),
     "diloco-topk": compose("diloco+topk+leases"),
+    "local-star": compose("torch+local+leases"),
+    "local-shares": compose("torch+int8+sharded+local"),
+    "blocked": compose("torch+sharded+blocked+leases+tls"),
     "everything": compose("diloco+int8+sharded+leases+target+tls"),
 }
 

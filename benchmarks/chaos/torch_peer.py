@@ -1,5 +1,6 @@
 """A peer that trains a two-layer network with `DistributedOptimizer` or `DiLoCo`."""
 
+import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from benchmarks.chaos.trainee import BATCH, CLASSES, DECAY, FEATURES, MOMENTUM, 
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
 
 LOCAL_STEPS = 3
+_BACKWARD_SECONDS = 0.005
 _LAYERS = ("layers.0.weight", "layers.2.weight")
 
 
@@ -42,6 +44,8 @@ def train(trainee: Trainee) -> None:
     inner = torch.optim.SGD([layers, marks], setup.learning_rate, 0.0 if local else MOMENTUM)
     wrap = partial(DiLoCo, local_steps=LOCAL_STEPS) if local else DistributedOptimizer
     with wrap(inner, model, node.url, name=node.name, **node.options) as optimizer:
+        if not local:  # So that faults also strike while the last layer's gradient is under way.
+            model.get_parameter(_LAYERS[0]).register_hook(lambda _: time.sleep(_BACKWARD_SECONDS))  # type: ignore[no-untyped-call]
         tap = _Tap(trainee, model, optimizer)
         sampler = LeaseSampler(optimizer, SAMPLES, BATCH)
         while not trainee.done:

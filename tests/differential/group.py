@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from concurrent.futures import wait
+from unittest import mock
 
 from tests.differential.habits import EVALUATION_INTERVAL, JOINER, STEPS
 from tests.differential.script import Script
@@ -12,6 +13,7 @@ from tests.support.relay import Relay
 from tests.support.waiting import WAIT_SECONDS
 
 _NEVER = 100 * WAIT_SECONDS  # A loop that has to wait for one of gradnet's timeouts has hung.
+_WITH_INLINE_LIMIT = ("protocol.messages", "peer.calls", "torch.overlap")
 
 
 class _Died(Exception):
@@ -40,6 +42,8 @@ class Group:
     def run(self):
         timeouts = dict.fromkeys(["timeout", "heartbeat_timeout", "catch_up_timeout"], _NEVER)
         with contextlib.ExitStack() as stack:
+            for module in _WITH_INLINE_LIMIT if self._habits.overlap else ():
+                stack.enter_context(mock.patch(f"gradnet.{module}.INLINE_BYTES", 0))
             self._hub = Hosted(start_peers=len(self._habits.founders), **timeouts)
             stack.callback(self._hub.stop)
             self._found(stack)

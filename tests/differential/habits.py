@@ -58,6 +58,8 @@ class Habits:
     death: Event | None = None
     resume: Event | None = None
     """Its `peer` saves. Then all founders start anew, on another coordinator."""
+    overlap: bool = False
+    """The gradient counts as large, so it travels on streams, during the backward pass."""
 
     @property
     def micro_batches(self):
@@ -153,4 +155,5 @@ def _with_events(habits, rng):
         absence=maybe(0.25, founders),
         join=maybe(0.3, survivors, steps=range(1, STEPS // 2)),
         resume=maybe(0.25, survivors, ["all load", "one loads"], range(2, STEPS, 2)),
+        overlap=rng.random() < 0.5,
     )

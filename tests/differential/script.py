@@ -102,9 +102,11 @@ class Script:
         if self.habits.accumulation == "accumulation_steps":
             batches = [batches[self._micro_batch]]
         total = sum(batch.size for batch in batches)
+        if self.habits.overlap:  # Weights are ragged, so they can't be guessed.
+            self.optimizer.add_weight(total)
         for batch in batches:
             self._scaler.scale(self.parts.model(batch).sum() / total).backward()
-            if self.habits.accumulation == "add_weight":
+            if self.habits.accumulation == "add_weight" and not self.habits.overlap:
                 self.optimizer.add_weight(batch.size)
         return {} if self.habits.accumulation == "add_weight" else {"weight": total}
 

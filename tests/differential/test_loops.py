@@ -9,6 +9,7 @@ from gradnet.torch.backward import BackwardWatch, Edit
 from gradnet.torch.scaling import Scaling
 from gradnet.torch.session import Session
 from tests.differential.compare import EQUAL, compare
+from tests.differential.group import run_on_gradnet
 from tests.differential.habits import CURES, Event, Habits, generate
 
 SEEDS = range(30)
@@ -30,6 +31,11 @@ REFUSED = {
 def test_a_loop_equals_one_process_or_is_refused(seed):
     habits = generate(seed)
     assert compare(habits) in (habits.refusals or [EQUAL])
+
+
+def test_a_loop_with_that_habit_overlaps():
+    (group,) = run_on_gradnet(Habits(overlap=True))
+    assert any(record["overlapped"] for record in group.records)
 
 
 def test_those_seeds_vary_every_habit():

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from gradnet.coordinator.writer import JournalWriter
+from gradnet.peer.early import EarlyGradient
 from gradnet.peer.upload_pacer import UploadPacer
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collecting
@@ -16,6 +17,7 @@ from gradnet.protocol.coordinator.attempts import Attempts
 from gradnet.protocol.coordinator.drift import Drift
 from gradnet.protocol.coordinator.leases import CoordinatorLeases
 from gradnet.protocol.coordinator.members import ReconnectGrace, Validity
+from gradnet.protocol.coordinator.overlap import Overlap
 from gradnet.protocol.coordinator.run_selector import RunSelector
 from gradnet.protocol.coordinator.runs import Run
 from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
@@ -284,6 +286,17 @@ def clip_too_little(real, norm, bound):
 @planted(rules, "_sort_columns", "the right result", "median")
 def trim_without_sorting(real, votes):
     return votes
+
+
+@planted(EarlyGradient, "matches", "the right result", "overlapping")
+def trust_the_guess(real, early):
+    return True
+
+
+@planted(Overlap, "adopt", "the right result", "overlapping fedavg")
+def overlook_the_weights(real, overlap, step, contributions, layout, rule, now):
+    guessed = overlap._attempt.rule if overlap._attempt else rule
+    return real(overlap, step, contributions, layout, guessed, now)
 
 
 def traits_of(world):
