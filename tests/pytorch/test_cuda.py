@@ -102,10 +102,20 @@ def test_a_peer_alone_equals_plain_pytorch(run, inner, dtype):
     assert_equal(a.state(), plain.state())
 
 
+def test_gradients_are_copied_and_sent_during_the_backward_pass(run):
+    hub, join = run(start_peers=2)
+    peers, plain = [join("a"), join("b")], Trainer()
+    each(peers, lambda peer: peer.train(4, own_data=False))
+    for step in range(4):
+        plain.step(step)
+    torch.testing.assert_close(peers[0].state(), plain.state())
+    assert sum(record["overlapped"] for record in hub.get("/steps")) == 3
+
+
 def test_staging_buffers_are_pinned_and_reused(run):
     a = run()[1]("a")
     a.train(1)
-    staging = a.optimizer._session._staging
+    staging = a.optimizer._session.staging
     first = dict(staging._buffers)
     a.train(4)
     assert first.keys() == dict(a.model.named_parameters()).keys()
