@@ -9,7 +9,7 @@ from benchmarks import crowd, exchange, journal, load, loading, recovery, traine
 from benchmarks.chaos.faults import chaos
 from benchmarks.figures import Figure, report
 from benchmarks.footprint import footprint
-from benchmarks.pytorch.step import step
+from benchmarks.pytorch import step
 from benchmarks.rows import TABLES
 from benchmarks.training.accuracy import accuracy
 from benchmarks.training.race import race
@@ -24,7 +24,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "unequal": unequal.unequal,
     "chaos": chaos,
     "trainer": trainer.trainer,
-    "step": step,
+    **{name: partial(step.table, name) for name in step.TABLES},
     "accuracy": accuracy,
     "race": race,
     "loading": loading.loading,

@@ -10,6 +10,9 @@ import sys
 from gradnet.peer.options import peer_config
 from gradnet.transport.client import get_json
 
-if __name__ == "__main__":
+
+def main() -> None:
     url, *routes = sys.argv[1:]
-    print(json.dumps([asyncio.run(get_json(peer_config(url), route)) for route in routes]))
+    print(
+        json.dumps([asyncio.run(get_json(peer_config(url), route)) for route in routes]), flush=True
+    )

@@ -1,9 +1,11 @@
 """Groups of worker processes, and a coordinator for those that use gradnet."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from http.client import HTTPConnection
 from statistics import median
 from typing import Any, NamedTuple
 
+from benchmarks.forks import ForkServer
 from benchmarks.network import Host
 from benchmarks.worker import Work
 from gradnet.transport.user_folder import HOME_VARIABLE, local_token
@@ -30,37 +33,39 @@ _DEFAULTS = {
 """The environment of a `Process`. It holds none of gradnet's settings."""
 ENVIRONMENT = {**_DEFAULTS, "GRADNET_TOKEN": secrets.token_hex(16), "GRADNET_INSECURE": "true"}
 """For the chaos runs, whose peers reach the coordinator through relays."""
+_GRADNET_IMPORTS = ("benchmarks.worker", "gradnet.peer.blocking")
+_GLOO_IMPORTS = ("benchmarks.worker", "torch.distributed")
 
 
 class Process:
     """A Python module that runs on `host` until the `with` block ends."""
 
     def __init__(self, host: Host, *words: object) -> None:
-        self.host = host
+        self.host, self._words = host, [str(word) for word in words]
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            [*host.prefix, sys.executable, "-m", *map(str, words)],
-            env={**_DEFAULTS, **dict(host.variables), "GLOO_SOCKET_IFNAME": host.interface},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-        )
+        (stdin, orders), (answers, stdout) = os.pipe(), os.pipe()
+        self._orders, self._answers = open(orders, "w"), open(answers)  # noqa: SIM115
+        variables = {**dict(host.variables), "GLOO_SOCKET_IFNAME": host.interface}
+        try:
+            self.pid = self._start(variables, [stdin, stdout, self._log.fileno()])
+        finally:
+            os.close(stdin)
+            os.close(stdout)
 
     def __enter__(self) -> "Process":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self.popen, self._log:
-            self.popen.kill()
+        with self._log, self._answers, contextlib.suppress(BrokenPipeError), self._orders:
+            self._kill()
 
     def tell(self, value: object) -> None:
-        print(json.dumps(value), file=self.popen.stdin, flush=True)
+        print(json.dumps(value), file=self._orders, flush=True)
 
     def line(self) -> str:
-        if self.popen.stdout and (line := self.popen.stdout.readline()):
-            return str(line)
-        raise RuntimeError(f"{self.popen.args!r} has ended:\n{self.log()}")
+        if line := self._answers.readline():
+            return line
+        raise RuntimeError(f"{self._words[0]} on {self.host.address} has ended:\n{self.log()}")
 
     def log(self) -> str:
         self._log.seek(0)
@@ -68,6 +73,40 @@ class Process:
 
     def answer(self) -> Any:
         return json.loads(self.line())
+
+    def _start(self, variables: dict[str, str], streams: Sequence[int]) -> int:
+        self.popen = subprocess.Popen(
+            [*self.host.prefix, sys.executable, "-m", *self._words],
+            env=_DEFAULTS | variables,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+        )
+        return self.popen.pid
+
+    def _kill(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+
+
+class ForkedProcess(Process):
+    """A module's `main()`, forked from a server that has made the `imports`. It has no `popen`."""
+
+    def __init__(self, imports: tuple[str, ...], host: Host, *words: object) -> None:
+        self._server = _fork_server(imports)
+        super().__init__(host, *words)
+
+    def _start(self, variables: dict[str, str], streams: Sequence[int]) -> int:
+        return self._server.start(self._words, self.host.namespace, variables, streams)
+
+    def _kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        self._answers.read()  # The pipe closes when the process ends.
+
+
+@functools.cache
+def _fork_server(imports: tuple[str, ...]) -> ForkServer:
+    return ForkServer(imports, _DEFAULTS)
 
 
 class Coordinator(NamedTuple):
@@ -77,7 +116,8 @@ class Coordinator(NamedTuple):
 
     def ask(self, *routes: str) -> Any:
         """The answers to monitoring routes, asked for on the coordinator's own host."""
-        with Process(self.process.host, "benchmarks.ask", self.url, *routes) as asker:
+        words = "benchmarks.ask", self.url, *routes
+        with ForkedProcess(_GRADNET_IMPORTS, self.process.host, *words) as asker:
             return asker.answer()
 
     def get(self, path: str) -> Any:
@@ -166,24 +206,38 @@ def take_turns(
 
 
 @contextlib.contextmanager
-def started(hosts: Sequence[Host], words: Callable[[int], Sequence[object]]) -> Iterator[Group]:
-    """Run the module and arguments `words(rank)` on each host. Each prints a line once ready."""
+def started(
+    hosts: Sequence[Host], words: Callable[[int], Sequence[object]], imports: tuple[str, ...] = ()
+) -> Iterator[Group]:
+    """Run the module and arguments `words(rank)` on each host. Each prints a line once ready.
+
+    With `imports`, the processes are forked from a server that has made those.
+    """
+    start = functools.partial(ForkedProcess, imports) if imports else Process
     with contextlib.ExitStack() as stack:
-        group = [stack.enter_context(Process(host, *words(n))) for n, host in enumerate(hosts)]
+        group = [stack.enter_context(start(host, *words(n))) for n, host in enumerate(hosts)]
         for process in group:
             process.line()
         yield Group(group)
 
 
 def workers(
-    module: str, system: str, rendezvous: str, hosts: Sequence[Host], work: Work
+    module: str,
+    system: str,
+    rendezvous: str,
+    hosts: Sequence[Host],
+    work: Work,
+    imports: tuple[str, ...] = (),
 ) -> AbstractContextManager[Group]:
-    return started(hosts, lambda n: [module, json.dumps([system, rendezvous, n, len(hosts), work])])
+    def words(rank: int) -> list[str]:
+        return [module, json.dumps([system, rendezvous, rank, len(hosts), work])]
+
+    return started(hosts, words, imports)
 
 
 @contextlib.contextmanager
 def gradnet_group(url: str, hosts: Sequence[Host], work: Work) -> Iterator[Group]:
-    with workers("benchmarks.worker", "gradnet", url, hosts, work) as group:
+    with workers("benchmarks.worker", "gradnet", url, hosts, work, _GRADNET_IMPORTS) as group:
         yield group
         group.check()
 
@@ -200,6 +254,9 @@ def gloo_store() -> Iterator[str]:
 
 @contextlib.contextmanager
 def gloo_group(hosts: Sequence[Host], work: Work) -> Iterator[Group]:
-    with gloo_store() as store, workers("benchmarks.worker", "gloo", store, hosts, work) as group:
+    with (
+        gloo_store() as store,
+        workers("benchmarks.worker", "gloo", store, hosts, work, _GLOO_IMPORTS) as group,
+    ):
         yield group
         group.check()

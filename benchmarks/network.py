@@ -19,6 +19,10 @@ class Host(NamedTuple):
     variables: tuple[tuple[str, str], ...] = ()
     """Added to the environment of its processes."""
 
+    @property
+    def namespace(self) -> str | None:
+        return self.prefix[-1] if self.prefix else None
+
     def with_settings(self, **settings: object) -> "Host":
         """The same host, whose gradnet processes have these settings. False ones are left out."""
         added = ((f"GRADNET_{key.upper()}", str(value)) for key, value in settings.items() if value)

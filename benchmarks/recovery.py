@@ -1,5 +1,6 @@
 """How long the survivors wait when one of four peers is killed or frozen. Default settings."""
 
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -59,7 +60,7 @@ def _trial(number: int, phase: float) -> Trial:
         for worker in group.workers:
             worker.tell(STEPS)
         time.sleep((8 + phase) * ordinary)
-        victim.popen.send_signal(number)
+        os.kill(victim.pid, number)
         struck = time.monotonic()
         group.workers.remove(victim)
         ends = np.max([worker.answer() for worker in survivors], axis=0)

@@ -78,6 +78,8 @@ def train(method: Method, recipe: Recipe, path: Path, hub: Host, hosts: Sequence
     """Evaluating the model isn't timed, and happens only at the end of a round."""
     stride, seconds, points = math.lcm(_EVALUATE_EVERY, method.local_steps), 0.0, []
     assert recipe.steps % stride == 0, "the run must end with a round"
+    # So that every byte passes through the coordinator, which counts them.
+    hosts = [host.with_settings(listen="none") for host in hosts]
     with (
         coordinator(hub, f"--start-peers={PEERS}") as daemon,
         team(method, recipe, path, daemon.url, hosts) as group,
@@ -85,8 +87,9 @@ def train(method: Method, recipe: Recipe, path: Path, hub: Host, hosts: Sequence
         for step in range(stride, recipe.steps + 1, stride):
             start = time.monotonic()
             seconds += max(ends[-1] for ends in group.run(stride)) - start
-            state = examine(group)
-            points.append(Point(step, state.loss, state.sent, seconds))
+            (stats,) = daemon.ask("/stats")
+            assert not stats["failed_steps"], "a peer was left out of a step, so the samples differ"
+            points.append(Point(step, examine(group).loss, stats["bytes_received"], seconds))
     return Curve(method, points)
 
 

@@ -13,10 +13,12 @@ PEERS = 4
 PEER_RATE = 100
 COORDINATOR_RATE = 1000
 RATES = [COORDINATOR_RATE] + [PEER_RATE] * PEERS
+_WORKER = "benchmarks.pytorch.worker"
+_IMPORTS = (_WORKER, "torch._dynamo")  # The first optimizer imports the second.
 
 
 class Recipe(NamedTuple):
-    """What all methods in a comparison share. Each rank draws the same batches under each."""
+    """A GPT and its training, which all methods in a comparison share."""
 
     width: int
     layers: int
@@ -30,12 +32,23 @@ class Recipe(NamedTuple):
     seed: int = 0
 
 
+class SleepingLayers(NamedTuple):
+    """Equal square layers, in which sleeps stand in for the work of an accelerator."""
+
+    width: int
+    depth: int = 12
+    forward_seconds: float = 0.2
+    backward_seconds: float = 0.4
+
+
 class Method(NamedTuple):
     system: str
     """`ddp`, `gradnet` or `diloco`."""
     local_steps: int = 1
     outer: tuple[float, float] | None = None
     """The learning rate and momentum, if not the defaults."""
+    bucket_mib: float | None = None
+    """DDP's."""
 
 
 class Report(NamedTuple):
@@ -46,15 +59,23 @@ class Report(NamedTuple):
     moves: list[float]
     """How far a sample of the parameters has come from the start."""
     parameters: int
-    sent: int
-    """Bytes from all peers, by the coordinator's count."""
 
 
 def team(
-    method: Method, recipe: Recipe, text: Path, rendezvous: str, hosts: Sequence[Host]
+    method: Method,
+    work: Recipe | SleepingLayers,
+    text: Path,
+    rendezvous: str,
+    hosts: Sequence[Host],
 ) -> AbstractContextManager[Group]:
-    job = json.dumps([method, recipe, str(text), rendezvous])
-    return started(hosts, lambda rank: ["benchmarks.pytorch.worker", rank, job])
+    job = json.dumps([method, type(work).__name__, work, str(text), rendezvous])
+    on_gpu = isinstance(work, Recipe) and work.device != "cpu"  # CUDA may not survive a fork.
+    return started(hosts, lambda rank: [_WORKER, rank, job], imports=() if on_gpu else _IMPORTS)
+
+
+def restart(group: Group, bucket_mib: float) -> None:
+    """Have DDP's workers begin again from the first weights and batches, with these buckets."""
+    group.ask({"restart": bucket_mib})
 
 
 def examine(group: Group) -> Report:

@@ -2,129 +2,100 @@
 
 import hashlib
 import json
-import os
 import sys
 import time
-import urllib.request
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import AdamW, Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim import Optimizer
 
-from benchmarks.pytorch.model import CONTEXT, Transformer
-from benchmarks.pytorch.team import PEERS, Method, Recipe, Report
+from benchmarks.pytorch.tasks import SleepingTask, Task, TextTask
+from benchmarks.pytorch.team import PEERS, Method, Recipe, Report, SleepingLayers
 from gradnet.torch import DiLoCo, DistributedOptimizer
 
-MAX_GRAD_NORM = 1.0
-HELD_OUT_WINDOWS = 4096
 _STRIDE = 997
 
 
 class Worker:
-    def __init__(self, rank: int, method: Method, recipe: Recipe, text: str, url: str) -> None:
-        self._rank, self._recipe, self._url = rank, recipe, url
-        self._rng = np.random.default_rng([recipe.seed, rank])
-        with np.load(text) as texts:
-            training, held_out = (
-                torch.from_numpy(texts[part]).to(recipe.device) for part in ("training", "held_out")
+    def __init__(self, rank: int, method: Method, task: Task, url: str) -> None:
+        self._task, self._forward, self._optimizer = task, task.model, task.optimizer
+        self._start = self._flat()[::_STRIDE].clone()
+        if method.system == "ddp":
+            self._forward = DistributedDataParallel(
+                task.model, bucket_cap_mb=method.bucket_mib, gradient_as_bucket_view=True
             )
-        self._training = training.unfold(0, CONTEXT + 1, 1)
-        windows = held_out.unfold(0, CONTEXT + 1, CONTEXT)
-        self._held_out = windows[:: -(-len(windows) // HELD_OUT_WINDOWS)]
-
-        torch.manual_seed(recipe.seed)
-        self._model: nn.Module = Transformer(recipe.width, recipe.layers).to(recipe.device)
-        self._start = self._flat()
-        sample = self._training[: recipe.batch].long()
-        if sample.is_cuda:  # Else launching so small a model's kernels takes most of a step.
-            torch.cuda.make_graphed_callables(self._model, (sample,))
-        self._model(sample).backward()  # Warms up, untimed.
-        self._model.zero_grad()
-
-        inner = AdamW(
-            self._model.parameters(),
-            recipe.lr,
-            betas=(0.9, 0.95),
-            weight_decay=recipe.weight_decay,
-            fused=True,
-        )
-        self._scheduler = LambdaLR(inner, lambda step: schedule(step, recipe.steps))
-        self._optimizer = self._join(method, inner)
+        else:
+            self._optimizer = _join(rank, method, task, url)
 
     def step(self) -> float:
         """Gives the time at which it ended."""
-        starts = self._rng.integers(len(self._training), size=self._recipe.batch)
-        self._model(self._training[torch.from_numpy(starts)].long()).backward()
-        if isinstance(self._model, DistributedDataParallel):
-            nn.utils.clip_grad_norm_(self._model.parameters(), MAX_GRAD_NORM)
+        task, batch = self._task, self._task.batch()
+        self._forward(batch).backward()
+        if task.max_grad_norm and isinstance(self._forward, DistributedDataParallel):
+            nn.utils.clip_grad_norm_(task.model.parameters(), task.max_grad_norm)
         self._optimizer.step()
-        self._scheduler.step()
+        if task.scheduler:
+            task.scheduler.step()
         self._optimizer.zero_grad()
-        if self._training.is_cuda:
+        if batch.is_cuda:
             torch.cuda.synchronize()
         return time.monotonic()
 
     @torch.no_grad()
     def report(self) -> Report:
-        """The loss is that on this worker's share of the held-out text."""
-        share = self._held_out[self._rank :: PEERS][: len(self._held_out) // PEERS]
-        self._model.eval()
-        total = sum(self._model(part).item() * len(part) for part in torch.split(share.long(), 128))
-        self._model.train()
+        """The loss is that on this worker's share of the held-out samples."""
+        model, share = self._task.model, self._task.held_out()
+        model.eval()
+        total = sum(model(part).item() * len(part) for part in torch.split(share, 128))
+        model.train()
         flat = self._flat()
         digest = hashlib.sha256(flat.numpy().tobytes()).hexdigest()
-        moves = (flat - self._start)[::_STRIDE].tolist()
-        return Report(total / len(share), digest, moves, len(flat), self._sent())
-
-    def _join(self, method: Method, inner: Optimizer) -> Optimizer:
-        if method.system == "ddp":
-            torch.distributed.init_process_group(
-                "gloo", init_method=self._url, rank=self._rank, world_size=PEERS
-            )
-            self._model = DistributedDataParallel(self._model)
-            return inner
-        options: dict[str, Any] = {"name": str(self._rank), "max_grad_norm": MAX_GRAD_NORM}
-        if method.outer:
-            options["outer_lr"], options["outer_momentum"] = method.outer
-        optimizer = (
-            DiLoCo(inner, self._model, self._url, local_steps=method.local_steps, **options)
-            if method.system == "diloco"
-            else DistributedOptimizer(inner, self._model, self._url, **options)
-        )
-        optimizer.track(scheduler=self._scheduler)
-        return optimizer
+        moves = (flat[::_STRIDE] - self._start).tolist()
+        return Report(total / len(share), digest, moves, len(flat))
 
     def _flat(self) -> Tensor:
-        return nn.utils.parameters_to_vector(self._model.parameters()).detach().cpu()
-
-    def _sent(self) -> int:
-        """Asked from here, as the benchmark's own process has no route into the namespaces."""
-        if isinstance(self._model, DistributedDataParallel):
-            return 0
-        headers = {"Authorization": f"Bearer {os.environ['GRADNET_TOKEN']}"}
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(urllib.request.Request(f"{self._url}/stats", headers=headers)) as reply:
-            stats = json.load(reply)
-        assert not stats["failed_steps"], "a peer was left out of a step, so the samples differ"
-        return int(stats["bytes_received"])
+        return nn.utils.parameters_to_vector(self._task.model.parameters()).detach().cpu()
 
 
-def schedule(step: int, steps: int) -> float:
-    """The share of the peak learning rate."""
-    warmup = max(1, steps // 20)
-    return min((step + 1) / warmup, (steps - step) / (steps - warmup))
+def _join(rank: int, method: Method, task: Task, url: str) -> Optimizer:
+    options: dict[str, Any] = {"name": str(rank), "max_grad_norm": task.max_grad_norm}
+    if method.outer:
+        options["outer_lr"], options["outer_momentum"] = method.outer
+    optimizer = (
+        DiLoCo(task.optimizer, task.model, url, local_steps=method.local_steps, **options)
+        if method.system == "diloco"
+        else DistributedOptimizer(task.optimizer, task.model, url, **options)
+    )
+    if task.scheduler:
+        optimizer.track(scheduler=task.scheduler)
+    return optimizer
 
 
 def main() -> None:
-    method, recipe, text, url = json.loads(sys.argv[2])
-    worker = Worker(int(sys.argv[1]), Method(*method), Recipe(*recipe), text, url)
+    rank, (method_fields, kind, fields, text, url) = int(sys.argv[1]), json.loads(sys.argv[2])
+    method = Method(*method_fields)
+    new_task: Callable[[], Task] = (
+        partial(TextTask, Recipe(*fields), text, rank)
+        if kind == Recipe.__name__
+        else partial(SleepingTask, SleepingLayers(*fields), rank)
+    )
+    if method.system == "ddp":
+        torch.distributed.init_process_group("gloo", init_method=url, rank=rank, world_size=PEERS)
+    worker = Worker(rank, method, new_task(), url)
     print(json.dumps("ready"), flush=True)
     for order in map(json.loads, sys.stdin):
-        answer = worker.report() if order == "report" else [worker.step() for _ in range(order)]
+        answer: object = "ready"
+        match order:
+            case "report":
+                answer = worker.report()
+            case {"restart": bucket_mib}:
+                worker = Worker(rank, method._replace(bucket_mib=bucket_mib), new_task(), url)
+            case steps:
+                answer = [worker.step() for _ in range(steps)]
         print(json.dumps(answer), flush=True)
 
 

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from benchmarks.pytorch.tasks import schedule
 from benchmarks.pytorch.team import PEERS
-from benchmarks.pytorch.worker import schedule
 from benchmarks.training import mnist
 from benchmarks.training.runs import Job
 from gradnet.torch import DiLoCo, DistributedOptimizer
