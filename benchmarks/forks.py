@@ -27,7 +27,7 @@ class ForkServer:
         with theirs:
             words = [sys.executable, "-m", __name__, *modules]
             self._popen = subprocess.Popen(
-                words, env=environment, stdin=theirs, stdout=subprocess.DEVNULL
+                words, env=environment, stdin=theirs.fileno(), stdout=subprocess.DEVNULL
             )
         atexit.register(self._stop)
 
