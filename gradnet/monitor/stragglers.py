@@ -116,7 +116,7 @@ class Stragglers:
             return {node.channel_id: "network" for node in narrow}
         if attempt and not attempt.reduced and not step.having(Standing.UPLOADING):
             few = _few(attempt.summing, attempt.shares)
-            return {node.channel_id: "network" for node in attempt.summing if few}
+            return {node.channel_id: "network" for node in attempt.summing.values() if few}
         needed = step.needed
         late = [members[name] for name in needed if name in members and _few(needed, members)]
         if attempt or not late:

@@ -10,6 +10,7 @@ Both sides share the rest:
 
     messages            the control messages
     fields, wire        the values inside messages; messages to msgpack and back
+    recurring           the large fields, which are sent only when they change
     actions             what the state machines ask of their drivers
     history, ranges     the retained results; sets of places in a data set
     jobs, lineage       what a peer trains; which runs made a checkpoint's steps

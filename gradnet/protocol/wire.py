@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import math
 import reprlib
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, get_args
@@ -19,8 +20,9 @@ from pydantic_core import SchemaValidator
 from xxhash import xxh3_64_digest
 
 from gradnet.errors import GradientError, GradnetError, ProtocolError
-from gradnet.protocol.fields import Natural, printable
-from gradnet.protocol.messages import VERSION, Commit, Hello, Message
+from gradnet.protocol.fields import Frozen, Natural, printable
+from gradnet.protocol.messages import VERSION, Hello, Message
+from gradnet.protocol.recurring import LAYOUT, RECURRING, RecurringField, SentValues, slot_and_value
 from gradnet.settings.limits import CEILING, MAX_KEY_LENGTH, MAX_NESTING, Limits, too_large
 from gradnet.tensors.layout import Layout, TensorSpec, dtype_named
 from gradnet.tensors.untrusted_msgpack import TooManyValuesError, unpack
@@ -31,7 +33,7 @@ _LIST_LENGTH = 100_000  # However low `max_tensors` is: there are also lists of 
 _FIELD_BYTES = 64 * 1024  # A contribution's scalars and small fields fit in this.
 _LEASE_BYTES = 19
 _CHECK_BYTES = 8
-_BLANK = bytes(_CHECK_BYTES)
+_BEFORE_CHECK = msgpack.packb("check") + msgpack.packb(bytes(_CHECK_BYTES))[:-_CHECK_BYTES]
 
 
 class DamagedError(ProtocolError):
@@ -52,15 +54,19 @@ def _validator(kind: Any) -> SchemaValidator:
     return SchemaValidator(_failing_fast(TypeAdapter(kind).core_schema))
 
 
+def _fields_of(kind: type[Message]) -> list[tuple[str, bytes, RecurringField | None]]:
+    """Each field's name, the msgpack of that name, and the field itself if it is recurring."""
+    recurring = {field.name: field for field in RECURRING.get(kind, ())}
+    names = (field.name for field in dataclasses.fields(kind))
+    return [(name, msgpack.packb(name), recurring.get(name)) for name in names]
+
+
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
-_FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _KINDS.values()}
+_FIELDS = {kind: _fields_of(kind) for kind in _KINDS.values()}
 _VALIDATORS = {name: _validator(kind) for name, kind in _KINDS.items()}
-_CARRYING_COMMITS = {kind for kind, names in _FIELDS.items() if "commit" in names}
-_CARRYING_LAYOUTS = {kind for kind, names in _FIELDS.items() if "layout" in names}
-_PEER_LISTS = ("contributors", "bystanders", "instances")
-"""The fields of a commit that grow with the group. They are sent only when they change."""
+_CARRYING_COMMITS = {kind for kind in _KINDS.values() if "commit" in kind.__annotations__}
 
-
+_Slot = tuple[RecurringField, int]
 _Key = Annotated[str, Field(strict=True, max_length=MAX_KEY_LENGTH)]
 
 
@@ -76,41 +82,40 @@ _SPECS = _validator(Annotated[list[_Spec], Field(min_length=1)])
 
 
 class Encoder:
-    """Encodes one direction of one connection.
-
-    A layout, and each of a commit's lists of peers, is sent only when it changes.
-    """
+    """Encodes one direction of one connection. `recurring.py` tells what it doesn't send twice."""
 
     def __init__(self) -> None:
-        self._layout: Layout | None = None
-        self._peer_lists: dict[str, tuple[str, ...]] = {}
+        self._sent: defaultdict[RecurringField, SentValues] = defaultdict(SentValues)
         self._numbers = itertools.count()
 
-    def encode(self, message: Message, check: bytes | None = None) -> bytes:
-        fields = self._fields(message)
-        if check:
-            fields["check"] = check
-        return msgpack.packb((type(message).__name__, fields), unicode_errors="replace")
+    def encode(self, message: Message) -> bytes:
+        return b"".join(self._parts(message, sealed=False))
 
     def seal(self, message: Message) -> bytes:
         """Encode it for `Decoder.unseal`."""
-        body = memoryview(self.encode(message, _BLANK))[:-_CHECK_BYTES]
-        return b"".join((body, xxh3_64_digest(body, next(self._numbers))))
+        body = b"".join(self._parts(message, sealed=True))
+        return body + xxh3_64_digest(body, next(self._numbers))
 
-    def _fields(self, message: Message) -> dict[str, Any]:
-        fields = {name: getattr(message, name) for name in _FIELDS[type(message)]}
-        if commit := fields.get("commit"):
-            fields["commit"] = self._fields(commit)
-        if averaged := fields.get("averaged"):
-            fields["averaged"] = self._fields(averaged)
-        if layout := fields.get("layout"):
-            fields["layout"] = None if layout == self._layout else layout.specs
-            self._layout = layout
-        for name in _PEER_LISTS if isinstance(message, Commit) else ():
-            before, self._peer_lists[name] = self._peer_lists.get(name), fields[name]
-            if fields[name] == before:
-                fields[name] = None
-        return fields
+    def _parts(self, message: Message, sealed: bool) -> list[bytes]:
+        """`[kind, fields]`. If it is to be `sealed`, it ends just before the bytes of `check`."""
+        packer = msgpack.Packer(unicode_errors="replace")
+        parts = [packer.pack_array_header(2), packer.pack(type(message).__name__)]
+        parts += self._fields(message, packer, more=sealed)
+        return [*parts, _BEFORE_CHECK] if sealed else parts
+
+    def _fields(self, message: Any, packer: msgpack.Packer, more: int = 0) -> list[bytes]:
+        """The map of its fields, with room for so many `more`."""
+        fields = _FIELDS[type(message)]
+        parts = [packer.pack_map_header(len(fields) + more)]
+        for name, key, recurring in fields:
+            value = getattr(message, name)
+            if recurring:
+                parts += key, self._sent[recurring].encode(recurring.pack(value))
+            elif isinstance(value, Frozen):
+                parts += key, *self._fields(value, packer)
+            else:
+                parts += key, packer.pack(value)
+        return parts
 
 
 class Decoder:
@@ -120,8 +125,7 @@ class Decoder:
         self._limits = limits
         self._max_values = _VALUES_PER_TENSOR * limits.max_tensors + _OTHER_VALUES
         self._max_length = max(limits.max_tensors, _LIST_LENGTH)
-        self._layout: Layout | None = None
-        self._peer_lists: dict[str, tuple[str, ...]] = {}
+        self._slots: dict[_Slot, object] = {}
         self._numbers = itertools.count()
 
     def unseal(self, data: bytes) -> Message:
@@ -172,27 +176,31 @@ class Decoder:
             _check_version(fields.get("version"))  # First: another version may have other fields.
         if kind in _CARRYING_COMMITS and isinstance(fields.get("commit"), dict):
             fields["commit"] = self._validate("Commit", fields["commit"])
-        if kind in _CARRYING_LAYOUTS:
-            if fields.get("layout") is not None:
-                self._layout = layout_from(fields["layout"], self._limits)
-            fields["layout"] = self._layout
-        if kind is Commit:
-            return self._commit(fields)
+        held, new = self._resolve(name, fields) if kind in RECURRING else ((), ())
         message: Message = _VALIDATORS[name].validate_python(fields)
+        for field, slot in new:
+            self._slots[field, slot] = getattr(message, field.name)
+        for field, slot in held:  # In place: nobody has seen it yet, and a copy would be slow.
+            object.__setattr__(message, field.name, self._slots[field, slot])
         if isinstance(message, Hello):
             _check_name("this node's name", message.name, self._limits, ProtocolError)
         return message
 
-    def _commit(self, fields: dict[str, Any]) -> Commit:
-        repeated = [name for name in self._peer_lists if fields.get(name, ()) is None]
-        fields.update(dict.fromkeys(repeated, ()))  # They were checked when they came.
-        commit: Commit = _VALIDATORS["Commit"].validate_python(fields)
-        for name in _PEER_LISTS:
-            if name in repeated:  # In place: nobody has seen it yet, and a copy would be slow.
-                object.__setattr__(commit, name, self._peer_lists[name])
-            else:
-                self._peer_lists[name] = getattr(commit, name)
-        return commit
+    def _resolve(self, name: str, fields: dict[str, Any]) -> tuple[list[_Slot], list[_Slot]]:
+        """Ready the recurring `fields` for validation. Returns the slots to read, and to fill."""
+        held, new = [], []
+        for field in RECURRING[_KINDS[name]]:
+            if type(raw := fields.get(field.name)) is int:
+                if (field, raw) not in self._slots:
+                    raise ProtocolError(f"malformed {name}: {field.name}: slot {raw} is empty")
+                fields[field.name] = field.stand_in  # The value was checked when it came.
+                held.append((field, raw))
+            elif field.name in fields:
+                slot, raw = slot_and_value(raw)
+                is_layout = field is LAYOUT and raw is not None
+                fields[field.name] = layout_from(raw, self._limits) if is_layout else raw
+                new.append((field, slot))
+        return held, new
 
 
 def layout_from(raw: object, limits: Limits = CEILING) -> Layout:

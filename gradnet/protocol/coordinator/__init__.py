@@ -9,6 +9,7 @@ steps           opens, closes and commits each step
 attempts        directs the reducers, and decides what a failure costs
 overlap         begins an attempt during the backward pass, for the step to adopt
 step, attempt   the records of those two, with the standing of each peer
+uploads         how far an attempt's uploads to each reducer have come
 phases          which kind of step is summed, if peers hand in for several
 outcome         a result's layout, its rule and its commit
 norm_limit      `max_peer_norm`

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradnet.protocol import messages as m
+from gradnet.protocol.coordinator.uploads import Uploads
 from gradnet.protocol.fields import Share
 from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.tensors.layout import Layout
@@ -36,6 +37,7 @@ class Attempt:
     shares: dict[int, Share]
     remote: dict[int, NodeRecord]
     """The reducers other than the coordinator."""
+    uploads: Uploads
     order: Order = ()
     """Only an attempt that began during the backward pass has one."""
     keepers: frozenset[str] = frozenset()
@@ -54,10 +56,8 @@ class Attempt:
     collection_clock: float = 0.0
     """Seconds for which none of their bytes came, although they were reduced."""
     outcomes: dict[int, m.ShareReduced] = field(default_factory=dict)
-    received: dict[tuple[int, int], int] = field(default_factory=dict)
-    """The bytes so far, by reducer and contributor."""
+    summing: dict[int, NodeRecord] = field(init=False)
+    """The remote reducers that have yet to finish their share."""
 
-    @property
-    def summing(self) -> list[NodeRecord]:
-        """The remote reducers that have yet to finish their share."""
-        return [node for number, node in self.remote.items() if number not in self.outcomes]
+    def __post_init__(self) -> None:
+        self.summing = self.remote.copy()

@@ -5,11 +5,15 @@ blame differs. Trouble at a remote reducer costs no contribution: the attempt is
 that reducer. The coordinator is the last resort, so trouble there is the contributor's.
 """
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from logging import INFO, WARNING
 from operator import attrgetter
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import (
@@ -24,6 +28,7 @@ from gradnet.protocol.coordinator.attempt import Attempt, Total
 from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.coordinator.outcome import fits_once_clipped
 from gradnet.protocol.coordinator.step import Standing, Step
+from gradnet.protocol.coordinator.uploads import Uploads
 from gradnet.protocol.fields import COORDINATOR, Share
 from gradnet.protocol.history import History
 from gradnet.protocol.planning.planner import Planner
@@ -34,7 +39,7 @@ from gradnet.tensors.framing import EXACT, framing_of
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.norms import layer_norms, measures_of
 from gradnet.tensors.rules import Rule
-from gradnet.tensors.stripes import Order, ShareFraming
+from gradnet.tensors.stripes import Order
 
 MAX_REDUCER_FAILURES = 3
 """Once this many attempts of a step fail at remote reducers, the coordinator does it all."""
@@ -116,9 +121,11 @@ class Attempts:
         }
         keepers = _keepers(members, framing.nbytes, self._config) if remote else frozenset[str]()
         what = layout, compression, contributions, inline, rule
-        attempt = Attempt(at, number, now, *what, peers, by_node, remote, order, keepers)
+        contributors = tuple(peers)  # One object for all reducers, so that it is encoded once.
+        uploads = Uploads(contributors, framing, shares, order)
+        attempt = Attempt(at, number, now, *what, peers, by_node, remote, uploads, order, keepers)
         for share in shares:
-            assignment = m.Assign(at, number, layout, share, (*peers,), rule, compression, order)
+            assignment = m.Assign(at, number, layout, share, contributors, rule, compression, order)
             if inline:
                 self._out.add(ReduceInline(assignment, (*contributions.values(),)))
                 return attempt
@@ -134,12 +141,14 @@ class Attempts:
 
     def count_progress(
         self, attempt: Attempt, reducer: NodeRecord, news: m.UploadProgress, now: float
-    ) -> None:
-        """Count an early attempt's bytes, which are also signs of life. No clock runs."""
-        if reducer.number in attempt.shares:
-            size = _size(attempt, reducer)
-            for number, nbytes in zip(attempt.peers, news.received, strict=False):
-                self._count_bytes(attempt, reducer, number, min(nbytes, size), now)
+    ) -> NDArray[np.int64]:
+        """Count the bytes in a reducer's report, and return the new ones. No clock runs."""
+        new = attempt.uploads.progressed(reducer.number, news.received)
+        self._counts["bytes_received"] += int(new.sum())
+        if reducer.number == COORDINATOR:
+            for peer in itertools.compress(attempt.peers.values(), new.tolist()):
+                self._heard(peer, now)
+        return new
 
     def report(
         self, step: Step, node: NodeRecord, report: Report, payload: Any, now: float
@@ -162,9 +171,7 @@ class Attempts:
             case m.Downloaded(checksum=checksum):
                 step.download_ended(node.name, checksum)
             case m.UploadComplete(contributor=number) if owes_share and node.number == COORDINATOR:
-                new = self._count_bytes(attempt, node, number, _size(attempt, node), now)
-                step.run_clock(attempt.peers[number].name, COORDINATOR, 0.0, new)
-                step.uploaded([attempt.peers[number].name], now)
+                self._upload_complete(step, attempt, attempt.peers[number], now)
             case m.UploadProgress() if owes_share:
                 self._find_stalls(step, attempt, node, report, now)
             case m.ShareFailed() if node.number in (*attempt.shares, COORDINATOR):
@@ -193,8 +200,7 @@ class Attempts:
                 self._out.log(INFO, f"step {step.number}: a share was damaged on the way")
                 self.drop(step, reducer_failed=True)
             return
-        receiving = step.having(Standing.UPLOADING) | step.having(Standing.DOWNLOADING)
-        if not for_returning and (receiving | step.holders).issuperset(self._members.by_name):
+        if not for_returning and step.served == len(self._members):
             return
         attempt.collecting, attempt.uncollected = True, set(attempt.remote)
         shares = {_channel_of(attempt, node): share for node, share in attempt.shares.items()}
@@ -236,10 +242,10 @@ class Attempts:
 
     def _reduced(self, step: Step, attempt: Attempt, reducer: NodeRecord, now: float) -> None:
         """One share is reduced, so all uploads to it are in. The last share completes the sum."""
+        attempt.summing.pop(reducer.number, None)
         if not attempt.inline:
-            size, own = _size(attempt, reducer), reducer.number == COORDINATOR
-            counted = sum(attempt.received.get((reducer.number, n), 0) for n in attempt.peers)
-            self._counts["bytes_received"] += size * len(attempt.peers) - counted
+            own = reducer.number == COORDINATOR
+            self._counts["bytes_received"] += attempt.uploads.all_complete(reducer.number)
             if own or not attempt.summing:
                 pending = set() if own else step.having(Standing.UPLOADING)
                 step.uploaded(attempt.contributions.keys() - pending, now)
@@ -247,52 +253,59 @@ class Attempts:
             outcomes = [attempt.outcomes[node] for node in attempt.shares]
             norms = layer_norms(attempt.layout, (each.norms for each in outcomes))
             attempt.reduced = Total(sum(each.checksum for each in outcomes) % 2**64, norms)
+            step.check_downloads()
             if attempt.rule.measured:
                 measures = measures_of(each.measures for each in outcomes)
                 entries = zip(attempt.contributions, measures, attempt.rule.factors, strict=True)
                 attempt.measures = {name: measure for name, measure, factor in entries if factor}
 
-    def _count_bytes(
-        self, attempt: Attempt, reducer: NodeRecord, contributor: int, nbytes: int, now: float
-    ) -> int:
-        """Take the length of an upload so far. Returns how many of its bytes are new."""
-        before = attempt.received.get((reducer.number, contributor), 0)
-        new = max(0, nbytes - before)
-        attempt.received[reducer.number, contributor] = before + new
-        self._counts["bytes_received"] += new
-        member = self._members.by_channel.get(attempt.peers[contributor].channel_id)
-        if new and member and reducer.number == COORDINATOR:
-            member.heard(now)  # Its heartbeats may be queued behind these bytes.
-        return new
+    def _upload_complete(self, step: Step, attempt: Attempt, peer: NodeRecord, now: float) -> None:
+        """The coordinator's reducer has all of one upload."""
+        if new := attempt.uploads.one_complete(COORDINATOR, peer.number):
+            self._counts["bytes_received"] += new
+            self._heard(peer, now)
+        step.run_clock(peer.name, 0.0, new)
+        step.uploaded([peer.name], now)
+
+    def _heard(self, peer: NodeRecord, now: float) -> None:
+        """Bytes of its upload have come here. Its heartbeats may be queued behind them."""
+        if member := self._members.by_channel.get(peer.channel_id):
+            member.heard(now)
 
     def _find_stalls(
         self, step: Step, attempt: Attempt, reducer: NodeRecord, news: m.UploadProgress, now: float
     ) -> None:
         """Run the clock of each upload for which `reducer` waits, and act on any that is late."""
-        own, size, awaited = reducer.number == COORDINATOR, _size(attempt, reducer), {*news.awaited}
-        limit = self._config.timeout if own else stall_timeout(self._config)
-        # A peer sends the same fraction of each share in a second. So a share's bytes are scaled
-        # up to the whole gradient before they are held against `MIN_RATE`.
-        scale = framing_of(attempt.layout, attempt.compression).nbytes / (size or 1)
-        overdue: dict[NodeRecord, float] = {}
-        for peer, nbytes in zip(attempt.peers.values(), news.received, strict=False):
-            new = self._count_bytes(attempt, reducer, peer.number, min(nbytes, size), now)
-            # One that broke is waiting for the next attempt, and so is not stalling.
-            stalls = peer.number in awaited and not step.peers[peer.name].broken
-            seconds = news.seconds if stalls else 0.0
-            clock = step.run_clock(peer.name, reducer.number, seconds, new * scale)
-            if stalls and clock + _ROUNDING >= limit:
-                overdue[peer] = clock
-        if own:
+        new = self.count_progress(attempt, reducer, news, now)
+        # The first report after an adoption reaches back into the backward pass.
+        seconds = min(news.seconds, now - attempt.began_at) if attempt.order else news.seconds
+        awaited = set(news.awaited)
+        # One that broke is waiting for the next attempt, and so is not stalling.
+        stalling = awaited.difference(peer.number for peer in step.broken)
+        if reducer.number == COORDINATOR:
             attempt.awaited = {p.name for p in attempt.peers.values() if p.number in awaited}
-            for name in sorted({peer.name for peer in overdue} & step.needed):
-                if step.contribution_count > self._config.min_peers:
-                    step.leave_out(name, Standing.STALLED, f"its upload stalled for {limit:g} s")
-                    self.drop(step)
-        elif overdue:
+            self._leave_out_stalled(step, attempt, stalling, seconds, new)
+            return
+        slowest, clock = attempt.uploads.run_clocks(reducer.number, stalling, seconds, new)
+        if clock + _ROUNDING >= (limit := stall_timeout(self._config)):
             reason = f"an upload broke: it stalled for {limit:g} s"
-            slowest = max(overdue, key=overdue.__getitem__)
-            self._blame_path(step, slowest, reducer.number, reason, now)
+            self._blame_path(step, attempt.peers[slowest], reducer.number, reason, now)
+
+    def _leave_out_stalled(
+        self, step: Step, attempt: Attempt, stalling: set[int], seconds: float, new: NDArray[Any]
+    ) -> None:
+        """Run the clocks at the coordinator's reducer. These are the peers' own for the step."""
+        limit, overdue = self._config.timeout, set()
+        moved = (new * attempt.uploads.scale(COORDINATOR)).tolist()
+        for peer, nbytes in zip(attempt.peers.values(), moved, strict=True):
+            stalls = peer.number in stalling
+            clock = step.run_clock(peer.name, seconds if stalls else 0.0, nbytes)
+            if stalls and clock + _ROUNDING >= limit:
+                overdue.add(peer.name)
+        for name in sorted(overdue & step.needed):
+            if step.contribution_count > self._config.min_peers:
+                step.leave_out(name, Standing.STALLED, f"its upload stalled for {limit:g} s")
+                self.drop(step)
 
     def _share_failed(
         self, step: Step, attempt: Attempt, reducer: NodeRecord, report: m.ShareFailed, now: float
@@ -318,7 +331,7 @@ class Attempts:
         if reducer != COORDINATOR:
             self._blame_path(step, peer, reducer, reason, now)
         elif peer.name in step.having(Standing.UPLOADING):
-            step.upload_broke(peer.name, reason)
+            step.upload_broke(peer, reason)
             self._retry_if_broken(step)
         else:
             step.download_ended(peer.name)
@@ -337,12 +350,12 @@ class Attempts:
 
         A stall leaves the other streams idle, and a proxy that cuts those would cut them again.
         """
-        broken = {name: peer.broken for name, peer in step.peers.items() if peer.broken}
+        broken = {peer.name: reason for peer, reason in step.broken.items()}
         if not broken:
             return
         others = step.needed & step.having(Standing.UPLOADING) - broken.keys()
         moment = min(1.0, self._config.timeout / 20)
-        if any(step.peers[name].clocks.get(COORDINATOR, 0.0) >= moment for name in others):
+        if any((step.peers[name].clock or 0.0) >= moment for name in others):
             return
         self.drop(step)
         for name in sorted(broken.keys() & step.contributions.keys()):
@@ -367,12 +380,6 @@ class Attempts:
 
 def _channel_of(attempt: Attempt, reducer: int) -> str:
     return OWN_REDUCER if reducer == COORDINATOR else attempt.remote[reducer].channel_id
-
-
-def _size(attempt: Attempt, reducer: NodeRecord) -> int:
-    """The bytes of one upload to `reducer`."""
-    framing = framing_of(attempt.layout, attempt.compression)
-    return ShareFraming(framing, attempt.shares[reducer.number].blocks, attempt.order).nbytes
 
 
 def _keepers(members: list[MemberRecord], nbytes: int, config: CoordinatorConfig) -> frozenset[str]:

@@ -30,6 +30,8 @@ class CoordinatorAverages:
     """Each member's call that has no answer yet."""
     _answers: dict[AverageId, m.Averaged] = field(default_factory=dict)
     _reached: dict[str, AverageId] = field(default_factory=dict)  # Each member's last call.
+    # For each average that is asked for, the members that it was waiting for at the last full look.
+    _awaited: dict[AverageId, list[MemberRecord]] = field(default_factory=dict)
     _clocks: dict[str, tuple[Presence, float]] = field(default_factory=dict)
     _given_up: set[str] = field(default_factory=set)  # Not waited for, until they do something.
 
@@ -43,14 +45,17 @@ class CoordinatorAverages:
                 self._keep(answer)
 
     def remove(self, name: str) -> None:
-        self.waiting.pop(name, None)
+        self._forget_call(name)
         self._reached.pop(name, None)
         self.working(name)
 
     def receive(self, name: str, call: m.Average) -> None:
         if (most := self._config.max_peer_weight) and call.weight > most:
             call = replace(call, weight=most)
+        if (earlier := self.waiting.get(name)) and earlier.turn != call.turn:
+            self._forget_call(name)
         self.waiting[name], self._reached[name] = call, call.turn
+        self._awaited.setdefault(call.turn, [])
         self.working(name)
 
     def working(self, name: str) -> None:
@@ -77,10 +82,10 @@ class CoordinatorAverages:
                 self._tell([*self.waiting], INFO, text)
 
     def advance(self) -> None:
-        for turn in sorted({call.turn for call in self.waiting.values()}):
-            members = self._members.by_name.values()
-            if turn not in self._answers and any(self._awaits(turn, each) for each in members):
+        for turn in sorted(self._awaited):
+            if turn not in self._answers and self._awaits_any(turn):
                 continue
+            del self._awaited[turn]
             calls = {name: call for name, call in sorted(self.waiting.items()) if call.turn == turn}
             answer = self._answers.get(turn) or m.Averaged(turn, self._means(calls))
             self._keep(answer)
@@ -92,6 +97,22 @@ class CoordinatorAverages:
 
     def committed(self) -> None:
         self._given_up.clear()
+
+    def _forget_call(self, name: str) -> None:
+        call = self.waiting.pop(name, None)
+        if call and all(other.turn != call.turn for other in self.waiting.values()):
+            del self._awaited[call.turn]
+
+    def _awaits_any(self, turn: AverageId) -> bool:
+        """It is asked after every event, so it looks at all members only when it must."""
+        awaited, present = self._awaited[turn], self._members.by_channel
+        while awaited and not (
+            awaited[-1].channel_id in present and self._awaits(turn, awaited[-1])
+        ):
+            awaited.pop()
+        if not awaited:
+            awaited += (member for member in present.values() if self._awaits(turn, member))
+        return bool(awaited)
 
     def _awaits(self, turn: AverageId, member: MemberRecord) -> bool:
         name, handed_in = member.name, self._steps.open.contributions if self._steps.open else {}

@@ -88,7 +88,9 @@ class Drift:
         # Of equally small minorities `min` takes the first. So a tie goes to the oldest member,
         # unless its state has turned to NaN.
         soundest = sorted(distinct, key=lambda sketch: sketch.non_finite)
-        minority = min((self._unlike(one, sketches) for one in soundest), key=len)
+        minority = self._unlike(soundest[0], sketches)
+        if minority:
+            minority = min((self._unlike(one, sketches) for one in soundest), key=len)
         for name, entry in minority.items():
             member, reason = self._members.by_name[name], "its state differs from the group's"
             member.suspect_state(drifted=True)

@@ -4,9 +4,10 @@ Each sample counts once because of one check: a contribution is summed only if i
 still to do and nobody else's. Who holds what only avoids clashes, so it isn't journaled.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from logging import WARNING
+from operator import itemgetter
 
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Outbox
@@ -102,8 +103,8 @@ class CoordinatorLeases:
 
     def advance(self, step: Step | None, hold: bool) -> None:
         """Take leases from peers that steps don't wait for. Answer requests, unless on `hold`."""
-        for name, member in self._members.unawaited.items():
-            if self._held.get(name):
+        for member in self._members.take_newly_unawaited():
+            if self._held.get(member.name):
                 self._revoke(member)
         while self._requests and not hold:
             member, request = self._requests.pop(0)
@@ -133,7 +134,7 @@ class CoordinatorLeases:
             self._failed = dict.fromkeys(self._failed, ())
         for name, held in self._held.items():
             used = step.contributions[name].leases if name in step.contributions else ()
-            self._held[name] = common(without(held, used), todo)
+            self._held[name] = _common_with_many(without(held, used), todo)
         return DataPosition(position.data_set, todo, position.dropped + count(dropped))
 
     def lend_ahead(self, contributions: dict[str, m.Contribute]) -> None:
@@ -280,6 +281,15 @@ def _difference(theirs: Data, ours: Data) -> str | None:
     else:
         text += ". Every peer needs the same seed, and the same files in the same order"
     return f"{text}. A run shares out one data set, so evaluate with a plain DataLoader"
+
+
+def _common_with_many(few: Ranges, many: Ranges) -> Ranges:
+    """As `common`, but it looks only at those of `many` that overlap one of `few`."""
+    near: list[Range] = []
+    for start, stop in few:
+        first = bisect_right(many, start, key=itemgetter(1))
+        near += many[first : bisect_left(many, stop, key=itemgetter(0))]
+    return common(few, tuple(near))
 
 
 def _within(ranges: Ranges, leases: Ranges) -> bool:

@@ -120,6 +120,7 @@ class Membership:
         self.changes = 0
         """How often a member has come or gone."""
         self._departed: dict[str, MemberRecord] = {}
+        self._newly_unawaited: dict[str, MemberRecord] = {}
 
     def __len__(self) -> int:
         return len(self.by_name)
@@ -137,9 +138,15 @@ class Membership:
     def mark(self, member: MemberRecord, presence: Presence) -> None:
         member.presence = presence
         if presence in ("behind", "away"):
-            self.unawaited[member.name] = member
+            self.unawaited[member.name] = self._newly_unawaited[member.name] = member
         else:
             self.unawaited.pop(member.name, None)
+            self._newly_unawaited.pop(member.name, None)
+
+    def take_newly_unawaited(self) -> Iterable[MemberRecord]:
+        """Those of `unawaited` that have been marked so since the last call."""
+        members, self._newly_unawaited = self._newly_unawaited, {}
+        return members.values()
 
     def leave_behind(self, member: MemberRecord, step: int) -> None:
         """Steps don't wait for `member` until it has caught up with `step`."""
@@ -212,6 +219,9 @@ class Membership:
         members = [member for member in self.by_name.values() if member.validity in validities]
         return sorted(members, key=attrgetter("joined_at"))
 
+    def any_has(self, *validities: Validity) -> bool:
+        return any(member.validity in validities for member in self.by_name.values())
+
     def with_departed(self) -> list[MemberRecord]:
         """The members and the last peers to go, by name."""
         return [member for _, member in sorted((self._departed | self.by_name).items())]
@@ -232,11 +242,15 @@ class ReconnectGrace:
         """The coordinator stood still a moment ago, so a node that hangs up has good reason."""
         self._grace = grace
         self._deadlines: dict[str, float] = {}
+        self._names: list[str] | None = None
         self._recovery_ends: float | None = None
 
     @property
     def names(self) -> list[str]:
-        return sorted(self._deadlines)
+        """In order. It is the same list until the names change, as every event asks for it."""
+        if self._names is None:
+            self._names = sorted(self._deadlines)
+        return self._names
 
     @property
     def recovering(self) -> bool:
@@ -244,10 +258,11 @@ class ReconnectGrace:
         return self._recovery_ends is not None and (self.members_unknown or bool(self._deadlines))
 
     def add(self, name: str, now: float) -> None:
-        self._deadlines[name] = now + self._grace
+        self._deadlines[name], self._names = now + self._grace, None
 
     def discard(self, name: str) -> None:
         self._deadlines.pop(name, None)
+        self._names = None
 
     def recover(self, names: Iterable[str] | None, now: float) -> None:
         """Hold steps for `names`, and for whoever vanishes soon. `None` stands for anyone."""
@@ -271,7 +286,8 @@ class ReconnectGrace:
             self._recovery_ends, self.members_unknown = None, False
 
     def tick(self, now: float) -> None:
-        self._deadlines = {name: end for name, end in self._deadlines.items() if now < end}
+        for name in [name for name, end in self._deadlines.items() if now >= end]:
+            self.discard(name)
         if self._recovery_ends is not None and now >= self._recovery_ends:
             self._recovery_ends, self.members_unknown, self.after_freeze = None, False, False
 

@@ -14,7 +14,9 @@ outgrow its first: what error feedback adds to it depends on who else is in the 
 
 def enforce_norm_limit(bound: float, step: Step, attempts: Attempts) -> None:
     """Drop an attempt whose result holds more of some contribution than `bound` allows."""
-    measures = step.attempt.measures if step.attempt else {}
+    if step.norms_checked or not (step.attempt and (measures := step.attempt.measures)):
+        return
+    step.mark_norms_checked()
     factors = {name: measure.norm.clip_factor(bound) for name, measure in measures.items()}
     over = [name for name, factor in factors.items() if factor < step.peers[name].clip_factor]
     if over:

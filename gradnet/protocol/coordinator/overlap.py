@@ -15,10 +15,14 @@ from gradnet.protocol.coordinator.attempts import Attempts, Report
 from gradnet.protocol.coordinator.members import Membership
 from gradnet.protocol.coordinator.outcome import Layouts, rule_for, union
 from gradnet.protocol.coordinator.step import Standing, Step
+from gradnet.protocol.fields import COORDINATOR
 from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.settings.models import CoordinatorConfig
 from gradnet.tensors.layout import Layout
 from gradnet.tensors.rules import Rule
+
+MAX_EARLY_ATTEMPTS = 3
+"""In one step. Else, if all guesses are wrong, each peer that hands in restarts all uploads."""
 
 
 @dataclass(eq=False)
@@ -31,7 +35,8 @@ class Overlap:
     _attempts: Attempts
     _intents: dict[str, m.Intent] = field(default_factory=dict)
     _attempt: Attempt | None = None
-    _reports: list[tuple[NodeRecord, Report, Any]] = field(default_factory=list)
+    _reports: dict[object, tuple[NodeRecord, Report, Any]] = field(default_factory=dict)
+    _made: int = 0
     _untried: bool = False
     """No early attempt has been made with the present intents and contributions."""
 
@@ -42,7 +47,9 @@ class Overlap:
 
     def contributed(self, name: str, contribution: m.Contribute) -> None:
         intent = self._intents.pop(name, None)
-        if not intent or intent.number != contribution.number:
+        guess = intent and (intent.number, intent.layout, intent.phase)
+        # Another weight may give the same rule, as when all peers have a short last batch.
+        if guess != (contribution.number, contribution.layout, contribution.phase):
             self._start_over()
 
     def remove(self, name: str) -> None:
@@ -56,7 +63,9 @@ class Overlap:
 
     def advance(self, step: Step | None, for_returning: bool, now: float) -> None:
         """Begin the early attempt, once each peer that the step waits for has said what it has."""
-        if not (self._untried and self._intents) or (step and step.attempts):
+        if not (self._untried and self._intents):
+            return
+        if self._made >= MAX_EARLY_ATTEMPTS or (step and step.attempts):
             return
         members, handed_in = self._members, step.contributions if step else {}
         count = len(self._intents) + len(handed_in)
@@ -79,21 +88,25 @@ class Overlap:
             guesses, layout, rule, for_returning, now, first.order
         )
         self._untried = not self._attempt  # The planner is waiting for probes.
+        self._made += bool(self._attempt)
 
     def report(self, node: NodeRecord, report: Report, payload: Any, now: float) -> None:
         """Keep a report on the early attempt. After a failure, the step's own attempt judges."""
         attempt = self._attempt
         if not attempt or (report.step, report.attempt) != (attempt.step, attempt.number):
             return
-        if isinstance(report, m.UploadProgress):
-            self._attempts.count_progress(attempt, node, report, now)
-        elif isinstance(report, m.ShareFailed | m.Interrupted):
-            self._drop()
-        # An upload, a download and a share for each peer. Only a faulty peer sends more.
-        elif len(self._reports) < 4 * (len(attempt.peers) + len(attempt.shares)):
-            self._reports.append((node, report, payload))
-        else:
-            self._drop()
+        own, reduces = node.number == COORDINATOR, node.number in attempt.shares
+        match report:
+            case m.UploadProgress() if reduces:
+                self._attempts.count_progress(attempt, node, report, now)
+            case m.ShareFailed() | m.Interrupted() if reduces or node.number in attempt.peers:
+                self._drop()
+            case m.UploadComplete(contributor=number) if own:
+                self._reports[m.UploadComplete, number] = node, report, payload
+            case m.ShareReduced() if reduces:
+                self._reports.setdefault((m.ShareReduced, node.number), (node, report, payload))
+            case m.Downloaded() if node.number in attempt.peers:
+                self._reports[m.Downloaded, node.number] = node, report, payload
 
     def adopt(
         self,
@@ -109,14 +122,14 @@ class Overlap:
         if not attempt or guessed != (_numbers(contributions), layout, rule):
             self._drop()
             return False
-        self._attempt, self._reports = None, []
+        self._attempt, self._reports = None, {}
         self._attempts.adopt(step, attempt, contributions, now)
-        for node, report, payload in reports:
+        for node, report, payload in reports.values():
             self._attempts.report(step, node, report, payload, now)
         return True
 
     def end_step(self) -> None:
-        self._intents = {}
+        self._intents, self._made = {}, 0
         self._drop()
 
     def _start_over(self) -> None:
@@ -126,7 +139,7 @@ class Overlap:
     def _drop(self) -> None:
         if self._attempt:
             self._attempts.release(self._attempt)
-            self._attempt, self._reports = None, []
+            self._attempt, self._reports = None, {}
 
 
 def _numbers(contributions: dict[str, m.Contribute]) -> dict[str, int]:

@@ -99,9 +99,9 @@ class RunSelector:
         absent, participants = run.grace.names, run.steps.participants
         summary = (run, run.members.changes, absent, len(participants), run.job)
         if summary != self._recorded:
-            self._recorded, members = summary, (*run.members.by_name, *absent)
-            names = tuple(sorted(participants))
+            members, names = (*run.members.by_name, *absent), tuple(sorted(participants))
             self._out.add(RecordRun(run.run_id, members, names, run.job, run.lineage))
+        self._recorded = summary  # Even if equal, so that the next comparison is by identity.
 
     def end_wait_for_hung(self, now: float) -> None:
         """If only hung members hold the state, go on from a joiner's own, or tell the joiners."""

@@ -22,7 +22,7 @@ from gradnet.protocol.coordinator.members import (
     Validity,
 )
 from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
-from gradnet.protocol.coordinator.step import Step
+from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.coordinator.target_weight import CoordinatorTargetWeight
 from gradnet.protocol.fields import Position
@@ -331,7 +331,7 @@ class Run:
         # Donors are chosen after the comparison, so that a peer which has drifted is never one, and
         # before the commit, because only a peer that waits for a result stands between two steps.
         if transfer:
-            transfer.find_donors(steps.open, self._drift.origin)
+            transfer.find_donors(steps.open, self._drift.origin, bool(self._handover))
             self._give_up_on_lost_state()
 
         # The moves above may have taken peers out of the step, so ask again whether it is due.
@@ -363,7 +363,11 @@ class Run:
             intent = replace(intent, weight=most)
         step, is_next = self.steps.open, intent.step == self.steps.history.latest + 1
         is_new = intent.number > member.last_number
-        if is_next and is_new and not (member.needs_state or (step and step.attempt)):
+        # The step would close without any other peer, and so never adopt an attempt that has it.
+        awaited = (
+            member.name in step.having(Standing.AWAITED) if step else member.presence == "active"
+        )
+        if is_next and is_new and awaited and not member.needs_state:
             self.steps.overlap.intend(member.name, intent)
 
     def _contribute(self, member: MemberRecord, contribution: m.Contribute, now: float) -> None:
@@ -471,7 +475,7 @@ class Run:
 
     def _give_up_on_lost_state(self) -> None:
         may_return = self.grace.names or self.grace.members_unknown
-        if may_return or self.members.having(Validity.VALID, Validity.UNVERIFIED):
+        if may_return or self.members.any_has(Validity.VALID, Validity.UNVERIFIED):
             return
         if self.founding:  # The members found the run anew, on the furthest state that is left.
             self.end("retry", "the peer whose state the run was to start from is gone")

@@ -120,9 +120,13 @@ class CoordinatorStateTransfer:
         if joiner := self._joiners.get(name):
             joiner.idle = 0.0
 
-    def find_donors(self, step: Step | None, origin: Origin) -> None:
-        """A donor has handed in, or stays for a handover: it waits at a step boundary."""
+    def find_donors(self, step: Step | None, origin: Origin, handover: bool) -> None:
+        """A donor has handed in, or stays for a `handover`: it waits at a step boundary."""
         handed_in = step.contributions if step else {}
+        # This is called after every event, so it looks through the members only if it may act.
+        donors = [j.donor for j in self._joiners.values() if j.downloaded_step is None]
+        if all(self._is_sound(each) if each else not (handed_in or handover) for each in donors):
+            return
         valid = self._members.having(Validity.VALID)
         healthy = [member for member in valid if member.presence in ("active", "left")]
         healthy = [member for member in healthy if not member.suspect] or healthy
@@ -223,6 +227,12 @@ class CoordinatorStateTransfer:
         if joiner.breaks >= MAX_BROKEN_TRANSFERS:
             reason = f"the state keeps failing to come: {reason}"
             self._dismiss(joiner.member, "out_of_step", reason)
+
+    def _is_sound(self, donor: MemberRecord) -> bool:
+        """Whether it may stay a donor, whatever the other members are like."""
+        present = donor.channel_id in self._members.by_channel
+        valid = donor.validity is Validity.VALID and not donor.suspect
+        return present and valid and donor.presence in ("active", "left")
 
     def _may_dial(self, joiner: _Joiner, donor: MemberRecord) -> bool:
         """After one transfer has broken, the coordinator relays the next."""

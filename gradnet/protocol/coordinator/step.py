@@ -1,7 +1,7 @@
 """The open step, and where each peer stands in it. `Steps` and `Attempts` make the decisions."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from logging import WARNING
 from operator import attrgetter
@@ -13,6 +13,7 @@ from gradnet.protocol.coordinator.members import Membership
 from gradnet.protocol.coordinator.outcome import Layouts
 from gradnet.protocol.coordinator.phases import leading_phase
 from gradnet.protocol.fields import COORDINATOR
+from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.settings.timing import MIN_RATE
 from gradnet.tensors.layout import Layout
 
@@ -52,12 +53,10 @@ class Participant:
     step's, until another attempt takes it."""
     handed_in_after: float | None = None
     received_after: float | None = None
-    clocks: dict[int, float] = field(default_factory=dict)
-    """For how long it has kept each node waiting, by that node's number."""
+    clock: float | None = None
+    """For how long it has kept the coordinator waiting. `None` until the clock starts."""
     checksum: int | None = None
     """The checksum of the attempt's result, as the peer downloaded it."""
-    broken: str | None = None
-    """Why its upload broke, until the attempt is dropped for that."""
     breaks: int = 0
     clip_factor: float = 1.0
     """Below 1 once an attempt has found its contribution to be over `max_peer_norm`."""
@@ -99,6 +98,10 @@ class Step:
         """Once it has closed with nothing to sum: the usable contributions, which weigh nothing."""
         self.headroom = 1.0
         """The power of two by which reducers scale down a sum that fits only once clipped."""
+        self.broken: dict[NodeRecord, str] = {}
+        """Why uploads to the coordinator broke, until the attempt is dropped for that."""
+        self.norms_checked = False
+        """Whether the attempt's contributions have been held against `max_peer_norm`."""
         self._members = members
         self._layouts = layouts
         self._by_vote = by_vote
@@ -106,6 +109,7 @@ class Step:
         self._out = out
         # An index of `peers`, so that no event has to look through all of them.
         self._by_standing: dict[Standing, set[str]] = {each: set() for each in _STANDINGS}
+        self._holders: set[str] = set()
 
     def having(self, standing: Standing) -> set[str]:
         """A live view, which the caller must not change."""
@@ -148,12 +152,15 @@ class Step:
     @property
     def holders(self) -> set[str]:
         """The peers that hold the attempt's result. Until that is reduced, any checksum passes."""
-        total = self.attempt and self.attempt.reduced
-        return {
-            name
-            for name, peer in self.peers.items()
-            if peer.checksum is not None and (not total or peer.checksum == total.checksum)
-        }
+        return self._holders
+
+    @property
+    def served(self) -> int:
+        """How many members hold the attempt's result, or are getting it from the reducers."""
+        holders, uploading = self.holders, self.having(Standing.UPLOADING)
+        # A peer that is downloading is no holder yet. One that is absent may be no member any more.
+        others = len(holders & uploading) + len(holders & self.having(Standing.ABSENT))
+        return len(uploading) + len(self.having(Standing.DOWNLOADING)) + len(holders) - others
 
     @property
     def outcome(self) -> dict[str, m.Contribute] | None:
@@ -175,7 +182,7 @@ class Step:
         if not (peer := self.peers.get(name)):
             self._move(name, Standing.AWAITED)
         elif peer.standing is Standing.ABSENT:
-            self._move(name, Standing.AWAITED).clocks.clear()
+            self._move(name, Standing.AWAITED).clock = None
             peer.failure = peer.weight = peer.handed_in_after = peer.received_after = None
 
     def widen(self, phase: str, layout: Layout | None, disputed: bool) -> None:
@@ -190,7 +197,7 @@ class Step:
         """One that comes during an attempt waits here, in case there is another attempt."""
         self.contributions[name] = contribution
         peer = self._move(name, Standing.UNUSABLE if contribution.empty else Standing.HANDED_IN)
-        peer.clocks.clear()
+        peer.clock = None
         if not self.attempt:
             self._record(peer, contribution, now)
 
@@ -228,6 +235,9 @@ class Step:
         for name in self.contributions:
             self.peers[name].compared = True
 
+    def mark_norms_checked(self) -> None:
+        self.norms_checked = True
+
     def clip(self, name: str, factor: float) -> None:
         self.peers[name].clip_factor = factor
         self.peers[name].clips += 1
@@ -238,7 +248,7 @@ class Step:
     def readmit_stalled(self) -> None:
         for name in list(self.having(Standing.STALLED)):
             self._members.mark(self._members.by_name[name], "active")
-            self._move(name, Standing.HANDED_IN).clocks.clear()
+            self._move(name, Standing.HANDED_IN).clock = None
 
     def take_usable(self, now: float) -> dict[str, m.Contribute]:
         """The contributions for the next attempt, in the order of the sum. Late ones now count."""
@@ -266,6 +276,7 @@ class Step:
 
     def begin_attempt(self, attempt: Attempt) -> None:
         self.attempt, self.attempts = attempt, self.attempts + 1
+        self.norms_checked = False
         first = Standing.UPLOADING if COORDINATOR in attempt.shares else Standing.DOWNLOADING
         if not attempt.inline:
             for name in attempt.contributions:
@@ -285,11 +296,17 @@ class Step:
         """Without a checksum it broke or stalled, and the peer fetches the result later."""
         if (peer := self.peers.get(name)) and checksum is not None:
             peer.checksum = checksum
+            self._check_download(name)
         if name in self.having(Standing.DOWNLOADING):
             self._move(name, Standing.FINISHED)
 
-    def upload_broke(self, name: str, reason: str) -> None:
-        self.peers[name].broken = self.peers[name].broken or reason
+    def check_downloads(self) -> None:
+        """The attempt is reduced, so the downloads so far can be held against its checksum."""
+        for name in list(self._holders):
+            self._check_download(name)
+
+    def upload_broke(self, peer: NodeRecord, reason: str) -> None:
+        self.broken.setdefault(peer, reason)
 
     def count_break(self, name: str) -> int:
         self.peers[name].breaks += 1
@@ -303,24 +320,31 @@ class Step:
         for name, peer in self.peers.items():
             if peer.standing in (Standing.UPLOADING, Standing.DOWNLOADING, Standing.FINISHED):
                 self._move(name, Standing.HANDED_IN)
-            peer.checksum = peer.broken = None
-            kept = peer.clocks.get(COORDINATOR)
-            peer.clocks = {COORDINATOR: kept} if kept and name not in forgiven else {}
+            peer.checksum = None
+            peer.clock = peer.clock if peer.clock and name not in forgiven else None
+        self.broken, self._holders = {}, set()
 
     # Clocks
 
-    def run_clock(self, name: str, node: int, seconds: float, nbytes: float = 0) -> float:
-        """The peer kept `node` waiting for `seconds`, and moved `nbytes`. Returns its clock.
+    def run_clock(self, name: str, seconds: float, nbytes: float = 0) -> float:
+        """The step has waited `seconds` for the peer, which moved `nbytes`. Returns its clock.
 
         Bytes wind the clock back, so that a slow transfer never times out. They can't wind it
         below zero, so that a fast start buys no time to stall later.
         """
-        clocks = self.peers[name].clocks
-        clocks[node] = max(0.0, clocks.get(node, 0.0) + seconds - nbytes / MIN_RATE)
-        return clocks[node]
+        peer = self.peers[name]
+        peer.clock = max(0.0, (peer.clock or 0.0) + seconds - nbytes / MIN_RATE)
+        return peer.clock
 
     def reset_clock(self, name: str) -> None:
-        self.peers[name].clocks.clear()
+        self.peers[name].clock = None
+
+    def _check_download(self, name: str) -> None:
+        total = self.attempt and self.attempt.reduced
+        if total and self.peers[name].checksum != total.checksum:
+            self._holders.discard(name)
+        else:
+            self._holders.add(name)
 
     def _move(self, name: str, standing: Standing) -> Participant:
         if peer := self.peers.get(name):

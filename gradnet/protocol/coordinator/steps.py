@@ -13,7 +13,7 @@ from gradnet.protocol.coordinator.outcome import Layouts, backed, make_commit, r
 from gradnet.protocol.coordinator.overlap import Overlap
 from gradnet.protocol.coordinator.phases import by_seniority
 from gradnet.protocol.coordinator.step import Standing, Step
-from gradnet.protocol.fields import COORDINATOR, DataPosition, Position, Totals
+from gradnet.protocol.fields import DataPosition, Position, Totals
 from gradnet.protocol.history import Delivery, History
 from gradnet.protocol.planning.planner import Planner
 from gradnet.protocol.planning.routes import NodeRecord
@@ -110,6 +110,7 @@ class Steps:
             return None
         fits = contribution.layout == step.layout_of(contribution.phase)
         if not fits and not self._widen(step, member.name, contribution):
+            self.overlap.remove(member.name)
             return None
         step.add(member.name, contribution, now)
         self.overlap.contributed(member.name, contribution)
@@ -153,7 +154,7 @@ class Steps:
     def moved(self, name: str, nbytes: int) -> None:
         """A peer has sent `nbytes` on its control channel, or says that it has downloaded them."""
         if self.open and name in self.open.peers:
-            self.open.run_clock(name, COORDINATOR, 0.0, nbytes)
+            self.open.run_clock(name, 0.0, nbytes)
 
     def report(self, node: NodeRecord, report: Report, now: float, payload: Any = None) -> None:
         self.overlap.report(node, report, payload, now)
@@ -168,8 +169,8 @@ class Steps:
         timed = sorted(step.needed) if not attempt or attempt.reduced else []
         for name in timed:
             # A clock starts at the first tick: the wait may have begun just before it.
-            waited = seconds if COORDINATOR in step.peers[name].clocks else 0.0
-            if step.run_clock(name, COORDINATOR, waited) < timeout:
+            waited = 0.0 if step.peers[name].clock is None else seconds
+            if step.run_clock(name, waited) < timeout:
                 continue
             if attempt:
                 self._attempts.download_stalled(step, name)

@@ -4,12 +4,16 @@ Once the group holds enough, the step still has to wait for the micro-batch that
 Faster peers fill that time with more of their own instead of idling.
 """
 
+import sys
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from gradnet.protocol.actions import Outbox
 from gradnet.protocol.coordinator.members import MemberRecord, Membership
 from gradnet.protocol.history import History
 from gradnet.protocol.messages import Accumulated, GroupWeight
+
+_LARGEST = int(sys.float_info.max)
 
 
 @dataclass(eq=False)
@@ -21,6 +25,7 @@ class CoordinatorTargetWeight:
     total: float = 0.0
     """What the group holds for the next step."""
     _held: dict[str, float] = field(default_factory=dict)
+    _exact_total: Fraction = Fraction()  # A running sum of floats would gather rounding errors.
     _began: dict[str, float] = field(default_factory=dict)  # When each peer's micro-batch began.
     _periods: dict[str, float] = field(default_factory=dict)  # How long its last one took.
     _deadline: float | None = None  # Once the group holds enough: when the last one ends.
@@ -44,15 +49,15 @@ class CoordinatorTargetWeight:
             self._record_weight(name, weight, now)
 
     def remove(self, name: str) -> None:
+        self._hold(name, 0.0)
         for known in (self._held, self._began, self._periods):
             known.pop(name, None)
-        self.total = sum(self._held.values())
         if self._weight and self.total < self._weight:
             self._deadline = None
 
     def committed(self, now: float) -> None:
         if self._weight:
-            self._held, self.total, self._deadline = {}, 0.0, None
+            self._held, self.total, self._exact_total, self._deadline = {}, 0.0, Fraction(), None
             self._began = dict.fromkeys(self._members.active(), now)
 
     def _worth_another(self, name: str, now: float) -> bool:
@@ -62,9 +67,13 @@ class CoordinatorTargetWeight:
         share = self._held[name] / (self.total or 1)
         return now + (1 - share) * self._periods.get(name, 0) < self._deadline
 
+    def _hold(self, name: str, weight: float) -> None:
+        self._exact_total += Fraction(weight) - Fraction(self._held.get(name, 0))
+        self._held[name], self.total = weight, float(min(self._exact_total, _LARGEST))
+
     def _record_weight(self, name: str, weight: float, now: float) -> None:
-        self._held[name] = weight
-        self.total = total = sum(self._held.values())  # A running sum would gather rounding errors.
+        self._hold(name, weight)
+        total = self.total
         if self._deadline is None and self._weight and total >= self._weight:
             others = [other for other in self._members.active() if other != name]
             ends = [self._began[o] + self._periods.get(o, 0) for o in others if o in self._began]

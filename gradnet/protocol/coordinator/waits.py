@@ -49,7 +49,7 @@ def wait_of(run: Run, now: float) -> tuple[list[str], str] | None:
     elif attempt and (peers := step.needed or step.having(Standing.UPLOADING)):
         reason = f"waiting for {_listed(peers)} to upload"
     elif attempt:
-        peers = [node.name for node in attempt.summing]
+        peers = [node.name for node in attempt.summing.values()]
         reason = f"waiting for the uploads to {_listed(peers)}"
     elif peers := step.having(Standing.AWAITED):
         reason = f"waiting for {_listed(peers)} to hand in"
