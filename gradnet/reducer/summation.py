@@ -1,22 +1,27 @@
 """The result of one share of an attempt, built shard by shard."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from gradnet.protocol.actions import Collect, ReduceInline
 from gradnet.protocol.messages import NON_FINITE, Assign, ShareFailed, ShareReduced
 from gradnet.tensors.buffers import BufferPool
+from gradnet.tensors.casts import all_finite
 from gradnet.tensors.codecs import noise_for
 from gradnet.tensors.framing import Piece
-from gradnet.tensors.layout import Array, Bytes, largest_value, overlapping
+from gradnet.tensors.layout import BLOCK, Array, Bytes, Span, largest_value, overlapping
 from gradnet.tensors.norms import BlockNorms, ContributionMeter
 from gradnet.tensors.packing import Packed
-from gradnet.tensors.rules import NonFiniteError, combine
+from gradnet.tensors.rules import NonFiniteError, Rule, combine, combine_unchecked
+
+_CACHED_BYTES = 8 * BLOCK
+"""So much of an exact result is summed, measured and hashed while it is in a core's cache."""
 
 
 class Summation:
+    """One share's sum. Any thread may use it, one at a time. It never writes to a contribution."""
+
     def __init__(self, assignment: Assign, buffers: BufferPool | None = None) -> None:
         self._step, self._attempt = assignment.step, assignment.attempt
         self._framing, self._share = assignment.framing, assignment.share_framing
@@ -35,33 +40,55 @@ class Summation:
 
         `ShareFraming.reducible` says where that may be. Raises `NonFiniteError`.
         """
-        for first, last in self._share.spans(self.done, stop):
-            self._add_span(copies, first, last)
-            self.done += last - first
-            if self.done < stop:
-                copies = [copy[last - first :] for copy in copies]
+        begun = self.done
+        for start, end in self._share.spans(begun, stop):
+            origin = start - self._share.place(self.done, self.done + end - start)[0]
+            copies_origin = start - (self.done - begun)
+            add = self._add_lossy if self._framing.lossy else self._add_exact
+            add(copies, copies_origin, origin, start, end)
+            self.done += end - start
 
-    def _add_span(self, copies: Sequence[Bytes], start: int, stop: int) -> None:
-        """These offsets count from the start of the whole result."""
+    def _add_exact(
+        self, copies: Sequence[Bytes], copies_origin: int, origin: int, start: int, end: int
+    ) -> None:
+        """Offsets count from the start of the whole result. `wire` would begin at `origin`."""
         framing = self._framing
-        origin = start - self._share.place(self.done, self.done + stop - start)[0]
-        completed = range(framing.blocks_in(start), framing.blocks_in(stop))
-        if framing.lossy:
-            for piece in framing.pieces(completed):
-                parts = [piece.data(copy, start) for copy in copies]
-                values = self._reduce(piece, parts, piece.data(self.wire, origin))
-                self._norms.add(values.reshape(-1).view(np.uint8), piece.start)
-        else:
-            for first, last, dtype, tensor in overlapping(framing.layout.segments, start, stop):
-                parts = [copy[first - start : last - start] for copy in copies]
-                non_gradient = framing.layout.specs[tensor].non_gradient
-                self._combine(parts, self.wire[first - origin : last - origin], dtype, non_gradient)
-            first, last = framing.flat_bounds(completed)
-            self._norms.add(self.wire[first - origin : last - origin], first)
+        while start < end:
+            stop = min(end, start - start % BLOCK + _CACHED_BYTES)
+            for segment in overlapping(framing.layout.segments, start, stop):
+                first, last = segment.start - copies_origin, segment.stop - copies_origin
+                self._sum([c[first:last].view(segment.dtype) for c in copies], segment, origin)
+            if completed := range(start // BLOCK, framing.blocks_in(stop)):
+                self._checksum += framing.checksum(self.wire, completed, origin)
             if self._meter:
-                added = [copy[: stop - start] for copy in copies]
+                added = [copy[start - copies_origin : stop - copies_origin] for copy in copies]
                 self._measure(self._meter, added, completed, origin)
-        self._checksum += framing.checksum(self.wire, completed, origin)
+            start = stop
+
+    def _sum(self, parts: list[Array], segment: Span, origin: int) -> None:
+        start, stop, dtype, tensor = segment
+        out = self.wire[start - origin : stop - origin].view(dtype)
+        if self._framing.layout.specs[tensor].non_gradient:
+            combine(self._rule_for(non_gradient=True), parts, out)
+            return
+        combine_unchecked(self._rule, parts, out)
+        if not self._norms.add(self.wire, origin, start, stop, dtype):
+            combine(self._rule, parts, out)  # It mends an overflow, or names the culprits.
+            self._norms.add(self.wire, origin, start, stop, dtype)
+
+    def _add_lossy(
+        self, copies: Sequence[Bytes], copies_origin: int, origin: int, start: int, end: int
+    ) -> None:
+        """Like `_add_exact`, for whole blocks."""
+        framing = self._framing
+        blocks = range(framing.blocks_in(start), framing.blocks_in(end))
+        for piece in framing.pieces(blocks):
+            parts = [piece.data(copy, copies_origin) for copy in copies]
+            values = self._reduce(piece, parts, piece.data(self.wire, origin))
+            if not piece.non_gradient:
+                flat = values.reshape(-1).view(np.uint8)
+                self._norms.add(flat, piece.start, piece.start, piece.stop, piece.dtype)
+        self._checksum += framing.checksum(self.wire, blocks, origin)
 
     def result(self) -> ShareReduced:
         measures = self._meter.result() if self._meter else ()
@@ -82,20 +109,17 @@ class Summation:
         measured = last - first
         self._unmeasured = [copy[measured:].copy() for copy in copies if measured < len(copy)]
 
-    def _combine(
-        self, parts: list[Bytes], out: Bytes, dtype: np.dtype[Any], non_gradient: bool
-    ) -> None:
-        rule = (self._rule.non_gradient if non_gradient else None) or self._rule
-        combine(rule, [part.view(dtype) for part in parts], out.view(dtype))
+    def _rule_for(self, non_gradient: bool) -> Rule:
+        return (self._rule.non_gradient if non_gradient else None) or self._rule
 
     def _reduce(self, piece: Piece, parts: list[Bytes], out: Bytes) -> Array:
         """Fill `out`. Returns the values as peers decode them, on which the clip bound holds."""
         if not (codec := piece.codec):
-            self._combine(
-                [p.reshape(-1) for p in parts], out.reshape(-1), piece.dtype, piece.non_gradient
-            )
+            values, result = [part.view(piece.dtype) for part in parts], out.view(piece.dtype)
+            rule = self._rule_for(piece.non_gradient)
+            combine(rule, [rows.reshape(-1) for rows in values], result.reshape(-1))
             if self._meter and not piece.non_gradient:
-                self._meter.add([p.view(piece.dtype) for p in parts], out.view(piece.dtype))
+                self._meter.add(values, result)
             return out
         total, decoded = piece.scratch(), [piece.scratch() for _ in parts]
         with np.errstate(all="ignore"):
@@ -106,7 +130,7 @@ class Summation:
             codec.encode_result(total, out, noise_for(self._step), terms)
         delivered = total if total.dtype == piece.dtype else np.empty(total.shape, piece.dtype)
         piece.decode(out, delivered)
-        if not np.isfinite(delivered).all():
+        if not all_finite(delivered):
             # Bytes may decode to more than the dtype holds. No peer's own gradient does.
             limit = largest_value(piece.dtype)
             raise NonFiniteError([i for i, rows in enumerate(decoded) if abs(rows).max() > limit])

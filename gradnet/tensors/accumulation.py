@@ -11,6 +11,7 @@ import numpy as np
 from gradnet.errors import GradientError, LayoutError
 from gradnet.settings.base import Settings
 from gradnet.settings.values import AnyCase, Count
+from gradnet.tensors.casts import converted, widened
 from gradnet.tensors.layout import Array, TreePath, largest_value, name_of, product_dtype, wide
 from gradnet.tensors.tree import Tree, flatten, unflatten
 
@@ -114,7 +115,7 @@ class GradientAccumulator:
         if not self.pending:
             self._skeleton, self._sums = skeleton, dict.fromkeys(arrays)
         for path, array in present.items():
-            term = _scaled(array, factor)
+            term = _scaled(widened(array), factor)
             if held := self._sums[path]:
                 np.add(held.total, term, out=held.total, dtype=held.total.dtype)
                 held.bound += factor * norms[path]
@@ -189,7 +190,7 @@ class GradientAccumulator:
 def norm(array: Array) -> float:
     """The L2 norm, also where the squares don't fit the dtype."""
     with np.errstate(all="ignore"):
-        values = array.astype(wide(array.dtype), copy=False).ravel(order="K")
+        values = widened(array).ravel(order="K")
         squares = float(values @ values)
         if 1e-24 < squares < 1e36:
             return math.sqrt(squares)
@@ -210,4 +211,4 @@ def _scaled(array: Array, factor: float) -> Array:
 def _finish(total: Array, divisor: float, dtype: np.dtype[Any]) -> Array:
     if divisor != 1:
         total /= divisor
-    return total.astype(dtype, copy=False)
+    return converted(total, dtype)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradnet.tensors.casts import convert
 from gradnet.tensors.layout import BLOCK, Array, Bytes, dtype_named
 
 Noise = NDArray[np.uint16]
@@ -78,11 +79,12 @@ class HalfFloats(Codec):
             bits += noise[: rows.shape[1]] >> (16 - self._dropped)
             bits &= np.uint32(2**32 - 2**self._dropped)
         head, body = _split(out, rows.dtype, 1, self._dtype)
-        head[:], body[:] = unit, scaled
+        head[:] = unit
+        convert(scaled, body)
 
     def decode(self, data: Bytes, out: Array) -> None:
         unit, body = _split(data, out.dtype, 1, self._dtype)
-        out[:] = body
+        convert(body, out)
         out *= unit
 
 

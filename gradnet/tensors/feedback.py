@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradnet.tensors.buffers import BufferPool
+from gradnet.tensors.casts import convert, widened
 from gradnet.tensors.framing import Framing, Piece
 from gradnet.tensors.layout import (
     Array,
@@ -200,7 +201,7 @@ class Draft:
                 ratio = min(residual.coefficient / self.coefficient, _MAX_RATIO)
                 _add_within_range(gradient, residual.values[first:][: len(out)], ratio, out)
             else:
-                out[:] = gradient
+                convert(gradient, out)
         return self._rows(piece)
 
     def _rows(self, piece: Piece) -> Array:
@@ -219,7 +220,7 @@ def _add_within_range(gradient: Array, residual: Array, ratio: float, out: Array
     """
     overflows: list[object] = []
     with np.errstate(over="call", call=lambda *event: overflows.append(event)):
-        np.add(gradient, residual if ratio == 1 else residual * ratio, out=out, dtype=out.dtype)
+        np.add(widened(gradient), residual if ratio == 1 else residual * ratio, out=out)
     if overflows or gradient.dtype != out.dtype:
         limit = largest_value(gradient.dtype)
         if not -limit <= out.min() <= out.max() <= limit:

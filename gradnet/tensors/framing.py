@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from gradnet.tensors.casts import convert
 from gradnet.tensors.codecs import Codec, codec_for
 from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, wide
 
@@ -60,7 +61,7 @@ class Piece(NamedTuple):
             decoded = out if out.dtype == wide(self.dtype) else self.scratch()
             self.codec.decode_result(data, decoded)
             if decoded is not out:
-                out[:] = decoded
+                convert(decoded, out)
 
 
 class Framing:

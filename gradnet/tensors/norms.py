@@ -3,12 +3,15 @@
 import itertools
 import math
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, overlapping, product_dtype, wide
+from gradnet.tensors.casts import all_finite, cached_slices, convert, widened
+from gradnet.tensors.layout import BLOCK, Array, Bytes, Layout, product_dtype
 
 _UNIT = 2.0**24
 _SAFE_SQUARES = (1e-24, 1e36)  # Within these, a float32 sum of squares lost nothing that counts.
@@ -19,7 +22,10 @@ _LARGEST = 2.0**1020  # In a norm's units, more than any finite gradient has.
 PackedMeasures = tuple[tuple[bytes, bytes], ...]
 """For each contributor: its squared norm and squared distance within a share."""
 PackedNorms = tuple[tuple[int, bytes], ...]
-"""For each tensor of a share: its number, and its blocks' norms in units as float64."""
+"""For each run of cells in a share: the first one's number, and their norms in units as float64.
+
+A *cell* is one tensor's part of one block. Cells are numbered in the order of the flat form.
+"""
 
 
 class Norm(NamedTuple):
@@ -45,61 +51,95 @@ class Norm(NamedTuple):
 
 
 class BlockNorms:
-    """The norm of each tensor's part of each block of a share."""
+    """The norm of each cell of a share: see `PackedNorms`."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._blocks: dict[int, list[float]] = {}
+        self._starts = _cells(layout).starts
+        self._runs: list[tuple[int, list[float]]] = []
 
-    def add(self, shard: Bytes, start: int) -> None:
-        """Take in the bytes of the flat form from `start` on."""
-        layout = self._layout
-        for first, last, dtype, tensor in overlapping(layout.segments, start, start + len(shard)):
-            if layout.specs[tensor].non_gradient:
-                continue
-            cuts, tensors = [], []
-            for span in overlapping(layout.spans, first, last):
-                for at in (span.start, *range((span.start | (BLOCK - 1)) + 1, span.stop, BLOCK)):
-                    cuts.append((at - first) // dtype.itemsize)
-                    tensors.append(span.tensor)
-            values = shard[first - start : last - start].view(dtype).astype(wide(dtype), copy=False)
-            with np.errstate(all="ignore"):
-                for tensor, norm in zip(tensors, _norms(values, cuts), strict=True):
-                    self._blocks.setdefault(tensor, []).append(norm)
+    def add(self, flat: Bytes, origin: int, start: int, stop: int, dtype: np.dtype[Any]) -> bool:
+        """Measure the gradients from byte `start` to `stop`. Returns whether all are finite.
+
+        The first byte of `flat` is byte `origin` of the flat form. A cell that began before `start`
+        is measured from its beginning, so it makes no difference where shards end.
+        """
+        starts = self._starts
+        first, last = bisect_right(starts.data, start) - 1, bisect_left(starts.data, stop)
+        if stop < starts.item(first + 1):  # No cell ends here.
+            return all_finite(flat[start - origin : stop - origin].view(dtype))
+        begin = starts.item(first)
+        values = widened(flat[begin - origin : stop - origin].view(dtype))
+        norms = _norms(values, (starts[first:last] - begin) // dtype.itemsize)
+        if not self._runs or not 0 <= first - self._runs[-1][0] <= len(self._runs[-1][1]):
+            self._runs.append((first, []))
+        number, run = self._runs[-1]
+        run[first - number :] = norms  # A later call replaces the norm of an unfinished cell.
+        return math.isfinite(sum(norms))
 
     def result(self) -> PackedNorms:
-        return tuple((t, struct.pack(f"<{len(b)}d", *b)) for t, b in self._blocks.items())
+        return tuple((first, struct.pack(f"<{len(run)}d", *run)) for first, run in self._runs)
+
+
+class _Cells(NamedTuple):
+    starts: Array
+    """Each cell's offset in the flat form, and the end of the last cell."""
+    tensors: Array
+    """Each cell's index in the layout's `specs`."""
+
+
+@lru_cache(maxsize=8)
+def _cells(layout: Layout) -> _Cells:
+    spans = [span for span in layout.spans if span.start < span.stop]
+    firsts = np.array([span.start for span in spans], np.int64)
+    tensors = np.array([span.tensor for span in spans], np.int32)
+    blocks = np.arange(0, layout.nbytes, BLOCK, np.int64)
+    starts = np.sort(np.concatenate([blocks, firsts[firsts % BLOCK != 0]]))
+    return _Cells(
+        np.append(starts, layout.nbytes), tensors[firsts.searchsorted(starts, "right") - 1]
+    )
 
 
 def layer_norms(layout: Layout, shares: Iterable[PackedNorms]) -> tuple[Norm, ...]:
-    """Each tensor's norm, in the order of the layout's `specs`. Blocks may come in any order."""
-    blocks: dict[int, list[float]] = {}
-    for tensor, packed in itertools.chain(*shares):
-        blocks.setdefault(tensor, []).extend(struct.unpack(f"<{len(packed) // 8}d", packed))
-    return tuple(Norm(math.hypot(*sorted(blocks.get(t, ())))) for t in range(len(layout.specs)))
+    """Each tensor's norm, in the order of the layout's `specs`. Cells may come in any order."""
+    tensors = _cells(layout).tensors.data
+    cells: list[list[float]] = [[] for _ in layout.specs]
+    for first, packed in itertools.chain(*shares):
+        norms = struct.unpack(f"<{len(packed) // 8}d", packed)
+        for tensor, norm in zip(tensors[first:], norms, strict=False):
+            cells[tensor].append(norm)
+    return tuple([Norm(math.hypot(*sorted(norms))) for norms in cells])
 
 
 def scale_in_place(values: Array, factor: float) -> None:
     """Multiply by `factor`, which may be far too small for the values' own dtype."""
-    if factor != 1:
-        dtype = product_dtype(values.dtype, factor)
-        with np.errstate(under="ignore"):
+    if factor == 1:
+        return
+    dtype = product_dtype(values.dtype, factor)
+    with np.errstate(under="ignore"):
+        if dtype == values.dtype or not values.ndim:
             np.multiply(values, factor, out=values, dtype=dtype, casting="unsafe")
+            return
+        for rows in cached_slices(values):
+            convert(np.multiply(widened(values[rows]), factor, dtype=dtype), values[rows])
 
 
 def _row_norms(rows: Array) -> list[float]:
-    """The norm in units of each row, of float32 or float64. Call it with overflows ignored."""
-    return _norms(rows.reshape(-1), range(0, rows.size, rows.shape[1]))
+    """The norm in units of each row, of float32 or float64."""
+    return _norms(rows.reshape(-1), np.arange(0, rows.size, rows.shape[1]))
 
 
-def _norms(values: Array, cuts: Sequence[int]) -> list[float]:
+@np.errstate(all="ignore")
+def _norms(values: Array, cuts: Array) -> list[float]:
     """The norm in units of `values` from each cut to the next, or to the end."""
     # Not BLAS, whose order of summing depends on the CPU: any machine must get these bits.
     sums = np.add.reduceat(np.square(values), cuts).tolist()
     least, most = _SAFE_SQUARES
+    bounds = [*cuts.tolist(), len(values)]
     return [
-        math.sqrt(squares) / _UNIT if least < squares < most else _careful_norm(values[start:stop])
-        for squares, start, stop in zip(sums, cuts, [*cuts[1:], len(values)], strict=True)
+        math.sqrt(squares) / _UNIT
+        if least < squares < most
+        else _careful_norm(values[bounds[index] : bounds[index + 1]])
+        for index, squares in enumerate(sums)
     ]
 
 
@@ -132,11 +172,10 @@ class ContributionMeter:
 
     def add(self, parts: Sequence[Array], result: Array) -> None:
         """Take in rows of every contribution and of the result, each row from its own block."""
-        dtype = wide(result.dtype)
         with np.errstate(all="ignore"):
-            centre = np.divide(result, self._gain, dtype=dtype)
+            centre = widened(result) / self._gain
             for squares, part in zip(self._squares, parts, strict=True):
-                rows = part.astype(dtype, copy=False)
+                rows = widened(part)
                 squares[0] += sum(map(_square, _row_norms(rows)))
                 squares[1] += sum(map(_square, _row_norms(rows - centre)))
 

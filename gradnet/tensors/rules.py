@@ -4,17 +4,20 @@ A rule that trims takes, for each coordinate, the mean of the values that are le
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from gradnet.tensors.casts import all_finite, cached_slices, convert, widened
 from gradnet.tensors.layout import Array, product_dtype, wide
 from gradnet.tensors.norms import scale_in_place
 
 _COLUMNS = 16 * 1024  # This many are sorted at a time, which keeps them in the cache.
 _LARGEST_NETWORK = 32  # For more rows NumPy's sort, which makes a call for each column, is faster.
+_EXACT_RECIPROCALS = {2.0**exponent: 2.0**-exponent for exponent in range(-1, 64)}
+"""Multiplying by one of these gives the same bits as dividing, in half the time."""
 
 
 class Rule(NamedTuple):
@@ -80,60 +83,74 @@ def combine(rule: Rule, parts: Sequence[Array], out: Array) -> None:
 
     Every element depends on its own column alone, so any split into shards gives the same bits.
     """
-    if rule.scales:
-        parts = list(map(_scaled, parts, rule.scales))
+    combine_unchecked(rule, parts, out)
+    with np.errstate(all="ignore"):
+        if not all_finite(out):
+            _redo_overflows(rule, _scaled(rule, parts), out)
+
+
+@np.errstate(all="ignore")
+def combine_unchecked(rule: Rule, parts: Sequence[Array], out: Array) -> None:
+    """The same as `combine`, provided that `out` turns out finite. If not, call `combine`."""
+    parts = _scaled(rule, parts)
     if rule.trim:
         for start in range(0, len(out), _COLUMNS):
             columns = slice(start, start + _COLUMNS)
             _trim(rule, [part[columns] for part in parts], out[columns])
         return
     dtype = product_dtype(out.dtype, min(filter(None, rule.factors)))
-    total = out if dtype == out.dtype else np.empty(out.shape, dtype)
-    with np.errstate(all="ignore"):
-        _accumulate(rule, parts, total)
-        if total is not out:
-            out[:] = total
-        if not np.isfinite(out).all():
-            _redo_overflows(rule, parts, out)
+    if dtype == out.dtype:
+        _accumulate(rule, parts, out)
+        return
+    for columns in cached_slices(out):
+        total = np.empty_like(out[columns], dtype)
+        _accumulate(rule, (widened(part[columns]) for part in parts), total)
+        convert(total, out[columns])
 
 
-def _scaled(part: Array, scale: float) -> Array:
-    if scale != 1:
-        with np.errstate(invalid="ignore"):
-            part = part.astype(wide(part.dtype))
-            scale_in_place(part, scale)
-    return part
+def _scaled(rule: Rule, parts: Sequence[Array]) -> Sequence[Array]:
+    if not rule.scales:
+        return parts
+    scaled = list(parts)
+    for index, scale in enumerate(rule.scales):
+        if scale != 1:
+            scaled[index] = np.empty_like(parts[index], wide(parts[index].dtype))
+            convert(parts[index], scaled[index])
+            scale_in_place(scaled[index], scale)
+    return scaled
 
 
 def _trim(rule: Rule, parts: Sequence[Array], out: Array) -> None:
     table = np.empty((len(parts), len(out)), wide(out.dtype))
-    with np.errstate(invalid="ignore"):
-        for row, part in zip(table, parts, strict=True):
-            row[:] = part
-        # Trimming would hide them, and their sender would never learn that it has diverged.
-        if not (finite := np.isfinite(table).all(axis=1)).all():
-            raise NonFiniteError(np.flatnonzero(~finite).tolist())
+    for row, part in zip(table, parts, strict=True):
+        convert(part, row)
+    # Trimming would hide them, and their sender would never learn that it has diverged.
+    if not (finite := np.isfinite(table).all(axis=1)).all():
+        raise NonFiniteError(np.flatnonzero(~finite).tolist())
     votes = table if all(rule.factors) else table[np.flatnonzero(rule.factors)]
     kept = _sort_columns(votes)[rule.trim : -rule.trim]
     kept[0] += 0.0  # Machines differ in how they sort -0 and 0. Now neither sums to -0.
     combine(weighted_mean([1.0] * len(kept)), kept, out)
 
 
-def _accumulate(rule: Rule, parts: Sequence[Array], total: Array) -> None:
-    dtype = total.dtype
-    if len(parts) > 1 and rule.factors[0] == rule.factors[1] == 1:
-        np.add(parts[0], parts[1], out=total, dtype=dtype)
+def _accumulate(rule: Rule, parts: Iterable[Array], total: Array) -> None:
+    """Each of `parts` is asked for only when it is needed, so it may be made on demand."""
+    dtype, factors, parts = total.dtype, rule.factors, iter(parts)
+    if factors[:2] == (1, 1):
+        np.add(next(parts), next(parts), out=total, dtype=dtype)
         done = 2
     else:
-        np.multiply(parts[0], rule.factors[0], out=total, dtype=dtype)
+        np.multiply(next(parts), factors[0], out=total, dtype=dtype)
         done = 1
     product = None  # Reused, as memory that is freed in between is faulted in anew.
-    for factor, part in zip(rule.factors[done:], parts[done:], strict=True):
+    for factor, part in zip(factors[done:], parts, strict=True):
         if factor != 1:
             part = product = np.multiply(part, factor, out=product, dtype=dtype)
         np.add(total, part, out=total, dtype=dtype)
-    if rule.divisor != 1:
+    if rule.divisor not in _EXACT_RECIPROCALS:
         np.divide(total, rule.divisor, out=total)
+    elif rule.divisor != 1:
+        np.multiply(total, _EXACT_RECIPROCALS[rule.divisor], out=total)
 
 
 def _redo_overflows(rule: Rule, parts: Sequence[Array], out: Array) -> None:
