@@ -27,8 +27,9 @@ from gradnet.tensors.stripes import ShareFraming
 from gradnet.transport.failures import cause_of
 from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.loop import together
+from gradnet.transport.memory_stream import in_memory
 from gradnet.transport.requests import Requests
-from gradnet.transport.stream import STREAM_ERRORS, Chunks, Stream
+from gradnet.transport.stream import CHECKSUM_BYTES, STREAM_ERRORS, Chunks, Stream
 
 _CHUNK_BLOCKS = 32
 _READ_BYTES = 2**20  # So that they are still in the cache when they are hashed and decoded.
@@ -177,11 +178,14 @@ class _Exchange:
 
     async def transfer(self, share: Share, stream: ShareStream) -> None:
         remote = not isinstance(stream, OwnStream)
-        upload = stream.send(self._chunks(share, remote))
-        await together(upload, self._download(share, stream, remote))
+        if shared := in_memory(stream, share.node):
+            shared.align()
+        hashed = remote and not shared  # Only a network can damage bytes.
+        upload = stream.send(self._chunks(share, remote, hashed))
+        await together(upload, self._download(share, stream, remote, hashed))
 
-    async def _chunks(self, share: Share, remote: bool) -> Chunks:
-        """The share's bytes. For a `remote` reducer, their checksum follows."""
+    async def _chunks(self, share: Share, remote: bool, hashed: bool) -> Chunks:
+        """The share's bytes. If they are `hashed`, their checksum follows."""
         framing, part, progress = self.framing, self._parts[share], self._pacer.shares[share]
         sent, checksum = 0, xxh3_64()
         for run in part.runs:
@@ -196,6 +200,7 @@ class _Exchange:
                 pieces = self._read(blocks, at, stop)
                 if remote:
                     self._requests.count_sent(stop - at)
+                if hashed:
                     for piece in pieces:
                         checksum.update(piece)
                     if sent == part.nbytes:
@@ -214,7 +219,10 @@ class _Exchange:
             return [memoryview(self._gradient.read(self.plan.layout, start, stop))]
         return self._gradient.views(self.plan.layout, start, stop)
 
-    async def _download(self, share: Share, stream: ShareStream, remote: bool) -> None:
+    async def _download(
+        self, share: Share, stream: ShareStream, remote: bool, hashed: bool
+    ) -> None:
+        """Unless the result is `hashed` here, the reducer's own checksum of it follows."""
         framing, part, progress = self.framing, self._parts[share], self._pacer.shares[share]
         spans = part.spans(0, part.nbytes)
         at, end = next(spans)
@@ -228,18 +236,22 @@ class _Exchange:
             self._pacer.downloaded(progress, downloaded)
             if blocks := range(next_block, framing.blocks_in(at)):
                 next_block = blocks.stop
-                self._take_in(blocks)
+                self._take_in(blocks, hashed)
             if at == end:
                 at, end = next(spans, (end, end))
                 next_block = framing.blocks_in(at)
             return self.result.data[at : min(at + _READ_BYTES, end)]
 
         await stream.read_on(self.result.data[at : min(at + _READ_BYTES, end)], on_bytes)
+        if not hashed:
+            checksum = await stream.read_exactly(CHECKSUM_BYTES)
+            self.checksum += int.from_bytes(checksum)
+        self.received += len(share.blocks)
 
-    def _take_in(self, blocks: range) -> None:
+    def _take_in(self, blocks: range, hashed: bool) -> None:
         """Check, decode and copy blocks of the result while they are still in the cache."""
-        self.received += len(blocks)
-        self.checksum += self.framing.checksum(self.result, blocks)
+        if hashed:
+            self.checksum += self.framing.checksum(self.result, blocks)
         if self.decoded is not None:
             self.framing.decode(self.result, self.decoded, blocks)
         if self.copy is not None:

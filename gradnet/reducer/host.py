@@ -14,6 +14,7 @@ from gradnet.reducer.summation import no_memory
 from gradnet.tensors.buffers import BufferPool
 from gradnet.transport.headers import StreamHeader
 from gradnet.transport.loop import together
+from gradnet.transport.memory_stream import MemoryStream, in_memory
 from gradnet.transport.serving import RequestRefusedError
 from gradnet.transport.stream import CHECKSUM_BYTES, PIECE_BYTES, ByteSource, Chunks, Stream
 
@@ -80,12 +81,15 @@ class Reducer:
         streams, sent = self._streams, 0
         if not pipeline or stream.closed or node not in pipeline.received or node in streams:
             raise RequestRefusedError
+        shared = in_memory(stream, pipeline.assignment.share.node)
 
         async def download() -> None:
             nonlocal sent
             async for (shard,) in pipeline.shards():
                 sent += len(shard)
-                await stream.write(shard)
+                await stream.write(
+                    shard, pipeline.checksum if shared and sent == pipeline.size else b""
+                )
 
         def cut() -> None:
             # On a busy node the commit can overtake this task. Its stream is still good.
@@ -93,7 +97,10 @@ class Reducer:
 
         streams[node] = cut
         try:
-            await together(self._take_upload(pipeline, node, stream), download())
+            if shared:
+                await together(self._take_in_place(pipeline, node, shared), download())
+            else:
+                await together(self._take_upload(pipeline, node, stream), download())
         finally:
             streams[node] = None
 
@@ -101,6 +108,23 @@ class Reducer:
         # By identity, as a stale report may have the step and attempt of another run.
         if self.pipeline and self.pipeline.assignment is assignment:
             self._report_to(report)
+
+    async def _take_in_place(self, pipeline: Pipeline, node: int, stream: MemoryStream) -> None:
+        """As `_take_upload`, but nothing is copied, and nothing can be damaged on the way."""
+        report, missing = partial(self._report, pipeline.assignment), pipeline.size
+        try:
+            pipeline.sum_in_place(node, ring := stream.align())
+            end = ring.start + pipeline.size
+            while missing:
+                await stream.wait_beyond(end - missing)
+                count = min(end, ring.stop) - (end - missing)
+                missing -= count
+                pipeline.add_received(node, count)
+        except BaseException:
+            report(m.ShareFailed(*pipeline.attempt, (node,), f"it ended {missing} bytes short"))
+            raise
+        report(m.UploadComplete(*pipeline.attempt, node))
+        pipeline.confirm(node)
 
     async def _take_upload(self, pipeline: Pipeline, node: int, source: ByteSource) -> None:
         """Read and check one upload. If it breaks, report that and raise `OSError`."""
@@ -159,7 +183,11 @@ class OwnStream(ByteSource):
         pipeline.confirm(node)
 
     async def read_into(self, view: memoryview) -> int:
-        shard = (await self._pipeline.result(self._read))[: len(view)]
+        """The share's result, and then its checksum."""
+        if self._read < self._pipeline.size:
+            shard = (await self._pipeline.result(self._read))[: len(view)]
+        else:
+            shard = memoryview(self._pipeline.checksum)[self._read - self._pipeline.size :]
         view[: len(shard)] = shard
         self._read += len(shard)
         return len(shard)

@@ -2,6 +2,7 @@
 
 Each upload waits for the others in a ring buffer of its own. A *lap* is a run of blocks that fills
 a ring once. The *room* of an upload is the free part of its ring, where its next bytes go.
+An upload that comes through shared memory is summed where it lies, in its stream's ring.
 
 The next shard (see `tensors/layout.py`) is summed once all uploads have `min_shard_bytes` of it. So
 shards are small on a slow link, where latency counts, and a whole lap on a fast one.
@@ -17,6 +18,8 @@ from gradnet.reducer.summation import Summation, no_memory, non_finite
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.layout import BLOCK, Bytes
 from gradnet.tensors.rules import NonFiniteError
+from gradnet.transport.ring import RING_BYTES, Ring
+from gradnet.transport.stream import CHECKSUM_BYTES
 
 WINDOW_BYTES = 2**20
 """How far one upload may run ahead of the slowest, counted before compression."""
@@ -64,6 +67,7 @@ class Pipeline:
         self._ring_bytes = longest + -longest % 64
         memory = rings.take(self._ring_bytes * len(self.received))
         self._rings = dict(zip(self.received, memory.reshape(-1, self._ring_bytes), strict=True))
+        self._shared: dict[int, Ring] = {}  # Each one's content begins at `_done`.
         self._buffers = buffers
         # Made with the first shard: by then a dropped attempt's streams have let go of its memory.
         self._summation: Summation | None = None
@@ -83,6 +87,18 @@ class Pipeline:
     def wire(self) -> Bytes | None:
         """The share's result, once it is whole."""
         return self._summation.wire if self._summation and self._outcome else None
+
+    @property
+    def checksum(self) -> bytes:
+        """That of the share's whole result, for a contributor that got it without any network."""
+        outcome = self._outcome
+        return (outcome.checksum if isinstance(outcome, ShareReduced) else 0).to_bytes(
+            CHECKSUM_BYTES
+        )
+
+    def sum_in_place(self, node: int, ring: Ring) -> None:
+        """Read the upload of `node` from `ring`. It needs no room, only `add_received`."""
+        self._shared[node] = ring
 
     def awaited(self) -> tuple[int, ...]:
         """The contributors whose copy of the next shard, or whose checksum, is missing."""
@@ -143,7 +159,7 @@ class Pipeline:
 
     def end(self) -> None:
         """Make whatever waits here raise `AttemptEndedError`."""
-        self._ended, self._rings = True, {}
+        self._ended, self._rings, self._shared = True, {}, {}
         # A stream's traceback may keep this object until it is collected.
         self._summation = self._outcome = None
         self._result_grew.set()
@@ -158,7 +174,8 @@ class Pipeline:
 
     def _next_shard_end(self) -> int:
         """The earliest end of the next shard. It is within the lap, as the ring holds no more."""
-        wanted = self._done + max(self._share.min_shard_bytes, self._framing.grain)
+        least = min(self._share.min_shard_bytes, RING_BYTES // 4)  # A shared ring must hold it too.
+        wanted = self._done + max(least, self._framing.grain)
         stop = min(wanted, self._lap_at(self._done).stop)
         return self._share_framing.reducible(stop)
 
@@ -176,17 +193,27 @@ class Pipeline:
             self._out_of_memory, self._summation = True, None
             self._report(no_memory(self.assignment))
             return
-        self._done = ready
+        self._advance(ready)
         self._shard_end = self._next_shard_end()
         self._result_grew.set()
         self._result_grew.clear()
+
+    def _advance(self, done: int) -> None:
+        for ring in self._shared.values():
+            ring.skip(done - self._done)
+        self._done = done
 
     def _sum(self, ready: int) -> None:
         summation = self._summation = self._summation or Summation(self.assignment, self._buffers)
         while self._done < ready:
             lap = self._lap_at(self._done)
-            copies = [ring[self._done - lap.start :] for ring in self._rings.values()]
+            copies = [
+                self._shared[node].content()
+                if node in self._shared
+                else ring[self._done - lap.start :]
+                for node, ring in self._rings.items()
+            ]
             summation.add(copies, min(ready, lap.stop))
-            self._done = summation.done
+            self._advance(summation.done)
         if ready == self.size:
             self._outcome = summation.result()

@@ -2,6 +2,7 @@
 
 It begins as an HTTP upgrade on the node's one port. aiohttp would copy each byte twice more.
 Until the dialled node has shown its proof, it is sent nothing but the request for the upgrade.
+If both ends are on one machine, a `MemoryStream` then takes the connection over.
 """
 
 import asyncio
@@ -17,14 +18,16 @@ import aiohappyeyeballs
 
 from gradnet.errors import ProtocolError
 from gradnet.settings.values import Address
-from gradnet.transport import routes, sockets
+from gradnet.transport import memory_offer, routes, sockets
 from gradnet.transport.loop import resolve
+from gradnet.transport.memory_stream import MemoryStream
 from gradnet.transport.stream import OnRead, Stream
 
 _MAX_HEAD_BYTES = 8192
 # Clouds serve a machine's credentials at a link-local address, or at one of these.
 _METADATA = {ipaddress.ip_address(address) for address in ("fd00:ec2::254", "100.100.100.200")}
 _NOWHERE = memoryview(b"")
+_MAPPED, _NOT_MAPPED = b"y", b"n"  # The dialler's answer to rings that it was passed.
 
 
 class TcpStream(asyncio.BufferedProtocol, Stream):
@@ -94,6 +97,18 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
     def abort(self) -> None:
         sockets.abort(self._transport)
 
+    def move_to_memory(self, rings: memory_offer.Rings, proof: str) -> Stream:
+        """The stream that replaces this one. `proof` is that of the dialled node."""
+        if self._transport.is_closing():
+            raise ConnectionResetError("the connection closed")
+        stream = MemoryStream(*rings, self, at_coordinator=proof == routes.COORDINATOR_PROOF)
+        stream.round_trip = self.round_trip
+        stream.connection_made(self._transport)
+        stream.data_received(bytes(self._early))
+        self._transport.set_protocol(stream)
+        self._transport.resume_reading()
+        return stream
+
     # For the event loop
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -145,13 +160,26 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
             self._reader.set_result(None)
 
 
-def take_over(transport: asyncio.Transport, proof: str) -> TcpStream:
-    """Take a connection from aiohttp, and answer its request for an upgrade."""
+async def take_over(transport: asyncio.Transport, proof: str, secret: str | None) -> Stream:
+    """Take a connection from aiohttp, and answer its request for an upgrade. Raises `OSError`.
+
+    `secret` is that of the dialler's offer to share memory, if it has made one.
+    """
     stream = TcpStream(transport.get_protocol())
     transport.pause_reading()
     transport.set_protocol(stream)
     stream.connection_made(transport)
-    transport.write(head("HTTP/1.1 101 Switching Protocols", {routes.PROOF_HEADER: proof}))
+    rings = memory_offer.pass_rings(transport.get_extra_info("socket"), secret)
+    headers = {routes.PROOF_HEADER: proof} | ({memory_offer.HEADER: "passed"} if rings else {})
+    transport.write(head("HTTP/1.1 101 Switching Protocols", headers))
+    try:
+        if rings and await stream.read_exactly(1) == _MAPPED:
+            return stream.move_to_memory(rings, proof)
+    except BaseException:
+        stream.abort()
+        raise
+    finally:
+        del rings  # An error's traceback may end up in a cycle, which would keep their memory.
     return stream
 
 
@@ -174,7 +202,7 @@ class DialAddress(NamedTuple):
     """The address comes from another node, and not from the user."""
 
 
-async def dial_tcp(target: DialAddress) -> TcpStream:
+async def dial_tcp(target: DialAddress) -> Stream:
     """Open a stream. Raises `OSError`, or `ProtocolError` if what answers lacks the proof."""
     host, port = target.address
     try:
@@ -186,17 +214,23 @@ async def dial_tcp(target: DialAddress) -> TcpStream:
     sock = await aiohappyeyeballs.start_connection(
         found, happy_eyeballs_delay=0.25, socket_factory=sockets.new_socket
     )
-    _, stream = await asyncio.get_running_loop().create_connection(
+    transport, stream = await asyncio.get_running_loop().create_connection(
         TcpStream, sock=sock, ssl=target.tls, server_hostname=host if target.tls else None
     )
     try:
         if target.confirm:
             target.confirm()
-        await _upgrade(stream, target)
+        with memory_offer.offer(transport.get_extra_info("socket")) as offer:
+            more = {memory_offer.HEADER: offer.secret} if offer else {}
+            answer = await _upgrade(stream, target._replace(headers=target.headers | more))
+            if not (offer and memory_offer.HEADER.lower() in answer):
+                return stream
+            rings = offer.take_rings()
+        await stream.write(_MAPPED if rings else _NOT_MAPPED)
+        return stream.move_to_memory(rings, target.proof) if rings else stream
     except BaseException:
         stream.abort()
         raise
-    return stream
 
 
 def _is_off_limits(text: str) -> bool:
@@ -206,7 +240,8 @@ def _is_off_limits(text: str) -> bool:
     return special or address in _METADATA
 
 
-async def _upgrade(stream: TcpStream, target: DialAddress) -> None:
+async def _upgrade(stream: TcpStream, target: DialAddress) -> dict[str, str]:
+    """Returns the headers of the answer, with their names in lower case."""
     headers = {"Host": str(target.address), **target.headers}
     began = time.perf_counter()  # On Windows, `monotonic` may tick only every 16 ms.
     await stream.write(head(f"GET {target.path_prefix}{routes.STREAM} HTTP/1.1", headers))
@@ -221,6 +256,7 @@ async def _upgrade(stream: TcpStream, target: DialAddress) -> None:
     fields = {k.lower(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
     if not hmac.compare_digest(fields.get(routes.PROOF_HEADER.lower(), "?"), target.proof):
         raise ProtocolError("another program answers at that address")
+    return fields
 
 
 async def _read_head(stream: TcpStream) -> str:

@@ -1,0 +1,1 @@
+from tests.support.group import group, join, relay, size  # noqa: F401
