@@ -1,6 +1,6 @@
 """Between a caller's nested containers and a flat list of arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +34,17 @@ def flatten(tree: Tree) -> tuple[Tree, _Leaves]:
     if not leaves:
         raise GradientError("the gradients hold no tensor")
     return skeleton, leaves
+
+
+def outline_of(tree: Tree) -> tuple[Hashable, list[Array | None]] | None:
+    """A key that stands for the skeleton and specs of `flatten(tree)`, and its arrays in order.
+
+    This checks nothing, and takes a fraction of the time. `None` if the tree holds anything but
+    plain dicts, lists, tuples, arrays, `NonGradient` and `None`.
+    """
+    outline: list[Hashable] = []
+    arrays: list[Array | None] = []
+    return (tuple(outline), arrays) if _trace([tree], 0, outline, arrays) else None
 
 
 def unflatten(skeleton: Tree, leaf: Callable[[TreePath], Array | None]) -> Tree:
@@ -91,6 +102,35 @@ def _visit(node: Tree, path: TreePath, containers: str, leaves: _Leaves) -> Tree
         kind = (None, ()) if array is None else (gradient_dtype(array.dtype), array.shape)
         leaves[TensorSpec(path, containers, *kind, non_gradient)] = array
     return _Leaf(path)
+
+
+def _trace(
+    nodes: Iterable[Tree], depth: int, outline: list[Hashable], arrays: list[Array | None]
+) -> bool:
+    if depth > MAX_NESTING or len(arrays) > CEILING.max_tensors:
+        return False
+    for node in nodes:
+        if (kind := type(node)) is NonGradient:
+            outline.append(kind)
+            node, kind = node.array, type(node.array)
+        if kind is np.ndarray and (dtype := gradient_dtype(node.dtype)):
+            outline.append((dtype, node.shape))
+            arrays.append(node)
+        elif node is None:
+            outline.append(None)
+            arrays.append(None)
+        # Other keys may equal these, as `True` equals 1, yet must come back as they were given.
+        elif kind is dict and {str, int}.issuperset(map(type, node)):
+            outline.append((kind, *node))
+            if not _trace(node.values(), depth + 1, outline, arrays):
+                return False
+        elif kind is list or kind is tuple:
+            outline.append((kind, len(node)))
+            if not _trace(node, depth + 1, outline, arrays):
+                return False
+        else:
+            return False
+    return True
 
 
 def _is_leaf(node: Tree) -> bool:

@@ -1,6 +1,8 @@
 """Callers' trees, their layouts, and what is refused."""
 
+import weakref
 from collections import namedtuple
+from enum import StrEnum
 
 import numpy as np
 import pytest
@@ -94,6 +96,31 @@ def test_the_input_is_unchanged_and_the_result_is_the_callers_to_change():
 def test_what_is_not_a_tree_of_floats_is_refused_by_name(tree, words):
     with pytest.raises(GradientError, match=words):
         Packed.from_tree(tree)
+
+
+def test_a_tree_is_not_mistaken_for_a_similar_one_that_was_handed_in_before():
+    key = StrEnum("Key", "w").w
+    similar = [
+        *({name: ONE} for name in (1, True, "1", "w", key)),
+        *({"w": leaf} for leaf in (None, np.ones(1), ONE[None], [ONE], (ONE,), {0: ONE})),
+        *({a: ONE, b: 2 * ONE} for a, b in ("xy", "yx")),
+        *([[ONE], ONE], [[ONE, ONE]], [[], ONE, ONE]),
+    ]
+    for tree in 2 * similar:
+        assert repr(aggregate({"a": tree}).gradients) == repr(tree)
+        assert layout_of([tree, ONE]) != layout_of([tree, NonGradient(ONE)])
+    layout_of({1: ONE})
+    with pytest.raises(GradientError, match="must be a string or an integer"):
+        layout_of({1.0: ONE})
+
+
+def test_a_known_structure_gives_the_new_values_and_keeps_no_array_alive():
+    for value in (1.0, 2.0):
+        tree = {"b": np.full(2, value), "a": np.full((2, 2), -value).T}
+        packed, alive = Packed.from_tree(tree)[0], weakref.ref(tree["b"])
+        assert packed.read(packed.layout, 0, 48) == np.array([-value] * 4 + [value] * 2).tobytes()
+        del tree, packed
+        assert alive() is None
 
 
 def test_a_tree_that_holds_itself_is_refused():
