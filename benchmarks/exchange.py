@@ -54,7 +54,7 @@ def _hosts(row: Row) -> Iterator[list[Host]]:
 
 
 def _measure(row: Row, hosts: Sequence[Host], options: Options) -> Figure:
-    hub, *others = (host.with_settings(insecure=row.clear_text) for host in hosts)
+    hub, *others = groups.in_clear_text(hosts) if row.clear_text else hosts
     peers = [host.with_settings(listen=row.listen) for host in others[: len(row.peers)]]
     flags = [f"--start-peers={len(peers)}"]
     if row.work.compression != "none":

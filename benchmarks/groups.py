@@ -37,6 +37,12 @@ _GRADNET_IMPORTS = ("benchmarks.worker", "gradnet.peer.blocking")
 _GLOO_IMPORTS = ("benchmarks.worker", "torch.distributed")
 
 
+def in_clear_text(hosts: Sequence[Host]) -> list[Host]:
+    """The hosts with `insecure`. A token replaces the invitation's, or no peer would listen."""
+    token = secrets.token_hex(16)
+    return [host.with_settings(insecure=True, token=token) for host in hosts]
+
+
 class Process:
     """A Python module that runs on `host` until the `with` block ends."""
 

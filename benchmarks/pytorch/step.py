@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.figures import MIB, Figure, milliseconds, report
-from benchmarks.groups import Group, coordinator, gloo_store, take_turns
+from benchmarks.groups import Group, coordinator, gloo_store, in_clear_text, take_turns
 from benchmarks.network import Host, NoNamespacesError, shaped_hosts
 from benchmarks.pytorch import text
 from benchmarks.pytorch.team import PEERS, Method, Recipe, SleepingLayers, examine, restart, team
@@ -94,7 +94,7 @@ def _figures(rows: Iterable[tuple[str, Row]], alone: bool = False) -> Iterator[F
 
 def measure(row: Row, hosts: Sequence[Host], alone: bool = False) -> tuple[str, float | None]:
     """What was measured, and the speed beside DDP. The first host is the coordinator's."""
-    hub, *peers = (host.with_settings(insecure=row.clear_text) for host in hosts)
+    hub, *peers = in_clear_text(hosts) if row.clear_text else hosts
     with (
         _teams(row, peers) as start,
         coordinator(hub, f"--start-peers={PEERS}") as daemon,
