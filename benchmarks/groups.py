@@ -167,9 +167,13 @@ class Group(NamedTuple):
         self.run(0)
 
     def warm_up(self, seconds: float) -> float:
-        """Take a first step, and then more for `seconds`. Gives the time of the first."""
+        """Take steps until `seconds` after the first, and at least four. Gives the first's time.
+
+        Time lets dials that hang give up. Links are measured only between steps.
+        """
         began = time.monotonic()
         first_end = float(max(ends[0] for ends in self.run(1)))
+        self.run(3)
         while time.monotonic() < first_end + seconds:
             self.run(1)
         return first_end - began

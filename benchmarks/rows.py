@@ -33,7 +33,7 @@ class Row(NamedTuple):
     """In place of `steps`, where Gloo is far slower."""
     rounds: int = 3
     warm_up: float = 1
-    """The seconds of untimed steps that follow the first step, for each system."""
+    """For at least so many seconds after its first step, each system's steps aren't timed."""
 
     @property
     def shaped(self) -> bool:
