@@ -9,6 +9,7 @@ from gradnet.cli.process import ExitOnSignals
 from gradnet.cli.progress import ProgressDisplay, step_line
 from gradnet.logs import log_as_command
 from gradnet.peer.arguments import made_up_name
+from gradnet.settings.values import Address
 from gradnet.train.learner import Learner
 from gradnet.train.trainer import StepReport
 from gradnet.train.training_loop import TrainingLoop
@@ -24,7 +25,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if training.finished:
         return report_finished(training)
     with training.connect(config.model_copy(update={"name": name})) as peer:
-        if peer.listen_url:
+        if isinstance(config.listen, Address):
             print(f"listening on {peer.listen_url}", flush=True)
         with ProgressDisplay(Console(), config.progress_interval) as progress:
 

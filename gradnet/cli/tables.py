@@ -75,6 +75,7 @@ def stats_table(stats: BackwardPassStats) -> Table:
         "last step": stats.step,
         "plan": plan and _listed([f"{s.name} {s.fraction:.0%}" for s in plan.shares if s.fraction]),
         "unreachable": plan and _listed([f"{u.name} ({u.reason})" for u in plan.unreachable]),
+        "detours": plan and _listed([f"{d.peer} to {d.reducer} {d.way}" for d in plan.detours]),
         "gradients received": decimal(stats.bytes_received),
         "gradients held now": decimal(stats.total_gradient_bytes),
     }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 from aiohttp import web
 
 from gradnet.coordinator.collector import Collector
+from gradnet.coordinator.detours import Detours
 from gradnet.coordinator.journal import Journal
 from gradnet.coordinator.recall import Recaller
 from gradnet.coordinator.state_transfer import Relay
@@ -74,8 +75,9 @@ class Coordinator:
         self._relay = Relay()
         self._reducer = Reducer(self._on_reducer_report)
         self._collector = Collector(self._reducer, self._report)
+        detours = Detours(self.state.run.planner.routes, self._do, config.heartbeat_timeout)
         self._streams = Streams(
-            self.state, self._reducer, self._collector, self._relay, Recaller(self._do)
+            self.state, self._reducer, self._collector, self._relay, Recaller(self._do), detours
         )
         self._monitor = Monitor(self.state, entries, self.stats, self.now)
         self._connections: dict[str, _Connection] = {}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from aiohttp import web
 
 from gradnet.coordinator.collector import Collector
+from gradnet.coordinator.detours import Detours
 from gradnet.coordinator.recall import Recaller
 from gradnet.coordinator.state_transfer import Relay
 from gradnet.protocol.coordinator.members import MemberRecord
@@ -34,6 +35,7 @@ class Streams:
         collector: Collector,
         relay: Relay,
         recaller: Recaller,
+        detours: Detours,
     ) -> None:
         self._recaller = recaller
         self._state = state
@@ -47,6 +49,9 @@ class Streams:
             HeaderKind.KEPT: recaller.take,
             HeaderKind.GIVE_STATE: relay.give,
             HeaderKind.TAKE_STATE: relay.take,
+            HeaderKind.CALL_BACK: detours.call_back,
+            HeaderKind.RELAY: detours.relay,
+            HeaderKind.CALLED: detours.called,
         }
 
     async def serve(self, request: web.Request) -> web.StreamResponse:

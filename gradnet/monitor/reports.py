@@ -53,11 +53,22 @@ class Unreachable(Report):
     reason: str
 
 
+class Detour(Report):
+    """A contributor that can't dial a reducer, and exchanges its share by another way."""
+
+    peer: str
+    reducer: str
+    way: Literal["reversed", "relayed"]
+    """The reducer dials the peer, or the coordinator passes their bytes on."""
+    reason: str
+
+
 class PlanReport(Report):
     """How the last streamed attempt was shared out."""
 
     shares: list[ShareReport]
     unreachable: list[Unreachable]
+    detours: list[Detour] = []
     bottleneck: str | None
     """Set while the coordinator's link is what slows the steps. It says what to do."""
 

@@ -142,16 +142,28 @@ def _wait_report(run: Run, now: float) -> reports.Wait | None:
 def _plan_report(planner: Planner) -> reports.PlanReport | None:
     if not planner.last:
         return None
-    peers, fractions = planner.last
-    shares, unreachable = [], []
-    for node, fraction in fractions:
+    peers, division = planner.last
+    shares, detours, unreachable = [], [], []
+    for node, fraction in division.fractions:
         bits = (rate := planner.prober.rate_of(node)) and 8 * rate
         shares.append(
             reports.ShareReport(name=node.name, role=node.role, fraction=fraction, bandwidth=bits)
         )
+    reducing = {node for node, fraction in division.fractions if fraction}
     for node in planner.candidates(peers):
-        paths = ((peer.name, peer.paths.get(node.number)) for peer in peers)
-        if failures := {name: path.failure for name, path in paths if path and path.failure}:
-            reason = next(iter(failures.values()))
-            unreachable.append(reports.Unreachable(name=node.name, by=[*failures], reason=reason))
-    return reports.PlanReport(shares=shares, unreachable=unreachable, bottleneck=planner.bottleneck)
+        by, reason = [], ""
+        for peer in peers:
+            if not (path := peer.paths.get(node.number)) or path.way == "direct":
+                continue
+            why = path.obstacle or ""
+            if node in reducing and path.way:
+                pair = {"peer": peer.name, "reducer": node.name}
+                detours.append(reports.Detour(**pair, way=path.way, reason=why))
+            elif path.way != "reversed":
+                by.append(peer.name)
+                reason = reason or why
+        if by:
+            unreachable.append(reports.Unreachable(name=node.name, by=by, reason=reason))
+    return reports.PlanReport(
+        shares=shares, unreachable=unreachable, detours=detours, bottleneck=planner.bottleneck
+    )

@@ -51,7 +51,7 @@ class PeerBase:
 
     @property
     def listen_url(self) -> str | None:
-        """Where the node listens, if `listen` was given."""
+        """Where the node listens, or `None` if it only dials out."""
         return self._listen_url
 
     @property

@@ -243,8 +243,9 @@ def connect(
         position: What `peer.position` gave when the checkpoint that is now loaded was saved.
         from_step: The first step whose result this peer needs, or `"latest"` for whichever
             commits next. By default a joiner is replayed from step 1.
-        listen: `"HOST:PORT"` on which to reduce a share of each step, and to serve this node's
-            `/stats` and `/healthz`. `"0.0.0.0:0"` takes any free port.
+        listen: Where to reduce a share of each step: `"auto"` for a free port that serves only the
+            run's members, `"HOST:PORT"`, or `"none"` to only dial out. Defaults to
+            `GRADNET_LISTEN`, then `"auto"`.
         **options: `job`, `advertise`, `bandwidth`, `connect_timeout`, `tls_ca`, `tls_fingerprint`
             and the other settings of a node, which docs/settings.md lists.
     """

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from dataclasses import replace
@@ -21,13 +22,15 @@ from gradnet.protocol.ranges import Ranges
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.settings.models import PeerConfig
 from gradnet.settings.timing import MIN_RATE
+from gradnet.settings.values import Address
 from gradnet.tensors.layout import Bytes
 from gradnet.tensors.packing import Packed
 from gradnet.transport.channel import too_slow
 from gradnet.transport.client import Client
-from gradnet.transport.control import ControlConnection, contact_of
+from gradnet.transport.control import ControlConnection
 from gradnet.transport.failures import cause_of
 from gradnet.transport.headers import HeaderKind
+from gradnet.transport.ports import automatic_server, contact_of
 from gradnet.transport.server import Server
 from gradnet.transport.stream import STREAM_ERRORS
 
@@ -56,12 +59,23 @@ class Node:
     @classmethod
     async def join(cls, config: PeerConfig, hello: m.Hello) -> "Node":
         async with contextlib.AsyncExitStack() as resources:
-            server = Server(config.listen, config, config.encrypted) if config.listen else None
-            if server:
+            server = None
+            if isinstance(config.listen, Address):
+                server = Server(config.listen, config, config.encrypted)
                 resources.push_async_callback(server.stop)
+            contact_of(config, server)  # A bad address is refused without waiting for an answer.
             control = ControlConnection(await resources.enter_async_context(Client(config)), config)
-            hello = replace(hello, contact=contact_of(config, server))
-            node = cls(config, PeerState(hello, await control.join(hello)), control)
+
+            @functools.cache
+            def introduce() -> m.Hello:
+                nonlocal server
+                automatic = config.listen == "auto"
+                if automatic and (server := automatic_server(config, control.own_host)):
+                    resources.push_async_callback(server.stop)
+                return replace(hello, contact=contact_of(config, server))
+
+            welcome = await control.join(introduce)
+            node = cls(config, PeerState(introduce(), welcome), control)
             resources.push_async_callback(node._leave)
             if server:
                 snapshots = {HeaderKind.TAKE_STATE: node._snapshots.send}
@@ -171,7 +185,9 @@ class Node:
         if isinstance(message, m.ToReducer):
             self._reducer.receive(message)
         elif isinstance(message, m.Probe):
-            self._tasks.run(f"probe {message.number}", self._probe(message))
+            self._tasks.run(
+                f"probe {message.number}", self._requests.pool.probe(message, self._tell)
+            )
         elif isinstance(message, m.Recall):
             kept = self.exchanger.kept.get(message.step, message.checksum)
             wire = np.empty(0, np.uint8) if kept is None else kept
@@ -220,9 +236,6 @@ class Node:
                 cause = too_slow(self.state.welcome.heartbeat_timeout)
                 self.log(logging.WARNING, f"{self.state.name} keeps failing to hand in; {cause}")
             self._cut_off = sent.number
-
-    async def _probe(self, probe: m.Probe) -> None:
-        self._tell(await self._requests.pool.probe(probe))
 
     async def _exchange(self, plan: m.Plan, gradient: Packed) -> None:
         def on_break(reason: str, node: int) -> None:

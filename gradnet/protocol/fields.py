@@ -1,9 +1,9 @@
 """The values inside messages and actions. What arrives is checked against these annotations."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple, dataclass_transform
+from typing import Annotated, Literal, NamedTuple, dataclass_transform, get_args
 
-from pydantic import AfterValidator, Field, StrictBytes
+from pydantic import AfterValidator, Field, StrictBool, StrictBytes
 
 from gradnet.protocol.ranges import Ranges, count
 from gradnet.settings.values import Fingerprint, Host, Name
@@ -180,19 +180,34 @@ class Contact(NamedTuple):
     """Its certificate's, if it serves TLS. Diallers pin that, so nodes need no CA."""
     machine: Id = ""
     """Names the computer. Nodes on one computer share its link."""
+    automatic: StrictBool = False
+    """Nobody chose the address: the node listens where its connection to the coordinator begins."""
+    max_streams: Natural | None = None
+    """How many contributors it can serve, if it is `automatic`."""
+
+
+Way = Literal["direct", "reversed", "relayed"]
+"""How a stream from one node to another comes about: the first node dials the second, the second
+dials the first, or both dial the coordinator, which passes their bytes on."""
+WAYS: tuple[Way, ...] = get_args(Way)
+"""The best comes first."""
 
 
 class Route(NamedTuple):
-    """How one node reaches another."""
+    """How one node may reach another."""
 
     node: Natural
-    host: Host | Literal[""] = ""
-    """If empty, the host at which the dialler reaches the coordinator."""
+    hosts: Annotated[tuple[Host | Literal[""], ...], Field(max_length=2)] = ()
+    """An empty one stands for the host at which the dialler reaches the coordinator."""
     port: Natural = 0
     ticket: Id = ""
     proof: Id = ""
     """What the node must answer, to show that it is the one meant."""
     fingerprint: Fingerprint | None = None
+    ways: Annotated[tuple[Way, ...], Field(max_length=len(WAYS))] = ("direct",)
+    """Those to try, in this order."""
+    local: StrictBool = False
+    """The node is on the dialler's machine, so a slow dial is unlikely to have met a firewall."""
 
 
 class Finding(NamedTuple):
@@ -200,8 +215,14 @@ class Finding(NamedTuple):
 
     node: Natural
     failure: Text | None = None
+    """Why none of the ways works."""
     round_trip: Weight = 0.0
     rate: Weight = 0.0
+    way: Way = "direct"
+    obstacle: Text | None = None
+    """What the direct way met, if it was tried and `way` is another."""
+    final: StrictBool = True
+    """If not, the dial of a better way is still under way, and another finding will follow."""
 
 
 class Share(NamedTuple):

@@ -418,7 +418,7 @@ class Dismissed(Frozen):
 
 
 class Probe(Frozen):
-    """Dial each of `routes`, keep it for later plans, and have it echo for `seconds`."""
+    """Find a way to each node of `routes`, for later plans. With `seconds`, have it echo."""
 
     number: Ordinal
     routes: tuple[Route, ...]
@@ -428,6 +428,8 @@ class Probe(Frozen):
 
 
 class Probed(Frozen):
+    """Answers `Probe`, and does so again for each finding that was not final."""
+
     number: Ordinal
     findings: tuple[Finding, ...]
 
@@ -511,6 +513,14 @@ class UploadShare(AboutAttempt):
 
 class Unassign(AboutAttempt):
     """The attempt was committed or dropped."""
+
+
+class Call(Frozen):
+    """`caller` wants a stream and can't dial: dial it by `route`, or else dial the coordinator."""
+
+    number: Ordinal
+    caller: Ordinal
+    route: Route | None = None
 
 
 class ValidTickets(Frozen):
@@ -636,7 +646,7 @@ class Served(Frozen):
     """Answers `StateOffer`: the peer has downloaded a snapshot, or needs none."""
 
 
-ToReducer = Assign | UploadShare | Unassign | ValidTickets
+ToReducer = Assign | UploadShare | Unassign | Call | ValidTickets
 FromReducer = UploadProgress | UploadComplete | ShareReduced | ShareFailed
 FromPeer = (
     (Hello | Heartbeat | Leave | Away | CaughtUp)

@@ -11,7 +11,8 @@ from gradnet.protocol import messages as m
 from gradnet.reducer.remote import RemoteReducer
 from gradnet.settings.models import ReducerConfig
 from gradnet.transport.client import Client
-from gradnet.transport.control import ControlConnection, contact_of
+from gradnet.transport.control import ControlConnection
+from gradnet.transport.ports import contact_of
 from gradnet.transport.server import Server
 
 log = logging.getLogger("gradnet.reducer")
@@ -44,7 +45,7 @@ class DedicatedReducer:
 
     async def serve(self, server: Server, on_ready: Callable[[str], object]) -> None:
         await self._reducer.listen(server, self._stats, {})
-        self._reducer.start(await self._control.join(self._hello))
+        self._reducer.start(await self._control.join(self.hello))
         self._control.start(self)
         try:
             on_ready(server.url)

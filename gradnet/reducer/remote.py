@@ -1,7 +1,8 @@
 """Hosts a reducer away from the coordinator: in a listening peer, or in a dedicated process."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiohttp import web
@@ -19,7 +20,7 @@ from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
 from gradnet.transport.responses import http_error, json_response
 from gradnet.transport.server import Server
-from gradnet.transport.serving import Handlers, serve_stream
+from gradnet.transport.serving import Handlers, serve_requests, serve_stream
 from gradnet.transport.stream import STREAM_ERRORS, Stream
 
 _REPORTS_PER_TIMEOUT = 5
@@ -39,26 +40,24 @@ class RemoteReducer:
         self._welcome: m.Welcome | None = None
         self._tickets = m.ValidTickets((), 0)
         self._diallers: dict[asyncio.Task[Any], int] = {}  # By the task that serves each stream.
+        self._handlers: Handlers[int] = {}
 
     async def listen(
         self, server: Server, stats: Callable[[], object], more: Handlers[int]
     ) -> None:
         """Start `server`, with `/stats` and the streams. `more` answers a peer's own requests."""
-        handlers = {HeaderKind.EXCHANGE: self._exchange, HeaderKind.ECHO: echo, **more}
+        self._handlers = {HeaderKind.EXCHANGE: self._exchange, HeaderKind.ECHO: echo, **more}
+        handlers = {**self._handlers, HeaderKind.CALLED: self._requests.pool.take_reversed}
 
         async def serve_stats(request: web.Request) -> web.Response:
             return json_response(stats())
 
         async def serve(request: web.Request) -> web.StreamResponse:
-            dialler, task = self._dialler_of(request), asyncio.current_task()
+            dialler = self._dialler_of(request)
             assert self._welcome
-            assert task
-            self._diallers[task] = dialler
-            try:
+            with self._serving(dialler):
                 proof = proof_for(self._welcome.channel_id, dialler)
                 return await serve_stream(request, proof, handlers, dialler)
-            finally:
-                del self._diallers[task]
 
         monitoring = [web.get("/stats", serve_stats)]
         streams = [web.get(routes.STREAM, serve, allow_head=False)]
@@ -87,6 +86,8 @@ class RemoteReducer:
             case m.Unassign(step, attempt):
                 if self._reducer.pipeline in (None, self._reducer.under_way(step, attempt)):
                     self._end()
+            case m.Call(number, caller, route):
+                self._tasks.run(f"call {caller} {number} {not route}", self._answer(message))
             case m.ValidTickets():
                 self._tickets = message
                 for task, dialler in self._diallers.items():
@@ -97,6 +98,23 @@ class RemoteReducer:
         """The stream to the reducer `node`, if that is this one."""
         pipeline = self._reducer.under_way(plan.step, plan.attempt)
         return OwnStream(pipeline) if pipeline and pipeline.assignment.share.node == node else None
+
+    @contextlib.contextmanager
+    def _serving(self, dialler: int) -> Iterator[None]:
+        """The present task serves `dialler`, and is cancelled once that node's ticket is void."""
+        task = asyncio.current_task()
+        assert task
+        self._diallers[task] = dialler
+        try:
+            yield
+        finally:
+            del self._diallers[task]
+
+    async def _answer(self, call: m.Call) -> None:
+        """If the stream can't be opened, the caller gives up in its own time."""
+        with self._serving(call.caller), contextlib.suppress(*STREAM_ERRORS):
+            async with self._requests.pool.answer(call) as stream:
+                await serve_requests(stream, self._handlers, call.caller)
 
     def _dialler_of(self, request: web.Request) -> int:
         """The member behind a request. Raises an HTTP error if it is none."""

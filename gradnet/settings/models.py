@@ -26,6 +26,7 @@ from gradnet.settings.values import (
     File,
     Fraction,
     Listen,
+    ListenOrAuto,
     Name,
     NonNegative,
     OrNone,
@@ -201,9 +202,9 @@ class NodeConfig(LogConfig, ServerConfig, ClientConfig):
     name: Name | None = None
     """The name of this peer or reducer, unique in the run. Default: the host's name and a random
     tag."""
-    listen: Annotated[Listen | None, OrNone] = None
-    """Open a port, on which this peer sums a share of each step, and serves /stats and /healthz.
-    Without it, or with none, the peer only dials out."""
+    listen: Annotated[ListenOrAuto | None, OrNone] = Field(default_factory=lambda: "auto")
+    """Where this peer opens the port on which it sums a share of each step. With none it only dials
+    out. Default: auto, a free port that serves only the run's members."""
     advertise: Annotated[Advertised | None, OrNone] = None
     """Where others reach the port that is opened, as behind NAT. Default: that port, at the address
     that the coordinator sees."""
@@ -214,8 +215,8 @@ class NodeConfig(LogConfig, ServerConfig, ClientConfig):
 
     @model_validator(mode="after")
     def _check_advertise(self) -> Self:
-        if self.advertise and not self.listen:
-            raise ValueError("advertise needs listen, which opens the port")
+        if self.advertise and not isinstance(self.listen, Address):
+            raise ValueError("advertise needs listen=HOST:PORT, which chooses the port")
         if self.advertise and not re.fullmatch(HOST_PATTERN, self.advertise.host):
             raise ValueError(f"advertise has no valid host: {self.advertise.host!r}")
         return self

@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
@@ -178,6 +178,13 @@ def _address(value: object) -> object:
     return Address(match[1] or match[2], int(match[3]))
 
 
+def _address_or_auto(value: object) -> object:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else _address(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or auto, or none") from None
+
+
 def _advertised(value: object) -> object:
     """A missing port becomes 0, which stands for the port that the node listens on."""
     bare = isinstance(value, str) and re.fullmatch(r"\[.*\]|[^:]*[^:\d][^:]*", value.strip())
@@ -214,4 +221,7 @@ Token = Annotated[str, AfterValidator(_token)]
 Fingerprint = Annotated[str, AfterValidator(_fingerprint)]
 Url = Annotated[str, AfterValidator(_url), ValueKind("URL")]
 Listen = Annotated[Address, BeforeValidator(_address), ValueKind("HOST:PORT")]
+ListenOrAuto = Annotated[
+    Address | Literal["auto"], BeforeValidator(_address_or_auto), ValueKind("HOST:PORT")
+]
 Advertised = Annotated[Address, BeforeValidator(_advertised), ValueKind("HOST:PORT")]

@@ -8,9 +8,8 @@ from typing import Protocol
 
 import aiohttp
 
-from gradnet.errors import ConfigError, DisconnectedError, ProtocolError, UnreachableError
+from gradnet.errors import DisconnectedError, ProtocolError, UnreachableError
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import Contact
 from gradnet.settings.limits import CEILING
 from gradnet.settings.models import NodeConfig
 from gradnet.transport import routes
@@ -19,8 +18,6 @@ from gradnet.transport.client import TRY_SECONDS, Client
 from gradnet.transport.loop import staggered
 from gradnet.transport.named_tasks import NamedTasks
 from gradnet.transport.requests import Requests
-from gradnet.transport.server import Server
-from gradnet.transport.sockets import machine_id
 
 log = logging.getLogger("gradnet.peer")
 
@@ -49,14 +46,17 @@ class ControlConnection:
     def __init__(self, client: Client, config: NodeConfig) -> None:
         self.connected = False
         self.reconnects = 0
+        self.own_host: str | None = None
+        """The address from which this node reaches the coordinator, unless by a proxy."""
         self.requests = Requests(client)
         self.tasks = NamedTasks(lambda cause: self._handler.on_crash(cause))
         """They are cancelled when the channel ends, and the streams of `requests` are closed."""
         self._client = client
         self._config = config
 
-    async def join(self, hello: m.Hello) -> m.Welcome:
-        await self._dial(lambda: hello, self._config.connect_timeout, None)
+    async def join(self, hello: Callable[[], m.Hello]) -> m.Welcome:
+        """`hello` is called once a connection is open, and `own_host` is known."""
+        await self._dial(hello, self._config.connect_timeout, None)
         return self._welcome
 
     def start(self, handler: ControlHandler) -> None:
@@ -124,7 +124,9 @@ class ControlConnection:
         """Try for `seconds`. `silence` is the last coordinator's `heartbeat_timeout`, if any."""
 
         async def introduce() -> tuple[Channel, m.Welcome | m.JoinPending]:
-            channel = await _open(self._client, silence)
+            socket = await _open(self._client, silence)
+            own = None if self._client.proxy else socket.get_extra_info("sockname")
+            channel, self.own_host = Channel(socket), own[0] if own else None
             channel.send(hello())
             began = time.monotonic()
             try:
@@ -149,21 +151,8 @@ class ControlConnection:
             return
 
 
-def contact_of(config: NodeConfig, server: Server | None) -> Contact:
-    """What to tell the coordinator of a node that has this server, if any."""
-    rate = config.bandwidth and config.bandwidth / 8
-    if not server:
-        return Contact(None, rate, None, machine_id())
-    host, port = config.advertise or server.address
-    try:
-        address = (host.encode("idna").decode(), port or server.address.port)
-    except UnicodeError:
-        raise ConfigError(f"advertise has no valid host: {host!r}") from None
-    return Contact(address, rate, server.tls.fingerprint if server.tls else None, machine_id())
-
-
-async def _open(client: Client, silence: float | None) -> Channel:
-    """Open a channel. While it hangs, further tries begin beside it, twice within `silence`.
+async def _open(client: Client, silence: float | None) -> aiohttp.ClientWebSocketResponse:
+    """Open a WebSocket. While it hangs, further tries begin beside it, twice within `silence`.
 
     A lost coordinator's address may swallow a connection, and its successor waits for members only
     for `silence`. The earlier tries are kept, as the link may just be slow.
@@ -178,7 +167,7 @@ async def _open(client: Client, silence: float | None) -> Channel:
             )
         return socket
 
-    return Channel(await staggered(connect, every=silence and silence / 2))
+    return await staggered(connect, every=silence and silence / 2)
 
 
 async def _answer(channel: Channel, name: str, silence: float | None) -> m.Welcome | m.JoinPending:

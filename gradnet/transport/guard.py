@@ -22,17 +22,24 @@ class Guard:
     """The checks of a node that listens on `host`. If `public`, other machines can reach it.
 
     If the user gave no token, `invited` is the invitation's token, and `local` the token with which
-    the same user's programs join over loopback.
+    the same user's programs join over loopback. A `closed` node shows nothing without a token, not
+    even where it has none.
     """
 
     def __init__(
-        self, config: AccessConfig, host: str, public: bool, invited: str | None, local: str | None
+        self,
+        config: AccessConfig,
+        host: str,
+        public: bool,
+        invited: str | None,
+        local: str | None,
+        closed: bool = False,
     ) -> None:
         self._config = config
         self._host = host.lower()
         self._token, self._local = config.token or invited, local
-        self._open_to_members = not needs_token(config)
-        self._open_to_monitors = self._open_to_members or not (config.token or public)
+        self._open_to_members = not (closed or needs_token(config))
+        self._open_to_monitors = self._open_to_members or not (closed or config.token or public)
         if config.monitor_token and self._open_to_monitors:
             raise ConfigError("monitor_token needs token: without that, monitoring is open")
 

@@ -28,6 +28,12 @@ class HeaderKind(IntEnum):
     """Transfer. The snapshot comes down, from the donor or from the coordinator."""
     KEPT = 7
     """A `Recall`'s number, length. The result goes up, unless it is gone. `DONE` answers."""
+    CALL_BACK = 10
+    """Node, number. Asks the coordinator to have that node dial in reverse. `DONE` answers."""
+    RELAY = 11
+    """Node. Asks the coordinator to join this stream to one from that node. `DONE` says it has."""
+    CALLED = 12
+    """A `Call`'s number, the round trip in microseconds. From now on the dialler answers."""
 
     # Answers
     RESULT = 8

@@ -38,6 +38,8 @@ class Server:
     Even then it accepts clear text for `/healthz` and from loopback, unless `config` itself asks
     for TLS. A coordinator always accepts TLS, for clients that can't tell whose port they dial.
     A generated token and certificate are kept in `directory`.
+
+    Nobody has asked for an `automatic` server, so it has no route that is open without credentials.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class Server:
         config: ServerConfig,
         encrypted: bool = False,
         directory: Path | None = None,
+        automatic: bool = False,
     ) -> None:
+        self._automatic = automatic
         self._config = config
         self._coordinator = config if isinstance(config, CoordinatorConfig) else None
         self.tls_only = bool(config.tls_cert or config.tls_self_signed or config.tls_client_ca)
@@ -83,7 +87,7 @@ class Server:
                     local = local_token()
             else:
                 local = local_token()
-        self.guard = Guard(config, asked.host, public, invited, local)
+        self.guard = Guard(config, asked.host, public, invited, local, self._automatic)
         encrypted = encrypted or (public and not config.insecure)
         if config.tls_client_ca and not (encrypted or config.tls_cert or config.tls_self_signed):
             raise ConfigError("tls_client_ca needs tls_cert or tls_self_signed")
@@ -115,7 +119,8 @@ class Server:
         """Serve each route to the requests that pass its check."""
         # `middleware` sets an attribute, which a `partial` allows and a method doesn't.
         self.app = web.Application(middlewares=[web.middleware(partial(self._admit))])
-        self.app.router.add_get("/healthz", _healthz)
+        if not self._automatic:
+            self.app.router.add_get("/healthz", _healthz)
         if self._coordinator:
             self.app.router.add_get(proof.ROUTE, self._prove)
         for check, group in routes.items():

@@ -1,32 +1,29 @@
-"""A node's streams to other nodes: dialled when they are needed, and kept between requests.
+"""A node's streams to other nodes: opened when they are needed, and kept between requests.
 
-A stream is raw TCP, which an HTTP upgrade begins. If that keeps failing at the coordinator, a proxy
-is probably in the way, and streams to the coordinator use WebSockets instead.
+A request doesn't know by which way its stream came about. The pool dials the other node, or has the
+coordinator tell that node to dial in reverse, or has the coordinator relay.
 """
 
 import asyncio
 import contextlib
+import itertools
 import time
-from collections.abc import AsyncIterator
-from urllib.parse import urlsplit
+from collections.abc import AsyncIterator, Callable
 
-from gradnet.errors import ConfigError, ProtocolError
-from gradnet.protocol.fields import COORDINATOR, Finding, Route
-from gradnet.protocol.messages import Probe, Probed, Welcome
-from gradnet.settings.values import Address, is_loopback
-from gradnet.transport import routes
+from gradnet.errors import ProtocolError
+from gradnet.protocol.fields import COORDINATOR, Finding, Route, Way
+from gradnet.protocol.messages import Call, Probe, Probed, Welcome
 from gradnet.transport.client import Client
+from gradnet.transport.dialling import Dialler, abandon
 from gradnet.transport.failures import cause_of
 from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.loop import together
+from gradnet.transport.serving import RequestRefusedError
 from gradnet.transport.stream import STREAM_ERRORS, Stream
-from gradnet.transport.tcp import DialAddress, dial_tcp
-from gradnet.transport.tls import client_tls
-from gradnet.transport.websocket import dial_websocket
+from gradnet.transport.way_search import WaySearch
 
 _MAX_ROUTES = 4096
 _MAX_IDLE = 2  # To one node: a peer may fetch results while it exchanges a share.
-_MAX_TCP_FAILURES = 2
 _ECHO_BYTES = 64 * 1024
 _UNCOUNTED_FRACTION = 0.4  # Of an echo's time. TCP's slow start and shapers' bursts fall in it.
 
@@ -36,30 +33,31 @@ class StreamPool:
         self.timeout = 0.0
         """The seconds for which a node may fail to answer."""
         self._client = client
-        self._coordinator = urlsplit(client.config.coordinator)
         self._routes: dict[int, Route] = {}
+        self._ways: dict[int, Way] = {}  # To each node, once one has been found.
         self._idle: dict[int, list[Stream]] = {}
-        self._channel_header: dict[str, str] = {}
-        self._tcp_failures = 0  # In a row, at the coordinator.
+        self._call_numbers = itertools.count(1)
+        self._calls: dict[tuple[int, int], asyncio.Future[Stream]] = {}  # By node and number.
+        self._reversed: dict[Stream, asyncio.Event] = {}  # Each is set when its stream is dropped.
 
     def start(self, welcome: Welcome) -> None:
         """Dial all further streams as the member that got this `Welcome`."""
         self.close()
-        self._channel_header = {routes.CHANNEL_HEADER: welcome.channel_id}
+        self._dialler = Dialler(self._client, welcome.channel_id)
         self.timeout = welcome.heartbeat_timeout
-        self._tcp_failures = _MAX_TCP_FAILURES if self._client.proxy else 0
-        self._routes[COORDINATOR] = Route(COORDINATOR)
+        self._routes[COORDINATOR], self._ways[COORDINATOR] = Route(COORDINATOR), "direct"
 
     def close(self) -> None:
         for node in list(self._idle):
             self._discard_idle(node)
-        self._routes = {}
+        self._routes, self._ways = {}, {}
 
     def add_routes(self, *found: Route) -> None:
-        """Note how to reach some nodes, as the coordinator has told it."""
+        """Note how some nodes may be reached, as the coordinator has told it."""
         self._routes |= {route.node: route for route in found if route.node != COORDINATOR}
         for node in [node for node in self._routes if node != COORDINATOR][:-_MAX_ROUTES]:
             del self._routes[node]
+            self._ways.pop(node, None)
 
     @contextlib.asynccontextmanager
     async def request(self, node: int, header: StreamHeader) -> AsyncIterator[Stream]:
@@ -68,92 +66,161 @@ class StreamPool:
         The stream serves the next request too, unless the block ends with an exception.
         """
         stream = await self._take(node, self.timeout)
+        way = self._ways.get(node)
         try:
             await stream.write(header.pack())
             yield stream
         except BaseException:
-            stream.abort()
+            self._drop(stream)
             raise
-        self._keep(node, stream)
+        if way == self._ways.get(node):
+            self._keep(node, stream)
+        else:  # Plans now count on the new way.
+            self._drop(stream)
 
-    async def probe(self, probe: Probe) -> Probed:
-        self.add_routes(*probe.routes)
+    async def probe(self, probe: Probe, tell: Callable[[Probed], object]) -> None:
+        """Carry out `probe`, and `tell` its findings: all at once, and later the final ones."""
         for node in [node for node, idle in self._idle.items() if all(s.closed for s in idle)]:
             self._discard_idle(node)
-        findings = await asyncio.gather(*(self._probe_one(route, probe) for route in probe.routes))
-        return Probed(probe.number, tuple(findings))
+        if probe.seconds:
+            echoes = (self._measure(route.node, probe) for route in probe.routes)
+            tell(Probed(probe.number, tuple(await asyncio.gather(*echoes))))
+            return
+        self.add_routes(*probe.routes)
+        searches = [self._search(route, probe.limit) for route in probe.routes]
 
-    async def _probe_one(self, route: Route, probe: Probe) -> Finding:
+        async def first(search: WaySearch) -> Finding:
+            return self._adopt(search, await search.first())
+
+        async def follow_up(search: WaySearch, finding: Finding) -> None:
+            if not finding.final:
+                tell(Probed(probe.number, (self._adopt(search, await search.final()),)))
+
         try:
-            if not probe.seconds:  # An old stream would tell nothing of the path as it is now.
-                self._discard_idle(route.node)
-            stream = await self._take(route.node, probe.limit)
-            rate = await _echo(stream, probe.seconds) if probe.seconds else 0.0
+            findings = await asyncio.gather(*map(first, searches))
+            tell(Probed(probe.number, tuple(findings)))
+            await together(*map(follow_up, searches, findings))
+        finally:
+            for search in searches:
+                search.close()
+
+    @contextlib.asynccontextmanager
+    async def answer(self, call: Call) -> AsyncIterator[Stream]:
+        """Open the stream that `call` asks for, to serve the caller. Raises `STREAM_ERRORS`."""
+        if call.route:
+            stream = await self._dialler.node(call.route, self.timeout)
+        else:
+            stream = await self._take(COORDINATOR, self.timeout)
+        try:
+            microseconds = round(1e6 * stream.round_trip)
+            await stream.write(StreamHeader(HeaderKind.CALLED, call.number, microseconds).pack())
+            yield stream
+        finally:
+            stream.abort()
+
+    async def take_reversed(self, stream: Stream, header: StreamHeader, dialler: int) -> None:
+        """Answer a `CALLED`: the stream is this pool's from now on, until the pool drops it."""
+        if not (call := self._calls.get((dialler, header.first))) or call.done():
+            raise RequestRefusedError
+        stream.round_trip = header.second / 1e6
+        dropped = self._reversed[stream] = asyncio.Event()
+        call.set_result(stream)
+        try:
+            await dropped.wait()
+        finally:
+            del self._reversed[stream]
+        raise ConnectionAbortedError("the stream was dropped")
+
+    def _search(self, route: Route, limit: float) -> WaySearch:
+        return WaySearch(route, lambda way: self._open(route, way, limit), self._drop)
+
+    def _adopt(self, search: WaySearch, finding: Finding) -> Finding:
+        """Use the way that was found. Older streams may have gone another way, or be dead."""
+        if finding.failure is None and (
+            search.stream or finding.way != self._ways.get(finding.node)
+        ):
+            self._discard_idle(finding.node)
+            self._ways[finding.node] = finding.way
+            if search.stream:
+                self._keep(finding.node, search.stream)
+        return finding
+
+    async def _measure(self, node: int, probe: Probe) -> Finding:
+        try:
+            stream = await self._take(node, probe.limit)
+            try:
+                return Finding(node, rate=await _echo(stream, probe.seconds))
+            finally:
+                self._drop(stream)  # An echo has no end.
         except STREAM_ERRORS as error:
-            return Finding(route.node, f"{self._address_of(route)}: {cause_of(error)}")
-        if not probe.seconds:
-            self._keep(route.node, stream)
-        return Finding(route.node, None, stream.round_trip, rate)
+            return Finding(node, cause_of(error))
 
     async def _take(self, node: int, limit: float) -> Stream:
+        if not (route := self._routes.get(node)):
+            raise ProtocolError("there is no way to dial it")
+        if node not in self._ways:  # No probe has come before, as when a joiner dials its donor.
+            with contextlib.closing(self._search(route, limit)) as search:
+                if failure := self._adopt(search, await search.first()).failure:
+                    raise ProtocolError(failure)
         while idle := self._idle.get(node):
             if not (stream := idle.pop()).closed:
                 return stream
-            stream.abort()
-        if not (route := self._routes.get(node)):
-            raise ProtocolError("there is no way to dial it")
-        if node == COORDINATOR:
-            return await self._dial_coordinator(limit)
-        address, config = self._address_of(route), self._client.config
-        allow_clear_text = not config.encrypted and (config.insecure or is_loopback(address.host))
-        if not (route.fingerprint or allow_clear_text):
-            raise ProtocolError("it serves no TLS, and this peer needs that (tls_self_signed)")
+            self._drop(stream)
+        return await self._open(route, self._ways[node], limit)
+
+    async def _open(self, route: Route, way: Way, limit: float) -> Stream:
+        if route.node == COORDINATOR:
+            return await self._dialler.coordinator(limit)
+        if way == "direct":
+            return await self._dialler.node(route, limit)
+        async with asyncio.timeout(limit):
+            return await (self._call_back if way == "reversed" else self._relayed)(route.node)
+
+    async def _call_back(self, node: int) -> Stream:
+        key = node, next(self._call_numbers)
+        call: asyncio.Future[Stream] = asyncio.get_running_loop().create_future()
+        self._calls[key] = call
         try:
-            tls = client_tls(config, None, route.fingerprint) if route.fingerprint else None
-        except ConfigError as error:  # The file may be in the middle of being replaced.
-            raise ProtocolError(str(error)) from None
-        target = DialAddress(address, tls, {routes.TICKET_HEADER: route.ticket}, route.proof)
-        async with asyncio.timeout(limit):
-            return await dial_tcp(target)
+            async with self.request(COORDINATOR, StreamHeader(HeaderKind.CALL_BACK, *key)) as asked:
+                await asked.read_header(HeaderKind.DONE)
+            return await call
+        except BaseException:
+            abandon(call, self._drop)
+            raise
+        finally:
+            del self._calls[key]
 
-    async def _dial_coordinator(self, limit: float) -> Stream:
-        client, url = self._client, self._coordinator
-        if self._tcp_failures < _MAX_TCP_FAILURES:
-            address = Address(url.hostname or "", url.port or (443 if client.tls else 80))
-            headers = self._channel_header | client.bearer
-            proof, confirm = routes.COORDINATOR_PROOF, None if client.tls else client.confirm
-            target = DialAddress(address, client.tls, headers, proof, url.path, confirm)
-            try:
-                async with asyncio.timeout(limit):
-                    stream = await dial_tcp(target._replace(untrusted=False))
-            except STREAM_ERRORS:
-                self._tcp_failures += 1
-            else:
-                self._tcp_failures = 0
-                return stream
-        async with asyncio.timeout(limit):
-            return await dial_websocket(client, self._channel_header)
-
-    def _address_of(self, route: Route) -> Address:
-        return Address(route.host or self._coordinator.hostname or "", route.port)
+    async def _relayed(self, node: int) -> Stream:
+        stream = await self._take(COORDINATOR, self.timeout)
+        try:
+            await stream.write(StreamHeader(HeaderKind.RELAY, node).pack())
+            await stream.read_header(HeaderKind.DONE)
+        except BaseException:
+            stream.abort()
+            raise
+        return stream
 
     def _keep(self, node: int, stream: Stream) -> None:
         idle = self._idle.setdefault(node, [])
         # Until raw TCP is given up, a WebSocket is not kept, so that raw TCP is tried again.
-        retry_tcp = node == COORDINATOR and 0 < self._tcp_failures < _MAX_TCP_FAILURES
-        if retry_tcp or len(idle) >= _MAX_IDLE:
-            stream.abort()
+        if len(idle) >= _MAX_IDLE or (node == COORDINATOR and self._dialler.retries_tcp):
+            self._drop(stream)
         else:
             idle.append(stream)
             stream.set_idle()
 
     def _discard_idle(self, node: int) -> None:
         for stream in self._idle.pop(node, ()):
-            stream.abort()
+            self._drop(stream)
+
+    def _drop(self, stream: Stream) -> None:
+        stream.abort()
+        if dropped := self._reversed.get(stream):
+            dropped.set()
 
 
 async def _echo(stream: Stream, seconds: float) -> float:
-    """Measure the bytes a second that come back. An echo has no end, so this aborts the stream."""
+    """Measure the bytes a second that come back."""
     counted, count_from = 0, time.perf_counter() + _UNCOUNTED_FRACTION * seconds
 
     async def send() -> None:
@@ -171,8 +238,7 @@ async def _echo(stream: Stream, seconds: float) -> float:
                 counted += count
         raise ConnectionResetError("the connection closed")
 
-    with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
-        stack.callback(stream.abort)
+    with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await together(send(), receive())
     return counted / max(time.perf_counter() - count_from, 1e-3)

@@ -13,27 +13,38 @@ GRADIENT = layout_of(w=(2**23,))
 
 
 class NetworkScene(Scene):
-    """Each node has a machine of its own. The `listening` and `outbound` ones are peers."""
+    """Each node has a machine of its own. The `listening` and `outbound` ones are peers.
+
+    With `automatic`, the listening peers have the default of `listen`.
+    """
 
     def __init__(
-        self, listening="", outbound="", reducers=(), stated=None, machines=None, **settings
+        self,
+        listening="",
+        outbound="",
+        reducers=(),
+        stated=None,
+        machines=None,
+        automatic=False,
+        blocked=(),
+        **settings,
     ):
         self.rates = defaultdict(lambda: RATE)
         self.round_trip = 0.001
+        self.round_trips = {}
+        """To the nodes, by name, that have another."""
         machines = machines or {}
-        self.blocked = set()
+        self.blocked = set(blocked)
         """(caller, callee)"""
         self.mute = set()
         """They answer no probe."""
         self.plan = self.collection = None
         self._stated = stated or {}
-        self._names = {0: "coordinator"}  # By port.
         self._probes = []
         super().__init__(**settings)
         for name in (*listening, *reducers):
-            self._names[port := len(self._names)] = name
             contact = Contact(
-                ("0.0.0.0", port), self._stated.get(name), None, machines.get(name, name)
+                ("192.0.2.1", 1), self._stated.get(name), None, machines.get(name, name), automatic
             )
             self.join(name, contact=contact, dedicated_reducer=name in reducers)
         for name in outbound:
@@ -55,12 +66,16 @@ class NetworkScene(Scene):
     def begin(self, *names):
         """Hand in, and let any probes run their course."""
         self.hand_in(*names, layout=GRADIENT, data=None)
+        self.answer_probes()
+
+    def answer_probes(self):
         while self._probes:
             probes, self._probes = self._probes, []
             self.now += max(probe.seconds for _, probe in probes)
             self.wait(0.1)
             for name, probe in probes:
-                findings = (self._find(name, route, len(probes)) for route in probe.routes)
+                echoing = len(probes) if probe.seconds else 0
+                findings = (self._find(name, route, echoing) for route in probe.routes)
                 self.say(name, m.Probed(probe.number, tuple(findings)))
 
     def reduce(self):
@@ -101,11 +116,15 @@ class NetworkScene(Scene):
         return "coordinator" if number == COORDINATOR else listeners[number].name
 
     def _find(self, caller, route, callers):
-        callee = self._names[route.port]
-        if (caller, callee) in self.blocked:
-            return Finding(route.node, "refused")
-        rate = min(self.rates[caller], self.rates[callee] / callers)
-        return Finding(route.node, None, self.round_trip, rate)
+        callee = self._name_of(route.node)
+        if callers:
+            return Finding(route.node, rate=min(self.rates[caller], self.rates[callee] / callers))
+        dials = {"direct": (caller, callee), "reversed": (callee, caller), "relayed": None}
+        for way in route.ways:
+            if dials[way] not in self.blocked:
+                round_trip = self.round_trips.get(callee, self.round_trip)
+                return Finding(route.node, None, round_trip, way=way, obstacle="refused")
+        return Finding(route.node, "refused")
 
     def _do(self, action):
         super()._do(action)

@@ -8,7 +8,7 @@ import pytest
 from gradnet.protocol.planning.cost import divide, link_of
 
 
-def seconds(machines, contributors, counts, collected=False):
+def seconds(machines, contributors, counts, collected=False, relayed=()):
     """A byte of the gradient, counted flow by flow. The first machine is the coordinator's."""
     times = []
     for index, ((rate, here), count) in enumerate(zip(machines, counts, strict=True)):
@@ -16,13 +16,15 @@ def seconds(machines, contributors, counts, collected=False):
         load = here * (1 - share) + (contributors - here) * share
         if collected:
             load += share if index else 1 - share
+        if not index:
+            load += sum(2 * far * n / sum(counts) for far, n in zip(relayed, counts, strict=False))
         times.append(load / rate)
     return max(times)
 
 
-def divided(machines, contributors, blocks, collected=False):
+def divided(machines, contributors, blocks, collected=False, relayed=()):
     links = (
-        link_of(rate, here, contributors, collected, index == 0)
+        link_of(rate, here, contributors, collected, index == 0, *relayed[index : index + 1])
         for index, (rate, here) in enumerate(machines)
     )
     counts = divide(tuple(links), blocks)
@@ -48,8 +50,9 @@ def test_no_other_division_of_the_blocks_is_faster(collected):
         least = 2 * max(here for _, here in machines) + 2
         n, blocks = max(least, sum(here for _, here in machines)) + choose([0, 3]), choose([1, 7])
         others = itertools.product(range(blocks + 1), repeat=len(machines))
-        best = min(seconds(machines, n, c, collected) for c in others if sum(c) == blocks)
-        ours = seconds(machines, n, divided(machines, n, blocks, collected), collected)
+        how = collected, [0, *(choose([0, 0, 1, 2]) for _ in machines[1:])]
+        best = min(seconds(machines, n, c, *how) for c in others if sum(c) == blocks)
+        ours = seconds(machines, n, divided(machines, n, blocks, *how), *how)
         assert ours == pytest.approx(best), (machines, n, blocks)
 
 

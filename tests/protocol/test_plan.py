@@ -1,15 +1,23 @@
 """Which node gets which share, and what is measured to decide that."""
 
+import logging
+
 import pytest
 
 from gradnet.protocol import messages as m
+from gradnet.protocol.planning.division import Network
 from gradnet.protocol.planning.probing import BUDGET_SECONDS
+from gradnet.protocol.planning.routes import Routes
 from tests.protocol.network_scene import GRADIENT, RATE, NetworkScene
 
 
 def about(fractions):
     """A plan gives a machine without contributors a little less than the cost model does."""
     return pytest.approx(fractions, abs=0.05)
+
+
+def detours(scene):
+    return {(each.peer, each.reducer): each.way for each in scene.stats.plan.detours}
 
 
 def echoes(scene):
@@ -56,19 +64,19 @@ def test_a_group_on_one_machine_measures_nothing_and_reduces_there():
     assert echoes(scene) == []
 
 
-def test_a_reducer_that_one_peer_cannot_reach_gets_no_share_until_a_later_try_succeeds():
-    scene = NetworkScene("", "abc", "rs")
-    scene.blocked.add(("b", "r"))
+def test_a_reducer_that_half_of_the_peers_cannot_reach_gets_no_share_until_a_later_try_succeeds():
+    scene = NetworkScene("", "abcd", "rs")
+    scene.blocked |= {("b", "r"), ("c", "r")}
     for _ in range(3):
-        assert scene.run_step(*"abc").keys() == {"coordinator", "s"}
+        assert scene.run_step(*"abcd").keys() == {"coordinator", "s"}
     (unreachable,) = scene.stats.plan.unreachable
-    assert (unreachable.name, unreachable.by, unreachable.reason) == ("r", ["b"], "refused")
+    assert (unreachable.name, unreachable.by, unreachable.reason) == ("r", ["b", "c"], "refused")
 
     scene.blocked.clear()
-    assert "r" not in scene.run_step(*"abc")
+    assert "r" not in scene.run_step(*"abcd")
     scene.wait(70)
-    scene.run_step(*"abc")
-    assert "r" in scene.run_step(*"abc")
+    scene.run_step(*"abcd")
+    assert "r" in scene.run_step(*"abcd")
     assert scene.stats.plan.unreachable == []
 
 
@@ -103,10 +111,95 @@ def test_a_peer_that_answers_no_probe_is_named_and_holds_the_step_for_a_while_on
     assert scene.fractions == {"coordinator": 1}
 
 
-def test_a_listener_that_nobody_reaches_is_reported_once_with_the_cure():
-    scene = NetworkScene("abc")
-    scene.blocked = {("a", "c"), ("b", "c")}
+@pytest.mark.parametrize("automatic", [False, True])
+def test_a_peer_behind_a_router_sums_its_share_and_only_a_chosen_port_is_warned_of(automatic):
+    scene = NetworkScene("abc", automatic=automatic, blocked={("a", "c"), ("b", "c")})
     for _ in range(3):
-        scene.run_step(*"abc", seconds=1)
-    (line,) = scene.logged("gets no share")
-    assert line.text.startswith("c gets no share, as a, b can't reach it: refused. Open its port")
+        fractions = scene.run_step(*"abc", seconds=4)
+    assert fractions["c"] == pytest.approx(fractions["a"], abs=0.01)
+    assert detours(scene) == {("a", "c"): "reversed", ("b", "c"): "reversed"}
+    warnings = [line.text for line in scene.log if line.level >= logging.WARNING]
+    cure = "a, b can't dial c: refused. Open its port, or set advertise to an address that works"
+    assert [text for text in warnings if "waiting" not in text] == ([] if automatic else [cure])
+
+
+def test_a_blocked_pair_is_relayed_at_its_true_cost():
+    scene = NetworkScene("abcd", blocked={("a", "b"), ("b", "a")})
+    fractions = scene.run_step(*"abcd")
+    # A peer's link carries 1 + 2s, and the coordinator's 4 times its own share and 2s for a and b.
+    assert [fractions[name] for name in "abcd"] == pytest.approx([3 / 14] * 4, abs=0.02)
+    assert detours(scene) == {("a", "b"): "relayed", ("b", "a"): "relayed"}
+
+
+def test_a_way_whose_transfers_keep_breaking_makes_room_for_the_next():
+    scene = NetworkScene("abcd")
+    for _ in range(2):
+        scene.begin(*"abcd")
+        scene.interrupt("a", "b")
+        assert "b" not in scene.run_step()
+        scene.download(*"abcd")
+        scene.wait(20)
+        scene.run_step(*"abcd")
+    assert "b" in scene.run_step(*"abcd")
+    assert detours(scene) == {("a", "b"): "reversed"}
+
+
+@pytest.mark.parametrize(
+    ("names", "width", "far", "star"),
+    [
+        ("ab", 1, 0.001, False),
+        ("ab", 3, 0.001, True),
+        ("abcd", 3, 0.001, False),
+        ("abcd", 10, 0.001, True),
+        ("abcd", 3, 1.0, True),
+    ],
+)
+def test_the_star_is_chosen_where_it_is_as_fast(names, width, far, star):
+    scene = NetworkScene(names, stated=dict.fromkeys(names, RATE), bandwidth=8 * width * RATE)
+    scene.round_trips = dict.fromkeys(names, far)
+    assert (scene.run_step(*names) == {"coordinator": 1}) == star
+
+
+def test_by_default_the_first_step_is_not_held_and_measuring_takes_at_most_half_of_the_time():
+    scene, held = NetworkScene("abcd", automatic=True), []
+    scene.rates["d"] = RATE / 4
+    scene.answer_probes()
+    for _ in range(12):
+        began = scene.now
+        fractions = scene.run_step(*"abcd", seconds=0.4)
+        held.append(scene.now - began - 0.4)
+    assert held[0] == pytest.approx(0)
+    assert all(sum(held[: step + 1]) < 0.4 * step + 0.3 for step in range(12))
+    assert "d" not in fractions
+
+
+def test_peers_that_listen_by_default_beside_the_coordinator_are_not_probed():
+    scene = NetworkScene("abcd", automatic=True, machines=dict.fromkeys("abcd", "coordinator"))
+    for _ in range(2):
+        assert scene.run_step(*"abcd", seconds=1) == {"coordinator": 1}
+    assert not any(scene.got(name, m.Probe) for name in "abcd")
+
+
+def test_a_plan_is_kept_until_its_contributors_change(monkeypatch):
+    scene = NetworkScene("abcd")
+    scene.begin(*"abcd")
+    shares = scene.plan.shares
+    scene.run_step()
+    scene.download(*"abcd")
+    with monkeypatch.context() as patch:
+        patch.delattr(Routes, "usable")
+        patch.delattr(Network, "divide")
+        scene.begin(*"abcd")
+    assert scene.plan.shares is shares
+    scene.crash("d")
+    assert scene.fractions.keys() == {"coordinator", *"abc"}
+
+
+def test_in_a_crowd_only_some_peers_reduce():
+    names = [f"p{number:03}" for number in range(200)]
+    scene = NetworkScene(names, stated=dict.fromkeys(names, RATE), bandwidth=8 * RATE)
+    assert len(scene.run_step(*names)) == 1 + 20
+    routes = [
+        route for name in names for probe in scene.got(name, m.Probe) for route in probe.routes
+    ]
+    assert len(routes) <= 21 * len(names)

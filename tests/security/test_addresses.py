@@ -21,7 +21,7 @@ def barred(monkeypatch):
     connect, look_up = socket.socket.connect, socket.getaddrinfo
 
     def checked(address):
-        if not ipaddress.ip_address(address[0]).is_loopback:
+        if isinstance(address, tuple) and not ipaddress.ip_address(address[0]).is_loopback:
             hosts.append(address[0])
             raise ConnectionRefusedError("barred by the test")
         return address

@@ -140,7 +140,7 @@ async def train_with_a_joiner(site, **options):
 
 
 async def test_a_joiner_fetches_the_state_straight_from_a_donor(pinned, monkeypatch):
-    monkeypatch.setattr("gradnet.transport.requests.Requests.upload_state", None)
+    monkeypatch.setattr("gradnet.transport.requests.Requests.upload_bytes", None)
     await train_with_a_joiner(await pinned())
 
 
@@ -149,7 +149,9 @@ async def test_a_node_with_another_certificate_is_not_taken_for_the_reducer(pinn
     a, _ = await site.join("ab")
     await site.reducer("r", advertise=a.listen_url.removeprefix("https://"))
     await site.step()
-    assert "something else answers there" in site.unreachable()["r"]["reason"]
+    detour, _ = site.hub.stats()["plan"]["detours"]
+    assert (detour["reducer"], detour["way"]) == ("r", "reversed")
+    assert "something else answers there" in detour["reason"]
 
 
 async def test_a_node_may_serve_tls_in_a_plain_run(site):

@@ -9,7 +9,9 @@ HOST = "10.9.0.1"
 VALUE = b"\x00\x00\x28\x42" * 16
 """The gradient of `PEER`, as it looks in clear text."""
 PEER = """
-import sys, numpy as np, gradnet
+import contextlib, sys, numpy as np, gradnet
+from gradnet.transport import memory_offer
+memory_offer.offer = lambda connection: contextlib.nullcontext()  # As between two machines.
 with gradnet.connect() as peer:
     for line in sys.stdin:
         result = peer.aggregate(np.full(200_000, 42, np.float32))

@@ -82,7 +82,7 @@ class Site:
 
     async def peer(self, name, url=None, listen=ANY_PORT, **options):
         joining = gradnet.connect_async(
-            url or self.hub.url, name=name, listen=listen, **self.options | options
+            url or self.hub.url, name=name, listen=listen or "none", **self.options | options
         )
         self.peers.append(await self._nodes.enter_async_context(joining))
         return self.peers[-1]
@@ -130,6 +130,9 @@ class Site:
 
     def unreachable(self):
         return {entry["name"]: entry for entry in self.hub.stats()["plan"]["unreachable"]}
+
+    def detours(self):
+        return {(d["peer"], d["reducer"]): d["way"] for d in self.hub.stats()["plan"]["detours"]}
 
     async def stats_of(self, node):
         return await asyncio.to_thread(http.get, node.listen_url + "/stats", self.hub.token)

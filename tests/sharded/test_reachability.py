@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import re
-import socket
 
 import pytest
 
@@ -81,21 +80,6 @@ def guarded(site):
     return start
 
 
-async def test_a_peer_that_nobody_reaches_takes_full_part(site):
-    site = await site()
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{closed.getsockname()[1]}"
-        await site.join("ab")
-        await site.peer("c", advertise=address)
-        await site.step()
-        await site.step()
-    assert site.shares().keys() == {"a", "b"}
-    reason = f"{address}: connection refused"
-    assert site.unreachable() == {"c": {"name": "c", "by": ["a", "b"], "reason": reason}}
-    assert site.hub.stats()["retries"] == 0
-
-
 async def test_a_reducer_that_one_contributor_cannot_reach_is_used_only_without_it(site):
     site = await site()
     a, *others = await site.join("abc", listen=None)
@@ -117,7 +101,7 @@ async def test_a_stranger_at_the_address_gets_no_share_no_token_and_no_gradient(
         await site.step()
         await until_async(lambda: heard or answer != "silence")
     assert site.shares() == {"coordinator": 1}
-    assert site.unreachable()["r"]["reason"].startswith(address)
+    assert site.unreachable()["r"]["reason"].startswith((address, "its port doesn't answer"))
     assert not re.search(rb"(?i)authorization|gradnet-link|" + TOKEN.encode(), heard)
     assert not re.sub(rb"(?s)GET /v1/stream .*?\r\n\r\n", b"", heard)
 
@@ -129,8 +113,7 @@ async def test_another_node_at_the_address_is_not_taken_for_the_reducer(site, ot
     url = a.listen_url if other == "a member" else site.hub.url
     await site.reducer("r", advertise=url.removeprefix("http://"))
     await site.step()
-    assert site.shares().keys() == {"a", "b"}
-    assert site.unreachable()["r"]["by"] == ["a", "b"]
+    assert site.detours() == {("a", "r"): "reversed", ("b", "r"): "reversed"}
 
 
 @pytest.mark.parametrize("address", ["localhost:0", "0.0.0.0:0"])

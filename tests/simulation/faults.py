@@ -356,6 +356,36 @@ def path_fails_in_mid_share(world, peer):
     _set_trap(world, lambda node: _block(world, node))
 
 
+def pair_is_blocked(world, peer):
+    """Neither can dial the other, for good."""
+
+    def block(node):
+        if node is not peer:
+            world.clock.note(peer.name, f"FAULT paths to and from {node}")
+            for ends in ((peer, node), (node, peer)):
+                world.network.block(*ends, world.random.random() < 0.5, math.inf)
+
+    _hit_any_reducer(world, block)
+
+
+def detour_breaks(world, peer):
+    """Reset or stall the next reversed or relayed streams that carry a share."""
+
+    def spring(node):
+        for stream in node.streams():
+            if stream.way != "direct":
+                world.seen["detour breaks", stream.way] += 1
+                stream.reset() if world.random.random() < 0.5 else stream.stall(math.inf)
+
+    world.traps["downloading"] += [spring] * 4
+
+
+def called_reducer_fails(world, peer):
+    world.traps["called"].append(
+        lambda node: world.after(0, lambda: node.alive and _fail(world, node))
+    )
+
+
 def share_does_not_reach_the_coordinator(world, peer):
     def spring(node):
         # An idle stream keeps its last header, and may next carry the node's own upload.
@@ -382,5 +412,6 @@ def another_reducer_joins(world, peer):
 _REDUCER_FAULTS = [
     *(reducer_fails, reducer_fails, reducer_fails, idle_reducer_fails, another_reducer_joins),
     *(path_fails, path_fails_in_mid_share, path_fails_in_mid_share),
+    *(pair_is_blocked, pair_is_blocked, detour_breaks, called_reducer_fails),
     *(share_does_not_reach_the_coordinator, share_is_damaged, reducer_has_no_memory),
 ]

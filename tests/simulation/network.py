@@ -18,8 +18,8 @@ class Network:
         self.buffer_bytes, self.segment_bytes = choose(
             [(1024, 1024)] * 4 + [(1024, 200), (160, 90)]
         )
-        self.firewalled = choose([0.0, 0.0, 0.2]) if world.sharded else 0.0
-        """The chance that a path between two nodes never works."""
+        self.firewalled = choose([0.0, 0.0, 0.2, 0.4]) if world.sharded else 0.0
+        """The chance that a path between two nodes never works, or a node is behind a router."""
         self._longest_delay = choose([0.02, 0.05])
         # With a coarse resolution, many things arrive at the same moment.
         self._resolution = choose([0.001, 0.01])
@@ -37,7 +37,8 @@ class Network:
         server, random = self.listeners.get(port), self._world.random
         callee = server.host if server else caller
         if (caller, callee) not in self._blocks:
-            for_good = callee is not self._world.coordinator and random.random() < self.firewalled
+            chance = 1.0 if callee.behind_router else self.firewalled
+            for_good = callee is not self._world.coordinator and random.random() < chance
             self._blocks[caller, callee] = (random.random() < 0.5, math.inf if for_good else 0.0)
         refused, until = self._blocks[caller, callee]
         ours, theirs = End(self, caller, dialled=True), End(self, callee, dialled=False)
@@ -52,7 +53,8 @@ class Network:
 
     def block(self, caller, callee, refused, seconds):
         """Fail new connections for a while, and those that are open."""
-        self._blocks[caller, callee] = (refused, caller.time() + seconds)
+        until = math.inf if callee.behind_router else caller.time() + seconds
+        self._blocks[caller, callee] = (refused, until)
         for end in list(caller.ends):
             if end.other.host is callee:
                 end.reset() if refused else end.stall(seconds)
@@ -60,6 +62,9 @@ class Network:
 
 class Host(Process):
     """A process on the network."""
+
+    behind_router = False
+    """Whether no other process can dial it."""
 
     def __init__(self, world):
         super().__init__(world.clock, world.random)
@@ -93,6 +98,8 @@ class End(asyncio.Transport):
     def __init__(self, network, host, dialled):
         self.host = host
         self.dialled = dialled
+        """Whether it makes the requests. After a dial in reverse, that is the other end."""
+        self.way = "direct"
         self.other = self.protocol = None
         self.header = self.kind = None
         """The header and kind of the last request on this connection, if it is a stream."""
@@ -145,6 +152,10 @@ class End(asyncio.Transport):
             self.kind = self.other.kind = self.header[0]
             self.unanswered = -_HEADER_BYTES
             self.host.requested(self)
+            if self.kind == HeaderKind.RELAY:
+                self.way = "relayed"
+            elif self.kind == HeaderKind.CALLED and self.other.host.name != "coordinator":
+                self.dialled, self.other.dialled, self.other.way = False, True, "reversed"
         self.unanswered += sum(map(len, pieces))
         if self.dialled and self.kind == HeaderKind.EXCHANGE:
             self.host.uploading(self)

@@ -10,6 +10,7 @@ from gradnet.settings.models import ReducerConfig
 from gradnet.transport.headers import HeaderKind, StreamHeader
 from tests.simulation.network import Host
 from tests.simulation.patches import Daemon, serve_as_reducer
+from tests.simulation.way_checks import check_way
 
 URL = "http://192.0.2.1:7700"
 
@@ -25,6 +26,7 @@ _PHASE_ON_RECEIVING = {
     m.SnapshotRequest: "taking a snapshot",
     m.Snapshot: "downloading state",
     m.Assign: "assigned",
+    m.Call: "called",
     m.Unassign: "unassigned",
 }
 _PHASE_ON_REQUESTING = {HeaderKind.RESULTS: "fetching", HeaderKind.SHARE: "uploading its share"}
@@ -179,9 +181,14 @@ class Client(Node):
         """Until then, messages from and to it may come twice."""
         self.hindered_until = -1.0
         """When the last fault that hit it ended. Until then little is promised to it."""
+        self.ways = {"direct"}
+        """Those that it has told the coordinator of."""
         self._plans = {}  # By the header of their streams.
-        self.settings = {"insecure": True, "bandwidth": self.stated_bandwidth()}
-        if listens:
+        self.settings = {"insecure": True, "bandwidth": self.stated_bandwidth(), "listen": "none"}
+        self.behind_router = self.random.random() < world.network.firewalled
+        if listens and not isinstance(self, DedicatedReducer) and self.random.random() < 0.4:
+            self.settings |= {"listen": "auto", "token": "the-token-of-the-run"}
+        elif listens:
             port = claimed = next(world.numbers)
             if self.random.random() < world.network.firewalled / 2:
                 claimed = self.random.randint(1, port + 1)  # Another's, or nobody's.
@@ -211,6 +218,8 @@ class Client(Node):
             self.reach(phase)
 
     def uploading(self, stream):
+        self.world.seen["exchange", stream.way] += 1
+        self.check(check_way, self, stream)
         self.check(self.world.checks.uploading, stream, self._plans[stream.header])
 
     def sent(self, socket, message, again):
@@ -220,6 +229,8 @@ class Client(Node):
         if type(message) is not m.Heartbeat:
             self.clock.note(f"{self.name} >", message)
             self.check(self.world.checks.client_sent, self, message)
+        if type(message) is m.Probed:
+            self.ways.update(found.way for found in message.findings if not found.failure)
         if phase := _PHASE_ON_SENDING.get(type(message)):
             self.reach(phase)
         self._perhaps_repeat(self, message, again)

@@ -19,8 +19,8 @@ class Server:
 
     def __init__(self, address, *settings, **more_settings):
         self.host = asyncio.get_running_loop()
-        self.address = address
-        self.url = f"http://{address}"
+        self.address = address._replace(port=address.port or next(self.host.world.numbers))
+        self.url = f"http://{self.address}"
 
     async def start(self, routes_by_check):
         self._routes = {
@@ -120,7 +120,7 @@ class WebSocket(asyncio.Protocol):
         return self.end.is_closing()
 
     def get_extra_info(self, name):
-        return self
+        return (f"192.0.2.{self.end.host.machine}", 0) if name == "sockname" else self
 
     async def prepare(self, request):
         self.bulk = routes.CHANNEL_HEADER in request.headers

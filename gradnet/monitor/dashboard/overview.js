@@ -75,6 +75,14 @@ function* notes(view) {
   const apart = stats.plan?.unreachable ?? [];
   if (apart.length)
     yield ["grey", names(apart), `can't be reached to reduce a share: ${apart[0].reason}`];
+  for (const [way, how] of [
+    ["reversed", "dialled in reverse"],
+    ["relayed", "relayed by the coordinator"],
+  ]) {
+    const found = (stats.plan?.detours ?? []).filter((detour) => detour.way === way);
+    const pairs = found.map(({ peer, reducer }) => ({ name: `${peer} → ${reducer}` }));
+    if (found.length) yield ["grey", names(pairs), `${how}: ${found[0].reason}`];
+  }
 }
 
 /** As [label, value, detail]. */

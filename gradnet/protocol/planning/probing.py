@@ -1,7 +1,9 @@
-"""Finding out who reaches which reducer, and how fast each link is.
+"""Finding out by which way each contributor reaches each reducer, and how fast each link is.
 
-A step that is due waits for the probes, because all links are idle then. A reducer's link is
-measured as a plan would use it: all contributors send to it at once, and it sends everything back.
+A step that is due waits for the first answer about a new path. That comes soon, because a peer
+answers with a detour while its dials still hang. The step also waits while a link is measured, as
+all links are idle then. A reducer's link is measured as a plan would use it: all contributors send
+to it at once, and it sends everything back.
 """
 
 import itertools
@@ -10,11 +12,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradnet.protocol.actions import Outbox
+from gradnet.protocol.fields import Finding, Route
 from gradnet.protocol.messages import Probe, Probed
 from gradnet.protocol.planning.routes import NodeRecord, Routes
 from gradnet.settings.timing import MIN_RATE
 
 DIAL_SECONDS = 2.0
+HOLD_SECONDS = 1.5
+"""The longest that a step waits for a peer which says nothing about its new paths."""
 ECHO_SECONDS = 0.2
 """A link is measured for so long, or for ten round trips, up to `MAX_ECHO_SECONDS`."""
 MAX_ECHO_SECONDS = 3.0
@@ -23,7 +28,7 @@ BUDGET_SECONDS = 2.0
 _LIFETIME_SECONDS = 600.0
 _REMEMBERED = 2048
 _TRIES = 3
-_MAX_RATE, _MAX_ROUND_TRIP = 1e11, 10.0  # Their product is a window, which must fit in a message.
+_MAX_RATE = 1e11  # Times a round trip it is a window, which must fit in a message.
 
 
 class _Measurement(NamedTuple):
@@ -34,12 +39,16 @@ class _Measurement(NamedTuple):
     tries: int
 
 
-class _OpenProbe(NamedTuple):
+@dataclass(slots=True)
+class _OpenProbe:
     dialler: NodeRecord
-    about: list[int]
-    deadline: float
+    unsettled: list[int]
+    """The nodes about which no final finding has come."""
     holds: bool
     """Whether the step waits for the answer."""
+    echo_seconds: float
+    since: float = math.inf
+    """When a plan first found it open."""
 
 
 @dataclass(slots=True)
@@ -47,7 +56,7 @@ class _Echo:
     """The measurement under way, of the link of `node`."""
 
     node: NodeRecord
-    probes: list[int]
+    probes: set[int]
     ceiling: float
     doubted: _Measurement | None
     rates: list[float] = field(default_factory=list)
@@ -73,10 +82,14 @@ class LinkProber:
     def settle(self, now: float) -> None:
         """Give up on probes that will get no answer, and finish a measurement that has all."""
         for number, probe in list(self._open.items()):
+            probe.since = min(probe.since, now)
             if probe.dialler.channel_id not in self._routes.by_channel:
                 del self._open[number]
-            elif now >= probe.deadline:
-                self.answered(probe.dialler, Probed(number, ()), now)
+            elif now >= probe.since + probe.echo_seconds + 2 * self._limit:
+                silence = tuple(Finding(node, "no answer") for node in probe.unsettled)
+                self.answered(probe.dialler, Probed(number, silence), now)
+            elif now >= probe.since + HOLD_SECONDS and not probe.echo_seconds:
+                probe.holds = False
         if (echo := self._echo) and not self.awaited:
             self._echo = None
             self._record(echo, now)
@@ -94,21 +107,25 @@ class LinkProber:
     def doubt_all(self, now: float) -> None:
         """Have every link measured again. Until then its figure stands."""
         self._outdated = now
+        self._routes.changes += 1
 
     def check_paths(self, peers: list[NodeRecord], reducers: list[NodeRecord], now: float) -> None:
-        """Probe the paths that are unknown, and the failed ones that are due another try."""
+        """Probe the paths that are unknown, and those that are due another try."""
         for peer in peers:
             new = [node for node in reducers if node.number not in peer.paths and node is not peer]
             again = [
                 node
                 for node in reducers
-                if (path := peer.paths.get(node.number)) and path.failure and now >= path.retry_at
+                if (path := peer.paths.get(node.number)) and now >= path.retry_at
             ]
             for nodes, holds in ((new, True), (again, False)):
-                if nodes:
-                    deadline = self._open[self._ask(peer, nodes, 0.0, holds, now)].deadline
-                    for node in nodes:
-                        peer.path_to(node.number).trying(deadline)
+                routes = []
+                for node in nodes:
+                    path = peer.path_to(node.number)
+                    routes.append(self._routes.issue_route(peer, node, path.ways_to_try))
+                    path.trying(routes[-1])
+                if routes := [route for route in routes if route.ways]:
+                    self._ask(peer, routes, holds)
 
     def measure(
         self, node: NodeRecord, diallers: list[NodeRecord], to: NodeRecord, low: float, now: float
@@ -117,7 +134,7 @@ class LinkProber:
 
         Returns False if its rate is known already. A known rate below `low` is measured again.
         """
-        diallers = [dialler for dialler in diallers if dialler.reaches(to)]
+        diallers = [dialler for dialler in diallers if dialler.way_to(to) in ("direct", "reversed")]
         ceiling = len(diallers) if to is node else self.rate_of(to) or 1.0
         known = self._measured.get(_key(node))
         # With many links each figure lasts longer, so that measuring stays below 1% of the time.
@@ -131,7 +148,7 @@ class LinkProber:
             return False
         round_trip = max(dialler.paths[to.number].round_trip for dialler in diallers)
         seconds = min(max(ECHO_SECONDS, 10 * round_trip), MAX_ECHO_SECONDS)
-        probes = [self._ask(dialler, [to], seconds, True, now) for dialler in diallers]
+        probes = {self._ask(dialler, [Route(to.number)], True, seconds) for dialler in diallers}
         self._echo = _Echo(node, probes, ceiling, doubted)
         return True
 
@@ -139,26 +156,27 @@ class LinkProber:
         probe = self._open.get(answer.number)
         if not probe or probe.dialler is not dialler:
             return
-        del self._open[answer.number]
-        findings = {finding.node: finding for finding in answer.findings}
-        for number in probe.about:
-            finding, path = findings.get(number), dialler.paths.get(number)
-            if not finding or finding.failure is not None or not path:
-                reason = finding.failure if finding else None
-                self._routes.fail(dialler, number, reason or "no answer", now)
+        for finding in answer.findings:
+            if finding.node not in probe.unsettled:
+                continue
+            if finding.final or probe.echo_seconds:
+                probe.unsettled.remove(finding.node)
+            if not probe.echo_seconds:
+                self._routes.found(dialler, finding, now)
+            elif finding.failure is not None:
+                self._routes.fail(dialler, finding.node, finding.failure, now)
             elif self._echo and answer.number in self._echo.probes:
                 self._echo.rates.append(min(finding.rate, _MAX_RATE))
-            else:
-                path.works(min(finding.round_trip, _MAX_ROUND_TRIP), now)
+        probe.holds = False
+        if not probe.unsettled:
+            del self._open[answer.number]
 
     def _ask(
-        self, dialler: NodeRecord, nodes: list[NodeRecord], seconds: float, holds: bool, now: float
+        self, dialler: NodeRecord, routes: list[Route], holds: bool, echo_seconds: float = 0.0
     ) -> int:
         number = next(self._numbers)
-        routes = tuple(self._routes.issue_route(dialler, node) for node in nodes)
-        self._out.send(dialler.channel_id, Probe(number, routes, self._limit, seconds))
-        deadline = now + seconds + 2 * self._limit
-        self._open[number] = _OpenProbe(dialler, [n.number for n in nodes], deadline, holds)
+        self._out.send(dialler.channel_id, Probe(number, (*routes,), self._limit, echo_seconds))
+        self._open[number] = _OpenProbe(dialler, [r.node for r in routes], holds, echo_seconds)
         return number
 
     def _record(self, echo: _Echo, now: float) -> None:
@@ -168,6 +186,7 @@ class LinkProber:
         self._measured.pop(key, None)
         rate = max(rate, before.rate)
         self._measured[key] = _Measurement(rate, echo.ceiling, now, before.tries + 1)
+        self._routes.changes += 1
         if len(self._measured) > _REMEMBERED:
             del self._measured[next(iter(self._measured))]
 
