@@ -9,14 +9,11 @@ from gradnet.protocol.messages import NON_FINITE, Assign, ShareFailed, ShareRedu
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.casts import all_finite
 from gradnet.tensors.codecs import noise_for
-from gradnet.tensors.framing import Piece
+from gradnet.tensors.framing import CACHED_BLOCKS, Piece
 from gradnet.tensors.layout import BLOCK, Array, Bytes, Span, largest_value, overlapping
 from gradnet.tensors.norms import BlockNorms, ContributionMeter
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError, Rule, combine, combine_unchecked
-
-_CACHED_BYTES = 8 * BLOCK
-"""So much of an exact result is summed, measured and hashed while it is in a core's cache."""
 
 
 class Summation:
@@ -51,10 +48,14 @@ class Summation:
     def _add_exact(
         self, copies: Sequence[Bytes], copies_origin: int, origin: int, start: int, end: int
     ) -> None:
-        """Offsets count from the start of the whole result. `wire` would begin at `origin`."""
+        """Sum, measure and hash a few blocks at a time, while they are in the cache.
+
+        Offsets count from the start of the whole result. The first byte of each copy would lie at
+        `copies_origin` there, and that of `wire` at `origin`.
+        """
         framing = self._framing
         while start < end:
-            stop = min(end, start - start % BLOCK + _CACHED_BYTES)
+            stop = min(end, (start // BLOCK + CACHED_BLOCKS) * BLOCK)
             for segment in overlapping(framing.layout.segments, start, stop):
                 first, last = segment.start - copies_origin, segment.stop - copies_origin
                 self._sum([c[first:last].view(segment.dtype) for c in copies], segment, origin)

@@ -68,7 +68,7 @@ class BlockNorms:
         if stop < starts.item(first + 1):  # No cell ends here.
             return all_finite(flat[start - origin : stop - origin].view(dtype))
         begin = starts.item(first)
-        values = widened(flat[begin - origin : stop - origin].view(dtype))
+        values = flat[begin - origin : stop - origin].view(dtype)
         norms = _norms(values, (starts[first:last] - begin) // dtype.itemsize)
         if not self._runs or not 0 <= first - self._runs[-1][0] <= len(self._runs[-1][1]):
             self._runs.append((first, []))
@@ -92,7 +92,7 @@ def _cells(layout: Layout) -> _Cells:
     spans = [span for span in layout.spans if span.start < span.stop]
     firsts = np.array([span.start for span in spans], np.int64)
     tensors = np.array([span.tensor for span in spans], np.int32)
-    blocks = np.arange(0, layout.nbytes, BLOCK, np.int64)
+    blocks = np.arange(0, layout.nbytes, BLOCK, dtype=np.int64)
     starts = np.sort(np.concatenate([blocks, firsts[firsts % BLOCK != 0]]))
     return _Cells(
         np.append(starts, layout.nbytes), tensors[firsts.searchsorted(starts, "right") - 1]
@@ -131,14 +131,16 @@ def _row_norms(rows: Array) -> list[float]:
 @np.errstate(all="ignore")
 def _norms(values: Array, cuts: Array) -> list[float]:
     """The norm in units of `values` from each cut to the next, or to the end."""
+    wide = widened(values)
+    squared = np.square(wide, out=None if wide is values else wide)
     # Not BLAS, whose order of summing depends on the CPU: any machine must get these bits.
-    sums = np.add.reduceat(np.square(values), cuts).tolist()
+    sums = np.add.reduceat(squared, cuts).tolist()
     least, most = _SAFE_SQUARES
     bounds = [*cuts.tolist(), len(values)]
     return [
         math.sqrt(squares) / _UNIT
         if least < squares < most
-        else _careful_norm(values[bounds[index] : bounds[index + 1]])
+        else _careful_norm(widened(values[bounds[index] : bounds[index + 1]]))
         for index, squares in enumerate(sums)
     ]
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from gradnet.tensors.casts import all_finite, widened
 from gradnet.tensors.layout import Array, gradient_dtype
 from gradnet.tensors.state import JAX_ARRAYS, FlatState, dtype_name, encoded
 
@@ -46,7 +47,7 @@ def non_finite_in(flat: FlatState) -> int:
     """How many entries hold NaN or infinity."""
     floats = (array for array in flat.arrays if array.dtype.kind in "fcV")  # bfloat16 is a "V".
     with np.errstate(all="ignore"):
-        return sum(not np.isfinite(array).all() for array in floats)
+        return sum(not all_finite(array) for array in floats)
 
 
 def first_difference(ours: bytes, theirs: bytes, tolerance: float) -> int | None:
@@ -81,7 +82,7 @@ def _numbers(values: Array, must_match: Callable[[bytes], None]) -> list[float]:
     directions, squares, total = _directions(), 0.0, np.zeros(_PROJECTIONS)
     with np.errstate(all="ignore"):
         for start in range(0, len(values), _ROWS * _PERIOD):
-            part = values[start : start + _ROWS * _PERIOD].astype(np.float64)
+            part = widened(values[start : start + _ROWS * _PERIOD]).astype(np.float64)
             if not np.isfinite(squared := part @ part):  # A mask of -inf mustn't hide the rest.
                 kinds = [np.isnan(part), np.isposinf(part), np.isneginf(part)]
                 if np.any(kinds):

@@ -42,7 +42,7 @@ def outline_of(tree: Tree) -> tuple[Hashable, list[Array | None]] | None:
     This checks nothing, and takes a fraction of the time. `None` if the tree holds anything but
     plain dicts, lists, tuples, arrays, `NonGradient` and `None`.
     """
-    outline: list[Hashable] = []
+    outline: list[object] = []
     arrays: list[Array | None] = []
     return (tuple(outline), arrays) if _trace([tree], 0, outline, arrays) else None
 
@@ -105,7 +105,7 @@ def _visit(node: Tree, path: TreePath, containers: str, leaves: _Leaves) -> Tree
 
 
 def _trace(
-    nodes: Iterable[Tree], depth: int, outline: list[Hashable], arrays: list[Array | None]
+    nodes: Iterable[Tree], depth: int, outline: list[object], arrays: list[Array | None]
 ) -> bool:
     if depth > MAX_NESTING or len(arrays) > CEILING.max_tensors:
         return False

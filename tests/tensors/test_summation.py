@@ -13,7 +13,7 @@ from gradnet.tensors.packing import Packed
 from gradnet.tensors.rules import NonFiniteError, weighted_mean
 from tests.tensors.strategies import DTYPES
 
-LENGTHS = [5, 0, 3 * BLOCK + 1, 1, 700, BLOCK // 4]
+LENGTHS = [5, 0, 9 * BLOCK + 1, 1, 700, BLOCK // 4]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 each_shard_size = pytest.mark.parametrize("shard", [5000, BLOCK, 100 * BLOCK])
 
