@@ -12,9 +12,12 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from gradnet.settings.values import is_loopback
+
 _KEEPALIVE_SECONDS = 15  # So that a NAT doesn't forget a connection between two steps.
 _NEAR_MICROSECONDS = 5000
 _TCP_INFO_RTT = struct.Struct("68xI")
+_TCP_INFO_LEAST_RTT = struct.Struct("148xI")
 _KEEPIDLE = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
 _LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
 
@@ -45,6 +48,18 @@ def tune(sock: Any) -> None:
         if paced and _TCP_INFO_RTT.unpack(about)[0] < _NEAR_MICROSECONDS:
             for name in (b"reno", b"cubic"):  # Only the first is open to every user.
                 _set(sock, socket.IPPROTO_TCP, "TCP_CONGESTION", name)
+
+
+def path_round_trip(sock: Any) -> float | None:
+    """The least round trip that the kernel has seen, in seconds, however busy the processes were.
+
+    There is none for loopback, where the other end may be a tunnel to somewhere far away.
+    """
+    with contextlib.suppress(OSError, AttributeError, struct.error):
+        if sys.platform == "linux" and not is_loopback(sock.getpeername()[0]):
+            about = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_LEAST_RTT.size)
+            return float(_TCP_INFO_LEAST_RTT.unpack(about)[0] / 1e6)
+    return None
 
 
 def abort(transport: asyncio.Transport) -> None:

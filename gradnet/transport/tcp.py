@@ -24,6 +24,9 @@ from gradnet.transport.memory_stream import MemoryStream
 from gradnet.transport.stream import OnRead, Stream
 
 _MAX_HEAD_BYTES = 8192
+# How much of a handshake's time may count as the two processes' own. All peers dial at once, so a
+# handshake can take far longer than any shard will, and upload windows are sized by round trips.
+_MAX_TURNAROUND_SECONDS = 0.007
 # Clouds serve a machine's credentials at a link-local address, or at one of these.
 _METADATA = {ipaddress.ip_address(address) for address in ("fd00:ec2::254", "100.100.100.200")}
 _NOWHERE = memoryview(b"")
@@ -220,9 +223,12 @@ async def dial_tcp(target: DialAddress) -> Stream:
     try:
         if target.confirm:
             target.confirm()
-        with memory_offer.offer(transport.get_extra_info("socket")) as offer:
+        connection = transport.get_extra_info("socket")
+        with memory_offer.offer(connection) as offer:
             more = {memory_offer.HEADER: offer.secret} if offer else {}
             answer = await _upgrade(stream, target._replace(headers=target.headers | more))
+            if path := sockets.path_round_trip(connection):
+                stream.round_trip = min(stream.round_trip, path + _MAX_TURNAROUND_SECONDS)
             if not (offer and memory_offer.HEADER.lower() in answer):
                 return stream
             rings = offer.take_rings()
