@@ -1,7 +1,7 @@
 """Whose state is the group's: the first founder's at the start, and the majority's from then on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from logging import INFO, WARNING
 
 from gradnet.protocol.actions import Outbox
@@ -24,28 +24,44 @@ class Drift:
     origin: Origin = None
     origin_lost: bool = False
     """All founders with the first state were gone at the first commit, so another's counts."""
+    _pending: set[MemberRecord] = field(default_factory=set)
+    """The founders that have handed in since the last comparison."""
+    _ranks: dict[MemberRecord, int] = field(default_factory=dict)
+    """The founders, oldest first, as they were when `Membership.changes` was `_ranked_at`."""
+    _ranked_at: int = 0
+
+    def contributed(self, member: MemberRecord) -> None:
+        if member.validity is Validity.UNVERIFIED:
+            self._pending.add(member)
 
     def compare_founders(self, step: Step) -> list[MemberRecord]:
         """Have each founder whose state differs load the first founder's. Returns those."""
-        if not (founders := self._members.having(Validity.UNVERIFIED)):
+        if not self._pending:
             return []
-        hashes: dict[str, int | str] = {
-            name: c.sketch.exact for name, c in step.contributions.items() if c.sketch
-        }
-        if not self._members.having(Validity.VALID):
+        members, unsketched = self._members, None
+        if self._ranked_at != members.changes:
+            self._ranks = {f: rank for rank, f in enumerate(members.having(Validity.UNVERIFIED))}
+            self._ranked_at = members.changes
+        if not members.any_has(Validity.VALID):
             awaited = step.having(Standing.AWAITED)
-            first = next((f for f in founders if f.name in hashes or f.name in awaited), None)
+            first = next(
+                (f for f in self._founders() if _hash_of(step, f) is not None or f.name in awaited),
+                None,
+            )
             # A founder that was waiting for a state when the run was founded anew hands in no
             # sketch. If only such are left, the peers that need a state must still have a donor.
-            if not first and self._members.having(Validity.INVALID):
-                first = next((f for f in founders if f.name in step.contributions), None)
-                hashes = {first.name: first.channel_id} if first else {}
-            if not first or first.name not in hashes:
+            if not first and members.any_has(Validity.INVALID):
+                first = unsketched = next(
+                    (f for f in self._founders() if f.name in step.contributions), None
+                )
+            if not first or (not unsketched and _hash_of(step, first) is None):
                 return []
-            self.origin = hashes[first.name]
-        different = []
-        for member in (member for member in founders if member.name in step.contributions):
-            if hashes.get(member.name) == self.origin:
+            self.origin = first.channel_id if unsketched else _hash_of(step, first)
+        pending, self._pending, different = self._pending, set(), []
+        for member in sorted((f for f in pending if f in self._ranks), key=self._ranks.__getitem__):
+            if member.validity is not Validity.UNVERIFIED or member.name not in step.contributions:
+                continue
+            if member is unsketched or _hash_of(step, member) == self.origin:
                 member.validate_state()
             else:
                 text = f"{member.name} starts from another state, and takes the group's"
@@ -56,6 +72,7 @@ class Drift:
 
     def end_founding(self) -> None:
         """At the first commit, founders that were never compared become ordinary joiners."""
+        self._pending, self._ranks = set(), {}
         founders = self._members.having(Validity.UNVERIFIED)
         # No contributor had a state, or those that had one are gone.
         if founders and not self._members.having(Validity.VALID):
@@ -73,7 +90,7 @@ class Drift:
         A step is compared again if a newcomer hands in while it is held. It is not for a repaired
         peer: the donor may have drifted since it handed in, and the repairs would never end.
         """
-        if step.attempts or all(step.peers[name].compared for name in step.contributions):
+        if step.attempts or not step.uncompared:
             return 0
         step.mark_compared()
         sketches = {
@@ -99,6 +116,10 @@ class Drift:
             self._resync(member, Resync(True, entry), reason)
         return len(minority)
 
+    def _founders(self) -> Iterator[MemberRecord]:
+        """Those that have not been compared, oldest first."""
+        return (member for member in self._ranks if member.validity is Validity.UNVERIFIED)
+
     def _unlike(self, reference: Sketch, sketches: dict[str, Sketch]) -> dict[str, int | None]:
         """The peers that differ from `reference`, with the first entry that does, if known."""
         unlike: dict[str, int | None] = {}
@@ -110,3 +131,9 @@ class Drift:
                 if entry is not None:
                     unlike[name] = entry
         return unlike
+
+
+def _hash_of(step: Step, founder: MemberRecord) -> int | None:
+    """The hash of its state, if it has handed in a sketch."""
+    contribution = step.contributions.get(founder.name)
+    return contribution.sketch.exact if contribution and contribution.sketch else None

@@ -37,6 +37,8 @@ class CoordinatorLeases:
         self._void: Ranges = ()  # Passed over, or beyond a shard's end. A commit spends them.
         self._reading: dict[str, int] = {}  # Each member's open shard, as place // SHARD_PLACES.
         self._refusals: dict[str, str] = {}  # For members whose shards have proved to differ.
+        # `Step.setbacks` and `_free` after the last request. When an epoch ends every peer asks.
+        self._spare: tuple[int, Ranges] | None = None
 
     @property
     def position(self) -> DataPosition | None:
@@ -49,7 +51,7 @@ class CoordinatorLeases:
 
     def reclaim(self, step: Step | None, hello: m.Hello) -> Ranges:
         """Give a returning peer back those of its leases that are still free, and return them."""
-        history, name = self._history, hello.name
+        history, name, self._spare = self._history, hello.name, None
         missed = history.commit(hello.claimed.step + 1)
         # If a step went on without it, its leases may have gone to a peer that has yet to return.
         included = bool(missed and missed.includes(name, hello.instance))
@@ -64,6 +66,7 @@ class CoordinatorLeases:
         for by_name in (self._held, self._failed, self._reading, self._refusals):
             by_name.pop(name, None)
         self._requests = [request for request in self._requests if request[0].name != name]
+        self._spare = None
 
     def request(self, member: MemberRecord, request: m.LeaseRequest) -> None:
         self._failed.setdefault(member.name, ())
@@ -71,7 +74,7 @@ class CoordinatorLeases:
         self._requests.append((member, request))
 
     def release(self, member: MemberRecord, release: m.Release) -> None:
-        held = self._held.get(member.name, ())
+        held, self._spare = self._held.get(member.name, ()), None
         pieces = len(held) + len(release.leases) + len(self._struck[0]) + len(self._void)
         if pieces > 2 * MAX_FRAGMENTS:
             self._revoke(member)
@@ -93,7 +96,7 @@ class CoordinatorLeases:
         if contribution.empty:  # The peer no longer knows of any leases that it holds.
             self._revoke(member)
         elif leases and not self._plainly_its_own(name, leases):
-            free = self._free(step, name)
+            free, self._spare = self._free(step, name), None
             if not _within(free, leases):
                 reason = "its leases are spent, or have gone to another peer"
                 step.leave_out(name, Standing.UNUSABLE, reason)
@@ -112,14 +115,15 @@ class CoordinatorLeases:
             if refusal := _difference(request.data_set, ours) or self._refusals.get(member.name):
                 self._out.send(member.channel_id, m.LeaseGrant((), refusal=refusal))
             else:
-                free = self._free(step) if member.presence == "active" else ()
-                lease = self._lend(member.name, free, request.size)
+                active = member.presence == "active"
+                lease = self._lend(member.name, step, request.size) if active else ()
                 self._out.send(member.channel_id, m.LeaseGrant(lease))
 
     def settle(self, step: Step) -> DataPosition | None:
         """Spend the leases of `step`, which is about to commit. Returns the data position."""
         if not (position := self.position):
             return None
+        self._spare = None
         for name in sorted(step.having(Standing.NON_FINITE)):
             self._strike(name, merged(step.contributions[name].leases))
         spent = [lease for used in (step.outcome or {}).values() for lease in used.leases]
@@ -186,10 +190,13 @@ class CoordinatorLeases:
         taken += [*self._struck[-1], *self._void]
         return without(self.position.todo, taken) if self.position else ()
 
-    def _lend(self, name: str, free: Ranges, size: int) -> Ranges:
-        free = without(free, self._not_for(name))
-        lease = (self._cut(name, list(reversed(free)), size),) if free else ()
+    def _lend(self, name: str, step: Step | None, size: int) -> Ranges:
+        setbacks = step.setbacks if step else 0
+        free = self._spare[1] if self._spare and self._spare[0] == setbacks else self._free(step)
+        offered = without(free, self._not_for(name))
+        lease = (self._cut(name, list(reversed(offered)), size),) if offered else ()
         self._held[name] = merged([*self._held.get(name, ()), *lease])
+        self._spare = setbacks, without(free, lease)
         return lease
 
     def _cut(self, name: str, free: list[Range], size: int) -> Range:
@@ -241,7 +248,8 @@ class CoordinatorLeases:
         return ()
 
     def _revoke(self, member: MemberRecord) -> None:
-        self._held.pop(member.name, None)
+        if self._held.pop(member.name, None):
+            self._spare = None
         self._out.send(member.channel_id, m.LeasesRevoked())
 
     def _not_for(self, name: str) -> Ranges:

@@ -1,7 +1,8 @@
 """Who is a member of a run, who was, and who may return."""
 
+from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from operator import attrgetter
 from typing import Literal
@@ -60,6 +61,8 @@ class MemberRecord:
     compute_seconds: float | None = None
     transit_seconds: float = 0.0
     """The time that the last commit and its next contribution spent in the network."""
+    tally: Counter[Validity] = field(default_factory=Counter, repr=False)
+    """While it is a member: how many members have each validity. It keeps its own part right."""
 
     # Counted over all the times that a peer of this name was a member.
     contributions: int = 0
@@ -85,10 +88,10 @@ class MemberRecord:
         self.transit_seconds = (after or 0.0) - (self.compute_seconds or 0.0)
 
     def validate_state(self) -> None:
-        self.validity = Validity.VALID
+        self._set_validity(Validity.VALID)
 
     def invalidate_state(self) -> None:
-        self.validity = Validity.INVALID
+        self._set_validity(Validity.INVALID)
 
     def resume_streak(self) -> None:
         """It has dialled again, and is in the latest commit."""
@@ -108,6 +111,11 @@ class MemberRecord:
     def declare_hung(self) -> None:
         self.hung = True
 
+    def _set_validity(self, validity: Validity) -> None:
+        self.tally[self.validity] -= 1
+        self.tally[validity] += 1
+        self.validity = validity
+
 
 class Membership:
     def __init__(self) -> None:
@@ -121,6 +129,7 @@ class Membership:
         """How often a member has come or gone."""
         self._departed: dict[str, MemberRecord] = {}
         self._newly_unawaited: dict[str, MemberRecord] = {}
+        self._tally = Counter[Validity]()
 
     def __len__(self) -> int:
         return len(self.by_name)
@@ -133,6 +142,8 @@ class Membership:
         self.to_replay.pop(member.name, None)
         self.by_name[member.name] = self.by_channel[member.channel_id] = member
         self.mark(member, member.presence)
+        self._tally[member.validity] += 1
+        member.tally = self._tally
         self.changes += 1
 
     def mark(self, member: MemberRecord, presence: Presence) -> None:
@@ -157,6 +168,8 @@ class Membership:
         """If the peer may return, `replay_after` is the last step that it can have seen."""
         del self.by_name[member.name], self.by_channel[member.channel_id]
         self.mark(member, "left")
+        self._tally[member.validity] -= 1
+        member.tally = Counter()
         self.changes += 1
         member.hung = False
         if replay_after is not None and member.validity is Validity.STATELESS:
@@ -220,7 +233,7 @@ class Membership:
         return sorted(members, key=attrgetter("joined_at"))
 
     def any_has(self, *validities: Validity) -> bool:
-        return any(member.validity in validities for member in self.by_name.values())
+        return any(self._tally[validity] for validity in validities)
 
     def with_departed(self) -> list[MemberRecord]:
         """The members and the last peers to go, by name."""

@@ -61,18 +61,14 @@ class Overlap:
         if self._attempt and node.number in self._attempt.remote:
             self._start_over()
 
-    def advance(self, step: Step | None, for_returning: bool, now: float) -> None:
-        """Begin the early attempt, once each peer that the step waits for has said what it has."""
-        if not (self._untried and self._intents):
-            return
-        if self._made >= MAX_EARLY_ATTEMPTS or (step and step.attempts):
-            return
-        members, handed_in = self._members, step.contributions if step else {}
-        count = len(self._intents) + len(handed_in)
-        if count < max(len(members) - len(members.unawaited), self._config.min_peers):
-            return
-        if any(name not in self._intents and name not in handed_in for name in members.active()):
-            return
+    def advance(self, step: Step | None, for_returning: bool, now: float) -> bool:
+        """Begin the early attempt, once each peer that the step waits for has said what it has.
+
+        Returns true if the planner must first wait for probes.
+        """
+        if not self._is_due(step):
+            return False
+        handed_in = step.contributions if step else {}
         guesses = {name: intent.contribution for name, intent in self._intents.items()}
         guesses |= {n: handed_in[n] for n in step.having(Standing.HANDED_IN)} if step else {}
         guesses = dict(sorted(guesses.items()))
@@ -83,12 +79,13 @@ class Overlap:
         layout = union(guesses.values()) if in_phase and not misfits else None
         if not (rule and layout and layout.nbytes > m.INLINE_BYTES):
             self._untried = False
-            return
+            return False
         self._attempt = self._attempts.launch(
             guesses, layout, rule, for_returning, now, first.order
         )
-        self._untried = not self._attempt  # The planner is waiting for probes.
         self._made += bool(self._attempt)
+        self._untried = not self._attempt
+        return self._untried
 
     def report(self, node: NodeRecord, report: Report, payload: Any, now: float) -> None:
         """Keep a report on the early attempt. After a failure, the step's own attempt judges."""
@@ -131,6 +128,17 @@ class Overlap:
     def end_step(self) -> None:
         self._intents, self._made = {}, 0
         self._drop()
+
+    def _is_due(self, step: Step | None) -> bool:
+        if not (self._untried and self._intents):
+            return False
+        if self._made >= MAX_EARLY_ATTEMPTS or (step and step.attempts):
+            return False
+        members, handed_in = self._members, step.contributions if step else {}
+        count = len(self._intents) + len(handed_in)
+        if count < max(len(members) - len(members.unawaited), self._config.min_peers):
+            return False
+        return all(name in self._intents or name in handed_in for name in members.active())
 
     def _start_over(self) -> None:
         self._drop()

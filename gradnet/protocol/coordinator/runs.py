@@ -71,8 +71,9 @@ class Run:
         """What this coordinator has added to each field of the run's `Totals`."""
         self.held_by: list[str] = []
         """The joiners that keep a step that is due from closing."""
-        self.probing: list[str] = []
-        """The peers whose probes do so."""
+        self.probing: set[str] = set()
+        """The peers for whose probes the next attempt waits. The planner is asked again once all
+        have answered, or after a tick: to ask it takes a look at every peer."""
         self.planner = planner
         self.members = members = Membership()
         self.grace = ReconnectGrace(config.heartbeat_timeout)
@@ -94,6 +95,7 @@ class Run:
         self._asked_at: float | None = None  # Since then peers have waited for profiles or leases.
         self._excused: dict[str, MemberRecord] = {}  # Gone, but lost only if they don't return.
         self._warned_of_crowd = False
+        self._ticked = False  # Since the last `advance`.
 
     @property
     def founding(self) -> bool:
@@ -189,6 +191,7 @@ class Run:
         self._out.dismiss(member.channel_id, code, reason)
 
     def detach(self, member: MemberRecord, failure: str | None, may_return: bool) -> None:
+        self.probing.clear()
         self.leadership.remove(member)
         self.members.remove(member, self.steps.history.latest if may_return else None)
         self.planner.routes.remove(member.node)
@@ -217,6 +220,7 @@ class Run:
                 steps.report(member.node, message, now)
             case m.Probed():
                 self.planner.prober.answered(member.node, message, now)
+                self.probing.discard(name)
             case m.Heartbeat():
                 self._heartbeat(member, message)
             case m.CaughtUp(step) if step <= steps.history.latest:
@@ -278,6 +282,7 @@ class Run:
     def tick(self, now: float, seconds: float) -> None:
         """Let `seconds` pass, up to `now`."""
         steps, limit = self.steps, self.config.heartbeat_timeout
+        self._ticked = True
         self.grace.tick(now)
         for name in sorted(self._excused.keys() - self.grace.names):
             reason = "its connection closed, and it has not returned"
@@ -310,7 +315,9 @@ class Run:
         if self.started and self._profiles.waiting:
             self._profiles.answer()
         may_close, for_returning = self.may_close, bool(self.members.to_replay or self.grace.names)
-        self.held_by, self.probing = [], []
+        if self._ticked:
+            self.probing.clear()
+        self.held_by, self._ticked = [], False
 
         # First, whatever can void contributions or the attempt. A step that loses its attempt here
         # closes again below, without waiting for another event.
@@ -337,16 +344,17 @@ class Run:
         # The moves above may have taken peers out of the step, so ask again whether it is due.
         if due and (step := steps.due):
             self.held_by = transfer.holding(step)
-            if not self.held_by:
+            if not (self.held_by or self.probing):
                 if steps.close(step, for_returning, now):
                     self.advance(now)  # An adopted attempt must be reviewed before it commits.
                     return
-                self.probing = [] if step.attempt else self.planner.prober.awaited
+                if not step.attempt and step.outcome is None:
+                    self.probing = set(self.planner.prober.awaited)
         if (step := steps.open) and step.outcome is not None:
             self._commit(step, now)
 
-        if may_close:
-            steps.overlap.advance(steps.open, for_returning, now)
+        if may_close and not self.probing and steps.overlap.advance(steps.open, for_returning, now):
+            self.probing = set(self.planner.prober.awaited)
         if may_close and self._averages.waiting:
             self._averages.advance()
 
@@ -393,6 +401,7 @@ class Run:
             self.dismiss(member, "protocol", reason)
         elif opened := self.steps.contribute(member, contribution, now):
             self.state_transfer.remove(member.name)
+            self._drift.contributed(member)
             self.leases.contributed(opened, member, contribution)
             self.target_weight.contributed(member.name, contribution.weight, now)
 

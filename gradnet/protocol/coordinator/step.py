@@ -85,6 +85,8 @@ class Step:
         self.peers: dict[str, Participant] = {}
         self.contributions: dict[str, m.Contribute] = {}
         """From present members, in order of arrival."""
+        self.uncompared: set[str] = set()
+        """Those of `contributions` whose peers have yet to be `compared`."""
         self.phase = ""
         """Once it has closed: the phase whose contributions it sums."""
         self.disputed: set[str] = set()
@@ -92,6 +94,8 @@ class Step:
         self.attempt: Attempt | None = None
         self.attempts = 0
         """Early attempts that it didn't adopt don't count."""
+        self.setbacks = 0
+        """How often a contribution was withdrawn or left out, or an attempt was dropped."""
         self.reducer_failures = 0
         """How many attempts failed at a remote reducer."""
         self.weightless: dict[str, m.Contribute] | None = None
@@ -198,6 +202,8 @@ class Step:
         self.contributions[name] = contribution
         peer = self._move(name, Standing.UNUSABLE if contribution.empty else Standing.HANDED_IN)
         peer.clock = None
+        if not peer.compared:
+            self.uncompared.add(name)
         if not self.attempt:
             self._record(peer, contribution, now)
 
@@ -209,12 +215,15 @@ class Step:
             peer.failure, peer.weight = failure, peer.weight if failure else None
         self._move(name, Standing.ABSENT).clip_factor = 1.0
         if contribution := self.contributions.pop(name, None):
+            self.setbacks += 1
+            self.uncompared.discard(name)
             phase, layouts = contribution.phase, self._layouts
             self._agreed[phase], _ = layouts.merge(layouts.expected(phase), self.of_phase(phase))
 
     def leave_out(self, name: str, standing: Standing, reason: str) -> None:
         """Go on without the peer, and tell it why. It still gets the result."""
         self._move(name, standing).failure = reason
+        self.setbacks += 1
         member, unusable = self._members.by_name[name], name in self.unusable
         if not unusable:  # It is slow, so later steps don't wait for it either.
             self._members.leave_behind(member, self.number)
@@ -232,8 +241,8 @@ class Step:
         self._out.send(member.channel_id, m.Refused(self.number, code, reason, member.last_number))
 
     def mark_compared(self) -> None:
-        for name in self.contributions:
-            self.peers[name].compared = True
+        while self.uncompared:
+            self.peers[self.uncompared.pop()].compared = True
 
     def mark_norms_checked(self) -> None:
         self.norms_checked = True
@@ -314,6 +323,7 @@ class Step:
 
     def drop_attempt(self, reducer_failed: bool) -> None:
         attempt, self.attempt = self.attempt, None
+        self.setbacks += 1
         self.reducer_failures += reducer_failed
         # A remote reducer may have held up the downloads, so that wait counts against no peer.
         forgiven = attempt.contributions if attempt and attempt.remote and attempt.reduced else ()

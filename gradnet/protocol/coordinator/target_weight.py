@@ -4,6 +4,7 @@ Once the group holds enough, the step still has to wait for the micro-batch that
 Faster peers fill that time with more of their own instead of idling.
 """
 
+import math
 import sys
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -69,7 +70,8 @@ class CoordinatorTargetWeight:
 
     def _hold(self, name: str, weight: float) -> None:
         self._exact_total += Fraction(weight) - Fraction(self._held.get(name, 0))
-        self._held[name], self.total = weight, float(min(self._exact_total, _LARGEST))
+        self._held[name] = weight
+        self.total = float(self._exact_total) if self._exact_total < _LARGEST else math.inf
 
     def _record_weight(self, name: str, weight: float, now: float) -> None:
         self._hold(name, weight)

@@ -55,7 +55,7 @@ def wait_of(run: Run, now: float) -> tuple[list[str], str] | None:
         reason = f"waiting for {_listed(peers)} to hand in"
         if target := run.config.target_weight:
             reason += f": {run.target_weight.total:g} of target_weight={target:g}"
-    elif peers := set(run.probing):
+    elif peers := run.probing:
         reason = f"waiting for {_listed(peers)} to try the links to the reducers"
     elif peers := run.held_by:
         reason = f"waiting for {_listed(peers)} to catch up, who can't while steps go on"
