@@ -16,6 +16,7 @@ import gradnet
 from benchmarks.figures import KIB, Figure, milliseconds, size
 from benchmarks.groups import Turns, coordinator, workers
 from benchmarks.network import LOOPBACK
+from benchmarks.scripted_crowd import coordinator_cpu
 from benchmarks.worker import Work
 
 FEW, MANY = 32, 256
@@ -26,6 +27,7 @@ LIMIT = 10
 
 
 def crowd() -> Iterator[Figure]:
+    yield from coordinator_cpu()
     # One group at a time, or the heartbeats of the many would slow the few.
     turns = Turns.of([(_step_seconds(FEW), _step_seconds(MANY)) for _ in range(ROUNDS)])
     measured = (

@@ -4,6 +4,8 @@ Counted is all that the coordinator does with control messages: it decodes them,
 machine with its planner and its ticks, keeps the monitor's records, and encodes each message for
 each channel. The peers are scripted in this process, each as if on a machine of its own, and their
 cost is left out. So are sockets, and the sum of any share that the coordinator itself reduces.
+A step has eight ticks and a heartbeat from each peer. Nodes state their rates, so no link is
+measured. The planner chooses how many of the peers reduce, and each figure tells that number.
 
 `python -m benchmarks.scripted_crowd` runs this part of `crowd` alone.
 """
@@ -15,17 +17,18 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.figures import MIB, Figure, milliseconds, report, size
+from gradnet.monitor.reports import BackwardPassStats
 from gradnet.monitor.routes import Monitor
 from gradnet.protocol import actions
 from gradnet.protocol import messages as m
 from gradnet.protocol.coordinator.attempts import Report
 from gradnet.protocol.coordinator.state import CoordinatorState
-from gradnet.protocol.fields import AverageId, Contact, DataSet, Finding
+from gradnet.protocol.fields import AverageId, Contact, DataSet, Finding, Sketch
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.wire import Decoder, Encoder
 from gradnet.settings.models import CoordinatorConfig
@@ -36,7 +39,7 @@ LIMIT = 12
 ROUNDS = 5
 TENSORS = 100
 LAYOUT = Layout(TensorSpec((n,), "l", "float32", (MIB // 4,)) for n in range(TENSORS))
-RATE = 1.25e9
+RATE = 1.25e8
 """Of each link, in bytes a second."""
 
 _ORDER = tuple(reversed(range(TENSORS)))
@@ -72,7 +75,7 @@ class ScriptedCrowd:
     """
 
     def __init__(
-        self, count: int, meter: Callable[[Callable[[], None]], float], **settings: Any
+        self, count: int, meter: Callable[[Callable[[], None]], float], stateful: bool = False
     ) -> None:
         self.peers: dict[str, _Peer] = {}
         self.commit: m.Commit | None = None
@@ -80,12 +83,13 @@ class ScriptedCrowd:
         self.bytes_sent = 0
         self.reducers = 0
         """How many the last step had."""
-        self._meter = meter
+        self.meter = meter
+        self._stateful = stateful
         self._now = 0.0
         self._names = (f"peer-{number}" for number in itertools.count())
-        config = CoordinatorConfig(start_peers=count, max_peers=2 * count, **settings)
+        config = CoordinatorConfig(start_peers=count, max_peers=2 * count, bandwidth=8 * RATE)
         self._state = CoordinatorState(config, lambda: "run", self._now, machine="coordinator")
-        self._monitor = Monitor(self._state, (), NotImplemented, lambda: self._now)
+        self._monitor = Monitor(self._state, (), self._stats, lambda: self._now)
         self._wires: dict[str, tuple[Encoder, Decoder]] = {}
         self._outbox: list[actions.Send] = []
         self._assigned: dict[str, m.Assign] = {}
@@ -99,10 +103,11 @@ class ScriptedCrowd:
         self._wires[name] = Encoder(), Decoder()
         self._run(lambda: self._state.connected(name, "127.0.0.1", self._now))
         contact = Contact((name, 7700), RATE, None, name)
-        self._say([(peer, m.Hello(name, "latest", instance=name, contact=contact))])
+        hello = m.Hello(name, instance=name, stateful=self._stateful, contact=contact)
+        self._say([(peer, hello if self._stateful else replace(hello, from_step="latest"))])
 
     def kill(self) -> None:
-        """The oldest peer dies between two steps."""
+        """The oldest peer, which is a reducer, dies between two steps."""
         name = self.peers.pop(next(iter(self.peers))).name
         self._run(lambda: self._state.disconnected(name, self._now))
 
@@ -135,7 +140,8 @@ class ScriptedCrowd:
         self, peer: _Peer, step: int, digest: str, weight: float, habits: Habits
     ) -> m.Contribute:
         lease, peer.lease = (peer.lease, ()) if habits.leases else ((), peer.lease)
-        fields = step, digest, weight, LAYOUT, None, {"loss": 1.0}, None, lease
+        sketch = Sketch(1, 1, b"") if self._stateful else None
+        fields = step, digest, weight, LAYOUT, None, {"loss": 1.0}, sketch, lease
         return m.Contribute(*fields, lease_size=32, number=peer.number, compute_seconds=0.1)
 
     def _exchange(self, habits: Habits) -> None:
@@ -157,7 +163,7 @@ class ScriptedCrowd:
 
     def _read(self) -> None:
         """Let the peers take in what the coordinator has sent."""
-        answers = []
+        answers: list[tuple[_Peer, m.Message]] = []
         sent, self._outbox = self._outbox, []
         for action in sent:
             peer = self.peers.get(action.channel_id)
@@ -166,6 +172,9 @@ class ScriptedCrowd:
                     self._assigned[action.channel_id] = assignment
                 case m.Unassign():
                     self._assigned.pop(action.channel_id, None)
+                case m.Welcome(needs_state=True) if peer:
+                    # It stays a joiner that waits for a donor's snapshot, and takes no steps.
+                    answers.append((self.peers.pop(peer.name), m.NeedState()))
                 case m.Plan() as plan if peer:
                     peer.plan = plan
                 case m.Commit() as commit:
@@ -179,6 +188,9 @@ class ScriptedCrowd:
             self._say(answers)
 
     # The coordinator
+
+    def _stats(self) -> BackwardPassStats:
+        return self._monitor.current.stats(0, (), self._now)
 
     def _say(self, messages: Iterable[tuple[_Peer, m.Message]]) -> None:
         frames = [(peer.name, peer.encoder.seal(message)) for peer, message in messages]
@@ -216,7 +228,7 @@ class ScriptedCrowd:
             event()
             self._act()
 
-        self.cost += self._meter(work)
+        self.cost += self.meter(work)
         self._read()
 
     def _act(self) -> None:
