@@ -32,14 +32,15 @@ class Recaller:
     async def source(self, run: Run, commit: Commit, asker: str) -> AsyncIterator[Stream | None]:
         """A stream on which the result's bytes come, or `None` if no peer has them any more.
 
-        Raises `OSError` if a peer that may have them is silent, so that the `asker` tries again.
+        Raises `OSError` if a peer that may have them is silent or may yet return, so that the
+        `asker` tries again.
         """
-        silent = False
+        # The asker gives up after a whole `heartbeat_timeout` of silence.
+        limit, silent = run.config.heartbeat_timeout / 2, False
         for member in run.members.having(*Validity):  # The oldest are likeliest to have it.
             if member.channel_id == asker or member.channel_id not in run.members.by_channel:
                 continue
-            # The asker gives up after a whole `heartbeat_timeout` of silence.
-            answer = await self._ask(member.channel_id, commit, run.config.heartbeat_timeout / 2)
+            answer = await self._ask(member.channel_id, commit, limit)
             silent |= not answer
             if answer and answer.nbytes == commit.nbytes:
                 try:
@@ -50,6 +51,9 @@ class Recaller:
                 return
             if answer:
                 _finish(answer, not answer.nbytes)
+        if not silent and (run.grace.names or run.grace.members_unknown):
+            silent = True
+            await asyncio.sleep(limit)
         if silent:
             raise ConnectionAbortedError(f"no answer about the result of step {commit.step}")
         yield None

@@ -87,7 +87,7 @@ class _Cells(NamedTuple):
     """Each cell's index in the layout's `specs`."""
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=2)
 def _cells(layout: Layout) -> _Cells:
     spans = [span for span in layout.spans if span.start < span.stop]
     firsts = np.array([span.start for span in spans], np.int64)

@@ -11,7 +11,7 @@ from gradnet.tensors.layout import Array, Layout, TensorSpec, overlapping
 from gradnet.tensors.tree import Tree, flatten, outline_of
 
 _BYTE = np.dtype(np.uint8)
-_KEPT_STRUCTURES = 16
+_KEPT_STRUCTURES = 8
 
 
 class Packed:

@@ -141,12 +141,21 @@ class Checks:
             # However long it was gone, a peer without a state is replayed from what is retained.
             follows = self._followers.get(peer) == (world.coordinator, last.run_id) == self._served
             retained = 0 < last.commit.step - peer.api.step <= world.config.retain_steps
+            retained = retained and not self._lost_with_keepers(peer.api.step)
             assert not (follows and retained), f"no gap in what is retained: {peer} {error}"
         if not (peer.ever_hindered or self._journal_loss_explains(peer, error)):
             founder = world.harmless and peer in world.peers[: world.size]
             settled = peer in self.last_included or founder
             no_donor = peer.wants_state and not world.harmless  # All that had it may be gone.
             assert not settled or no_donor, f"a healthy peer stays: {peer} {error}"
+
+    def _lost_with_keepers(self, after):
+        """Whether only peers had some result after that step, and faults have hit them all."""
+        return any(
+            step.commit.kept and all(b.peer.ever_hindered or not b.peer.alive for b in step.batches)
+            for step in self.chain.steps.values()
+            if step.commit.step > after
+        )
 
     def _journal_loss_explains(self, peer, error):
         """Whether docs/protocol.md allows this error after the loss of a journal, or of its end."""
