@@ -44,7 +44,7 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       containers:
-        # No probes: a worker opens no port, and the coordinator drops one that hangs.
+        # No probes: a worker's port serves only the run, and the coordinator drops one that hangs.
         - name: worker
           image: gradnet
           args: [peer, --out, /out]

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from gradnet.settings.values import Address, ValueKind
 
 _TOPICS = {
-    "Launch": "workers max_restarts",
+    "Launch": "workers max_restarts workers_listen",
     "Addresses": """
         coordinator name job listen advertise bandwidth connect_timeout reconnect_timeout""",
     "Data": "data label ignore categorical fill_missing decimal task held_out",

@@ -105,6 +105,8 @@ class LaunchConfig(ClusterConfig, JobConfig, CoordinatorConfig, TrustConfig):
     """How long to keep dialling a coordinator that was lost."""
     max_restarts: int = Field(default=3, ge=0)
     """How often each worker is started again after a crash."""
+    workers_listen: Literal["auto", "none"] = "auto"
+    """Whether each worker opens a port on which it sums a share of each step, or only dials out."""
     listen: Listen = Address("127.0.0.1", 0)
     """Where the embedded coordinator serves; port 0 picks one. Set it to let other peers join."""
 

@@ -7,7 +7,6 @@ coordinator tell that node to dial in reverse, or has the coordinator relay.
 import asyncio
 import contextlib
 import itertools
-import time
 from collections.abc import AsyncIterator, Callable
 
 from gradnet.errors import ProtocolError
@@ -15,6 +14,7 @@ from gradnet.protocol.fields import COORDINATOR, Finding, Route, Way
 from gradnet.protocol.messages import Call, Probe, Probed, Welcome
 from gradnet.transport.client import Client
 from gradnet.transport.dialling import Dialler, abandon
+from gradnet.transport.echo import echoed_rate
 from gradnet.transport.failures import cause_of
 from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.loop import together
@@ -24,8 +24,6 @@ from gradnet.transport.way_search import WaySearch
 
 _MAX_ROUTES = 4096
 _MAX_IDLE = 2  # To one node: a peer may fetch results while it exchanges a share.
-_ECHO_BYTES = 64 * 1024
-_UNCOUNTED_FRACTION = 0.4  # Of an echo's time. TCP's slow start and shapers' bursts fall in it.
 
 
 class StreamPool:
@@ -149,7 +147,7 @@ class StreamPool:
         try:
             stream = await self._take(node, probe.limit)
             try:
-                return Finding(node, rate=await _echo(stream, probe.seconds))
+                return Finding(node, rate=await echoed_rate(stream, probe.seconds))
             finally:
                 self._drop(stream)  # An echo has no end.
         except STREAM_ERRORS as error:
@@ -217,28 +215,3 @@ class StreamPool:
         stream.abort()
         if dropped := self._reversed.get(stream):
             dropped.set()
-
-
-async def _echo(stream: Stream, seconds: float) -> float:
-    """Measure the bytes a second that come back."""
-    counted, count_from = 0, time.perf_counter() + _UNCOUNTED_FRACTION * seconds
-
-    async def send() -> None:
-        await stream.write(StreamHeader(HeaderKind.ECHO).pack())
-        zeros = bytes(_ECHO_BYTES)
-        while True:
-            await stream.write(zeros)
-            await asyncio.sleep(0)
-
-    async def receive() -> None:
-        nonlocal counted
-        view = memoryview(bytearray(4 * _ECHO_BYTES))
-        while count := await stream.read_into(view):
-            if time.perf_counter() > count_from:
-                counted += count
-        raise ConnectionResetError("the connection closed")
-
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await together(send(), receive())
-    return counted / max(time.perf_counter() - count_from, 1e-3)

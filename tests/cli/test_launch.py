@@ -23,6 +23,12 @@ def test_each_line_is_prefixed_and_keeps_its_stream(cli):
     assert {"[worker-1] err", "[worker-2] err"} <= set(stderr.splitlines())
 
 
+@pytest.mark.parametrize(("flags", "listens"), [([], True), (["--workers-listen=none"], False)])
+def test_workers_listen_unless_they_are_told_not_to(cli, flags, listens):
+    worker = python("import gradnet\nwith gradnet.connect() as peer: print(bool(peer.listen_url))")
+    assert cli("launch", "-n1", *flags, *worker).stdout == f"[worker-1] {listens}\n"
+
+
 def test_lines_of_busy_workers_arrive_whole_and_in_order(cli):
     stdout = cli("launch", "-n3", *python("for n in range(2000): print(n, NAME * 20)")).stdout
     for name in ("worker-1", "worker-2", "worker-3"):

@@ -161,6 +161,7 @@ def test_a_forked_child_does_not_keep_a_killed_peer_alive(coordinator, script):
     source = """
         import os, sys, gradnet
         peer = gradnet.connect(sys.argv[1])
+        print("port", peer.listen_url.rpartition(":")[2], "is open", flush=True)
         if not os.fork():
             print("child", os.getpid(), "waits")
         sys.stdin.read()
@@ -170,4 +171,6 @@ def test_a_forked_child_does_not_keep_a_killed_peer_alive(coordinator, script):
     child = psutil.Process(int(process.expect(r"child (\d+) waits")[1]))
     process.signal(signal.SIGKILL)
     until(lambda: hub.get("/peers")[0]["state"] == "lost")
+    port = int(process.expect(r"port (\d+) is open")[1])
+    assert port not in [each.laddr.port for each in child.net_connections()]
     assert child.status() != psutil.STATUS_ZOMBIE

@@ -11,13 +11,16 @@ from tests.support.group import INLINE, group, join, relay, size  # noqa: F401
 async def learner(join):  # noqa: F811
     """`await learner(url, name, size)` joins with a fresh `Model` as its state.
 
-    Give `model=` for another, `state=None` to keep it to itself, or any option of `connect`.
+    Give `model=` for another, `state=None` to keep it to itself, or any option of `connect`. It
+    only dials out, so that a state crosses the relays that tests put before the coordinator.
     """
     made = []
 
     async def make(url, name, size=INLINE, model=None, **options):  # noqa: F811
         model = model or Model(size)
-        made.append(Learner(await join(url, name, **{"state": model} | options), model))
+        made.append(
+            Learner(await join(url, name, **{"state": model, "listen": "none"} | options), model)
+        )
         return made[-1]
 
     yield make

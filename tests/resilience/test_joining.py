@@ -16,7 +16,7 @@ DONOR = """
     import sys, gradnet
     from tests.resilience.learners import Model
     model = Model(int(sys.argv[2]), ballast=int(sys.argv[3]))
-    with gradnet.connect(sys.argv[1], name="donor", state=model) as peer:
+    with gradnet.connect(sys.argv[1], name="donor", state=model, listen="none") as peer:
         while True:
             for result in [peer.aggregate(model.gradient("donor")), *peer.missed()]:
                 model.apply(result)

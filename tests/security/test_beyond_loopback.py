@@ -63,6 +63,17 @@ def test_a_token_alone_encrypts_and_outlives_a_restart_with_no_file(network, ins
     assert not list(network.folder.glob("*/coordinator-*/*"))
 
 
+def test_a_peers_default_port_is_encrypted_and_a_run_without_a_token_has_none(network):
+    source = "import gradnet\nwith gradnet.connect() as peer: print(peer.listen_url)"
+    invitation = invitation_of(network.gradnet(*PUBLIC))
+    network.gradnet("coordinator", "--listen=0.0.0.0:7800", "--insecure")
+    invited = network.run(sys.executable, "-c", source, coordinator=invitation)
+    anyone = network.run(sys.executable, "-c", source, coordinator=f"{HOST}:7800", insecure="true")
+    assert (invited.wait(), anyone.wait()) == (0, 0)
+    assert invited.stdout.startswith(f"https://{HOST}:")
+    assert anyone.stdout == "None\n"
+
+
 def test_insecure_on_one_side_gives_no_clear_text(network):
     wire = network.capture()
     network.gradnet(*PUBLIC, token=TOKEN)

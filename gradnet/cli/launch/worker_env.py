@@ -69,6 +69,8 @@ def environment_for(config: LaunchConfig, own: Endpoint | None, builtin: bool) -
     inherited = {"job", "connect_timeout", "reconnect_timeout", *LogConfig.model_fields}
     for key in inherited & config.model_fields_set:
         environment[ENV_PREFIX + key.upper()] = str(getattr(config, key))
+    if "workers_listen" in config.model_fields_set:
+        environment[ENV_PREFIX + "LISTEN"] = config.workers_listen
     if builtin:  # Launch parses their progress lines, which must have no colours.
         environment |= {"FORCE_COLOR": "", "TTY_COMPATIBLE": "0"}
     return environment

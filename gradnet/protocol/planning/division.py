@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gradnet.protocol.fields import Share
 from gradnet.protocol.planning.candidates import LinkGroup
-from gradnet.protocol.planning.cost import busy_seconds, divide, evenly, link_of
+from gradnet.protocol.planning.cost import Link, busy_seconds, divide, evenly, link_of
 from gradnet.protocol.planning.probing import LinkProber
 from gradnet.protocol.planning.routes import NodeRecord
 from gradnet.protocol.planning.windows import shares_for
@@ -13,6 +13,7 @@ from gradnet.tensors.framing import Framing
 
 ALIKE = 1.3
 """Measured rates within this factor of their median count as equal to it."""
+_ROUGHLY_ALIKE = 2.0  # The same, until all links are measured and the low figures checked.
 _BUSY = 0.88  # A link without contributors idles until the first shards are in, and after the last.
 _QUEUE_SECONDS = 0.005
 _ROUND_TRIPS = 3  # Of an attempt, beyond the time that its bytes take.
@@ -46,11 +47,13 @@ class Network:
         groups: list[LinkGroup],
         coordinator: NodeRecord,
         prober: LinkProber,
+        all_measured: bool,
     ) -> None:
         self._peers, self._groups, self._coordinator = peers, groups, coordinator
         reducers = [coordinator, *(node for group in groups for node in group.reducers)]
         self._round_trips = {node: self._round_trip_to(node) for node in reducers}
-        self._rates = _planning_rates([group.reducers[0] for group in groups], prober)
+        alike = ALIKE if all_measured else _ROUGHLY_ALIKE
+        self._rates = _planning_rates([group.reducers[0] for group in groups], prober, alike)
         self._slowest_peer = min(filter(None, map(prober.rate_of, peers)), default=0.0)
         self._knows_coordinator = bool(prober.rate_of(groups[0].reducers[0]))
 
@@ -63,10 +66,10 @@ class Network:
         )
         counts, star = divide(links, blocks), (blocks, *[0] * (len(links) - 1))
         if self._knows_coordinator:
-            shared, alone = (
-                framing.nbytes * max(busy_seconds(links, each)) + self._latency(each)
-                for each in (counts, star)
+            alone = self._seconds(
+                (links[0]._replace(rate=self._rates[0]), *links[1:]), star, framing
             )
+            shared = self._seconds(links, counts, framing)
             counts = star if alone <= shared + _SHARING_SECONDS else counts
         sizes, busy = self._sizes(counts), busy_seconds(links, counts)
         used = [(node.number, size) for node, size in sizes if size]
@@ -90,6 +93,9 @@ class Network:
             for pair in zip(group.reducers, evenly(total, len(group.reducers)), strict=True)
         ]
 
+    def _seconds(self, links: tuple[Link, ...], counts: tuple[int, ...], framing: Framing) -> float:
+        return framing.nbytes * max(busy_seconds(links, counts)) + self._latency(counts)
+
     def _latency(self, counts: tuple[int, ...]) -> float:
         return _ROUND_TRIPS * self._longest_round_trip(counts)
 
@@ -107,13 +113,13 @@ class Network:
         return max(map(of, self._peers))
 
 
-def _planning_rates(nodes: list[NodeRecord], prober: LinkProber) -> list[float]:
+def _planning_rates(nodes: list[NodeRecord], prober: LinkProber, alike: float) -> list[float]:
     """A link that has yet to be measured is taken to be like the others."""
     rates = [prober.rate_of(node) for node in nodes]
     usual = median(filter(None, rates)) if any(rates) else 1.0
     if any(rates) and not rates[0] and nodes[0].role == "coordinator":
         rates[0] = usual / 100  # Its echo failed. Better to waste its link than wait for it.
     return [
-        node.contact.rate or (rate if rate and not 1 / ALIKE < rate / usual < ALIKE else usual)
+        node.contact.rate or (rate if rate and not 1 / alike < rate / usual < alike else usual)
         for node, rate in zip(nodes, rates, strict=True)
     ]

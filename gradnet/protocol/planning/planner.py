@@ -143,6 +143,7 @@ class Planner:
         usable = [node for node in reducers if routes.usable(node, peers, now)]
         groups = link_groups(peers, coordinator, usable)
         by_default = bool(reducers) and all(node.contact.automatic for node in reducers)
+        all_measured = False
         if by_default and now < (turn := self._turn_to_measure(now)):
             until = turn
         elif not self._has_time(now):
@@ -151,9 +152,9 @@ class Planner:
             self._hold_for_probes(now)
             return None
         else:
-            until = now + _REVIEW_SECONDS
+            all_measured, until = True, now + _REVIEW_SECONDS
         until = min(until, routes.next_try(peers, [coordinator, *reducers], now))
-        network = Network(peers, groups, coordinator, self.prober)
+        network = Network(peers, groups, coordinator, self.prober, all_measured)
         return _Survey([*peers], routes.changes, until, network)
 
     def _divided(self, survey: _Survey, framing: Framing, collected: bool) -> Division:
