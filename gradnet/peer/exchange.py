@@ -21,7 +21,7 @@ from gradnet.reducer.remote import RemoteReducer
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.feedback import Draft, Residual
 from gradnet.tensors.framing import framing_of
-from gradnet.tensors.layout import Bytes, Layout
+from gradnet.tensors.layout import BLOCK, Bytes, Layout
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.stripes import ShareFraming
 from gradnet.transport.failures import cause_of
@@ -29,7 +29,8 @@ from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.loop import together
 from gradnet.transport.memory_stream import in_memory
 from gradnet.transport.requests import Requests
-from gradnet.transport.stream import CHECKSUM_BYTES, STREAM_ERRORS, Chunks, Stream
+from gradnet.transport.stream import CHECKSUM_BYTES, NOWHERE, STREAM_ERRORS, Chunks, Stream
+from gradnet.transport.workers import MEMORY_SPEEDUP, is_large, offload
 
 _CHUNK_BLOCKS = 32
 _READ_BYTES = 2**20  # So that they are still in the cache when they are hashed and decoded.
@@ -226,34 +227,47 @@ class _Exchange:
         framing, part, progress = self.framing, self._parts[share], self._pacer.shares[share]
         spans = part.spans(0, part.nbytes)
         at, end = next(spans)
-        downloaded, next_block = 0, framing.blocks_in(at)
+        downloaded, next_block, blocks = 0, framing.blocks_in(at), range(0)
+        has_work = hashed or self.decoded is not None or self.copy is not None
+        cost = BLOCK if framing.lossy else BLOCK // MEMORY_SPEEDUP  # For each block.
+
+        def room() -> memoryview:
+            return self.result.data[at : min(at + _READ_BYTES, end)]
 
         def on_bytes(count: int) -> memoryview:
-            nonlocal at, end, downloaded, next_block
+            """Stops the reading if the new `blocks` are work for a thread."""
+            nonlocal at, end, downloaded, next_block, blocks
             at, downloaded = at + count, downloaded + count
             if remote:
                 self._requests.count_received(count)
             self._pacer.downloaded(progress, downloaded)
-            if blocks := range(next_block, framing.blocks_in(at)):
-                next_block = blocks.stop
-                self._take_in(blocks, hashed)
+            blocks = range(next_block, framing.blocks_in(at))
+            next_block = blocks.stop
             if at == end:
                 at, end = next(spans, (end, end))
                 next_block = framing.blocks_in(at)
-            return self.result.data[at : min(at + _READ_BYTES, end)]
+            if blocks and has_work:
+                if is_large(len(blocks) * cost):
+                    return NOWHERE
+                self.checksum += self._take_in(blocks, hashed)
+            blocks = range(0)
+            return room()
 
-        await stream.read_on(self.result.data[at : min(at + _READ_BYTES, end)], on_bytes)
+        while downloaded < part.nbytes:
+            await stream.read_on(room(), on_bytes)
+            if blocks:
+                checksum = await offload(len(blocks) * cost, self._take_in, blocks, hashed)
+                self.checksum += checksum
         if not hashed:
-            checksum = await stream.read_exactly(CHECKSUM_BYTES)
-            self.checksum += int.from_bytes(checksum)
+            theirs = await stream.read_exactly(CHECKSUM_BYTES)
+            self.checksum += int.from_bytes(theirs)
         self.received += len(share.blocks)
 
-    def _take_in(self, blocks: range, hashed: bool) -> None:
-        """Check, decode and copy blocks of the result while they are still in the cache."""
-        if hashed:
-            self.checksum += self.framing.checksum(self.result, blocks)
+    def _take_in(self, blocks: range, hashed: bool) -> int:
+        """Decode and copy blocks of the result while they are in the cache. Returns their hash."""
         if self.decoded is not None:
             self.framing.decode(self.result, self.decoded, blocks)
         if self.copy is not None:
             span = slice(self.framing.offsets[blocks.start], self.framing.offsets[blocks.stop])
             self.copy[span] = self.result[span]
+        return self.framing.checksum(self.result, blocks) if hashed else 0

@@ -12,12 +12,14 @@ import asyncio
 import itertools
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from gradnet.protocol.messages import Assign, ShareFailed, ShareReduced
 from gradnet.reducer.summation import Summation, no_memory, non_finite
 from gradnet.tensors.buffers import BufferPool
 from gradnet.tensors.layout import BLOCK, Bytes
 from gradnet.tensors.rules import NonFiniteError
+from gradnet.transport import workers
 from gradnet.transport.ring import RING_BYTES, Ring
 from gradnet.transport.stream import CHECKSUM_BYTES
 
@@ -76,7 +78,7 @@ class Pipeline:
         self._result_grew = asyncio.Event()
         self._unconfirmed = set(self.received)
         self._outcome: ShareReduced | ShareFailed | None = None
-        self._out_of_memory = self._ended = False
+        self._summing = self._out_of_memory = self._ended = False
 
     @property
     def nbytes(self) -> int:
@@ -131,14 +133,13 @@ class Pipeline:
         self._raise_if_ended()
         lagged = self.received[node] < self._shard_end
         self.received[node] += count
-        if lagged and not self._out_of_memory:
+        if lagged:
             self._reduce()
 
     def confirm(self, node: int) -> None:
         """The whole upload of `node` is in, and is what its peer sent."""
         self._unconfirmed.discard(node)
-        if self._outcome and not self._unconfirmed:
-            self._report(self._outcome)
+        self._report_if_certain()
 
     async def result(self, start: int) -> memoryview:
         """Some of the result's bytes from `start` on, once they are final."""
@@ -180,40 +181,66 @@ class Pipeline:
         return self._share_framing.reducible(stop)
 
     def _reduce(self) -> None:
-        least = min(self.received.values())
-        if least < self._shard_end:
-            return
-        ready = self._share_framing.reducible(least)
+        """Sum what is ready, lap by lap. A large shard goes to a thread, and uploads go on."""
+        while self._done < self.size and not (self._summing or self._out_of_memory or self._ended):
+            if (least := min(self.received.values())) < self._shard_end:
+                return
+            lap = self._lap_at(self._done)
+            stop = min(self._share_framing.reducible(least), lap.stop)
+            copies = [self._unsummed(node, lap) for node in self._rings]
+            work = partial(self._sum, copies, stop)
+            if workers.is_large(self._cost(stop - self._done) * len(copies)):
+                self._summing = True
+                workers.start(work).add_done_callback(partial(self._summed_on_thread, stop))
+            else:
+                self._summed(stop, work)
+
+    def _cost(self, nbytes: int) -> int:
+        """The work of summing so many bytes of one upload, as `workers.is_large` counts it."""
+        if self._framing.lossy:
+            return nbytes * self._framing.layout.nbytes // self._framing.nbytes
+        return nbytes // workers.MEMORY_SPEEDUP
+
+    def _unsummed(self, node: int, lap: range) -> Bytes:
+        if node in self._shared:
+            return self._shared[node].content()
+        return self._rings[node][self._done - lap.start :]
+
+    def _sum(self, copies: list[Bytes], stop: int) -> Summation | None:
+        """It may run on a thread, even after `end`, so it changes no attribute."""
+        if self._outcome or self._ended:
+            return None
+        summation = self._summation or Summation(self.assignment, self._buffers)
+        summation.add(copies, stop)
+        return summation
+
+    def _summed_on_thread(self, stop: int, future: workers.Job[Summation | None]) -> None:
+        self._summing = False
+        if self._ended:
+            future.exception()  # Mark any error as retrieved.
+        else:
+            self._summed(stop, future.result)
+            self._reduce()
+
+    def _summed(self, stop: int, result_of_sum: Callable[[], Summation | None]) -> None:
         try:
-            if not self._outcome:
-                self._sum(ready)
+            self._summation = result_of_sum()
+            if self._summation and stop == self.size:
+                self._outcome = self._summation.result()
         except NonFiniteError as error:
             self._outcome, self._summation = non_finite(self.assignment, error), None
         except MemoryError:
             self._out_of_memory, self._summation = True, None
             self._report(no_memory(self.assignment))
             return
-        self._advance(ready)
+        for ring in self._shared.values():
+            ring.skip(stop - self._done)
+        self._done = stop
         self._shard_end = self._next_shard_end()
         self._result_grew.set()
         self._result_grew.clear()
+        self._report_if_certain()
 
-    def _advance(self, done: int) -> None:
-        for ring in self._shared.values():
-            ring.skip(done - self._done)
-        self._done = done
-
-    def _sum(self, ready: int) -> None:
-        summation = self._summation = self._summation or Summation(self.assignment, self._buffers)
-        while self._done < ready:
-            lap = self._lap_at(self._done)
-            copies = [
-                self._shared[node].content()
-                if node in self._shared
-                else ring[self._done - lap.start :]
-                for node, ring in self._rings.items()
-            ]
-            summation.add(copies, min(ready, lap.stop))
-            self._advance(summation.done)
-        if ready == self.size:
-            self._outcome = summation.result()
+    def _report_if_certain(self) -> None:
+        if self._outcome and self._done == self.size and not self._unconfirmed:
+            self._report(self._outcome)

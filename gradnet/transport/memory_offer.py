@@ -27,7 +27,7 @@ from gradnet.transport.ring import Ring
 HEADER = "Gradnet-Memory"
 """Carries the secret in a request. In the answer, it says that the rings have been passed."""
 
-_MAX_RINGS = 256  # In one process. Further streams stay on TCP, whose buffers are often empty.
+_MAX_RINGS = 128  # In one process. Further streams stay on TCP, whose buffers are often empty.
 _CREDENTIALS = struct.Struct("iII")  # Process, user, group.
 
 _in_use: "weakref.WeakValueDictionary[int, Ring]" = weakref.WeakValueDictionary()

@@ -7,6 +7,7 @@ A notice is a system call on both sides, which also orders their accesses to the
 
 import asyncio
 import struct
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -14,10 +15,12 @@ import numpy as np
 from gradnet.protocol.fields import COORDINATOR
 from gradnet.transport import sockets
 from gradnet.transport.ring import RING_BYTES, Ring
-from gradnet.transport.stream import ByteSource, Stream
+from gradnet.transport.stream import ByteSource, Piece, Stream, split
+from gradnet.transport.workers import MEMORY_SPEEDUP, offload
 
 _NOTICE = struct.Struct("!QQ")  # The bytes that its sender has written in all, and read in all.
 _ALIGNMENT = 64
+_SHORT_BYTES = 64 * 1024
 
 
 class MemoryStream(asyncio.Protocol, Stream):
@@ -45,8 +48,8 @@ class MemoryStream(asyncio.Protocol, Stream):
                 await _next(self._arrived)
             if not ring:
                 return 0
-            content = ring.content()[: len(view)]
-            np.frombuffer(view, np.uint8, len(content))[:] = content
+            content = ring.content().data[: len(view)]
+            await offload(len(content) // MEMORY_SPEEDUP, _copy, [content], view)
             ring.skip(len(content))
             return len(content)
         finally:
@@ -70,19 +73,19 @@ class MemoryStream(asyncio.Protocol, Stream):
                 raise ConnectionResetError("the connection closed")
             await _next(self._arrived)
 
-    async def write(self, *pieces: bytes | memoryview) -> None:
+    async def write(self, *pieces: Piece) -> None:
         self._writing = True
         try:
-            ring, room = await self._room()
-            for piece in pieces:
-                while len(piece) > len(room):
-                    room[:], piece = piece[: len(room)], piece[len(room) :]
-                    ring.stop += len(room)
-                    self._notify()
-                    ring, room = await self._room()
-                room[: len(piece)], room = piece, room[len(piece) :]
-                ring.stop += len(piece)
-            self._notify()
+            rest = list(pieces)
+            while rest:
+                ring, room = await self._room()
+                fitting, rest = split(rest, len(room))
+                count = sum(map(len, fitting))
+                await offload(count // MEMORY_SPEEDUP, _copy, fitting, room)
+                ring.stop += count
+                self._notify()
+            if self.closed:
+                raise ConnectionResetError("the connection closed")
         finally:
             self._writing = False
 
@@ -158,6 +161,16 @@ def in_memory(stream: ByteSource, reducer: int) -> MemoryStream | None:
     if isinstance(stream, MemoryStream) and stream.at_coordinator == (reducer == COORDINATOR):
         return stream
     return None
+
+
+def _copy(pieces: Sequence[Piece], room: memoryview) -> None:
+    at = 0
+    for piece in pieces:
+        if (size := len(piece)) < _SHORT_BYTES:
+            room[at : at + size] = piece
+        else:  # NumPy takes longer to begin, but lets other threads run.
+            np.frombuffer(room, np.uint8, size, at)[:] = np.frombuffer(piece, np.uint8)
+        at += size
 
 
 async def _next(event: asyncio.Event) -> None:

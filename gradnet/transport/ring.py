@@ -10,6 +10,7 @@ import os
 import weakref
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -108,7 +109,7 @@ def _unmap(address: int, size: int, pid: int) -> None:
 @cache
 def _libc() -> ctypes.CDLL:
     libc, number = ctypes.CDLL(None, use_errno=True), ctypes.c_int
-    region = [ctypes.c_void_p, ctypes.c_size_t]
+    region: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.argtypes = [*region, number, number, number, ctypes.c_long]
     libc.mmap.restype = ctypes.c_void_p
     libc.madvise.argtypes = [*region, number]

@@ -103,6 +103,18 @@ def close_on_fork(sock: socket.socket) -> socket.socket:
     return sock
 
 
+def duplicate(transport: asyncio.Transport) -> socket.socket | None:
+    """A second handle on a transport's socket, which outlasts the event loop's own.
+
+    There is none without a spare descriptor, or on Windows, whose loop always has a read under way.
+    """
+    with contextlib.suppress(OSError):
+        sock = transport.get_extra_info("socket")
+        if sock and sys.platform != "win32" and not transport.is_closing():
+            return close_on_fork(sock.dup())
+    return None
+
+
 def new_socket(address: tuple[Any, ...]) -> socket.socket:
     """A socket for an entry of `getaddrinfo`."""
     return close_on_fork(socket.socket(*address[:3]))

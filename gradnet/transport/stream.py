@@ -8,7 +8,7 @@ passes nothing else (`websocket.py`).
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from gradnet.errors import ProtocolError
 from gradnet.transport.failures import NETWORK_ERRORS
@@ -18,10 +18,22 @@ STREAM_ERRORS = (*NETWORK_ERRORS, ProtocolError)
 CHECKSUM_BYTES = 8
 PIECE_BYTES = 256 * 1024
 """How much is read or written at a time where nothing calls for another size."""
+NOWHERE = memoryview(b"")
 
+Piece = bytes | memoryview
 Chunks = AsyncIterator[list[memoryview]]
 OnRead = Callable[[int], memoryview]
 """Is told how many bytes were read, and returns where the next ones go: an empty view to stop."""
+
+
+def split(pieces: Sequence[Piece], count: int) -> tuple[list[Piece], list[Piece]]:
+    """The first `count` bytes of `pieces`, and the rest. Nothing is copied."""
+    for index, piece in enumerate(pieces):
+        if len(piece) > count:
+            view = memoryview(piece)
+            return [*pieces[:index], view[:count]], [view[count:], *pieces[index + 1 :]]
+        count -= len(piece)
+    return list(pieces), []
 
 
 class ByteSource(ABC):
@@ -86,7 +98,7 @@ class Stream(ByteSource):
     def closed(self) -> bool: ...
 
     @abstractmethod
-    async def write(self, *pieces: bytes | memoryview) -> None:
+    async def write(self, *pieces: Piece) -> None:
         """Once this returns, the caller may change the pieces. It may never yield to the loop."""
 
     @abstractmethod

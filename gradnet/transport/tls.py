@@ -24,6 +24,20 @@ _NAME = "gradnet"
 _Standard: Any = next(kind for kind in ssl.SSLContext.__mro__ if kind.__module__ == "ssl")
 
 
+class Session(NamedTuple):
+    """One connection's TLS, with the buffers for the records that it reads and writes."""
+
+    tls: ssl.SSLObject
+    incoming: ssl.MemoryBIO
+    outgoing: ssl.MemoryBIO
+
+
+def session_of(tls: ssl.SSLObject | None) -> Session | None:
+    """The session of a transport's `ssl_object`, unless another library's context has made it."""
+    buffers = getattr(tls, "gradnet_buffers", None)
+    return Session(tls, *buffers) if tls and buffers else None
+
+
 class _Context(_Standard):  # type: ignore[misc]
     """The standard library's context, even if a library has replaced `ssl.SSLContext`.
 
@@ -39,6 +53,13 @@ class _Context(_Standard):  # type: ignore[misc]
     def __class__(self) -> type:
         """asyncio and aiohttp take only an instance of the current `ssl.SSLContext`."""
         return ssl.SSLContext
+
+    def wrap_bio(
+        self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *more: Any, **options: Any
+    ) -> Any:
+        tls = _Standard.wrap_bio(self, incoming, outgoing, *more, **options)
+        tls.gradnet_buffers = incoming, outgoing
+        return tls
 
 
 def _new_context(protocol: int, kind: Any = _Context) -> ssl.SSLContext:
