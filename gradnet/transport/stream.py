@@ -2,8 +2,8 @@
 
 A stream carries one request after another. Each begins with a header, whose kind says which bytes
 follow in each direction; docs/protocol.md has the table. A stream runs on raw TCP
-(`tcp.py`), in shared memory on one machine (`memory_stream.py`), or in a WebSocket where a proxy
-passes nothing else (`websocket.py`).
+(`tcp_stream.py`), in shared memory on one machine (`memory_stream.py`), or in a WebSocket where a
+proxy passes nothing else (`websocket.py`).
 """
 
 import asyncio

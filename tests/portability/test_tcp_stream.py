@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from gradnet.transport.loop import new_event_loop
-from gradnet.transport.tcp import TcpStream
+from gradnet.transport.tcp_stream import TcpStream
 from tests.portability.proactor import ProactorLoop
 
 SIZE = 2**23  # More than a socket holds.

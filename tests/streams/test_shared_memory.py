@@ -110,6 +110,7 @@ async def test_an_end_without_memory_stays_on_tcp(group, monkeypatch, call):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can change its user")
+@pytest.mark.slow
 def test_another_user_stays_on_tcp(coordinator, script):
     peer = script(PEER, coordinator().url, SIZE, "other user")
     peer.expect(f"sum {SIZE} written 0")
@@ -121,7 +122,7 @@ def test_a_forked_child_has_no_ring(coordinator, script):
     assert len(rings_of(peer.pid)) == 2
 
 
-@pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("fate", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.slow)])
 async def test_a_peer_lost_in_mid_upload_spoils_nothing_and_leaves_nothing(group, script, fate):
     hub, *peers = await group("ab", timeout=0.5 if fate == "SIGSTOP" else 60, min_peers=2)
     before, odd = rings_of(), script(PEER, hub.url, SIZE, fate)
