@@ -109,6 +109,13 @@ class Reducer:
         if self.pipeline and self.pipeline.assignment is assignment:
             self._report_to(report)
 
+    def _confirm(self, pipeline: Pipeline, node: int) -> None:
+        # If a thread is still summing, the outcome reports the last upload. Until then the
+        # coordinator waits for that upload, and so it always has someone to name.
+        if not (pipeline.summing and pipeline.unconfirmed == {node}):
+            self._report(pipeline.assignment, m.UploadComplete(*pipeline.attempt, node))
+        pipeline.confirm(node)
+
     async def _take_in_place(self, pipeline: Pipeline, node: int, stream: MemoryStream) -> None:
         """As `_take_upload`, but nothing is copied, and nothing can be damaged on the way."""
         report, missing = partial(self._report, pipeline.assignment), pipeline.size
@@ -123,8 +130,7 @@ class Reducer:
         except BaseException:
             report(m.ShareFailed(*pipeline.attempt, (node,), f"it ended {missing} bytes short"))
             raise
-        report(m.UploadComplete(*pipeline.attempt, node))
-        pipeline.confirm(node)
+        self._confirm(pipeline, node)
 
     async def _take_upload(self, pipeline: Pipeline, node: int, source: ByteSource) -> None:
         """Read and check one upload. If it breaks, report that and raise `OSError`."""
@@ -154,8 +160,7 @@ class Reducer:
         finally:
             del room  # An error's traceback may end up in a cycle, which would keep its memory.
         if ours.digest() == theirs:
-            report(m.UploadComplete(*pipeline.attempt, node))
-            pipeline.confirm(node)
+            self._confirm(pipeline, node)
         else:
             report(m.ShareFailed(*pipeline.attempt, (node,), "it was damaged on the way"))
 

@@ -76,9 +76,11 @@ class Pipeline:
         self._done = 0  # The bytes of the share that are summed.
         self._shard_end = self._next_shard_end()
         self._result_grew = asyncio.Event()
-        self._unconfirmed = set(self.received)
+        self.unconfirmed = set(self.received)
         self._outcome: ShareReduced | ShareFailed | None = None
-        self._summing = self._out_of_memory = self._ended = False
+        self.summing = False
+        """Whether a thread is at work on the next shard."""
+        self._out_of_memory = self._ended = False
 
     @property
     def nbytes(self) -> int:
@@ -107,7 +109,7 @@ class Pipeline:
         if self._out_of_memory:
             return ()
         if self._done == self.size:
-            return tuple(self._unconfirmed)
+            return tuple(self.unconfirmed)
         return tuple(node for node, count in self.received.items() if count < self._shard_end)
 
     async def wait_for_room(self, node: int) -> memoryview:
@@ -138,7 +140,7 @@ class Pipeline:
 
     def confirm(self, node: int) -> None:
         """The whole upload of `node` is in, and is what its peer sent."""
-        self._unconfirmed.discard(node)
+        self.unconfirmed.discard(node)
         self._report_if_certain()
 
     async def result(self, start: int) -> memoryview:
@@ -182,7 +184,7 @@ class Pipeline:
 
     def _reduce(self) -> None:
         """Sum what is ready, lap by lap. A large shard goes to a thread, and uploads go on."""
-        while self._done < self.size and not (self._summing or self._out_of_memory or self._ended):
+        while self._done < self.size and not (self.summing or self._out_of_memory or self._ended):
             if (least := min(self.received.values())) < self._shard_end:
                 return
             lap = self._lap_at(self._done)
@@ -190,7 +192,7 @@ class Pipeline:
             copies = [self._unsummed(node, lap) for node in self._rings]
             work = partial(self._sum, copies, stop)
             if workers.is_large(self._cost(stop - self._done) * len(copies)):
-                self._summing = True
+                self.summing = True
                 workers.start(work).add_done_callback(partial(self._summed_on_thread, stop))
             else:
                 self._summed(stop, work)
@@ -215,7 +217,7 @@ class Pipeline:
         return summation
 
     def _summed_on_thread(self, stop: int, future: workers.Job[Summation | None]) -> None:
-        self._summing = False
+        self.summing = False
         if self._ended:
             future.exception()  # Mark any error as retrieved.
         else:
@@ -242,5 +244,5 @@ class Pipeline:
         self._report_if_certain()
 
     def _report_if_certain(self) -> None:
-        if self._outcome and self._done == self.size and not self._unconfirmed:
+        if self._outcome and self._done == self.size and not self.unconfirmed:
             self._report(self._outcome)
