@@ -196,13 +196,17 @@ class ClientConfig(TrustConfig):
         return self
 
 
+def _automatic() -> Address | Literal["auto"] | None:
+    return "auto"
+
+
 class NodeConfig(LogConfig, ServerConfig, ClientConfig):
     """What peers and dedicated reducers share."""
 
     name: Name | None = None
     """The name of this peer or reducer, unique in the run. Default: the host's name and a random
     tag."""
-    listen: Annotated[ListenOrAuto | None, OrNone] = Field(default_factory=lambda: "auto")
+    listen: Annotated[ListenOrAuto | None, OrNone] = Field(default_factory=_automatic)
     """Where this peer opens the port on which it sums a share of each step. With none it only dials
     out. Default: auto, a free port that serves only the run's members."""
     advertise: Annotated[Advertised | None, OrNone] = None
