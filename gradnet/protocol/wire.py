@@ -224,7 +224,7 @@ def check_contribution(layout: Layout, carried: int, leases: int, limits: Limits
         raise GradientError(too_large("message", nbytes, limits.max_message_bytes))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def _checked_length(layout: Layout, limits: Limits) -> int:
     _check_count(len(layout.specs), limits, GradientError)
     _check_size(layout.specs, limits, GradientError)
