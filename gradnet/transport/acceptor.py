@@ -12,6 +12,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from gradnet.errors import ConfigError
 from gradnet.settings.limits import ConnectionLimits
@@ -42,7 +43,7 @@ class Acceptor:
         self._limits = limits
         # Each one's socket and time limit, by its handler, oldest first.
         self._anonymous: dict[object, tuple[socket.socket, asyncio.TimerHandle]] = {}
-        self._authenticated: list[socket.socket] = []
+        self._authenticated: list[Any] = []  # Handlers. A stream may give its own a new transport.
         self._prune_at = 0
         # A training process must keep enough descriptors for its own files.
         self._max_anonymous = min(MAX_ANONYMOUS, descriptor_limit() // 4)
@@ -56,13 +57,13 @@ class Acceptor:
         if handler not in self._anonymous:
             return True
         if len(self._authenticated) >= self._prune_at:
-            self._authenticated = [sock for sock in self._authenticated if sock.fileno() >= 0]
+            self._authenticated = [each for each in self._authenticated if each.transport]
             self._prune_at = min(2 * len(self._authenticated) + 16, self._limits.max_connections)
         if len(self._authenticated) >= self._limits.max_connections:
             return False
-        sock, expiry = self._anonymous.pop(handler)
+        _, expiry = self._anonymous.pop(handler)
         expiry.cancel()
-        self._authenticated.append(sock)
+        self._authenticated.append(handler)
         return True
 
     async def close(self) -> None:

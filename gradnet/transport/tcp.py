@@ -43,16 +43,17 @@ async def take_over(transport: asyncio.Transport, proof: str, secret: str | None
     stream.connection_made(transport)
     rings = memory_offer.pass_rings(transport.get_extra_info("socket"), secret)
     headers = {routes.PROOF_HEADER: proof} | ({memory_offer.HEADER: "passed"} if rings else {})
-    transport.write(head("HTTP/1.1 101 Switching Protocols", headers))
+    answering = stream if rings else await stream.take_over_tls()
     try:
+        await answering.write(head("HTTP/1.1 101 Switching Protocols", headers))
         if rings and await stream.read_exactly(1) == _MAPPED:
             return stream.move_to_memory(rings, proof)
     except BaseException:
-        stream.abort()
+        answering.abort()
         raise
     finally:
         del rings  # An error's traceback may end up in a cycle, which would keep their memory.
-    return stream
+    return answering
 
 
 def head(first: str, headers: dict[str, str]) -> bytes:

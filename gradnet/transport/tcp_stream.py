@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import cast
 
+from aiohttp import web
+
 from gradnet.transport import memory_offer, routes, sockets
 from gradnet.transport.encrypted import EncryptedStream
 from gradnet.transport.memory_stream import MemoryStream
@@ -144,6 +146,9 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         try:
             if old.is_closing():
                 raise ConnectionResetError("the connection closed")
+            if handler := self._replaced:  # So aiohttp can still cut and count the connection.
+                carrier._replaced, self._replaced = handler, None
+                cast(web.RequestHandler, handler).transport = carrier._transport
             old.abort()  # This closes only its own descriptor.
             await self.read_into(self._scratch)  # Until it has let go of the session.
         except BaseException:

@@ -21,6 +21,7 @@ from gradnet.monitor.dashboard import Dashboard
 from gradnet.protocol.actions import RecordStep
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.wire import Decoder, Encoder
+from gradnet.reducer import pipeline
 from gradnet.reducer.dedicated import serve_as_reducer
 from gradnet.reducer.summation import Summation
 from gradnet.tensors.framing import framing_of
@@ -114,6 +115,7 @@ def _patches():
         (aiohttp.web, "WebSocketResponse", web.WebSocket),
         (aiohappyeyeballs, "start_connection", port_as_socket),
         (ByteSource, "__hash__", lambda stream: 0),  # Else addresses would order a set of streams.
+        (pipeline, "workers", _WORKERS),
         (channel, "Encoder", _Encoder),
         (channel, "Decoder", _Decoder),
         (channel.Channel, "send", _watched_send),
@@ -121,6 +123,14 @@ def _patches():
         (CoordinatorState, "tick", _coarse_tick),
         (Summation, "__init__", _sum_if_there_is_memory),
     ]
+
+
+_WORKERS = SimpleNamespace(
+    MEMORY_SPEEDUP=1,
+    is_large=lambda nbytes: _host().random.random() < 0.3,
+    start=lambda work: _host().run_in_executor(None, work),
+)
+"""Some sums end a little later, as they do on a thread."""
 
 
 def _watched_send(self, message, send=channel.Channel.send):
