@@ -46,8 +46,10 @@ class Exchanger:
     def __init__(self, requests: Requests, remote_reducer: RemoteReducer) -> None:
         self.residual = Residual()
         self.kept = KeptResults()
+        self.in_memory = False
+        """Whether the last exchange used no network, for this peer or any other."""
         self._clip_norm = math.inf
-        self._copy_before_send = False
+        self._copy_before_send = self._was_interrupted = False
         self._requests = requests
         self._remote_reducer = remote_reducer
         self._decoded = BufferPool()
@@ -57,9 +59,10 @@ class Exchanger:
     def prepare(self, may_time_out: bool, clip_norm: float) -> None:
         """Take the settings of the caller's next `aggregate`.
 
-        A caller that times out in mid-upload may change its arrays. So copies are sent for it.
+        A caller that times out in mid-upload may change its arrays. So copies are sent for it, and
+        for one that has been interrupted in mid-upload before.
         """
-        self._copy_before_send |= may_time_out
+        self._copy_before_send = may_time_out or self._was_interrupted
         self._clip_norm = clip_norm
 
     async def run(
@@ -99,6 +102,7 @@ class Exchanger:
             if exchange.received != len(exchange.framing.blocks):
                 return None
             checksum = exchange.checksum % 2**64
+            self.in_memory = plan.one_machine and not exchange.used_network
             if exchange.copy is not None:
                 self.kept.add(plan.step, checksum, exchange.copy)
             return checksum, exchange.result
@@ -107,7 +111,7 @@ class Exchanger:
 
     def release_caller_memory(self) -> None:
         """The caller's arrays have been copied, and may change from now on."""
-        self._copy_before_send = True
+        self._was_interrupted |= bool(self._borrowing)
         for stream in self._borrowing:
             stream.release_caller_memory()
 
@@ -161,6 +165,7 @@ class _Exchange:
         """If set, it fills with the same bytes as `result`, which the caller may change."""
         self.draft: Draft | None = None
         self.received = self.checksum = 0
+        self.used_network = False
         self._parts = {s: ShareFraming(framing, s.blocks, plan.order) for s in plan.shares}
         self._pacer = UploadPacer({share: part.nbytes for share, part in self._parts.items()})
         self._gradient = gradient
@@ -182,6 +187,7 @@ class _Exchange:
         if shared := in_memory(stream, share.node):
             shared.align()
         hashed = remote and not shared  # Only a network can damage bytes.
+        self.used_network |= hashed
         upload = stream.send(self._chunks(share, remote, hashed))
         await together(upload, self._download(share, stream, remote, hashed))
 

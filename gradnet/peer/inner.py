@@ -70,6 +70,11 @@ class InnerPeer(Peer):
         """Whether the last `hand_in` after an `intend` had other tensors or values."""
         return self._calls.sent_wrong_bytes
 
+    @property
+    def exchanges_in_memory(self) -> bool:
+        """Whether the whole group's last exchange went through one machine's memory."""
+        return self._calls.node.exchanger.in_memory
+
     def resync(self) -> None:
         """Declare the caller's state void. Its next `aggregate` loads the group's."""
         self._call(self._calls.void_state())

@@ -460,6 +460,8 @@ class Plan(AboutAttempt):
     """Keep a copy of the result, for a `Recall`."""
     retained_from: Natural = 0
     """No result before this step will be recalled."""
+    one_machine: StrictBool = False
+    """All contributors and reducers are on one machine."""
 
 
 class Recall(Frozen):

@@ -1,7 +1,6 @@
 """The reducer that the coordinator, a listening peer and a dedicated reducer each host."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -16,7 +15,16 @@ from gradnet.transport.headers import StreamHeader
 from gradnet.transport.loop import together
 from gradnet.transport.memory_stream import MemoryStream, in_memory
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import CHECKSUM_BYTES, PIECE_BYTES, ByteSource, Chunks, Stream
+from gradnet.transport.stream import (
+    CHECKSUM_BYTES,
+    PIECE_BYTES,
+    ByteSource,
+    Chunks,
+    Piece,
+    Stream,
+    copy_into,
+    split,
+)
 
 
 class Reducer:
@@ -171,7 +179,7 @@ class OwnStream(ByteSource):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._read = 0
-        self._unsent: deque[memoryview] = deque()
+        self._unsent: list[Piece] = []
 
     async def send(self, chunks: Chunks) -> None:
         pipeline, node = self._pipeline, self._pipeline.assignment.share.node
@@ -179,11 +187,10 @@ class OwnStream(ByteSource):
             self._unsent += pieces
             while self._unsent:
                 room = await pipeline.wait_for_room(node)
-                piece = self._unsent.popleft()
-                if len(piece) > len(room):
-                    self._unsent.appendleft(piece[len(room) :])
-                count = min(len(piece), len(room))
-                room[:count] = piece[:count]
+                fitting, self._unsent = split(self._unsent, len(room))
+                copy_into(fitting, room)
+                count = sum(map(len, fitting))
+                del fitting  # They may be the caller's memory.
                 pipeline.add_received(node, count)
         pipeline.confirm(node)
 
@@ -198,7 +205,7 @@ class OwnStream(ByteSource):
         return len(shard)
 
     def release_caller_memory(self) -> None:
-        self._unsent = deque(memoryview(bytes(piece)) for piece in self._unsent)
+        self._unsent = [bytes(piece) for piece in self._unsent]
 
 
 async def echo(stream: Stream, header: StreamHeader, dialler: object) -> None:

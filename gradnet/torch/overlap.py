@@ -5,7 +5,9 @@ parameter gets a gradient, the weight, and the loss scale. The peer checks every
 real gradient (`peer/early.py`). So nothing here can change a result, and a wrong guess costs time.
 """
 
+import operator
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,6 +25,8 @@ from gradnet.torch.session import Session
 
 _BUCKETS = 64  # Gradients are passed on in about so many lots.
 _LONGEST_REST = 64
+COMPUTING_FRACTION = 0.2
+"""A backward pass computes on the CPU if its thread runs for more than this part of its time."""
 
 
 class HandedIn(NamedTuple):
@@ -57,6 +61,7 @@ class _Habit:
     """`add_weight` or a sampler had told it before the backward pass."""
     factor: float = 1.0
     """By which gradients were multiplied after the backward pass, as to undo a loss scale."""
+    computes_on_cpu: bool = False
 
 
 @dataclass
@@ -72,6 +77,16 @@ class _Call:
     bucket: dict[Tensor, _Parameter] = field(default_factory=dict)
     bucket_bytes: int = 0
     remaining: int = 0
+    first_clocks: tuple[float, float] | None = None
+    last_clocks: tuple[float, float] = (0.0, 0.0)
+    """The time, and the thread's CPU time, at the first and last gradient on the CPU."""
+
+    @property
+    def computes_on_cpu(self) -> bool:
+        if not self.first_clocks:
+            return False
+        seconds, cpu_seconds = map(operator.sub, self.last_clocks, self.first_clocks)
+        return cpu_seconds >= COMPUTING_FRACTION * seconds
 
 
 class Overlap:
@@ -101,6 +116,9 @@ class Overlap:
         with self._lock:
             call, habit = self._call, self._habits.get(self._kind)
             passes = call.passes[parameter] = call.passes.pop(parameter, 0) + 1
+            if parameter.is_cpu:
+                call.last_clocks = time.perf_counter(), time.thread_time()
+                call.first_clocks = call.first_clocks or call.last_clocks
             if not habit or not (expected := habit.parameters.get(parameter)):
                 return
             if passes > expected.passes:
@@ -128,7 +146,7 @@ class Overlap:
         elif weight:
             kind = kind[0] or handed_in.phase, kind[1]  # The first step has none before it.
             habit = self._habits[kind] = self._updated(habit, call, handed_in)
-            habit.weight, habit.factor = weight, factor
+            habit.weight, habit.factor, habit.computes_on_cpu = weight, factor, call.computes_on_cpu
             habit.weight_is_known = call.known_weight in (None, weight)
 
     def _begin(self, call: _Call, habit: _Habit, first: Tensor) -> None:
@@ -136,6 +154,8 @@ class Overlap:
         call.weight = known if known and habit.weight_is_known else habit.weight
         if self._rest or not (peer := self._session.membership.joined) or not peer.current:
             return
+        if habit.computes_on_cpu and peer.exchanges_in_memory:
+            return  # Both need the same cores, so overlap would only add its own work.
         layout, phase, _ = habit.handed_in
         unreached = [p for p in habit.occasional if p is not first and not _will_be_reached(p)]
         if habit.occasional:

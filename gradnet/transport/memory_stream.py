@@ -7,20 +7,16 @@ A notice is a system call on both sides, which also orders their accesses to the
 
 import asyncio
 import struct
-from collections.abc import Sequence
 from typing import cast
-
-import numpy as np
 
 from gradnet.protocol.fields import COORDINATOR
 from gradnet.transport import sockets
 from gradnet.transport.ring import RING_BYTES, Ring
-from gradnet.transport.stream import ByteSource, Piece, Stream, split
+from gradnet.transport.stream import ByteSource, Piece, Stream, copy_into, split
 from gradnet.transport.workers import MEMORY_SPEEDUP, offload
 
 _NOTICE = struct.Struct("!QQ")  # The bytes that its sender has written in all, and read in all.
 _ALIGNMENT = 64
-_SHORT_BYTES = 64 * 1024
 
 
 class MemoryStream(asyncio.Protocol, Stream):
@@ -49,7 +45,7 @@ class MemoryStream(asyncio.Protocol, Stream):
             if not ring:
                 return 0
             content = ring.content().data[: len(view)]
-            await offload(len(content) // MEMORY_SPEEDUP, _copy, [content], view)
+            await offload(len(content) // MEMORY_SPEEDUP, copy_into, [content], view)
             ring.skip(len(content))
             return len(content)
         finally:
@@ -81,7 +77,7 @@ class MemoryStream(asyncio.Protocol, Stream):
                 ring, room = await self._room()
                 fitting, rest = split(rest, len(room))
                 count = sum(map(len, fitting))
-                await offload(count // MEMORY_SPEEDUP, _copy, fitting, room)
+                await offload(count // MEMORY_SPEEDUP, copy_into, fitting, room)
                 ring.stop += count
                 self._notify()
             if self.closed:
@@ -161,16 +157,6 @@ def in_memory(stream: ByteSource, reducer: int) -> MemoryStream | None:
     if isinstance(stream, MemoryStream) and stream.at_coordinator == (reducer == COORDINATOR):
         return stream
     return None
-
-
-def _copy(pieces: Sequence[Piece], room: memoryview) -> None:
-    at = 0
-    for piece in pieces:
-        if (size := len(piece)) < _SHORT_BYTES:
-            room[at : at + size] = piece
-        else:  # NumPy takes longer to begin, but lets other threads run.
-            np.frombuffer(room, np.uint8, size, at)[:] = np.frombuffer(piece, np.uint8)
-        at += size
 
 
 async def _next(event: asyncio.Event) -> None:

@@ -10,6 +10,8 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 
+import numpy as np
+
 from gradnet.errors import ProtocolError
 from gradnet.transport.failures import NETWORK_ERRORS
 from gradnet.transport.headers import HEADER_BYTES, HeaderKind, StreamHeader
@@ -19,6 +21,7 @@ CHECKSUM_BYTES = 8
 PIECE_BYTES = 256 * 1024
 """How much is read or written at a time where nothing calls for another size."""
 NOWHERE = memoryview(b"")
+_SHORT_BYTES = 64 * 1024
 
 Piece = bytes | memoryview
 Chunks = AsyncIterator[list[memoryview]]
@@ -34,6 +37,16 @@ def split(pieces: Sequence[Piece], count: int) -> tuple[list[Piece], list[Piece]
             return [*pieces[:index], view[:count]], [view[count:], *pieces[index + 1 :]]
         count -= len(piece)
     return list(pieces), []
+
+
+def copy_into(pieces: Sequence[Piece], room: memoryview) -> None:
+    at = 0
+    for piece in pieces:
+        if (size := len(piece)) < _SHORT_BYTES:
+            room[at : at + size] = piece
+        else:  # NumPy takes longer to begin, but lets other threads run.
+            np.frombuffer(room, np.uint8, size, at)[:] = np.frombuffer(piece, np.uint8)
+        at += size
 
 
 class ByteSource(ABC):

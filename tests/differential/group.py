@@ -44,6 +44,7 @@ class Group:
         with contextlib.ExitStack() as stack:
             for module in _WITH_INLINE_LIMIT if self._habits.overlap else ():
                 stack.enter_context(mock.patch(f"gradnet.{module}.INLINE_BYTES", 0))
+            stack.enter_context(mock.patch("gradnet.torch.overlap.COMPUTING_FRACTION", 1e9))
             self._hub = Hosted(start_peers=len(self._habits.founders), **timeouts)
             stack.callback(self._hub.stop)
             self._found(stack)

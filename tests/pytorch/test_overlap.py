@@ -1,6 +1,7 @@
 """Gradients travel during the backward pass. A wrong guess may cost time, and nothing else."""
 
 import copy
+import sys
 import threading
 
 import pytest
@@ -20,10 +21,16 @@ from tests.pytorch.support import (
     sgd,
     train,
 )
+from tests.support.relay import Relay
 from tests.support.waiting import WAIT_SECONDS, until
 
 STEPS = 7
 HOMES = pytest.mark.parametrize("listen", ["none", "127.0.0.1:0"], ids=["star", "shares"])
+
+
+@pytest.fixture(autouse=True)
+def _as_if_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr("gradnet.torch.overlap.COMPUTING_FRACTION", 1e9)
 
 
 def deep():
@@ -99,6 +106,17 @@ def test_a_peer_that_was_away_fetches_the_overlapped_steps(team, listen):
     assert_same(a, b, c)
     assert overlapped(hub) == [2, 3, 4]
     assert hub.stats()["state_transfers"] == 0
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_training_on_the_cpu_overlaps_only_with_a_network(
+    coordinator, learner, stopped_later, monkeypatch, network
+):
+    monkeypatch.setattr("gradnet.torch.overlap.COMPUTING_FRACTION", 0.0)
+    hub = coordinator(start_peers=2)
+    way = stopped_later(Relay(hub.url, upgrades=True)) if network else hub
+    train([learner(way, name, model=deep) for name in "ab"], 3)
+    assert overlapped(hub) == ([2, 3] if network or sys.platform != "linux" else [])
 
 
 def test_several_backward_passes_overlap_on_the_last(team):

@@ -131,10 +131,13 @@ class Attempts:
                 return attempt
             self._out.send(_channel_of(attempt, share.node), assignment)
         headroom, oldest = step.headroom if step else 1.0, self._history.oldest
+        reducers = [remote.get(number, self._coordinator) for number in by_node]
+        one_machine = len({node.link_id for node in (*nodes, *reducers)}) == 1
         for node, factor in zip(nodes, rule.factors, strict=True):
             own = factor / rule.divisor * headroom, contributions[node.name].number
+            keeping = node.name in keepers, oldest
             plan = m.Plan(
-                at, number, layout, shares, compression, *own, order, node.name in keepers, oldest
+                at, number, layout, shares, compression, *own, order, *keeping, one_machine
             )
             self._out.send(node.channel_id, plan)
         return attempt
