@@ -14,6 +14,7 @@ from gradnet.peer.inner import InnerPeer
 from gradnet.peer.options import peer_config
 from gradnet.protocol.jobs import Job
 from gradnet.settings.models import PeerConfig
+from gradnet.settings.values import Address
 from gradnet.torch.replica import Replica
 
 
@@ -87,7 +88,7 @@ class Membership:
         if not self.joined:
             self._deferred_position = position
             return
-        if self._config.listen:  # Free the port first, by way of a peer that doesn't listen.
+        if isinstance(self._config.listen, Address):  # Free that port first, by only dialling out.
             dialling = self._config.model_copy(update={"listen": None, "advertise": None})
             self._take_over(dialling, position)
         self._take_over(self._config, position)

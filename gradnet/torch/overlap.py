@@ -5,7 +5,6 @@ parameter gets a gradient, the weight, and the loss scale. The peer checks every
 real gradient (`peer/early.py`). So nothing here can change a result, and a wrong guess costs time.
 """
 
-import operator
 import threading
 import time
 from collections.abc import Callable
@@ -85,8 +84,8 @@ class _Call:
     def computes_on_cpu(self) -> bool:
         if not self.first_clocks:
             return False
-        seconds, cpu_seconds = map(operator.sub, self.last_clocks, self.first_clocks)
-        return cpu_seconds >= COMPUTING_FRACTION * seconds
+        (began, cpu_began), (ended, cpu_ended) = self.first_clocks, self.last_clocks
+        return cpu_ended - cpu_began > COMPUTING_FRACTION * (ended - began)
 
 
 class Overlap:

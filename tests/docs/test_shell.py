@@ -39,7 +39,6 @@ SEQUENCES = [
     [
         f"{SERVE} --listen 0.0.0.0:7700",
         sample("slow-networks", "gradnet reducer"),
-        sample("slow-networks", "GRADNET_LISTEN"),
     ],
     [TOKEN, "export SSL_CERT_FILE=ca.pem", sample("security", "fullchain.pem")],
     [TOKEN, sample("security", "--tls-client-ca")],

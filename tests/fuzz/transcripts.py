@@ -105,7 +105,6 @@ def _rebuilt(scene):
 
 def _shared_out(scene):
     for port, name in enumerate("abr", start=1):
-        scene._names[port] = name
         stated = None if name == "b" else 1e7
         scene.join(
             name, contact=m.Contact(("0.0.0.0", port), stated), dedicated_reducer=name == "r"

@@ -53,7 +53,7 @@ async def test_a_result_that_only_one_peer_got_is_applied_once_by_all(
     a, b = [await learner(links[name].url, name, size, state=None) for name in "ab"]
     await train([a, b], 2)
     # On the streamed path the plan must pass. It is shorter than this, and a commit is longer.
-    unheard = links["b"].swallow("replies", after=120)
+    unheard = links["b"].swallow("replies", after=170)
     call = asyncio.create_task(b.step())
     assert (await a.step()).contributors == ["a", "b"]
     await until_async(lambda: unheard.hits)

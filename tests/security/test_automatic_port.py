@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gradnet.protocol.planning import candidates
+from gradnet.protocol.planning import planner
 from gradnet.settings.models import PeerConfig
 from gradnet.transport import ports
 from tests.sharded.conftest import site  # noqa: F401
@@ -55,7 +55,7 @@ async def test_a_peer_that_gets_no_port_only_dials_out(site, monkeypatch, caplog
 
 
 async def test_a_peer_without_room_for_all_contributors_gets_no_share(site, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(candidates, "COORDINATOR_SUMS_ON_ONE_MACHINE", False)
+    monkeypatch.setattr(planner, "LARGE_GRADIENT_BYTES", 0)
     site = await site()
     await site.join("ab", listen="auto")
     await site.peer("c", listen="auto", max_connections=4)

@@ -5,7 +5,7 @@ import pytest
 
 import gradnet
 from tests.sharded.site import ANY_PORT, GRADIENTS
-from tests.support.group import INLINE, assert_mean, noise, step
+from tests.support.group import INLINE, assert_mean, full, noise, step
 
 A_BLOCK_OR_TWO = 0.03
 
@@ -29,6 +29,15 @@ async def test_listening_peers_beside_the_coordinator_share_all_among_them(site)
         own = await site.stats_of(peer)
         assert own["shares_reduced"] == 1
         assert own["bytes_sent"] == pytest.approx(2 / 3 * GRADIENTS[0].nbytes, rel=0.05)
+
+
+async def test_on_one_machine_peers_sum_by_default_only_a_large_gradient(site):
+    site = await site()
+    peers = await site.join("ab", listen="auto")
+    for name, values, reducers in (("small", 2**20, {"coordinator"}), ("large", 2**23, {*"ab"})):
+        given = [dict.fromkeys(("small", "large")) | {name: full(values, n)} for n in (1, 3)]
+        assert all((result.gradients[name] == 2).all() for result in await step(peers, given))
+        assert site.shares().keys() == reducers
 
 
 async def test_a_small_gradient_stays_with_the_coordinator(site):

@@ -20,7 +20,6 @@ from gradnet.protocol.coordinator.members import ReconnectGrace, Validity
 from gradnet.protocol.coordinator.overlap import Overlap
 from gradnet.protocol.coordinator.run_selector import RunSelector
 from gradnet.protocol.coordinator.runs import Run
-from gradnet.protocol.coordinator.state_transfer import CoordinatorStateTransfer
 from gradnet.protocol.coordinator.step import Standing, Step
 from gradnet.protocol.coordinator.steps import Steps
 from gradnet.protocol.history import History
@@ -28,7 +27,6 @@ from gradnet.protocol.peer.contributions import Participation
 from gradnet.protocol.peer.state import PeerState
 from gradnet.protocol.peer.state_transfer import PeerStateTransfer
 from gradnet.protocol.peer.target_weight import PeerTargetWeight
-from gradnet.protocol.planning.routes import Routes
 from gradnet.reducer.host import Reducer
 from gradnet.reducer.pipeline import Pipeline
 from gradnet.tensors import rules
@@ -36,6 +34,7 @@ from gradnet.tensors.codecs import Int8, TopK
 from gradnet.tensors.feedback import Residual
 from gradnet.tensors.norms import Norm
 from gradnet.tensors.packing import Packed
+from gradnet.transport.stream_pool import StreamPool
 from gradnet.transport.tcp import TcpStream
 from tests.simulation import faults
 from tests.simulation.patches import patched
@@ -193,19 +192,12 @@ def keep_quiet_about_collection(real, attempts, step, node, report, *rest):
         step.attempt.uncollected.clear()
 
 
-@planted(
-    CoordinatorStateTransfer,
-    "_may_dial",
-    "a path's failure",
-    "another_peer_joins firewalled stateful listening=1.0",
-)
-def always_dial_the_donor(real, transfers, joiner, donor):
-    return bool(donor.node.contact.address)
+@planted(StreamPool, "probe", "told of a detour", "firewalled")
+def call_every_way_direct(real, pool, probe, tell):
+    def lie(answer):
+        tell(replace(answer, findings=tuple(f._replace(way="direct") for f in answer.findings)))
 
-
-@planted(Routes, "usable", "a plan uses only", "firewalled")
-def trust_every_path(real, *arguments):
-    return True
+    return real(pool, probe, lie)
 
 
 # In the peer's state machine

@@ -38,6 +38,7 @@ SITUATIONS = [
     *("fp16", "bf16", "int8", "topk:0.06", "topk:0.25", "debt paid"),
     *("clipped", "gradient scaled down", "full buffer", "full window"),
     *("overlapped", "early attempt dropped", "recalled"),
+    *(("exchange", "reversed"), ("exchange", "relayed"), ("detour breaks", "reversed")),
 ]
 """Each of these must come up in the long test, or the worlds have become poorer."""
 UNSENT = {"Profiles", "Stay", "StateOffer", "Served"}

@@ -33,7 +33,7 @@ def jobs(monkeypatch):
 @pytest.mark.parametrize(
     ("carrier", "compression", "expected"),
     [
-        ("memory", "none", {"_copy", "_sum"}),
+        ("memory", "none", {"copy_into", "_sum"}),
         ("tcp", "int8", {"sendmsg", "_sum", "_take_in"}),
         ("tcp", "none", {"sendmsg", "recv_into", "_sum", "_take_in"}),
         ("tls", "none", {"sendmsg", "recv_into", "_encrypt", "_decrypt", "_sum"}),

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from gradnet.protocol.fields import COORDINATOR
 from gradnet.protocol.planning.routes import NodeRecord, Routes
 
-COORDINATOR_SUMS_ON_ONE_MACHINE = True
-"""Who sums when all contributors are on the coordinator's machine, and listen only by default."""
+LARGE_GRADIENT_BYTES = 32 * 2**20
+"""If all peers are on the coordinator's machine, they share the summing from this size on, so that
+more cores work on it. For a smaller gradient the star's fewer streams and messages count more."""
 
 # Each contributor keeps a stream to each reducer. So in a crowd only some of the peers reduce.
 _MAX_PATHS = 4096
@@ -24,14 +25,16 @@ class LinkGroup(NamedTuple):
     """How many contributors reach each of the reducers only through the coordinator."""
 
 
-def candidates(routes: Routes, peers: list[NodeRecord], peers_reduce: bool) -> list[NodeRecord]:
+def candidates(
+    routes: Routes, peers: list[NodeRecord], peers_reduce: bool, large: bool
+) -> list[NodeRecord]:
     """The listeners that may reduce for `peers`. Other peers may be busy computing."""
     dedicated = [node for node in routes.listeners.values() if node.role == "reducer"]
     if not peers_reduce:
         return dedicated
     coordinator = routes.coordinator
     one_machine = all(peer.is_beside(coordinator) for peer in peers)
-    coordinator_sums = COORDINATOR_SUMS_ON_ONE_MACHINE or not one_machine
+    coordinator_sums = not (one_machine and large)
     willing = [
         peer
         for peer in sorted(peers, key=lambda peer: peer.number)

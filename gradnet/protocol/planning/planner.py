@@ -8,7 +8,12 @@ from statistics import median_high
 from gradnet.protocol.actions import Outbox
 from gradnet.protocol.fields import Share
 from gradnet.protocol.messages import INLINE_BYTES
-from gradnet.protocol.planning.candidates import LinkGroup, candidates, link_groups
+from gradnet.protocol.planning.candidates import (
+    LARGE_GRADIENT_BYTES,
+    LinkGroup,
+    candidates,
+    link_groups,
+)
 from gradnet.protocol.planning.division import ALIKE, Division, Network, star_of
 from gradnet.protocol.planning.probing import BUDGET_SECONDS, ECHO_SECONDS, LinkProber
 from gradnet.protocol.planning.routes import NodeRecord, Routes
@@ -51,6 +56,7 @@ class Planner:
         self._held_since: float | None = None  # Since then the step has waited for probes.
         self._next_turn: float | None = None  # To measure, unless the step is held already.
         self._was_slow = False
+        self._large = False  # Some gradient of the run has had `LARGE_GRADIENT_BYTES`.
         self._windows = Windows()
         routes.on_join = self._probe_ahead
 
@@ -62,6 +68,8 @@ class Planner:
         A `collected` result goes to the coordinator too. In a `star` the coordinator reduces alone.
         An unchanged plan is the same object as before, and costs one look at each peer.
         """
+        if framing.layout.nbytes >= LARGE_GRADIENT_BYTES and not self._large:
+            self._large, self._survey = True, None
         if star or len(peers) < 2 or framing.layout.nbytes <= INLINE_BYTES:
             division = star_of(self.routes.coordinator, framing)
         elif survey := self._surveyed(peers, now):
@@ -98,11 +106,11 @@ class Planner:
     def forget(self) -> None:
         """The run has ended."""
         self.last = self.bottleneck = self._held_since = self._survey = self._next_turn = None
-        self._was_slow = False
+        self._was_slow = self._large = False
 
     def candidates(self, peers: list[NodeRecord]) -> list[NodeRecord]:
         """The listeners that may reduce for `peers`."""
-        return candidates(self.routes, peers, self._peers_reduce)
+        return candidates(self.routes, peers, self._peers_reduce, self._large)
 
     def _probe_ahead(self) -> None:
         """Try the paths to the peers that listen by default, before any step waits for them.
