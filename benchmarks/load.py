@@ -14,6 +14,7 @@ from benchmarks.network import LOOPBACK
 from benchmarks.worker import Work
 
 NBYTES = 100 * MIB
+_OUTBOUND = LOOPBACK.with_settings(listen="none")  # So that the coordinator sums everything.
 
 
 def memory() -> Iterator[Figure]:
@@ -21,7 +22,7 @@ def memory() -> Iterator[Figure]:
     for peers, lagging in ((2, 0), (4, 0), (8, 0), (2, 4)):
         with (
             coordinator(LOOPBACK) as daemon,
-            gradnet_group(daemon.url, [LOOPBACK] * peers, Work(NBYTES)) as group,
+            gradnet_group(daemon.url, [_OUTBOUND] * peers, Work(NBYTES)) as group,
         ):
             group.run(10)
             if lagging:
@@ -54,7 +55,7 @@ def health() -> Iterator[Figure]:
     waits = []
     with (
         coordinator(LOOPBACK) as daemon,
-        gradnet_group(daemon.url, [LOOPBACK] * 4, Work(NBYTES)) as group,
+        gradnet_group(daemon.url, [_OUTBOUND] * 4, Work(NBYTES)) as group,
         ThreadPoolExecutor(1) as pool,
     ):
         steps = pool.submit(group.run, 25)

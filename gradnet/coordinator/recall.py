@@ -25,6 +25,7 @@ class _Answer(NamedTuple):
 class Recaller:
     def __init__(self, send: Callable[[Send], None]) -> None:
         self._send = send
+        self._last_source = ""  # It is asked first, so a frozen peer delays only one result.
         self._numbers = itertools.count(1)
         self._open: dict[tuple[str, int], asyncio.Future[_Answer]] = {}  # By channel and number.
 
@@ -37,12 +38,14 @@ class Recaller:
         """
         # The asker gives up after a whole `heartbeat_timeout` of silence.
         limit, silent = run.config.heartbeat_timeout / 2, False
-        for member in run.members.having(*Validity):  # The oldest are likeliest to have it.
+        members = run.members.having(*Validity)  # The oldest are likeliest to have it.
+        for member in sorted(members, key=lambda each: each.channel_id != self._last_source):
             if member.channel_id == asker or member.channel_id not in run.members.by_channel:
                 continue
             answer = await self._ask(member.channel_id, commit, limit)
             silent |= not answer
             if answer and answer.nbytes == commit.nbytes:
+                self._last_source = member.channel_id
                 try:
                     yield answer.stream
                     _finish(answer, True)

@@ -84,7 +84,7 @@ class Peer(PeerBase):
         """`aggregate` without waiting: the exchange runs while the caller goes on.
 
         The gradients are copied, so the caller may change them at once. Take the future's
-        `result()` before the next `submit`, `aggregate` or `missed`.
+        `result()` before the next `submit`, `aggregate`, `missed` or `average`.
         """
         calls = self._calls
         checked = arguments.check_aggregate(gradients, weight, scalars, leases, None)

@@ -11,6 +11,7 @@ from gradnet.logs import announce
 from gradnet.peer.arguments import AggregateArguments, ConnectArguments
 from gradnet.peer.caller_state import CallerState
 from gradnet.peer.early import EarlyGradient
+from gradnet.peer.futures import BusyError
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
@@ -155,6 +156,7 @@ class Calls:
     ) -> dict[str, float]:
         state = self._state
         with self._one_caller():
+            self._refuse_if_submitted("average")  # It would not wait for peers that have handed in.
             state.averages.begin(state.position.step, values, weight)
             try:
                 async with asyncio.timeout(timeout):
@@ -393,7 +395,7 @@ class Calls:
     @contextlib.contextmanager
     def _one_caller(self) -> Iterator[None]:
         if self._busy:
-            raise GradnetError("a peer serves one call at a time, and another is under way")
+            raise BusyError("a peer serves one call at a time, and another is under way")
         self._busy = True
         try:
             yield

@@ -200,6 +200,7 @@ class _Exchange:
             while at < framing.offsets[run.stop]:
                 most = framing.offsets[min(framing.blocks_in(at) + _CHUNK_BLOCKS, run.stop)]
                 stop = min(most, at - sent + await self._pacer.allowance(progress, sent))
+                assert stop > at  # No checksum would notice bytes sent twice through memory.
                 blocks = range(encoded, framing.blocks_in(stop - 1) + 1)
                 encoded, sent = blocks.stop, sent + stop - at
                 if isinstance(self._gradient, EarlyGradient):

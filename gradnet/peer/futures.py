@@ -9,6 +9,10 @@ from gradnet.peer.arguments import check_timeout
 from gradnet.peer.result import Result
 
 
+class BusyError(GradnetError):
+    """Another call of the peer is under way. The refused call has changed nothing."""
+
+
 class _Outcome:
     """A future gives the same result, or raises the same error, however often it is asked."""
 
@@ -21,7 +25,7 @@ class _Outcome:
             raise self._error
         try:
             yield
-        except StepTimeoutError:
+        except (StepTimeoutError, BusyError):
             raise
         except GradnetError as error:
             self._error = error

@@ -44,7 +44,7 @@ class UploadPacer:
     async def allowance(self, share: ShareProgress, sent: int) -> int:
         """Wait until a shard beyond `sent` may go out. Returns the offset up to which it may."""
         wanted = (min(sent + share.min_shard_bytes, share.size) - share.window) / share.size
-        if self._pace(share) < wanted:
+        while self._pace(share) < wanted:  # It can fall again, when the shares are coupled anew.
             share.wanted, share.waiter = wanted, self._loop.create_future()
             await share.waiter
         return min(share.size, round(self._pace(share) * share.size) + share.window)

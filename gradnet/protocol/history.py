@@ -47,7 +47,7 @@ class History:
         self.nbytes = 0
         """Held here, or on each peer that keeps the results."""
         self._base = start  # The position before the oldest result that is kept.
-        self._last_gap = 0
+        self._last_gap = self._last_kept = 0
         self._max_steps = max_steps
         self._max_bytes = max_bytes
         self._kept: deque[Delivery] = deque()
@@ -67,6 +67,11 @@ class History:
         """The oldest step from which a peer can be replayed without a gap."""
         return max(self._base.step, self._last_gap) + 1
 
+    @property
+    def oldest_held(self) -> int:
+        """As `oldest`, but without the results that only peers keep."""
+        return max(self.oldest, self._last_kept + 1)
+
     def append(self, delivery: Delivery) -> None:
         self._kept.append(delivery.compacted(self._compactor))
         self._sizes.append(delivery.nbytes)
@@ -74,6 +79,8 @@ class History:
         self.nbytes += self._sizes[-1]
         if not delivery.replayable:
             self._last_gap = self.latest
+        elif not delivery.whole:
+            self._last_kept = self.latest
         while self._too_much(len(self._kept), self.nbytes):
             self._base = self._kept.popleft().commit.position
             self.nbytes -= self._sizes.popleft()

@@ -1,9 +1,13 @@
 """`submit`: the exchange runs while the caller goes on."""
 
+import asyncio
+import signal
+
 import numpy as np
 import pytest
 
 import gradnet
+from gradnet.peer.node import Node
 from tests.support.group import INLINE, STREAMED, full
 from tests.support.waiting import WAIT_SECONDS, until
 
@@ -45,6 +49,8 @@ def test_a_result_must_be_taken_before_the_next_call_and_outlasts_a_timeout(coor
         for call in (a.submit, a.aggregate):
             with pytest.raises(gradnet.GradnetError, match=r"take the result\(\)"):
                 call(full(INLINE, 9))
+        with pytest.raises(gradnet.GradnetError, match=r"before average, take the result"):
+            a.average({"loss": 1})
         with gradnet.connect(hub.url, name="b") as b:
             b.aggregate(full(INLINE, 3))
         until(future.done)
@@ -79,6 +85,45 @@ def test_polling_is_enough_to_give_and_take_the_state(coordinator):
             assert joining.result().resynced
             assert (models[1].weights == b.step).all()
             assert b.step >= 4
+
+
+def test_a_result_comes_while_away_and_closing_ends_a_future(coordinator):
+    with gradnet.connect(coordinator().url) as peer:
+        future = peer.submit(full(STREAMED, 1))
+        with peer.away():
+            assert future.result().included
+        future = peer.submit(full(STREAMED, 1))
+    assert future.done()
+    with pytest.raises(gradnet.DisconnectedError, match="closed"):
+        future.result()
+
+
+def test_a_future_outlasts_an_interrupt(coordinator, monkeypatch):
+    async def interrupted(node, wait=Node.next_event):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        await wait(node)
+
+    hub = coordinator(start_peers=2)
+    with gradnet.connect(hub.url, name="a") as a:
+        future = a.submit(full(INLINE, 1))
+        monkeypatch.setattr(Node, "next_event", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            future.result()
+        with gradnet.connect(hub.url, name="b") as b:
+            b.aggregate(full(INLINE, 3))
+        assert (future.result().gradients == 2).all()
+
+
+async def test_a_future_outlasts_a_call_while_the_peer_is_busy(coordinator):
+    async with gradnet.connect_async(coordinator().url) as peer:
+        future = await peer.submit(full(INLINE, 1))
+        leasing = asyncio.create_task(peer.lease(100, 10))
+        await asyncio.sleep(0)
+        with pytest.raises(gradnet.GradnetError, match="one call at a time"):
+            await future
+        await leasing
+        assert (await future).step == 1
 
 
 async def test_an_async_peer_awaits_its_future(coordinator):

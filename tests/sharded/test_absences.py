@@ -155,6 +155,22 @@ async def test_a_joiner_is_told_the_cures_if_all_keepers_have_gone(site):
         await (await site.peer("d")).aggregate(GRADIENTS[0])
 
 
+@pytest.mark.parametrize("stateful", [False, True])
+async def test_a_checkpoint_resumes_after_all_keepers_have_left(site, stateful):
+    class Model(dict):
+        state_dict, load_state_dict = dict.copy, dict.update
+
+    site, options = await site(), {"state": Model(w=1)} if stateful else {}
+    peers = await site.join("ab", **options)
+    await site.step()
+    position = peers[0].position
+    await site.step()
+    for peer in peers:
+        await leave(site, peer)
+    await site.join("ab", position=position, **options)
+    assert (await site.step()).step == 2
+
+
 async def test_kept_results_are_replayed_after_a_restart_from_the_journal(site, daemon, tmp_path):
     site = await site(daemon(state_dir=tmp_path), state_dir=tmp_path)
     await site.join("ab")

@@ -94,15 +94,18 @@ def is_ahead_of(run: Run, hello: m.Hello) -> bool:
     return not history.digest or agree_at(hello.lineage, run.lineage, history.latest)
 
 
-def can_replay(run: Run, hello: m.Hello) -> bool:
-    """Whether the peer's position is one of the run's, and all later results are retained."""
+def can_replay(run: Run, hello: m.Hello, unaided: bool = False) -> bool:
+    """Whether the peer's position is one of the run's, and all later results are retained.
+
+    With `unaided`, results that only peers keep don't count.
+    """
     step, history = hello.claimed.step, run.steps.history
     ours = history.position_after(step)
     if not ours or (hello.position and hello.position.digest != ours.digest):
         return False
     # A member that returns may hold the provisional bytes of a result that the coordinator lost.
     first_needed = step + 2 if hello.run_id else step + 1
-    return first_needed >= history.oldest
+    return first_needed >= (history.oldest_held if unaided else history.oldest)
 
 
 def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: float) -> None:

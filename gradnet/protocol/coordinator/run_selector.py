@@ -182,7 +182,7 @@ class RunSelector:
         if any(member.name in others for member in run.hangs.holders()):
             return self._replace_hung(hello, now) if is_ahead_of(run, hello) else None
         returning = hello.run_id == run.run_id and not hello.stateful
-        if (start.step or returning) and can_replay(run, hello):
+        if (start.step or returning) and can_replay(run, hello, unaided=True):
             return None
         if loading := [name for name in run.state_transfer.arriving() if name in others]:
             return f"waiting for {first_few(loading)} to load the state of run {run.run_id}"
