@@ -173,7 +173,8 @@ def test_by_default_the_first_step_is_not_held_and_measuring_takes_at_most_half_
     assert "d" not in fractions
 
 
-def test_peers_that_listen_by_default_beside_the_coordinator_are_not_probed():
+def test_peers_that_listen_by_default_beside_the_coordinator_are_not_probed(monkeypatch):
+    monkeypatch.setattr("gradnet.protocol.planning.planner.LARGE_GRADIENT_BYTES", 2**30)
     scene = NetworkScene("abcd", automatic=True, machines=dict.fromkeys("abcd", "coordinator"))
     for _ in range(2):
         assert scene.run_step(*"abcd", seconds=1) == {"coordinator": 1}

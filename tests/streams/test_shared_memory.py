@@ -49,9 +49,11 @@ PEER = """
     with gradnet.connect(url, name="odd", listen=None) as peer:
         print("joined")
         total = peer.aggregate(numpy.ones(int(size), numpy.float32)).gradients.sum()
-        if fate == "fork" and not os.fork():
-            print("child has", open("/proc/self/maps").read().count("memfd:gradnet"))
-            sys.exit()
+        if fate == "fork":
+            if not os.fork():
+                print("child has", open("/proc/self/maps").read().count("memfd:gradnet"))
+                sys.exit()
+            os.wait()  # Else the two lines could be mixed up.
         print("sum", int(total), "written", written)
         sys.stdin.readline()
 """
