@@ -142,6 +142,12 @@ def repeat_messages_of_a_newcomer(world, peer):
     repeat_messages(world, world.peers[-1])
 
 
+def _perhaps_repeat_messages(world, peer):
+    """For a fault that leads to rare messages, which would otherwise hardly ever be repeated."""
+    if world.seed % 4 == 0:
+        repeat_messages(world, peer)
+
+
 @fault
 def partition(world, node):
     node.cut_off_until = world.clock.now + _hinder_a_while(world, node)
@@ -197,6 +203,7 @@ def hang_while_the_others_crash(world, peer):
 @fault
 def go_away(world, peer):
     peer.time_away = world.random.uniform(0.1, 2.0)
+    _perhaps_repeat_messages(world, peer)
 
 
 @fault
@@ -228,6 +235,7 @@ def drift(world, peer):
     if peer.model and world.config.drift_steps:
         peer.model.drift = world.random.randint(1, 2)
         world.checks.drifted_at = world.clock.now
+        _perhaps_repeat_messages(world, peer)
 
 
 @fault

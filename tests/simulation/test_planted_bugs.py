@@ -9,6 +9,7 @@ import pytest
 
 from gradnet.coordinator.writer import JournalWriter
 from gradnet.peer.early import EarlyGradient
+from gradnet.peer.kept import KeptResults
 from gradnet.peer.upload_pacer import UploadPacer
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Collecting
@@ -152,11 +153,9 @@ def spend_what_the_lost_peer_held(real, leases, name):
     real(leases, name)
 
 
-@planted(
-    Attempts, "collect", "no gap in what is retained", "freeze dedicated no_stateful min_peers=1"
-)
-def collect_for_members_only(real, attempts, step, for_returning):
-    real(attempts, step, False)
+@planted(KeptResults, "get", "no gap in what is retained", "crash no_stateful listening=1.0")
+def forget_kept_results(real, kept, step, checksum):
+    return None
 
 
 @planted(
