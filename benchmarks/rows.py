@@ -85,7 +85,7 @@ _ONE_MACHINE = {
 TABLES: dict[str, dict[str, Row]] = {
     "links": {
         "100m-4": _slow(Work(4 * MIB), 3, 1.05),
-        "100m-8": _slow(Work(4 * MIB), 2, 0.95)._replace(peers=_100M * 2),
+        "100m-8": _slow(Work(4 * MIB), 2, 0.95)._replace(peers=_100M * 2, warm_up=8),
         "1g-4": Row(Work(16 * MIB), 4, 0.9, _1G),
         "1g-4-clear": Row(Work(16 * MIB), 4, None, _1G, clear_text=True),
         "1g-8-clear": Row(Work(16 * MIB), 4, 1, _1G * 2, clear_text=True),
@@ -100,7 +100,7 @@ TABLES: dict[str, dict[str, Row]] = {
         "wide": _slow(Work(4 * MIB), 2, 1.35)._replace(coordinator=1000),
         "reducers": _slow(Work(4 * MIB), 2, 1.3)._replace(reducers=4),
         "slow-peer": _slow(Work(2 * MIB), 1, 1.3)._replace(peers=(100, 100, 100, 25)),
-        "far": _slow(Work(MIB), 3, 1.5)._replace(peers=_100M * 2, round_trip=0.04, warm_up=2),
+        "far": _slow(Work(MIB), 3, 1.5)._replace(peers=_100M * 2, round_trip=0.04, warm_up=20),
         "star-100m": _slow(Work(4 * MIB), 1)._replace(listen="none"),
     },
     "local": {
