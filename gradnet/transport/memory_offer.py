@@ -46,6 +46,8 @@ class Offer(NamedTuple):
 
     def take_rings(self) -> Rings | None:
         """Call it once the other node has answered that it has passed them."""
+        if sys.platform != "linux":
+            return None
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             link = stack.enter_context(self.listener.accept()[0])
             _check_user(link)
@@ -76,6 +78,8 @@ def offer(connection: Any) -> Iterator[Offer | None]:
 
 def pass_rings(connection: Any, secret: str | None) -> Rings | None:
     """For the node that has accepted `connection`, once it knows the dialler to be a member."""
+    if sys.platform != "linux":
+        return None
     with contextlib.suppress(OSError, UnicodeError), contextlib.ExitStack() as stack:
         if secret and _may_share(connection):
             link = stack.enter_context(_unix_socket())
@@ -103,6 +107,8 @@ def _mapped(incoming: int, outgoing: int) -> Rings:
 
 
 def _unix_socket() -> socket.socket:
+    if sys.platform != "linux":
+        raise NotImplementedError
     kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
     return sockets.close_on_fork(socket.socket(socket.AF_UNIX, kind))
 
@@ -114,6 +120,8 @@ def _name(secret: str, dialler: tuple[Any, ...], dialled: tuple[Any, ...]) -> st
 
 
 def _check_user(link: socket.socket) -> None:
+    if sys.platform != "linux":
+        raise NotImplementedError
     credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
         raise PermissionError("the other process is another user's")

@@ -7,6 +7,7 @@ have unmapped it or have ended. Its size is sealed: neither can make the other's
 import ctypes
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -55,6 +56,8 @@ class Ring:
 
 def new_file() -> int:
     """The descriptor of a file for one ring. It takes no memory yet."""
+    if sys.platform != "linux":
+        raise NotImplementedError
     file = os.memfd_create("gradnet", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(file, RING_BYTES)
@@ -66,6 +69,8 @@ def new_file() -> int:
 
 def seal(file: int, against_writers: bool) -> None:
     """Fix the file's size for good, and perhaps let only the present mappings write to it."""
+    if sys.platform != "linux":
+        raise NotImplementedError
     import fcntl
 
     seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
@@ -74,6 +79,8 @@ def seal(file: int, against_writers: bool) -> None:
 
 def allocate(file: int) -> None:
     """Give another process's file its memory. Raises `OSError` if a use of it might fault."""
+    if sys.platform != "linux":
+        raise NotImplementedError
     import fcntl
 
     sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
@@ -84,6 +91,8 @@ def allocate(file: int) -> None:
 
 def _map_twice(file: int, writable: bool) -> Bytes:
     """The `mmap` module can't choose an address, and would keep a descriptor open for each ring."""
+    if sys.platform != "linux":
+        raise NotImplementedError
     libc, size = _libc(), 2 * RING_BYTES
     address = libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
     if address == _MAP_FAILED:

@@ -90,6 +90,8 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
 
     async def _send_on_thread(self, pieces: Sequence[Piece], nbytes: int) -> list[Piece]:
         """Returns what is left. The last byte always is, so no answer can overtake the thread."""
+        if sys.platform == "win32":  # It has no `sendmsg`.
+            return list(pieces)
         self._sending = True
         try:
             most = split(pieces[:_MAX_PIECES], nbytes - 1)[0]

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import gradnet
+from gradnet.protocol.planning import probing
 from gradnet.reducer.dedicated import serve_as_reducer
 from gradnet.settings.models import ReducerConfig
+from gradnet.transport import way_search
 from gradnet.transport.loop import cancel
 from tests.support import http
 from tests.support.group import STREAMED, assert_one_answer, noise, step
@@ -59,6 +62,10 @@ class Site:
     def __init__(self, hub=None, **settings):
         self._servers, self._nodes = contextlib.ExitStack(), contextlib.AsyncExitStack()
         self._settings = settings
+        # All nodes dial on one busy event loop, and tests expect each path in the first plan.
+        hold = max(probing.HOLD_SECONDS, 5.0)
+        self._servers.enter_context(mock.patch.object(probing, "HOLD_SECONDS", hold))
+        self._servers.enter_context(mock.patch.object(way_search, "_LOCAL_PATIENCE_SECONDS", 2.0))
         self.hub = hub or self._stopped_later(Hosted(**settings))
         self.peers = []
         self.options = {"token": self.hub.token}
