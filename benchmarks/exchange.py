@@ -3,7 +3,6 @@
 `python -m benchmarks.exchange ROW ...` runs single rows, or else all of them.
 """
 
-import argparse
 import contextlib
 import json
 import sys
@@ -15,6 +14,7 @@ from benchmarks import costs, groups, relaying
 from benchmarks.figures import Figure, milliseconds, report
 from benchmarks.groups import Group
 from benchmarks.network import Host, NoNamespacesError, loopback_host, shaped_hosts
+from benchmarks.row_options import RowParser
 from benchmarks.rows import ROWS, TABLES, Row
 
 Plan = dict[str, Any]
@@ -144,20 +144,9 @@ def _fractions(row: Row, plan: Plan | None) -> list[float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.exchange",
-        epilog="\n".join(f"{name:16} {row}" for name, row in ROWS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="see below; by default all")
-    parser.add_argument("--rounds", type=int, help="in place of each row's own number")
-    parser.add_argument("--alone", action="store_true", help="leave Gloo out")
-    parser.add_argument("--plan", action="store_true", help="print the plan from /stats")
-    words = parser.parse_args()
-    if unknown := [name for name in words.rows if name not in ROWS]:
-        parser.error(f"no row {unknown[0]}; choose from {', '.join(ROWS)}")
-    if words.rounds is not None and words.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    command = RowParser("benchmarks.exchange", ROWS, "all", "Gloo")
+    command.parser.add_argument("--plan", action="store_true", help="print the plan from /stats")
+    words = command.parse()
     options = Options(words.rounds, words.alone, words.plan)
     return report(_figures(words.rows or ROWS, options))
 

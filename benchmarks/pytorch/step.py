@@ -3,7 +3,6 @@
 `python -m benchmarks.pytorch.step ROW ...` runs single rows.
 """
 
-import argparse
 import contextlib
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from benchmarks.groups import Group, coordinator, gloo_store, in_clear_text, tak
 from benchmarks.network import Host, NoNamespacesError, shaped_hosts
 from benchmarks.pytorch import text
 from benchmarks.pytorch.team import PEERS, Method, Recipe, SleepingLayers, examine, restart, team
+from benchmarks.row_options import RowParser
 
 WARM_UP_STEPS = 3
 """gradnet measures its links and learns the loop's pattern, and DDP rebuilds its buckets."""
@@ -158,22 +158,12 @@ def _overlap(row: Row, records: Sequence[Any]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.pytorch.step",
-        epilog="\n".join(f"{name:10} {row}" for name, row in ROWS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="by default the first three below")
-    parser.add_argument("--rounds", type=int, help="in place of each row's own number")
-    parser.add_argument("--alone", action="store_true", help="leave DDP out")
+    command = RowParser("benchmarks.pytorch.step", ROWS, "the first three", "DDP")
+    parser = command.parser
     parser.add_argument("--bucket", type=float, metavar="MIB", help="try no other size for DDP")
-    words = parser.parse_args()
-    if unknown := [name for name in words.rows if name not in ROWS]:
-        parser.error(f"no row {unknown[0]}; choose from {', '.join(ROWS)}")
+    words = command.parse()
     changes: dict[str, Any] = {}
     if words.rounds is not None:
-        if words.rounds < 1:
-            parser.error("--rounds must be at least 1")
         changes["rounds"] = words.rounds
     if words.bucket is not None:
         if not words.bucket > 0:
