@@ -17,7 +17,10 @@ class WeightedSums:
 
     def add(self, gradients: Mapping[str, Tensor], weight: float) -> None:
         for name, gradient in gradients.items():
-            self._sums[name] = self._plus(name, gradient, weight), gradient.dtype
+            if name in self._sums:
+                self._sums[name][0].add_(_widened(gradient), alpha=weight)
+            else:
+                self._sums[name] = _widened(gradient) * weight, gradient.dtype
 
     def take_means(self, total_weight: float) -> dict[str, Tensor]:
         sums, self._sums = self._sums, {}
@@ -25,11 +28,13 @@ class WeightedSums:
 
     def mean_with(self, name: str, gradient: Tensor, weight: float, total_weight: float) -> Tensor:
         """What `add` and `take_means` would give, to the bit. It changes nothing."""
-        return self._plus(name, gradient, weight).div_(total_weight).to(gradient.dtype)
+        wide = _widened(gradient)
+        total = self._sums[name][0].add(wide, alpha=weight) if name in self._sums else wide * weight
+        return total.div_(total_weight).to(gradient.dtype)
 
     def clear(self) -> None:
         self._sums = {}
 
-    def _plus(self, name: str, gradient: Tensor, weight: float) -> Tensor:
-        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-        return self._sums[name][0].add(wide, alpha=weight) if name in self._sums else wide * weight
+
+def _widened(gradient: Tensor) -> Tensor:
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
