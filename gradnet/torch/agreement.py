@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from gradnet.errors import ConfigError
 from gradnet.peer.result import Result
 from gradnet.torch.hyper import Hyper, hyper_of, plain, set_hyper, using
+from gradnet.torch.untracked import UntrackedSchedulers
 
 log = logging.getLogger("gradnet.torch")
 
@@ -36,13 +37,14 @@ class _Missed(NamedTuple):
 
 
 class Agreement:
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, untracked: UntrackedSchedulers) -> None:
         self.plateaus: dict[str, ReduceLROnPlateau] = {}
         """The tracked schedulers that the script feeds a metric."""
         self._optimizer = optimizer
+        self._untracked = untracked
         self._offered: Hyper = []  # This peer's settings at its last contribution.
         self._missed: dict[tuple[int, str], _Missed] = {}
-        self._missed_plateaus: Mapping[str, Any] = {}
+        self._missed_note: Mapping[str, Any] = {}  # That of the last step, if this peer missed it.
         self._disagreements = 0  # In a row, among the steps that this peer contributed to.
         self._contributors: set[str] = set()  # Of the last such step.
         self._differed = False  # In that step, by a setting and not only by a scheduler's count.
@@ -54,12 +56,14 @@ class Agreement:
         note: dict[str, Any] = {"hyper": self._offered}
         if self.plateaus:
             note["plateaus"] = {name: s.state_dict() for name, s in self.plateaus.items()}
+        if positions := self._untracked.positions():
+            note["positions"] = positions
         return note
 
     def reset(self) -> None:
         """The settings were loaded, from the group's state or from a checkpoint."""
         self._offered, self._disagreements = hyper_of(self._optimizer), 0
-        self._missed, self._missed_plateaus = {}, {}
+        self._missed, self._missed_note = {}, {}
 
     @contextlib.contextmanager
     def applying(self, note: Mapping[str, Any], result: Result) -> Iterator[None]:
@@ -71,7 +75,7 @@ class Agreement:
             self._compare(differing, note.get("plateaus", {}), result)
         else:
             self._remember(differing)
-            self._missed_plateaus = note.get("plateaus", {})
+            self._missed_note = note
 
     def check_metrics(self, note: Mapping[str, Any]) -> None:
         """Raise if a plateau scheduler was stepped as often as the group's, on other values."""
@@ -86,19 +90,25 @@ class Agreement:
                     f'{name}.step(optimizer.average({{"loss": loss}}, weight=samples)["loss"])'
                 )
 
-    def make_up_for_missed_steps(self) -> None:
-        """Take over the changes that the group made meanwhile, unless the script has by now."""
-        if self._missed:
-            groups = self._optimizer.param_groups
-            taken: Hyper = [{} for _ in groups]
-            for (number, key), missed in self._missed.items():
-                if groups[number].get(key) is missed.held and plain(missed.held) == missed.own:
-                    taken[number][key] = missed.committed
-            set_hyper(self._optimizer, taken)
-        for name, state in self._missed_plateaus.items():
+    def make_up_for_missed_steps(self) -> bool:
+        """Take over the changes that the group made meanwhile, unless the script has by now.
+
+        Schedulers move along with the rates. One that stayed behind would make the same changes
+        again when the script steps it. Returns whether anything was changed.
+        """
+        groups = self._optimizer.param_groups
+        taken: Hyper = [{} for _ in groups]
+        for (number, key), missed in self._missed.items():
+            if groups[number].get(key) is missed.held and plain(missed.held) == missed.own:
+                taken[number][key] = missed.committed
+        moved = self._untracked.advance_to(self._missed_note.get("positions", {}))
+        set_hyper(self._optimizer, taken)
+        for name, state in self._missed_note.get("plateaus", {}).items():
             if name in self.plateaus and self.plateaus[name].last_epoch < state["last_epoch"]:
                 self.plateaus[name].load_state_dict(state)
-        self._missed, self._missed_plateaus = {}, {}
+                moved = True
+        self._missed, self._missed_note = {}, {}
+        return moved or any(taken)
 
     def _remember(self, differing: Hyper) -> None:
         self._missed = {}

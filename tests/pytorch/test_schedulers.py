@@ -202,14 +202,37 @@ def test_an_untracked_scheduler_that_moves_with_each_step_keeps_its_place(team, 
     pass_on_the_run(team, learner, lambda same: same, schedule=SCHEDULES[name], tracked=False)
 
 
+IN_EPOCHS = {
+    "schedule": partial(schedulers.StepLR, step_size=2, gamma=0.5),
+    "tracked": False,
+    "stepped": False,
+}
+
+
 def test_an_untracked_scheduler_in_epochs_reaches_a_joiner_and_stays_the_scripts(team, learner):
     def at_an_epochs_start(learner):
-        if learner.scheduler.last_epoch < learner.global_step // 5:
+        while learner.scheduler.last_epoch < learner.global_step // 5:
             learner.scheduler.step()
 
     loop = partial(around_each_step, before=at_an_epochs_start)
-    schedule = partial(schedulers.StepLR, step_size=2, gamma=0.5)
-    pass_on_the_run(team, learner, loop, schedule=schedule, tracked=False, stepped=False)
+    pass_on_the_run(team, learner, loop, **IN_EPOCHS)
+
+
+@pytest.mark.parametrize("checks_each_step", [False, True], ids=["at_starts", "when_behind"])
+def test_an_untracked_scheduler_makes_up_for_the_epochs_that_it_missed(team, checks_each_step):
+    def at_an_epochs_start(learner):
+        behind = learner.scheduler.last_epoch < learner.global_step // 5
+        if behind and (checks_each_step or learner.global_step % 5 == 0):
+            learner.scheduler.step()
+
+    _, *peers = team("ab", inner=sgd, **IN_EPOCHS)
+    plain = Learner(inner=sgd, **IN_EPOCHS)
+    a, b, plain = (around_each_step(each, before=at_an_epochs_start) for each in (*peers, plain))
+    train([a, b], 2)
+    with b.optimizer.away():
+        a.train(28).stop()
+    assert_same(b.train(42), plain.train(42))
+    assert b.scheduler.last_epoch == plain.scheduler.last_epoch
 
 
 def test_an_untracked_scheduler_does_not_count_the_call_that_fetched_the_weights(
