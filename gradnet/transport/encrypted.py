@@ -1,32 +1,52 @@
-"""A stream's TLS, carried on outside the event loop's transport so that threads can do the work.
+"""The encryption of a stream, once TLS has identified its ends and carried fresh keys to them.
 
-The loop makes the handshake, and checks certificates as for any connection. The stream then goes
-on with the same `ssl.SSLObject` over a plain transport. The other end sees no difference.
+The records have the form and the cipher of TLS 1.3's. They are made here because Python's `ssl`
+copies each byte three times more, is often built on an OpenSSL without the processor's wide AES
+instructions, and can't encrypt and decrypt on two threads. docs/security.md has the format.
 """
 
-import asyncio
 import contextlib
-import ssl
-from collections.abc import Sequence
+import hashlib
+import struct
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gradnet.transport.stream import NOWHERE, OnRead, Piece, Stream
-from gradnet.transport.tls import Session
 from gradnet.transport.workers import LARGE_BYTES, is_large, offload
 
 _RECORD_BYTES = 16 * 1024
+_TAG_BYTES = 16
+_HEADER = struct.Struct("!3sH")
+_APPLICATION_DATA = b"\x17\x03\x03"  # So that a firewall which looks for TLS still sees it.
+_RECORDS_PER_KEY = 2**22  # RFC 8446 allows AES-GCM about five times as many.
+
+
+class DamagedRecordError(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("encrypted bytes were changed on the way")
+
+
+def _ciphers(key: bytes) -> Iterator[tuple[AESGCM, bytes]]:
+    """The cipher and the nonce for each record of one direction."""
+    while True:
+        cipher = AESGCM(key)
+        for number in range(_RECORDS_PER_KEY):
+            yield cipher, number.to_bytes(12)
+        key = hashlib.sha256(key).digest()
 
 
 class EncryptedStream(Stream):
-    """The plain text of `session`, whose records travel on `carrier`."""
+    """The plain text of the records on `carrier`. No key may ever serve another stream."""
 
-    def __init__(self, carrier: Stream, session: Session) -> None:
+    def __init__(self, carrier: Stream, sending_key: bytes, receiving_key: bytes) -> None:
         self._carrier = carrier
-        self._tls, self._incoming, self._outgoing = session
-        self._turn = asyncio.Lock()  # Two threads must never use one session at once.
+        self._sending, self._receiving = _ciphers(sending_key), _ciphers(receiving_key)
         self._records = np.empty(4 * LARGE_BYTES, np.uint8).data
-        self._fresh = 0  # So many bytes of `_records` have yet to go to `_incoming`.
+        self._start = self._stop = 0  # Of the bytes in `_records` that are yet to be decrypted.
+        self._unread = NOWHERE  # The rest of the last record's plain text.
         self._encrypting = False
 
     @property
@@ -48,35 +68,35 @@ class EncryptedStream(Stream):
     async def read_on(self, view: memoryview, on_read: OnRead) -> None:
         def on_records(count: int) -> memoryview:
             nonlocal view
-            self._fresh = count
-            while view and not (self._turn.locked() or is_large(self._backlog(view))):
+            self._stop += count
+            while view and not is_large(self._backlog(view)):
                 if not (count := self._decrypt(view)):
-                    return self._records
+                    return self._room()
                 view = on_read(count)
             return NOWHERE
 
         try:
             while view:
-                async with self._turn:
-                    count = await offload(self._backlog(view), self._decrypt, view)
-                if count:
+                if count := await offload(self._backlog(view), self._decrypt, view):
                     view = on_read(count)
                 else:
-                    await self._carrier.read_on(self._records, on_records)
+                    await self._carrier.read_on(self._room(), on_records)
+        except DamagedRecordError:
+            self.abort()
+            raise
         finally:
             del view  # An error's traceback may end up in a cycle, which would keep its memory.
 
     async def write(self, *pieces: Piece) -> None:
         self._encrypting = True
         try:
-            async with self._turn:
-                records = await offload(sum(map(len, pieces)), self._encrypt, pieces)
+            records = await offload(sum(map(len, pieces)), self._encrypt, pieces)
         except BaseException:  # Any record after a lost one would be taken for a forgery.
             self.abort()
             raise
         finally:
             self._encrypting = False
-        await self._carrier.write(records)
+        await self._carrier.write(*records)
 
     def release_caller_memory(self) -> None:
         if self._encrypting:
@@ -92,28 +112,51 @@ class EncryptedStream(Stream):
 
     def _backlog(self, view: memoryview) -> int:
         """About how many bytes `_decrypt` would give."""
-        return min(len(view), self._fresh + self._incoming.pending)
+        return min(len(view), self._stop - self._start)
+
+    def _room(self) -> memoryview:
+        """Where the next bytes go. Call it when less than a record is left."""
+        if self._start:
+            left = self._stop - self._start
+            self._records[:left] = self._records[self._start : self._stop]
+            self._start, self._stop = 0, left
+        return self._records[self._stop :]
 
     def _decrypt(self, view: memoryview) -> int:
-        """Fill `view` as far as whole records have come. Raises `OSError`."""
-        if self._fresh:
-            self._incoming.write(self._records[: self._fresh])
-            self._fresh = 0
-        filled, size, tls = 0, len(view), self._tls
-        try:
-            while filled < size and (self._incoming.pending or tls.pending()):
-                count: int = tls.read(size - filled, view[filled:])  # type: ignore[assignment]
-                if not count:
-                    raise ConnectionResetError("the connection closed")
-                filled += count
-        except ssl.SSLWantReadError:
-            pass
+        """Fill `view` as far as whole records have come. Raises `DamagedRecordError`."""
+        filled, size, plain = 0, len(view), self._unread
+        while filled < size and (plain or (plain := self._next_record())):
+            count = min(len(plain), size - filled)
+            view[filled : filled + count] = plain[:count]
+            filled, plain = filled + count, plain[count:]
+        self._unread = plain
         return filled
 
-    def _encrypt(self, pieces: Sequence[Piece]) -> bytes:
-        """Small pieces are joined, as each call makes records of its own."""
-        if len(pieces) > 1 and sum(map(len, pieces)) < 4 * _RECORD_BYTES * len(pieces):
+    def _next_record(self) -> memoryview:
+        """Its plain text, or nothing while it is incomplete."""
+        if (body := self._start + _HEADER.size) > self._stop:
+            return NOWHERE
+        kind, length = _HEADER.unpack_from(self._records, self._start)
+        if kind != _APPLICATION_DATA or not _TAG_BYTES < length <= _RECORD_BYTES + _TAG_BYTES:
+            raise DamagedRecordError
+        if body + length > self._stop:
+            return NOWHERE
+        cipher, nonce = next(self._receiving)
+        try:
+            plain = cipher.decrypt(nonce, self._records[body : body + length], None)
+        except InvalidTag:
+            raise DamagedRecordError from None
+        self._start = body + length
+        return memoryview(plain)
+
+    def _encrypt(self, pieces: Sequence[Piece]) -> list[bytes]:
+        """Small pieces are joined, as each piece gets records of its own."""
+        if len(pieces) > 1 and sum(map(len, pieces)) < 2 * _RECORD_BYTES * len(pieces):
             pieces = [b"".join(pieces)]
-        for piece in filter(None, pieces):
-            self._tls.write(piece)
-        return self._outgoing.read()
+        records = []
+        for piece in map(memoryview, pieces):
+            for at in range(0, len(piece), _RECORD_BYTES):
+                cipher, nonce = next(self._sending)
+                body = cipher.encrypt(nonce, piece[at : at + _RECORD_BYTES], None)
+                records += [_HEADER.pack(_APPLICATION_DATA, len(body)), body]
+        return records

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from gradnet.transport import memory_offer, routes
+from gradnet.transport import routes
 from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.responses import http_error
 from gradnet.transport.stream import STREAM_ERRORS, Stream
@@ -34,7 +34,7 @@ async def serve_stream(
     if transport := request.transport:
         with contextlib.suppress(ConnectionError):  # The dialler has hung up already.
             if upgrade == routes.UPGRADE:
-                stream = await take_over(transport, proof, request.headers.get(memory_offer.HEADER))
+                stream = await take_over(transport, proof, request.headers)
             else:
                 stream = websocket = AcceptedWebSocket(transport)
                 await websocket.response.prepare(request)

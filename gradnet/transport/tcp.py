@@ -2,16 +2,19 @@
 
 Until the dialled node has shown its proof, it is sent nothing but the request for the upgrade.
 The connection then becomes a `MemoryStream` if both ends are on one machine, and else an
-`EncryptedStream` or a `TcpStream`.
+`EncryptedStream` if they share a TLS session. Otherwise it stays a `TcpStream`, with any TLS.
 """
 
 import asyncio
 import hmac
 import ipaddress
+import re
+import secrets
 import socket
 import ssl
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import aiohappyeyeballs
@@ -22,8 +25,11 @@ from gradnet.transport import memory_offer, routes, sockets
 from gradnet.transport.loop import resolve
 from gradnet.transport.stream import Stream
 from gradnet.transport.tcp_stream import TcpStream
+from gradnet.transport.tls import records_for, session_id
 
+_SWITCHING = "HTTP/1.1 101 Switching Protocols"
 _MAX_HEAD_BYTES = 8192
+_KEY_BYTES = 32  # For each direction: first the dialled node's, then the dialler's.
 # How much of a handshake's time may count as the two processes' own. All peers dial at once, so a
 # handshake can take far longer than any shard will, and upload windows are sized by round trips.
 _MAX_TURNAROUND_SECONDS = 0.007
@@ -32,28 +38,48 @@ _METADATA = {ipaddress.ip_address(address) for address in ("fd00:ec2::254", "100
 _MAPPED, _NOT_MAPPED = b"y", b"n"  # The dialler's answer to rings that it was passed.
 
 
-async def take_over(transport: asyncio.Transport, proof: str, secret: str | None) -> Stream:
+async def take_over(transport: asyncio.Transport, proof: str, request: Mapping[str, str]) -> Stream:
     """Take a connection from aiohttp, and answer its request for an upgrade. Raises `OSError`.
 
-    `secret` is that of the dialler's offer to share memory, if it has made one.
+    `request` has the request's headers.
     """
     stream = TcpStream(transport.get_protocol())
     transport.pause_reading()
     transport.set_protocol(stream)
     stream.connection_made(transport)
+    tls, headers = transport.get_extra_info("ssl_object"), {routes.PROOF_HEADER: proof}
+    secret = request.get(memory_offer.HEADER)
     rings = memory_offer.pass_rings(transport.get_extra_info("socket"), secret)
-    headers = {routes.PROOF_HEADER: proof} | ({memory_offer.HEADER: "passed"} if rings else {})
-    answering = stream if rings else await stream.take_over_tls()
     try:
-        await answering.write(head("HTTP/1.1 101 Switching Protocols", headers))
-        if rings and await stream.read_exactly(1) == _MAPPED:
-            return stream.move_to_memory(rings, proof)
+        if rings:
+            await stream.write(head(_SWITCHING, headers | {memory_offer.HEADER: "passed"}))
+            if await stream.read_exactly(1) == _MAPPED:
+                return stream.move_to_memory(rings, proof)
+        elif (session := _session_to_leave(tls)) and session == request.get(routes.SESSION_HEADER):
+            # The dialler may send records as soon as it has the answer. So TLS is left before that.
+            stream, keys = await stream.leave_tls(), secrets.token_bytes(2 * _KEY_BYTES)
+            answer = head(_SWITCHING, headers | {routes.KEYS_HEADER: keys.hex()})
+            await stream.write(records_for(tls, answer))
+            return _encrypted(stream, keys[:_KEY_BYTES], keys[_KEY_BYTES:])
+        else:
+            await stream.write(head(_SWITCHING, headers))
     except BaseException:
-        answering.abort()
+        stream.abort()
         raise
     finally:
         del rings  # An error's traceback may end up in a cycle, which would keep their memory.
-    return answering
+    return stream
+
+
+def _session_to_leave(tls: ssl.SSLObject | None) -> str | None:
+    """Windows stays on TLS, as its event loop can't hand a socket over."""
+    return None if sys.platform == "win32" else session_id(tls)
+
+
+def _encrypted(carrier: Stream, sending_key: bytes, receiving_key: bytes) -> Stream:
+    from gradnet.transport.encrypted import EncryptedStream  # A run on loopback never needs it.
+
+    return EncryptedStream(carrier, sending_key, receiving_key)
 
 
 def head(first: str, headers: dict[str, str]) -> bytes:
@@ -96,17 +122,29 @@ async def dial_tcp(target: DialAddress) -> Stream:
         connection = transport.get_extra_info("socket")
         with memory_offer.offer(connection) as offer:
             more = {memory_offer.HEADER: offer.secret} if offer else {}
+            if session := _session_to_leave(transport.get_extra_info("ssl_object")):
+                more[routes.SESSION_HEADER] = session
             answer = await _upgrade(stream, target._replace(headers=target.headers | more))
             if path := sockets.path_round_trip(connection):
                 stream.round_trip = min(stream.round_trip, path + _MAX_TURNAROUND_SECONDS)
             if not (offer and memory_offer.HEADER.lower() in answer):
-                return await stream.take_over_tls()
+                keys = session and answer.get(routes.KEYS_HEADER.lower())
+                return await _with_keys(stream, keys) if keys else stream
             rings = offer.take_rings()
         await stream.write(_MAPPED if rings else _NOT_MAPPED)
         return stream.move_to_memory(rings, target.proof) if rings else stream
     except BaseException:
         stream.abort()
         raise
+
+
+async def _with_keys(stream: TcpStream, text: str) -> Stream:
+    if not re.fullmatch(f"[0-9a-f]{{{4 * _KEY_BYTES}}}", text):
+        raise ProtocolError("what answers at that address is no gradnet node")
+    keys = bytes.fromhex(text)
+    encrypted = _encrypted(await stream.leave_tls(), keys[_KEY_BYTES:], keys[:_KEY_BYTES])
+    encrypted.round_trip = stream.round_trip
+    return encrypted
 
 
 def _is_off_limits(text: str) -> bool:

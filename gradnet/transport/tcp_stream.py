@@ -13,10 +13,8 @@ from typing import cast
 from aiohttp import web
 
 from gradnet.transport import memory_offer, routes, sockets
-from gradnet.transport.encrypted import EncryptedStream
 from gradnet.transport.memory_stream import MemoryStream
 from gradnet.transport.stream import NOWHERE, OnRead, Piece, Stream, split
-from gradnet.transport.tls import session_of
 from gradnet.transport.workers import LARGE_BYTES, is_large, offload
 
 _MAX_PIECES = 1024  # In one system call.
@@ -136,29 +134,27 @@ class TcpStream(asyncio.BufferedProtocol, Stream):
         self._transport.resume_reading()
         return stream
 
-    async def take_over_tls(self) -> Stream:
-        """The stream that replaces this one and does its own TLS, or else this one.
+    async def leave_tls(self) -> "TcpStream":
+        """The stream on the bare connection that replaces this one. Raises `OSError`.
 
         Call it while neither end is sending.
         """
-        old, session = self._transport, session_of(self._transport.get_extra_info("ssl_object"))
-        if not session or not (sock := sockets.duplicate(old)):
-            return self
-        _, carrier = await self._loop.create_connection(TcpStream, sock=sock)
+        old = self._transport
+        if not (sock := sockets.duplicate(old)):
+            raise ConnectionResetError("the connection closed, or no descriptor is left")
+        _, bare = await self._loop.create_connection(TcpStream, sock=sock)
         try:
             if old.is_closing():
                 raise ConnectionResetError("the connection closed")
             if handler := self._replaced:  # So aiohttp can still cut and count the connection.
-                carrier._replaced, self._replaced = handler, None
-                cast(web.RequestHandler, handler).transport = carrier._transport
+                bare._replaced, self._replaced = handler, None
+                cast(web.RequestHandler, handler).transport = bare._transport
             old.abort()  # This closes only its own descriptor.
             await self.read_into(self._scratch)  # Until it has let go of the session.
         except BaseException:
-            carrier.abort()
+            bare.abort()
             raise
-        stream = EncryptedStream(carrier, session)
-        stream.round_trip = self.round_trip
-        return stream
+        return bare
 
     # For the event loop
 

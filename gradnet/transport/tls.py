@@ -24,18 +24,17 @@ _NAME = "gradnet"
 _Standard: Any = next(kind for kind in ssl.SSLContext.__mro__ if kind.__module__ == "ssl")
 
 
-class Session(NamedTuple):
-    """One connection's TLS, with the buffers for the records that it reads and writes."""
-
-    tls: ssl.SSLObject
-    incoming: ssl.MemoryBIO
-    outgoing: ssl.MemoryBIO
+def session_id(tls: ssl.SSLObject | None) -> str | None:
+    """A name that is equal at a connection's two ends, unless a proxy ends the TLS between them."""
+    binding = tls and tls.get_channel_binding()
+    return hashlib.sha256(binding).hexdigest() if binding else None
 
 
-def session_of(tls: ssl.SSLObject | None) -> Session | None:
-    """The session of a transport's `ssl_object`, unless another library's context has made it."""
-    buffers = getattr(tls, "gradnet_buffers", None)
-    return Session(tls, *buffers) if tls and buffers else None
+def records_for(tls: ssl.SSLObject, data: bytes) -> bytes:
+    """`data` as encrypted by a server's session, which its transport has let go of."""
+    tls.write(data)
+    records: bytes = tls.gradnet_outgoing.read()  # type: ignore[attr-defined]
+    return records
 
 
 class _Context(_Standard):  # type: ignore[misc]
@@ -58,7 +57,7 @@ class _Context(_Standard):  # type: ignore[misc]
         self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *more: Any, **options: Any
     ) -> Any:
         tls = _Standard.wrap_bio(self, incoming, outgoing, *more, **options)
-        tls.gradnet_buffers = incoming, outgoing
+        tls.gradnet_outgoing = outgoing
         return tls
 
 
