@@ -61,7 +61,7 @@ def shares_for(
     for node, size in sizes:
         nbytes = framing.size(range(start, start + size))
         window = max(round(nbytes * ahead), 2 * least) if in_flight else 0
-        shard = min(max(window // 6 or framing.nbytes // 100, least), _LARGEST_SHARD)
+        shard = min(max(window // 4 or framing.nbytes // 100, least), _LARGEST_SHARD)
         shares.append(Share(node, start, start + size, window, shard))
         start += size
     return tuple(shares)
