@@ -88,7 +88,9 @@ class AsyncPeer(PeerBase):
             if ended_well() and (state := await calls.offer_state()):
                 with warning_if_unreadable(self.name):
                     while requests := await snapshot_requests(calls.node):
-                        calls.give(requests, await in_thread(partial(state.snapshot, requests)))
+                        calls.state_calls.give(
+                            requests, await in_thread(partial(state.snapshot, requests))
+                        )
         finally:
             await calls.node.close()
 

@@ -195,7 +195,9 @@ class Peer(PeerBase):
         if state := self._thread.call(self._calls.offer_state()):
             with warning_if_unreadable(self.name):
                 while requests := self._thread.call(snapshot_requests(self._calls.node)):
-                    self._thread.soon(partial(self._calls.give, requests, state.snapshot(requests)))
+                    self._thread.soon(
+                        partial(self._calls.state_calls.give, requests, state.snapshot(requests))
+                    )
 
     def _hand_in(self, checked: arguments.AggregateArguments) -> Result:
         if self._salvaged:

@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from logging import WARNING, getLogger
 
-from gradnet.errors import GradientError, GradnetError, StateError, StepTimeoutError
+from gradnet.errors import GradientError, GradnetError, StepTimeoutError
 from gradnet.logs import announce
 from gradnet.peer.arguments import AggregateArguments, ConnectArguments
 from gradnet.peer.caller_state import CallerState
@@ -15,15 +14,15 @@ from gradnet.peer.futures import BusyError
 from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
-from gradnet.protocol.fields import Data, Position
+from gradnet.peer.state_calls import StateCalls
+from gradnet.protocol.fields import Data
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.messages import INLINE_BYTES, Resync, SnapshotRequest
+from gradnet.protocol.messages import INLINE_BYTES
 from gradnet.protocol.ranges import Ranges
 from gradnet.protocol.wire import check_contribution
 from gradnet.tensors.fingerprint import fingerprint_of
 from gradnet.tensors.framing import EXACT
-from gradnet.tensors.inventory import OutdatedInventoryError
-from gradnet.tensors.layout import NOTHING, Bytes, Layout
+from gradnet.tensors.layout import NOTHING, Layout
 from gradnet.tensors.packing import Packed
 from gradnet.tensors.stripes import Order
 from gradnet.tensors.tree import Tree
@@ -49,16 +48,14 @@ class Calls:
 
     def __init__(self, node: Node, caller_state: CallerState | None) -> None:
         self.node = node
+        self.state_calls = StateCalls(node, caller_state)
         self.sent_wrong_bytes = False
         """The last intent turned out not to fit the gradient that was handed in."""
         self._state = node.state
-        self._caller_state = caller_state
         self._shuffle = Shuffle()
         self._structure: tuple[Layout, Tree] | None = None  # Of the caller's last gradient.
-        self._resynced: Position | None = None  # A state was loaded, and the caller not yet told.
         self._away_depth = 0
         self._knows_of_leases = False
-        self._logged_drift: Resync | None = None
         self._busy = False
         self._submitted: AggregateArguments | None = None  # Until its result is collected.
         self._announced_run = ""
@@ -97,10 +94,10 @@ class Calls:
             if self._submitted is not submitted:
                 return True
             try:
-                await self._tend_state()
+                await self.state_calls.tend()
             finally:
                 self.node.act()
-            return self._resynced is not None or self._state.has_answer
+            return self.state_calls.resynced is not None or self._state.has_answer
 
     async def collect(self, submitted: AggregateArguments, timeout: float | None) -> Result:
         with self._one_caller():
@@ -142,9 +139,9 @@ class Calls:
         """
         with self._one_caller():
             self._refuse_if_submitted("missed")
-            if first and (resynced := await self._take_handover()):
-                return resynced
-            while not self._state.caught_up and self._resynced is None:
+            if first and await self.state_calls.take_handover():
+                return self._take_resynced()
+            while not self._state.caught_up and self.state_calls.resynced is None:
                 if taken := self._state.take():
                     self.node.act()
                     return self._result(*taken)
@@ -170,14 +167,8 @@ class Calls:
 
     async def offer_state(self) -> CallerState | None:
         """Begin to leave. Returns the caller's state, if the group may ask for a snapshot of it."""
-        return self._caller_state if not self._busy and self._state.offer_state() else None
-
-    def give(self, requests: list[SnapshotRequest], snapshot: tuple[Bytes, int]) -> None:
-        """Answer `requests` with what `CallerState.snapshot` gave for them."""
-        packed, checksum = snapshot
-        self._state.state_transfer.donate(
-            requests, self._state.position, packed, len(packed), checksum
-        )
+        offered = not self._busy and self._state.offer_state()
+        return self.state_calls.caller_state if offered else None
 
     async def ready(self, weight: float) -> bool:
         with self._one_caller():
@@ -210,13 +201,6 @@ class Calls:
         self._state.ask_to_be_awaited()
         self.node.act()
 
-    async def void_state(self) -> None:
-        if not self._caller_state:
-            raise StateError(f"{self._state.name} joined without state=, so it can't load one")
-        self._resynced = None
-        self._state.void_state()
-        self.node.act()
-
     def count_absence(self, change: int) -> None:
         """With 1 on entering `away()`, and -1 on leaving it. Such blocks may be nested."""
         self._away_depth += change
@@ -247,12 +231,12 @@ class Calls:
                 f"{state.name} holds leases and hands in none, so its samples don't count towards "
                 f"the epoch; pass leases= to {call}",
             )
-        if self._resynced is not None:  # The gradient may be from before the state was loaded.
+        if self.state_calls.resynced is not None:  # The gradient may be from before that.
             state.withdraw_intent()
             state.leases.release(leases)
             return
-        if self._caller_state and state.wants_sketch(compare):
-            sketch = await in_thread(self._caller_state.sketch)
+        if (caller_state := self.state_calls.caller_state) and state.wants_sketch(compare):
+            sketch = await in_thread(caller_state.sketch)
         inline = layout.nbytes <= (INLINE_BYTES if state.welcome.compression == EXACT else 0)
         data = gradient.read(layout, 0, layout.nbytes) if inline else None
         carried = len(data or b"") + len(note) + (len(sketch.values) if sketch else 0)
@@ -308,81 +292,19 @@ class Calls:
 
     async def _advance(self, layout: Layout, phase: str) -> Result | None:
         """Return the next result, if it is here."""
-        await self._tend_state()
-        if (position := self._resynced) is not None:
-            self._resynced = None
-            return resynced_result(position, self._structure)
+        await self.state_calls.tend()
+        if resynced := self._take_resynced():
+            return resynced
         taken = self._state.take(layout, phase)
         return self._result(*taken) if taken else None
 
-    async def _tend_state(self) -> None:
-        """Do what needs the caller's state: donate it, ask for the group's, or load that."""
-        transfer = self._state.state_transfer
-        if not (caller_state := self._caller_state):
-            return
-        while transfer.donations or transfer.payload is not None:
-            await (self._donate if transfer.donations else self._load)(caller_state)
-        if (drift := self._state.drift) and drift is not self._logged_drift:
-            self._logged_drift = drift
-            known = drift.entry is not None and drift.entry < len(caller_state.entries)
-            where = f" at {caller_state.entries[drift.entry or 0]!r}" if known else ""
-            text = f"the state of {self._state.name} has drifted{where}; it takes the group's"
-            self.node.log(WARNING, text)
-        if transfer.must_ask and self._resynced is None:
-            transfer.ask(await in_thread(caller_state.inventory))
-
-    async def _take_handover(self) -> Result | None:
-        state = self._state
-        while self._caller_state and state.handover.receiving and state.state_transfer.needed:
-            if state.error:
-                raise state.error
-            if state.state_transfer.payload is None:
-                await self.node.next_event()
-                continue
-            try:
-                await self._load(self._caller_state)
-            finally:
-                self.node.act()
-            if (position := self._resynced) is not None:
-                self._resynced = None
-                return resynced_result(position, self._structure)
-        return None
+    def _take_resynced(self) -> Result | None:
+        position, self.state_calls.resynced = self.state_calls.resynced, None
+        return None if position is None else resynced_result(position, self._structure)
 
     def _result(self, delivery: Delivery, included: bool) -> Result:
         decoded = self.node.exchanger.settle_residual(delivery, included)
         return make_result(delivery, included, self._structure, decoded)
-
-    async def _donate(self, caller_state: CallerState) -> None:
-        self.node.act()
-        requests = list(self._state.state_transfer.donations)
-        try:
-            self.give(requests, await in_thread(partial(caller_state.snapshot, requests)))
-        except StateError as error:
-            self._state.state_transfer.decline(str(error))
-            raise
-
-    async def _load(self, caller_state: CallerState) -> None:
-        packed, loaded, outdated = self._state.state_transfer.begin_loading(), False, False
-
-        def load() -> None:
-            nonlocal loaded, outdated
-            try:
-                caller_state.load(packed)
-                loaded = True
-            except OutdatedInventoryError:
-                outdated = True
-
-        try:
-            await in_thread(load)
-        finally:  # Also if the call is cancelled: the state has changed all the same.
-            if loaded:
-                self._resynced = self._state.loaded()
-                self.node.exchanger.residual.clear()  # It stems from another model.
-            elif outdated:  # The caller has changed its state since it asked. Ask for all of it.
-                self._state.state_transfer.start_over()
-                self._state.state_transfer.ask()
-            else:
-                self.node.fail(StateError(f"{self._state.name} couldn't load the group's state"))
 
     def _refuse_if_away(self, call: str) -> None:
         if self._away_depth:

@@ -77,7 +77,7 @@ class InnerPeer(Peer):
 
     def resync(self) -> None:
         """Declare the caller's state void. Its next `aggregate` loads the group's."""
-        self._call(self._calls.void_state())
+        self._call(self._calls.state_calls.void())
 
     def residual(self) -> dict[str, Array]:
         """A copy of what error feedback holds, for a checkpoint: see `Residual.saved`.
