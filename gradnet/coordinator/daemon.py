@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, Self
 from aiohttp import web
 
 from gradnet.coordinator.collector import Collector
-from gradnet.coordinator.detours import Detours
 from gradnet.coordinator.journal import Journal
-from gradnet.coordinator.recall import Recaller
 from gradnet.coordinator.state_transfer import Relay
 from gradnet.coordinator.streams import Streams
 from gradnet.coordinator.writer import JournalWriter
@@ -75,10 +73,7 @@ class Coordinator:
         self._relay = Relay()
         self._reducer = Reducer(self._on_reducer_report)
         self._collector = Collector(self._reducer, self._report)
-        detours = Detours(self.state.run.planner.routes, self._do, config.heartbeat_timeout)
-        self._streams = Streams(
-            self.state, self._reducer, self._collector, self._relay, Recaller(self._do), detours
-        )
+        self._streams = Streams(self.state, self._reducer, self._collector, self._relay, self._do)
         self._monitor = Monitor(self.state, entries, self.stats, self.now)
         self._connections: dict[str, _Connection] = {}
         self._acting = self._warned_of_limit = False

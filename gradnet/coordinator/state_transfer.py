@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradnet.protocol.actions import OpenRelay
 from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.serving import RequestRefusedError
-from gradnet.transport.stream import PIECE_BYTES, Stream
+from gradnet.transport.stream import Stream
 
 
 class _Transfer:
@@ -44,14 +44,9 @@ class Relay:
         """Answer a `GIVE_STATE`."""
         with self._join(donor, header, channel_id) as transfer:
             await transfer.joiner_came.wait()
-            joiner, missing = transfer.streams.get(HeaderKind.TAKE_STATE), header.second
-            view = memoryview(bytearray(PIECE_BYTES))
-            while missing:
-                if not joiner or not (count := await donor.read_into(view[:missing])):
-                    transfer.cut()
-                    return
-                await joiner.write(view[:count])
-                missing -= count
+            if not (joiner := transfer.streams.get(HeaderKind.TAKE_STATE)):
+                raise RequestRefusedError
+            await joiner.send(donor.chunks(header.second))
             transfer.over.set()
         await donor.write(StreamHeader(HeaderKind.DONE).pack())
 

@@ -1,6 +1,7 @@
 """The coordinator's end of all streams: who may open one, and which part answers each request."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 
 from aiohttp import web
@@ -9,6 +10,8 @@ from gradnet.coordinator.collector import Collector
 from gradnet.coordinator.detours import Detours
 from gradnet.coordinator.recall import Recaller
 from gradnet.coordinator.state_transfer import Relay
+from gradnet.coordinator.summons import Summons
+from gradnet.protocol.actions import Send
 from gradnet.protocol.coordinator.members import MemberRecord
 from gradnet.protocol.coordinator.state import CoordinatorState
 from gradnet.protocol.history import History
@@ -20,7 +23,7 @@ from gradnet.transport import routes
 from gradnet.transport.headers import HeaderKind, StreamHeader
 from gradnet.transport.responses import cut, http_error
 from gradnet.transport.serving import Handlers, RequestRefusedError, serve_stream
-from gradnet.transport.stream import PIECE_BYTES, Chunks, Stream
+from gradnet.transport.stream import Chunks, Stream
 
 _WRITE_BYTES = 2**20
 
@@ -34,10 +37,11 @@ class Streams:
         reducer: Reducer,
         collector: Collector,
         relay: Relay,
-        recaller: Recaller,
-        detours: Detours,
+        send: Callable[[Send], None],
     ) -> None:
-        self._recaller = recaller
+        summons, run = Summons(send), state.run
+        detours = Detours(run.planner.routes, send, summons, run.config.heartbeat_timeout)
+        self._recaller = Recaller(summons)
         self._state = state
         self._reducer = reducer
         self._open: dict[int, tuple[str, web.Request]] = {}  # By `id`, with each one's dialler.
@@ -46,12 +50,12 @@ class Streams:
             HeaderKind.EXCHANGE: self._exchange,
             HeaderKind.SHARE: collector.take_share,
             HeaderKind.RESULTS: self._results,
-            HeaderKind.KEPT: recaller.take,
+            HeaderKind.KEPT: summons.take,
             HeaderKind.GIVE_STATE: relay.give,
             HeaderKind.TAKE_STATE: relay.take,
             HeaderKind.CALL_BACK: detours.call_back,
             HeaderKind.RELAY: detours.relay,
-            HeaderKind.CALLED: detours.called,
+            HeaderKind.CALLED: summons.take,
         }
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
@@ -93,7 +97,7 @@ class Streams:
             async with self._recaller.source(run, commit, channel_id) as source:
                 if not source:
                     break
-                await send(commit, _passed_on(source, commit.nbytes, run.config.heartbeat_timeout))
+                await send(commit, source.chunks(commit.nbytes, run.config.heartbeat_timeout))
         await stream.write(StreamHeader(HeaderKind.DONE).pack())
 
     def _member(self, channel_id: str) -> MemberRecord:
@@ -109,16 +113,6 @@ async def _held(history: History, commit: Commit) -> Chunks:
             raise ConnectionAbortedError(f"the result of step {commit.step} is no longer held")
         yield [memoryview(piece)]
         await asyncio.sleep(0)
-
-
-async def _passed_on(source: Stream, nbytes: int, silence: float) -> Chunks:
-    view = memoryview(bytearray(PIECE_BYTES))
-    while nbytes:
-        async with asyncio.timeout(silence):
-            if not (count := await source.read_into(view[:nbytes])):
-                raise ConnectionResetError("the connection closed")
-        nbytes -= count
-        yield [view[:count]]
 
 
 def _piece(history: History, step: int, start: int) -> bytes | None:

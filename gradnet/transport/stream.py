@@ -7,6 +7,7 @@ proxy passes nothing else (`websocket.py`).
 """
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -92,6 +93,16 @@ class ByteSource(ABC):
                 await self.read_on(view, on_read)
         finally:
             del view
+
+    async def chunks(self, nbytes: float = math.inf, silence: float | None = None) -> Chunks:
+        """The next `nbytes` as they come, each chunk good until the next. It raises as `fill`."""
+        view = memoryview(bytearray(PIECE_BYTES))
+        while nbytes:
+            async with asyncio.timeout(silence):
+                if not (count := await self.read_into(view[: int(min(nbytes, len(view)))])):
+                    raise ConnectionResetError("the connection closed")
+            nbytes -= count
+            yield [view[:count]]
 
     async def read_exactly(self, count: int, silence: float | None = None) -> bytes:
         """A copy of the next `count` bytes. It raises as `fill` does."""
