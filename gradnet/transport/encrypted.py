@@ -154,9 +154,10 @@ class EncryptedStream(Stream):
         if len(pieces) > 1 and sum(map(len, pieces)) < 2 * _RECORD_BYTES * len(pieces):
             pieces = [b"".join(pieces)]
         records = []
-        for piece in map(memoryview, pieces):
-            for at in range(0, len(piece), _RECORD_BYTES):
+        for piece in pieces:
+            view = memoryview(piece)
+            for at in range(0, len(view), _RECORD_BYTES):
                 cipher, nonce = next(self._sending)
-                body = cipher.encrypt(nonce, piece[at : at + _RECORD_BYTES], None)
+                body = cipher.encrypt(nonce, view[at : at + _RECORD_BYTES], None)
                 records += [_HEADER.pack(_APPLICATION_DATA, len(body)), body]
         return records
