@@ -42,9 +42,10 @@ class Agreement:
         """The tracked schedulers that the script feeds a metric."""
         self._optimizer = optimizer
         self._untracked = untracked
+        self._behind: dict[str, int] = {}  # Those that trailed the last commit's, with positions.
         self._offered: Hyper = []  # This peer's settings at its last contribution.
         self._missed: dict[tuple[int, str], _Missed] = {}
-        self._missed_note: Mapping[str, Any] = {}  # That of the last step, if this peer missed it.
+        self._missed_plateaus: Mapping[str, Any] = {}
         self._disagreements = 0  # In a row, among the steps that this peer contributed to.
         self._contributors: set[str] = set()  # Of the last such step.
         self._differed = False  # In that step, by a setting and not only by a scheduler's count.
@@ -63,19 +64,23 @@ class Agreement:
     def reset(self) -> None:
         """The settings were loaded, from the group's state or from a checkpoint."""
         self._offered, self._disagreements = hyper_of(self._optimizer), 0
-        self._missed, self._missed_note = {}, {}
+        self._missed, self._missed_plateaus, self._behind = {}, {}, {}
 
     @contextlib.contextmanager
     def applying(self, note: Mapping[str, Any], result: Result) -> Iterator[None]:
         """Make the update inside with the commit's settings."""
         with using(self._optimizer, note["hyper"]) as differing:
             yield
+        stepped_late = self._follow_positions(note.get("positions", {}))
         if result.included:
+            if differing and stepped_late:
+                set_hyper(self._optimizer, differing)
+                differing = []
             self.check_metrics(note)
             self._compare(differing, note.get("plateaus", {}), result)
         else:
             self._remember(differing)
-            self._missed_note = note
+            self._missed_plateaus = note.get("plateaus", {})
 
     def check_metrics(self, note: Mapping[str, Any]) -> None:
         """Raise if a plateau scheduler was stepped as often as the group's, on other values."""
@@ -90,25 +95,29 @@ class Agreement:
                     f'{name}.step(optimizer.average({{"loss": loss}}, weight=samples)["loss"])'
                 )
 
-    def make_up_for_missed_steps(self) -> bool:
-        """Take over the changes that the group made meanwhile, unless the script has by now.
-
-        Schedulers move along with the rates. One that stayed behind would make the same changes
-        again when the script steps it. Returns whether anything was changed.
-        """
-        groups = self._optimizer.param_groups
-        taken: Hyper = [{} for _ in groups]
-        for (number, key), missed in self._missed.items():
-            if groups[number].get(key) is missed.held and plain(missed.held) == missed.own:
-                taken[number][key] = missed.committed
-        moved = self._untracked.advance_to(self._missed_note.get("positions", {}))
-        set_hyper(self._optimizer, taken)
-        for name, state in self._missed_note.get("plateaus", {}).items():
+    def make_up_for_missed_steps(self) -> None:
+        """Take over the changes that the group made meanwhile, unless the script has by now."""
+        if self._missed:
+            groups = self._optimizer.param_groups
+            taken: Hyper = [{} for _ in groups]
+            for (number, key), missed in self._missed.items():
+                if groups[number].get(key) is missed.held and plain(missed.held) == missed.own:
+                    taken[number][key] = missed.committed
+            set_hyper(self._optimizer, taken)
+        for name, state in self._missed_plateaus.items():
             if name in self.plateaus and self.plateaus[name].last_epoch < state["last_epoch"]:
                 self.plateaus[name].load_state_dict(state)
-                moved = True
-        self._missed, self._missed_note = {}, {}
-        return moved or any(taken)
+        self._missed, self._missed_plateaus = {}, {}
+
+    def _follow_positions(self, theirs: Mapping[str, int]) -> bool:
+        """Whether the script has stepped a scheduler that was behind the group's.
+
+        This peer may have taken over the rate that such a step leads to. Most schedulers multiply
+        the rate, so the step has then made the same change a second time.
+        """
+        own, behind = self._untracked.positions(), self._behind
+        self._behind = {name: at for name, at in own.items() if at < theirs.get(name, at)}
+        return any(own.get(name, at) > at for name, at in behind.items())
 
     def _remember(self, differing: Hyper) -> None:
         self._missed = {}

@@ -283,12 +283,10 @@ class GroupOptimizer(TransparentOptimizer):
         if weight is not None:
             total = check_weight(weight)
         counts.added_weight, counts.added_batches = 0.0, 0
-        padding = self._session.lent.take_padding()
-        if (leases := [] if padding else self._session.lent.take()) is None:
-            return None
-        self._tracked.make_up_for_missed_steps()
-        if padding:
+        if self._session.lent.take_padding():
             return LocalWork(0.0, [], numbers, padding=True)
+        if (leases := self._session.lent.take()) is None:
+            return None
         if weight is None and not total:  # `add_weight(0)` may have passed over an earlier batch.
             total = self._session.lent.uncounted_samples or (0.0 if batches else 1.0)
         return LocalWork(total, leases, numbers)

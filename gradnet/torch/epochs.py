@@ -46,7 +46,7 @@ class EpochSchedules:
             self._rates = [{"lr": each["lr"]} for each in hyper_of(self._optimizer)]
 
     def forget(self) -> None:
-        """The schedulers were moved, and not by the script."""
+        """The schedulers were loaded."""
         self._before = {}
 
     def end_pass(self, epoch: int) -> None:

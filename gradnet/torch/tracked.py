@@ -60,14 +60,8 @@ class Tracked:
         for schedule in self._schedules.values():
             schedule.count_call()
         self.untracked.count_call([schedule.scheduler for schedule in self._schedules.values()])
-        self._show_to_epochs()
-
-    def make_up_for_missed_steps(self) -> None:
-        """Call it after `count_call`, unless the batch is void. Such a batch may be from a pass
-        that the script has yet to end, and after which it will step its schedulers itself."""
-        if self.agreement.make_up_for_missed_steps():
-            self.epochs.forget()
-            self._show_to_epochs()
+        self.agreement.make_up_for_missed_steps()
+        self.epochs.count_call([*self.untracked.schedulers, *self.agreement.plateaus.values()])
 
     def begin_pass(self, epoch: int) -> None:
         """The loop begins a pass over its leased data."""
@@ -100,9 +94,6 @@ class Tracked:
         for name in states.keys() & self._objects.keys():
             self._objects[name].load_state_dict(states[name])
             self._load_schedule(name)
-
-    def _show_to_epochs(self) -> None:
-        self.epochs.count_call([*self.untracked.schedulers, *self.agreement.plateaus.values()])
 
     def _load_schedule(self, name: str) -> None:
         if schedule := self._schedules.get(name):

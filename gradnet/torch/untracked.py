@@ -37,7 +37,7 @@ class _Found:
 
 
 class UntrackedSchedulers:
-    """Gives their state to joiners, and makes up for the steps that a peer has missed.
+    """Gives their state to joiners, and makes up for missed steps if they move with every step.
 
     Otherwise they are left to the script, and as in plain PyTorch they are in no checkpoint.
     """
@@ -93,15 +93,6 @@ class UntrackedSchedulers:
         per_step = self.per_step
         found = self._found.items()
         return {name: position_of(f.scheduler) for name, f in found if f.scheduler not in per_step}
-
-    def advance_to(self, positions: Mapping[str, int]) -> bool:
-        """Bring up those that are behind another peer's `positions`. Returns whether any were."""
-        own = self.positions()
-        behind = [name for name in own if own[name] < positions.get(name, own[name])]
-        for name in behind:
-            scheduler = self._found[name].scheduler
-            advance(scheduler, positions[name], type(scheduler).step)
-        return bool(behind)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -218,20 +218,31 @@ def test_an_untracked_scheduler_in_epochs_reaches_a_joiner_and_stays_the_scripts
     pass_on_the_run(team, learner, loop, **IN_EPOCHS)
 
 
-@pytest.mark.parametrize("checks_each_step", [False, True], ids=["at_starts", "when_behind"])
-def test_an_untracked_scheduler_makes_up_for_the_epochs_that_it_missed(team, checks_each_step):
-    def at_an_epochs_start(learner):
-        behind = learner.scheduler.last_epoch < learner.global_step // 5
-        if behind and (checks_each_step or learner.global_step % 5 == 0):
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        IN_EPOCHS["schedule"],
+        partial(schedulers.ExponentialLR, gamma=0.5),
+        partial(schedulers.LambdaLR, lr_lambda=lambda epoch: 0.5**epoch),
+    ],
+    ids=["steps", "exponential", "closed_form"],
+)
+@pytest.mark.parametrize("back_at", [7, 28])
+def test_epochs_that_the_script_makes_up_for_one_by_one_count_once(team, schedule, back_at):
+    def once_if_behind(learner):
+        if learner.scheduler.last_epoch < learner.global_step // 5:
             learner.scheduler.step()
 
-    _, *peers = team("ab", inner=sgd, **IN_EPOCHS)
-    plain = Learner(inner=sgd, **IN_EPOCHS)
-    a, b, plain = (around_each_step(each, before=at_an_epochs_start) for each in (*peers, plain))
+    options = IN_EPOCHS | {"inner": sgd, "schedule": schedule}
+    learners = *team("ab", **options)[1:], Learner(**options)
+    a, b, plain = (around_each_step(each, after=once_if_behind) for each in learners)
     train([a, b], 2)
     with b.optimizer.away():
-        a.train(28).stop()
-    assert_same(b.train(42), plain.train(42))
+        a.train(back_at)
+    steps = train_until_in(b, a)
+    train([a, b], steps + 7)
+    a.stop()
+    assert_same(b.train(steps + 20), plain.train(steps + 20))
     assert b.scheduler.last_epoch == plain.scheduler.last_epoch
 
 
