@@ -1,8 +1,8 @@
 """The encryption of a stream, once TLS has identified its ends and carried fresh keys to them.
 
 The records have the form and the cipher of TLS 1.3's. They are made here because Python's `ssl`
-copies each byte three times more, is often built on an OpenSSL without the processor's wide AES
-instructions, and can't encrypt and decrypt on two threads. docs/security.md has the format.
+copies each byte three times more, and is often built on an OpenSSL without the processor's wide AES
+instructions. docs/security.md has the format.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ from gradnet.transport.stream import NOWHERE, OnRead, Piece, Stream
 from gradnet.transport.workers import LARGE_BYTES, is_large, offload
 
 _RECORD_BYTES = 16 * 1024
+"""Longer ones would suit threads better. But a firewall may refuse them, and on a slow link the
+wait for a whole one would look like a stall."""
 _TAG_BYTES = 16
 _HEADER = struct.Struct("!3sH")
 _APPLICATION_DATA = b"\x17\x03\x03"  # So that a firewall which looks for TLS still sees it.
@@ -47,7 +49,7 @@ class EncryptedStream(Stream):
         self._records = np.empty(4 * LARGE_BYTES, np.uint8).data
         self._start = self._stop = 0  # Of the bytes in `_records` that are yet to be decrypted.
         self._unread = NOWHERE  # The rest of the last record's plain text.
-        self._encrypting = False
+        self._encrypting = self._damaged = False
 
     @property
     def closed(self) -> bool:
@@ -75,6 +77,8 @@ class EncryptedStream(Stream):
                 view = on_read(count)
             return NOWHERE
 
+        if self._damaged:
+            raise DamagedRecordError
         try:
             while view:
                 if count := await offload(self._backlog(view), self._decrypt, view):
@@ -82,6 +86,7 @@ class EncryptedStream(Stream):
                 else:
                     await self._carrier.read_on(self._room(), on_records)
         except DamagedRecordError:
+            self._damaged = True  # Its nonce is used up, so the record could pass for the next one.
             self.abort()
             raise
         finally:

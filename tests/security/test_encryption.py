@@ -96,8 +96,9 @@ async def test_a_changed_record_ends_the_stream_and_none_of_it_is_handed_out(end
     stream, room = EncryptedStream(ends[1], OTHER_KEY, KEY), bytearray(6)
     await ends[0].write(record(b"first!", 0), FORGERIES[forgery], THIRD)
     assert await stream.read_exactly(6) == b"first!"
-    with pytest.raises(DamagedRecordError):
-        await stream.fill(memoryview(room))
+    for _ in range(2):
+        with pytest.raises(DamagedRecordError):
+            await stream.fill(memoryview(room))
     assert not any(room)
     assert not await ends[0].read_into(memoryview(room))
 
