@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradnet.errors import StateError
+from gradnet.tensors.layout import Array
 from gradnet.torch.backward import as_floats, norms
+from gradnet.torch.outer_tuner import OuterTuner
 from gradnet.torch.replica import ModelHook, Replica
-from gradnet.torch.session import Update
 from gradnet.torch.staging import gradient_for
 from gradnet.torch.tracked import Tracked
 
@@ -29,6 +30,7 @@ class AnchoredReplica(Replica):
         self.anchors: dict[str, Tensor] = {}
         """For each parameter that is or was trained, on its device and in at least float32."""
         self.momenta: dict[str, Tensor] = {}
+        self.tuner = OuterTuner()
         self._before_load: list[float] | None = None  # The weights' norms before the loop's load.
         self._resumed = False  # The anchors were loaded, so loaded weights go with them.
         for module in (model, *model.children()):
@@ -89,16 +91,16 @@ class AnchoredReplica(Replica):
         return moves
 
     @torch.no_grad()
-    def outer_step(self, update: Update) -> None:
+    def outer_step(self, tensors: Mapping[str, Array | None], rate: float, beta: float) -> None:
         """SGD with Nesterov momentum, as PyTorch defines it. The next round starts from there."""
-        for name, array in update.tensors.items():
+        for name, array in tensors.items():
             if array is not None:
                 anchor = self.anchors[name] if name in self.anchors else self._anchor(name)
-                gradient, beta = gradient_for(anchor, array), update.note["momentum"]
+                gradient = gradient_for(anchor, array)
                 if name not in self.momenta:
                     self.momenta[name] = torch.zeros_like(anchor)
                 momentum = self.momenta[name].mul_(beta).add_(gradient)
-                anchor.add_(gradient.add_(momentum, alpha=beta), alpha=-update.note["lr"])
+                anchor.add_(gradient.add_(momentum, alpha=beta), alpha=-rate)
         for name, anchor in self.anchors.items():
             self.parameters[name].data.copy_(anchor)  # The loop may hold a graph on it.
 
@@ -116,6 +118,7 @@ class AnchoredReplica(Replica):
         self._check(state)
         super().load_state_dict({**state, "parameters": state["parameters"] | state["anchors"]})
         self.load_outer(state["anchors"], state["momenta"])
+        self.tuner.load_state_dict(state["tuner"])
 
     def kind(self) -> dict[str, str]:
         return super().kind() | {"the wrapper": "DiLoCo", "local_steps": str(self._local_steps)}
@@ -128,6 +131,7 @@ class AnchoredReplica(Replica):
             "buffers": self.buffers.agreed,
             "anchors": self.anchors,
             "momenta": self.momenta,
+            "tuner": self.tuner.shared_state(),
         }
 
     def _loading(self) -> None:

@@ -78,9 +78,9 @@ def _checked(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _migrated(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 had one optimizer, and no residual."""
+    """Version 1 had one optimizer, no residual, and only a fixed outer step."""
     if entry["version"] == 1:
-        return {"residual": {}, "sat_out": [0], **entry, "version": 2}
+        return {"residual": {}, "sat_out": [0], "tuner": {}, **entry, "version": 2}
     return dict(entry)
 
 

@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradnet.settings.base import Settings
 from gradnet.settings.values import Count, Fraction, Positive
+from gradnet.tensors.torch_views import as_tensor
 from gradnet.torch.anchors import AnchoredReplica
 from gradnet.torch.arguments import Models, Optimizers, check_keywords, check_step_arguments
 from gradnet.torch.backward import joint_norm
@@ -23,12 +24,15 @@ from gradnet.torch.staging import all_finite
 
 log = logging.getLogger("gradnet.torch")
 
+_PAPERS_RATE = 0.7
+
 
 class _DiLoCoConfig(Settings):
     max_grad_norm: Positive | None
     local_steps: Count
-    outer_lr: Positive
-    outer_momentum: Fraction
+    outer_lr: Positive | None
+    outer_momentum: Fraction | None
+    """`None` here, and in a commit's note, means that the tuner finds the value."""
 
 
 class DiLoCo(GroupOptimizer):
@@ -42,6 +46,8 @@ class DiLoCo(GroupOptimizer):
         url: The coordinator. Further keywords are those of `gradnet.connect`.
         local_steps: The calls of `step` in a round. With the coordinator's `target_weight` a round
             goes on until the group has trained on that weight.
+        outer_lr: The outer optimizer's rate. With a number for the momentum it is 0.7 by default.
+        outer_momentum: With "auto" the run finds it round by round, and any rate that isn't given.
         max_grad_norm: Clip each local gradient to this L2 norm.
         local_optimizers: Optimizers of other models, which each peer trains for itself.
     """
@@ -55,20 +61,22 @@ class DiLoCo(GroupOptimizer):
         url: str | None = None,
         *,
         local_steps: int,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        outer_lr: float | None = None,
+        outer_momentum: float | Literal["auto"] = "auto",
         max_grad_norm: float | None = None,
         local_optimizers: Sequence[Optimizer] = (),
         **options: Any,
     ) -> None:
         check_keywords(DiLoCo, options)
+        momentum = None if outer_momentum == "auto" else outer_momentum
         self._config = _DiLoCoConfig(
             local_steps=local_steps,
-            outer_lr=outer_lr,
-            outer_momentum=outer_momentum,
+            outer_lr=_PAPERS_RATE if outer_lr is None and momentum is not None else outer_lr,
+            outer_momentum=momentum,
             max_grad_norm=max_grad_norm,
         )
         replica = partial(AnchoredReplica, local_steps=self._config.local_steps)
+        self._outer_settings: tuple[float, float] | None = None
         super().__init__(optimizer, model, replica, url, options, local_optimizers, False)
 
     @property
@@ -76,6 +84,11 @@ class DiLoCo(GroupOptimizer):
         """Local steps, with `local_steps` for each round. Models are equal at its multiples."""
         length = self._config.local_steps
         return self._session.membership.step * length + min(self._session.batches, length - 1)
+
+    @property
+    def outer_settings(self) -> tuple[float, float] | None:
+        """The rate and momentum of the last outer step that this peer has applied."""
+        return self._outer_settings
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
@@ -139,9 +152,21 @@ class DiLoCo(GroupOptimizer):
             scale = set_gradients(parameters, gradients, norm)
         if bound := self._config.max_grad_norm:
             nn.utils.clip_grad_norm_(parameters.values(), bound * (scale or 1))
+        if self._config.outer_momentum is None:
+            self._show_to_tuner(parameters, members, scale or 1)
         with scaled_by(scale, members):
             self._replica.update(turn, arguments)
         return True
+
+    def _show_to_tuner(
+        self, parameters: Mapping[str, Tensor], members: Sequence[Optimizer], scale: float
+    ) -> None:
+        groups = [group for member in members for group in member.param_groups]
+        ascending = {p for group in groups if group.get("maximize") for p in group["params"]}
+        for name, parameter in parameters.items():
+            if parameter.grad is not None:
+                factor = (-1 if parameter in ascending else 1) / scale
+                self._replica.tuner.add_gradient(name, parameter.grad, factor)
 
     def _hand_in(self) -> Update:
         self._anchor()
@@ -152,7 +177,9 @@ class DiLoCo(GroupOptimizer):
             "sat_out": replica.sat_out,
             **self._tracked.agreement.note(),
         }
-        return self._session.exchange(replica.moves(), note, turn_of(self._inner))
+        moves = replica.moves()
+        measures = {"products": replica.tuner.measure(moves)}
+        return self._session.exchange(moves, note, turn_of(self._inner), measures)
 
     def _sit_out(self) -> None:
         self._refresh()
@@ -166,17 +193,31 @@ class DiLoCo(GroupOptimizer):
 
     def _apply_unseen(self, update: Update) -> None:
         self._session.discard_work()
-        self._replica.outer_step(update)
+        self._replica.tuner.begin_round()
+        if not update.result.skipped:
+            self._outer_settings = self._settings_for(update)
+        self._replica.outer_step(update.tensors, *self._outer_settings or (0.0, 0.0))
         self._replica.sat_out = update.note.get("sat_out", self._replica.sat_out)
         self._replica.tracked.follow()
         if update.result.included:
             self._tracked.agreement.check_metrics(update.note)
+
+    def _settings_for(self, update: Update) -> tuple[float, float]:
+        """By the commit's note, so that they are the same on all peers."""
+        rate, momentum = update.note["lr"], update.note["momentum"]
+        if momentum is not None:
+            return rate, momentum
+        # A vote doesn't cover these, so a faulty peer could steer the outer step with them.
+        products = None if self._session.peer.votes else update.means.get("products")
+        delta = {name: as_tensor(a) for name, a in update.tensors.items() if a is not None}
+        return self._replica.tuner.decide(products, delta, rate)
 
     def _saved(self) -> dict[str, Any]:
         return super()._saved() | {
             "local_steps": self._config.local_steps,
             "anchors": self._replica.anchors,
             "momenta": self._replica.momenta,
+            "tuner": self._replica.tuner.state_dict(),
             "buffers": self._replica.buffers.agreed,
             "batches": self._session.batches,
             "weight": self._session.weight,
@@ -185,6 +226,7 @@ class DiLoCo(GroupOptimizer):
     def _restore(self, saved: Mapping[str, Any]) -> None:
         super()._restore(saved)
         self._replica.load_outer(saved["anchors"], saved["momenta"])
+        self._replica.tuner.load_state_dict(saved["tuner"])
         if saved["batches"]:
             self._replica.buffers.resume(saved["buffers"])
         self._session.resume_round(saved["batches"], saved["weight"])

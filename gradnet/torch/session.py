@@ -39,6 +39,8 @@ class Update(NamedTuple):
     """For each sparse table: above zero at the rows that some peer's batch has used."""
     note: dict[str, Any]
     """One contributor's learning rates and the like. Empty if the result is skipped."""
+    means: Mapping[str, Array | None] = {}
+    """The group's weighted means of any `measures`."""
 
 
 class Session:
@@ -92,9 +94,16 @@ class Session:
         return (self.peer.ready(self.weight) and self.batches >= batches) or not self.peer.current
 
     def exchange(
-        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: Turn
+        self,
+        tensors: Mapping[str, Tensor | None],
+        note: dict[str, Any],
+        turn: Turn,
+        measures: Mapping[str, Array | None] | None = None,
     ) -> Update:
-        """Hand in what was added, as `tensors`, and return the next result."""
+        """Hand in what was added, as `tensors`, and return the next result.
+
+        `measures` are averaged along with them, but neither compressed nor clipped.
+        """
         replica, gradients, self.exchanged = self._replica, None, True
         if self.batches:
             moves, others = replica.buffers.changes()
@@ -103,6 +112,8 @@ class Session:
             arrays = dict.fromkeys(replica.parameters) | self.staging.arrays(tensors)
             rows = {name: NonGradient(rows_in(tensors.get(name))) for name in replica.sparse_tables}
             gradients = {"parameters": arrays, "buffers": moves, "rows": rows}
+            if measures:
+                gradients["measures"] = {name: NonGradient(v) for name, v in measures.items()}
             note = note | {"buffers": others}
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
         arguments = check_aggregate(gradients, self.weight, scalars, self.lent.hand_in(), None)
@@ -166,7 +177,8 @@ class Session:
         note, tree = unpack_state(np.frombuffer(note_of(result), np.uint8).copy()), result.gradients
         replica.buffers.apply(tree.get("buffers", {}), note["buffers"])
         self.scalars |= result.scalars
-        return Update(result, turn, tree["parameters"], tree.get("rows", {}), note)
+        rows, means = tree.get("rows", {}), tree.get("measures", {})
+        return Update(result, turn, tree["parameters"], rows, note, means)
 
 
 def _has_stepped(replica: Replica) -> bool:

@@ -111,5 +111,17 @@ def test_a_checkpoint_resumes_as_its_run_went_on(
     assert (peer.model.batches, peer.optimizer.param_groups[0]["lr"]) == (8, 0.25)
 
 
+def test_a_diloco_checkpoint_resumes_with_an_outer_step_that_finds_itself(
+    coordinator, stopped_later
+):
+    peer = stopped_later(Trainee(coordinator().url, DiLoCo, local_steps=2))
+    peer.load(path_in(FOLDER, diloco))
+    peer.model([5]).backward()
+    expected = torch.load(path_in(FOLDER, diloco), weights_only=True)["model"]["weight"]
+    peer.optimizer.step(weight=2)
+    assert (peer.optimizer.global_step, peer.optimizer.outer_settings) == (6, (1, 0))
+    assert (peer.model.weight > expected).all()
+
+
 if __name__ == "__main__":
     make(sys.argv[1])

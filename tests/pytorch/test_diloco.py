@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
 from torch.optim import lr_scheduler
 
 from gradnet import StateError
@@ -15,39 +15,72 @@ OPTIONS = {"wrap": DiLoCo, "local_steps": H, "own_data": True}
 decay = partial(lr_scheduler.ExponentialLR, gamma=0.95)
 
 
-class Reference:
-    """DiLoCo in one process, with PyTorch's SGD as the outer optimizer."""
+def flat(tensors):
+    return parameters_to_vector(tensors).detach().double()
 
-    def __init__(self, names, lr=0.7, momentum=0.9, **options):
-        self.workers = {name: Learner(name=name, own_data=True, **options) for name in names}
+
+class Reference:
+    """DiLoCo in one process, in float64, by the formulas of docs/slow-networks.md."""
+
+    def __init__(self, names, lr=None, momentum=None, by_hand=None, **options):
+        def note_gradient(name, parameters):
+            parameters = list(parameters)
+            if by_hand:
+                by_hand(parameters)
+            self.gradients[name] += flat(parameter.grad for parameter in parameters)
+
+        self.workers = {
+            name: Learner(name=name, own_data=True, by_hand=partial(note_gradient, name), **options)
+            for name in names
+        }
         self.model = copy.deepcopy(self.workers[names[0]].model)
-        self.outer = torch.optim.SGD(self.model.parameters(), lr, momentum, nesterov=True)
+        self.given, self.settings = (lr, momentum), []
+        self.gain, self.momentum, self.path = 1.0, 0, 0 * flat(self.model.parameters())
 
     def rounds(self, count, weights=None):
         """Only the workers that have a weight count, though all train."""
         weights = weights or dict.fromkeys(self.workers, 1)
+
+        def mean(term):
+            return sum(weight * term(name) for name, weight in weights.items()) / sum(
+                weights.values()
+            )
+
         for _ in range(count):
-            for worker in self.workers.values():
-                worker.train(worker.global_step + H)
-            for key, anchor in self.model.named_parameters():
-                moves = (
-                    weight * (anchor - self.workers[name].model.get_parameter(key)).detach()
-                    for name, weight in weights.items()
-                )
-                anchor.grad = sum(moves) / sum(weights.values())
-            self.outer.step()
+            anchor, self.gradients = flat(self.model.parameters()), dict.fromkeys(self.workers, 0)
+            self.moves = {
+                name: anchor - flat(worker.train(worker.global_step + H).model.parameters())
+                for name, worker in self.workers.items()
+            }
+            delta = mean(self.moves.get)
+            lr, beta = self._tuned(mean, delta) if self.given[1] is None else self.given
+            self.settings.append((lr, beta))
+            self.momentum = beta * self.momentum + delta
+            anchor -= lr * (delta + beta * self.momentum)
+            vector_to_parameters(anchor.float(), self.model.parameters())
             for worker in self.workers.values():
                 worker.model.load_state_dict(self.model.state_dict())
         return self
 
+    def _tuned(self, mean, delta):
+        g, d, lr, t = self.gradients, self.moves, self.given[0], len(self.settings)
+        if t:
+            ratio = mean(lambda i: g[i] @ d[i]).abs() / mean(lambda i: d[i] @ d[i])
+            c = mean(lambda i: g[i] @ self.path) / (ratio * delta.norm() * self.path.norm())
+            c = c.clamp(-1, 1).item()
+            self.gain *= 1 + 0.6 * c if c > 0 else 1 / (1 - 0.6 * c)
+        self.gain = min(max(self.gain, 1 if lr else 0.6), 10)
+        self.path = t / (t + 1) * self.path + self.gain * delta
+        return lr or min(self.gain, 1), max(0, 1 - 1 / self.gain)
+
 
 def assert_agreed(first, *others):
-    """Models, anchors and outer momenta are equal to the bit."""
+    """Models, anchors, outer momenta and what tunes those are equal to the bit."""
 
     def shared(learner):
         entry = learner.optimizer.state_dict()["gradnet"]
         assert entry["momenta"]
-        return learner.model.state_dict(), entry["anchors"], entry["momenta"]
+        return learner.model.state_dict(), entry["anchors"], entry["momenta"], entry["tuner"]
 
     for other in others:
         torch.testing.assert_close(shared(first), shared(other), rtol=0, atol=0)
@@ -58,18 +91,52 @@ def assert_agreed(first, *others):
     [
         ({}, {}),
         ({"outer_lr": 0.4, "outer_momentum": 0.5}, {"lr": 0.4, "momentum": 0.5}),
+        ({"outer_momentum": 0.9}, {"lr": 0.7, "momentum": 0.9}),
+        ({"outer_lr": 0.5}, {"lr": 0.5}),
         ({"schedule": decay}, {"schedule": decay}),
         ({"schedule": decay, "stepped": False}, {"schedule": decay}),
         ({"max_grad_norm": 0.1}, {"by_hand": partial(clip_grad_norm_, max_norm=0.1)}),
     ],
-    ids=["defaults", "outer", "scheduler", "scheduler_left_alone", "clipped"],
+    ids=["defaults", "outer", "momentum", "rate", "scheduler", "scheduler_left_alone", "clipped"],
 )
 def test_three_peers_match_the_reference_with_one_exchange_a_round(team, ours, theirs):
     hub, *peers = team("abc", {"drift_steps": 1}, **OPTIONS, **ours)
     train(peers, 5 * H)
     assert_agreed(*peers)
-    assert_close(peers[0], Reference("abc", **theirs).rounds(5))
+    assert_close(peers[0], reference := Reference("abc", **theirs).rounds(5))
+    (settings,) = {peer.optimizer.outer_settings for peer in peers}
+    assert settings == pytest.approx(reference.settings[-1], rel=1e-4)
     assert (hub.stats()["committed_steps"], hub.stats()["repairs"]) == (5, 0)
+
+
+def test_given_settings_mean_pytorchs_sgd_with_nesterov_momentum(team):
+    _, a = team("a", **OPTIONS, outer_lr=0.7, outer_momentum=0.9)
+    worker = Learner(own_data=True)
+    model = copy.deepcopy(worker.model)
+    outer = torch.optim.SGD(model.parameters(), 0.7, 0.9, nesterov=True)
+    for end in range(H, 5 * H, H):
+        for anchor, own in zip(
+            model.parameters(), worker.train(end).model.parameters(), strict=True
+        ):
+            anchor.grad = (anchor - own).detach()
+        outer.step()
+        worker.model.load_state_dict(model.state_dict())
+    assert_close(a.train(4 * H), worker)
+
+
+def test_peers_that_were_given_unlike_settings_apply_the_same(team, learner):
+    hub, a = team("a", {"drift_steps": 1}, **OPTIONS)
+    b = learner(hub, "b", **OPTIONS, outer_momentum=0.3)
+    train_until_in(b, a.train(2 * H), stride=H)
+    assert_agreed(a, b)
+    assert a.optimizer.outer_settings == b.optimizer.outer_settings != (0.7, 0.3)
+    assert hub.stats()["repairs"] == 0
+
+
+def test_under_a_vote_the_outer_step_stays_plain_averaging(team):
+    _, *peers = team("abc", {"aggregation": "median"}, **OPTIONS)
+    train(peers, 3 * H)
+    assert {peer.optimizer.outer_settings for peer in peers} == {(1, 0)}
 
 
 def test_changes_are_weighted_by_the_samples_behind_them(team):

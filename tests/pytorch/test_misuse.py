@@ -118,6 +118,7 @@ def test_closing_in_mid_round_warns_once(team, caplog, steps, warnings):
         ({**diloco(2), "accumulation_steps": 2}, "DiLoCo has no keyword accumulation_steps"),
         ({"wrap": DiLoCo, "local_steps": 0}, "local_steps"),
         ({"wrap": DiLoCo, "local_steps": 2, "outer_momentum": 1.5}, "outer_momentum"),
+        ({"wrap": DiLoCo, "local_steps": 2, "outer_momentum": "Auto"}, "'Auto' for outer_momentum"),
     ],
 )
 def test_bad_arguments_are_refused_before_joining(coordinator, options, message):

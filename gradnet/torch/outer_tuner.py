@@ -1,0 +1,135 @@
+"""Finds DiLoCo's outer rate and momentum while the run goes on.
+
+Both follow from one number, the *gain*: how many times as far as plain averaging the group goes
+along a steady direction. After each round the gain rises if the round's gradients still pointed
+along the *path*, which is the way that the weights have come of late, and falls if they pointed
+back. docs/slow-networks.md has the formulas, and why the rule looks at just these things.
+
+Only a fixed sample of each tensor is used, so time and memory hardly grow with the model.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradnet.tensors.layout import Array
+from gradnet.tensors.torch_views import as_array
+
+_SAMPLE = 2048
+_LEAST_GAIN, _MOST_GAIN = 0.6, 10.0
+_RESPONSE = 0.6
+"""In one round, the gain changes by a factor of at most 1 plus this."""
+_MEMORY = 50
+"""The path reaches back over all the rounds so far, or over about so many."""
+
+
+class OuterTuner:
+    """`decide` uses only what a commit holds, and arithmetic that is the same on any machine."""
+
+    def __init__(self) -> None:
+        self._gain, self._rounds = 1.0, 0
+        self._path: dict[str, Array] = {}
+        self._sums: dict[str, Tensor] = {}  # Of this peer's gradients in the round.
+
+    @torch.no_grad()
+    def add_gradient(self, name: str, gradient: Tensor, factor: float = 1.0) -> None:
+        """Take in a parameter's gradient in a local step. Sparse ones would take too long."""
+        if not gradient.is_sparse:
+            sample = _sample(gradient)
+            if (total := self._sums.get(name)) is None or total.shape != sample.shape:
+                total = torch.zeros_like(sample)
+            self._sums[name] = total.to(sample.device).add_(sample, alpha=factor)
+
+    def measure(self, moves: Mapping[str, Tensor | None]) -> Array | None:
+        """This peer's three products for the round. `decide` wants their means over the peers."""
+        products = np.zeros(3)
+        for name, total in self._sums.items():
+            if (whole := moves.get(name)) is not None:
+                gradient, move = _on_host(total), _on_host(_sample(whole))
+                if gradient.shape == move.shape:
+                    path = self._path_like(name, move)
+                    pairs = (gradient, path), (gradient, move), (move, move)
+                    products += [_weight(whole) * _dot(*pair) for pair in pairs]
+        return products if products.any() and np.isfinite(products).all() else None
+
+    def decide(
+        self, products: Array | None, delta: Mapping[str, Tensor], rate: float | None
+    ) -> tuple[float, float]:
+        """The rate and momentum for the group's mean move `delta`. A given `rate` is kept."""
+        moves = {name: _on_host(_sample(tensor)) for name, tensor in delta.items()}
+        paths = {name: self._path_like(name, move) for name, move in moves.items()}
+        lengths = [
+            math.sqrt(math.fsum(_weight(delta[name]) * _dot(v, v) for name, v in each.items()))
+            for each in (moves, paths)
+        ]
+        along, downhill, squared = (0.0, 0.0, 0.0) if products is None else products.tolist()
+        if 0 < (scale := abs(downhill) * lengths[0] * lengths[1]) < math.inf:
+            alignment = max(-1.0, min(1.0, along * squared / scale))
+            factor = 1 + _RESPONSE * abs(alignment)
+            self._gain *= factor if alignment > 0 else 1 / factor
+        self._gain = gain = max(1.0 if rate else _LEAST_GAIN, min(self._gain, _MOST_GAIN))
+        kept = 1 - 1 / min(1 + self._rounds, _MEMORY)
+        self._path |= {name: kept * paths[name] + gain * move for name, move in moves.items()}
+        self._rounds += 1
+        return rate or min(gain, 1.0), max(0.0, 1 - 1 / gain)
+
+    def begin_round(self) -> None:
+        self._sums = {}
+
+    def shared_state(self) -> dict[str, Any]:
+        """What is the same on every peer."""
+        path = {name: torch.from_numpy(values) for name, values in self._path.items()}
+        return {"gain": self._gain, "rounds": self._rounds, "path": path}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.shared_state() | {"gradients": dict(self._sums)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Whatever `state` lacks starts afresh."""
+        self._gain, self._rounds = float(state.get("gain", 1.0)), int(state.get("rounds", 0))
+        self._path = {name: _on_host(tensor) for name, tensor in state.get("path", {}).items()}
+        self._sums = {name: tensor.clone() for name, tensor in state.get("gradients", {}).items()}
+
+    def _path_like(self, name: str, move: Array) -> Array:
+        path = self._path.get(name)
+        return path if path is not None and path.shape == move.shape else np.zeros_like(move)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Values from all over `tensor`, as a real vector. It may share memory with a small tensor."""
+    values = _real(tensor.detach()).reshape(-1)
+    return (
+        values[_places(len(values), values.device)] if len(values) > _SAMPLE else values
+    ).float()
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+@lru_cache(maxsize=1024)
+def _places(count: int, device: torch.device) -> Tensor:
+    """Strides near the golden section, and prime to `count`, keep to no few rows or columns."""
+    stride = count * 618_034 // 1_000_000
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return (torch.arange(_SAMPLE, device="cpu") * stride % count).sort().values.to(device)
+
+
+def _weight(tensor: Tensor) -> float:
+    """For how many of its values each one in the sample stands."""
+    return max(1.0, _real(tensor).numel() / _SAMPLE)
+
+
+def _on_host(sample: Tensor) -> Array:
+    return as_array(sample.cpu()).astype(np.float64)
+
+
+@np.errstate(all="ignore")
+def _dot(first: Array, second: Array) -> float:
+    return float((first * second).sum())  # Not BLAS, whose order of summing depends on the CPU.
