@@ -11,7 +11,7 @@ ROUND_TRIPS = 3
 """Contribute and plan; a shard up and down; downloaded and commit."""
 
 _PAYLOAD = 1448 / 1514  # Of an Ethernet frame that carries TCP with timestamps.
-_WIRE_BYTES = {"none": 4, "bf16": 2, "fp16": 2, "int8": 1 + 4 / 256}
+_WIRE_BYTES = {"none": 4, "bf16": 2, "fp16": 2, "int8": 1 + 4 / 256, "int4": 0.5 + 4 / 128}
 
 
 class Link(NamedTuple):

@@ -25,7 +25,7 @@ OUTER = (0.7, 0.7)
 METHODS = (
     Method("gradnet"),
     Method("diloco", 50, OUTER),
-    Method("diloco", 50),
+    Method("diloco", 50, (0.7, 0.9)),
     Method("diloco", 100, OUTER),
 )
 """The first is the baseline."""

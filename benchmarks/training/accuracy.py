@@ -12,7 +12,7 @@ from benchmarks.training.runs import Job, team, without_digits
 
 STEPS = 600
 JOB = Job("convolutional", batch=16, steps=STEPS, optimizer="sgd", lr=0.1, examine_every=STEPS)
-CODECS = ("none", "bf16", "fp16", "int8", "topk:0.01")
+CODECS = ("none", "bf16", "fp16", "int8", "int4", "topk:0.01")
 """The first is the baseline."""
 SEEDS = 3
 POINTS = 1.0

@@ -67,7 +67,7 @@ class BackwardPassConfig(Settings):
     gradient_clipping: Annotated[Positive | None, OrNone] = None
     """Bound on the L2 norm of the aggregate, over all tensors. A larger one is scaled down."""
     compression: Compression = "none"
-    """How gradients and results travel: none (exact), bf16, fp16, int8 or topk:FRACTION."""
+    """How gradients and results travel: none (exact), bf16, fp16, int8, int4 or topk:FRACTION."""
     min_peers: Count = 1
     """Fewest members with which a step closes. Below it the run pauses until more join."""
     start_peers: Count = Field(default_factory=lambda values: values["min_peers"])

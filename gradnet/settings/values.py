@@ -67,13 +67,13 @@ def _compression(value: object) -> object:
     if value is None:
         return "none"
     text = str(value).strip().lower()
-    if text in ("none", "bf16", "fp16", "int8"):
+    if text in ("none", "bf16", "fp16", "int8", "int4"):
         return text
     name, _, fraction = text.partition(":")
     with contextlib.suppress(ValueError):
         if name == "topk" and 0 < float(fraction) <= 1:
             return f"topk:{float(fraction)}"
-    raise ValueError("expected none, bf16, fp16, int8 or topk:FRACTION, as in topk:0.01")
+    raise ValueError("expected none, bf16, fp16, int8, int4 or topk:FRACTION, as in topk:0.01")
 
 
 def _any_case(value: object) -> object:

@@ -1,7 +1,7 @@
 """Lossy codecs. Each turns rows of values into rows of bytes, of a length known beforehand.
 
-A row is the part of one block that has one dtype. Its bytes depend on that row alone, and not on
-how a machine rounds or breaks ties.
+A row is the part of one block that has one dtype, or for some codecs one tensor. Its bytes depend
+on that row alone, and not on how a machine rounds or breaks ties.
 """
 
 import math
@@ -33,6 +33,9 @@ def noise_for(step: int) -> Noise:
 
 class Codec(ABC):
     """Encodes rows of float32 or float64. A row that isn't finite decodes to one that isn't."""
+
+    by_tensor = False
+    """Whether a row ends where a tensor does."""
 
     @abstractmethod
     def size(self, count: int, itemsize: int) -> int:
@@ -88,13 +91,14 @@ class HalfFloats(Codec):
         out *= unit
 
 
-class Int8(Codec):
-    """The largest magnitude of every 256 values, and each value in 127ths of that."""
+class _Levels(Codec):
+    """The largest magnitude of each group of values, and each value in whole parts of that."""
 
-    _GROUP = 256
+    _GROUP: int
+    _PARTS: int
 
     def size(self, count: int, itemsize: int) -> int:
-        return self._groups(count) * itemsize + count
+        return self._groups(count) * itemsize + self._body_size(count)
 
     def encode(self, rows: Array, out: Bytes, noise: Noise | None = None) -> None:
         count = rows.shape[1]
@@ -102,16 +106,26 @@ class Int8(Codec):
         largest = _largest(groups)
         levels = (groups / np.where(largest == 0, 1, largest)).reshape(len(rows), -1)[:, :count]
         head, body = _split(out, rows.dtype, self._groups(count), np.dtype(np.int8))
-        head[:], body[:] = largest[..., 0], _levels(levels, noise)
+        head[:] = largest[..., 0]
+        self._pack(_levels(levels, noise, self._PARTS), body)
 
     def decode(self, data: Bytes, out: Array) -> None:
         count = out.shape[1]
         largest, body = _split(data, out.dtype, self._groups(count), np.dtype(np.int8))
-        np.divide(body, 127, out=out, dtype=out.dtype)
+        np.divide(self._unpacked(body)[:, :count], self._PARTS, out=out, dtype=out.dtype)
         groups = self._grouped(out)
         groups *= largest[..., None]
         if count % self._GROUP:
             out[:] = groups.reshape(len(out), -1)[:, :count]
+
+    def _body_size(self, count: int) -> int:
+        return count
+
+    def _pack(self, levels: Array, body: Array) -> None:
+        body[:] = levels
+
+    def _unpacked(self, body: Array) -> Array:
+        return body
 
     def _groups(self, count: int) -> int:
         return -(-count // self._GROUP)
@@ -121,6 +135,30 @@ class Int8(Codec):
         if padding := -rows.shape[1] % self._GROUP:
             rows = np.pad(rows, ((0, 0), (0, padding)))
         return rows.reshape(len(rows), -1, self._GROUP)
+
+
+class Int8(_Levels):
+    """A byte for each value."""
+
+    _GROUP, _PARTS = 256, 127
+
+
+class Int4(_Levels):
+    """The first half of a row is in the low four bits of the bytes, and the rest in the high."""
+
+    by_tensor = True  # With so few levels, a tensor's larger neighbour would round it to nothing.
+    _GROUP, _PARTS = 128, 7
+
+    def _body_size(self, count: int) -> int:
+        return -(-count // 2)
+
+    def _pack(self, levels: Array, body: Array) -> None:
+        whole, half = levels.astype(np.int8), body.shape[1]
+        np.bitwise_and(whole[:, :half], 15, out=body)
+        body[:, : whole.shape[1] - half] |= whole[:, half:] * np.int8(16)
+
+    def _unpacked(self, body: Array) -> Array:
+        return np.concatenate([body * np.int8(16), body], axis=1) >> 4
 
 
 class TopK(Codec):
@@ -252,9 +290,9 @@ def _flat(indices: Array, rows: Array) -> Array:
     return flat
 
 
-def _levels(fractions: Array, noise: Noise | None) -> Array:
-    """Turn values from -1 to 1 into whole 127ths, in place."""
-    fractions *= 127
+def _levels(fractions: Array, noise: Noise | None, parts: int = 127) -> Array:
+    """Turn values from -1 to 1 into whole `parts`, in place."""
+    fractions *= parts
     if noise is None:
         np.rint(fractions, out=fractions)
     else:
@@ -272,6 +310,8 @@ def codec_for(compression: str, dtype: np.dtype[Any]) -> Codec | None:
             return HalfFloats("float16", 10)
         case ["int8"]:
             return Int8()
+        case ["int4"]:
+            return Int4()
         case ["topk", fraction]:
             return TopK(float(fraction))
     return None

@@ -127,13 +127,17 @@ class Framing:
         segments = overlapping(self.layout.segments, *self.flat_bounds(blocks))
         for start, stop, dtype, tensor in segments:
             codec, non_gradient = self._codecs[tensor], self.layout.specs[tensor].non_gradient
-            while start < stop:
-                width = min(BLOCK - start % BLOCK, stop - start)
-                rows = (stop - start) // BLOCK if width == BLOCK else 1
-                length = width // dtype.itemsize
-                size = codec.size(length, wide(dtype).itemsize) if codec else width
-                yield Piece(start, at, rows, length, size, dtype, non_gradient, codec)
-                start, at = start + rows * width, at + rows * size
+            ends = [stop]
+            if codec and codec.by_tensor:
+                ends = [span.stop for span in overlapping(self.layout.spans, start, stop)]
+            for end in ends:
+                while start < end:
+                    width = min(BLOCK - start % BLOCK, end - start)
+                    rows = (end - start) // BLOCK if width == BLOCK else 1
+                    length = width // dtype.itemsize
+                    size = codec.size(length, wide(dtype).itemsize) if codec else width
+                    yield Piece(start, at, rows, length, size, dtype, non_gradient, codec)
+                    start, at = start + rows * width, at + rows * size
 
 
 framing_of = lru_cache(maxsize=8)(Framing)

@@ -12,6 +12,7 @@ As a peer:
     session, staging            handing in and getting results; tensors as arrays
 The state that peers keep equal:
     replica, anchors            all of it; DiLoCo's part
+    outer_tuner                 how DiLoCo finds its outer rate and momentum
     slots, attributes, hyper    an optimizer's state, its other attributes, and its settings
     buffers, broadcast          a model's buffers; large changes of them
     extra_state                 modules' `get_extra_state()`

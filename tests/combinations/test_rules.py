@@ -9,7 +9,7 @@ from tests.support.group import assert_one_answer, noise, step
 GRADIENTS = [noise(40_001, seed) * scale for seed, scale in enumerate([1, 1, 1, 10])]
 WEIGHTS = [1, 7, 100, 20]
 FIXED = {"a": 5, "b": 2, "c": 1, "d": 1}
-TOLERANCES = {"none": 1e-5, "bf16": 0.005, "int8": 0.02, "topk:0.5": 0.1}
+TOLERANCES = {"none": 1e-5, "bf16": 0.005, "int8": 0.02, "int4": 0.25, "topk:0.5": 0.1}
 AGGREGATIONS = ["fedavg", "mean", "sum", "weighted_mean", "median", "trimmed_mean"]
 REFUSED = [("median", "topk:0.5"), ("trimmed_mean", "topk:0.5")]
 ALLOWED = [(a, c) for a in AGGREGATIONS for c in TOLERANCES if (a, c) not in REFUSED]

@@ -43,9 +43,10 @@ def sample(dtype, length, largest=1.0, rows=3):
 
 def spacing(name, row):
     """The distance between the codec's levels at each value of a float64 row."""
-    if name == "int8":
-        groups = np.split(np.abs(row), range(256, len(row), 256))
-        return np.concatenate([np.full(len(group), group.max() / 127) for group in groups])
+    if name in ("int8", "int4"):
+        size, parts = (256, 127) if name == "int8" else (128, 7)
+        groups = np.split(np.abs(row), range(size, len(row), size))
+        return np.concatenate([np.full(len(group), group.max() / parts) for group in groups])
     exponents = np.frexp(row)[1]
     if name == "fp16":  # Below its normal numbers, the levels are evenly spaced.
         exponents = np.maximum(exponents, math.frexp(np.abs(row).max())[1] - 28)
@@ -77,6 +78,11 @@ def test_values_that_the_short_type_has_arrive_unchanged(name, half, dtype):
     rows = sample(dtype, 1001).astype(half).astype(dtype)
     for noise in (None, noise_for(3)):
         np.testing.assert_array_equal(round_trip(name, rows, noise), rows)
+
+
+def test_int4_has_the_bytes_that_journals_hold(dtype):
+    data = encode("int4", np.array([[3.5, -0.5, 0, -3.5, 1]], dtype))
+    assert data.tobytes() == dtype(3.5).tobytes() + bytes([0x97, 0x2F, 0x00])
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)

@@ -13,7 +13,7 @@ from tests.support.group import STREAMED, assert_one_answer, full, noise, step
 from tests.tensors.strategies import DTYPES
 
 
-@pytest.mark.parametrize("name", ["bf16", "fp16", "int8", "topk:1"])
+@pytest.mark.parametrize("name", ["bf16", "fp16", "int8", "int4", "topk:1"])
 async def test_every_dtype_and_shape_comes_back_within_the_codecs_error(group, name):
     _, *peers = await group("ab", compression=name)
     shapes = [(), (0, 3), (1,), (3, 257), (RAGGED,)]
@@ -31,6 +31,14 @@ async def test_every_dtype_and_shape_comes_back_within_the_codecs_error(group, n
             assert (found.dtype, found.shape) == (dtype, a.shape)
             expected = (a.astype(np.float64) + 3 * b.astype(np.float64)) / 4
             np.testing.assert_allclose(found.astype(np.float64), expected, rtol=0, atol=bound)
+
+
+async def test_under_int4_a_small_tensor_keeps_its_precision_between_large_ones(group):
+    _, *peers = await group("ab", compression="int4")
+    tree = [1e6 * noise(RAGGED), 1e-6 * noise(5, 1), 1e6 * noise(300, 2)]
+    result, _ = await step(peers, [tree] * 2)
+    for found, sent in zip(result.gradients, tree, strict=True):
+        assert np.abs(found - sent).max() <= np.abs(sent).max() / 13.9
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -68,7 +76,8 @@ async def test_buffers_and_scalars_bypass_the_codec(group, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "per_value"), [("bf16", 2), ("fp16", 2), ("int8", 1 + 4 / 256), ("topk:0.01", 0.06)]
+    ("name", "per_value"),
+    [("bf16", 2), ("fp16", 2), ("int8", 1 + 4 / 256), ("int4", 0.5 + 4 / 128), ("topk:0.01", 0.06)],
 )
 async def test_a_value_takes_the_stated_bytes_each_way(coordinator, join, relay, name, per_value):
     proxy = relay(coordinator(compression=name).url)
@@ -90,10 +99,10 @@ async def test_a_sum_beyond_float32_is_delivered_once_clipped(group):
 
 @pytest.mark.parametrize(
     "value",
-    ["int4", "", "topk", "topk:0", "topk:1.5", "topk:-0.1", "topk:nan", "topk:1%", "int8:2"],
+    ["int2", "", "topk", "topk:0", "topk:1.5", "topk:-0.1", "topk:nan", "topk:1%", "int8:2"],
 )
 def test_an_unknown_compression_is_refused_with_the_choices(value):
-    with pytest.raises(gradnet.ConfigError, match="none, bf16, fp16, int8 or topk:FRACTION"):
+    with pytest.raises(gradnet.ConfigError, match="none, bf16, fp16, int8, int4 or topk:FRACTION"):
         gradnet.BackwardPassConfig(compression=value)
 
 

@@ -32,7 +32,7 @@ from gradnet.transport.tcp import DialAddress, _upgrade, head
 from tests.fuzz.inputs import items_in, message_in, plain
 from tests.protocol.test_wire import COMMIT
 
-COMPRESSIONS = ("none", "bf16", "fp16", "int8", "topk:0.1", "topk:1.0")
+COMPRESSIONS = ("none", "bf16", "fp16", "int8", "int4", "topk:0.1", "topk:1.0")
 GRADIENT, _ = Packed.from_tree(
     {"w": np.ones(9000, np.float32), "h": np.ones(3, np.float16), "b": NonGradient(np.ones(2))}
 )

@@ -6,7 +6,7 @@ from tests.pytorch.support import Learner, assert_same, batch, each, loss_of, no
 from tests.pytorch.test_diloco import OPTIONS, H, Reference, assert_agreed
 from tests.pytorch.test_gradients import scaled_step
 
-CODECS = ["bf16", "fp16", "int8", "topk:0.25"]
+CODECS = ["bf16", "fp16", "int8", "int4", "topk:0.25"]
 
 
 def distance(first, second):
@@ -14,7 +14,9 @@ def distance(first, second):
     return torch.dist(*vectors).item()
 
 
-@pytest.mark.parametrize(("name", "within"), [("bf16", 0.01), ("int8", 0.02), ("topk:0.5", 0.5)])
+@pytest.mark.parametrize(
+    ("name", "within"), [("bf16", 0.01), ("int8", 0.02), ("int4", 0.2), ("topk:0.5", 0.5)]
+)
 def test_diloco_composes_with_a_codec(team, name, within):
     hub, *peers = team("abc", {"compression": name, "drift_steps": 1}, **OPTIONS)
     train(peers, 5 * H)

@@ -57,7 +57,7 @@ def test_neither_a_loss_scale_nor_maximizing_changes_the_decision(team):
     assert settings_of(team, -1, inner=partial(torch.optim.Adam, lr=0.01, maximize=True)) == plain
 
 
-@pytest.mark.parametrize("compression", ["int8", "topk:0.1"])
+@pytest.mark.parametrize("compression", ["int4", "topk:0.1"])
 def test_peers_decide_alike_on_sampled_tensors_under_a_codec(team, compression):
     hub, *peers = team(
         "abc",

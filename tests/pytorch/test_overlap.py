@@ -274,6 +274,7 @@ def test_optimizers_that_take_turns_overlap(coordinator):
     "settings",
     [
         {"compression": "int8"},
+        {"compression": "int4"},
         {"compression": "topk:0.1"},
         {"aggregation": "median"},
         {"max_peer_norm": 0.01},

@@ -140,7 +140,7 @@ async def test_every_rule_gives_what_the_star_gives(rule):
     assert_as_float64(result, mixed_dtypes, RULES[rule])
 
 
-@pytest.mark.parametrize("compression", ["bf16", "int8", "topk:0.1"])
+@pytest.mark.parametrize("compression", ["bf16", "int8", "int4", "topk:0.1"])
 async def test_a_compressed_result_is_the_same_in_any_topology(compression):
     result = await as_the_star(every_home, one_vector, compression=compression)
     exact = np.average([one_vector(i)["w"] for i in range(3)], axis=0, weights=WEIGHTS)

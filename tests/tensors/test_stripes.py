@@ -19,7 +19,9 @@ def layout_of(sizes, dtypes=("float32",)):
 def test_shares_hold_each_byte_once_whatever_the_order(seed):
     rng = np.random.default_rng(seed)
     sizes = [*rng.integers(0, 10 ** rng.integers(1, 7, 12)), 1]
-    framing = framing_of(layout_of(sizes, ("float32", "float16")), ("none", "int8")[seed % 2])
+    framing = framing_of(
+        layout_of(sizes, ("float32", "float16")), ("none", "int8", "int4")[seed % 3]
+    )
     order = tuple(rng.integers(0, 20, 15).tolist())  # With repeats, gaps and unknown tensors.
     count = len(framing.blocks)
     bounds = sorted({0, count, *rng.integers(0, count, 4).tolist()})
