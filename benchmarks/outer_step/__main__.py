@@ -13,11 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.figures import Figure, report
-from benchmarks.outer_step.tasks import Digits, Task, TextMlp, Transformer
+from benchmarks.outer_step.tasks import Digits, Regression, Task, TextMlp, Transformer
 from benchmarks.outer_step.training import Outer, Setting, train
 from benchmarks.pytorch import text
 
-TASKS = ("transformer", "text-mlp", "digits", "fine-tune")
+TASKS = ("transformer", "text-mlp", "digits", "regression", "fine-tune")
+"""The last had no part in choosing the rule or its constants. Keep it so."""
 SEEDS = range(3)
 FIXED = [(0.7, 0.0), (1.0, 0.0), (1.0, 0.5), (1.0, 0.7), (1.0, 0.8), (0.7, 0.9), (1.0, 0.9)]
 OUTERS: list[Outer] = [None, *FIXED]
@@ -38,6 +39,8 @@ _task: Task  # Forked workers inherit it.
 def make_task(name: str) -> Task:
     if name == "digits":
         return Digits()
+    if name == "regression":
+        return Regression()
     documents = text.docstrings()
     if name == "fine-tune":
         from benchmarks.outer_step.fine_tune import FineTune  # Only this needs transformers.

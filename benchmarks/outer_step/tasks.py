@@ -136,3 +136,28 @@ class Digits(Task):
 
     def optimizer(self, parameters: Sequence[Tensor], rate: float) -> Optimizer:
         return SGD(parameters, rate, momentum=0.9, fused=True)
+
+
+class Regression(Task):
+    """A linear model of noisy made-up data, which a run can learn all of in its first rounds."""
+
+    rates, batch, samples = (0.002, 0.01, 0.05), 16, 100_000
+
+    def __init__(self) -> None:
+        generator = torch.Generator().manual_seed(0)
+        inputs, truth, noise = (
+            torch.randn(size, generator=generator)
+            for size in ((self.samples + _HELD_OUT, 20), (20,), (self.samples + _HELD_OUT,))
+        )
+        self._inputs, self._targets = inputs, inputs @ truth / 4 + 0.3 * noise
+        self.held_out = torch.arange(self.samples, len(inputs))
+
+    def initial(self) -> dict[str, Tensor]:
+        return {"slopes": matrix(20, 1)}
+
+    def losses(self, weights: Weights, numbers: Tensor) -> Tensor:
+        errors = (self._inputs[numbers] @ weights["slopes"])[..., 0] - self._targets[numbers]
+        return errors.square().mean(1)
+
+    def optimizer(self, parameters: Sequence[Tensor], rate: float) -> Optimizer:
+        return SGD(parameters, rate)

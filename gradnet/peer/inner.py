@@ -135,6 +135,11 @@ def phase_of(result: Result) -> str | None:
     return result._commit.phase if result._commit else None
 
 
+def clip_factor(result: Result) -> float:
+    """By which its gradients were scaled down."""
+    return result._commit.scale if result._commit else 1.0
+
+
 def clipped_norm(result: Result) -> float:
     """The norm of its gradients as they are handed out."""
-    return result.grad_norm * (result._commit.scale if result._commit else 1.0)
+    return result.grad_norm * clip_factor(result)

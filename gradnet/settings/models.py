@@ -98,12 +98,12 @@ class BackwardPassConfig(Settings):
         if self.aggregation in _VOTES and self.compression.startswith("topk"):
             raise ValueError(
                 f"aggregation {self.aggregation} can't be used with topk: peers send different "
-                "coordinates, so nearly all would be voted down to 0. Use int8, bf16 or fp16"
+                "coordinates, so nearly all would be voted down to 0. Use another codec"
             )
         if self.max_peer_norm is not None and self.compression.startswith("topk"):
             raise ValueError(
                 "max_peer_norm can't be used with topk: a peer sends what it has saved up over "
-                "many steps, so the bound would not be one on its gradient. Use int8, bf16 or fp16"
+                "many steps, so the bound would not be one on its gradient. Use another codec"
             )
         return self
 

@@ -132,8 +132,8 @@ class _Levels(Codec):
 
     def _grouped(self, rows: Array) -> Array:
         """A view, or else a copy that is padded with zeros."""
-        if padding := -rows.shape[1] % self._GROUP:
-            rows = np.pad(rows, ((0, 0), (0, padding)))
+        if padding := -rows.shape[1] % self._GROUP:  # `np.pad` takes many times as long.
+            rows = np.concatenate([rows, np.zeros((len(rows), padding), rows.dtype)], axis=1)
         return rows.reshape(len(rows), -1, self._GROUP)
 
 
@@ -158,7 +158,9 @@ class Int4(_Levels):
         body[:, : whole.shape[1] - half] |= whole[:, half:] * np.int8(16)
 
     def _unpacked(self, body: Array) -> Array:
-        return np.concatenate([body * np.int8(16), body], axis=1) >> 4
+        halves: Array = np.concatenate([body * np.int8(16), body], axis=1)
+        halves >>= 4
+        return halves
 
 
 class TopK(Codec):

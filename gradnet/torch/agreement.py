@@ -36,13 +36,22 @@ class _Missed(NamedTuple):
     committed: Any
 
 
+class _CatchUp(NamedTuple):
+    """An untracked scheduler that fell behind the group's in steps that this peer missed."""
+
+    position: int
+    goal: int
+    fresh: bool
+    """The script may yet begin: it may step its scheduler only after the optimizer."""
+
+
 class Agreement:
     def __init__(self, optimizer: Optimizer, untracked: UntrackedSchedulers) -> None:
         self.plateaus: dict[str, ReduceLROnPlateau] = {}
         """The tracked schedulers that the script feeds a metric."""
         self._optimizer = optimizer
         self._untracked = untracked
-        self._behind: dict[str, int] = {}  # Those that trailed the last commit's, with positions.
+        self._catching_up: dict[str, _CatchUp] = {}
         self._offered: Hyper = []  # This peer's settings at its last contribution.
         self._missed: dict[tuple[int, str], _Missed] = {}
         self._missed_plateaus: Mapping[str, Any] = {}
@@ -64,16 +73,16 @@ class Agreement:
     def reset(self) -> None:
         """The settings were loaded, from the group's state or from a checkpoint."""
         self._offered, self._disagreements = hyper_of(self._optimizer), 0
-        self._missed, self._missed_plateaus, self._behind = {}, {}, {}
+        self._missed, self._missed_plateaus, self._catching_up = {}, {}, {}
 
     @contextlib.contextmanager
     def applying(self, note: Mapping[str, Any], result: Result) -> Iterator[None]:
         """Make the update inside with the commit's settings."""
         with using(self._optimizer, note["hyper"]) as differing:
             yield
-        stepped_late = self._follow_positions(note.get("positions", {}))
+        catching_up = self._is_catching_up(note.get("positions", {}), not result.included)
         if result.included:
-            if differing and stepped_late:
+            if differing and catching_up:
                 set_hyper(self._optimizer, differing)
                 differing = []
             self.check_metrics(note)
@@ -109,15 +118,20 @@ class Agreement:
                 self.plateaus[name].load_state_dict(state)
         self._missed, self._missed_plateaus = {}, {}
 
-    def _follow_positions(self, theirs: Mapping[str, int]) -> bool:
-        """Whether the script has stepped a scheduler that was behind the group's.
+    def _is_catching_up(self, theirs: Mapping[str, int], missed: bool) -> bool:
+        """Whether the script steps a scheduler at every call, to make up for missed epochs.
 
-        This peer may have taken over the rate that such a step leads to. Most schedulers multiply
-        the rate, so the step has then made the same change a second time.
+        This peer has taken over the rate to which those epochs led. Most schedulers multiply the
+        rate, so such a step makes the same change a second time.
         """
-        own, behind = self._untracked.positions(), self._behind
-        self._behind = {name: at for name, at in own.items() if at < theirs.get(name, at)}
-        return any(own.get(name, at) > at for name, at in behind.items())
+        own, earlier, self._catching_up = self._untracked.positions(), self._catching_up, {}
+        for name, position in own.items():
+            was = earlier.get(name)
+            if missed and position < theirs.get(name, position):
+                self._catching_up[name] = _CatchUp(position, theirs[name], fresh=True)
+            elif was and position < was.goal and (was.fresh or position > was.position):
+                self._catching_up[name] = _CatchUp(position, was.goal, fresh=False)
+        return any(own.get(name, was.position) > was.position for name, was in earlier.items())
 
     def _remember(self, differing: Hyper) -> None:
         self._missed = {}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradnet.peer.inner import clip_factor
 from gradnet.settings.base import Settings
 from gradnet.settings.values import Count, Fraction, Positive
 from gradnet.tensors.torch_views import as_tensor
@@ -210,7 +211,7 @@ class DiLoCo(GroupOptimizer):
         # A vote doesn't cover these, so a faulty peer could steer the outer step with them.
         products = None if self._session.peer.votes else update.means.get("products")
         delta = {name: as_tensor(a) for name, a in update.tensors.items() if a is not None}
-        return self._replica.tuner.decide(products, delta, rate)
+        return self._replica.tuner.decide(products, delta, rate, clip_factor(update.result))
 
     def _saved(self) -> dict[str, Any]:
         return super()._saved() | {

@@ -24,6 +24,8 @@ _SAMPLE = 2048
 _LEAST_GAIN, _MOST_GAIN = 0.6, 10.0
 _RESPONSE = 0.6
 """In one round, the gain changes by a factor of at most 1 plus this."""
+_OVERSHOOT = 0.5
+"""Gradients that point back so clearly show that the momentum has carried the weights too far."""
 _MEMORY = 50
 """The path reaches back over all the rounds so far, or over about so many."""
 
@@ -58,9 +60,16 @@ class OuterTuner:
         return products if products.any() and np.isfinite(products).all() else None
 
     def decide(
-        self, products: Array | None, delta: Mapping[str, Tensor], rate: float | None
+        self,
+        products: Array | None,
+        delta: Mapping[str, Tensor],
+        rate: float | None,
+        clip_factor: float = 1.0,
     ) -> tuple[float, float]:
-        """The rate and momentum for the group's mean move `delta`. A given `rate` is kept."""
+        """The rate and momentum for the group's mean move `delta`. A given `rate` is kept.
+
+        `clip_factor` is that by which the coordinator has scaled `delta` down.
+        """
         moves = {name: _on_host(_sample(tensor)) for name, tensor in delta.items()}
         paths = {name: self._path_like(name, move) for name, move in moves.items()}
         lengths = [
@@ -68,10 +77,15 @@ class OuterTuner:
             for each in (moves, paths)
         ]
         along, downhill, squared = (0.0, 0.0, 0.0) if products is None else products.tolist()
-        if 0 < (scale := abs(downhill) * lengths[0] * lengths[1]) < math.inf:
+        # A mean is no longer than its terms. If `delta` is, the coordinator has summed them.
+        length = min(lengths[0] / (clip_factor or 1), math.sqrt(abs(squared)))
+        if 0 < (scale := abs(downhill) * length * lengths[1]) < math.inf:
             alignment = max(-1.0, min(1.0, along * squared / scale))
             factor = 1 + _RESPONSE * abs(alignment)
-            self._gain *= factor if alignment > 0 else 1 / factor
+            if alignment < -_OVERSHOOT and self._gain > 1:  # Drop the momentum and the path.
+                self._gain, self._rounds = 1.0, 0
+            else:
+                self._gain *= factor if alignment > 0 else 1 / factor
         self._gain = gain = max(1.0 if rate else _LEAST_GAIN, min(self._gain, _MOST_GAIN))
         kept = 1 - 1 / min(1 + self._rounds, _MEMORY)
         self._path |= {name: kept * paths[name] + gain * move for name, move in moves.items()}
@@ -102,10 +116,10 @@ class OuterTuner:
 
 def _sample(tensor: Tensor) -> Tensor:
     """Values from all over `tensor`, as a real vector. It may share memory with a small tensor."""
-    values = _real(tensor.detach()).reshape(-1)
-    return (
-        values[_places(len(values), values.device)] if len(values) > _SAMPLE else values
-    ).float()
+    values = _real(tensor.detach())
+    if values.numel() > _SAMPLE:
+        values = values[_places(values.shape, values.device)]
+    return values.reshape(-1).float()
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -113,12 +127,14 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def _places(count: int, device: torch.device) -> Tensor:
-    """Strides near the golden section, and prime to `count`, keep to no few rows or columns."""
+def _places(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:
+    """Strides near the golden section, and prime to the size, keep to no few rows or columns."""
+    count = shape.numel()
     stride = count * 618_034 // 1_000_000
     while math.gcd(stride, count) > 1:
         stride += 1
-    return (torch.arange(_SAMPLE, device="cpu") * stride % count).sort().values.to(device)
+    places = np.sort(np.arange(_SAMPLE, dtype=np.int64) * stride % count)
+    return tuple(torch.tensor(index, device=device) for index in np.unravel_index(places, shape))
 
 
 def _weight(tensor: Tensor) -> float:
@@ -127,9 +143,10 @@ def _weight(tensor: Tensor) -> float:
 
 
 def _on_host(sample: Tensor) -> Array:
-    return as_array(sample.cpu()).astype(np.float64)
+    return as_array(sample.cpu()).copy()
 
 
 @np.errstate(all="ignore")
 def _dot(first: Array, second: Array) -> float:
-    return float((first * second).sum())  # Not BLAS, whose order of summing depends on the CPU.
+    """Not by BLAS, whose order of summing depends on the CPU."""
+    return float(np.multiply(first, second, dtype=np.float64).sum())

@@ -34,7 +34,7 @@ class Reference:
             for name in names
         }
         self.model = copy.deepcopy(self.workers[names[0]].model)
-        self.given, self.settings = (lr, momentum), []
+        self.given, self.settings, self.age = (lr, momentum), [], 0
         self.gain, self.momentum, self.path = 1.0, 0, 0 * flat(self.model.parameters())
 
     def rounds(self, count, weights=None):
@@ -63,12 +63,16 @@ class Reference:
         return self
 
     def _tuned(self, mean, delta):
-        g, d, lr, t = self.gradients, self.moves, self.given[0], len(self.settings)
+        g, d, lr, t = self.gradients, self.moves, self.given[0], self.age
         if t:
             ratio = mean(lambda i: g[i] @ d[i]).abs() / mean(lambda i: d[i] @ d[i])
             c = mean(lambda i: g[i] @ self.path) / (ratio * delta.norm() * self.path.norm())
             c = c.clamp(-1, 1).item()
-            self.gain *= 1 + 0.6 * c if c > 0 else 1 / (1 - 0.6 * c)
+            if c < -0.5 and self.gain > 1:
+                self.gain, t = 1, 0
+            else:
+                self.gain *= 1 + 0.6 * c if c > 0 else 1 / (1 - 0.6 * c)
+        self.age = t + 1
         self.gain = min(max(self.gain, 1 if lr else 0.6), 10)
         self.path = t / (t + 1) * self.path + self.gain * delta
         return lr or min(self.gain, 1), max(0, 1 - 1 / self.gain)
@@ -126,8 +130,9 @@ def test_given_settings_mean_pytorchs_sgd_with_nesterov_momentum(team):
 
 def test_peers_that_were_given_unlike_settings_apply_the_same(team, learner):
     hub, a = team("a", {"drift_steps": 1}, **OPTIONS)
+    a.train(2 * H)
     b = learner(hub, "b", **OPTIONS, outer_momentum=0.3)
-    train_until_in(b, a.train(2 * H), stride=H)
+    train_until_in(b, a, stride=H)
     assert_agreed(a, b)
     assert a.optimizer.outer_settings == b.optimizer.outer_settings != (0.7, 0.3)
     assert hub.stats()["repairs"] == 0

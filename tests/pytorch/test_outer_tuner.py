@@ -1,6 +1,7 @@
 """DiLoCo's default outer step speeds up a slow run, and holds back a fast one."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -32,6 +33,27 @@ def test_a_low_inner_rate_gets_momentum_and_a_high_one_gets_none(team):
     assert fast < 1
     assert low_momentum < 0.3
     assert final(0.3, outer_momentum=0.9)[0] > 1
+
+
+def test_a_run_that_overshoots_an_easy_goal_drops_its_momentum(team):
+    options = {"model": partial(nn.Linear, 4, 2), "inner": partial(torch.optim.SGD, lr=0.03)}
+    _, *peers = team("ab", **OPTIONS, **options)
+    alone, momenta = Learner(own_data=True, **options), []
+    for end in range(H, (ROUNDS + 1) * H, H):
+        train(peers, end)
+        momenta.append(peers[0].optimizer.outer_settings[1])
+    assert any(before > 0.6 and after == 0 for before, after in pairwise(momenta))
+    assert held_out_loss(peers[0]) < held_out_loss(alone.train(ROUNDS * H))
+
+
+def test_the_coordinators_clipping_is_not_taken_for_a_clearer_signal():
+    first, second = {"w": torch.tensor([1.0, 0])}, {"w": torch.tensor([0.6, 0.8])}
+    tuner = OuterTuner()
+    decided(tuner, first, first)
+    tuner.begin_round()
+    tuner.add_gradient("w", second["w"])
+    settings = tuner.decide(tuner.measure(second), {"w": second["w"] / 8}, None, 1 / 8)
+    assert settings == pytest.approx((1, 1 - 1 / 1.36))
 
 
 def settings_of(team, sign=1, scaler=None, **options):
@@ -87,7 +109,7 @@ def test_a_sample_speaks_for_its_whole_tensor(dtype):
     tuner = OuterTuner()
     assert decided(tuner, first, first) == (1, 0)
     assert decided(tuner, second, second) == pytest.approx((1, 1 - 1 / 1.3), abs=0.03)
-    assert [len(path) for path in tuner.shared_state()["path"].values()] <= [2048, 2048]
+    assert max(map(len, tuner.shared_state()["path"].values())) == 2048
 
 
 @pytest.mark.parametrize("value", [0.0, 1e38, float("inf")])

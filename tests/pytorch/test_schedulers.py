@@ -239,11 +239,25 @@ def test_epochs_that_the_script_makes_up_for_one_by_one_count_once(team, schedul
     train([a, b], 2)
     with b.optimizer.away():
         a.train(back_at)
-    steps = train_until_in(b, a)
-    train([a, b], steps + 7)
+    steps = train_until_in(b, a) * 3 // 2  # By then b has made up for all epochs.
+    train([a, b], steps)
     a.stop()
     assert_same(b.train(steps + 20), plain.train(steps + 20))
     assert b.scheduler.last_epoch == plain.scheduler.last_epoch
+
+
+def test_a_loop_that_counts_its_own_epochs_keeps_its_pace_after_an_absence(team):
+    def every_tenth_call(learner):
+        if learner._calls % 10 == 0:
+            learner.scheduler.step()
+
+    options = IN_EPOCHS | {"inner": sgd, "schedule": partial(schedulers.ExponentialLR, gamma=0.5)}
+    learners = *team("ab", **options)[1:], Learner(**options)
+    a, b, plain = (around_each_step(each, after=every_tenth_call) for each in learners)
+    train([a, b], 3)
+    with b.optimizer.away():
+        a.train(23).stop()
+    assert_same(b.train(45), plain.train(45))
 
 
 def test_an_untracked_scheduler_does_not_count_the_call_that_fetched_the_weights(
