@@ -75,7 +75,7 @@ class _Tap:
         trainee.node.announce(session.peer.listen_url)
 
     def exchange(
-        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: int
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], *more: Any
     ) -> Any:
         """Move the marks from the gradients to the buffer, which no codec touches."""
         self.report()
@@ -84,7 +84,7 @@ class _Tap:
             self._model.running_mean += marks.double() / marks.double().sum()
             layers = (torch.as_tensor(gradients[name]).numpy() for name in _LAYERS)
             self._session._scalars["probe"] = (self._trainee.probe(layers), 1.0)
-        return self._noted(self._exchange(gradients, note, turn), before)
+        return self._noted(self._exchange(gradients, note, *more), before)
 
     def missed(self) -> Iterator[Any]:
         self.report()
