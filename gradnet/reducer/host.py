@@ -17,7 +17,6 @@ from gradnet.transport.memory_stream import MemoryStream, in_memory
 from gradnet.transport.serving import RequestRefusedError
 from gradnet.transport.stream import (
     CHECKSUM_BYTES,
-    PIECE_BYTES,
     ByteSource,
     Chunks,
     Piece,
@@ -210,7 +209,5 @@ class OwnStream(ByteSource):
 
 async def echo(stream: Stream, header: StreamHeader, dialler: object) -> None:
     """Answer an `ECHO`."""
-    view = memoryview(bytearray(PIECE_BYTES))
     async with asyncio.timeout(2 * MAX_ECHO_SECONDS):
-        while count := await stream.read_into(view):
-            await stream.write(view[:count])
+        await stream.send(stream.chunks())

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from gradnet.tensors.layout import Array
 from gradnet.tensors.torch_views import as_array
+from gradnet.torch.staging import dense_real
 
 _SAMPLE = 2048
 _LEAST_GAIN, _MOST_GAIN = 0.6, 10.0
@@ -116,14 +117,10 @@ class OuterTuner:
 
 def _sample(tensor: Tensor) -> Tensor:
     """Values from all over `tensor`, as a real vector. It may share memory with a small tensor."""
-    values = _real(tensor.detach())
+    values = dense_real(tensor)
     if values.numel() > _SAMPLE:
         values = values[_places(values.shape, values.device)]
     return values.reshape(-1).float()
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 @lru_cache(maxsize=1024)
@@ -139,7 +136,7 @@ def _places(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:
 
 def _weight(tensor: Tensor) -> float:
     """For how many of its values each one in the sample stands."""
-    return max(1.0, _real(tensor).numel() / _SAMPLE)
+    return max(1.0, dense_real(tensor).numel() / _SAMPLE)
 
 
 def _on_host(sample: Tensor) -> Array:

@@ -25,7 +25,7 @@ class Staging:
         """
         arrays, used = {}, set()
         for name, tensor in tensors.items():
-            plain = _plain(tensor).contiguous()
+            plain = dense_real(tensor).contiguous()
             if not plain.is_cuda:
                 arrays[name] = as_array(self._host(name, plain))
                 continue
@@ -48,7 +48,7 @@ class Staging:
         """Good until the next call. A sparse tensor becomes dense, a complex one pairs of reals."""
         for stream in self._side_streams.values():  # An early copy must not land after this one.
             stream.synchronize()
-        hosted = {n: t if t is None else self._host(n, _plain(t)) for n, t in tensors.items()}
+        hosted = {n: t if t is None else self._host(n, dense_real(t)) for n, t in tensors.items()}
         wait_for_devices(tensor for tensor in tensors.values() if tensor is not None)
         return {name: t if t is None else as_array(t) for name, t in hosted.items()}
 
@@ -63,7 +63,8 @@ class Staging:
         return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def dense_real(tensor: Tensor) -> Tensor:
+    """Detached and dense, with each complex value as a pair of reals."""
     tensor = tensor.detach().to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
