@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import gradnet
 from benchmarks.chaos.trainee import BATCH, CLASSES, DECAY, FEATURES, MOMENTUM, SAMPLES, Trainee
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
+from gradnet.torch.session import Work
 
 LOCAL_STEPS = 3
 _BACKWARD_SECONDS = 0.005
@@ -69,13 +70,13 @@ class _Tap:
     def __init__(self, trainee: Trainee, model: Model, optimizer: Any) -> None:
         self._trainee, self._model, self._optimizer = trainee, model, optimizer
         self._unreported: tuple[gradnet.Result, Tensor] | None = None
-        self._session = session = optimizer._session
+        session = optimizer._session
         self._exchange, self._missed = session.exchange, session.missed
         session.exchange, session.missed = self.exchange, self.missed
         trainee.node.announce(session.peer.listen_url)
 
     def exchange(
-        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], *more: Any
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: int, work: Work
     ) -> Any:
         """Move the marks from the gradients to the buffer, which no codec touches."""
         self.report()
@@ -83,8 +84,8 @@ class _Tap:
         if (marks := gradients.pop("marks", None)) is not None:
             self._model.running_mean += marks.double() / marks.double().sum()
             layers = (torch.as_tensor(gradients[name]).numpy() for name in _LAYERS)
-            self._session._scalars["probe"] = (self._trainee.probe(layers), 1.0)
-        return self._noted(self._exchange(gradients, note, *more), before)
+            work.scalars["probe"] = self._trainee.probe(layers)
+        return self._noted(self._exchange(gradients, note, turn, work), before)
 
     def missed(self) -> Iterator[Any]:
         self.report()

@@ -86,16 +86,7 @@ class Peer(PeerBase):
         The gradients are copied, so the caller may change them at once. Take the future's
         `result()` before the next `submit`, `aggregate`, `missed` or `average`.
         """
-        calls = self._calls
-        checked = arguments.check_aggregate(gradients, weight, scalars, leases, None)
-        if self._salvaged:
-            self._thread.soon(partial(calls.release, checked.leases, False))
-        else:
-            self._call(calls.submit(checked), lambda _: self._thread.soon(calls.forget_submitted))
-        return StepFuture(
-            lambda timeout: self._next(calls.collect(checked, timeout)),
-            lambda: self._closed or self._call(calls.poll(checked)),
-        )
+        return self._submit(arguments.check_aggregate(gradients, weight, scalars, leases, None))
 
     def missed(self) -> Iterator[Result]:
         """The results committed since the last one handed out, oldest first; usually none."""
@@ -203,6 +194,17 @@ class Peer(PeerBase):
         if self._salvaged:
             self._thread.soon(partial(self._calls.release, checked.leases, False))
         return self._next(self._calls.aggregate(checked))
+
+    def _submit(self, checked: arguments.AggregateArguments) -> StepFuture:
+        calls = self._calls
+        if self._salvaged:
+            self._thread.soon(partial(calls.release, checked.leases, False))
+        else:
+            self._call(calls.submit(checked), lambda _: self._thread.soon(calls.forget_submitted))
+        return StepFuture(
+            lambda timeout: self._next(calls.collect(checked, timeout)),
+            lambda: self._closed or self._call(calls.poll(checked)),
+        )
 
     def _call(self, work: Coroutine[Any, Any, T], salvage: Callable[[T], None] | None = None) -> T:
         if self._closed:

@@ -6,6 +6,7 @@ from functools import partial
 from gradnet.peer.arguments import AggregateArguments
 from gradnet.peer.blocking import Peer
 from gradnet.peer.early import EarlyGradient
+from gradnet.peer.futures import StepFuture
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.protocol import ranges
@@ -46,6 +47,14 @@ class InnerPeer(Peer):
     def hand_in(self, arguments: AggregateArguments) -> Result:
         """As `aggregate`, with the further fields of `arguments`, such as `note` and `phase`."""
         return self._hand_in(arguments)
+
+    def begin_handing_in(self, arguments: AggregateArguments) -> StepFuture:
+        """As `submit`, with those fields."""
+        return self._submit(arguments)
+
+    def report_work(self) -> None:
+        """Show that the loop is at work, while a future's result is yet to be taken."""
+        self._thread.soon(self._calls.node.state.report_work)
 
     def intend(self, layout: Layout, weight: float, order: Order, phase: str) -> EarlyGradient:
         """Guess the next `hand_in`, so that each tensor can go as soon as it is supplied.

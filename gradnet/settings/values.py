@@ -205,6 +205,7 @@ Pairs = BeforeValidator(_pairs)
 Items = BeforeValidator(_items)
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_bool)]

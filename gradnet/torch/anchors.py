@@ -1,6 +1,7 @@
-"""DiLoCo's state: the group's weights at the start of the round, and the outer momentum."""
+"""DiLoCo's state: the group's weights, the outer momentum, and how a model stands to them."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from gradnet.errors import StateError
 from gradnet.tensors.layout import Array
 from gradnet.torch.backward import as_floats, norms
+from gradnet.torch.fragments import WHOLE, Fragment, Timetable
 from gradnet.torch.outer_tuner import OuterTuner
 from gradnet.torch.replica import ModelHook, Replica
 from gradnet.torch.staging import gradient_for
@@ -23,56 +25,72 @@ class AnchoredReplica(Replica):
     """An anchor is the group's value of a parameter at the last exchange."""
 
     def __init__(
-        self, optimizer: Optimizer, model: nn.Module, tracked: Tracked, local_steps: int
+        self, optimizer: Optimizer, model: nn.Module, tracked: Tracked, timetable: Timetable
     ) -> None:
         super().__init__(optimizer, model, tracked)
-        self._local_steps = local_steps
+        self._timetable = timetable
         self.anchors: dict[str, Tensor] = {}
         """For each parameter that is or was trained, on its device and in at least float32."""
         self.momenta: dict[str, Tensor] = {}
+        self.sent: dict[str, Tensor] = {}
+        """The fragment that is under way while training goes on, as it was handed in."""
+        self.reached = 0
+        """The local steps that the inner optimizer's schedulers have behind them."""
         self.tuner = OuterTuner()
-        self._before_load: list[float] | None = None  # The weights' norms before the loop's load.
+        self._set_aside: dict[str, Tensor] | None = None  # While the model shows the anchors.
+        self._before_load: dict[str, float] | None = None  # The weights' norms before a load.
         self._resumed = False  # The anchors were loaded, so loaded weights go with them.
         for module in (model, *model.children()):
             if not isinstance(module, torch.jit.ScriptModule):
                 hook = ModelHook(self._loading)
                 self._hooks.append(module.register_load_state_dict_pre_hook(hook))  # type: ignore[no-untyped-call]
 
-    def refresh(self) -> bool:
+    def refresh(self) -> None:
         """A parameter that is replaced starts without an anchor or a momentum."""
         before = self.parameters
-        if changed := super().refresh():
-            kept = {name for name, p in self.parameters.items() if before.get(name) is p}
-            self.anchors, self.momenta = (
-                {n: t for n, t in each.items() if n in kept and t.shape == before[n].shape}
-                for each in (self.anchors, self.momenta)
-            )
-        return changed
+        super().refresh()
+        kept = [
+            name
+            for name, anchor in self.anchors.items()
+            if self.parameters.get(name) is before[name] and anchor.shape == before[name].shape
+        ]
+        self.anchors, self.momenta, self.sent = (
+            {name: each[name] for name in kept if name in each}
+            for each in (self.anchors, self.momenta, self.sent)
+        )
 
     @torch.no_grad()
-    def follow_loads(self, between_rounds: bool) -> bool:
-        """Start from any weights that the loop has put in the model. Returns whether it has.
+    def take_loaded(self, between_rounds: bool) -> dict[str, Tensor]:
+        """Copies of the weights that the loop has put in the model, for `start_from`.
 
         Otherwise the jump would count as training. It is no jump if the loop has swapped the old
         weights back in, or if a forward pass has changed some entries, as `max_norm` does.
         """
         before, resumed = self._before_load, self._resumed
         self._before_load, self._resumed = None, False
-        loaded = before is not None and before != self._norms() and (between_rounds or not resumed)
-        if not (loaded or between_rounds):
-            return False
-        moved = False
-        for name, anchor in self.anchors.items():
-            parameter = self.parameters[name]
-            if torch.equal(parameter, rounded := anchor.to(parameter.dtype)):
-                continue
-            # An optimizer's `eval()` and `train()` leave rounding errors, perhaps on one peer.
-            noise = 8 * torch.finfo(anchor.dtype).eps * rounded.abs().max()
-            differs = (parameter - rounded).abs() > noise
-            if differs.sum() > (0 if loaded else _REPLACED * differs.numel()):
-                anchor.copy_(torch.where(parameter == rounded, anchor, parameter))
-                moved = True
-        return moved
+        loaded: set[str] = set()
+        if before is not None and (between_rounds or not resumed):
+            loaded = {name for name, norm in self._norms().items() if norm != before.get(name)}
+        jumped = {}
+        for name in self.anchors if between_rounds else loaded:
+            parameter, anchor = self.parameters[name], self.anchors[name]
+            if not between_rounds:  # Even the anchor's own values undo this peer's moves.
+                jumped[name] = parameter.clone()
+            elif not torch.equal(parameter, rounded := anchor.to(parameter.dtype)):
+                # An optimizer's `eval()` and `train()` leave rounding errors, perhaps on one peer.
+                noise = 8 * torch.finfo(anchor.dtype).eps * rounded.abs().max()
+                differs = (parameter - rounded).abs() > noise
+                if differs.sum() > (0 if loaded else _REPLACED * differs.numel()):
+                    jumped[name] = parameter.clone()
+        return jumped
+
+    @torch.no_grad()
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in weights.items():
+            anchor = self.anchors[name]
+            anchor.copy_(torch.where(tensor == anchor.to(tensor.dtype), anchor, tensor))
+            self.parameters[name].data.copy_(tensor)
+            self.sent.pop(name, None)
 
     def anchor(self) -> None:
         """Call before each local update."""
@@ -81,30 +99,74 @@ class AnchoredReplica(Replica):
             if trained and name not in self.anchors:
                 self._anchor(name)
 
-    @torch.no_grad()
-    def moves(self) -> dict[str, Tensor | None]:
-        """The outer gradient. A parameter that hasn't moved has none."""
+    def keep_sent(self, fragment: Fragment) -> None:
+        self.sent = {name: self._own(name, fragment).clone() for name in self.anchors}
+
+    def moves(self, fragment: Fragment) -> dict[str, Tensor | None]:
+        """The outer gradient, as it is or was `sent`. A parameter that hasn't moved has none."""
         moves: dict[str, Tensor | None] = {}
-        for name, anchor in self.anchors.items():
-            move = anchor.to(self.parameters[name].dtype).to(anchor.dtype) - self.parameters[name]
+        for name in self.sent or self.anchors:
+            anchor, own = fragment.part(self.anchors[name]), self._own(name, fragment)
+            move = anchor.to(own.dtype).to(anchor.dtype) - self.sent.get(name, own)
             moves[name] = move if move.any() else None
         return moves
 
-    @torch.no_grad()
-    def outer_step(self, tensors: Mapping[str, Array | None], rate: float, beta: float) -> None:
-        """SGD with Nesterov momentum, as PyTorch defines it. The next round starts from there."""
+    def outer_step(
+        self, fragment: Fragment, tensors: Mapping[str, Array | None], rate: float, beta: float
+    ) -> None:
+        """SGD with Nesterov momentum, as PyTorch defines it. It leaves the model alone."""
         for name, array in tensors.items():
-            if array is not None:
-                anchor = self.anchors[name] if name in self.anchors else self._anchor(name)
-                gradient = gradient_for(anchor, array)
-                if name not in self.momenta:
-                    self.momenta[name] = torch.zeros_like(anchor)
-                momentum = self.momenta[name].mul_(beta).add_(gradient)
-                anchor.add_(gradient.add_(momentum, alpha=beta), alpha=-rate)
-        for name, anchor in self.anchors.items():
-            self.parameters[name].data.copy_(anchor)  # The loop may hold a graph on it.
+            if array is None:
+                continue
+            whole = self.anchors[name] if name in self.anchors else self._anchor(name)
+            if name not in self.momenta:
+                self.momenta[name] = torch.zeros_like(whole)
+            anchor, momentum = fragment.part(whole), fragment.part(self.momenta[name])
+            if self.sent and name not in self.sent:  # This peer hadn't trained it yet.
+                self.sent[name] = anchor.to(self.parameters[name].dtype, copy=True)
+            gradient = gradient_for(anchor, array)
+            momentum.mul_(beta).add_(gradient)
+            anchor.add_(gradient.add_(momentum, alpha=beta), alpha=-rate)
 
-    def load_outer(self, anchors: Mapping[str, Tensor], momenta: Mapping[str, Tensor]) -> None:
+    def merge(self, fragment: Fragment) -> None:
+        """Put the way that the fragment has come since it was `sent` on top of its new anchors."""
+        for name, sent in self.sent.items():
+            anchor, own = fragment.part(self.anchors[name]), self._own(name, fragment)
+            own.copy_(anchor + (own.to(anchor) - sent.to(anchor)))
+        self.sent = {}
+
+    def return_to_anchors(self, fragment: Fragment = WHOLE) -> None:
+        self.sent, self._set_aside = {}, None
+        self._show(self.anchors, fragment)
+
+    @contextlib.contextmanager
+    def showing_anchors(self) -> Iterator[None]:
+        """Afterwards the model has its own values again, unless it has returned to the anchors."""
+        if self._set_aside is not None:
+            yield
+            return
+        before_load, buffers = self._before_load, self.buffers.copies()
+        self._set_aside = {n: self._own(n).to("cpu", copy=True) for n in self.anchors}
+        try:
+            self._show(self.anchors)
+            self.buffers.show(self.buffers.agreed)
+            yield
+        finally:
+            own, self._set_aside, self._before_load = self._set_aside, None, before_load
+            if own is not None:
+                self._show(own)
+                self.buffers.show(buffers)
+
+    @property
+    def shows_anchors(self) -> bool:
+        return self._set_aside is not None
+
+    def load_outer(
+        self,
+        anchors: Mapping[str, Tensor],
+        momenta: Mapping[str, Tensor],
+        sent: Mapping[str, Tensor],
+    ) -> None:
         for name, tensor in (*anchors.items(), *momenta.items()):
             if name not in self.parameters or self.parameters[name].shape != tensor.shape:
                 raise StateError(f"the model has no parameter {name!r} of {tuple(tensor.shape)}")
@@ -112,16 +174,23 @@ class AnchoredReplica(Replica):
             {name: self._like(name).copy_(tensor) for name, tensor in tensors.items()}
             for tensors in (anchors, momenta)
         )
-        self._resumed = True
+        self.sent = {name: tensor.to(self._own(name), copy=True) for name, tensor in sent.items()}
+        self._resumed, self._set_aside = True, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"reached": self.reached}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._check(state)
         super().load_state_dict({**state, "parameters": state["parameters"] | state["anchors"]})
-        self.load_outer(state["anchors"], state["momenta"])
+        self.load_outer(state["anchors"], state["momenta"], {})
         self.tuner.load_state_dict(state["tuner"])
+        self.reached = state["reached"]
 
     def kind(self) -> dict[str, str]:
-        return super().kind() | {"the wrapper": "DiLoCo", "local_steps": str(self._local_steps)}
+        local_steps, fragments = self._timetable
+        cut = f" in {fragments} fragments" if fragments > 1 else ""
+        return super().kind() | {"the wrapper": "DiLoCo", "local_steps": f"{local_steps}{cut}"}
 
     def _compared_state(self) -> dict[str, Any]:
         """The inner optimizer's state is each peer's own, though a joiner starts from a donor's."""
@@ -138,8 +207,17 @@ class AnchoredReplica(Replica):
         if self._before_load is None:
             self._before_load = self._norms()
 
-    def _norms(self) -> list[float]:
-        return as_floats(norms(self.parameters[name] for name in self.anchors))
+    def _norms(self) -> dict[str, float]:
+        values = as_floats(norms(self.parameters[name] for name in self.anchors))
+        return dict(zip(self.anchors, values, strict=True))
+
+    def _own(self, name: str, fragment: Fragment = WHOLE) -> Tensor:
+        """Of the parameter's `.data`, since the loop may hold a graph on it."""
+        return fragment.part(self.parameters[name].data)
+
+    def _show(self, weights: Mapping[str, Tensor], fragment: Fragment = WHOLE) -> None:
+        for name, tensor in weights.items():
+            self._own(name, fragment).copy_(fragment.part(tensor))
 
     def _anchor(self, name: str) -> Tensor:
         self.anchors[name] = self._like(name).copy_(self.parameters[name].detach())

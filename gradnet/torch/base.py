@@ -23,7 +23,7 @@ from gradnet.torch.membership import Membership
 from gradnet.torch.optimizer_list import OptimizerList, members_of
 from gradnet.torch.outside_steps import StepGuard
 from gradnet.torch.replica import Replica
-from gradnet.torch.session import Session, Update
+from gradnet.torch.session import Session
 from gradnet.torch.slots import load_keeping_groups
 from gradnet.torch.tracked import Tracked
 from gradnet.torch.transparent import TransparentOptimizer
@@ -131,6 +131,7 @@ class GroupOptimizer(TransparentOptimizer):
         self, values: Mapping[str, SupportsFloat], *, weight: SupportsFloat = 1.0
     ) -> dict[str, float]:
         """The group's weighted means of `values`, as for an evaluation. It is no training step."""
+        self._receive()
         return self._session.peer.average(_detached(values), weight=weight)
 
     def track(self, /, **objects: Stateful) -> None:
@@ -155,16 +156,16 @@ class GroupOptimizer(TransparentOptimizer):
         Before its first `step`, or in a loop that calls `synchronize`, it catches up only in the
         steps that follow.
         """
+        self._receive()
         with self._session.peer.away():
             yield
         self._refresh()
         peer, able = self._session.peer, self._may_sit_out and self._session.exchanged
         if not peer.current:
-            with _training_mode(self._inner):
+            with training_mode(self._inner):
                 self._catch_up()
                 while able and peer.needs_state and not self._session.awaits_layers:
-                    self._apply_unseen(self._hand_in())  # This loads the group's state.
-                    self._catch_up()
+                    self._step_without_batch()  # This loads the group's state.
             self._tracked.untracked.make_up_for_missed_steps()
         if not (able or peer.current):
             self._warn_once(
@@ -214,11 +215,15 @@ class GroupOptimizer(TransparentOptimizer):
 
     # For subclasses
 
-    def _apply_unseen(self, update: Update) -> None:
-        """Apply a result whose gradient the caller's loop never sees."""
+    def _receive(self) -> None:
+        """Wait for any result that is under way while the loop goes on."""
+
+    def _catch_up(self) -> None:
+        """Apply the results that this peer has missed."""
         raise NotImplementedError
 
-    def _hand_in(self) -> Update:
+    def _step_without_batch(self) -> None:
+        """Hand in what there is, apply the next result, and catch up."""
         raise NotImplementedError
 
     def _saved(self) -> dict[str, Any]:
@@ -249,7 +254,9 @@ class GroupOptimizer(TransparentOptimizer):
             membership.rejoin()
 
     def _refresh(self) -> None:
-        if self._replica.refresh():
+        if self._replica.outdated:
+            self._receive()  # It is for the layers as they were.
+            self._replica.refresh()
             self._session.state_was_changed()
 
     def _begin_step(self) -> None:
@@ -260,16 +267,11 @@ class GroupOptimizer(TransparentOptimizer):
         self._backward.watch(self._replica.trained().values())
         self._replica.tracked.follow()
 
-    def _catch_up(self) -> None:
-        for update in self._session.missed():
-            self._apply_unseen(update)
-
     def _sit_out(self) -> None:
         """Take part in a step without a further batch."""
         self._refresh()
-        with _training_mode(self._inner):
-            self._apply_unseen(self._hand_in())
-            self._catch_up()
+        with training_mode(self._inner):
+            self._step_without_batch()
 
     def _take_work(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
@@ -312,7 +314,7 @@ def _detached(values: Mapping[str, SupportsFloat]) -> dict[str, SupportsFloat]:
 
 
 @contextlib.contextmanager
-def _training_mode(optimizer: Optimizer) -> Iterator[None]:
+def training_mode(optimizer: Optimizer) -> Iterator[None]:
     """A schedule-free optimizer moves the weights in `eval()`, and can't step until `train()`."""
     resting: list[Any] = [
         member

@@ -5,9 +5,10 @@ or a counter, would be nonsense. As under DDP, those all take one peer's values:
 peer whose note the commit carries.
 """
 
+import contextlib
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class ModelBuffers:
         """
         self._loaded = True
         if not (self._resumed or self._training):
-            self.agreed = {name: _copy(self._own(name)) for name in self._owners}
+            self.agreed = self.copies()
 
     def begin_training(self) -> None:
         self._training, self._loaded = True, False
@@ -126,6 +127,30 @@ class ModelBuffers:
         self._training, self._loaded, self._resumed = True, False, False
         for name in self._owners.keys() - postponed.keys():
             self._write(name)
+
+    def copies(self) -> dict[str, Tensor | None]:
+        return {name: _copy(self._own(name)) for name in self._owners}
+
+    def show(self, values: Mapping[str, Tensor | None]) -> None:
+        """Give the model these values. The group's stay as they are."""
+        for name in values.keys() & self._owners.keys():
+            self._assign(name, values[name])
+
+    @contextlib.contextmanager
+    def rewound(self, earlier: Mapping[str, Tensor | None]) -> Iterator[None]:
+        """Inside, the model has the `earlier` values that it handed in. It has trained on since.
+
+        That progress is kept in a statistic, and in any buffer for which the group took this peer's
+        values. Otherwise a peer that always has a step under way would never change a buffer.
+        """
+        later = {n: t for n, t in self.copies().items() if not _equal(t, earlier.get(n))}
+        self.show({name: earlier.get(name) for name in later})
+        try:
+            yield
+        finally:
+            for name in later.keys() & self._owners.keys():
+                if name in self._averaged or _equal(self._own(name), earlier.get(name)):
+                    self._assign(name, later[name])
 
     def undo_overflow(self) -> None:
         """Reset buffers that a batch made non-finite, lest they spoil the batches added to it."""
@@ -192,20 +217,22 @@ class ModelBuffers:
 
     def _write(self, name: str) -> None:
         """Give the model the group's value."""
-        own, agreed = self._pair(name)
-        self.agreed[name] = agreed  # In the model's dtype and on its device.
-        module, key = self._owners[name]
-        if agreed is None:
+        _, self.agreed[name] = self._pair(name)  # In the model's dtype and on its device.
+        self._assign(name, self.agreed[name])
+
+    def _assign(self, name: str, value: Tensor | None) -> None:
+        own, (module, key) = self._own(name), self._owners[name]
+        if value is None:
             if own is not None:
                 setattr(module, key, None)
-        elif own is None or own.shape != agreed.shape:
+        elif own is None or own.shape != value.shape:
             device = _device_of(module, self._model) if own is None else own.device
-            setattr(module, key, agreed.to(device, copy=True))
-        elif not torch.equal(own, agreed):
+            setattr(module, key, value.to(device, copy=True))
+        elif not torch.equal(own, value := value.to(own)):
             if own.is_inference() or 0 in own.stride():  # These can't be written in place.
-                setattr(module, key, agreed.clone())
+                setattr(module, key, value.clone())
             else:
-                own.copy_(agreed)
+                own.copy_(value)
 
     def _own(self, name: str) -> Tensor | None:
         """Its `.data`, since a write mustn't invalidate a graph that is kept across a step."""
@@ -249,6 +276,12 @@ def _device_of(module: nn.Module, model: nn.Module) -> torch.device:
 
 def _copy(buffer: Tensor | None) -> Tensor | None:
     return None if buffer is None else buffer.clone()
+
+
+def _equal(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first, second.to(first))
 
 
 def _move(before: Tensor, after: Tensor) -> Array | None:

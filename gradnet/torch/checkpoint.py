@@ -63,7 +63,7 @@ def _checked(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
         raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
     entry = _migrated(entry)
     check_version("the checkpoint", entry["version"], VERSION, StateError)
-    _check_counting(entry.get("local_steps"), own.get("local_steps"))
+    _check_counting(entry, own)
     for key, sample in {"position": {}, "tracked": {}, "residual": {}, **own}.items():
         kind = Mapping if isinstance(sample, Mapping) else list if key == "sat_out" else int | float
         if not isinstance(entry.get(key), kind):
@@ -78,19 +78,23 @@ def _checked(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _migrated(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 had one optimizer, no residual, and only a fixed outer step."""
+    """Version 1 had one optimizer, no residual, only a fixed outer step, and no streaming."""
     if entry["version"] == 1:
-        return {"residual": {}, "sat_out": [0], "tuner": {}, **entry, "version": 2}
+        diloco = {"tuner": {}, "fragments": 1, "sent": {}, "rounds": {}}
+        return {"residual": {}, "sat_out": [0], **diloco, **entry, "version": 2}
     return dict(entry)
 
 
-def _check_counting(saved: int | None, ours: int | None) -> None:
-    """`global_step` is the run's step times `local_steps`, so another factor would move it."""
-    if saved != ours:
-        there, here = (
-            f"DiLoCo with local_steps={steps}" if steps else "DistributedOptimizer"
-            for steps in (saved, ours)
-        )
+def _counting(entry: Mapping[str, Any]) -> str:
+    if not (steps := entry.get("local_steps")):
+        return "DistributedOptimizer"
+    fragments = entry.get("fragments", 1)
+    return f"DiLoCo with local_steps={steps}" + f" and fragments={fragments}" * (fragments != 1)
+
+
+def _check_counting(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """`global_step` follows from the run's step by these settings, so others would move it."""
+    if (there := _counting(saved)) != (here := _counting(own)):
         raise StateError(
             f"the checkpoint is from {there}, which counts steps otherwise than {here}. Resume "
             'with the same, or delete its "gradnet" entry to begin a new run from it at step 0'

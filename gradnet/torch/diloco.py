@@ -1,7 +1,8 @@
 """DiLoCo (Douillard et al., 2023): many local steps for each exchange."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, SupportsFloat
 
@@ -9,31 +10,48 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradnet.peer.inner import clip_factor
+from gradnet.errors import ConfigError
+from gradnet.peer.handover import ended_well
 from gradnet.settings.base import Settings
-from gradnet.settings.values import Count, Fraction, Positive
-from gradnet.tensors.torch_views import as_tensor
+from gradnet.settings.values import Count, Fraction, Positive, Whole
 from gradnet.torch.anchors import AnchoredReplica
 from gradnet.torch.arguments import Models, Optimizers, check_keywords, check_step_arguments
 from gradnet.torch.backward import joint_norm
-from gradnet.torch.base import GroupOptimizer, evaluate
+from gradnet.torch.base import GroupOptimizer, evaluate, training_mode
 from gradnet.torch.checkpoint import called_by_distributed_checkpoint
+from gradnet.torch.fragments import Timetable
 from gradnet.torch.optimizer_list import Turn, members_of, turn_of
+from gradnet.torch.rounds import Rounds
 from gradnet.torch.scaling import Scaling, scaled_by, set_gradients
-from gradnet.torch.session import Update
 from gradnet.torch.staging import all_finite
 
 log = logging.getLogger("gradnet.torch")
 
 _PAPERS_RATE = 0.7
+_MAX_FRAGMENTS = 64  # The coordinator remembers the layouts of so many phases.
 
 
 class _DiLoCoConfig(Settings):
     max_grad_norm: Positive | None
     local_steps: Count
+    fragments: Count
+    overlap: Whole
     outer_lr: Positive | None
     outer_momentum: Fraction | None
-    """`None` here, and in a commit's note, means that the tuner finds the value."""
+    """`None` means that the tuner finds the value."""
+
+    def timetable(self) -> Timetable:
+        if self.fragments > (most := min(self.local_steps, _MAX_FRAGMENTS)):
+            raise ConfigError(
+                f"fragments={self.fragments} is too many: with local_steps={self.local_steps} "
+                f"there can be {most}"
+            )
+        if self.overlap > (most := self.local_steps // self.fragments):
+            raise ConfigError(
+                f"overlap={self.overlap} is too long: one fragment travels at a time, so it can be "
+                f"local_steps // fragments, which is {most}"
+            )
+        return Timetable(self.local_steps, self.fragments)
 
 
 class DiLoCo(GroupOptimizer):
@@ -47,6 +65,8 @@ class DiLoCo(GroupOptimizer):
         url: The coordinator. Further keywords are those of `gradnet.connect`.
         local_steps: The calls of `step` in a round. With the coordinator's `target_weight` a round
             goes on until the group has trained on that weight.
+        fragments: Exchange the model in so many parts, which take turns during a round.
+        overlap: Train on for so many steps while a fragment is exchanged.
         outer_lr: The outer optimizer's rate. With a number for the momentum it is 0.7 by default.
         outer_momentum: With "auto" the run finds it round by round, and any rate that isn't given.
         max_grad_norm: Clip each local gradient to this L2 norm.
@@ -62,6 +82,8 @@ class DiLoCo(GroupOptimizer):
         url: str | None = None,
         *,
         local_steps: int,
+        fragments: int = 1,
+        overlap: int = 0,
         outer_lr: float | None = None,
         outer_momentum: float | Literal["auto"] = "auto",
         max_grad_norm: float | None = None,
@@ -70,26 +92,29 @@ class DiLoCo(GroupOptimizer):
     ) -> None:
         check_keywords(DiLoCo, options)
         momentum = None if outer_momentum == "auto" else outer_momentum
-        self._config = _DiLoCoConfig(
+        self._config = config = _DiLoCoConfig(
             local_steps=local_steps,
+            fragments=fragments,
+            overlap=overlap,
             outer_lr=_PAPERS_RATE if outer_lr is None and momentum is not None else outer_lr,
             outer_momentum=momentum,
             max_grad_norm=max_grad_norm,
         )
-        replica = partial(AnchoredReplica, local_steps=self._config.local_steps)
-        self._outer_settings: tuple[float, float] | None = None
+        self._timetable = timetable = config.timetable()
+        replica = partial(AnchoredReplica, timetable=timetable)
         super().__init__(optimizer, model, replica, url, options, local_optimizers, False)
+        outer = {"lr": config.outer_lr, "momentum": momentum}
+        self._rounds = Rounds(self._session, self._replica, timetable, config.overlap, outer)
 
     @property
     def global_step(self) -> int:
-        """Local steps, with `local_steps` for each round. Models are equal at its multiples."""
-        length = self._config.local_steps
-        return self._session.membership.step * length + min(self._session.batches, length - 1)
+        """Local steps, with `local_steps` for each round."""
+        return self._rounds.global_step
 
     @property
     def outer_settings(self) -> tuple[float, float] | None:
         """The rate and momentum of the last outer step that this peer has applied."""
-        return self._outer_settings
+        return self._rounds.outer_settings
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
@@ -101,41 +126,77 @@ class DiLoCo(GroupOptimizer):
         only: Optimizers | None = None,
         **arguments: Any,
     ) -> Any:
-        """Make a local update, and at the end of a round the exchange.
+        """Make a local update, and any exchange that is due.
 
         The arguments are those of `DistributedOptimizer.step`. A peer that joins, or finds that
         the round has ended without it, goes on from the group's next weights.
         """
-        session, replica = self._session, self._replica
+        replica = self._replica
         if called_by_distributed_checkpoint():
             return replica.update()
         turn = turn_of(self._inner, only)
         check_step_arguments(members_of(self._inner, turn), arguments)
+        self._refuse_if_shared()
         loss = evaluate(closure)
         self._begin_step()
         self._anchor()
         if work := self._take_work(weight, scalars):
             self._add(work, self._update_locally(turn, arguments))
             replica.count_turn(turn)
-        if not session.peer.current or (work and session.ready(self._config.local_steps)):
-            self._sit_out()
+        self._rounds.after_local_step(counted=work is not None)
         replica.tracked.follow()
         self._tracked.untracked.end_call(resting=members_of(self._inner, ~turn))
         return loss
 
+    @contextlib.contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Inside, the model holds the group's weights and buffers, to be evaluated or saved.
+
+        It first waits for any exchange that is under way. Training goes on as if it hadn't been.
+        """
+        if not self._lifetime.ended:
+            self._refresh()
+            self._receive()
+        with self._replica.showing_anchors():
+            yield
+
     def close(self) -> None:
-        """Leave the run. The local steps of an unfinished round stay in this model alone."""
-        if self._session.batches and not self._lifetime.ended:
+        """Leave the run. With `fragments` or `overlap`, the model is then the group's.
+
+        Without, the local steps of an unfinished round stay in this model alone.
+        """
+        trained = self._replica.anchors and not self._lifetime.ended
+        # After an error, the group may never answer.
+        leaves_as_one = trained and self._streams and ended_well()
+        if trained and self._session.batches:
             log.warning(
-                "the last %d local steps were never shared, so this model differs from the "
-                "group's. Stop where global_step is a multiple of local_steps=%d",
+                "the last %d local steps were never shared, so %s. Stop where global_step is a "
+                "multiple of local_steps=%d",
                 self._session.batches,
+                "they are lost" if leaves_as_one else "this model differs from the group's",
                 self._config.local_steps,
             )
-        super().close()
+        try:
+            if leaves_as_one:
+                self._refresh()
+                with training_mode(self._inner):
+                    self._anchor()
+                    self._rounds.take_groups_model()
+        finally:
+            super().close()
+
+    @property
+    def _streams(self) -> bool:
+        return self._config.fragments > 1 or self._config.overlap > 0
+
+    def _refuse_if_shared(self) -> None:
+        if self._replica.shows_anchors:
+            raise ConfigError("training can't go on inside shared_weights(); leave it first")
 
     def _anchor(self) -> None:
-        if self._replica.follow_loads(between_rounds=not self._session.batches):
+        if loaded := self._replica.take_loaded(between_rounds=self._rounds.all_shared):
+            self._receive()  # It is for the weights as they were.
+            self._replica.start_from(loaded)
             self._session.state_was_changed()
         self._replica.anchor()
 
@@ -164,61 +225,33 @@ class DiLoCo(GroupOptimizer):
     ) -> None:
         groups = [group for member in members for group in member.param_groups]
         ascending = {p for group in groups if group.get("maximize") for p in group["params"]}
+        first = self._timetable.fragment_in(1)
         for name, parameter in parameters.items():
-            if parameter.grad is not None:
+            if parameter.grad is not None and not parameter.grad.is_sparse:  # Too slow to sample.
                 factor = (-1 if parameter in ascending else 1) / scale
-                self._replica.tuner.add_gradient(name, parameter.grad, factor)
+                self._replica.tuner.add_gradient(name, first.part(parameter.grad), factor)
 
-    def _hand_in(self) -> Update:
+    def _receive(self) -> None:
+        self._rounds.receive()
+
+    def _catch_up(self) -> None:
+        self._rounds.catch_up()
+
+    def _step_without_batch(self) -> None:
+        if self._session.peer.current:
+            self._refuse_if_shared()
         self._anchor()
-        config, replica = self._config, self._replica
-        note = {
-            "lr": config.outer_lr,
-            "momentum": config.outer_momentum,
-            "sat_out": replica.sat_out,
-            **self._tracked.agreement.note(),
-        }
-        moves = replica.moves()
-        measures = {"products": replica.tuner.measure(moves)}
-        return self._session.exchange(moves, note, turn_of(self._inner), measures)
-
-    def _sit_out(self) -> None:
-        self._refresh()
-        update = self._hand_in()
-        # The donor gave its state at the end of a round. Hand in nothing for that round: training
-        # through it now would keep the whole group waiting.
-        while update.result.resynced:
-            update = self._hand_in()
-        self._apply_unseen(update)
-        self._catch_up()
-
-    def _apply_unseen(self, update: Update) -> None:
-        self._session.discard_work()
-        self._replica.tuner.begin_round()
-        if not update.result.skipped:
-            self._outer_settings = self._settings_for(update)
-        self._replica.outer_step(update.tensors, *self._outer_settings or (0.0, 0.0))
-        self._replica.sat_out = update.note.get("sat_out", self._replica.sat_out)
-        self._replica.tracked.follow()
-        if update.result.included:
-            self._tracked.agreement.check_metrics(update.note)
-
-    def _settings_for(self, update: Update) -> tuple[float, float]:
-        """By the commit's note, so that they are the same on all peers."""
-        rate, momentum = update.note["lr"], update.note["momentum"]
-        if momentum is not None:
-            return rate, momentum
-        # A vote doesn't cover these, so a faulty peer could steer the outer step with them.
-        products = None if self._session.peer.votes else update.means.get("products")
-        delta = {name: as_tensor(a) for name, a in update.tensors.items() if a is not None}
-        return self._replica.tuner.decide(products, delta, rate, clip_factor(update.result))
+        self._rounds.sit_out()
 
     def _saved(self) -> dict[str, Any]:
         return super()._saved() | {
             "local_steps": self._config.local_steps,
+            "fragments": self._config.fragments,
             "anchors": self._replica.anchors,
             "momenta": self._replica.momenta,
+            "sent": self._replica.sent,
             "tuner": self._replica.tuner.state_dict(),
+            "rounds": self._rounds.state_dict(),
             "buffers": self._replica.buffers.agreed,
             "batches": self._session.batches,
             "weight": self._session.weight,
@@ -226,8 +259,9 @@ class DiLoCo(GroupOptimizer):
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         super()._restore(saved)
-        self._replica.load_outer(saved["anchors"], saved["momenta"])
+        self._replica.load_outer(saved["anchors"], saved["momenta"], saved["sent"])
         self._replica.tuner.load_state_dict(saved["tuner"])
-        if saved["batches"]:
-            self._replica.buffers.resume(saved["buffers"])
         self._session.resume_round(saved["batches"], saved["weight"])
+        self._rounds.load_state_dict(saved["rounds"])
+        if not self._rounds.all_shared:
+            self._replica.buffers.resume(saved["buffers"])

@@ -306,7 +306,7 @@ class DistributedOptimizer(GroupOptimizer):
             "arguments": state.arguments,
         }
         tensors = state.sums.take_means(self._session.weight) if gradients is None else gradients
-        update = self._session.exchange(tensors, note, state.turn)
+        update = self._session.exchange(tensors, note, state.turn, self._session.take_work())
         if state.calls_synchronize:
             self._session.peer.ask_to_be_awaited()
         return update
@@ -318,10 +318,15 @@ class DistributedOptimizer(GroupOptimizer):
         return self._step_state.calls_synchronize is False
 
     def _catch_up(self) -> None:
-        if self._may_sit_out:
-            super()._catch_up()
+        for update in self._session.missed() if self._may_sit_out else ():
+            self._apply_unseen(update)
+
+    def _step_without_batch(self) -> None:
+        self._apply_unseen(self._hand_in())
+        self._catch_up()
 
     def _apply_unseen(self, update: Update) -> None:
+        """Apply a result whose gradient the caller's loop never sees."""
         self._counts.added_weight = 0.0  # Those batches' gradients are about to be overwritten.
         self._session.discard_work()
         self._step_state.stale = self._takes_turns and (update.result.resynced or bool(update.note))

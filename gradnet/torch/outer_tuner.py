@@ -41,12 +41,11 @@ class OuterTuner:
 
     @torch.no_grad()
     def add_gradient(self, name: str, gradient: Tensor, factor: float = 1.0) -> None:
-        """Take in a parameter's gradient in a local step. Sparse ones would take too long."""
-        if not gradient.is_sparse:
-            sample = _sample(gradient)
-            if (total := self._sums.get(name)) is None or total.shape != sample.shape:
-                total = torch.zeros_like(sample)
-            self._sums[name] = total.to(sample.device).add_(sample, alpha=factor)
+        """Take in a parameter's dense gradient in a local step."""
+        sample = _sample(gradient)
+        if (total := self._sums.get(name)) is None or total.shape != sample.shape:
+            total = torch.zeros_like(sample)
+        self._sums[name] = total.to(sample.device).add_(sample, alpha=factor)
 
     def measure(self, moves: Mapping[str, Tensor | None]) -> Array | None:
         """This peer's three products for the round. `decide` wants their means over the peers."""
@@ -91,7 +90,11 @@ class OuterTuner:
         kept = 1 - 1 / min(1 + self._rounds, _MEMORY)
         self._path |= {name: kept * paths[name] + gain * move for name, move in moves.items()}
         self._rounds += 1
-        return rate or min(gain, 1.0), max(0.0, 1 - 1 / gain)
+        return self.settings(rate)
+
+    def settings(self, rate: float | None) -> tuple[float, float]:
+        """The rate and momentum as they were last decided."""
+        return rate or min(self._gain, 1.0), max(0.0, 1 - 1 / self._gain)
 
     def begin_round(self) -> None:
         self._sums = {}

@@ -44,14 +44,17 @@ class Replica:
         for hook in self._hooks:
             hook.remove()
 
-    def refresh(self) -> bool:
-        """Take in layers and parameter groups that are new. Returns whether there were any."""
-        return self._scan()
+    @property
+    def outdated(self) -> bool:
+        """Whether the model has other layers, or the optimizer other groups, than at `refresh`."""
+        return self._outline(dict(self._model.named_parameters())) != self._scanned
+
+    def refresh(self) -> None:
+        self._scan()
 
     def put_buffers_to_the_vote(self) -> None:
         self.buffers.put_floats_to_the_vote()
-        self._scanned = ()  # They travel under other names from now on.
-        self._scan()
+        self._scan()  # They travel under other names from now on.
 
     def update(self, turn: Turn = -1, arguments: Mapping[str, Any] | None = None) -> None:
         """Let the optimizers whose `turn` it is step on what is in `.grad`."""
@@ -123,14 +126,14 @@ class Replica:
             "optimizer": compared_slots_of(self.optimizer),
         }
 
-    def _scan(self) -> bool:
-        parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+    def _outline(self, parameters: Mapping[str, Tensor]) -> object:
         groups = [[id(p) for p in group["params"]] for group in self.optimizer.param_groups]
+        return groups, [(name, id(p), p.shape, p.dtype) for name, p in parameters.items()]
+
+    def _scan(self) -> None:
+        parameters: dict[str, Tensor] = dict(self._model.named_parameters())
         if not self._scanned and any(map(nn.parameter.is_lazy, parameters.values())):
             raise ConfigError("the model has lazy parameters; run one batch through it first")
-        scanned = groups, [(name, id(p), p.shape, p.dtype) for name, p in parameters.items()]
-        if scanned == self._scanned:
-            return False
         known = set(parameters.values())
         others = (p for p in parameters_of(self.optimizer) if p not in known)
         self.parameters = parameters | {f"(outside the model) {n}": p for n, p in enumerate(others)}
@@ -143,8 +146,7 @@ class Replica:
         self.sparse_tables = [name for name, p in self.parameters.items() if p in tables]
         self.buffers.rescan()
         words = sorted(self._parameters_in_words().items()), sorted(self.buffers.tensor_names)
-        self._scanned, self.structure = scanned, _hash(words)
-        return True
+        self._scanned, self.structure = self._outline(parameters), _hash(words)
 
     def _parameters_in_words(self) -> dict[str, str]:
         """An optimizer's state is keyed by position, so the order within each group counts."""

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gradnet.errors import StateError
-from gradnet.peer.arguments import check_aggregate
+from gradnet.errors import GradnetError, StateError
+from gradnet.peer.arguments import AggregateArguments, check_aggregate
+from gradnet.peer.futures import StepFuture
 from gradnet.peer.inner import InnerPeer, note_of, phase_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
@@ -18,6 +19,7 @@ from gradnet.tensors.layout import NOTHING, Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import NonGradient
 from gradnet.torch.batches import LentBatches
+from gradnet.torch.fragments import WHOLE, Fragment
 from gradnet.torch.membership import Membership
 from gradnet.torch.optimizer_list import Turn, turn_of
 from gradnet.torch.replica import Replica
@@ -43,6 +45,20 @@ class Update(NamedTuple):
     """The group's weighted means of any `measures`."""
 
 
+class Work(NamedTuple):
+    """The batches behind a contribution."""
+
+    batches: int
+    weight: float
+    scalars: dict[str, float]
+    leases: list[Lease]
+    fragment: Fragment = WHOLE
+    overlap: int | None = None
+    """DiLoCo's."""
+    measures: Mapping[str, Array | None] = {}
+    """Averaged along with the tensors, but neither compressed nor clipped."""
+
+
 class Session:
     """The batches that a wrapper has yet to hand in, and their exchange for the group's result."""
 
@@ -61,6 +77,7 @@ class Session:
         self._replica = replica
         self._scalars: dict[str, tuple[float, float]] = {}  # Weighted sum, and weight.
         self._unverified = False
+        self._future: StepFuture | None = None
         self._trained_elsewhere = _has_stepped(replica)
         """The optimizer was loaded or trained before it was wrapped, so it has no position."""
 
@@ -93,46 +110,42 @@ class Session:
             return True
         return (self.peer.ready(self.weight) and self.batches >= batches) or not self.peer.current
 
-    def exchange(
-        self,
-        tensors: Mapping[str, Tensor | None],
-        note: dict[str, Any],
-        turn: Turn,
-        measures: Mapping[str, Array | None] | None = None,
-    ) -> Update:
-        """Hand in what was added, as `tensors`, and return the next result.
-
-        `measures` are averaged along with them, but neither compressed nor clipped.
-        """
-        replica, gradients, self.exchanged = self._replica, None, True
-        if self.batches:
-            moves, others = replica.buffers.changes()
-            if not self.weight:  # It counts for nothing, and may not even be finite.
-                tensors, moves, others = {}, dict.fromkeys(moves, NonGradient(None)), {}
-            arrays = dict.fromkeys(replica.parameters) | self.staging.arrays(tensors)
-            rows = {name: NonGradient(rows_in(tensors.get(name))) for name in replica.sparse_tables}
-            gradients = {"parameters": arrays, "buffers": moves, "rows": rows}
-            if measures:
-                gradients["measures"] = {name: NonGradient(v) for name, v in measures.items()}
-            note = note | {"buffers": others}
+    def take_work(self) -> Work:
+        """Remove and return what was added."""
         scalars = {name: total / counted for name, (total, counted) in self._scalars.items()}
-        arguments = check_aggregate(gradients, self.weight, scalars, self.lent.hand_in(), None)
+        work = Work(self.batches, self.weight, scalars, self.lent.hand_in())
         self.discard_work()
-        compare, self._unverified = self._unverified, False
-        if compare and not self.peer.current:  # The others have been compared without this peer.
-            self.peer.resync()
-        wait_for_devices(replica.parameters.values())  # The peer's thread may read the state.
-        arguments = arguments._replace(
-            note=pack_state(flatten_state(note)).tobytes(),
-            clip_norm=note.get("max_grad_norm") or math.inf,
-            phase=f"{replica.structure}-{turn:x}",
-            compare=compare,
-        )
-        self.handed_in = arguments.gradient.layout, arguments.phase
-        return self._unpack(self.peer.hand_in(arguments))
+        return work
+
+    def exchange(
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: Turn, work: Work
+    ) -> Update:
+        """Hand in `work`, as `tensors`, and return the next result."""
+        return self.unpack(self.peer.hand_in(self._arguments(tensors, note, turn, work)))
+
+    def submit(
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: Turn, work: Work
+    ) -> None:
+        """As `exchange`, without waiting. `collect` gives the result."""
+        self._future = self.peer.begin_handing_in(self._arguments(tensors, note, turn, work))
+
+    @property
+    def awaits_result(self) -> bool:
+        return self._future is not None
+
+    def collect(self) -> Result:
+        assert self._future
+        wait_for_devices(self._replica.parameters.values())  # The peer's thread may read the state.
+        try:
+            result = self._future.result()
+        except GradnetError:  # After Ctrl-C, in contrast, the result is still to come.
+            self._future = None
+            raise
+        self._future = None
+        return result
 
     def missed(self) -> Iterator[Update]:
-        return map(self._unpack, self.peer.missed())
+        return map(self.unpack, self.peer.missed())
 
     def resume_round(self, batches: int, weight: float) -> None:
         self.batches, self.weight = batches, weight
@@ -140,7 +153,8 @@ class Session:
     def resume(self, position: Mapping[str, Any]) -> None:
         """Go on as the holder of a checkpoint."""
         self._trained_elsewhere = False
-        if not self.membership.stands_at(position):
+        if self._future or not self.membership.stands_at(position):
+            self._future = None
             self.discard_work()
             self.lent.forget()
             self.membership.resume(position)
@@ -149,7 +163,35 @@ class Session:
         self.membership.close()
         self._replica.unhook()
 
-    def _unpack(self, result: Result) -> Update:
+    def _arguments(
+        self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: Turn, work: Work
+    ) -> AggregateArguments:
+        replica, gradients, fragment, self.exchanged = self._replica, None, work.fragment, True
+        if work.batches or work.weight:
+            moves, others = replica.buffers.changes()
+            if not work.weight:  # It counts for nothing, and may not even be finite.
+                tensors, moves, others = {}, dict.fromkeys(moves, NonGradient(None)), {}
+            arrays = dict.fromkeys(replica.parameters) | self.staging.arrays(tensors)
+            rows = {name: NonGradient(rows_in(tensors.get(name))) for name in replica.sparse_tables}
+            gradients = {fragment.key: arrays, "buffers": moves, "rows": rows}
+            if work.measures:
+                gradients["measures"] = {name: NonGradient(v) for name, v in work.measures.items()}
+            note = note | {"buffers": others}
+        arguments = check_aggregate(gradients, work.weight, work.scalars, work.leases, None)
+        compare, self._unverified = self._unverified, False
+        if compare and not self.peer.current:  # The others have been compared without this peer.
+            self.peer.resync()
+        wait_for_devices(replica.parameters.values())  # The peer's thread may read the state.
+        arguments = arguments._replace(
+            note=pack_state(flatten_state(note)).tobytes(),
+            clip_norm=note.get("max_grad_norm") or math.inf,
+            phase=f"{replica.structure}-{turn:x}" + f"-{fragment.number}" * (fragment.of > 1),
+            compare=compare,
+        )
+        self.handed_in = arguments.gradient.layout, arguments.phase
+        return arguments
+
+    def unpack(self, result: Result) -> Update:
         replica = self._replica
         if self._trained_elsewhere and result.resynced and result.step:
             log.warning(
@@ -162,7 +204,7 @@ class Session:
             raise StateError(
                 f"step {result.step} was made by a peer that isn't a PyTorch optimizer"
             )
-        structure, _, digits = (phase_of(result) or "").partition("-")
+        structure, digits, *_ = (phase_of(result) or "-").split("-")
         turn = NO_TURN
         if not result.resynced:  # A step in a journal of 0.1.0 has no phase.
             turn = int(digits, 16) if digits else turn_of(replica.optimizer)
@@ -178,7 +220,8 @@ class Session:
         replica.buffers.apply(tree.get("buffers", {}), note["buffers"])
         self.scalars |= result.scalars
         rows, means = tree.get("rows", {}), tree.get("measures", {})
-        return Update(result, turn, tree["parameters"], rows, note, means)
+        (key,) = tree.keys() - {"buffers", "rows", "measures"}  # That of some `Fragment`.
+        return Update(result, turn, tree[key], rows, note, means)
 
 
 def _has_stepped(replica: Replica) -> bool:

@@ -127,8 +127,10 @@ class UntrackedSchedulers:
     def _undo_extra_step(self, found: _Found) -> None:
         """The script steps its scheduler also after a call that only fetched the group's state."""
         received, found.received = found.received, None
-        stood_still = received and received.steps == self._steps(found)
-        if received and stood_still and received.position != position_of(found.scheduler):
+        steps, position = self._steps(found), position_of(found.scheduler)
+        if position == found.expected == steps:  # The donor had yet to step it.
+            return
+        if received and received.steps == steps and received.position != position:
             found.scheduler.load_state_dict(received.state)
             set_hyper(self._optimizer, received.hyper)
 

@@ -216,6 +216,9 @@ class PeerState:
             self._worked = self.welcome.target_weight is None  # Else the report shows the work.
             self.target_weight.report(self.results.delivered.step + 1, weight)
 
+    def report_work(self) -> None:
+        self._worked = True
+
     def set_away(self, away: bool) -> None:
         self.results.set_away(away)
         if away:

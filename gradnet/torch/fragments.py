@@ -1,0 +1,53 @@
+"""How DiLoCo cuts a model into fragments, and a round into the turns of those."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+_EVEN_ROWS = 16  # With so many rows for each fragment, one more hardly matters.
+
+
+class Fragment(NamedTuple):
+    """Every `of`-th row of every tensor, from row `number` on.
+
+    So fragments are even, whatever the tensors' sizes are and whichever of them are frozen. And any
+    one fragment is a fair sample of the model.
+    """
+
+    number: int = 0
+    of: int = 1
+
+    def part(self, tensor: Tensor) -> Tensor:
+        """A view, which may be empty. A tensor with few rows is cut along a longer dimension."""
+        if self.of == 1:
+            return tensor
+        tensor = tensor if tensor.dim() else tensor[None]
+        lengths = [min(length, _EVEN_ROWS * self.of) for length in tensor.shape]
+        before = [slice(None)] * lengths.index(max(lengths))
+        return tensor[(*before, slice(self.number, None, self.of))]
+
+    @property
+    def key(self) -> str:
+        """Under which its tensors travel. Error feedback keeps a residual for each name."""
+        return f"fragment {self.number}" if self.of > 1 else "parameters"
+
+
+WHOLE = Fragment()
+
+
+class Timetable(NamedTuple):
+    """The run's steps exchange the fragments in turn, so a step's number tells all peers which."""
+
+    local_steps: int
+    fragments: int
+
+    def fragment_in(self, step: int) -> Fragment:
+        return Fragment((step - 1) % self.fragments, self.fragments)
+
+    def due_at(self, step: int) -> int:
+        """The `global_step` at which peers hand in for the run's `step`."""
+        return step * self.local_steps // self.fragments
+
+    def steps_after(self, step: int) -> int:
+        """The local steps from handing in for `step` to handing in for the next."""
+        return self.due_at(step + 1) - self.due_at(step)
