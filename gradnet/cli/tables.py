@@ -73,6 +73,7 @@ def stats_table(stats: BackwardPassStats) -> Table:
         "samples left in epoch": stats.samples_left,
         "dropped samples": None if stats.epoch is None else stats.dropped_samples,
         "last step": stats.step,
+        "peers compute": stats.compute_share and f"{stats.compute_share:.0%} of the time",
         "plan": plan and _listed([f"{s.name} {s.fraction:.0%}" for s in plan.shares if s.fraction]),
         "unreachable": plan and _listed([f"{u.name} ({u.reason})" for u in plan.unreachable]),
         "detours": plan and _listed([f"{d.peer} to {d.reducer} {d.way}" for d in plan.detours]),
@@ -117,6 +118,10 @@ def _page(run: RunReports, tables: Sequence[Table]) -> Group:
     top = [_plain(stats.summary, "bold yellow" if stats.advice else "bold")]
     if stats.advice:
         top.append(_plain(stats.advice))
+    if stats.tuning:
+        top.append(
+            _plain(f"Peers compute {stats.compute_share:.0%} of the time. {stats.tuning.text}")
+        )
     return Group(*top, *(part for table in tables if table.row_count for part in ("", table)))
 
 

@@ -72,6 +72,7 @@ def pack_step(commit: Commit, layout_key: int, entry: Entry | None) -> bytes:
             "commit": {key: getattr(commit, key) for key in _COMMIT_KEYS},
             "phase": commit.phase,
             "kept": commit.kept,
+            "by_tensor": commit.by_tensor,
             "layout": layout_key,
             "inline": commit.data is not None,
             "data": _pack_data(commit.data_position) if commit.data_position else None,
@@ -89,6 +90,7 @@ def unpack_step(
     fields = {key: row["commit"][key] for key in _COMMIT_KEYS} | {
         "phase": row.get("phase", ""),
         "kept": row.get("kept", False),
+        "by_tensor": row.get("by_tensor", False),
         "layout": layouts[row["layout"]],
         "data": result if row["inline"] else None,
         "data_position": _unpack_data(row["data"]) if row["data"] else None,

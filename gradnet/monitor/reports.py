@@ -73,6 +73,18 @@ class PlanReport(Report):
     """Set while the coordinator's link is what slows the steps. It says what to do."""
 
 
+class Tuning(Report):
+    """The settings under which peers should compute for over 90% of the time."""
+
+    compression: str
+    local_steps: int | None = None
+    """This and the next two are keywords of `DiLoCo`. They are `null` if the codec is enough."""
+    fragments: int | None = None
+    overlap: int | None = None
+    text: str
+    """The same as a sentence. Its wording may change."""
+
+
 class BackwardPassStats(Report):
     """`GET /stats` on the coordinator. The counters cover the whole run."""
 
@@ -133,6 +145,10 @@ class BackwardPassStats(Report):
     """The means of what peers reported with the last committed step, such as the loss."""
     step_seconds: float | None = None
     """Between the last two commits."""
+    compute_share: float | None = None
+    """The fraction of their time in which peers compute, and don't wait, in a usual recent step."""
+    tuning: Tuning | None = None
+    """Set while exchanges keep that below 90%."""
     bytes_received: int = 0
     """Bytes of gradients from peers, at all reducers and as compressed."""
     plan: PlanReport | None = None

@@ -9,6 +9,7 @@ from gradnet.monitor.reports import BackwardPassStats, JoinerWait, PeerReport, S
 from gradnet.monitor.step_records import Entry, StepRecords
 from gradnet.monitor.stragglers import Stragglers
 from gradnet.monitor.summary import summary_of
+from gradnet.monitor.tuning import Advisor
 from gradnet.protocol.actions import Log
 from gradnet.protocol.coordinator.admission import Applicant
 from gradnet.protocol.coordinator.members import MemberRecord, Validity
@@ -30,6 +31,7 @@ class RunMonitor:
         self.records = StepRecords(run.config.retain_steps)
         self.stragglers = Stragglers(run, self.records, log)
         self._outliers = Outliers(run, log)
+        self._advisor = Advisor(run)
         for entry in entries:
             self.records.keep(entry)
 
@@ -39,7 +41,9 @@ class RunMonitor:
         if not step or now is None:
             return None
         self._outliers.on_commit(step)
-        return self.records.on_commit(step, commit, now)
+        entry = self.records.on_commit(step, commit, now)
+        self._advisor.on_commit(step, commit.layout, entry.record)
+        return entry
 
     def stats(
         self, reducer_bytes: int, pending: Iterable[tuple[Applicant, str]], now: float
@@ -95,6 +99,7 @@ class RunMonitor:
                 **{key: getattr(run.config, key) for key in BackwardPassConfig.model_fields}
             ),
         )
+        stats.compute_share, stats.tuning = self._advisor.report()
         text, stats.advice = summary_of(run, stats, self.records, stragglers)
         stats.summary = f"{text}."
         return stats

@@ -12,7 +12,7 @@ from gradnet.peer.caller_state import CallerState, Stateful
 from gradnet.peer.job import job_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.position import lineage_in, restored
-from gradnet.protocol.fields import MAX_SCALARS, DataSet
+from gradnet.protocol.fields import MAX_SCALARS, DataSet, Streaming
 from gradnet.protocol.messages import Hello
 from gradnet.protocol.ranges import Ranges
 from gradnet.settings.models import PeerConfig
@@ -51,6 +51,9 @@ class AggregateArguments(NamedTuple):
     """Names the kind of step, in up to 64 ASCII letters, digits, `_` and `-`: see `phase_of`."""
     compare: bool = False
     """Have the peers' states compared in this step, whatever `drift_steps` is."""
+    batches: int = 1
+    streaming: Streaming | None = None
+    """These two only serve the coordinator's advice."""
 
 
 def made_up_name() -> str:

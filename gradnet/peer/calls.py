@@ -15,6 +15,7 @@ from gradnet.peer.lease import Lease, Shuffle
 from gradnet.peer.node import Node
 from gradnet.peer.result import Result, make_result, resynced_result
 from gradnet.peer.state_calls import StateCalls
+from gradnet.peer.stopwatch import Stopwatch
 from gradnet.protocol.fields import Data
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.messages import INLINE_BYTES
@@ -53,6 +54,7 @@ class Calls:
         """The last intent turned out not to fit the gradient that was handed in."""
         self._state = node.state
         self._shuffle = Shuffle()
+        self._stopwatch = Stopwatch()
         self._structure: tuple[Layout, Tree] | None = None  # Of the caller's last gradient.
         self._away_depth = 0
         self._knows_of_leases = False
@@ -216,10 +218,11 @@ class Calls:
         return profiles
 
     async def _hand_in(self, call: str, arguments: AggregateArguments, copy: bool = False) -> None:
-        gradient, skeleton, weight, scalars, leases, timeout, note, clip, phase, compare = arguments
+        gradient, skeleton, weight, scalars, leases, timeout, note, clip, phase, *_ = arguments
         state, layout, sketch = self._state, gradient.layout, None
         self._refuse_if_away(call)
         self._refuse_if_submitted(call)
+        pace = self._stopwatch.lap(arguments.batches, arguments.streaming)
         if layout != NOTHING:
             self._structure = (layout, skeleton)
         self.node.exchanger.prepare(timeout is not None, clip)
@@ -235,7 +238,9 @@ class Calls:
             state.withdraw_intent()
             state.leases.release(leases)
             return
-        if (caller_state := self.state_calls.caller_state) and state.wants_sketch(compare):
+        if (caller_state := self.state_calls.caller_state) and state.wants_sketch(
+            arguments.compare
+        ):
             sketch = await in_thread(caller_state.sketch)
         inline = layout.nbytes <= (INLINE_BYTES if state.welcome.compression == EXACT else 0)
         data = gradient.read(layout, 0, layout.nbytes) if inline else None
@@ -247,7 +252,7 @@ class Calls:
             await _copy(gradient)
         await self._check_intent(gradient, phase)
         fingerprint = fingerprint_of(gradient) if weight and state.wants_fingerprint else None
-        details = sketch, note, self.node.seconds_since_commit, phase, fingerprint
+        details = sketch, note, self.node.seconds_since_commit, phase, fingerprint, pace
         if state.contribute(weight, layout, data, scalars, leases, *details):
             self.node.hold(gradient)
 
@@ -319,9 +324,11 @@ class Calls:
         if self._busy:
             raise BusyError("a peer serves one call at a time, and another is under way")
         self._busy = True
+        self._stopwatch.enter_call()
         try:
             yield
         finally:
+            self._stopwatch.leave_call()
             self._busy = False
 
 

@@ -128,6 +128,24 @@ class DataPosition(NamedTuple):
         return None if isinstance(self.data_set, Stream) else count(self.todo)
 
 
+class Streaming(NamedTuple):
+    """DiLoCo's keywords."""
+
+    local_steps: Ordinal
+    fragments: Ordinal
+    overlap: Natural
+
+
+class Pace(NamedTuple):
+    """A peer's time from its last contribution to this one."""
+
+    seconds: Annotated[float, Field(strict=True, ge=0, le=1e9)]
+    computing: Annotated[float, Field(strict=True, ge=0, le=1e9)]
+    """The part in which its caller was in no call of the peer."""
+    batches: Natural = 1
+    streaming: Streaming | None = None
+
+
 class Position(NamedTuple):
     """A place in a run: after `step`, whose result had `digest`."""
 

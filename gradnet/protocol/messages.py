@@ -25,6 +25,7 @@ from gradnet.protocol.fields import (
     Leases,
     Natural,
     Ordinal,
+    Pace,
     Position,
     Profile,
     Real,
@@ -107,6 +108,8 @@ class Commit(Frozen):
     """The `Contribute.phase` of its contributions."""
     kept: StrictBool = False
     """Peers keep its result, and the coordinator, which lacks it, can `Recall` it from them."""
+    by_tensor: StrictBool = True
+    """As for `Framing`. It is false only in a step from an older journal."""
 
     def includes(self, name: str, instance: str) -> bool:
         """Whether that very peer is a contributor. Where instances are unknown, the name counts."""
@@ -119,6 +122,8 @@ class Commit(Frozen):
 
     @property
     def framing(self) -> Framing:
+        if not self.by_tensor:
+            return framing_of(self.layout, self.compression, by_tensor=False)
         return framing_of(self.layout, self.compression)
 
     @property
@@ -220,6 +225,7 @@ class Contribute(Frozen):
     """Which kind of step it is for, in a loop that has several. A step sums only one kind."""
     fingerprint: Hash | None = None
     """Of a sample of its gradient, in a few steps. Equal ones show that peers share a seed."""
+    pace: Pace | None = None
 
     @property
     def empty(self) -> bool:

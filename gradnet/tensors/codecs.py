@@ -35,7 +35,7 @@ class Codec(ABC):
     """Encodes rows of float32 or float64. A row that isn't finite decodes to one that isn't."""
 
     by_tensor = False
-    """Whether a row ends where a tensor does."""
+    """Whether a row ends where a tensor does, so that no tensor starves its smaller neighbour."""
 
     @abstractmethod
     def size(self, count: int, itemsize: int) -> int:
@@ -146,7 +146,7 @@ class Int8(_Levels):
 class Int4(_Levels):
     """The first half of a row is in the low four bits of the bytes, and the rest in the high."""
 
-    by_tensor = True  # With so few levels, a tensor's larger neighbour would round it to nothing.
+    by_tensor = True
     _GROUP, _PARTS = 128, 7
 
     def _body_size(self, count: int) -> int:
@@ -172,6 +172,8 @@ class TopK(Codec):
     that, each index's low byte, and the high bytes as a bit at (high byte + position), after Elias
     and Fano.
     """
+
+    by_tensor = True
 
     def __init__(self, fraction: float) -> None:
         self._fraction = fraction

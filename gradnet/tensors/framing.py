@@ -67,7 +67,9 @@ class Piece(NamedTuple):
 class Framing:
     """A layout under one compression. Get it from `framing_of`. Each `range` here is of blocks."""
 
-    def __init__(self, layout: Layout, compression: str) -> None:
+    def __init__(self, layout: Layout, compression: str, by_tensor: bool = True) -> None:
+        """Without `by_tensor`, every codec's rows span tensors, as in the journals of 0.1.0."""
+        self._by_tensor = by_tensor
         self.layout = layout = layout.expanded()
         self.blocks = range(-(-layout.nbytes // BLOCK))
         self._codecs = {
@@ -128,7 +130,7 @@ class Framing:
         for start, stop, dtype, tensor in segments:
             codec, non_gradient = self._codecs[tensor], self.layout.specs[tensor].non_gradient
             ends = [stop]
-            if codec and codec.by_tensor:
+            if codec and codec.by_tensor and self._by_tensor:
                 ends = [span.stop for span in overlapping(self.layout.spans, start, stop)]
             for end in ends:
                 while start < end:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradnet.errors import GradnetError
 from gradnet.peer.inner import clip_factor
+from gradnet.protocol.fields import Streaming
 from gradnet.tensors.torch_views import as_tensor
 from gradnet.torch.anchors import AnchoredReplica
 from gradnet.torch.fragments import Timetable
@@ -172,7 +173,9 @@ class Rounds:
         replica, products = self._replica, handed_in.products
         note = {**self._outer, "sat_out": handed_in.sat_out, **replica.tracked.agreement.note()}
         measures = {"products": None if products is None else np.array(products)}
-        work = work._replace(measures=measures, overlap=self._overlap)
+        work = work._replace(
+            measures=measures, streaming=Streaming(*self._timetable, self._overlap)
+        )
         return note, turn_of(replica.optimizer), work
 
     def _apply(self, update: Update, handed_in: _HandedIn | None) -> bool:

@@ -15,6 +15,7 @@ from gradnet.peer.futures import StepFuture
 from gradnet.peer.inner import InnerPeer, note_of, phase_of
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
+from gradnet.protocol.fields import Streaming
 from gradnet.tensors.layout import NOTHING, Array
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.tensors.tree import NonGradient
@@ -53,8 +54,7 @@ class Work(NamedTuple):
     scalars: dict[str, float]
     leases: list[Lease]
     fragment: Fragment = WHOLE
-    overlap: int | None = None
-    """DiLoCo's."""
+    streaming: Streaming | None = None
     measures: Mapping[str, Array | None] = {}
     """Averaged along with the tensors, but neither compressed nor clipped."""
 
@@ -187,6 +187,8 @@ class Session:
             clip_norm=note.get("max_grad_norm") or math.inf,
             phase=f"{replica.structure}-{turn:x}" + f"-{fragment.number}" * (fragment.of > 1),
             compare=compare,
+            batches=work.batches,
+            streaming=work.streaming,
         )
         self.handed_in = arguments.gradient.layout, arguments.phase
         return arguments

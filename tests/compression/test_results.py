@@ -41,6 +41,15 @@ async def test_under_int4_a_small_tensor_keeps_its_precision_between_large_ones(
         assert np.abs(found - sent).max() <= np.abs(sent).max() / 13.9
 
 
+async def test_under_topk_a_small_tensor_is_not_starved_by_large_neighbours(group):
+    _, *peers = await group("ab", compression="topk:0.01")
+    tree, total = [1e6 * noise(RAGGED), np.full(5, 1e-6, np.float32), 1e6 * noise(300, 2)], 0
+    for _ in range(20):
+        result, _ = await step(peers, [tree] * 2)
+        total += result.gradients[1]
+    assert (total >= 15.9e-6).all()  # Each of the five has its turn in every five steps.
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", CODECS)
 async def test_the_largest_finite_gradients_give_finite_results_step_after_step(group, name, dtype):

@@ -1,5 +1,6 @@
 """Who slows the run, the table of peers, and the timeline."""
 
+import asyncio
 import re
 
 from playwright.async_api import expect
@@ -109,3 +110,13 @@ async def test_names_and_reasons_are_text_and_fit_a_phone(group, page):
     await expect(legend(page, "scalar")).to_have_text([f"{name} 1"])
     await expect(page.locator("img, i, u")).to_have_count(0)
     assert not await spills_sideways(page)
+
+
+async def test_the_page_says_how_much_the_peers_compute_and_what_would_raise_it(group, page):
+    hub, *peers = await group("ab", **CALM)
+    for _ in range(6):  # They hand in at once, so nearly all their time goes into exchanges.
+        await step(peers, [full(2**20, 1)] * 2, [1, 1])
+    stats = await asyncio.to_thread(hub.stats)
+    await page.goto(hub.url)
+    await expect(tile(page, "Computing")).to_have_text(re.compile(r"^\d\d?%$"))
+    await expect(page.locator("#notes")).to_contain_text(stats["tuning"]["text"])

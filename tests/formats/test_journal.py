@@ -21,6 +21,9 @@ import pytest
 import xxhash
 
 import gradnet
+from gradnet.coordinator.rows import pack_step, unpack_step
+from gradnet.peer.result import make_result
+from tests.protocol.scene import layout_of
 from tests.support.hosted import Hosted
 
 FIXTURE = Path(__file__).with_name("journal-1.sqlite")
@@ -136,6 +139,19 @@ def test_every_result_is_replayed_and_the_run_goes_on(coordinator, state_dir):
         result = peer.aggregate({"small": SMALL, "large": None}, leases=leases)
         assert peer.epoch == 1
         assert (result.step, result.included, peer.run_id) == (8, True, RUN_ID)
+
+
+def test_a_topk_result_whose_row_spans_tensors_is_read_as_it_was_written():
+    stored = bytes.fromhex("0000a0c00000e04000004040010003000400")  # By 0.1.0's `topk:0.6`.
+    with contextlib.closing(sqlite3.connect(f"file:{FIXTURE}?immutable=1", uri=True)) as database:
+        row = msgpack.unpackb(*database.execute("SELECT body FROM steps WHERE key = 7").fetchone())
+    row["commit"]["compression"] = "topk:0.6"
+    layouts = {row["layout"]: layout_of(a=(2,), b=(3,))}
+    first, _ = unpack_step(msgpack.packb(row), layouts, stored)
+    again, _ = unpack_step(pack_step(first.commit, row["layout"], None), layouts, stored)
+    for delivery in first, again:
+        gradients = make_result(delivery, False, None).gradients
+        assert (gradients["a"].tolist(), gradients["b"].tolist()) == ([0, -5], [0, 7, 3])
 
 
 def test_keys_that_a_later_release_adds_are_passed_over(coordinator, state_dir):

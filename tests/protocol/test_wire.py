@@ -20,11 +20,13 @@ from gradnet.protocol.fields import (
     DataPosition,
     DataSet,
     Finding,
+    Pace,
     Position,
     Route,
     Share,
     Sketch,
     Stream,
+    Streaming,
 )
 from gradnet.protocol.jobs import Job
 from gradnet.protocol.wire import Decoder, Encoder
@@ -42,7 +44,8 @@ LAYOUT = Layout(
 DATA_SET, LEASES = DataSet(9, 1), ((0, 2), (4, 5))
 POSITION = Position(1, "d", DataPosition(DATA_SET, LEASES, 1))
 CONTRIBUTE = m.Contribute(
-    2, "abc", 0.5, LAYOUT, bytes(20), {"loss": math.inf}, Sketch(1, 2, b"3"), LEASES, 2, 7
+    *(2, "abc", 0.5, LAYOUT, bytes(20), {"loss": math.inf}, Sketch(1, 2, b"3"), LEASES, 2, 7),
+    pace=Pace(1.5, 1.0, 8, Streaming(32, 4, 2)),
 )
 COMMIT = m.Commit(
     1, 0, ("a", "b"), 2.0, math.inf, 1.0, False, 2**64 - 1, "", "d", LAYOUT, {"x": 1.0}

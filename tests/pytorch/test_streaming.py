@@ -397,7 +397,8 @@ def test_a_peer_whose_weights_turn_to_nan_starts_again_from_the_groups(team):
 
 @pytest.mark.parametrize("codec", ["none", "int4"])
 @pytest.mark.parametrize(
-    ("saved_at", "received"), [(2 * H, False), (2 * H + 1, False), (2 * H + 1, True), (2 * H + 2, False)]
+    ("saved_at", "received"),
+    [(2 * H, False), (2 * H + 1, False), (2 * H + 1, True), (2 * H + 2, False)],
 )
 def test_each_peers_own_checkpoint_resumes_to_the_bit(team, tmp_path, saved_at, received, codec):
     def save(peer):

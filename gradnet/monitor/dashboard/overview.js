@@ -72,6 +72,10 @@ function* notes(view) {
 
   if (!stats.members) return;
   if (stats.plan?.bottleneck) yield ["warn", "Bottleneck:", stats.plan.bottleneck];
+  if (stats.tuning) {
+    const subject = `Peers compute ${percent(stats.compute_share)} of the time.`;
+    yield ["grey", subject, `For over 90%: ${stats.tuning.text}`];
+  }
   const apart = stats.plan?.unreachable ?? [];
   if (apart.length)
     yield ["grey", names(apart), `can't be reached to reduce a share: ${apart[0].reason}`];
@@ -112,6 +116,7 @@ function tiles({ stats, peers, recent, now }) {
       duration(median(timed.map(stepSeconds))),
       known(waiting) ? `${percent(waiting)} of it waiting` : "",
     ],
+    ["Computing", percent(stats.compute_share), "of the peers' time"],
     [
       "Samples",
       perSecond(amount(rate((point) => point.weight))),

@@ -11,7 +11,7 @@ from typing import Any
 from gradnet.errors import DisconnectedError, GradnetError, OutOfStepError, ProtocolError
 from gradnet.protocol import messages as m
 from gradnet.protocol.actions import Cancel, Exchange, Log, PeerAction, Reconnect, Tell
-from gradnet.protocol.fields import COORDINATOR, Position, Sketch
+from gradnet.protocol.fields import COORDINATOR, Pace, Position, Sketch
 from gradnet.protocol.history import Delivery
 from gradnet.protocol.peer.averages import PeerAverages
 from gradnet.protocol.peer.contributions import Outstanding, Participation
@@ -146,6 +146,7 @@ class PeerState:
         compute_seconds: float | None = None,
         phase: str = "",
         fingerprint: int | None = None,
+        pace: Pace | None = None,
     ) -> bool:
         """Hand in, and return true, unless the next result is already settled or under way.
 
@@ -169,6 +170,7 @@ class PeerState:
             compute_seconds=compute_seconds,
             phase=phase,
             fingerprint=fingerprint,
+            pace=pace,
         )
         self._outstanding = intended or Outstanding(contribution, self.welcome.run_id)
         self._outstanding.confirm(contribution)
