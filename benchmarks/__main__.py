@@ -12,7 +12,6 @@ from benchmarks.footprint import footprint
 from benchmarks.pytorch import step
 from benchmarks.rows import TABLES
 from benchmarks.training.accuracy import accuracy
-from benchmarks.training.race import race
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     **{name: partial(exchange.table, name) for name in TABLES},
@@ -26,7 +25,6 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
     "trainer": trainer.trainer,
     **{name: partial(step.table, name) for name in step.TABLES},
     "accuracy": accuracy,
-    "race": race,
     "loading": loading.loading,
     "footprint": footprint,
 }

@@ -29,16 +29,15 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, context: int = CONTEXT) -> None:
         super().__init__()
         self.characters = nn.Parameter(0.02 * torch.randn(CHARACTERS, width))
-        self.places = nn.Parameter(0.02 * torch.randn(CONTEXT, width))
+        self.places = nn.Parameter(0.02 * torch.randn(context, width))
         self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, CHARACTERS, bias=False))
 
     def forward(self, windows: Tensor) -> Tensor:
-        """The mean loss, in nats, on rows of `CONTEXT + 1` characters. A GPU uses bfloat16."""
+        """The mean loss, in nats, on rows of `context + 1` characters."""
         x = functional.embedding(windows[:, :-1], self.characters) + self.places
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda, cache_enabled=False):
-            logits = self.head(self.blocks(x)).float()
+        logits = self.head(self.blocks(x))
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())

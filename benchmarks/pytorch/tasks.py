@@ -36,18 +36,14 @@ class TextTask(Task):
         self._rank, self._size = rank, recipe.batch
         self._rng = np.random.default_rng([recipe.seed, rank])
         with np.load(path) as texts:
-            training, held_out = (
-                torch.from_numpy(texts[part]).to(recipe.device) for part in ("training", "held_out")
-            )
+            training, held_out = (torch.from_numpy(texts[p]) for p in ("training", "held_out"))
         self._training = training.unfold(0, CONTEXT + 1, 1)
         windows = held_out.unfold(0, CONTEXT + 1, CONTEXT)
         self._held_out = windows[:: -(-len(windows) // HELD_OUT_WINDOWS)]
 
         torch.manual_seed(recipe.seed)
-        self.model = Transformer(recipe.width, recipe.layers).to(recipe.device)
+        self.model = Transformer(recipe.width, recipe.layers)
         sample = self._training[: recipe.batch].long()
-        if sample.is_cuda:  # Else launching so small a model's kernels takes most of a step.
-            torch.cuda.make_graphed_callables(self.model, (sample,))
         self.model(sample).backward()  # Warms up, untimed.
         self.model.zero_grad()
 

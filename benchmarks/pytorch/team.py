@@ -28,7 +28,6 @@ class Recipe(NamedTuple):
     """The learning rate rises over the first twentieth of them, and then falls to 0."""
     lr: float
     weight_decay: float = 0.1
-    device: str = "cpu"
     seed: int = 0
 
 
@@ -43,10 +42,7 @@ class SleepingLayers(NamedTuple):
 
 class Method(NamedTuple):
     system: str
-    """`ddp`, `gradnet` or `diloco`."""
-    local_steps: int = 1
-    outer: tuple[float, float] | None = None
-    """The learning rate and momentum, if not the defaults."""
+    """`ddp` or `gradnet`."""
     bucket_mib: float | None = None
     """DDP's."""
 
@@ -69,8 +65,7 @@ def team(
     hosts: Sequence[Host],
 ) -> AbstractContextManager[Group]:
     job = json.dumps([method, type(work).__name__, work, str(text), rendezvous])
-    on_gpu = isinstance(work, Recipe) and work.device != "cpu"  # CUDA may not survive a fork.
-    return started(hosts, lambda rank: [_WORKER, rank, job], imports=() if on_gpu else _IMPORTS)
+    return started(hosts, lambda rank: [_WORKER, rank, job], _IMPORTS)
 
 
 def restart(group: Group, bucket_mib: float) -> None:

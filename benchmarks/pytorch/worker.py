@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 
 from benchmarks.pytorch.tasks import SleepingTask, Task, TextTask
 from benchmarks.pytorch.team import PEERS, Method, Recipe, Report, SleepingLayers
-from gradnet.torch import DiLoCo, DistributedOptimizer
+from gradnet.torch import DistributedOptimizer
 
 _STRIDE = 997
 
@@ -29,7 +28,7 @@ class Worker:
                 task.model, bucket_cap_mb=method.bucket_mib, gradient_as_bucket_view=True
             )
         else:
-            self._optimizer = _join(rank, method, task, url)
+            self._optimizer = _join(rank, task, url)
 
     def step(self) -> float:
         """Gives the time at which it ended."""
@@ -41,8 +40,6 @@ class Worker:
         if task.scheduler:
             task.scheduler.step()
         self._optimizer.zero_grad()
-        if batch.is_cuda:
-            torch.cuda.synchronize()
         return time.monotonic()
 
     @torch.no_grad()
@@ -61,14 +58,9 @@ class Worker:
         return nn.utils.parameters_to_vector(self._task.model.parameters()).detach().cpu()
 
 
-def _join(rank: int, method: Method, task: Task, url: str) -> Optimizer:
-    options: dict[str, Any] = {"name": str(rank), "max_grad_norm": task.max_grad_norm}
-    if method.outer:
-        options["outer_lr"], options["outer_momentum"] = method.outer
-    optimizer = (
-        DiLoCo(task.optimizer, task.model, url, local_steps=method.local_steps, **options)
-        if method.system == "diloco"
-        else DistributedOptimizer(task.optimizer, task.model, url, **options)
+def _join(rank: int, task: Task, url: str) -> Optimizer:
+    optimizer = DistributedOptimizer(
+        task.optimizer, task.model, url, name=str(rank), max_grad_norm=task.max_grad_norm
     )
     if task.scheduler:
         optimizer.track(scheduler=task.scheduler)

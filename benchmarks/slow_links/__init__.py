@@ -1,0 +1,1 @@
+"""Training a transformer over slow, distant links: gradnet beside DDP and torchft."""
