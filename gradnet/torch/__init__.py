@@ -2,6 +2,7 @@
 
 The wrappers:
     optimizer, diloco, base     `DistributedOptimizer`, `DiLoCo`, and what they share
+    rounds, fragments           DiLoCo's exchanges; which part of the model each one carries
     transparent, optimizer_list standing for an optimizer; several optimizers as one
     arguments, checkpoint       checks on what they are given; their entry in a checkpoint
     backward, outside_steps     noticing loops that would train another model
