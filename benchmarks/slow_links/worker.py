@@ -1,4 +1,4 @@
-"""One worker: it joins the group for the job in its arguments, trains, and leaves, each on a line."""
+"""One worker: it joins the group for the job it is given. On a line each, it trains and leaves."""
 
 import json
 import sys

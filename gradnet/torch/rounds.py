@@ -217,7 +217,7 @@ class Rounds:
         self._replica.reached = timetable.due_at(step) + made
 
     def _drop_work(self) -> None:
-        """The local steps still count, as the schedulers can't go back: this peer's or a donor's."""
+        """The local steps, this peer's or a donor's, still count: schedulers can't go back."""
         session, replica = self._session, self._replica
         session.discard_work()
         due = self._timetable.due_at(self._handed_in_for)

@@ -43,7 +43,7 @@ SETUPS = {
     sample("api", "sys.argv"): Setup(
         r"(\[ 1\. -2\.  3\.\])", ("0.001", "0.004"), {"target_weight": 256}
     ),
-    sample("slow-networks", "fragments=4"): Setup(r"step 800: loss 0\.00"),
+    sample("slow-networks", "overlap=5"): Setup(r"step 800: loss 0\.00"),
     sample("api", "peer.lease"): Setup(r"(\[ 1\. -2\.  3\.\] 20000)", TWO),
 }
 

@@ -60,6 +60,7 @@ class PeerState:
         self._refusal: GradnetError | None = None
         self._missing_acks = 0  # `CaughtUp` messages that have no answer yet.
         self._worked = False  # The next heartbeat says that the caller has done a micro-batch.
+        self._excused = False  # It has been away, and has not asked to be awaited since.
         self._redial = False
         self._state_void = False  # By the caller's own word.
         self.welcomed(welcome)
@@ -207,7 +208,7 @@ class PeerState:
         self.position, self._caller_waits = commit.position, False
         included = self.participation.count_result(commit)
         # Steps may also have stopped waiting for a contributor whose download failed.
-        if not included or commit.step == self.results.last_fetched:
+        if not included or self._excused or commit.step == self.results.last_fetched:
             self._report_if_caught_up()
         if self.results.not_gaining:
             self.ask_to_be_awaited()
@@ -224,6 +225,7 @@ class PeerState:
     def set_away(self, away: bool) -> None:
         self.results.set_away(away)
         if away:
+            self._excused = True
             self.withdraw_intent()
             self._tell(m.Away())
         else:
@@ -453,6 +455,7 @@ class PeerState:
     def _report_caught_up(self) -> None:
         """Ask that steps wait for this peer again."""
         self._missing_acks += 1
+        self._excused = False
         self._tell(m.CaughtUp(self.results.latest))
 
     def _commit(self, commit: m.Commit) -> None:
