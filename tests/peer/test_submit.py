@@ -134,3 +134,16 @@ async def test_an_async_peer_awaits_its_future(coordinator):
         await b.aggregate(full(STREAMED, 3))
         assert ((await first).gradients == 2).all()
         assert await first.done()
+
+
+def test_steps_wait_again_for_a_peer_whose_result_came_while_it_was_away(coordinator):
+    hub = coordinator(start_peers=2)
+    with gradnet.connect(hub.url, name="a") as a, gradnet.connect(hub.url, name="b") as b:
+        future = a.submit(full(2, 1))
+        with a.away():
+            until(lambda: hub.get("/peers")[0]["state"] == "away")
+            b.aggregate(full(2, 1))
+            until(future.done)
+        assert future.result().included
+        assert not list(a.missed())
+        assert hub.get("/peers")[0]["state"] == "active"
