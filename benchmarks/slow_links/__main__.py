@@ -33,7 +33,7 @@ def figures(runs: Runs, parts: list[str]) -> Iterator[Figure]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.slow_links", description=__doc__)
     parser.add_argument("--part", action="append", choices=PARTS, help="by default, all")
-    parser.add_argument("--keep", type=Path, help="a JSON file of finished runs, to go on from")
+    parser.add_argument("--keep", type=Path, help="a JSON file of finished runs of this same code")
     parser.add_argument("--plot", type=Path, help="an image to draw the race in")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,7 @@ MODELS = {Link(100): (256, 4), Link(10): (128, 1)}
 EXCHANGE_STEPS, TARGET = 30, 0.95
 STOPPING = Entrant("diloco", local_steps=96)
 STREAMING = STOPPING._replace(fragments=4, overlap=16)
-_ROUNDS = 4
+_ROUNDS = 6
 
 
 def busy(runs: Runs) -> Iterator[Figure]:

@@ -15,7 +15,7 @@ class Entrant(NamedTuple):
     accumulation: int = 1
     """DDP's batches for one update."""
     compression: str = "none"
-    """For DDP it may be `powersgd:RANK`."""
+    """For DDP it may be `fp16` or `powersgd:RANK`."""
     local_steps: int = 1
     fragments: int = 1
     overlap: int = 0
@@ -44,7 +44,12 @@ class Job(NamedTuple):
 class Outcome(NamedTuple):
     step_seconds: float
     link_bytes: float
-    """Sent and received by a peer for each step. Both are of the job's last three quarters."""
+    """Sent and received by a peer for each step. Both are of the job's last half."""
     losses: list[tuple[int, float]]
     """Steps, and the held-out loss of the group's model then."""
     parameters: int
+    extra_seconds: float
+    """What the first half took beyond that, as for connecting and measuring the links."""
+
+    def seconds(self, steps: float) -> float:
+        return self.extra_seconds + steps * self.step_seconds

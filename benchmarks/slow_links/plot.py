@@ -16,7 +16,7 @@ def plot(runs: Runs) -> Figure:
         done = finishes(runs, link)
         for (name, finish), colour in zip(done.items(), COLOURS, strict=True):
             steps, losses = zip(*finish.curve, strict=True)
-            seconds = [step * finish.pace.step_seconds for step in steps]
+            seconds = [finish.pace.seconds(step) for step in steps]
             panel.plot(seconds, losses, "o-", color=colour, markevery=[-1], ms=4, label=name)
         goal = done["DDP"].curve[-1][1]
         panel.axhline(goal, color="0.6", linestyle=":", zorder=0, label="DDP's final loss")

@@ -1,6 +1,5 @@
 """The time to DDP's loss, and the bytes that it takes to come near that loss."""
 
-import math
 from collections.abc import Iterator, Sequence
 from statistics import mean
 from typing import NamedTuple
@@ -11,8 +10,8 @@ from benchmarks.slow_links.jobs import Entrant, Job, Outcome
 from benchmarks.slow_links.runs import UNHINDERED, Link, Runs
 
 LINKS = Link(100), Link(10)
-BATCH_SECONDS = 0.008
-"""The stand-in for an accelerator: about a thirtieth of DDP's exchange at 100 Mbit/s."""
+BATCH_SECONDS = 0.006
+"""With the optimizer's time, that is about a thirtieth of DDP's exchange at 100 Mbit/s."""
 SEEDS, TUNING_SEED = (1, 2, 3), 0
 DDP_STEPS, LONG_STEPS = 1280, 5600
 BESIDE_DDP, BESIDE_RIVALS = 25, 1.5
@@ -22,8 +21,8 @@ _LADDER = 1.3
 _MOST_RUNGS = 4
 
 
-def _ddp(accumulation: int, lr: float, compression: str = "none") -> tuple[Entrant, int]:
-    steps = round(DDP_STEPS / accumulation**0.45)
+def _ddp(accumulation: int, lr: float, compression: str = "fp16") -> tuple[Entrant, int]:
+    steps = round(DDP_STEPS / accumulation**0.52)
     return Entrant("ddp", lr, accumulation, compression), steps
 
 
@@ -39,7 +38,7 @@ def _whole_rounds(entrant: Entrant, steps: float) -> int:
 RATES = 0.005, 0.007, 0.01, 0.014, 0.02, 0.028
 CANDIDATES = {
     "DDP with accumulation": [
-        *(_ddp(8, 0.02), _ddp(16, 0.01), _ddp(16, 0.02), _ddp(16, 0.03)),
+        *(_ddp(8, 0.02), _ddp(16, 0.01), _ddp(16, 0.02), _ddp(48, 0.02)),
         *(_ddp(32, 0.01), _ddp(32, 0.02)),
     ],
     "DDP with PowerSGD": [
@@ -50,15 +49,15 @@ CANDIDATES = {
     "torchft's DiLoCo": [
         _local("torchft", 0.007, 128, outer=(0.7, 0.7)),
         _local("torchft", 0.007, 64, outer=(1.0, 0.7)),
-        _local("torchft", 0.007, 64, 1, 24, outer=(1.0, 0.7), mixing=0.5),
-        _local("torchft", 0.007, 128, 1, 24, outer=(1.0, 0.7)),
+        _local("torchft", 0.007, 64, 1, 28, outer=(1.0, 0.7), mixing=0.5),
+        _local("torchft", 0.01, 128, 1, 56, outer=(1.0, 0.6), mixing=0.5),
         _local("torchft", 0.007, 128, 2, 32, outer=(1.0, 0.7), mixing=0.5),
         _local("torchft", 0.007, 192, 2, 48, outer=(0.7, 0.7), mixing=0.5),
     ],
     "gradnet": [
-        *(_local("diloco", 0.007, 32, 1, 16), _local("diloco", 0.007, 64, 1, 16)),
-        *(_local("diloco", 0.007, 64, 2, 16), _local("diloco", 0.005, 64, 2, 16)),
-        *(_local("diloco", 0.007, 48, 2, 20), _local("diloco", 0.007, 96, 4, 20)),
+        *(_local("diloco", 0.007, 64, 1, 20), _local("diloco", 0.007, 64, 2, 20)),
+        *(_local("diloco", 0.007, 64, 4, 16), _local("diloco", 0.007, 80, 4, 20)),
+        *(_local("diloco", 0.005, 80, 4, 20), _local("diloco", 0.007, 96, 4, 20)),
     ],
 }
 """Six for each, with the steps of their trial runs."""
@@ -74,7 +73,7 @@ class Finish(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return mean(self.steps) * self.pace.step_seconds
+        return self.pace.seconds(mean(self.steps))
 
 
 def finishes(runs: Runs, link: Link, names: Sequence[str] = (*CANDIDATES,)) -> dict[str, Finish]:
@@ -88,7 +87,7 @@ def finishes(runs: Runs, link: Link, names: Sequence[str] = (*CANDIDATES,)) -> d
             for entrant, steps in CANDIDATES[name]
             for _, loss in runs.learn(entrant, steps, TUNING_SEED).losses[-1:]
         }
-        best = min(guesses, key=lambda e: guesses[e] * pace(runs, e, link).step_seconds)
+        best = min(guesses, key=lambda e: pace(runs, e, link).seconds(guesses[e]))
         reached = [_reach(runs, best, guesses[best], seed, goals[seed][-1][1]) for seed in SEEDS]
         done[name] = Finish(best, pace(runs, best, link), [n for n, _ in reached], reached[0][1])
     return done
@@ -96,7 +95,7 @@ def finishes(runs: Runs, link: Link, names: Sequence[str] = (*CANDIDATES,)) -> d
 
 def pace(runs: Runs, entrant: Entrant, link: Link) -> Outcome:
     """With sleeps for batches, which no learning rate changes."""
-    steps = max(12 * entrant.local_steps // min(entrant.fragments, 2), 12)
+    steps = 2 * _whole_rounds(entrant, 768 if entrant.local_steps > 1 else 6)
     timed = entrant._replace(lr=0.01, outer=entrant.outer and (1.0, 0.7))
     return runs.run(Job(timed, steps, batch_seconds=BATCH_SECONDS), link)[0]
 
@@ -123,9 +122,9 @@ def race(runs: Runs, names: Sequence[str]) -> Iterator[Figure]:
 
 def thrift(runs: Runs) -> Iterator[Figure]:
     """Averaging at every step sends each parameter as four bytes, and has DDP's loss."""
-    ddp = _with_best_rate(runs, Entrant("ddp"), LONG_STEPS, (0.005, 0.01, 0.02))
+    ddp = _with_best_rate(runs, Entrant("ddp"), LONG_STEPS, (0.007, 0.014))
     ours = Entrant("diloco", compression="int4", local_steps=56)
-    ours = _with_best_rate(runs, ours, LONG_STEPS, (0.0035, 0.005, 0.007))
+    ours = _with_best_rate(runs, ours, LONG_STEPS, (0.0035, 0.007))
     theirs = [runs.learn(ddp, LONG_STEPS, seed).losses[-1][1] for seed in SEEDS]
     outcomes, stats = zip(
         *(runs.run(Job(ours, LONG_STEPS, s), UNHINDERED) for s in SEEDS), strict=True
@@ -161,4 +160,4 @@ def _reach(
             (few, high), (many, low) = ends[False], ends[True]
             return few * (many / few) ** ((high - goal) / (high - low)), curve
         guess *= 1 / _LADDER if reached else _LADDER
-    return (ends[True][0], curve) if curve else (math.inf, losses)
+    raise RuntimeError(f"{entrant} needs far other steps than its trial run suggests")

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from torch import Tensor, distributed, nn
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Optimizer
 
@@ -53,7 +53,9 @@ def _plain(model: nn.Module, inner: Optimizer) -> Member:
 def _ddp(entrant: Entrant, model: nn.Module, inner: Optimizer, place: Place) -> Iterator[Member]:
     distributed.init_process_group("gloo", place.rendezvous, rank=place.rank, world_size=PEERS)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if rank := entrant.compression.partition("powersgd:")[2]:
+    if entrant.compression == "fp16":
+        ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif rank := entrant.compression.partition("powersgd:")[2]:
         state = powerSGD_hook.PowerSGDState(None, int(rank), start_powerSGD_iter=2)
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     yield _plain(ddp, inner)

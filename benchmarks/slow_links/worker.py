@@ -51,6 +51,7 @@ def train(job: Job, place: Place, text: str, wait: Callable[[], object]) -> Outc
     copies, marks = [], []
     with joined(entrant, model, inner, place) as member:
         wait()
+        began = time.monotonic()
         for step in range(1, job.steps + 1):
             inner.param_groups[0]["lr"] = entrant.lr * schedule(step - 1, job.steps)
             member.forward(training[rng.integers(len(training), size=rows)].long()).backward()
@@ -58,14 +59,15 @@ def train(job: Job, place: Place, text: str, wait: Callable[[], object]) -> Outc
             inner.zero_grad()
             if step in examined:
                 copies.append((step, member.shared()))
-            if step in (job.steps // 4, job.steps):
+            if step in (job.steps // 2, job.steps):
                 link = psutil.net_io_counters(pernic=True)["eth0"]
                 marks.append(np.array([time.monotonic(), link.bytes_sent + link.bytes_recv]))
         wait()  # The coordinator's stats are those of a run that still has its peers.
-    seconds, nbytes = ((marks[1] - marks[0]) / (job.steps - job.steps // 4)).tolist()
+    seconds, nbytes = ((marks[1] - marks[0]) / (job.steps - job.steps // 2)).tolist()
     windows = held_out[:: len(held_out) // _HELD_OUT_WINDOWS].long()
     losses = [(step, _score(model, weights, windows)) for step, weights in copies]
-    return Outcome(seconds, nbytes, losses, sum(map(Tensor.numel, model.parameters())))
+    extra = max(0.0, marks[1][0] - began - job.steps * seconds)
+    return Outcome(seconds, nbytes, losses, sum(map(Tensor.numel, model.parameters())), extra)
 
 
 @torch.no_grad()
