@@ -119,7 +119,7 @@ class _Forecast(NamedTuple):
         between = max(overlap, pause / (1 - _AIM), before.local_steps / fragments)
         local_steps = fragments * math.ceil(between)
         keywords = f"local_steps={local_steps}, fragments={fragments}, overlap={overlap}"
-        text = ("Give DiLoCo " if self.streaming else "Use gradnet.torch.DiLoCo with ") + keywords
+        text = ("Give DiLoCo " if self.streaming else "In PyTorch, use DiLoCo with ") + keywords
         if codec != self.codec:
             text += f", and give the coordinator --compression {codec}"
         return Tuning(

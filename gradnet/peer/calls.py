@@ -58,7 +58,7 @@ class Calls:
         self._structure: tuple[Layout, Tree] | None = None  # Of the caller's last gradient.
         self._away_depth = 0
         self._knows_of_leases = False
-        self._busy = False
+        self.busy = False
         self._submitted: AggregateArguments | None = None  # Until its result is collected.
         self._announced_run = ""
 
@@ -169,7 +169,7 @@ class Calls:
 
     async def offer_state(self) -> CallerState | None:
         """Begin to leave. Returns the caller's state, if the group may ask for a snapshot of it."""
-        offered = not self._busy and self._state.offer_state()
+        offered = not self.busy and self._state.offer_state()
         return self.state_calls.caller_state if offered else None
 
     async def ready(self, weight: float) -> bool:
@@ -321,15 +321,15 @@ class Calls:
 
     @contextlib.contextmanager
     def _one_caller(self) -> Iterator[None]:
-        if self._busy:
+        if self.busy:
             raise BusyError("a peer serves one call at a time, and another is under way")
-        self._busy = True
+        self.busy = True
         self._stopwatch.enter_call()
         try:
             yield
         finally:
             self._stopwatch.leave_call()
-            self._busy = False
+            self.busy = False
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -30,6 +30,11 @@ class InnerPeer(Peer):
         return self._view.needs_state
 
     @property
+    def busy(self) -> bool:
+        """Whether another thread is in one of its calls."""
+        return self._calls.busy
+
+    @property
     def votes(self) -> bool:
         """Whether the run has rules against faulty peers."""
         return self._view.welcome.votes

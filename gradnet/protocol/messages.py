@@ -122,7 +122,7 @@ class Commit(Frozen):
 
     @property
     def framing(self) -> Framing:
-        if not self.by_tensor:
+        if not self.by_tensor:  # Else leave it out, which makes the key that is in the cache.
             return framing_of(self.layout, self.compression, by_tensor=False)
         return framing_of(self.layout, self.compression)
 

@@ -37,7 +37,8 @@ class AnchoredReplica(Replica):
         self.reached = 0
         """The local steps that the inner optimizer's schedulers have behind them."""
         self.tuner = OuterTuner()
-        self._set_aside: dict[str, Tensor] | None = None  # While the model shows the anchors.
+        # The model's own weights and buffers, while it shows the group's.
+        self._set_aside: tuple[dict[str, Tensor], dict[str, Tensor]] | None = None
         self._before_load: dict[str, float] | None = None  # The weights' norms before a load.
         self._resumed = False  # The anchors were loaded, so loaded weights go with them.
         for module in (model, *model.children()):
@@ -59,30 +60,24 @@ class AnchoredReplica(Replica):
             for each in (self.anchors, self.momenta, self.sent)
         )
 
-    @torch.no_grad()
-    def take_loaded(self, between_rounds: bool) -> dict[str, Tensor]:
+    def take_loaded(self, untouched: Fragment | None) -> dict[str, Tensor]:
         """Copies of the weights that the loop has put in the model, for `start_from`.
 
         Otherwise the jump would count as training. It is no jump if the loop has swapped the old
-        weights back in, or if a forward pass has changed some entries, as `max_norm` does.
+        weights back in, or if a forward pass has changed some entries, as `max_norm` does. Changes
+        by other means than loading show only in a fragment that training has left `untouched`.
         """
         before, resumed = self._before_load, self._resumed
         self._before_load, self._resumed = None, False
+        whole = untouched == WHOLE and not self.sent
         loaded: set[str] = set()
-        if before is not None and (between_rounds or not resumed):
+        if before is not None and (whole or not resumed):
             loaded = {name for name, norm in self._norms().items() if norm != before.get(name)}
-        jumped = {}
-        for name in self.anchors if between_rounds else loaded:
-            parameter, anchor = self.parameters[name], self.anchors[name]
-            if not between_rounds:  # Even the anchor's own values undo this peer's moves.
-                jumped[name] = parameter.clone()
-            elif not torch.equal(parameter, rounded := anchor.to(parameter.dtype)):
-                # An optimizer's `eval()` and `train()` leave rounding errors, perhaps on one peer.
-                noise = 8 * torch.finfo(anchor.dtype).eps * rounded.abs().max()
-                differs = (parameter - rounded).abs() > noise
-                if differs.sum() > (0 if loaded else _REPLACED * differs.numel()):
-                    jumped[name] = parameter.clone()
-        return jumped
+        jumped = set() if whole else loaded
+        if untouched:
+            least = 0 if whole and loaded else _REPLACED
+            jumped |= {name for name in self.anchors if self._changed(name, untouched) > least}
+        return {name: self._own(name).clone() for name in jumped}
 
     @torch.no_grad()
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
@@ -145,17 +140,20 @@ class AnchoredReplica(Replica):
         if self._set_aside is not None:
             yield
             return
-        before_load, buffers = self._before_load, self.buffers.copies()
-        self._set_aside = {n: self._own(n).to("cpu", copy=True) for n in self.anchors}
+        weights = {name: self._own(name).to("cpu", copy=True) for name in self.anchors}
+        self._set_aside = weights, (buffers := self.buffers.own_values())
         try:
             self._show(self.anchors)
-            self.buffers.show(self.buffers.agreed)
+            self.buffers.show({name: self.buffers.agreed[name] for name in buffers})
             yield
         finally:
-            own, self._set_aside, self._before_load = self._set_aside, None, before_load
-            if own is not None:
-                self._show(own)
-                self.buffers.show(buffers)
+            self.stop_showing_anchors()
+
+    def stop_showing_anchors(self) -> None:
+        if self._set_aside:
+            (weights, buffers), self._set_aside, self._before_load = self._set_aside, None, None
+            self._show(weights)
+            self.buffers.show(buffers)
 
     @property
     def shows_anchors(self) -> bool:
@@ -202,6 +200,15 @@ class AnchoredReplica(Replica):
             "momenta": self.momenta,
             "tuner": self.tuner.shared_state(),
         }
+
+    def _changed(self, name: str, fragment: Fragment) -> float:
+        """The fraction of its values that are neither as they were `sent` nor the anchor's."""
+        anchor, own = fragment.part(self.anchors[name]), self._own(name, fragment)
+        if torch.equal(own, expected := self.sent.get(name, anchor).to(own.dtype)):
+            return 0.0
+        # An optimizer's `eval()` and `train()` leave rounding errors, perhaps on one peer.
+        noise = 8 * torch.finfo(anchor.dtype).eps * expected.abs().max()
+        return int(((own - expected).abs() > noise).sum()) / own.numel()
 
     def _loading(self) -> None:
         if self._before_load is None:

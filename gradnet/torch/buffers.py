@@ -131,6 +131,16 @@ class ModelBuffers:
     def copies(self) -> dict[str, Tensor | None]:
         return {name: _copy(self._own(name)) for name in self._owners}
 
+    def own_values(self) -> dict[str, Tensor]:
+        """Copies of the buffers that have other values than the group's, in the same shape."""
+        pairs = {name: self._pair(name) for name in self._owners}
+        return {
+            name: own.clone()
+            for name, (own, agreed) in pairs.items()
+            if own is not None and agreed is not None and own.shape == agreed.shape
+            if not torch.equal(own, agreed)
+        }
+
     def show(self, values: Mapping[str, Tensor | None]) -> None:
         """Give the model these values. The group's stay as they are."""
         for name in values.keys() & self._owners.keys():

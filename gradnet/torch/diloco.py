@@ -101,6 +101,7 @@ class DiLoCo(GroupOptimizer):
             max_grad_norm=max_grad_norm,
         )
         self._timetable = timetable = config.timetable()
+        self._has_stepped = False
         replica = partial(AnchoredReplica, timetable=timetable)
         super().__init__(optimizer, model, replica, url, options, local_optimizers, False)
         outer = {"lr": config.outer_lr, "momentum": momentum}
@@ -139,6 +140,7 @@ class DiLoCo(GroupOptimizer):
         self._refuse_if_shared()
         loss = evaluate(closure)
         self._begin_step()
+        self._has_stepped = True
         self._anchor()
         if work := self._take_work(weight, scalars):
             self._add(work, self._update_locally(turn, arguments))
@@ -156,45 +158,61 @@ class DiLoCo(GroupOptimizer):
         """
         if not self._lifetime.ended:
             self._refresh()
-            self._receive()
-        with self._replica.showing_anchors():
+            with training_mode(self._inner):
+                self._anchor()
+                self._receive()
+        shared = self._rounds.all_shared
+        with contextlib.nullcontext() if shared else self._replica.showing_anchors():
             yield
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._replica.shows_anchors:
+            raise ConfigError(
+                "a checkpoint needs this peer's own weights, so save it outside shared_weights()"
+            )
+        return super().state_dict()
 
     def close(self) -> None:
         """Leave the run. With `fragments` or `overlap`, the model is then the group's.
 
         Without, the local steps of an unfinished round stay in this model alone.
         """
-        trained = self._replica.anchors and not self._lifetime.ended
-        # After an error, the group may never answer.
-        leaves_as_one = trained and self._streams and ended_well()
-        if trained and self._session.batches:
-            log.warning(
-                "the last %d local steps were never shared, so %s. Stop where global_step is a "
-                "multiple of local_steps=%d",
-                self._session.batches,
-                "they are lost" if leaves_as_one else "this model differs from the group's",
-                self._config.local_steps,
-            )
         try:
-            if leaves_as_one:
-                self._refresh()
-                with training_mode(self._inner):
-                    self._anchor()
-                    self._rounds.take_groups_model()
+            if not self._lifetime.ended:
+                self._share_the_rest()
         finally:
             super().close()
 
-    @property
-    def _streams(self) -> bool:
-        return self._config.fragments > 1 or self._config.overlap > 0
+    def _share_the_rest(self) -> None:
+        session = self._session
+        if not self._rounds.streams and session.batches:
+            log.warning(
+                "the last %d local steps were never shared, so this model differs from the "
+                "group's. Stop where global_step is a multiple of local_steps=%d",
+                session.batches,
+                self._config.local_steps,
+            )
+        if not (self._rounds.streams and self._has_stepped):
+            return
+        if ended_well() and not session.peer.busy:
+            self._replica.stop_showing_anchors()
+            self._refresh()
+            with training_mode(self._inner):
+                self._anchor()
+                self._rounds.end()
+        else:  # The group may never answer.
+            log.warning(
+                "training was broken off, so this model differs from the group's. It holds the "
+                "group's weights inside optimizer.shared_weights()"
+            )
 
     def _refuse_if_shared(self) -> None:
         if self._replica.shows_anchors:
             raise ConfigError("training can't go on inside shared_weights(); leave it first")
 
     def _anchor(self) -> None:
-        if loaded := self._replica.take_loaded(between_rounds=self._rounds.all_shared):
+        showing = self._replica.shows_anchors
+        if not showing and (loaded := self._replica.take_loaded(self._rounds.untouched)):
             self._receive()  # It is for the weights as they were.
             self._replica.start_from(loaded)
             self._session.state_was_changed()

@@ -17,7 +17,7 @@ from gradnet.peer.inner import clip_factor
 from gradnet.protocol.fields import Streaming
 from gradnet.tensors.torch_views import as_tensor
 from gradnet.torch.anchors import AnchoredReplica
-from gradnet.torch.fragments import Timetable
+from gradnet.torch.fragments import Fragment, Timetable
 from gradnet.torch.optimizer_list import Turn, turn_of
 from gradnet.torch.session import Session, Update, Work
 
@@ -46,13 +46,26 @@ class Rounds:
         self._session, self._replica = session, replica
         self._timetable, self._overlap, self._outer = timetable, overlap, outer
         self._awaited: _HandedIn | None = None  # Until its result is received.
+        self._unmerged_scalars: dict[str, float] = {}
+        self._ended_at: int | None = None
         self._unshared = [0.0] * timetable.fragments
         """For each fragment, the weight behind its moves. That of the latest batches isn't in."""
 
     @property
     def global_step(self) -> int:
+        if self._ended_at is not None:
+            return self._ended_at
         step, timetable = self._handed_in_for, self._timetable
         return timetable.due_at(step) + min(self._session.batches, timetable.steps_after(step) - 1)
+
+    @property
+    def streams(self) -> bool:
+        return self._timetable.fragments > 1 or self._overlap > 0
+
+    @property
+    def untouched(self) -> Fragment | None:
+        """The fragment that was handed in last, if no local step has come since."""
+        return None if self._session.batches else self._last_fragment
 
     @property
     def all_shared(self) -> bool:
@@ -70,14 +83,17 @@ class Rounds:
             self._finish()
         steps = self._timetable.steps_after(self._handed_in_for)
         if not session.peer.current or (counted and session.ready(steps)):
-            self._exchange(may_overlap=bool(self._overlap and session.peer.current))
+            if self._overlap and session.peer.current and (session.weight or any(self._unshared)):
+                self._begin_exchange()
+            else:
+                self._exchange()
 
     def sit_out(self) -> None:
         """Bring the run on by a step, without a further batch."""
         awaited = self._awaited
         self._finish()
         if not awaited:  # Else that step may have been the one that the caller needs.
-            self._exchange(may_overlap=False)
+            self._exchange()
 
     def receive(self) -> None:
         """Wait for the result that is under way, if any, and move the anchors."""
@@ -86,7 +102,7 @@ class Rounds:
         session, replica = self._session, self._replica
         try:
             if not session.awaits_result:  # It was handed in before a checkpoint.
-                fragment = self._timetable.fragment_in(self._handed_in_for)
+                fragment = self._last_fragment
                 work = Work(0, awaited.weight, {}, [], fragment)
                 with replica.buffers.rewound(awaited.buffers):
                     session.submit(replica.moves(fragment), *self._described(work, awaited))
@@ -95,22 +111,29 @@ class Rounds:
             self._awaited = None
             self._drop_work()
             raise
+        shown = dict(session.scalars)
         with replica.buffers.rewound(awaited.buffers):
             update = session.unpack(result)
-        self._awaited = None
+        self._awaited, self._unmerged_scalars, session.scalars = None, result.scalars, shown
         self._apply(update, awaited)
         if result.resynced:
-            self._exchange(may_overlap=False)
+            self._exchange()
 
     def catch_up(self) -> None:
         """Apply the results that the group has made without this peer."""
         self.receive()
+        if not self._session.peer.current:
+            self._show_scalars()
         for update in self._session.missed():
             self._apply(update, None)
 
-    def take_groups_model(self) -> None:
-        """Give up the work that hasn't been handed in."""
-        self.catch_up()
+    def end(self) -> None:
+        """Share what each fragment has left, unless others train on, and take the group's model."""
+        self._finish()
+        self._ended_at = self.global_step  # A schedule may end here.
+        for _ in range(self._timetable.fragments - (not self._session.batches)):
+            if self._exchange().means.get("training") is not None:
+                break
         self._drop_work()
         self._replica.buffers.show(self._replica.buffers.agreed)
 
@@ -124,6 +147,7 @@ class Rounds:
         """Call it once the session has resumed. Whatever `state` lacks starts afresh."""
         self._unshared = list(state.get("unshared", [0.0] * self._timetable.fragments))
         self._awaited = _HandedIn(**state["awaited"]) if state.get("awaited") else None
+        self._unmerged_scalars = {}
         self._mark_progress()
 
     @property
@@ -131,48 +155,63 @@ class Rounds:
         return self._session.membership.step + bool(self._awaited)
 
     @property
+    def _last_fragment(self) -> Fragment:
+        return self._timetable.fragment_in(self._handed_in_for)
+
+    @property
     def _under_way(self) -> bool:
         return bool(self._awaited or self._replica.sent)
 
     def _finish(self) -> None:
         self.catch_up()
-        self._replica.merge(self._timetable.fragment_in(self._handed_in_for))
+        self._replica.merge(self._last_fragment)
+        self._show_scalars()
 
-    def _exchange(self, may_overlap: bool) -> None:
+    def _show_scalars(self) -> None:
+        self._session.scalars |= self._unmerged_scalars
+        self._unmerged_scalars = {}
+
+    def _begin_exchange(self) -> None:
+        work, moves, handed_in = self._take_work()
+        self._replica.keep_sent(work.fragment)
+        handed_in.buffers, self._awaited = self._replica.buffers.copies(), handed_in
+        self._session.submit(moves, *self._described(work, handed_in))
+
+    def _exchange(self) -> Update:
         session, replica = self._session, self._replica
         while True:
-            work = self._take_work()
-            moves, products = replica.moves(work.fragment), None
-            if not work.fragment.number:
-                products = replica.tuner.measure(moves)
-                replica.tuner.begin_round()
-            listed = None if products is None else products.tolist()
-            handed_in = _HandedIn(work.weight, listed, list(replica.sat_out))
-            if may_overlap and work.weight:
-                replica.keep_sent(work.fragment)
-                handed_in.buffers, self._awaited = replica.buffers.copies(), handed_in
-                return session.submit(moves, *self._described(work, handed_in))
+            work, moves, handed_in = self._take_work()
             update = session.exchange(moves, *self._described(work, handed_in))
             if self._apply(update, handed_in):
                 replica.return_to_anchors(work.fragment)
             if not update.result.resynced:
-                return self.catch_up()
+                self.catch_up()
+                return update
             # A donor gives its state when it has handed in. Hand in nothing for that step: training
             # for it now would keep the whole group waiting.
             session.discard_work()
 
-    def _take_work(self) -> Work:
+    def _take_work(self) -> tuple[Work, dict[str, Tensor | None], _HandedIn]:
         """A batch is behind the moves of all fragments, so each gets its part of the weight."""
         fragment = self._timetable.fragment_in(self._handed_in_for + 1)
         work = self._session.take_work()
         self._unshared = [weight + work.weight for weight in self._unshared]
         weight, self._unshared[fragment.number] = self._unshared[fragment.number] / fragment.of, 0.0
-        return work._replace(weight=weight, fragment=fragment)
+        replica, products = self._replica, None
+        moves = replica.moves(fragment)
+        if not fragment.number:
+            products = replica.tuner.measure(moves)
+            replica.tuner.begin_round()
+        listed = None if products is None else products.tolist()
+        work = work._replace(weight=weight, fragment=fragment)
+        return work, moves, _HandedIn(weight, listed, list(replica.sat_out))
 
     def _described(self, work: Work, handed_in: _HandedIn) -> tuple[dict[str, Any], Turn, Work]:
         replica, products = self._replica, handed_in.products
         note = {**self._outer, "sat_out": handed_in.sat_out, **replica.tracked.agreement.note()}
         measures = {"products": None if products is None else np.array(products)}
+        if self.streams:  # Tells peers that are closing whether this is the run's end.
+            measures["training"] = np.ones(1) if self._ended_at is None else None
         work = work._replace(
             measures=measures, streaming=Streaming(*self._timetable, self._overlap)
         )
@@ -223,5 +262,6 @@ class Rounds:
         due = self._timetable.due_at(self._handed_in_for)
         session.resume_round(max(0, replica.reached - due), 0.0)
         self._unshared = [0.0] * len(self._unshared)
+        self._show_scalars()
         replica.tuner.begin_round()
         replica.return_to_anchors()

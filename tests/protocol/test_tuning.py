@@ -67,7 +67,7 @@ def test_under_the_advised_settings_peers_compute_over_nine_tenths_of_the_time(
         (100, "Give the coordinator --compression int4."),
         (
             10,
-            "Use gradnet.torch.DiLoCo with local_steps=4, fragments=4, overlap=1, and give the "
+            "In PyTorch, use DiLoCo with local_steps=4, fragments=4, overlap=1, and give the "
             "coordinator --compression int4.",
         ),
     ],

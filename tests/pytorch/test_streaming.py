@@ -59,10 +59,21 @@ class Reference:
     def parameters(self):
         return list(self.model.parameters())
 
-    def until(self, steps, weight=lambda name, step: 1):
-        """Then `model` is the group's. Workers may have trained on, for the `overlap`."""
-        while (due := (self.exchanges + 1) * H // self.fragments) <= steps:
-            number, since = self.exchanges % self.fragments, self.exchanges * H // self.fragments
+    def until(self, steps, weight=lambda name, step: 1, closes=True):
+        """Then `model` is the group's. Workers train on for the `overlap`, unless it `closes`."""
+
+        def local_step(exchanges, more=0):
+            step = exchanges * H // self.fragments + more
+            return min(step, steps) if closes else step
+
+        def goes_on():
+            if closes:  # Until each fragment has been exchanged after the last local step.
+                return local_step(self.exchanges + 1 - self.fragments) < steps
+            return local_step(self.exchanges + 1) <= steps
+
+        while goes_on():
+            since, due = local_step(self.exchanges), local_step(self.exchanges + 1)
+            number = self.exchanges % self.fragments
             mask, self.exchanges = self.row % self.fragments == number, self.exchanges + 1
             sent, weights = {}, {}
             for name, worker in self.workers.items():
@@ -74,7 +85,9 @@ class Reference:
             self.momentum[mask] = 0.5 * self.momentum[mask] + delta[mask]
             self.anchor[mask] -= 0.8 * (delta + 0.5 * self.momentum)[mask]
             for name, worker in self.workers.items():
-                own = flat(worker.train(due + self.overlap).model.parameters())
+                own = flat(
+                    worker.train(local_step(self.exchanges, self.overlap)).model.parameters()
+                )
                 own[mask] += (self.anchor - sent[name])[mask]
                 vector_to_parameters(own.float(), worker.model.parameters())
         vector_to_parameters(self.anchor.float(), self.parameters)
@@ -82,7 +95,7 @@ class Reference:
 
 
 def finish(*peers):
-    each(peers, Learner.stop)
+    each(peers, lambda peer: peer.optimizer.close())
 
 
 def shared(peer):
@@ -112,14 +125,14 @@ def test_three_peers_match_the_reference_and_end_with_one_model(team, cut):
     assert_close(peers[0], Reference("abc", cut, schedule=decay).until(4 * H))
     assert {peer.global_step for peer in peers} == {4 * H}
     stats = hub.stats()
-    assert (stats["committed_steps"], stats["repairs"]) == (4 * cut[0], 0)
+    assert (stats["committed_steps"], stats["repairs"]) == (5 * cut[0] - 1, 0)
 
 
 def test_a_step_carries_one_fragment(team):
     hub, a = team("a", **options((2, 1)), **FIXED)
-    a.train(2 * H).stop()
+    shared(a.train(2 * H))
     half = 4 * len(parameters_to_vector(a.model.parameters())) // 2
-    assert [record["gradient_bytes"] for record in hub.get("/steps")] == [half] * 4
+    assert [record["gradient_bytes"] for record in hub.get("/steps")] == [half + 8] * 4
 
 
 def test_training_goes_on_for_overlap_steps_while_the_exchange_waits(team):
@@ -141,7 +154,7 @@ def test_a_fragments_moves_weigh_as_all_the_batches_behind_them(team):
             peer.backward()
             peer.optimizer.step(weight=weight(peer.name, peer.global_step))
             peer.optimizer.zero_grad()
-        peer.stop()
+        peer.optimizer.close()
 
     _, a, b = team("ab", **options((3, 1)), **FIXED)
     each([a, b], work)
@@ -193,7 +206,7 @@ def test_shared_weights_are_the_groups_and_looking_at_them_changes_no_training(t
     _, *looking = team("ab", **options(cut), **FIXED)
     first, second = each(looking, work)
     assert_equal(first, second)
-    expected = Reference("ab", cut).until(3 * H).model.state_dict()
+    expected = Reference("ab", cut).until(3 * H, closes=False).model.state_dict()
     torch.testing.assert_close(first[-1], expected, rtol=1e-5, atol=1e-6)
     _, *unwatched = team("ab", **options(cut), **FIXED)
     train(looking, 4 * H - 1)
@@ -226,19 +239,82 @@ def test_a_peer_that_evaluates_while_away_goes_on_from_the_groups_model(team):
     assert_equal(b.model.state_dict(), groups)
 
 
-def test_close_in_mid_round_says_what_is_lost(team, caplog):
-    _, a, b = team("ab", **options(model=normed))
-    train([a, b], 2 * H + 1)
+@EVERY_KIND
+@pytest.mark.parametrize("steps", [1, 2 * H + 1])
+def test_close_shares_every_local_step_wherever_it_comes(team, cut, steps):
+    schedule = partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=steps + 4)
+    _, a, b = team("ab", **options(cut, schedule=schedule), **FIXED)
+    train([a, b], steps)
     finish(a, b)
     assert_agreed(a, b)
-    assert "the last 1 local steps were never shared, so they are lost" in caplog.text
+    assert_close(a, Reference("ab", cut, schedule=schedule).until(steps))
+    assert (a.global_step, a.scheduler.last_epoch) == (steps, steps)
 
 
-def test_after_an_error_close_waits_for_nobody_and_leaves_the_model_alone(team):
+def test_a_peer_that_closes_before_the_others_stays_for_one_more_exchange(team):
+    hub, a, b = team("ab", **options((3, 1)))
+    train([a, b], H + 1)
+    closing = background(b.optimizer.close)
+    groups = shared(a.train(H + 2))
+    closing.result(WAIT_SECONDS)
+    assert_equal(b.model.state_dict(), groups)
+    assert hub.get("/steps")[-1]["contributors"] == 2
+
+
+def test_close_inside_shared_weights_loses_nothing(team):
+    _, a = team("a", **OPTIONS, **FIXED)
+    with a.train(H + 1).optimizer.shared_weights():
+        a.optimizer.close()
+    assert_close(a, Reference("a").until(H + 1))
+
+
+def test_a_checkpoint_inside_shared_weights_is_refused(team):
+    _, a = team("a", **OPTIONS)
+    with a.train(H).optimizer.shared_weights(), pytest.raises(ConfigError, match="outside"):
+        a.optimizer.state_dict()
+
+
+@pytest.mark.parametrize("cut", [(1, 0), (2, 2)])
+@pytest.mark.parametrize("closed", [False, True])
+def test_shared_weights_are_those_that_were_just_loaded(team, cut, closed):
+    _, a = team("a", **options(cut))
+    a.train(H)
+    if closed:
+        finish(a)
+    a.model.load_state_dict(best := mlp().state_dict())
+    assert_equal(shared(a), best)
+
+
+@EVERY_KIND
+def test_weights_that_are_set_in_place_between_rounds_count_as_loaded(team, cut):
+    _, a = team("a", **options(cut, inner=partial(torch.optim.SGD, lr=1e-5)), outer_momentum=0.9)
+    nn.init.constant_(a.train(H).model[0].weight, 1)
+    finish(a.train(4 * H))
+    assert (a.model[0].weight - 1).abs().max() < 0.01
+
+
+def test_scalars_change_at_the_same_step_on_a_peer_that_evaluates(team):
+    def work(peer):
+        seen = []
+        while peer.global_step < 3 * H:
+            peer.backward()
+            peer.optimizer.step(scalars={"step": peer.global_step})
+            if peer.name == "a":
+                shared(peer)
+            seen.append(str(peer.optimizer.scalars))
+        return seen
+
+    first, second = each(team("ab", **OPTIONS)[1:], work)
+    assert first == second
+    assert first[-1] == str({"step": 13.0})
+
+
+def test_after_an_error_close_waits_for_nobody_and_leaves_the_model_alone(team, caplog):
     _, a, _ = team("ab", **OPTIONS)
     own = copy.deepcopy(a.train(H // 2 + 1).model.state_dict())
     with pytest.raises(KeyboardInterrupt), a.optimizer:
         raise KeyboardInterrupt
+    assert "training was broken off" in caplog.text
     assert_equal(a.model.state_dict(), own)
 
 
@@ -263,7 +339,7 @@ def test_weights_that_are_swapped_out_and_back_around_an_average_change_nothing(
     a.model.load_state_dict(mlp().state_dict())
     a.optimizer.average({"loss": 1})
     a.model.load_state_dict(own)
-    a.train(2 * H).stop()
+    finish(a.train(2 * H))
     assert_close(a, Reference("a").until(2 * H))
 
 
@@ -361,10 +437,11 @@ def test_a_peer_with_other_fragments_is_refused(team, learner):
 def test_a_peer_that_leaves_costs_the_others_nothing(team):
     _, a, b, c = team("abc", **OPTIONS, **FIXED)
     train([a, b, c], H + 1)
+    shared(c)
     c.stop()
     train([a, b], 3 * H)
     finish(a, b)
-    reference = Reference("abc").until(H)
+    reference = Reference("abc").until(H, closes=False)
     del reference.workers["c"]
     assert_close(a, reference.until(3 * H))
 
@@ -463,14 +540,14 @@ def test_leased_samples_are_each_trained_on_once_in_an_epoch(team, cut):
             for rows in sampler:
                 seen += rows
                 peer.step(batch(rows[0], size=len(rows)))
-        peer.stop()
+        peer.optimizer.close()
         return seen
 
     hub, a, b = team("ab", **options(cut))
     first, second = each([a, b], work)
     assert sorted(first + second) == sorted([*range(101)] * 2)
     assert_agreed(a, b)
-    assert hub.stats()["failed_steps"] == 0
+    assert (hub.stats()["failed_steps"], hub.stats()["total_weight"]) == (0, pytest.approx(202))
 
 
 @EVERY_KIND
@@ -480,8 +557,8 @@ def test_with_a_target_weight_each_exchange_waits_until_the_group_has_it(team, c
     finish(a, b)
     assert_agreed(a, b)
     weights = [record["weight"] for record in hub.get("/steps")]
-    assert len(weights) == 3 * cut[0]
-    assert min(weights[cut[0] - 1 :]) >= 20 * 8
+    assert min(weights[cut[0] - 1 : 3 * cut[0]]) >= 20 * 8
+    assert len(weights) == 4 * cut[0] - 1
 
 
 @pytest.mark.parametrize(

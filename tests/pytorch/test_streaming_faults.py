@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.pytorch.support import ROOT, assert_close, background, each, train
+from tests.pytorch.support import ROOT, assert_close, background, train
 from tests.pytorch.test_diloco import assert_agreed
 from tests.pytorch.test_streaming import FIXED, OPTIONS, H, Reference, finish
 from tests.support.waiting import WAIT_SECONDS, until
@@ -31,7 +31,7 @@ def test_a_peer_that_is_killed_with_a_fragment_under_way_costs_only_its_own_work
     until(lambda: hub.stats()["lost_peers"])
     train([a, b], 3 * H)
     finish(a, b)
-    reference = Reference("abc").until(H // 2)
+    reference = Reference("abc").until(H // 2, closes=False)
     del reference.workers["c"]
     assert_agreed(a, b)
     assert_close(a, reference.until(3 * H))
@@ -56,5 +56,6 @@ def test_a_coordinator_that_is_killed_in_mid_exchange_costs_nothing(
     daemon(listen=hub.url.removeprefix("http://"), **settings)
     _, *unbroken = team("ab", {"compression": codec}, **OPTIONS)
     for peers in [a, b], unbroken:
-        each(peers, lambda peer: peer.train(4 * H).stop())
+        train(peers, 4 * H)
+        finish(*peers)
     assert_agreed(a, b, *unbroken)
