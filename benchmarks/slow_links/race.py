@@ -17,12 +17,13 @@ DDP_STEPS, LONG_STEPS = 1280, 5600
 BESIDE_DDP, BESIDE_RIVALS = 25, 1.5
 FEWER_BYTES, MORE_LOSS = 400, 0.03
 _PER_DOUBLING = 0.09  # By so much DDP's loss falls when its steps are doubled.
+_LEAST_STEPS = 360  # About so many updates are needed however large the batch is.
 _LADDER = 1.3
 _MOST_RUNGS = 4
 
 
 def _ddp(accumulation: int, lr: float, compression: str = "fp16") -> tuple[Entrant, int]:
-    steps = round(DDP_STEPS / accumulation**0.52)
+    steps = _LEAST_STEPS + (DDP_STEPS - _LEAST_STEPS) // accumulation
     return Entrant("ddp", lr, accumulation, compression), steps
 
 
@@ -37,14 +38,9 @@ def _whole_rounds(entrant: Entrant, steps: float) -> int:
 
 RATES = 0.005, 0.007, 0.01, 0.014, 0.02, 0.028
 CANDIDATES = {
-    "DDP with accumulation": [
-        *(_ddp(8, 0.02), _ddp(16, 0.01), _ddp(16, 0.02), _ddp(48, 0.02)),
-        *(_ddp(32, 0.01), _ddp(32, 0.02)),
-    ],
+    "DDP with accumulation": [_ddp(batches, lr) for batches in (4, 8, 16) for lr in (0.014, 0.02)],
     "DDP with PowerSGD": [
-        *(_ddp(1, 0.01, "powersgd:8"), _ddp(16, 0.02, "powersgd:4"), _ddp(16, 0.02, "powersgd:12")),
-        *(_ddp(16, 0.01, "powersgd:12"), _ddp(32, 0.02, "powersgd:8")),
-        _ddp(32, 0.02, "powersgd:12"),
+        _ddp(batches, 0.014, f"powersgd:{rank}") for batches in (1, 4, 8) for rank in (4, 12)
     ],
     "torchft's DiLoCo": [
         _local("torchft", 0.007, 128, outer=(0.7, 0.7)),

@@ -86,7 +86,7 @@ def _torchft(
     from torchft import Manager, ProcessGroupGloo, local_sgd
 
     assert entrant.outer
-    store = distributed.TCPStore(place.address, 0, is_master=True, wait_for_workers=False)
+    store = distributed.TCPStore(place.address, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
     manager = Manager(
         *(ProcessGroupGloo(), lambda _: None, dict),
         min_replica_size=PEERS,

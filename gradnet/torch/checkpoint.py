@@ -89,7 +89,8 @@ def _counting(entry: Mapping[str, Any]) -> str:
     if not (steps := entry.get("local_steps")):
         return "DistributedOptimizer"
     fragments = entry.get("fragments", 1)
-    return f"DiLoCo with local_steps={steps}" + f" and fragments={fragments}" * (fragments != 1)
+    cut = "" if fragments == 1 else f" and fragments={fragments}"
+    return f"DiLoCo with local_steps={steps}{cut}"
 
 
 def _check_counting(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """How DiLoCo cuts a model into fragments, and a round into the turns of those."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -22,9 +23,7 @@ class Fragment(NamedTuple):
         if self.of == 1:
             return tensor
         tensor = tensor if tensor.dim() else tensor[None]
-        lengths = [min(length, _EVEN_ROWS * self.of) for length in tensor.shape]
-        before = [slice(None)] * lengths.index(max(lengths))
-        return tensor[(*before, slice(self.number, None, self.of))]
+        return tensor[_slices(self, tensor.shape)]
 
     @property
     def key(self) -> str:
@@ -33,6 +32,12 @@ class Fragment(NamedTuple):
 
 
 WHOLE = Fragment()
+
+
+@lru_cache(maxsize=4096)
+def _slices(fragment: Fragment, shape: tuple[int, ...]) -> tuple[slice, ...]:
+    lengths = [min(length, _EVEN_ROWS * fragment.of) for length in shape]
+    return *[slice(None)] * lengths.index(max(lengths)), slice(fragment.number, None, fragment.of)
 
 
 class Timetable(NamedTuple):

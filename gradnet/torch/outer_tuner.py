@@ -39,7 +39,6 @@ class OuterTuner:
         self._path: dict[str, Array] = {}
         self._sums: dict[str, Tensor] = {}  # Of this peer's gradients in the round.
 
-    @torch.no_grad()
     def add_gradient(self, name: str, gradient: Tensor, factor: float = 1.0) -> None:
         """Take in a parameter's dense gradient in a local step."""
         sample = _sample(gradient)
@@ -122,19 +121,18 @@ def _sample(tensor: Tensor) -> Tensor:
     """Values from all over `tensor`, as a real vector. It may share memory with a small tensor."""
     values = dense_real(tensor)
     if values.numel() > _SAMPLE:
-        values = values[_places(values.shape, values.device)]
+        return values.take(_places(values.numel(), values.device)).float()
     return values.reshape(-1).float()
 
 
 @lru_cache(maxsize=1024)
-def _places(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:
+def _places(count: int, device: torch.device) -> Tensor:
     """Strides near the golden section, and prime to the size, keep to no few rows or columns."""
-    count = shape.numel()
     stride = count * 618_034 // 1_000_000
     while math.gcd(stride, count) > 1:
         stride += 1
     places = np.sort(np.arange(_SAMPLE, dtype=np.int64) * stride % count)
-    return tuple(torch.tensor(index, device=device) for index in np.unravel_index(places, shape))
+    return torch.tensor(places, device=device)
 
 
 def _weight(tensor: Tensor) -> float:

@@ -118,8 +118,7 @@ def laid_out_like(parameter: Tensor, tensor: Tensor, copy: bool) -> Tensor:
 def all_finite(tensors: list[Tensor]) -> bool:
     dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
     # A finite sum has only finite terms, and takes far less time than a look at each.
-    return _all([t.sum().isfinite() for t in dense]) or _all([t.isfinite().all() for t in dense])
-
-
-def _all(flags: list[Tensor]) -> bool:
-    return not flags or bool(torch.stack([flag.to(flags[0].device) for flag in flags]).all())
+    sums = [tensor.sum().to(dense[0].device) for tensor in dense]
+    if not sums or torch.stack(sums).isfinite().all():
+        return True
+    return all(tensor.isfinite().all() for tensor in dense)
