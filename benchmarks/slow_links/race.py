@@ -46,9 +46,9 @@ CANDIDATES = {
         _local("torchft", 0.007, 128, outer=(0.7, 0.7)),
         _local("torchft", 0.007, 64, outer=(1.0, 0.7)),
         _local("torchft", 0.007, 64, 1, 28, outer=(1.0, 0.7), mixing=0.5),
-        _local("torchft", 0.01, 128, 1, 56, outer=(1.0, 0.6), mixing=0.5),
+        _local("torchft", 0.005, 96, 1, 28, outer=(1.0, 0.7)),
         _local("torchft", 0.007, 128, 2, 32, outer=(1.0, 0.7), mixing=0.5),
-        _local("torchft", 0.007, 192, 2, 48, outer=(0.7, 0.7), mixing=0.5),
+        _local("torchft", 0.005, 64, 2, 24, outer=(1.0, 0.7)),
     ],
     "gradnet": [
         *(_local("diloco", 0.007, 64, 1, 20), _local("diloco", 0.007, 64, 2, 20)),
