@@ -11,12 +11,12 @@ MODELS = {Link(100): (256, 4), Link(10): (128, 1)}
 EXCHANGE_STEPS, TARGET = 30, 0.95
 STOPPING = Entrant("diloco", local_steps=96)
 STREAMING = STOPPING._replace(fragments=4, overlap=16)
-_ROUNDS = 6
+_ROUNDS = 4
 
 
 def busy(runs: Runs) -> Iterator[Figure]:
     for link, (width, layers) in MODELS.items():
-        job = Job(Entrant("gradnet"), 12, 0, 0.0, width, layers)
+        job = Job(Entrant("gradnet"), 12, 0, 0.0, width, layers, light=True)
         idle, bare = (runs.run(j, link)[0] for j in (job, job._replace(entrant=Entrant("alone"))))
         exchange = idle.step_seconds - bare.step_seconds
         job = job._replace(batch_seconds=round(exchange / EXCHANGE_STEPS - bare.step_seconds, 4))

@@ -39,6 +39,8 @@ class Job(NamedTuple):
     """If given, a sleep stands in for computing a batch, and the gradients are made up."""
     width: int = 64
     layers: int = 1
+    light: bool = False
+    """Plain SGD without clipping, where four peers' AdamW would keep the cores busy."""
 
 
 class Outcome(NamedTuple):

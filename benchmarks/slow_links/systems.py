@@ -15,7 +15,11 @@ from benchmarks.pytorch.team import PEERS
 from benchmarks.slow_links.jobs import Entrant
 from gradnet.torch import DiLoCo, DistributedOptimizer
 
-_MAX_NORM = 1.0
+
+class Learner(NamedTuple):
+    model: nn.Module
+    inner: Optimizer
+    max_grad_norm: float | None
 
 
 class Place(NamedTuple):
@@ -32,42 +36,42 @@ class Member(NamedTuple):
     """Copies of the group's weights."""
 
 
-def joined(
-    entrant: Entrant, model: nn.Module, inner: Optimizer, place: Place
-) -> AbstractContextManager[Member]:
+def joined(entrant: Entrant, learner: Learner, place: Place) -> AbstractContextManager[Member]:
     if entrant.system == "alone":
-        return contextlib.nullcontext(_plain(model, inner))
+        return contextlib.nullcontext(_plain(learner))
     join = {"ddp": _ddp, "torchft": _torchft}.get(entrant.system, _gradnet)
-    return join(entrant, model, inner, place)
+    return join(entrant, learner, place)
 
 
-def _plain(model: nn.Module, inner: Optimizer) -> Member:
+def _plain(learner: Learner) -> Member:
+    model, inner, bound = learner
+
     def step() -> None:
-        nn.utils.clip_grad_norm_(model.parameters(), _MAX_NORM)
+        if bound:
+            nn.utils.clip_grad_norm_(model.parameters(), bound)
         inner.step()
 
     return Member(model, step, lambda: [p.detach().clone() for p in model.parameters()])
 
 
 @contextlib.contextmanager
-def _ddp(entrant: Entrant, model: nn.Module, inner: Optimizer, place: Place) -> Iterator[Member]:
+def _ddp(entrant: Entrant, learner: Learner, place: Place) -> Iterator[Member]:
     distributed.init_process_group("gloo", place.rendezvous, rank=place.rank, world_size=PEERS)
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    ddp = DistributedDataParallel(learner.model, gradient_as_bucket_view=True)
     if entrant.compression == "fp16":
         ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif rank := entrant.compression.partition("powersgd:")[2]:
         state = powerSGD_hook.PowerSGDState(None, int(rank), start_powerSGD_iter=2)
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    yield _plain(ddp, inner)
+    yield _plain(learner)._replace(forward=ddp)
     distributed.destroy_process_group()
 
 
 @contextlib.contextmanager
-def _gradnet(
-    entrant: Entrant, model: nn.Module, inner: Optimizer, place: Place
-) -> Iterator[Member]:
-    options: dict[str, Any] = {"name": str(place.rank), "max_grad_norm": _MAX_NORM}
-    plain = _plain(model, inner)
+def _gradnet(entrant: Entrant, learner: Learner, place: Place) -> Iterator[Member]:
+    model, inner, bound = learner
+    options: dict[str, Any] = {"name": str(place.rank), "max_grad_norm": bound}
+    plain = _plain(learner)
     if entrant.system == "gradnet":
         with DistributedOptimizer(inner, model, place.rendezvous, **options) as averaging:
             yield plain._replace(step=averaging.step)
@@ -80,12 +84,11 @@ def _gradnet(
 
 
 @contextlib.contextmanager
-def _torchft(
-    entrant: Entrant, model: nn.Module, inner: Optimizer, place: Place
-) -> Iterator[Member]:
+def _torchft(entrant: Entrant, learner: Learner, place: Place) -> Iterator[Member]:
     from torchft import Manager, ProcessGroupGloo, local_sgd
 
     assert entrant.outer
+    model, inner, _ = learner
     store = distributed.TCPStore(place.address, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
     manager = Manager(
         *(ProcessGroupGloo(), lambda _: None, dict),
@@ -119,7 +122,7 @@ def _torchft(
             }
             return [kept[parameter].clone() for parameter in model.parameters()]
 
-        yield _plain(model, inner)._replace(shared=shared)
+        yield _plain(learner)._replace(shared=shared)
     assert not manager.errored(), "an exchange failed"
     manager.shutdown(wait=False)
 

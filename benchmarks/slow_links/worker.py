@@ -4,17 +4,18 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.optim import AdamW
+from torch.optim import SGD, AdamW
 
 from benchmarks.pytorch.model import Transformer
 from benchmarks.pytorch.tasks import schedule
 from benchmarks.slow_links.jobs import BATCH, CONTEXT, Entrant, Job, Outcome
-from benchmarks.slow_links.systems import Place, joined
+from benchmarks.slow_links.systems import Learner, Place, joined
 
 _POINTS = 16
 _HELD_OUT_WINDOWS = 2048
@@ -46,10 +47,11 @@ def train(job: Job, place: Place, text: str, wait: Callable[[], object]) -> Outc
     model: nn.Module = Transformer(job.width, job.layers, CONTEXT)
     if job.batch_seconds is not None:
         model, rows = StandIn(model, job.batch_seconds * entrant.accumulation, place.rank), 1
-    inner = AdamW(model.parameters(), entrant.lr, (0.9, 0.95), weight_decay=0.1, fused=True)
+    adamw = partial(AdamW, betas=(0.9, 0.95), weight_decay=0.1)
+    inner = (SGD if job.light else adamw)(model.parameters(), entrant.lr, fused=True)
     examined = {job.steps * n // _POINTS for n in range(1, _POINTS + 1) if real and not place.rank}
     copies, marks = [], []
-    with joined(entrant, model, inner, place) as member:
+    with joined(entrant, Learner(model, inner, None if job.light else 1.0), place) as member:
         wait()
         began = time.monotonic()
         for step in range(1, job.steps + 1):
