@@ -10,7 +10,7 @@ COLOURS = ("#222222", "#e69f00", "#cc79a7", "#009e73", "#0072b2")
 
 
 def plot(runs: Runs) -> Figure:
-    figure = Figure(figsize=(9, 3.9), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     panels = figure.subplots(1, len(LINKS), sharey=True)
     for link, panel in zip(LINKS, panels, strict=True):
         done = finishes(runs, link)
@@ -27,5 +27,5 @@ def plot(runs: Runs) -> Figure:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("held-out loss (nats per character)")
     entries = panels[0].get_legend_handles_labels()
-    figure.legend(*entries, loc="outside lower center", ncols=6, frameon=False, fontsize=9)
+    figure.legend(*entries, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure
