@@ -19,6 +19,7 @@ from gradnet.torch.tracked import Tracked
 
 _REPLACED = 0.9
 """Between rounds, a tensor counts as loaded if this fraction of it has changed by any means."""
+_LEAST_VALUES = 4
 
 
 class AnchoredReplica(Replica):
@@ -38,7 +39,7 @@ class AnchoredReplica(Replica):
         """The local steps that the inner optimizer's schedulers have behind them."""
         self.tuner = OuterTuner()
         # The model's own weights and buffers, while it shows the group's.
-        self._set_aside: tuple[dict[str, Tensor], dict[str, Tensor]] | None = None
+        self._set_aside: tuple[dict[str, Tensor], dict[str, Tensor | None]] | None = None
         self._before_load: dict[str, float] | None = None  # The weights' norms before a load.
         self._resumed = False  # The anchors were loaded, so loaded weights go with them.
         for module in (model, *model.children()):
@@ -76,7 +77,7 @@ class AnchoredReplica(Replica):
         jumped = set() if whole else loaded
         if untouched:
             least = 0 if whole and loaded else _REPLACED
-            jumped |= {name for name in self.anchors if self._changed(name, untouched) > least}
+            jumped |= {n for n in self.anchors if self._changed(n, untouched, whole) > least}
         return {name: self._own(name).clone() for name in jumped}
 
     @torch.no_grad()
@@ -135,25 +136,28 @@ class AnchoredReplica(Replica):
         self._show(self.anchors, fragment)
 
     @contextlib.contextmanager
-    def showing_anchors(self) -> Iterator[None]:
+    def showing_anchors(self, shown_already: bool) -> Iterator[None]:
         """Afterwards the model has its own values again, unless it has returned to the anchors."""
         if self._set_aside is not None:
             yield
             return
-        weights = {name: self._own(name).to("cpu", copy=True) for name in self.anchors}
-        self._set_aside = weights, (buffers := self.buffers.own_values())
+        names = () if shown_already else self.anchors
+        weights = {name: self._own(name).to("cpu", copy=True) for name in names}
+        self._set_aside = weights, self.buffers.copies()
         try:
-            self._show(self.anchors)
-            self.buffers.show({name: self.buffers.agreed[name] for name in buffers})
+            if not shown_already:
+                self._show(self.anchors)
+                self.buffers.show_where_fitting(self.buffers.agreed)
             yield
         finally:
             self.stop_showing_anchors()
 
     def stop_showing_anchors(self) -> None:
         if self._set_aside:
-            (weights, buffers), self._set_aside, self._before_load = self._set_aside, None, None
+            (weights, buffers), self._set_aside = self._set_aside, None
+            self._before_load = None if weights else self._before_load
             self._show(weights)
-            self.buffers.show(buffers)
+            self.buffers.show_where_fitting(buffers)
 
     @property
     def shows_anchors(self) -> bool:
@@ -201,14 +205,16 @@ class AnchoredReplica(Replica):
             "tuner": self.tuner.shared_state(),
         }
 
-    def _changed(self, name: str, fragment: Fragment) -> float:
+    def _changed(self, name: str, fragment: Fragment, whole: bool) -> float:
         """The fraction of its values that are neither as they were `sent` nor the anchor's."""
         anchor, own = fragment.part(self.anchors[name]), self._own(name, fragment)
         if torch.equal(own, expected := self.sent.get(name, anchor).to(own.dtype)):
             return 0.0
+        change, size = (own - expected).abs(), expected.abs().max()
+        if not whole and (own.numel() < _LEAST_VALUES or change.max() < size / 2):
+            return 0.0  # Such as a decay or a clamp after each step, which is part of training.
         # An optimizer's `eval()` and `train()` leave rounding errors, perhaps on one peer.
-        noise = 8 * torch.finfo(anchor.dtype).eps * expected.abs().max()
-        return int(((own - expected).abs() > noise).sum()) / own.numel()
+        return int((change > 8 * torch.finfo(anchor.dtype).eps * size).sum()) / own.numel()
 
     def _loading(self) -> None:
         if self._before_load is None:

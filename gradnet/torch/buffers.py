@@ -131,15 +131,21 @@ class ModelBuffers:
     def copies(self) -> dict[str, Tensor | None]:
         return {name: _copy(self._own(name)) for name in self._owners}
 
-    def own_values(self) -> dict[str, Tensor]:
-        """Copies of the buffers that have other values than the group's, in the same shape."""
-        pairs = {name: self._pair(name) for name in self._owners}
-        return {
-            name: own.clone()
-            for name, (own, agreed) in pairs.items()
-            if own is not None and agreed is not None and own.shape == agreed.shape
-            if not torch.equal(own, agreed)
-        }
+    def loaded_values(self) -> dict[str, Tensor | None]:
+        """Copies of all, if the model was loaded and has not been trained since."""
+        return self.copies() if self._loaded else {}
+
+    def start_from(self, values: Mapping[str, Tensor | None]) -> None:
+        """Make these values the group's and the model's."""
+        self.agreed |= values
+        self.show(values)
+
+    def show_where_fitting(self, values: Mapping[str, Tensor | None]) -> None:
+        """As `show`, but a buffer that has grown stays so: its module may remember the size."""
+        for name in values.keys() & self._owners.keys():
+            own, value = self._own(name), values[name]
+            if own is not None and value is not None and own.shape == value.shape:
+                self._assign(name, value)
 
     def show(self, values: Mapping[str, Tensor | None]) -> None:
         """Give the model these values. The group's stay as they are."""

@@ -161,8 +161,7 @@ class DiLoCo(GroupOptimizer):
             with training_mode(self._inner):
                 self._anchor()
                 self._receive()
-        shared = self._rounds.all_shared
-        with contextlib.nullcontext() if shared else self._replica.showing_anchors():
+        with self._replica.showing_anchors(shown_already=self._rounds.all_shared):
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -192,9 +191,11 @@ class DiLoCo(GroupOptimizer):
                 session.batches,
                 self._config.local_steps,
             )
-        if not (self._rounds.streams and self._has_stepped):
+        if not (self._rounds.streams and self._replica.anchors):
             return
-        if ended_well() and not session.peer.busy:
+        if not self._has_stepped:  # It has only loaded a checkpoint, and may be alone.
+            self._rounds.take_groups_model()
+        elif ended_well() and not session.peer.busy:
             self._replica.stop_showing_anchors()
             self._refresh()
             with training_mode(self._inner):
@@ -213,8 +214,10 @@ class DiLoCo(GroupOptimizer):
     def _anchor(self) -> None:
         showing = self._replica.shows_anchors
         if not showing and (loaded := self._replica.take_loaded(self._rounds.untouched)):
+            buffers = self._replica.buffers.loaded_values() if self._rounds.streams else {}
             self._receive()  # It is for the weights as they were.
             self._replica.start_from(loaded)
+            self._replica.buffers.start_from(buffers)
             self._session.state_was_changed()
         self._replica.anchor()
 

@@ -121,18 +121,19 @@ def _sample(tensor: Tensor) -> Tensor:
     """Values from all over `tensor`, as a real vector. It may share memory with a small tensor."""
     values = dense_real(tensor)
     if values.numel() > _SAMPLE:
-        return values.take(_places(values.numel(), values.device)).float()
+        values = values[_places(values.shape, values.device)]
     return values.reshape(-1).float()
 
 
 @lru_cache(maxsize=1024)
-def _places(count: int, device: torch.device) -> Tensor:
+def _places(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:
     """Strides near the golden section, and prime to the size, keep to no few rows or columns."""
+    count = shape.numel()
     stride = count * 618_034 // 1_000_000
     while math.gcd(stride, count) > 1:
         stride += 1
     places = np.sort(np.arange(_SAMPLE, dtype=np.int64) * stride % count)
-    return torch.tensor(places, device=device)
+    return tuple(torch.tensor(index, device=device) for index in np.unravel_index(places, shape))
 
 
 def _weight(tensor: Tensor) -> float:

@@ -134,6 +134,10 @@ class Rounds:
         for _ in range(self._timetable.fragments - (not self._session.batches)):
             if self._exchange().means.get("training") is not None:
                 break
+        self.take_groups_model()
+
+    def take_groups_model(self) -> None:
+        self._awaited = None
         self._drop_work()
         self._replica.buffers.show(self._replica.buffers.agreed)
 

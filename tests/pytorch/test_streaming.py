@@ -268,8 +268,9 @@ def test_close_inside_shared_weights_loses_nothing(team):
     assert_close(a, Reference("a").until(H + 1))
 
 
-def test_a_checkpoint_inside_shared_weights_is_refused(team):
-    _, a = team("a", **OPTIONS)
+@pytest.mark.parametrize("cut", [(1, 0), (2, 2)])
+def test_a_checkpoint_inside_shared_weights_is_refused(team, cut):
+    _, a = team("a", **options(cut))
     with a.train(H).optimizer.shared_weights(), pytest.raises(ConfigError, match="outside"):
         a.optimizer.state_dict()
 
@@ -277,12 +278,14 @@ def test_a_checkpoint_inside_shared_weights_is_refused(team):
 @pytest.mark.parametrize("cut", [(1, 0), (2, 2)])
 @pytest.mark.parametrize("closed", [False, True])
 def test_shared_weights_are_those_that_were_just_loaded(team, cut, closed):
-    _, a = team("a", **options(cut))
+    _, a = team("a", **options(cut, model=Counting))
     a.train(H)
     if closed:
         finish(a)
-    a.model.load_state_dict(best := mlp().state_dict())
+    a.model.load_state_dict(best := Counting().state_dict())
     assert_equal(shared(a), best)
+    finish(a)
+    assert_equal(a.model.state_dict(), best)
 
 
 @EVERY_KIND
@@ -291,6 +294,40 @@ def test_weights_that_are_set_in_place_between_rounds_count_as_loaded(team, cut)
     nn.init.constant_(a.train(H).model[0].weight, 1)
     finish(a.train(4 * H))
     assert (a.model[0].weight - 1).abs().max() < 0.01
+
+
+@EVERY_KIND
+def test_a_decay_that_the_loop_applies_after_each_step_is_part_of_training(team, cut):
+    def work(peer):
+        while peer.global_step < 3 * H:
+            peer.step()
+            for parameter in peer.model.parameters():
+                parameter.data.mul_(0.99)
+        peer.optimizer.close()
+
+    hub, a, b = team("ab", {"drift_steps": 1}, **options(cut))
+    each([a, b], work)
+    assert_agreed(a, b)
+    assert hub.stats()["repairs"] == 0
+
+
+@pytest.mark.parametrize("cut", [(1, 0), (2, 0), (2, 2)])
+def test_what_an_evaluation_does_to_buffers_is_undone(team, cut):
+    _, a = team("a", **options(cut, model=Counting))
+    own = copy.deepcopy(a.train(H).model.state_dict())
+    with a.optimizer.shared_weights():
+        a.model(batch(0))
+    assert_equal(a.model.state_dict(), own)
+
+
+def test_peers_that_only_load_their_checkpoints_and_close_hold_one_model(team, tmp_path):
+    given = options(model=normed)
+    each(team("ab", **given)[1:], lambda peer: peer.train(2 * H + 1).save(tmp_path / peer.name))
+    _, a, b = team("ab", seed=1, **given)
+    for peer in a, b:
+        peer.load(tmp_path / peer.name)
+        peer.optimizer.close()
+    assert_equal(a.model.state_dict(), b.model.state_dict())
 
 
 def test_scalars_change_at_the_same_step_on_a_peer_that_evaluates(team):
