@@ -38,6 +38,7 @@ class StateCalls:
             self._node.log(WARNING, text)
         if transfer.must_ask and self.resynced is None:
             transfer.ask(await in_thread(caller_state.inventory))
+            await self.tend()  # A leaving peer may have handed its state over meanwhile.
 
     async def take_handover(self) -> bool:
         """Load the state that a leaving peer is handing over. Returns whether there was one."""

@@ -148,6 +148,8 @@ def train_until_in(late, *others, stride=1):
     """Train until `late` has contributed, and on to a common multiple of `stride`. Returns that."""
     everyone, lock, goal = [late, *others], threading.Lock(), math.inf
     first = max(learner.global_step for learner in everyone) // stride
+    if (latest := late.hub.stats()["step"]) >= first and stride > 1:
+        first = latest + 1  # A round may be several steps, of which one may be under way.
 
     def goes_on(learner):
         nonlocal goal

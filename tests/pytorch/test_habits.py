@@ -13,6 +13,7 @@ from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from gradnet import StateError
+from gradnet.peer.caller_state import CallerState
 from gradnet.torch import DiLoCo
 from tests.pytorch.support import (
     ROOT,
@@ -105,9 +106,26 @@ def grow(peer, seed=5):
 def test_layers_may_be_replaced_and_added_whatever_each_peer_draws(team, options):
     _, a, b = team("ab", **options)
     train([a, b], 3)
-    train([grow(a), grow(b, seed=6)], 9)
+    # The first may be done before the second asks for its state. It gives that when it closes.
+    each([grow(a), grow(b, seed=6)], lambda peer: peer.train(9).stop())
     torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), rtol=0, atol=0)
     assert_close(a, grow(Learner().train(3)).train(9))
+
+
+def test_a_state_that_is_handed_over_while_a_peer_prepares_to_ask_is_loaded_at_once(
+    team, monkeypatch
+):
+    def inventory(state):
+        until(
+            lambda: b.optimizer._session.peer._calls.node.state.state_transfer.payload is not None
+        )
+        return b""
+
+    _, a, b = team("ab", {"drift_steps": 1}, **DILOCO)
+    train([a, b], 3)
+    monkeypatch.setattr(CallerState, "inventory", inventory)
+    each([grow(a), grow(b, seed=6)], lambda peer: peer.train(9).stop())
+    torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("follows", [True, False])
