@@ -5,7 +5,7 @@ Types are only ever taken from objects that the caller has handed over, never fr
 
 import contextlib
 import dataclasses
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 from gradnet.tensors import jax_types
 
 Children = dict[Any, Any]
+
+_STANDARD = frozenset({dict, list, tuple, OrderedDict, defaultdict})
 
 
 class Container(NamedTuple):
@@ -22,21 +24,25 @@ class Container(NamedTuple):
     """By key, index or field name."""
     like: Callable[[Children], Any]
     """Makes a container of the same type from other items. It keeps none of `items` alive."""
+    registered: bool = False
+    """Whether its class is registered with JAX."""
 
 
 def take_apart(node: Any) -> Container | None:
     """`node` as a `Container`, or `None` if it is no container."""
     cls: Any = type(node)
-    if isinstance(node, tuple) and hasattr(cls, "_make"):
+    named = isinstance(node, tuple) and hasattr(cls, "_make")
+    # Ask JAX first: it knows which fields are static, and how they are nested.
+    pytree = None if cls in _STANDARD else jax_types.take_apart(node)
+    if pytree and not (named and tuple(pytree[0]) == cls._fields):
+        return Container("record", *pytree, registered=True)
+    if named:
         fields = dict(zip(cls._fields, node, strict=True))
         return Container("named tuple", fields, partial(_named_tuple, cls))
     if isinstance(node, list):
         return Container("list", dict(enumerate(node)), partial(_sequence, cls, list))
     if isinstance(node, tuple):
         return Container("tuple", dict(enumerate(node)), partial(_sequence, cls, tuple))
-    # Ask JAX first: it knows which fields are static, and how they are nested.
-    if not isinstance(node, dict) and (pytree := jax_types.take_apart(node)):
-        return Container("record", *pytree)
     if isinstance(node, Mapping):
         make = partial(cls, node.default_factory) if isinstance(node, defaultdict) else cls
         return Container("mapping", dict(node.items()), partial(_mapping, make))

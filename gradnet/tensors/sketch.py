@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from gradnet.tensors.casts import all_finite, widened
-from gradnet.tensors.layout import Array, gradient_dtype
+from gradnet.tensors.layout import Array
 from gradnet.tensors.state import JAX_ARRAYS, FlatState, dtype_name, encoded
 
 _PROJECTIONS = 3
@@ -33,11 +33,11 @@ def sketch_of(flat: FlatState) -> tuple[int, int, bytes, list[str]]:
         values = np.ascontiguousarray(array).reshape(-1)
         if values.dtype.kind == "c":
             values = values.view(values.real.dtype)
-        if values.dtype.kind == "f" or gradient_dtype(values.dtype):
+        if _is_floating(values.dtype):
             exact.update(values.view(np.uint8).data)
             rows.append(_numbers(values, rigid.update))
             names.append(name)
-        else:
+        elif values.itemsize:
             rigid.update(values.view(np.uint8).data)
     exact.update(rigid.digest())
     return exact.intdigest(), rigid.intdigest(), np.array(rows, "<f8").tobytes(), names
@@ -45,7 +45,7 @@ def sketch_of(flat: FlatState) -> tuple[int, int, bytes, list[str]]:
 
 def non_finite_in(flat: FlatState) -> int:
     """How many entries hold NaN or infinity."""
-    floats = (array for array in flat.arrays if array.dtype.kind in "fcV")  # bfloat16 is a "V".
+    floats = (array for array in flat.arrays if _is_floating(array.dtype))
     with np.errstate(all="ignore"):
         return sum(not all_finite(array) for array in floats)
 
@@ -64,6 +64,11 @@ def first_difference(ours: bytes, theirs: bytes, tolerance: float) -> int | None
     alike[:, 0] |= np.isfinite(a[:, 0]) & np.isfinite(b[:, 0])
     differing = np.flatnonzero(~alike.all(axis=1))
     return int(differing[0]) if len(differing) else None
+
+
+def _is_floating(dtype: np.dtype[Any]) -> bool:
+    """To NumPy, most of ml_dtypes' floats and integers are of the kind "V"."""
+    return dtype.kind in "fc" or (dtype.kind == "V" and "float" in dtype.type.__name__)
 
 
 def _plain(outline: Any) -> Any:

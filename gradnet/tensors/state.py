@@ -10,6 +10,8 @@ import re
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from enum import Enum
+from importlib import import_module
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from xxhash import xxh3_64_intdigest
 from gradnet.errors import StateError
 from gradnet.tensors import jax_types
 from gradnet.tensors.containers import Children, Container, take_apart
-from gradnet.tensors.layout import Array, Bytes, dtype_named, gradient_dtype
+from gradnet.tensors.layout import Array, Bytes
 from gradnet.tensors.torch_views import as_array, as_tensor
 from gradnet.tensors.untrusted_msgpack import TooManyValuesError, unpack
 
@@ -33,6 +35,11 @@ _SURROGATES = "surrogatepass"  # A file name that isn't UTF-8 holds some.
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 _WITH_FIELDS = ("named tuple", "record")
+_OTHER_ARRAYS: dict[str, Any] = {
+    "array": np.ndarray,
+    "scalar": np.generic,
+    "float": float | complex,
+}
 JAX_ARRAYS = ("jax", "weak jax", "jax key")
 """The kinds of leaf that differ from an `array` only in how the receiver gets them."""
 
@@ -128,13 +135,18 @@ def encoded(plain: object) -> bytes:
 
 
 def dtype_name(array: Array) -> str:
-    return "bfloat16" if gradient_dtype(array.dtype) == "bfloat16" else array.dtype.str
+    dtype = array.dtype
+    if dtype.type.__module__ == "ml_dtypes" and dtype.isnative:
+        return str(dtype.type.__name__)
+    return "float0" if dtype == jax_types.FLOAT0 else dtype.str
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        return dtype_named(name)
-    if not re.fullmatch(r"[<>|][biufcSU]\d+", name):  # NumPy would parse much more.
+    if name == "float0":
+        return jax_types.FLOAT0
+    if re.fullmatch(r"bfloat16|float[468]_e\w+|u?int[124]", name):
+        import_module("ml_dtypes")  # It teaches NumPy these names.
+    elif not re.fullmatch(r"[<>|][biufcSU]\d+", name):  # NumPy would parse much more.
         raise ValueError(f"dtype {name[:40]!r} can't be sent")
     return np.dtype(name)
 
@@ -163,7 +175,7 @@ def _name(path: _Place) -> str:
     return ".".join(map(str, path)) or "the state"
 
 
-def _outline(node: Any, path: _Place, flat: FlatState) -> Any:
+def _outline(node: Any, path: _Place, flat: FlatState, in_pytree: bool = False) -> Any:
     name = _name(path)
     if len(path) > _MAX_DEPTH:
         raise StateError(f"the state is nested more than {_MAX_DEPTH} deep")
@@ -176,18 +188,26 @@ def _outline(node: Any, path: _Place, flat: FlatState) -> Any:
     if isinstance(node, int):
         return ["int", hex(node)]  # A random generator's state has more than 64 bits.
     if not (container := take_apart(node)):
+        if in_pytree and _is_function(node):
+            return ["function", ""]  # Such as an activation. The receiver keeps its own.
         raise StateError(
             f"state_dict() holds a {type(node).__name__} at {name!r}; only arrays, tensors, "
             "numbers, strings, bytes, None, and mappings, lists, tuples, dataclasses and JAX "
             "pytrees of them can be sent"
         )
     kind: str = container.kind
-    items = container.items.items()
+    items, in_pytree = container.items.items(), in_pytree or container.registered
     if kind in _SEQUENCES:
-        return [kind, [_outline(item, (*path, index), flat) for index, item in items]]
+        return [kind, [_outline(item, (*path, index), flat, in_pytree) for index, item in items]]
     if kind == "mapping":
         kind = next((k for k, mapping in _MAPPINGS.items() if isinstance(node, mapping)), "dict")
-    return [kind, [[_outline(k, path, flat), _outline(v, (*path, k), flat)] for k, v in items]]
+    pairs = [[_outline(k, path, flat), _outline(v, (*path, k), flat, in_pytree)] for k, v in items]
+    return [kind, pairs]
+
+
+def _is_function(node: object) -> bool:
+    """JAX wraps functions in objects. Without a name, one that can be called may hold weights."""
+    return callable(node) and hasattr(node, "__name__")
 
 
 def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
@@ -202,7 +222,7 @@ def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
             if jax_types.is_key(node):
                 return "jax key", array
             return "weak jax" if node.weak_type else "jax", array
-        for kind, types in (("array", np.ndarray), ("scalar", np.generic), ("float", float)):
+        for kind, types in _OTHER_ARRAYS.items():
             if isinstance(node, types):
                 array = np.asarray(node)
                 _dtype(dtype_name(array))
@@ -215,10 +235,17 @@ def _as_array(node: Any, name: str) -> tuple[str, Array] | None:
 def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyped: Untyped) -> Any:
     """Each array is used only once, or a short header could have a long one copied many times."""
     if outline is None or isinstance(outline, bool | str | bytes):
-        return outline
+        return _unless_static(outline, own)
     kind, content = outline
     if kind == "int":
-        return int(content, 16)
+        return _unless_static(int(content, 16), own)
+    if kind == "function":
+        if not _is_function(own):
+            raise StateError(
+                f"at {_name(path)!r} the group's state has a function, and this peer's has none; "
+                "functions don't travel, so all peers need the same model"
+            )
+        return own
     if kind in _SEQUENCES:
         outlines = dict(enumerate(content))
     elif kind in _MAPPINGS or kind in _WITH_FIELDS:
@@ -237,6 +264,9 @@ def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyp
             )
         outlines = {key: outlines[key] for key in ours.items}
     examples = ours.items if ours else {}
+    typed_keys: Children = {key: key for key in examples if isinstance(key, Enum | tuple)}
+    if typed_keys:  # They have travelled as plain strings, integers and tuples.
+        outlines = {typed_keys.get(key, key): value for key, value in outlines.items()}
     other = _example_among(examples) if outlines.keys() - examples.keys() else lambda _: None
     items = {
         key: _build(value, arrays, examples.get(key, other(value)), (*path, key), untyped)
@@ -245,6 +275,12 @@ def _build(outline: Any, arrays: dict[int, Array], own: Any, path: _Place, untyp
     if ours and (has_fields or _has_own_type(own, ours, kind, items)):
         return ours.like(items)
     return _plain(kind, items, path, untyped)
+
+
+def _unless_static(value: object, own: object) -> object:
+    """A subclass of `str` or `int` may be registered with JAX, which then takes it for no leaf."""
+    subclassed = type(own) is not type(value) and isinstance(own, type(value))
+    return own if subclassed and jax_types.take_apart(own) else value
 
 
 def _example_among(items: Children) -> Callable[[Any], Any]:

@@ -1,6 +1,6 @@
 """Between a caller's nested containers and a flat list of arrays."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,7 +50,8 @@ def outline_of(tree: Tree) -> tuple[Hashable, list[Array | None]] | None:
 def unflatten(skeleton: Tree, leaf: Callable[[TreePath], Array | None]) -> Tree:
     """The tree that has `leaf(path)` at each leaf of `skeleton`."""
     if type(skeleton) is _Leaf:
-        return leaf(skeleton.path)
+        array = leaf(skeleton.path)
+        return skeleton.zeros() if array is None and skeleton.zeros else array
     if isinstance(skeleton, dict):
         return {key: unflatten(node, leaf) for key, node in skeleton.items()}
     if isinstance(skeleton, _Typed):
@@ -70,7 +71,8 @@ def skeleton_of(layout: Layout) -> Tree:
             groups.setdefault(spec.path[depth], []).append(spec)
         children = {key: build(group, depth + 1) for key, group in groups.items()}
         container = specs[0].containers[depth]
-        if container == "d":
+        # A layout omits empty containers, and the items after one must keep their indices.
+        if container == "d" or list(children) != list(range(len(children))):
             return children
         return list(children.values()) if container == "l" else tuple(children.values())
 
@@ -87,12 +89,12 @@ def _visit(node: Tree, path: TreePath, containers: str, leaves: _Leaves) -> Tree
         leaves[TensorSpec(path, containers, dtype, node.shape)] = node
     elif type(node) is dict:
         inner = containers + "d"
-        return {k: _visit(v, (*path, _key(k, path)), inner, leaves) for k, v in node.items()}
+        return {k: _visit(v, (*path, _key(k, path, node)), inner, leaves) for k, v in node.items()}
     elif type(node) in (list, tuple):
         inner = containers + ("l" if isinstance(node, list) else "t")
         return type(node)([_visit(v, (*path, i), inner, leaves) for i, v in enumerate(node)])
-    elif jax_types.is_array(node):
-        return _Typed(_visit(_array(node, path), path, containers, leaves), jax_types.placer(node))
+    elif jax_types.is_array(node) or (_is_leaf(node) and jax_types.is_float0(node)):
+        return _visit_jax_array(node, path, containers, leaves)
     elif not _is_leaf(node) and (container := take_apart(node)):
         return _Typed(_visit_items(container, path, containers, leaves), container.like)
     else:
@@ -134,20 +136,38 @@ def _trace(
 
 
 def _is_leaf(node: Tree) -> bool:
-    return node is None or type(node) is NonGradient or hasattr(type(node), "__array__")
+    if node is None or type(node) is NonGradient:
+        return True
+    return hasattr(type(node), "__array__") and not jax_types.take_apart(node)
+
+
+def _visit_jax_array(node: Any, path: TreePath, containers: str, leaves: _Leaves) -> Tree:
+    values = _read(node, path)
+    discrete = values.dtype.name.startswith(("int", "uint", "bool"))
+    # A leaf without a gradient has float0 from `jax.grad`, or zeros of its dtype from `zeros_like`.
+    if jax_types.is_float0(values) or (discrete and not values.any()):
+        leaves[TensorSpec(path, containers, None, ())] = None
+        return _Leaf(path, jax_types.zeros_maker(node))
+    content = _visit(jax_types.to_reals(values), path, containers, leaves)
+    return _Typed(content, jax_types.from_reals(node))
 
 
 def _visit_items(node: Container, path: TreePath, containers: str, leaves: _Leaves) -> Children:
     inner = containers + _LETTERS[node.kind]
-    return {  # A named tuple goes by place, so that it matches another peer's plain one.
-        key: _visit(item, (*path, _key(key, path) if inner[-1] == "d" else place), inner, leaves)
-        for place, (key, item) in enumerate(node.items.items())
+    items = node.items
+    # A named tuple goes by place, so that it matches another peer's plain one.
+    names = [_key(key, path, items) for key in items] if inner[-1] == "d" else range(len(items))
+    return {
+        key: _visit(item, (*path, name), inner, leaves)
+        for name, (key, item) in zip(names, items.items(), strict=True)
     }
 
 
 @dataclass(slots=True)
 class _Leaf:
     path: TreePath
+    zeros: Callable[[], Any] | None = None
+    """Makes what the caller gets in place of `None`."""
 
 
 class _Typed(NamedTuple):
@@ -157,7 +177,7 @@ class _Typed(NamedTuple):
     convert: Callable[[Any], Any]
 
 
-def _key(key: object, path: TreePath) -> str | int:
+def _key(key: object, path: TreePath, siblings: Collection[object] = ()) -> str | int:
     if isinstance(key, str):
         if len(key) > MAX_KEY_LENGTH:
             raise GradientError(f"key {key[:40]!r}... has more than {MAX_KEY_LENGTH} characters")
@@ -166,18 +186,28 @@ def _key(key: object, path: TreePath) -> str | int:
         return str.__str__(key)
     if isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
         return int(key)
-    raise GradientError(f"key {key!r} in {name_of(path)!r} must be a string or an integer")
+    if isinstance(key, tuple):  # As in a nested dict that was flattened. It travels as its text.
+        text = repr(tuple(_key(part, path) for part in key))
+        if text in siblings:
+            raise GradientError(f"key {text} in {name_of(path)!r} is there as a string too")
+        return _key(text, path)
+    raise GradientError(
+        f"key {key!r} in {name_of(path)!r} must be a string or an integer, or a tuple of those"
+    )
 
 
-def _array(leaf: object, path: TreePath) -> Array:
+def _read(leaf: object, path: TreePath) -> Array:
     if not isinstance(leaf, float) and not hasattr(leaf, "__array__"):
         raise GradientError(f"tensor {name_of(path)!r} is a {type(leaf).__name__}, not an array")
     try:
-        array = np.asarray(leaf)
-        if not array.dtype.isnative:
-            array = array.astype(array.dtype.newbyteorder("="))
+        array = jax_types.to_numpy(leaf)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     except (TypeError, ValueError, RuntimeError, MemoryError) as error:
         raise GradientError(f"tensor {name_of(path)!r} can't be read: {error}") from error
+
+
+def _array(leaf: object, path: TreePath) -> Array:
+    array = _read(leaf, path)
     if not gradient_dtype(array.dtype):
         raise GradientError(
             f"tensor {name_of(path)!r} has dtype {array.dtype}; "

@@ -82,6 +82,18 @@ def test_tensors_come_back_as_tensors():
     torch.testing.assert_close(through_bytes(state), state, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "int4", "uint4"])
+def test_narrow_dtypes_come_back_and_their_drift_is_found(name):
+    values = np.arange(4).astype(getattr(ml_dtypes, name))
+    assert described(through_bytes(values)) == described(values)
+    assert not differ(values, values.copy())
+    assert differ(values, values[::-1])
+
+
+def test_a_complex_number_comes_back_as_one():
+    assert described(through_bytes([1 - 2j])) == described([1 - 2j])
+
+
 def test_a_snapshot_stays_as_it_was_when_the_state_moves_on():
     state = {"w": np.zeros(3)}
     packed = pack_state(flatten_state(state))

@@ -60,6 +60,16 @@ def test_the_layout_and_the_bytes_in_any_pieces_are_enough_to_rebuild_a_tree(tre
     assert comparable(rebuilt) == comparable(tree)
 
 
+def test_items_after_an_empty_container_keep_their_indices_in_a_rebuilt_tree():
+    skeleton = skeleton_of(layout_of([(ONE, ONE), (), [ONE]]))
+    assert unflatten(skeleton, lambda path: path) == {0: ((0, 0), (0, 1)), 2: [(2, 0)]}
+
+
+def test_tuples_may_be_keys():
+    result = aggregate({"a": {("w", np.int64(1)): ONE}, "b": {("w", 1): 3 * ONE}})
+    assert result.gradients == {("w", 1): 2}
+
+
 def test_peers_may_order_their_keys_differently_and_each_keeps_its_own_order():
     result = aggregate({"a": {"x": ONE, "y": 2 * ONE}, "b": {"y": 4 * ONE, "x": ONE}})
     assert [(key, value[0]) for key, value in result.gradients.items()] == [("y", 3), ("x", 1)]
@@ -89,6 +99,8 @@ def test_the_input_is_unchanged_and_the_result_is_the_callers_to_change():
         ([1, 2], "'0' is a int"),
         ({1.5: ONE}, "must be a string or an integer"),
         ({2**70: ONE}, "must be a string or an integer"),
+        ({("w", 1.5): ONE}, "must be a string or an integer"),
+        ({("w", 1): ONE, "('w', 1)": ONE}, "is there as a string too"),
         ({"\udcff": ONE}, "not valid Unicode"),
         ({"w": {}}, "no tensor"),
     ],
