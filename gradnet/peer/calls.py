@@ -151,12 +151,12 @@ class Calls:
             return None
 
     async def average(
-        self, values: dict[str, float], weight: float, timeout: float | None
+        self, values: dict[str, float], weight: float, timeout: float | None, parcel: bytes = b""
     ) -> dict[str, float]:
         state = self._state
         with self._one_caller():
             self._refuse_if_submitted("average")  # It would not wait for peers that have handed in.
-            state.averages.begin(state.position.step, values, weight)
+            state.averages.begin(state.position.step, values, weight, parcel)
             try:
                 async with asyncio.timeout(timeout):
                     while (means := state.averages.means) is None:
@@ -166,6 +166,10 @@ class Calls:
             except TimeoutError:
                 raise StepTimeoutError(f"no average within {timeout:g} s") from None
             return means
+
+    async def gather(self, parcel: bytes) -> dict[str, bytes]:
+        await self.average({}, 0.0, None, parcel)
+        return self._state.averages.parcels
 
     async def offer_state(self) -> CallerState | None:
         """Begin to leave. Returns the caller's state, if the group may ask for a snapshot of it."""

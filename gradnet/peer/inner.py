@@ -10,7 +10,7 @@ from gradnet.peer.futures import StepFuture
 from gradnet.peer.lease import Lease
 from gradnet.peer.result import Result
 from gradnet.protocol import ranges
-from gradnet.protocol.fields import SHARD_PLACES, Data
+from gradnet.protocol.fields import SHARD_PLACES, Data, DataPosition
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import Array, Layout
 from gradnet.tensors.stripes import Order
@@ -48,6 +48,18 @@ class InnerPeer(Peer):
     def joined_after(self) -> int:
         """The run's latest step when this peer first joined."""
         return self._calls.node.state.joined_after
+
+    @property
+    def data_position(self) -> DataPosition | None:
+        """How far the leased data had been used after `step`."""
+        return self._position.data
+
+    def gather(self, parcel: bytes) -> dict[str, bytes]:
+        """The parcels of the peers that call it too, by name. It takes a turn of `average`.
+
+        All who take part get the same. That may lack any peer's parcel, even the caller's.
+        """
+        return self._call(self._calls.gather(parcel))
 
     def hand_in(self, arguments: AggregateArguments) -> Result:
         """As `aggregate`, with the further fields of `arguments`, such as `note` and `phase`."""

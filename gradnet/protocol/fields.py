@@ -19,6 +19,7 @@ SHARD_PLACES = 2**32
 """A stream sets this many places aside for each shard."""
 MAX_FIELD_BYTES = 2**19
 """A field of this size fits any message: it is half the lowest limit that a coordinator may set."""
+MAX_PARCEL_BYTES = MAX_FIELD_BYTES // 4
 MAX_PROFILE_BYTES = 4 * 2**20
 
 
@@ -55,6 +56,7 @@ Text = Annotated[str, Field(strict=True), AfterValidator(printable)]
 Id = Annotated[str, Field(strict=True, pattern=r"^[A-Za-z0-9_-]{0,64}$")]
 Scalars = Annotated[dict[Name, Real], Field(max_length=MAX_SCALARS)]
 Inventory = Annotated[StrictBytes, Field(max_length=MAX_FIELD_BYTES)]
+Parcel = Annotated[StrictBytes, Field(max_length=MAX_PARCEL_BYTES)]
 Profile = Annotated[StrictBytes, Field(max_length=MAX_PROFILE_BYTES)]
 Leases = Annotated[tuple[tuple[Natural, Natural], ...], AfterValidator(_not_empty)]
 """A lease is a range of samples that only one peer may train on. Samples go by their place in the

@@ -26,6 +26,7 @@ from gradnet.protocol.fields import (
     Natural,
     Ordinal,
     Pace,
+    Parcel,
     Position,
     Profile,
     Real,
@@ -143,11 +144,15 @@ class Average(Frozen):
     turn: AverageId
     values: Scalars
     weight: Weight
+    parcel: Parcel = b""
+    """For the other callers to read, such as the outputs of an evaluation's batch."""
 
 
 class Averaged(Frozen):
     turn: AverageId
     means: dict[Name, Real]
+    parcels: dict[Name, Parcel] = field(default_factory=dict)
+    """By peer: as many as fit in `MAX_FIELD_BYTES`."""
 
 
 # From a peer

@@ -49,6 +49,8 @@ class Agreement:
     def __init__(self, optimizer: Optimizer, untracked: UntrackedSchedulers) -> None:
         self.plateaus: dict[str, ReduceLROnPlateau] = {}
         """The tracked schedulers that the script feeds a metric."""
+        self.lenient = False
+        """The peers' schedules are known to differ by rounding, so that is no fault."""
         self._optimizer = optimizer
         self._untracked = untracked
         self._catching_up: dict[str, _CatchUp] = {}
@@ -80,6 +82,7 @@ class Agreement:
         """Make the update inside with the commit's settings."""
         with using(self._optimizer, note["hyper"]) as differing:
             yield
+        differing = [] if self.lenient else differing
         catching_up = self._is_catching_up(note.get("positions", {}), not result.included)
         if result.included:
             if differing and catching_up:

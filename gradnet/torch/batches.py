@@ -93,6 +93,10 @@ class LentBatches:
 
     # For the wrapper
 
+    def use(self, leases: list[Lease]) -> None:
+        """In place of a sampler: the next step has a batch with these leases. Padding has none."""
+        self._used.append(Batch(leases, counted=True))
+
     def counted(self) -> None:
         """The loop has called `add_weight`, before or after a batch's backward pass."""
         if not (self._backward_seen and any(not batch.counted for batch in self._used)):
@@ -103,7 +107,7 @@ class LentBatches:
 
     def take_padding(self) -> bool:
         """Call it first in each `step`. Returns whether the loop's batch is padding."""
-        if not self._passes:
+        if not (self._passes or self._used):
             return False
         self._used = self._used or self._advance(counting=True)
         self._backward_seen, self._padded_passes = False, 0
@@ -140,6 +144,11 @@ class LentBatches:
     def uncounted_samples(self) -> int:
         """Of the last step's batches, those for which the loop has not called `add_weight`."""
         return sum(map(len, _leases([batch for batch in self._last or () if not batch.counted])))
+
+    @property
+    def in_use(self) -> bool:
+        """Whether the loop has used a batch since the last step."""
+        return bool(self._used)
 
     @property
     def samples_in_use(self) -> int:

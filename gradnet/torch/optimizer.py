@@ -29,9 +29,11 @@ from gradnet.torch.staging import all_finite, gradient_for, sparse_like
 _LOCAL_EDIT = (
     "the loop changes .grad between backward() and step(), as clip_grad_norm_ does. At that point "
     ".grad holds only this peer's gradient, so the result would not be that of DDP or one process. "
+    "{}. If you mean to change each peer's own gradient, pass edit_local_grads=True"
+)
+_CURE = (
     "To clip by the norm, remove that call and give DistributedOptimizer max_grad_norm=. For "
-    "anything else, call optimizer.synchronize() first. If you mean to change each peer's own "
-    "gradient, pass edit_local_grads=True"
+    "anything else, call optimizer.synchronize() first"
 )
 
 
@@ -66,6 +68,8 @@ class _StepState:
     set_to_none: bool = True
     """How the loop clears its gradients. An optimizer steps on zeros, but passes over `None`."""
     grad_norm: float | None = None
+    cure: str = _CURE
+    """For a loop that changes its own gradient. A framework's integration has another."""
 
 
 class DistributedOptimizer(GroupOptimizer):
@@ -225,11 +229,12 @@ class DistributedOptimizer(GroupOptimizer):
                 "scaler.unscale_() the wrapper, like scaler.step(). To clip, give max_grad_norm="
             )
         if edit is Edit.CHANGED:
-            raise ConfigError(_LOCAL_EDIT)
+            raise ConfigError(_LOCAL_EDIT.format(state.cure))
         if edit is Edit.REWRITTEN and not self._config.max_grad_norm:
             self._warn_once(
                 "the loop writes to .grad before step(), as clip_grad_norm_ does. So far that has "
-                "changed nothing; once it does, step() raises. To clip, give max_grad_norm= instead"
+                "changed nothing; once it does, step() raises. %s",
+                state.cure,
             )
 
     # Handing in

@@ -80,7 +80,7 @@ class Rounds:
             session.peer.report_work()
             if counted and session.batches < self._overlap:
                 return
-            self._finish()
+            self.finish()
         steps = self._timetable.steps_after(self._handed_in_for)
         if not session.peer.current or (counted and session.ready(steps)):
             if self._overlap and session.peer.current and (session.weight or any(self._unshared)):
@@ -91,7 +91,7 @@ class Rounds:
     def sit_out(self) -> None:
         """Bring the run on by a step, without a further batch."""
         awaited = self._awaited
-        self._finish()
+        self.finish()
         if not awaited:  # Else that step may have been the one that the caller needs.
             self._exchange()
 
@@ -127,9 +127,17 @@ class Rounds:
         for update in self._session.missed():
             self._apply(update, None)
 
+    def finish(self) -> None:
+        """Receive and merge the result that is under way, if any."""
+        self.catch_up()
+        self._replica.merge(self._last_fragment)
+        self._show_scalars()
+
     def end(self) -> None:
         """Share what each fragment has left, unless others train on, and take the group's model."""
-        self._finish()
+        if self._ended_at is not None:
+            return
+        self.finish()
         self._ended_at = self.global_step  # A schedule may end here.
         for _ in range(self._timetable.fragments - (not self._session.batches)):
             if self._exchange().means.get("training") is not None:
@@ -165,11 +173,6 @@ class Rounds:
     @property
     def _under_way(self) -> bool:
         return bool(self._awaited or self._replica.sent)
-
-    def _finish(self) -> None:
-        self.catch_up()
-        self._replica.merge(self._last_fragment)
-        self._show_scalars()
 
     def _show_scalars(self) -> None:
         self._session.scalars |= self._unmerged_scalars

@@ -31,7 +31,7 @@ class Schedule:
         self._last_stride = 0  # The same count when it last did so. 0 if it never has.
         self._script_steps = 0  # Of the scheduler, since the last call of the optimizer's `step()`.
         self._stepped_twice = 0  # How often in a row that count was over 1.
-        self._intercept_step()
+        intercept_step(scheduler, self._kind, self._step_by_script)
 
     def begin_here(self) -> None:
         """It was made in mid-run, as for a second stage, so its own count goes on from now."""
@@ -97,17 +97,23 @@ class Schedule:
             "after every optimizer.step() or never. To switch schedules, use SequentialLR"
         )
 
-    def _intercept_step(self) -> None:
-        """This takes a subclass, as an attribute would end up in the scheduler's `state_dict()`."""
 
-        def step(scheduler: LRScheduler, *arguments: Any, **keywords: Any) -> None:
-            if scheduler is self.scheduler:
-                self._step_by_script(*arguments, **keywords)
-            else:  # A copy, which isn't tracked.
-                self._kind.step(scheduler, *arguments, **keywords)
+def intercept_step(
+    scheduler: LRScheduler, kind: type[LRScheduler], call: Callable[..., None]
+) -> None:
+    """Make `scheduler.step` do `call`, until its `__class__` is set back to `kind`.
 
-        members = {"step": step, "_untracked": self._kind, "__module__": self._kind.__module__}
-        self.scheduler.__class__ = type(self._kind.__name__, (self._kind,), members)
+    This takes a subclass, as an attribute would end up in the scheduler's `state_dict()`.
+    """
+
+    def step(stepped: LRScheduler, *arguments: Any, **keywords: Any) -> None:
+        if stepped is scheduler:
+            call(*arguments, **keywords)
+        else:  # A copy, which isn't tracked.
+            kind.step(stepped, *arguments, **keywords)
+
+    members = {"step": step, "_untracked": kind, "__module__": kind.__module__}
+    scheduler.__class__ = type(kind.__name__, (kind,), members)
 
 
 def advance(scheduler: LRScheduler, goal: int, step: Callable[[LRScheduler], None]) -> None:

@@ -24,6 +24,8 @@ class Tracked:
         self.untracked = UntrackedSchedulers(optimizer, steps_of)
         self.agreement = Agreement(optimizer, self.untracked)
         self.epochs = EpochSchedules(optimizer)
+        self.paced: list[LRScheduler] = []
+        """Schedulers that a framework's integration moves."""
         self._optimizer = optimizer
         self._steps_of = steps_of
         self._objects: dict[str, Stateful] = {}
@@ -59,7 +61,8 @@ class Tracked:
         self._excused, self._training = False, True
         for schedule in self._schedules.values():
             schedule.count_call()
-        self.untracked.count_call([schedule.scheduler for schedule in self._schedules.values()])
+        tracked = [schedule.scheduler for schedule in self._schedules.values()]
+        self.untracked.count_call([*tracked, *self.paced])
         self.agreement.make_up_for_missed_steps()
         self.epochs.count_call([*self.untracked.schedulers, *self.agreement.plateaus.values()])
 

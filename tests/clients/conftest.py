@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.clients.peers import Runs
 from tests.clients.support import EXAMPLES, ROOT, common_report, finish
 from tests.support.processes import Process
 
@@ -61,3 +62,8 @@ def replace_a_peer(coordinator, stopped_later):
         return report, [hosted.get(f"/steps/{n}") for n in range(1, report.step + 1)]
 
     return run
+
+
+@pytest.fixture
+def runs(tmp_path, coordinator, stopped_later):
+    return Runs(tmp_path, coordinator, stopped_later)

@@ -1,4 +1,4 @@
-"""`average`: the group's means of named numbers, between two steps.
+"""`average`: the group's means of named numbers, between two steps. Parcels ride along.
 
 Calls are matched by their `AverageId`. An average is answered once no member is left that may still
 join it, and the answer is kept for peers that come late.
@@ -6,6 +6,7 @@ join it, and the answer is kept for peers that come late.
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from logging import INFO, WARNING
 
 from gradnet.protocol import messages as m
@@ -13,11 +14,13 @@ from gradnet.protocol.actions import Outbox
 from gradnet.protocol.coordinator.members import MemberRecord, Membership, Presence
 from gradnet.protocol.coordinator.outcome import mean_of, trim_for
 from gradnet.protocol.coordinator.steps import Steps
-from gradnet.protocol.fields import AverageId
+from gradnet.protocol.fields import MAX_FIELD_BYTES, AverageId
 from gradnet.settings.models import CoordinatorConfig, distrusts_peers
 from gradnet.settings.timing import notice_is_due
 
 _ANSWERS_KEPT = 256
+_ANSWERS_KEPT_WHOLE = 32  # Earlier ones lose their parcels.
+_NAME_BYTES = 1024  # More than a name and its framing can take.
 
 
 @dataclass(eq=False)
@@ -87,7 +90,9 @@ class CoordinatorAverages:
                 continue
             del self._awaited[turn]
             calls = {name: call for name, call in sorted(self.waiting.items()) if call.turn == turn}
-            answer = self._answers.get(turn) or m.Averaged(turn, self._means(calls))
+            answer = self._answers.get(turn) or m.Averaged(
+                turn, self._means(calls), _parcels(calls)
+            )
             self._keep(answer)
             for name in calls:
                 del self.waiting[name]
@@ -143,6 +148,8 @@ class CoordinatorAverages:
 
     def _keep(self, answer: m.Averaged) -> None:
         self._answers.setdefault(answer.turn, answer)
+        if old := next(islice(reversed(self._answers.values()), _ANSWERS_KEPT_WHOLE, None), None):
+            self._answers[old.turn] = replace(old, parcels={})
         if len(self._answers) > _ANSWERS_KEPT:
             del self._answers[next(iter(self._answers))]
 
@@ -150,3 +157,11 @@ class CoordinatorAverages:
         self._out.log(level, text)
         for name in dict.fromkeys(names):
             self._out.send(self._members.by_name[name].channel_id, m.Notice(text, level >= WARNING))
+
+
+def _parcels(calls: dict[str, m.Average]) -> dict[str, bytes]:
+    parcels, room = {}, MAX_FIELD_BYTES
+    for name, call in calls.items():
+        if call.parcel and (size := len(call.parcel) + _NAME_BYTES) <= room:
+            parcels[name], room = call.parcel, room - size
+    return parcels

@@ -12,14 +12,17 @@ class PeerAverages:
         self.last_answer: m.Averaged | None = None
         self.means: dict[str, float] | None = None
         """What the last call returns, once it is answered."""
+        self.parcels: dict[str, bytes] = {}
         self._tell = tell
         self._call: m.Average | None = None
 
-    def begin(self, step: int, values: dict[str, float], weight: float) -> None:
+    def begin(
+        self, step: int, values: dict[str, float], weight: float, parcel: bytes = b""
+    ) -> None:
         """The caller stands after `step`."""
         last = self._call.turn if self._call else None
         turn = AverageId(step, last.earlier + 1 if last and last.step == step else 0)
-        self._call, self.means = m.Average(turn, values, weight), None
+        self._call, self.means = m.Average(turn, values, weight, parcel), None
         self._tell(self._call)
 
     def welcomed(self) -> None:
@@ -30,4 +33,5 @@ class PeerAverages:
         if (call := self._call) and call.turn == answer.turn:
             # A peer that came late may have names that the others lacked.
             own = {name: value if call.weight else math.nan for name, value in call.values.items()}
-            self.last_answer, self.means = answer, dict(sorted((own | answer.means).items()))
+            self.means, self.parcels = dict(sorted((own | answer.means).items())), answer.parcels
+            self.last_answer = m.Averaged(answer.turn, answer.means)

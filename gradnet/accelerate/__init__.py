@@ -1,0 +1,16 @@
+"""gradnet for Hugging Face's accelerate. `Accelerator` is the public interface.
+
+accelerator  the methods of accelerate's class that a peer overrides
+training     the script's training loop as a peer
+loaders      what `prepare` gives for a `DataLoader`
+evaluation   sharing out a pass over another loader
+schedules    by which count a prepared scheduler moves
+"""
+
+from gradnet.frameworks import require
+
+require("accelerate")
+
+from gradnet.accelerate.accelerator import Accelerator  # noqa: E402
+
+__all__ = ["Accelerator"]

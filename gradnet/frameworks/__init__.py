@@ -1,0 +1,24 @@
+"""What the integrations with Hugging Face's Trainer, accelerate and Lightning share.
+
+These frameworks log, evaluate, save and stop by their own loop's count. So on every peer, the loop
+makes a turn for each of the run's steps, with a batch of padding if the peer has no samples. Every
+peer then takes the same decisions, and one that joins is given what has been decided so far.
+
+group            joining the run, and hearing from the other peers
+loop, stand_in   a framework's loop as a peer; the optimizer that the framework sees
+feed             leased batches from the script's own `DataLoader`
+progress, pacing where the run stands, and how far it has to go; schedulers that follow that
+evaluation       sharing out an evaluation's batches
+saving           one writer for each folder
+"""
+
+from importlib.util import find_spec
+
+
+def require(package: str) -> None:
+    """The extras have the names of the packages."""
+    if find_spec(package) is None:
+        raise ModuleNotFoundError(
+            f'gradnet.{package} needs {package}: in gradnet\'s folder, pip install ".[{package}]"',
+            name=package,
+        )

@@ -1,0 +1,275 @@
+"""A framework's training loop as a peer: a turn of that loop for each of the run's steps."""
+
+import math
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from gradnet.errors import ConfigError
+from gradnet.frameworks.feed import Batch, Feed
+from gradnet.frameworks.group import Group
+from gradnet.frameworks.pacing import Paced, PacedByData
+from gradnet.frameworks.progress import Estimate, Progress
+from gradnet.peer.caller_state import Stateful
+from gradnet.torch import DistributedOptimizer
+from gradnet.torch.base import training_mode
+from gradnet.torch.slots import load_keeping_groups
+
+_ENTRY = "gradnet"
+_MAX_IDLE_WINDOWS = 1024  # Of padding, for a loop that accumulates by a count of its own.
+
+
+class Outcome(NamedTuple):
+    """What a call of `step` has brought."""
+
+    steps: range = range(0)
+    """Usually one. None while the group accumulates, or if this peer only got the group's state."""
+    ends_epoch: bool = False
+    scalars: Mapping[str, float] = {}
+    """The group's means of what was reported. Under DiLoCo, this peer's own."""
+    weight: float = 0.0
+    """Behind those."""
+
+
+class GroupLoop:
+    """`decisions` is what the framework has concluded so far, such as its best metric.
+
+    `cure` tells a script that changes its own gradient where to do that instead.
+    """
+
+    def __init__(self, group: Group, decisions: Stateful, cure: str) -> None:
+        self.group = group
+        self.progress = Progress()
+        self.outcome = Outcome()
+        self.finished = False
+        """The script's training has ended: here, or on the peer whose state this one has taken."""
+        self.stepped = False
+        """Since the last `use`."""
+        self._decisions, self._cure = decisions, cure
+        self._optimizers: list[Optimizer] = []
+        self._paced: list[Paced] = []
+        self._checkpointing = self._seeded = False
+        self._idle_windows = 0
+        self._weight = 0.0  # Of the batches in use.
+        self._sums: dict[str, tuple[float, float]] = {}  # Weighted sums of scalars, and weights.
+        self._shared: Outcome | None = None  # Between `share` and `step`.
+
+    def join(self, optimizers: list[Optimizer], models: list[nn.Module]) -> None:
+        self._release_schedulers()
+        self.progress, self.finished, self._optimizers = Progress(), False, optimizers
+        wrapper = self.group.join(optimizers, models)
+        wrapper.track(loop=self)
+        if isinstance(wrapper, DistributedOptimizer):
+            wrapper._step_state.cure = self._cure
+
+    def arrive(self) -> None:
+        """Take the group's state, if the run is under way. Load any checkpoint first."""
+        if self.group.peer.needs_state:
+            self.use(Batch(None, [], 0))
+            self.step(self._optimizers[0])
+            self.outcome = Outcome()
+        self._follow()
+
+    def end_rounds(self) -> None:
+        """The last step is made. Under DiLoCo, share what is left, and take the group's model."""
+        if self.group.is_member and (diloco := self.group.diloco) and not self.finished:
+            with training_mode(diloco._inner):
+                diloco._anchor()
+                diloco._rounds.end()
+
+    def finish(self) -> None:
+        """Leave at the end of training. A peer that is still joining gets the final state."""
+        self.end_rounds()
+        self.finished = True
+        self.leave()
+
+    def leave(self) -> None:
+        try:
+            self.group.leave()
+        finally:
+            self._release_schedulers()
+
+    # Schedulers
+
+    def pace(self, scheduler: Any, clock: Callable[[], int], by_data: bool = False) -> None:
+        """Keep `scheduler` at `clock()`. Other kinds, which get a metric, are only kept alike."""
+        tracked = self.group.wrapper._tracked
+        if isinstance(scheduler, LRScheduler) and not _takes_metric(scheduler):
+            self._paced.append((PacedByData if by_data else Paced)(scheduler, clock))
+            tracked.paced.append(scheduler)
+            tracked.agreement.lenient |= by_data
+        else:
+            kept = scheduler if isinstance(scheduler, ReduceLROnPlateau) else _Plain(scheduler)
+            self.group.wrapper.track(**{f"scheduler_{len(tracked.state_dict())}": kept})
+
+    def estimate(self, feed: Feed, accumulation: int) -> Estimate | None:
+        """`None` for a stream."""
+        if feed.size is None:
+            return None
+        steps = Fraction(*diloco._timetable) if (diloco := self.group.diloco) else Fraction(1)
+        return Estimate(self.progress, feed.size, feed.batch_size * accumulation, steps)
+
+    # A step
+
+    def begin_step(self) -> None:
+        self._follow()
+        if not self._seeded:  # Else all peers would drop the same units.
+            self._seeded = True
+            torch.manual_seed((torch.initial_seed() + self.group.wrapper.seed) % 2**63)
+
+    def window(self, feed: Feed, accumulation: int) -> list[Batch]:
+        """The batches for the next step: up to `accumulation`, or else one of padding."""
+        wrapper = self.group.wrapper
+        self.begin_step()
+        batches: list[Batch] = []
+        while len(batches) < accumulation and (batch := feed.draw(wrapper)):
+            batches.append(batch)
+        if batches:
+            return batches
+        self._idle_windows += 1
+        if self._idle_windows > _MAX_IDLE_WINDOWS:
+            raise ConfigError(
+                "the loop has used up the epoch's samples, and makes no optimizer step. To "
+                "evaluate on the training loader, put torch.no_grad() around the whole loop"
+            )
+        return [feed.padding(wrapper, self._idle_windows - 1)]
+
+    def use(self, batch: Batch | None, weight: float | None = None) -> None:
+        """Before its backward pass, count `batch` towards the next step. `None` isn't leased."""
+        if self.stepped:
+            self.stepped, self._weight, self._sums = False, 0.0, {}
+        rows, wrapper = batch.rows if batch else 1, self.group.wrapper
+        if batch and (rows or not self.group.diloco):
+            wrapper._session.lent.use(batch.leases)
+        if rows:
+            weight = rows if weight is None else weight
+            self._weight += weight
+            wrapper.add_weight(weight)  # The overlap needs it before the backward pass.
+
+    def set_weight(self, weight: float) -> None:
+        """In place of the rows. Padding keeps its weight of 0."""
+        self._weight = weight if self._weight else 0.0
+
+    def report(self, scalars: Mapping[str, float], weight: float) -> None:
+        """Numbers such as a batch's loss. Their means come back in the `outcome`."""
+        for name, value in scalars.items() if weight else ():
+            total, counted = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = total + weight * value, counted + weight
+
+    @property
+    def weight(self) -> float:
+        """Of the batches in use."""
+        return self._weight
+
+    @property
+    def is_shared(self) -> bool:
+        return self._shared is not None
+
+    @property
+    def takes_turns(self) -> bool:
+        """Each of several optimizers makes steps of its own, so the loop can't see the gradient."""
+        return self.turns > 1
+
+    @property
+    def turns(self) -> int:
+        return len(self._optimizers)
+
+    def share(self) -> None:
+        """Put the group's gradient in `.grad`, as DDP does. This peer's must be unscaled."""
+        wrapper = self.group.wrapper
+        if self._shared or self.takes_turns or not isinstance(wrapper, DistributedOptimizer):
+            return
+        self._require_member()
+        wrapper.synchronize(weight=self._weight, scalars=self._means())
+        self._shared = Outcome()
+        if (update := wrapper._step_state.update) and not update.result.skipped:
+            self._shared = Outcome(scalars=update.result.scalars, weight=update.result.weight)
+
+    def step(self, optimizer: Optimizer) -> None:
+        wrapper, means = self.group.wrapper, self._means()
+        self._require_member()
+        self.share()
+        shared, self._shared = self._shared, None
+        if shared:
+            wrapper.step()
+        elif wrapper._session.lent.in_use or self._weight or not self.group.diloco:
+            wrapper.step(weight=self._weight, scalars=means, only=optimizer)
+        elif not self.stepped:  # A local step on padding would count as training.
+            wrapper._sit_out()
+        progress, peer = self.progress, self.group.peer
+        step, epoch = progress.step, progress.epoch  # They may have come with the group's state.
+        progress.update(wrapper.global_step, peer.step, peer.data_position)
+        self.outcome = (shared or Outcome(scalars=means, weight=self._weight))._replace(
+            steps=range(step + 1, progress.step + 1),
+            ends_epoch=progress.epoch > epoch or (self.stepped and self.outcome.ends_epoch),
+        )
+        self.stepped, self._idle_windows = True, 0
+
+    # Checkpoints, and the state that a joining peer gets
+
+    def checkpoint_of(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Its `state_dict()`, which loads without gradnet too. The first has the run's entry."""
+        if optimizer not in self._optimizers[:1]:
+            return optimizer.state_dict()
+        self._checkpointing = True
+        try:
+            return optimizer.state_dict() | {_ENTRY: self.group.wrapper.state_dict()[_ENTRY]}
+        finally:
+            self._checkpointing = False
+
+    def load_checkpoint(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        load_keeping_groups(optimizer, {key: state[key] for key in state.keys() - {_ENTRY}})
+        if optimizer in self._optimizers[:1] and self.group.is_member:
+            entry = {key: state[key] for key in state.keys() & {_ENTRY}}
+            self.group.wrapper.load_state_dict(self.group.wrapper._inner.state_dict() | entry)
+            self._seeded = False  # The framework loads the generators of the peer that saved.
+            for paced in self._paced:
+                paced.checkpoint_loaded()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A framework's checkpoint has its schedulers and decisions already."""
+        state: dict[str, Any] = {"progress": self.progress.state_dict()}
+        if not self._checkpointing:
+            state["schedulers"] = [paced.state_dict() for paced in self._paced]
+            state["decisions"], state["finished"] = self._decisions.state_dict(), self.finished
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress.load_state_dict(state["progress"])
+        if "decisions" in state:
+            for paced, each in zip(self._paced, state["schedulers"], strict=False):
+                paced.load_state_dict(each)
+            self._decisions.load_state_dict(state["decisions"])
+            self.finished = state["finished"]
+
+    def _follow(self) -> None:
+        for paced in self._paced:
+            paced.follow()
+
+    def _release_schedulers(self) -> None:
+        while self._paced:
+            self._paced.pop().release()
+
+    def _means(self) -> dict[str, float]:
+        means = {name: total / counted for name, (total, counted) in self._sums.items()}
+        return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+    def _require_member(self) -> None:
+        if not self.group.is_member:
+            raise ConfigError("the script makes an optimizer step after its training has ended")
+
+
+class _Plain:
+    """Hides from `track` that its object is a scheduler."""
+
+    def __init__(self, thing: Stateful) -> None:
+        self.state_dict, self.load_state_dict = thing.state_dict, thing.load_state_dict
+
+
+def _takes_metric(scheduler: LRScheduler) -> bool:
+    return isinstance(scheduler, ReduceLROnPlateau) or type(scheduler).__name__ == "GreedyLR"

@@ -1,0 +1,70 @@
+"""Lets one peer write each save, however the peers' folders are shared.
+
+Every peer comes to a save. The first to lock it writes, and leaves a stamp. Peers that share the
+folder wait for the lock and then find the stamp, so the files are whole when they go on. A peer
+with a disk of its own finds none, and writes too. If the writer dies, the next peer begins anew.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from gradnet.frameworks.loop import GroupLoop
+
+log = logging.getLogger("gradnet.torch")
+
+_WAIT_SECONDS = 120  # The writer may be frozen.
+
+
+class Saves:
+    def __init__(self, loop: GroupLoop) -> None:
+        self._loop = loop
+        self._last: dict[Path, tuple[int, int]] = {}  # The step, and the saves of it before.
+
+    @contextlib.contextmanager
+    def writing(self, folder: str | os.PathLike[str], name: str = "") -> Iterator[bool]:
+        """Whether this peer is to write the file `name` in `folder`, or else the whole folder."""
+        group, stamp = self._loop.group, _stamp_of(folder, name)
+        if not group.has_joined or (group.is_member and not group.peer.current):
+            yield not group.has_joined  # A peer that is catching up would bring back old saves.
+            return
+        step, (last_step, earlier) = self._loop.progress.step, self._last.get(stamp, (-1, 0))
+        self._last[stamp] = save = step, earlier + 1 if step == last_step else 0
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(f"{stamp}.lock", timeout=_WAIT_SECONDS))
+            except Timeout:
+                log.warning("another peer is still writing %s; going on", Path(folder, name))
+                yield False
+                return
+            if _stamped(stamp, group.peer.run_id) >= save:
+                yield False
+                return
+            stamp.unlink(missing_ok=True)
+            yield True
+            stamp.write_text(f"{group.peer.run_id} {save[0]} {save[1]}\n")
+
+
+def remove_stamp(folder: str | os.PathLike[str], name: str) -> None:
+    """The file `name` was removed."""
+    for suffix in ("", ".lock"):
+        with contextlib.suppress(OSError):  # Windows refuses while another peer holds it.
+            os.unlink(f"{_stamp_of(folder, name)}{suffix}")
+
+
+def _stamp_of(folder: str | os.PathLike[str], name: str) -> Path:
+    return Path(folder, f".{name}.gradnet" if name else ".gradnet").absolute()
+
+
+def _stamped(stamp: Path, run_id: str) -> tuple[int, int]:
+    """Which of this run's saves the files are."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        run, step, earlier = stamp.read_text().split()
+        if run == run_id:
+            return int(step), int(earlier)
+    return -1, 0

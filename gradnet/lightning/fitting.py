@@ -1,0 +1,188 @@
+"""One call of `fit()` as a peer: its batches, steps and schedulers."""
+
+import contextlib
+import inspect
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_only
+from torch.optim import Optimizer
+
+from gradnet.errors import ConfigError
+from gradnet.frameworks.feed import Batch, Feed, feed_of
+from gradnet.frameworks.group import Group
+from gradnet.frameworks.loop import GroupLoop, Outcome
+from gradnet.frameworks.progress import Estimate
+from gradnet.frameworks.saving import Saves
+from gradnet.lightning.callbacks import SharedCallbacks
+from gradnet.lightning.counters import Counters
+from gradnet.lightning.logs import TrainingLogs
+from gradnet.lightning.validation import SharedValidation
+
+_CURE = "Change gradients in on_before_optimizer_step, where they are the group's"
+
+
+class Fitting(Callback):
+    """As a callback it comes before all others, so those see the group's gradient and counts."""
+
+    def __init__(self, trainer: Any, group: Group) -> None:
+        if (
+            "dataloader_iter"
+            in inspect.signature(trainer.lightning_module.training_step).parameters
+        ):
+            raise ConfigError("a peer's training_step takes a batch, and no dataloader_iter")
+        self.trainer = trainer
+        self._callbacks = SharedCallbacks(trainer, group)
+        self.loop = GroupLoop(group, self._callbacks, _CURE)
+        self.saves = Saves(self.loop)
+        self.validation = SharedValidation(trainer, group)
+        self.under_way = True
+        self._counters = Counters(trainer, self.loop)
+        self._logs = TrainingLogs(trainer.lightning_module, self.loop)
+        self._feed: Feed | None = None
+        self._fed_in = -1  # The epoch for which the loader was made.
+        self._window: deque[Batch] = deque()  # The batches that are left of it.
+        self._rows = 0  # Of the whole window.
+        self._batch, self._share = Batch(None, [], 0), 1.0
+        self._validating = contextlib.ExitStack()
+        trainer.callbacks.insert(0, self)
+        rank_zero_only.rank = 1  # No logger begins until the leader is known.
+
+    def join(self, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
+        trainer, loop = self.trainer, self.loop
+        loop.join(optimizers, [trainer.lightning_module])
+        rank_zero_only.rank = int(not loop.group.is_leader)
+        self._callbacks.joined()
+        # The loader is set up so early only for `estimated_stepping_batches`.
+        estimate = self._estimate()
+        if isinstance(trainer.limit_train_batches, int) or (
+            estimate and trainer.estimated_stepping_batches == trainer.max_steps
+        ):
+            estimate = None
+        for config in schedulers if self._counters.automatic else ():
+            self._pace(config, estimate if config.interval == "step" else None)
+
+    def end(self, finished: bool) -> None:
+        self.under_way = False
+        self.trainer.callbacks.remove(self)
+        self._validating.close()
+        (self.loop.finish if finished else self.loop.leave)()
+        rank_zero_only.rank = int(not self.loop.group.is_leader)
+
+    # Batches
+
+    def lease_from(self, loader: object) -> "_Batches":
+        if self._feed and self._fed_in == self.trainer.current_epoch:
+            raise ConfigError("peers share out one training loader, so join the data sets in one")
+        self._feed = feed_of(loader, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        self._fed_in = self.trainer.current_epoch
+        return _Batches(self, loader, self._feed)
+
+    def next_batch(self, feed: Feed) -> Any:
+        loop, count = self.loop, self.trainer.accumulate_grad_batches
+        if first := not self._window:
+            self._window.extend(loop.window(feed, count))
+            self._rows = sum(batch.rows for batch in self._window)
+            if self._counters.automatic:  # Lightning's own rule may miss a short window.
+                self.trainer.lightning_module.zero_grad()
+        self._batch = self._window.popleft()
+        self._share = self._batch.rows / self._rows * count if self._rows else 0.0
+        loop.outcome = Outcome()
+        self._counters.before_batch(first, last=not self._window)
+        return self._batch.data
+
+    def training_on_batch(self) -> contextlib.AbstractContextManager[None]:
+        return self._logs.collecting(self._batch.rows)
+
+    def weighted(self, loss: torch.Tensor) -> torch.Tensor:
+        """Lightning gives each batch of a window the same weight, whatever its rows."""
+        if self._counters.automatic and self._batch.rows:
+            loss_of_batch = loss.item() * self.trainer.accumulate_grad_batches
+            self.loop.report({"loss": loss_of_batch}, self._batch.rows)
+        return loss * self._share
+
+    def stepped(self) -> None:
+        self._counters.after_step(self._estimate())
+        trainer, progress = self.trainer, self.loop.progress
+        if 0 <= trainer.max_steps <= progress.step or 0 <= trainer.max_epochs <= progress.epoch:
+            self.loop.end_rounds()
+
+    # Lightning's hooks
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.loop.progress.begin_at(trainer.global_step, trainer.current_epoch)
+        self.loop.arrive()
+        self._counters.begin(self._estimate())
+        rank_zero_only.rank = int(not self.loop.group.is_leader)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.loop.use(self._batch)
+
+    def on_after_backward(self, trainer: Any, module: Any) -> None:
+        scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        if self._counters.automatic and not (self._window or scaled):
+            self.loop.share()
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self.loop.share()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        loop, moved = self.loop, bool(self.loop.outcome.steps)
+        self._logs.log_means()
+        self._counters.after_batch(self._estimate())
+        if moved:
+            self._callbacks.agree_on_folders()
+        # A turn that has made no step would log the last step's values again.
+        repeats = (
+            self._counters.automatic and loop.stepped and not (moved or loop.outcome.ends_epoch)
+        )
+        rank_zero_only.rank = int(repeats or not loop.group.is_leader)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self.validation.begin(self)
+        if not trainer.sanity_checking:
+            self._validating.enter_context(self.loop.group.shared_weights())
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._validating.close()
+
+    def _estimate(self) -> Estimate | None:
+        feed = self._feed
+        return self.loop.estimate(feed, self.trainer.accumulate_grad_batches) if feed else None
+
+    def _pace(self, config: Any, estimate: Estimate | None) -> None:
+        loop = self.loop
+
+        def clock() -> int:
+            count = loop.progress.epoch if config.interval == "epoch" else loop.progress.step
+            if estimate:
+                count = math.floor(estimate.passes * math.ceil(estimate.size / estimate.own))
+            return int(count // config.frequency)
+
+        loop.pace(config.scheduler, clock, by_data=estimate is not None)
+
+
+class _Batches:
+    """Stands for the training loader. It never ends; `Counters` ends each epoch."""
+
+    def __init__(self, fitting: Fitting, loader: Any, feed: Feed) -> None:
+        self._fitting, self._loader, self._feed = fitting, loader, feed
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_loader", "state_dict", "load_state_dict"):  # The leases are its state.
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        """As in one process. Lightning would read ahead of a loader without a length."""
+        return sys.maxsize if self._feed.size is None else len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self._fitting.next_batch(self._feed)

@@ -1,0 +1,62 @@
+"""Has `self.log` in `training_step` show the group's means, and not this peer's own batch."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gradnet.frameworks.loop import GroupLoop
+from gradnet.protocol.fields import MAX_SCALARS
+
+_PREFIX = "log/"
+
+
+@contextlib.contextmanager
+def intercepting_log(module: Any, takes: Callable[[dict[str, Any]], bool]) -> Iterator[None]:
+    """Inside, `takes` gets the arguments of each `module.log`. Those it refuses are logged."""
+    log = module.log
+    signature = inspect.signature(log)
+
+    def intercepted(*args: Any, **kwargs: Any) -> None:
+        if not takes(dict(signature.bind(*args, **kwargs).arguments)):
+            log(*args, **kwargs)
+
+    module.log = intercepted
+    try:
+        yield
+    finally:
+        del module.log
+
+
+def is_number(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, int | float)
+
+
+class TrainingLogs:
+    """The values travel with the step, and are logged when it is made."""
+
+    def __init__(self, module: Any, loop: GroupLoop) -> None:
+        self._module, self._loop = module, loop
+        self._calls: dict[str, dict[str, Any]] = {}
+
+    def collecting(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        def takes(call: dict[str, Any]) -> bool:
+            name, value = _PREFIX + call["name"], call["value"]
+            is_mean = call.get("reduce_fx", "mean") in ("mean", torch.mean)
+            fits = len(name) <= 128 and (name in self._calls or len(self._calls) < MAX_SCALARS - 1)
+            if not (is_number(value) and is_mean and fits and self._module.automatic_optimization):
+                return False
+            self._calls[name] = call | {"value": None}
+            self._loop.report({name: torch.as_tensor(value).item()}, rows)
+            return True
+
+        return intercepting_log(self._module, takes)
+
+    def log_means(self) -> None:
+        outcome = self._loop.outcome
+        for name, call in self._calls.items():
+            if name in outcome.scalars:
+                mean = {"value": outcome.scalars[name], "batch_size": max(1, round(outcome.weight))}
+                self._module.log(**call | mean)

@@ -1,0 +1,166 @@
+"""The hooks by which Lightning makes a step, decides, logs and saves."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from fsspec.utils import get_protocol
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from torch.optim import Optimizer
+
+from gradnet.errors import ConfigError
+from gradnet.frameworks.group import group_named
+from gradnet.frameworks.saving import remove_stamp
+from gradnet.frameworks.stand_in import StandIn
+from gradnet.lightning.fitting import Fitting
+
+
+class GradnetStrategy(SingleDeviceStrategy):
+    """Makes a `Trainer` a peer in each `fit()`. With no coordinator, it is Lightning's `"auto"`.
+
+    Args:
+        url: The coordinator's invitation or URL. Defaults to `GRADNET_COORDINATOR`.
+        **options: The keywords of `gradnet.connect`. With `local_steps`, also those of `DiLoCo`.
+    """
+
+    strategy_name = "gradnet"
+
+    def __new__(cls, url: str | None = None, **options: Any) -> Any:
+        return super().__new__(cls) if group_named(url, options) else "auto"
+
+    def __init__(self, url: str | None = None, **options: Any) -> None:
+        super().__init__()
+        group = group_named(url, options)
+        assert group
+        self._group = group
+        self._fitting: Fitting | None = None  # Of the `fit()` that is under way, or of the last.
+        # The Trainer fills in its devices. It must not take Slurm's other tasks for its ranks.
+        self.parallel_devices: list[torch.device] = []
+        self.cluster_environment = LightningEnvironment()
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self._group.is_leader
+
+    # Beginning and ending
+
+    def setup_environment(self) -> None:
+        if len(self.parallel_devices) > 1:
+            raise ConfigError(
+                f"the Trainer has {len(self.parallel_devices)} devices, and a peer has one. Give "
+                "it devices=1, and start a peer for each GPU with its own CUDA_VISIBLE_DEVICES"
+            )
+        super().setup_environment()
+        rank_zero_only.rank = int(not self.is_global_zero)
+        if self.lightning_module.trainer.state.fn == "fit":
+            self._fitting = Fitting(self.lightning_module.trainer, self._group)
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        assert self._fitting
+        self._fitting.join(self.optimizers, self.lr_scheduler_configs)
+
+    def teardown(self) -> None:
+        if fitting := self._fitting_now:
+            fitting.end(finished=True)
+        super().teardown()
+
+    def on_exception(self, exception: BaseException) -> None:
+        if fitting := self._fitting_now:
+            fitting.end(finished=False)
+
+    # A step
+
+    def process_dataloader(self, dataloader: object) -> object:
+        fitting = self._fitting_now
+        return (
+            fitting.lease_from(dataloader) if fitting and fitting.trainer.training else dataloader
+        )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._fitting
+        with self._fitting.training_on_batch():
+            return super().training_step(*args, **kwargs)
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        assert self._fitting
+        return super().backward(self._fitting.weighted(closure_loss), *args, **kwargs)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        assert self._fitting
+        loop = self._fitting.loop
+        before = loop.outcome
+        output = super().optimizer_step(StandIn(optimizer, loop), closure, *args, **kwargs)
+        if loop.outcome is before:  # This peer's gradient overflowed.
+            loop.step(optimizer)
+        self._fitting.stepped()
+        return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = super().validation_step
+        if not (fitting := self._fitting_now):
+            return step(*args, **kwargs)
+        return fitting.validation.step(step, args)
+
+    # Decisions. The caller's name keeps apart the questions of peers that are at other places.
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        question = sys._getframe(1).f_code.co_qualname
+        if question == "Trainer.log_dir":  # It is each peer's own.
+            return obj
+        posts = self._group.gather(question, (self.is_global_zero, obj)).values()
+        return next((post[1] for post in posts if post and post[0]), obj)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = self._group.gather(sys._getframe(1).f_code.co_qualname, bool(decision)).values()
+        return bool(min(votes) if all else max(votes))
+
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with self._group.shared_weights(to_save=True):
+            state: dict[str, Any] = super().lightning_module_state_dict()
+            for name, value in state.items() if self._group.diloco else ():
+                state[name] = value.to("cpu", copy=True) if torch.is_tensor(value) else value
+            return state
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        assert self._fitting
+        return self._fitting.loop.checkpoint_of(optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self._fitting
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            self._fitting.loop.load_checkpoint(optimizer, state)
+
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        if not self._fitting or get_protocol(str(filepath)) != "file":
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        with self._fitting.saves.writing(*os.path.split(filepath)) as writes:
+            if writes:
+                self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if get_protocol(str(filepath)) != "file":
+            super().remove_checkpoint(filepath)
+            return
+        try:
+            self.checkpoint_io.remove_checkpoint(filepath)
+        except FileNotFoundError:  # A peer that shares the folder was quicker.
+            return
+        remove_stamp(*os.path.split(filepath))
+
+    @property
+    def _fitting_now(self) -> Fitting | None:
+        return self._fitting if self._fitting and self._fitting.under_way else None

@@ -1,0 +1,165 @@
+"""The methods of `Trainer` that a peer overrides. They come before those of the script's class."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from transformers import Trainer
+
+from gradnet.errors import ConfigError
+from gradnet.frameworks.evaluation import agreed
+from gradnet.frameworks.group import Group, group_named
+from gradnet.frameworks.stand_in import StandIn, own_optimizer
+from gradnet.transformers.evaluation import SharedBatches, may_share
+from gradnet.transformers.flow import Flow
+from gradnet.transformers.history import complete_checkpoints
+from gradnet.transformers.training import Training
+
+T = TypeVar("T")
+
+
+def distribute(trainer: T, url: str | None = None, **options: Any) -> T:
+    """Make `trainer` a peer whenever it trains, and return it. With no coordinator, do nothing.
+
+    Args:
+        trainer: A `transformers.Trainer`, or any subclass of it.
+        url: The coordinator's invitation or URL. Defaults to `GRADNET_COORDINATOR`.
+        **options: The keywords of `gradnet.connect`. With `local_steps`, also those of `DiLoCo`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(f"distribute takes a Trainer, not a {type(trainer).__name__}")
+    if not (group := group_named(url, options)):
+        return trainer
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        raise ConfigError("a peer holds the whole model, so it can't use DeepSpeed or FSDP")
+    if not isinstance(trainer, _Peer):
+        kind = type(trainer)
+        trainer.__class__ = type(kind.__name__, (_Peer, kind), {"__module__": kind.__module__})
+    vars(trainer).update(_gradnet_group=group, _gradnet_training=None)
+    return trainer
+
+
+class _Peer(Trainer):
+    _gradnet_group: Group
+    _gradnet_training: Training | None
+    """Of the call of `train` that is under way, or else of the last."""
+    _gradnet_batches: SharedBatches | None = None
+    _gradnet_writes = False  # It is inside a save, as its writer.
+
+    # Training
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:  # A worker may have been killed before or in a save.
+            checkpoints = complete_checkpoints(self.args.output_dir)
+            resume_from_checkpoint = checkpoints[max(checkpoints)] if checkpoints else None
+        self._gradnet_training = training = Training(self, self._gradnet_group)
+        with training.running(), Flow(training).in_place_of_default():
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        values = super().set_initial_training_values(args, dataloader)
+        return training.begin(dataloader, values) if (training := self._training_now) else values
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        super().create_optimizer(*args, **kwargs)
+        if training := self._training_now:
+            training.loop.leave()  # `auto_find_batch_size` begins again.
+            self.optimizer: Any = StandIn(own_optimizer(self.optimizer), training.loop)
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        def create(steps: int) -> Any:
+            super(_Peer, self).create_scheduler(steps, *args, **kwargs)
+            return self.lr_scheduler
+
+        given = self.lr_scheduler is not None
+        scheduler = create(num_training_steps)
+        if training := self._training_now:
+            training.join(scheduler, None if given else create)
+        return scheduler
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        if not (training := self._training_now):
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        return training.next_window(super().get_batch_samples, device)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        step = super().training_step
+        if not (training := self._training_now):
+            return step(model, inputs, *args, **kwargs)
+        return training.train_on_next(lambda: step(model, inputs, *args, **kwargs))
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Trainer has no hook between its last save and its loading of the best checkpoint."""
+        assert self._gradnet_training
+        with self._gradnet_training.ending():
+            return super()._finalize_training(*args, **kwargs)
+
+    # Evaluating
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._gradnet_group.shared_weights():
+            metrics = super().evaluate(*args, **kwargs)
+        stops = self._gradnet_group.gather("stop", self.control.should_training_stop)
+        self.control.should_training_stop = any(stops.values())
+        return metrics
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        group = self._gradnet_group
+        if group.is_member and may_share(dataloader):
+            dataloader = self._gradnet_batches = SharedBatches(self, group, dataloader)
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self._gradnet_batches = None
+        output.metrics.update(agreed(group, output.metrics))
+        return output
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        step, batches = super().prediction_step, self._gradnet_batches
+        if batches is None or inputs is not batches.current:
+            return step(model, inputs, *args, **kwargs)
+        return batches.outputs(lambda batch: step(model, batch, *args, **kwargs))
+
+    # Logging and saving
+
+    def is_world_process_zero(self) -> bool:
+        return self._gradnet_group.is_leader
+
+    is_local_process_zero = is_world_process_zero
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if training := self._training_now:
+            training.put_in_runs_loss(logs)
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        with self._writing(output_dir or self.args.output_dir) as writes:
+            if writes:
+                with self._gradnet_group.shared_weights(to_save=True):
+                    super().save_model(output_dir, *args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """The writer must hold the folder's lock throughout, which no callback can."""
+        folder = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        with self._writing(folder) as writes:
+            if writes:
+                super()._save_checkpoint(model, trial, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _writing(self, folder: str) -> Iterator[bool]:
+        if self._gradnet_writes or not self._gradnet_training:
+            yield True
+            return
+        with self._gradnet_training.saves.writing(folder) as self._gradnet_writes:
+            try:
+                yield self._gradnet_writes
+            finally:
+                self._gradnet_writes = False
+
+    @property
+    def _training_now(self) -> Training | None:
+        training = self._gradnet_training
+        return training if training and training.under_way else None

@@ -1,0 +1,214 @@
+"""One call of `Trainer.train()` as a peer: its batches, its steps, its schedule and its end."""
+
+import contextlib
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from gradnet.errors import ConfigError
+from gradnet.frameworks.feed import Batch, Feed, feed_of
+from gradnet.frameworks.group import Group
+from gradnet.frameworks.loop import GroupLoop
+from gradnet.frameworks.progress import Estimate
+from gradnet.frameworks.saving import Saves
+from gradnet.frameworks.stand_in import own_optimizer
+from gradnet.torch.hyper import hyper_of, set_hyper
+from gradnet.transformers.history import History, find_best_checkpoint
+
+_ENDLESS = 2**40  # Trainer's own counts never end an epoch or the training; the run's do.
+_CURE = "Change gradients in a callback's on_pre_optimizer_step, where they are the group's"
+_TRL = "trl/"
+
+
+class Training:
+    feed: Feed
+
+    def __init__(self, trainer: Any, group: Group) -> None:
+        self.trainer = trainer
+        self.history = History(trainer)
+        self.loop = GroupLoop(group, self.history, _CURE)
+        self.saves = Saves(self.loop)
+        self.under_way = False
+        self.epochs = 0
+        """How many one process would make."""
+        self._accumulation: int = trainer.args.gradient_accumulation_steps
+        self._window: deque[Batch | None] = deque()
+        self._rows = 0  # Of the window.
+        self._tokens: float | None = None
+        self._factor = 1.0  # For the batch's loss.
+        self._unscaled = False
+        self._create_scheduler: Callable[[int], Any] | None = None
+        self._planned_steps = 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        backward, unscale = accelerator.backward, accelerator.unscale_gradients
+        skips = trainer.args.ignore_data_skip
+
+        def unscale_and_share(*arguments: Any) -> None:
+            """Trainer calls it before it clips the gradient, or takes its norm."""
+            if not self._unscaled:
+                self._unscaled = True
+                unscale(*arguments)
+                self._share()
+
+        accelerator.backward = lambda loss, **more: backward(loss * self._factor, **more)
+        accelerator.unscale_gradients = unscale_and_share
+        trainer.args.ignore_data_skip, self.under_way = True, True  # A checkpoint has the leases.
+        try:
+            yield
+        finally:
+            trainer.args.ignore_data_skip, self.under_way = skips, False
+            del accelerator.backward, accelerator.unscale_gradients
+            if trainer.optimizer is not None:
+                trainer.optimizer = own_optimizer(trainer.optimizer)
+            self.loop.leave()
+
+    def begin(self, loader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Take what `set_initial_training_values` gave, and return what Trainer is to use."""
+        args = self.trainer.args
+        seed = args.seed if args.data_seed is None else args.data_seed
+        self.feed = feed_of(getattr(loader, "base_dataloader", loader), seed)
+        if self.feed.size is None and args.max_steps < 0:
+            raise ConfigError("to train on an IterableDataset as a peer, give max_steps")
+        self.epochs, _, examples, samples, batch_size, _, self._planned_steps = values
+        batches = _ENDLESS * self._accumulation
+        return _ENDLESS, _ENDLESS, examples, samples, batch_size, batches, self._planned_steps
+
+    def join(self, scheduler: Any, create: Callable[[int], Any] | None) -> None:
+        """`create` makes a scheduler for so many steps. It is `None` if the script gave its own."""
+        trainer, loop = self.trainer, self.loop
+        loop.join([own_optimizer(trainer.optimizer)], [trainer.model])
+        stretches = create is not None and trainer.args.max_steps < 0
+        if stretches and not isinstance(scheduler, LambdaLR) and (estimate := self.estimate):
+            steps = math.ceil(estimate.size / estimate.own)
+            loop.pace(scheduler, lambda: math.floor(estimate.passes * steps), by_data=True)
+        else:
+            self._create_scheduler = create if stretches else None
+            loop.pace(scheduler, lambda: loop.progress.step)
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return self.loop.estimate(self.feed, self._accumulation)
+
+    # A step
+
+    def next_window(self, get_batch_samples: Callable[..., Any], device: Any) -> tuple[Any, Any]:
+        """Trainer counts batches to find a step's last. So fillers make up a short window."""
+        trainer = self.trainer
+        if trainer.control.should_training_stop:  # It has resumed or joined at the end.
+            return [], None
+        window = self.loop.window(self.feed, self._accumulation)
+        loaded = [trainer._prepare_input(batch.data) for batch in window]
+        batches, tokens = get_batch_samples(iter(loaded), len(window), device)
+        if len(batches) != len(window):
+            raise ConfigError(
+                f"{type(trainer).__name__}.get_batch_samples() must return one batch for each that "
+                "it takes, so that peers can share out the samples"
+            )
+        by_tokens = tokens is not None and getattr(trainer, "loss_is_scaled_for_ga", 1) is not False
+        self._tokens = float(torch.as_tensor(tokens).flatten()[0]) if by_tokens else None
+        self._rows, self._unscaled = sum(batch.rows for batch in window), False
+        fillers = self._accumulation - len(window)
+        self._window = deque([*[None] * fillers, *window])
+        name = getattr(trainer.model, "main_input_name", "input_ids")
+        filler = dict.fromkeys([name, "attention_mask"], torch.empty(0, dtype=torch.int64))
+        return [filler] * fillers + list(batches), tokens
+
+    def train_on_next(self, training_step: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if (batch := self._window.popleft()) is None:
+            return torch.zeros((), device=self.trainer.args.device)
+        share = batch.rows / self._rows if batch.rows else 1.0
+        if self._tokens is None:  # Trainer gives each batch the same weight, whatever its rows.
+            self._factor = share * self._accumulation
+            self.loop.use(batch)
+        else:
+            self._factor = 1.0
+            self.loop.use(batch, 0.0 if self._window else self._tokens)
+        with trl_metrics(self.trainer, "train") as noted:
+            loss = training_step() * self._factor
+        means = {_TRL + name: sum(values) / len(values) for name, values in noted.items() if values}
+        self.loop.report({"loss": loss.item() / share} | means, batch.rows)
+        return loss
+
+    def end_step(self) -> None:
+        """Trainer has stepped the optimizer, unless this peer's gradient overflowed."""
+        loop, trainer = self.loop, self.trainer
+        if not loop.stepped:
+            loop.step(own_optimizer(trainer.optimizer))
+        self.history.add(loop.outcome)
+        for name, mean in loop.outcome.scalars.items():
+            if name.startswith(_TRL):
+                trainer._metrics["train"][name.removeprefix(_TRL)].append(mean)
+        self.history.show_totals()
+        self.plan()
+
+    def plan(self) -> None:
+        """Stretch a schedule in epochs to the number of steps that the run now expects."""
+        trainer, args, estimate = self.trainer, self.trainer.args, self.estimate
+        if args.max_steps >= 0 or not estimate:
+            return
+        trainer.state.max_steps = steps = estimate.last_step(args.num_train_epochs)
+        trainer.state.compute_steps(args, steps)
+        if self._create_scheduler and steps != self._planned_steps:
+            scheduler, trainer.lr_scheduler = trainer.lr_scheduler, None
+            settings = hyper_of(trainer.optimizer)
+            scheduler.lr_lambdas = self._create_scheduler(steps).lr_lambdas
+            trainer.lr_scheduler, self._planned_steps = scheduler, steps
+            set_hyper(trainer.optimizer, settings)  # The new scheduler has set its first rate.
+
+    def put_in_runs_loss(self, logs: dict[str, float]) -> None:
+        if "train_loss" in logs and "train_runtime" in logs:
+            logs["train_loss"] = self.history.mean_loss
+        elif "loss" in logs and "learning_rate" in logs:
+            logs["loss"] = self.history.take_recent_loss()
+
+    def _share(self) -> None:
+        self.loop.report(self.history.own_counts(self.loop.weight), self.loop.weight)
+        self.loop.share()
+
+    # The end
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[None]:
+        """Inside, Trainer loads its best checkpoint and deletes the others."""
+        trainer, loop, group = self.trainer, self.loop, self.loop.group
+        loop.end_rounds()
+        group.gather("saved", None)
+        has_best = find_best_checkpoint(trainer)
+        lacks_best = False
+        if trainer.args.load_best_model_at_end and trainer.state.best_global_step:
+            # A peer that joined later, with a disk of its own, takes it from one that is leaving.
+            lacks_best = any(group.gather("best", has_best).values()) and not has_best
+            if lacks_best:
+                group.peer.resync()
+                loop.arrive()
+            else:
+                group.gather("asked", None)
+        limit = trainer.args.save_total_limit
+        if not group.is_leader:  # Two peers that delete would trip over each other.
+            trainer.args.save_total_limit = None
+        try:
+            yield
+        finally:
+            trainer.args.save_total_limit = limit
+
+
+@contextlib.contextmanager
+def trl_metrics(trainer: Any, mode: str) -> Iterator[dict[str, list[float]]]:
+    """What a trainer of TRL notes for its log while it computes a loss is kept from that log."""
+    noted: dict[str, list[float]] = defaultdict(list)
+    metrics = getattr(trainer, "_metrics", None)
+    if not (isinstance(metrics, dict) and mode in metrics):
+        yield noted
+        return
+    kept, metrics[mode] = metrics[mode], noted
+    try:
+        yield noted
+    finally:
+        metrics[mode] = kept
