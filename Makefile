@@ -27,7 +27,7 @@ help:
 	@echo "make test-core     run the core of them, without installing PyTorch or Ray"
 	@echo "make test-lowest   run a part of them on the lowest version of each dependency"
 	@echo "make test-package  install the wheel and a git URL afresh, and run the demo from each"
-	@echo "make test-clients  test the PyTorch, Hugging Face and Lightning examples"
+	@echo "make test-clients  test the integrations, and the PyTorch and JAX examples"
 	@echo "make fuzz          fuzz the parsers for about five minutes (Linux)"
 	@echo "make lint          check style, formatting, the direction of imports, and types"
 	@echo "make settings      write docs/settings.md from the settings models"

@@ -2,8 +2,7 @@
 
     gradnet launch -n 2 -- python examples/pytorch/with_lightning.py
 
-Or start it on any machine at any time, with GRADNET_COORDINATOR set. To Lightning, each peer is a
-job of its own on one device.
+Or start it on any machine at any time, with GRADNET_COORDINATOR set. Without that it trains alone.
 """
 
 import argparse
@@ -14,56 +13,47 @@ import torch
 from report import report
 from torch.utils.data import DataLoader
 
-from gradnet.torch import DistributedOptimizer, LeaseSampler
+import gradnet.lightning
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, training, epochs):
+    def __init__(self):
         super().__init__()
         self.network = mnist.network()
-        self.dataset = training
-        self.epochs = epochs
-
-    def configure_optimizers(self):
-        adamw = torch.optim.AdamW(self.parameters(), lr=3e-3)
-        # Lightning's gradient_clip_val would clip this peer's gradient. This clips the group's.
-        self.peer = DistributedOptimizer(adamw, self, max_grad_norm=1.0)
-        # Lightning would step a scheduler by its own count, so it isn't told of this one.
-        self.peer.track(scheduler=torch.optim.lr_scheduler.ExponentialLR(self.peer, gamma=0.99))
-        return self.peer
-
-    def train_dataloader(self):
-        return DataLoader(self.dataset, batch_sampler=LeaseSampler(self.peer, self.dataset, 32))
 
     def training_step(self, batch):
         images, labels = batch
-        self.peer.add_weight(len(labels))
-        return torch.nn.functional.cross_entropy(self.network(images), labels)
+        loss = torch.nn.functional.cross_entropy(self.network(images), labels)
+        self.log("loss", loss, prog_bar=True)
+        return loss
 
-    def on_train_epoch_end(self):
-        # Lightning counts this peer's passes and steps. A late joiner has made fewer than the run.
-        self.trainer.should_stop = self.peer.epoch >= self.epochs
+    def validation_step(self, batch):
+        images, labels = batch
+        self.log("accuracy", (self.network(images).argmax(1) == labels).float().mean())
 
-    def on_train_end(self):
-        self.peer.close()
+    def configure_optimizers(self):
+        adamw = torch.optim.AdamW(self.parameters())
+        steps = self.trainer.estimated_stepping_batches
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(adamw, 1e-2, total_steps=steps)
+        return {"optimizer": adamw, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def main(epochs):
+def main(epochs, out):
     training, held_out = mnist.load()
-    model = Classifier(training, epochs)
+    model = Classifier()
     trainer = lightning.Trainer(
+        strategy=gradnet.lightning.GradnetStrategy(),
         devices=1,
-        max_epochs=-1,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
+        max_epochs=epochs,
+        gradient_clip_val=1.0,
+        default_root_dir=out,
     )
-    trainer.fit(model)
-    report(model.peer, model, f"held-out accuracy {mnist.accuracy(model.network, held_out):.1%}")
+    trainer.fit(model, DataLoader(training, 32, shuffle=True), DataLoader(held_out, 100))
+    report(trainer, model, f"held-out accuracy {trainer.callback_metrics['accuracy']:.1%}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--out", default=".", help="where lightning_logs goes")
     main(**vars(parser.parse_args()))

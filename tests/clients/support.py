@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "pytorch"
+RECIPES = Path(__file__).with_name("recipes")
 
 HANG = 600
 """Seconds. The frameworks are slow to start on a busy machine, and a model may be downloaded."""

@@ -47,6 +47,7 @@ SEQUENCES = [
 ]
 RUN_ELSEWHERE = {
     sample("commands", "run.toml"),  # The `folder` fixture writes it.
+    sample("frameworks", "lora_chat.py chats.jsonl"),  # tests/clients/test_examples.py
     sample("machines", "ssh -N"),  # tests/security/test_tunnel.py
     sample("machines", "https://example.org"),  # tests/security/test_nginx.py
     *(each for each in samples() if each.page == "deploy"),  # tests/deploy and tests/cluster
@@ -100,9 +101,10 @@ def test_no_sample_is_forgotten():
         if each not in typed | RUN_ELSEWHERE:
             assert all(map(FOR_DEVELOPERS.match, each.text.splitlines())), f"nothing runs {each}"
     # tests/deploy and tests/observability run the YAML, tests/security the nginx configuration,
-    # and tests/clients the diff.
+    # and tests/clients the diffs.
+    diffs = ["README.diff", "frameworks.diff", "from-ddp.diff"]
     others = {f"{each.page}.{each.language}" for each in samples("yaml", "nginx", "diff")}
-    assert others == {"deploy.yaml", "metrics.yaml", "machines.nginx", "from-ddp.diff"}
+    assert others == {"deploy.yaml", "metrics.yaml", "machines.nginx", *diffs}
     checked = {"python", "sh", "console", "toml", "yaml", "nginx", "diff", "json"}
     assert {each.language for each in samples()} <= checked | {"mermaid", "text", ""}
 

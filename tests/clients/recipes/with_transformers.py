@@ -1,9 +1,7 @@
 """Hugging Face's Trainer fine-tunes the last block of DistilGPT2 on Python's reference manual.
 
-    gradnet launch -n 2 -- python examples/pytorch/with_transformers.py
-
-Or start it on any machine at any time, with GRADNET_COORDINATOR set. To Trainer, each peer is a job
-of its own on one device. The model comes from the Hugging Face Hub, and the text with Python.
+It is the example of release 0.1.0, whose users have copied it. To Trainer, each peer is a job of
+its own on one device. The model comes from the Hugging Face Hub, and the text with Python.
 """
 
 import argparse

@@ -1,10 +1,10 @@
-import re
+"""The recipes of release 0.1.0, which put the wrapper into Trainer and Lightning by hand."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.clients.support import HANG, common_report, finish, weights_of
+from tests.clients.support import HANG, RECIPES, finish, weights_of
 
 pytestmark = pytest.mark.timeout(HANG)
 
@@ -12,7 +12,7 @@ ONE_RECORDED_STEP = """
     import sys
     import torch
     from torch.optim.optimizer import register_optimizer_step_pre_hook
-    import with_transformers as example
+    from tests.clients.recipes import with_transformers as example
 
     model, collate, paragraphs, _ = example.load()
     for module in model.modules():
@@ -52,15 +52,15 @@ def predicted_tokens(texts):
     return sum(len(ids) - 1 for ids in texts)
 
 
-def test_it_learns(launch):
-    process = launch("with_transformers.py", "--steps=6")
-    report = common_report(process, peers=2)
-    assert report.step == 6
-    assert report.score < float(re.search(r"from ([\d.]+), model", process.stdout)[1]) - 0.05
+def test_under_lightning_a_late_joiner_stops_with_the_run_and_no_digit_is_lost(replace_a_peer):
+    report, records = replace_a_peer(RECIPES / "with_lightning.py", "--epochs=2")
+    assert report.score >= 90
+    assert min(weights_of("joiner", records)) > 2
+    assert sum(record["weight"] for record in records) == 2 * 4000
 
 
 def test_a_late_joiner_stops_with_the_run(replace_a_peer):
-    report, records = replace_a_peer("with_transformers.py", "--steps=4")
+    report, records = replace_a_peer(RECIPES / "with_transformers.py", "--steps=4")
     assert report.step == 4
     assert list(weights_of("joiner", records)) == [3, 4]
 
