@@ -27,13 +27,19 @@ import gradnet.transformers
 
 def read(path):
     """Each conversation as a prompt, and the last answer, which the model is to learn."""
-    data, rows = path.read_bytes(), []
-    for number, line in enumerate(data.decode(json.detect_encoding(data)).split("\n"), 1):
+    try:
+        data, rows = path.read_bytes(), []
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeDecodeError) as error:
+        raise SystemExit(f"can't read {path} as UTF-8 text: {error}") from None
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
             turns = json.loads(line)["messages"]
-            *prompt, answer = [{"role": t["role"], "content": t["content"] + ""} for t in turns]
+            *prompt, answer = [
+                {"role": t["role"], "content": str.strip(t["content"])} for t in turns
+            ]
         except (ValueError, LookupError, TypeError) as error:
             raise SystemExit(
                 f'{path}, line {number}: expected {{"messages": [{{"role": ..., "content": ...}}, '
@@ -53,11 +59,14 @@ def main(chats, model, out, batch_size, epochs, local_steps):
     rows = read(chats)
     random.Random(0).shuffle(rows)
     held_out = min(max(len(rows) // 10, 1), 500)
+    # A peer with another file or model is refused, and checkpoints of those aren't resumed.
+    job = f"chats-{hashlib.sha256(json.dumps([model, rows]).encode()).hexdigest()[:12]}"
+    checkpoints = Path(out, job)
     torch.manual_seed(0)
     trainer = SFTTrainer(
         model,
         SFTConfig(
-            out,
+            str(checkpoints),
             per_device_train_batch_size=batch_size,
             per_device_eval_batch_size=4,
             num_train_epochs=epochs,
@@ -76,12 +85,10 @@ def main(chats, model, out, batch_size, epochs, local_steps):
             r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"
         ),
     )
-    # The one added line. With this job, a peer that has another file is refused.
-    job = f"chats-{hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]}"
     gradnet.transformers.distribute(trainer, job=job, local_steps=local_steps)
 
-    result = trainer.train()
-    trainer.save_model()
+    result = trainer.train(resume_from_checkpoint=any(checkpoints.glob("*/trainer_state.json")))
+    trainer.save_model(out)
     loss = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry][-1]
     seconds = result.metrics["train_runtime"]
     print(f"done at step {result.global_step} after {seconds:.0f} s: held-out loss {loss:.4f}")

@@ -2,6 +2,7 @@
 
 accelerator  the methods of accelerate's class that a peer overrides
 training     the script's training loop as a peer
+late_peer    a peer that comes late, while its script counts from 0
 loaders      what `prepare` gives for a `DataLoader`
 evaluation   sharing out a pass over another loader
 schedules    by which count a prepared scheduler moves

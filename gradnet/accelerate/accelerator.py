@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import inspect
+import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, SupportsFloat
 
 import accelerate
@@ -18,6 +20,9 @@ from gradnet.accelerate.training import Training
 from gradnet.errors import ConfigError
 from gradnet.frameworks.group import Group, group_named
 from gradnet.frameworks.stand_in import StandIn
+from gradnet.torch.schedules import position_of
+
+log = logging.getLogger("gradnet.torch")
 
 _ACCELERATES_OWN = frozenset(inspect.signature(accelerate.Accelerator.__init__).parameters)
 
@@ -55,6 +60,18 @@ class Accelerator(accelerate.Accelerator):
         if type(prepared) is AcceleratedOptimizer:
             prepared.__class__, prepared.accelerator = _Optimizer, self
         return prepared
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        super().load_state(*args, **kwargs)
+        steps, position = self._counts_in_state()
+        self._steps = steps or position
+
+    def _counts_in_state(self) -> tuple[int, int]:
+        """The steps of the optimizers and of the schedulers. accelerate saves no count."""
+        states = [state for each in self._optimizers for state in each.state.values()]
+        steps = [int(state.get("step", 0)) for state in states if isinstance(state, dict)]
+        positions = [position_of(each.scheduler) for each in self._schedulers]
+        return max(steps, default=0), max(positions, default=0)
 
     def _step(self, optimizer: Any, step: Callable[[], None], weight: SupportsFloat | None) -> None:
         step()
@@ -116,7 +133,7 @@ class _Peer(Accelerator):
 
     @property
     def global_step(self) -> int:
-        self._training.arrive()
+        self._training.find_place()
         return self._training.loop.progress.step
 
     def add_weight(self, weight: SupportsFloat) -> None:
@@ -127,8 +144,9 @@ class _Peer(Accelerator):
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """accelerate calls it before it clips. From then on `.grad` holds the group's gradient."""
-        loop = self._training.loop
-        if not loop.is_shared:
+        if self._training.is_idle:
+            return
+        if not self._training.loop.is_shared:
             super().unscale_gradients(optimizer)
         if self.sync_gradients:
             self._training.share()
@@ -174,11 +192,13 @@ class _Peer(Accelerator):
 
     def check_trigger(self) -> bool:
         own, self.flag_tensor = self.flag_tensor is not None and bool(self.flag_tensor), None
+        if self._training.lateness.is_skipping:
+            return False
         return any(self._group.gather("trigger", own).values())
 
     def wait_for_everyone(self) -> None:
         if not self._training.is_writing:
-            self._group.gather("barrier", None)
+            self._group.post("barrier", None)
 
     def _gather(self, data: Any, trims: bool) -> Any:
         if evaluation := self._training.evaluation:
@@ -191,6 +211,7 @@ class _Peer(Accelerator):
 
     @property
     def is_main_process(self) -> bool:
+        self._training.join()
         return self._group.is_leader or self._training.is_writing
 
     is_local_main_process = is_main_process
@@ -209,8 +230,14 @@ class _Peer(Accelerator):
         self._tracker_arguments = args, kwargs
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        if self._begin_trackers() and not self._training.repeats:
-            super().log(*args, **kwargs)
+        if not self._begin_trackers() or self._training.made_no_step:
+            return
+        if self.log_with and not self.trackers:
+            self.log_with: list[Any] = []
+            log.warning(
+                "this peer is now the leader, and can't log. Call init_trackers() on every peer"
+            )
+        super().log(*args, **kwargs)
 
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
         self._begin_trackers()
@@ -220,7 +247,7 @@ class _Peer(Accelerator):
         if not isinstance(f, str | os.PathLike):
             super().save(obj, f, *args, **kwargs)
             return
-        with self._training.writing(*os.path.split(f)) as writes:
+        with self._training.writing(os.path.dirname(f), os.path.basename(f), True) as writes:
             if writes:
                 super().save(obj, f, *args, **kwargs)
 
@@ -234,22 +261,22 @@ class _Peer(Accelerator):
                 super().save_model(model, save_directory, *args, **kwargs)
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        numbered = self.project_configuration.automatic_checkpoint_naming
-        with self._training.writing(
-            self.project_dir if numbered else output_dir, "state"
-        ) as writes:
-            if writes:
-                return super().save_state(output_dir, *args, **kwargs)
-        if numbered and not self._training.is_passing_epochs:
-            output_dir = os.path.join(
-                self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}"
-            )
-            self.project_configuration.iteration += 1
-        return output_dir
+        configuration = self.project_configuration
+        numbered = configuration.automatic_checkpoint_naming
+        folder = self.project_dir if numbered else output_dir
+        with self._training.writing(folder, "state") as writes:
+            if numbered:  # Other peers have written some, so the folder tells the next number.
+                numbers = [int(p.name[11:]) for p in Path(folder).glob("checkpoints/checkpoint_*")]
+                configuration.iteration = max(numbers, default=configuration.iteration - 1) + 1
+                output_dir = Path(
+                    folder, "checkpoints", f"checkpoint_{configuration.iteration - 1}"
+                )
+            return super().save_state(output_dir, *args, **kwargs) if writes else output_dir
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
+        self._training.before_loading()
         super().load_state(*args, **kwargs)
-        self._training.checkpoint_loaded()
+        self._training.checkpoint_loaded(*self._counts_in_state())
 
     def _begin_trackers(self) -> bool:
         if self.is_main_process and self._tracker_arguments:

@@ -21,15 +21,13 @@ class Evaluation:
     def __init__(self, group: Group, loader: Any) -> None:
         self.count = 0
         """The batches that the loop has been given."""
+        self.is_split = False
+        """Whether the peers' loops have been given different batches."""
         self._group, self._loader = group, loader
         self._sharing: Sharing | None = None
         self._number = self._slot = 0  # The loop's batch, and its calls of `gather` for that.
         self._held: dict[int, dict[int, Any]] = defaultdict(dict)  # By slot, then by batch.
         self._delivered: dict[int, int] = defaultdict(int)
-
-    @property
-    def is_split(self) -> bool:
-        return bool(self._sharing and self._sharing.was_wide)
 
     def stop_sharing(self) -> None:
         if self._sharing:
@@ -44,7 +42,7 @@ class Evaluation:
                 return
             if not self._sharing:
                 self._sharing = Sharing(self._group, waiting[0], _length_of(self._loader))
-            numbers = sorted(waiting)
+            numbers, self.is_split = sorted(waiting), self.is_split or width > 1
             self._number, self._slot = numbers[min(self._sharing.place, len(numbers) - 1)], 0
             self.count += 1
             yield waiting.pop(self._number)
@@ -62,7 +60,7 @@ class Evaluation:
         if not _can_join(data):
             self._sharing.close()
         known = self._sharing.swap({self._number: data}, slot)
-        if not self.is_split:
+        if not (self.is_split or self._sharing.open):
             return [data]
         held, due = self._held[slot], []
         held.update({n: each for n, each in known.items() if n >= self._delivered[slot]})

@@ -18,6 +18,8 @@ class Loader:
         self.given, self.prepared = given, prepared
         self.length: int | None = None
         """The batches that this peer had in the last pass."""
+        self.told_length: int | None = None
+        """What `len()` gave before the first pass."""
         self._training = training
         training.loaders.append(self)
 
@@ -28,13 +30,15 @@ class Loader:
 
     @property
     def shuffles(self) -> bool:
+        """A stream may, so it counts as shuffled."""
         sampler = getattr(self.given.batch_sampler, "sampler", self.given.sampler)
-        return hasattr(sampler, "__len__") and not isinstance(sampler, SequentialSampler)
+        return not isinstance(sampler, SequentialSampler)
 
     def __len__(self) -> int:
         """As under DDP: this peer's part of the batches."""
         if self.length is None and self is self._training.loader:
-            return self._training.expected_batches()
+            self.told_length = self._training.expected_batches()
+            return self.told_length
         return self.length or len(self.prepared)
 
     def __iter__(self) -> Iterator[Any]:

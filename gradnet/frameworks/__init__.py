@@ -1,10 +1,10 @@
 """What the integrations with Hugging Face's Trainer, accelerate and Lightning share.
 
 These frameworks log, evaluate, save and stop by their own loop's count. So on every peer, the loop
-makes a turn for each of the run's steps, with a batch of padding if the peer has no samples. Every
+makes an iteration for each of the run's steps, with a batch of padding if it has no samples. Every
 peer then takes the same decisions, and one that joins is given what has been decided so far.
 
-group            joining the run, and hearing from the other peers
+group            joining the run, and posting values to the other peers
 loop, stand_in   a framework's loop as a peer; the optimizer that the framework sees
 feed             leased batches from the script's own `DataLoader`
 progress, pacing where the run stands, and how far it has to go; schedulers that follow that

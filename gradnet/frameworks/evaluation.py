@@ -4,16 +4,31 @@ Whatever doesn't arrive, a peer computes for itself. So the figures are those of
 if a peer dies, has other batches, or has outputs that are too large to send.
 """
 
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
 from gradnet.frameworks.group import Group, packed
+from gradnet.protocol.fields import MAX_SCALARS
 
 T = TypeVar("T")
+
+_TOPIC = "evaluation"
+
+
+class _Outputs(NamedTuple):
+    """What a peer posts in a round."""
+
+    key: str | None
+    """It is equal on peers that have the same batches."""
+    slot: int
+    by_batch: dict[int, Any]
+    computed: float
+    """The seconds since its last post was answered."""
+    waited: float
+    """The seconds until that post was answered."""
 
 
 class Sharing:
@@ -24,10 +39,8 @@ class Sharing:
         """The batches of the next round."""
         self.place = 0
         """Which of them is this peer's. It may lie beyond the last."""
-        self.was_wide = False
         self._group = group
-        # Before the first step the peers' weights may differ. Under a vote, no one peer is trusted.
-        self.open = group.is_member and group.peer.step > 0 and not group.peer.votes
+        self.open = group.is_member and group.peer.step > 0  # At first the weights may differ.
         content = packed(first) if self.open else b""
         self._key = f"{count} {xxh3_64_hexdigest(content)}" if content else None
         self._swapped_at, self._waited = time.perf_counter(), 0.0
@@ -50,31 +63,31 @@ class Sharing:
         if not self.open:
             return own
         began = time.perf_counter()
-        post = self._key, slot, own, began - self._swapped_at, self._waited
-        posts = self._group.hear("evaluation", post)
+        ours = _Outputs(self._key, slot, own, began - self._swapped_at, self._waited)
+        posts = self._group.post(_TOPIC, tuple(ours))
         self._swapped_at = time.perf_counter()
         self._waited = self._swapped_at - began
-        alike = {name: p for name, p in posts.items() if p and p[0] and p[:2] == post[:2]}
-        names, name = sorted(alike), self._group.wrapper.name
-        # All peers have heard the same, so none goes on to wait for one that has stopped.
-        if not 1 < len(alike) == len(posts) or (not slot and _is_slower(list(alike.values()))):
+        values = {name: post.value for name, post in sorted(posts.items()) if post.topic == _TOPIC}
+        given = {name: _Outputs(*value) for name, value in values.items() if value}
+        alike = {n: o for n, o in given.items() if o.key and (o.key, o.slot) == (self._key, slot)}
+        # All peers have the same posts, so none goes on to wait for one that has stopped.
+        if not 1 < len(alike) == len(values) or (not slot and _is_slower([*alike.values()])):
             self.close()
         else:
-            self.width, self.was_wide = len(names), True
-            self.place = names.index(name) if name in names else len(names)
-        return own | {number: v for name in names for number, v in alike[name][2].items()}
+            names, name = list(alike), self._group.wrapper.name
+            self.width, self.place = len(names), names.index(name) if name in alike else len(names)
+        return own | {n: value for each in alike.values() for n, value in each.by_batch.items()}
 
 
-def _is_slower(posts: list[Any]) -> bool:
+def _is_slower(posts: list[_Outputs]) -> bool:
     """Whether a round trip takes longer than the batches that it saves the slowest peer."""
-    computing, round_trip = max(post[3] for post in posts), min(post[4] for post in posts)
-    return bool(round_trip > (len(posts) - 1) * computing)
+    round_trip = min(post.waited for post in posts)
+    return round_trip > (len(posts) - 1) * max(post.computed for post in posts)
 
 
 def agreed(group: Group, metrics: Mapping[str, Any]) -> dict[str, float]:
-    """The peers' median of each number. Unlike hardware would make them decide otherwise."""
-    own = {name: value for name, value in metrics.items() if isinstance(value, float)}
-    posts = [
-        post for post in group.hear("metrics", own).values() if post and post.keys() == own.keys()
-    ]
-    return {name: statistics.median_low(post[name] for post in posts) for name in own if posts}
+    """The peers' mean of each number. On unlike hardware they would otherwise decide apart."""
+    numbers = [(name, value) for name, value in metrics.items() if isinstance(value, float)]
+    own = dict([pair for pair in numbers if len(pair[0]) <= 128][:MAX_SCALARS])
+    means = group.peer.average(own) if own and group.can_meet else own
+    return {name: means[name] for name in own}

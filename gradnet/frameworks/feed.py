@@ -15,6 +15,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
 )
+from xxhash import xxh32_intdigest
 
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import check_lease
@@ -69,12 +70,12 @@ class _Indexed(Feed):
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         batching = loader.batch_sampler
-        self._batches_rows = type(batching) is BatchSampler
+        self._batches_rows = False
         self._sampler: Any = loader.sampler if batching is None else batching
         self._drop_last, batch_size = False, 1
         if type(batching) is BatchSampler:
             self._sampler, self._drop_last = batching.sampler, batching.drop_last
-            batch_size = batching.batch_size
+            self._batches_rows, batch_size = True, batching.batch_size
         if not hasattr(self._sampler, "__len__"):
             raise ConfigError("the loader's sampler needs a len(), so that peers can share it out")
         self._data, self.batch_size = check_lease(len(self._sampler), batch_size, seed)
@@ -83,7 +84,11 @@ class _Indexed(Feed):
         self._keys = _Keys()
         self._loader = self._loader_of(self._keys, {key: getattr(loader, key) for key in _LOADING})
         self._batches: Iterator[Any] = iter(())
+        self._seed = seed
         self._order: tuple[int, Sequence[Any]] = -1, ()
+        if not self._has_plain_order:  # The coordinator then refuses a peer that draws another.
+            first_order = repr(self._at(range(self.size), 0)).encode()
+            self._data = self._data._replace(seed=xxh32_intdigest(first_order))
 
     def draw(self, wrapper: Wrapper) -> Batch | None:
         peer, loading = wrapper._session.peer, self._keys.loading
@@ -117,7 +122,7 @@ class _Indexed(Feed):
     def _lease(self, peer: InnerPeer) -> list[Lease]:
         leases: list[Lease] = []
         while room := self.batch_size - sum(map(len, leases)):
-            if not (lease := peer.lease_from(self._data, room)):
+            if not (lease := self._lease_up_to(room, peer)):
                 return _drop(peer, leases) if self._drop_last else leases
             leases.append(lease)
         return leases
@@ -132,10 +137,10 @@ class _Indexed(Feed):
         return self._at(range(first, first + len(lease)), lease.epoch)
 
     def _at(self, places: Sequence[int], epoch: int) -> list[Any]:
-        if self._shuffles_plainly or type(self._sampler) is SequentialSampler:
+        if self._has_plain_order:
             return list(places)
         if self._order[0] != epoch:
-            with _seeded(self._sampler, self._data.seed, epoch):
+            with _seeded(self._sampler, self._seed, epoch):
                 self._order = epoch, list(self._sampler)
         if (length := len(self._order[1])) != self.size:
             raise ConfigError(
@@ -143,6 +148,21 @@ class _Indexed(Feed):
                 f"was {self.size}. Peers can share out only epochs of one length"
             )
         return [self._order[1][place] for place in places]
+
+    def _lease_up_to(self, count: int, peer: InnerPeer) -> Lease:
+        try:
+            return peer.lease_from(self._data, count)
+        except ConfigError as error:
+            if self._has_plain_order:
+                raise
+            raise ConfigError(
+                "this peer's sampler gives other samples, or another order, than the run's. Every "
+                "peer needs the same data and seed, and with this sampler perhaps one batch size"
+            ) from error
+
+    @property
+    def _has_plain_order(self) -> bool:
+        return self._shuffles_plainly or type(self._sampler) is SequentialSampler
 
     @property
     def _shuffles_plainly(self) -> bool:

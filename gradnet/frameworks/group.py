@@ -1,15 +1,17 @@
 """A framework's script as a member of a run: joining, talking to the others, and leaving."""
 
 import contextlib
+import logging
 import os
+import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
-from gradnet.errors import ConfigError, StateError
+from gradnet.errors import ConfigError, OtherJobError, StateError
 from gradnet.frameworks.feed import Wrapper
 from gradnet.peer.inner import InnerPeer
 from gradnet.protocol.fields import MAX_PARCEL_BYTES
@@ -19,6 +21,12 @@ from gradnet.torch import DiLoCo, DistributedOptimizer
 from gradnet.torch.arguments import check_keywords
 
 _FRAMEWORKS_OWN = ("max_grad_norm", "accumulation_steps")
+_RETRY_SECONDS = 0.2
+
+log = logging.getLogger("gradnet.torch")
+
+_finished_jobs: dict[str | None, list[str]] = {}
+"""By the coordinator's URL, if given: the job of each training that this process has ended."""
 
 
 def group_named(url: str | None, options: Mapping[str, Any]) -> "Group | None":
@@ -39,16 +47,40 @@ def group_named(url: str | None, options: Mapping[str, Any]) -> "Group | None":
     return Group(url, options)
 
 
+class Post(NamedTuple):
+    topic: str
+    value: Any
+    """`None` if it was too large, or no plain data."""
+
+
 class Group:
     def __init__(self, url: str | None, options: dict[str, Any]) -> None:
         self._url, self._options = url, options
         self._wrapper: Wrapper | None = None
 
     def join(self, optimizers: list[Optimizer], models: list[nn.Module]) -> Wrapper:
+        """Each later training of a script is another job, or a quick peer would rejoin the last."""
         self.leave()
         kind = DiLoCo if "local_steps" in self._options else DistributedOptimizer
-        self._wrapper = kind(optimizers, models, self._url, **self._options)
-        return self._wrapper
+        earlier, waited = _finished_jobs.get(self._url, []), False
+        later_job: dict[str, Any] = {"job": f"{earlier[0]}-{len(earlier) + 1}"} if earlier else {}
+        while True:
+            try:
+                self._wrapper = kind(optimizers, models, self._url, **self._options | later_job)
+                return self._wrapper
+            except OtherJobError as error:
+                if not (earlier and earlier[-1] in str(error).replace(later_job["job"], "")):
+                    raise
+            if not waited:
+                log.info("waiting until the other peers have ended the last training")
+            waited = True
+            time.sleep(_RETRY_SECONDS)
+
+    def finish(self) -> None:
+        """Leave at the end of a training."""
+        if self.is_member:
+            _finished_jobs.setdefault(self._url, []).append(self.peer.job_name)
+        self.leave()
 
     def leave(self) -> None:
         if self._wrapper:
@@ -86,29 +118,34 @@ class Group:
         """Whether all of this peer's batches are handed in. Only then do the peers' loops meet."""
         return self.is_member and not self.wrapper._session.batches
 
+    @property
+    def can_meet(self) -> bool:
+        """Whether it can now wait for the other peers' loops, between two steps."""
+        return self.between_exchanges and not self.wrapper._session.awaits_result
+
     def gather(self, topic: str, value: object) -> dict[str, Any]:
-        """The values of the peers that come to this `topic` now, by name, with this peer's own."""
-        return self.hear(topic, value) | {self.wrapper.name if self.has_joined else "": value}
+        """The values of this peer and of the others that post on `topic` now, by name."""
+        posts = self.post(topic, value).items()
+        others = {name: post.value for name, post in posts if post.topic == topic}
+        return others | {self.wrapper.name if self.has_joined else "": value}
 
-    def hear(self, topic: str, value: object) -> dict[str, Any]:
-        """As `gather`, but the same on all who take part. So it may lack this peer's own value."""
-        return {
-            name: v for name, (about, v) in self.hear_all(topic, value).items() if about == topic
-        }
+    def post(self, topic: str, value: object) -> dict[str, Post]:
+        """Wait for the other peers, and return the posts of all, on whatever topic.
 
-    def hear_all(self, topic: str, value: object) -> dict[str, tuple[str, Any]]:
-        """Each peer's topic and value. A value that is too large, or no plain data, is `None`."""
-        if not self.between_exchanges or self.wrapper._session.awaits_result:
+        All get the same, which may lack a peer's own post. Under the settings against faulty peers
+        they get none, as no single peer is trusted.
+        """
+        if not self.can_meet or self.peer.votes:
             return {}
         parcel = packed((topic, value))
         if not parcel or len(parcel) > MAX_PARCEL_BYTES:
             parcel = packed((topic, None))
         parcels = self.peer.gather(parcel).items()
-        return {name: unpack_state(np.frombuffer(each, np.uint8).copy()) for name, each in parcels}
+        return {n: Post(*unpack_state(np.frombuffer(p, np.uint8).copy())) for n, p in parcels}
 
     @contextlib.contextmanager
     def shared_weights(self, to_save: bool = False) -> Iterator[None]:
-        """Inside, the model is the group's. Only under DiLoCo is that news."""
+        """Inside, a DiLoCo peer's model has the group's weights. Any other peer's always has."""
         if not (self.is_member and (diloco := self.diloco)):
             yield
             return

@@ -1,7 +1,7 @@
-"""A framework's training loop as a peer: a turn of that loop for each of the run's steps."""
+"""A framework's training loop as a peer: an iteration for each of the run's steps."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from gradnet.errors import ConfigError
 from gradnet.frameworks.feed import Batch, Feed
 from gradnet.frameworks.group import Group
-from gradnet.frameworks.pacing import Paced, PacedByData
+from gradnet.frameworks.pacing import Clock, Paced, PacedByData
 from gradnet.frameworks.progress import Estimate, Progress
 from gradnet.peer.caller_state import Stateful
 from gradnet.torch import DistributedOptimizer
@@ -22,18 +22,19 @@ from gradnet.torch.slots import load_keeping_groups
 
 _ENTRY = "gradnet"
 _MAX_IDLE_WINDOWS = 1024  # Of padding, for a loop that accumulates by a count of its own.
+_CURE_IN_TURNS = "With several optimizers the loop never sees the group's gradient, so don't clip"
 
 
 class Outcome(NamedTuple):
     """What a call of `step` has brought."""
 
     steps: range = range(0)
-    """Usually one. None while the group accumulates, or if this peer only got the group's state."""
+    """Usually one. It is empty while the group accumulates, or if the peer only got its state."""
     ends_epoch: bool = False
     scalars: Mapping[str, float] = {}
     """The group's means of what was reported. Under DiLoCo, this peer's own."""
     weight: float = 0.0
-    """Behind those."""
+    """The weight over which the `scalars` are means."""
 
 
 class GroupLoop:
@@ -49,7 +50,9 @@ class GroupLoop:
         self.finished = False
         """The script's training has ended: here, or on the peer whose state this one has taken."""
         self.stepped = False
-        """Since the last `use`."""
+        """Whether `step` was called since the last `use`."""
+        self.data_ends_epochs = True
+        """Else the framework ends them by a count of steps."""
         self._decisions, self._cure = decisions, cure
         self._optimizers: list[Optimizer] = []
         self._paced: list[Paced] = []
@@ -62,18 +65,20 @@ class GroupLoop:
     def join(self, optimizers: list[Optimizer], models: list[nn.Module]) -> None:
         self._release_schedulers()
         self.progress, self.finished, self._optimizers = Progress(), False, optimizers
+        self._weight, self._sums, self._shared, self.stepped = 0.0, {}, None, False
         wrapper = self.group.join(optimizers, models)
         wrapper.track(loop=self)
         if isinstance(wrapper, DistributedOptimizer):
-            wrapper._step_state.cure = self._cure
+            wrapper._step_state.cure = _CURE_IN_TURNS if self.takes_turns else self._cure
 
-    def arrive(self) -> None:
-        """Take the group's state, if the run is under way. Load any checkpoint first."""
-        if self.group.peer.needs_state:
+    def take_groups_state(self) -> bool:
+        """Do so if the run is under way, and return whether it is. Load any checkpoint first."""
+        if under_way := self.group.peer.needs_state:
             self.use(Batch(None, [], 0))
             self.step(self._optimizers[0])
             self.outcome = Outcome()
         self._follow()
+        return under_way
 
     def end_rounds(self) -> None:
         """The last step is made. Under DiLoCo, share what is left, and take the group's model."""
@@ -86,7 +91,8 @@ class GroupLoop:
         """Leave at the end of training. A peer that is still joining gets the final state."""
         self.end_rounds()
         self.finished = True
-        self.leave()
+        self.group.finish()
+        self._release_schedulers()
 
     def leave(self) -> None:
         try:
@@ -96,16 +102,17 @@ class GroupLoop:
 
     # Schedulers
 
-    def pace(self, scheduler: Any, clock: Callable[[], int], by_data: bool = False) -> None:
+    def pace(self, scheduler: Any, clock: Clock, by_data: bool = False) -> Paced | None:
         """Keep `scheduler` at `clock()`. Other kinds, which get a metric, are only kept alike."""
         tracked = self.group.wrapper._tracked
         if isinstance(scheduler, LRScheduler) and not _takes_metric(scheduler):
             self._paced.append((PacedByData if by_data else Paced)(scheduler, clock))
             tracked.paced.append(scheduler)
             tracked.agreement.lenient |= by_data
-        else:
-            kept = scheduler if isinstance(scheduler, ReduceLROnPlateau) else _Plain(scheduler)
-            self.group.wrapper.track(**{f"scheduler_{len(tracked.state_dict())}": kept})
+            return self._paced[-1]
+        kept = scheduler if isinstance(scheduler, ReduceLROnPlateau) else _Plain(scheduler)
+        self.group.wrapper.track(**{f"scheduler_{len(tracked._objects)}": kept})
+        return None
 
     def estimate(self, feed: Feed, accumulation: int) -> Estimate | None:
         """`None` for a stream."""
@@ -163,7 +170,7 @@ class GroupLoop:
 
     @property
     def weight(self) -> float:
-        """Of the batches in use."""
+        """The weight of this peer's batches for the step."""
         return self._weight
 
     @property
@@ -203,7 +210,12 @@ class GroupLoop:
             wrapper._sit_out()
         progress, peer = self.progress, self.group.peer
         step, epoch = progress.step, progress.epoch  # They may have come with the group's state.
-        progress.update(wrapper.global_step, peer.step, peer.data_position)
+        ended = self.finished and self.group.diloco  # Its last exchanges were no steps.
+        passes = 0 if ended else progress.update(wrapper.global_step, peer.step, peer.data_position)
+        if passes and self.data_ends_epochs:
+            progress.end_epoch(passes)
+        if passes and peer.step == 1 and progress.step - step > step - progress.first_step:
+            self._warn_of_short_epochs()
         self.outcome = (shared or Outcome(scalars=means, weight=self._weight))._replace(
             steps=range(step + 1, progress.step + 1),
             ends_epoch=progress.epoch > epoch or (self.stepped and self.outcome.ends_epoch),
@@ -246,6 +258,8 @@ class GroupLoop:
                 paced.load_state_dict(each)
             self._decisions.load_state_dict(state["decisions"])
             self.finished = state["finished"]
+            if self.finished and (diloco := self.group.diloco):
+                diloco._rounds.ended_at = self.progress.step - self.progress.first_step
 
     def _follow(self) -> None:
         for paced in self._paced:
@@ -258,6 +272,14 @@ class GroupLoop:
     def _means(self) -> dict[str, float]:
         means = {name: total / counted for name, (total, counted) in self._sums.items()}
         return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+    def _warn_of_short_epochs(self) -> None:
+        if diloco := self.group.diloco:
+            diloco._warn_once(
+                "an epoch has ended before half of local_steps. The step count jumps to the end of "
+                "the round, so max_steps and the schedule count steps that were never made. Lower "
+                "local_steps"
+            )
 
     def _require_member(self) -> None:
         if not self.group.is_member:

@@ -41,19 +41,19 @@ class Progress:
             self.step = self.first_step = self.epoch_began_at = self.exchanged_at = step
             self.epoch = epoch
 
-    def update(self, steps: int, exchanges: int, data: DataPosition | None) -> None:
+    def update(self, steps: int, exchanges: int, data: DataPosition | None) -> int:
+        """Returns how many passes over the data have ended. The caller may `end_epoch`."""
         self.step = self.first_step + steps
         if exchanges <= self.exchanges:
-            return
+            return 0
         if data and (left := data.samples_left) is not None:
             samples = (data.epoch + 1) * data.data_set.size - left
             if size := math.ceil((samples - self.samples) / (exchanges - self.exchanges)):
                 self.sizes = [*self.sizes, size][-_RECENT:]
             self.samples = samples
         self.exchanges, self.exchanged_at = exchanges, self.step
-        if data and data.epoch > self.data_epoch:
-            self.end_epoch(data.epoch - self.data_epoch)
-            self.data_epoch = data.epoch
+        before, self.data_epoch = self.data_epoch, data.epoch if data else self.data_epoch
+        return self.data_epoch - before
 
     def end_epoch(self, count: int = 1) -> None:
         self.epoch, self.epoch_began_at = self.epoch + count, self.step

@@ -1,11 +1,12 @@
 """Lets one peer write each save, however the peers' folders are shared.
 
-Every peer comes to a save. The first to lock it writes, and leaves a stamp. Peers that share the
-folder wait for the lock and then find the stamp, so the files are whole when they go on. A peer
-with a disk of its own finds none, and writes too. If the writer dies, the next peer begins anew.
+Every peer's loop asks to save. The first to lock the save writes, and leaves a stamp. Peers that
+share the folder wait for the lock and then find the stamp, so the files are whole when they go on.
+A peer with a disk of its own finds none, and writes too. If the writer dies, the next begins anew.
 """
 
 import contextlib
+import glob
 import logging
 import os
 from collections.abc import Iterator
@@ -29,11 +30,14 @@ class Saves:
     def writing(self, folder: str | os.PathLike[str], name: str = "") -> Iterator[bool]:
         """Whether this peer is to write the file `name` in `folder`, or else the whole folder."""
         group, stamp = self._loop.group, _stamp_of(folder, name)
-        if not group.has_joined or (group.is_member and not group.peer.current):
-            yield not group.has_joined  # A peer that is catching up would bring back old saves.
+        if not group.has_joined:
+            yield True
             return
         step, (last_step, earlier) = self._loop.progress.step, self._last.get(stamp, (-1, 0))
         self._last[stamp] = save = step, earlier + 1 if step == last_step else 0
+        if group.is_member and self._later_save_beside(stamp):
+            yield False  # This peer is catching up, and would bring back a save that was deleted.
+            return
         stamp.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             try:
@@ -42,12 +46,29 @@ class Saves:
                 log.warning("another peer is still writing %s; going on", Path(folder, name))
                 yield False
                 return
-            if _stamped(stamp, group.peer.run_id) >= save:
+            if _stamped(stamp, {group.peer.run_id}) >= save:
                 yield False
                 return
             stamp.unlink(missing_ok=True)
             yield True
-            stamp.write_text(f"{group.peer.run_id} {save[0]} {save[1]}\n")
+            with contextlib.suppress(FileNotFoundError):  # The framework has deleted it already.
+                stamp.write_text(f"{group.peer.run_id} {save[0]} {save[1]}\n")
+
+    def step_of(self, folder: str | os.PathLike[str], name: str = "") -> int | None:
+        """At which step this run, or one that it was resumed from, has written that."""
+        step, _ = _stamped(_stamp_of(folder, name), self._loop.group.peer.run_ids)
+        return None if step < 0 else step
+
+    def _later_save_beside(self, stamp: Path) -> bool:
+        run, step = {self._loop.group.peer.run_id}, self._loop.progress.step
+        patterns = (
+            (stamp.parent, ".*gradnet"),
+            (stamp.parent.parent, f"*/{glob.escape(stamp.name)}"),
+        )
+        found = (
+            folder / name for folder, each in patterns for name in glob.glob(each, root_dir=folder)
+        )
+        return any(_stamped(other, run)[0] > step for other in found)
 
 
 def remove_stamp(folder: str | os.PathLike[str], name: str) -> None:
@@ -61,10 +82,10 @@ def _stamp_of(folder: str | os.PathLike[str], name: str) -> Path:
     return Path(folder, f".{name}.gradnet" if name else ".gradnet").absolute()
 
 
-def _stamped(stamp: Path, run_id: str) -> tuple[int, int]:
-    """Which of this run's saves the files are."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
+def _stamped(stamp: Path, run_ids: set[str]) -> tuple[int, int]:
+    """Which save of those runs the files are: its step, and the saves of that step before it."""
+    with contextlib.suppress(OSError, ValueError):
         run, step, earlier = stamp.read_text().split()
-        if run == run_id:
+        if run in run_ids:
             return int(step), int(earlier)
     return -1, 0

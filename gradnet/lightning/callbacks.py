@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
 
 from gradnet.frameworks.group import Group, packed
 
@@ -26,10 +27,18 @@ class SharedCallbacks:
 
     def joined(self) -> None:
         """A logger that begins later, when its peer takes over, must choose its version then."""
-        for logger in self._unnumbered if not self._group.is_leader else ():
-            logger._version = None
-        for logger in self._trainer.loggers if self._group.is_leader else ():
-            getattr(logger, "experiment", None)  # Lightning begins it so, too.
+        trainer = self._trainer
+        if not self._group.is_leader:
+            for logger in self._unnumbered:
+                logger._version = None
+            if trainer.progress_bar_callback:
+                trainer.progress_bar_callback.disable()
+            return
+        for logger in trainer.loggers:
+            getattr(logger, "experiment", None)  # Reading it begins the logger's run.
+        for callback in self._unplaced:  # Only now does a logger such as W&B's know its version.
+            callback.dirpath = None
+            callback.setup(trainer, trainer.lightning_module, "fit")
 
     def agree_on_folders(self) -> None:
         """Call it after each step. All who began the run take part in its first."""
@@ -40,6 +49,7 @@ class SharedCallbacks:
 
     def state_dict(self) -> dict[str, Any]:
         states = {each.state_key: each.state_dict() for each in self._trainer.callbacks}
+        states |= {key: module.state_dict() for key, module in self._modules().items()}
         states |= {_LOGGED: dict(self._trainer.callback_metrics), _FOLDERS: self._folders()}
         sendable = {key: state for key, state in states.items() if state and packed(state)}
         return sendable | {_AGREED: self._agreed}
@@ -48,11 +58,23 @@ class SharedCallbacks:
         self._place(state.get(_FOLDERS, []))
         self._agreed = state[_AGREED]
         self._trainer.callback_metrics.update(state.get(_LOGGED, {}))
+        for key, module in self._modules().items():
+            if key in state:
+                module.load_state_dict(state[key])
         for callback in self._trainer.callbacks:
             if given := state.get(callback.state_key):
                 if isinstance(callback, ModelCheckpoint):
                     given = _moved(given, given["dirpath"], callback.dirpath)
                 callback.load_state_dict(given)
+
+    def _modules(self) -> dict[str, nn.Module]:
+        """Such as a moving average of the model, which is in no callback's `state_dict()`."""
+        return {
+            f"{callback.state_key}.{name}": value
+            for callback in self._trainer.callbacks
+            for name, value in vars(callback).items()
+            if isinstance(value, nn.Module) and value is not self._trainer.lightning_module
+        }
 
     def _folders(self) -> list[str]:
         return [

@@ -33,6 +33,9 @@ class Counters:
         self._set_epoch(self._loop.progress.epoch, begun=False)
         self._set_step(self._loop.progress.step)
         self._trainer.should_stop |= self._loop.finished
+        self._loop.data_ends_epochs = (
+            self._limit(estimate) == math.inf or not self._loop.progress.sizes
+        )
         self._fit.max_batches = self._in_batches(estimate.steps_per_epoch) if estimate else math.inf
 
     def before_batch(self, first: bool, last: bool) -> None:
@@ -49,7 +52,12 @@ class Counters:
 
     def after_step(self, estimate: Estimate | None) -> None:
         trainer, loop, progress = self._trainer, self._loop, self._loop.progress
-        if not loop.outcome.ends_epoch and self._reached_limit(estimate):
+        limit, steps = (
+            self._limit(estimate),
+            (progress.step - progress.epoch_began_at) // loop.turns,
+        )
+        loop.data_ends_epochs = limit == math.inf
+        if not loop.outcome.ends_epoch and self._in_batches(steps) >= limit:
             progress.end_epoch()
             loop.outcome = loop.outcome._replace(ends_epoch=True)
         ends_epoch = loop.outcome.ends_epoch
@@ -87,17 +95,16 @@ class Counters:
         before, after = (
             self._in_batches(n - 1 - began) for n in (outcome.steps.start, outcome.steps.stop)
         )
-        return bool(after // every > before // every)
+        too_short = outcome.ends_epoch and not over_epochs and after < every  # For this many peers.
+        return bool(after // every > before // every or too_short)
 
-    def _reached_limit(self, estimate: Estimate | None) -> bool:
-        """Under `limit_train_batches`, the next epoch goes on with the samples that are left."""
-        limit, progress = self._trainer.limit_train_batches, self._loop.progress
+    def _limit(self, estimate: Estimate | None) -> float:
+        """An epoch's batches, if `limit_train_batches` ends it. The next goes on in the data."""
+        limit = self._trainer.limit_train_batches
+        whole = self._in_batches(estimate.steps_per_epoch) if estimate else math.inf
         if isinstance(limit, float):
-            if limit == 1 or not estimate:
-                return False
-            limit = int(self._in_batches(estimate.steps_per_epoch) * limit)
-        steps = (progress.step - progress.epoch_began_at) // len(self._trainer.optimizers)
-        return steps > 0 and bool(self._in_batches(steps) >= limit)
+            limit = max(1, int(whole * limit)) if estimate else math.inf
+        return float(limit) if limit < whole else math.inf
 
     def _in_batches(self, steps: int) -> int:
         return steps * int(self._trainer.accumulate_grad_batches)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.utilities import rank_zero_only
 from torch.optim import Optimizer
 
@@ -18,6 +19,7 @@ from gradnet.errors import ConfigError
 from gradnet.frameworks.feed import Batch, Feed, feed_of
 from gradnet.frameworks.group import Group
 from gradnet.frameworks.loop import GroupLoop, Outcome
+from gradnet.frameworks.pacing import length_of
 from gradnet.frameworks.progress import Estimate
 from gradnet.frameworks.saving import Saves
 from gradnet.lightning.callbacks import SharedCallbacks
@@ -37,6 +39,12 @@ class Fitting(Callback):
             in inspect.signature(trainer.lightning_module.training_step).parameters
         ):
             raise ConfigError("a peer's training_step takes a batch, and no dataloader_iter")
+        if any(
+            isinstance(each, BatchSizeFinder | LearningRateFinder) for each in trainer.callbacks
+        ):
+            raise ConfigError(
+                "the Tuner would change this peer alone. Run it without a coordinator"
+            )
         self.trainer = trainer
         self._callbacks = SharedCallbacks(trainer, group)
         self.loop = GroupLoop(group, self._callbacks, _CURE)
@@ -49,6 +57,7 @@ class Fitting(Callback):
         self._fed_in = -1  # The epoch for which the loader was made.
         self._window: deque[Batch] = deque()  # The batches that are left of it.
         self._rows = 0  # Of the whole window.
+        self._window_begun = self._unused = False
         self._batch, self._share = Batch(None, [], 0), 1.0
         self._validating = contextlib.ExitStack()
         trainer.callbacks.insert(0, self)
@@ -61,12 +70,14 @@ class Fitting(Callback):
         self._callbacks.joined()
         # The loader is set up so early only for `estimated_stepping_batches`.
         estimate = self._estimate()
-        if isinstance(trainer.limit_train_batches, int) or (
-            estimate and trainer.estimated_stepping_batches == trainer.max_steps
-        ):
+        steps = trainer.estimated_stepping_batches if estimate else None
+        if isinstance(trainer.limit_train_batches, int) or steps == trainer.max_steps:
             estimate = None
-        for config in schedulers if self._counters.automatic else ():
-            self._pace(config, estimate if config.interval == "step" else None)
+        for config in schedulers:
+            if self._counters.automatic:
+                self._pace(config, estimate if config.interval == "step" else None, config.interval)
+            elif estimate and length_of(config.scheduler) == steps:  # Else it is the script's.
+                self._pace(config, estimate, "step")
 
     def end(self, finished: bool) -> None:
         self.under_way = False
@@ -80,25 +91,35 @@ class Fitting(Callback):
     def lease_from(self, loader: object) -> "_Batches":
         if self._feed and self._fed_in == self.trainer.current_epoch:
             raise ConfigError("peers share out one training loader, so join the data sets in one")
-        self._feed = feed_of(loader, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        earlier, self._feed = self._feed, feed_of(loader, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        if earlier and earlier.size != self._feed.size:
+            raise ConfigError("a run's epochs have one length, so a reloaded loader must keep it")
         self._fed_in = self.trainer.current_epoch
         return _Batches(self, loader, self._feed)
 
     def next_batch(self, feed: Feed) -> Any:
         loop, count = self.loop, self.trainer.accumulate_grad_batches
-        if first := not self._window:
+        if not self._window:
             self._window.extend(loop.window(feed, count))
-            self._rows = sum(batch.rows for batch in self._window)
-            if self._counters.automatic:  # Lightning's own rule may miss a short window.
-                self.trainer.lightning_module.zero_grad()
+            self._rows, self._window_begun = sum(batch.rows for batch in self._window), False
+        first = not self._window_begun
+        if first and self._counters.automatic:  # Lightning's own rule may miss a short window.
+            self.trainer.lightning_module.zero_grad()
         self._batch = self._window.popleft()
         self._share = self._batch.rows / self._rows * count if self._rows else 0.0
-        loop.outcome = Outcome()
+        loop.outcome, self._unused = Outcome(), True
         self._counters.before_batch(first, last=not self._window)
         return self._batch.data
 
     def training_on_batch(self) -> contextlib.AbstractContextManager[None]:
+        self.loop.use(self._batch)
+        self._window_begun, self._unused = True, False
         return self._logs.collecting(self._batch.rows)
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether all peers' loops stand at the end of the same step."""
+        return bool(self.loop.outcome.steps) and self.loop.group.between_exchanges
 
     def weighted(self, loss: torch.Tensor) -> torch.Tensor:
         """Lightning gives each batch of a window the same weight, whatever its rows."""
@@ -117,12 +138,9 @@ class Fitting(Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.loop.progress.begin_at(trainer.global_step, trainer.current_epoch)
-        self.loop.arrive()
+        self.loop.take_groups_state()
         self._counters.begin(self._estimate())
         rank_zero_only.rank = int(not self.loop.group.is_leader)
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self.loop.use(self._batch)
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
         scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
@@ -138,11 +156,17 @@ class Fitting(Callback):
         self._counters.after_batch(self._estimate())
         if moved:
             self._callbacks.agree_on_folders()
-        # A turn that has made no step would log the last step's values again.
+        # An iteration that has made no step would log the last step's values again.
         repeats = (
             self._counters.automatic and loop.stepped and not (moved or loop.outcome.ends_epoch)
         )
         rank_zero_only.rank = int(repeats or not loop.group.is_leader)
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        if self._unused:  # `on_train_batch_start` has cut the epoch short.
+            self._window.appendleft(self._batch)
+            self._unused = False
+            self.loop.progress.end_epoch()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self.validation.begin(self)
@@ -156,16 +180,18 @@ class Fitting(Callback):
         feed = self._feed
         return self.loop.estimate(feed, self.trainer.accumulate_grad_batches) if feed else None
 
-    def _pace(self, config: Any, estimate: Estimate | None) -> None:
-        loop = self.loop
+    def _pace(self, config: Any, estimate: Estimate | None, interval: str) -> None:
+        progress = self.loop.progress
 
-        def clock() -> int:
-            count = loop.progress.epoch if config.interval == "epoch" else loop.progress.step
+        def clock() -> int | None:
+            if not any(each is config for each in self.trainer.lr_scheduler_configs):
+                return None  # A callback has replaced it, as for weight averaging.
+            count = progress.epoch if interval == "epoch" else progress.step
             if estimate:
                 count = math.floor(estimate.passes * math.ceil(estimate.size / estimate.own))
             return int(count // config.frequency)
 
-        loop.pace(config.scheduler, clock, by_data=estimate is not None)
+        self.loop.pace(config.scheduler, clock, by_data=estimate is not None)
 
 
 class _Batches:

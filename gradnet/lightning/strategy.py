@@ -18,6 +18,10 @@ from gradnet.frameworks.saving import remove_stamp
 from gradnet.frameworks.stand_in import StandIn
 from gradnet.lightning.fitting import Fitting
 
+_EACH_PEERS_OWN = ("Trainer.log_dir", "ModelCheckpoint.setup")
+_BY_THE_CLOCK = {"Timer._check_time_remaining": False, "ModelCheckpoint.on_train_batch_end": True}
+"""These stop and save after any batch. The answers put that off until all peers can do so."""
+
 
 class GradnetStrategy(SingleDeviceStrategy):
     """Makes a `Trainer` a peer in each `fit()`. With no coordinator, it is Lightning's `"auto"`.
@@ -116,8 +120,14 @@ class GradnetStrategy(SingleDeviceStrategy):
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         question = sys._getframe(1).f_code.co_qualname
-        if question == "Trainer.log_dir":  # It is each peer's own.
+        if question in _EACH_PEERS_OWN:
             return obj
+        if (
+            question in _BY_THE_CLOCK
+            and (fitting := self._fitting_now)
+            and not fitting.is_between_steps
+        ):
+            return _BY_THE_CLOCK[question]
         posts = self._group.gather(question, (self.is_global_zero, obj)).values()
         return next((post[1] for post in posts if post and post[0]), obj)
 

@@ -105,7 +105,10 @@ class SharedValidation:
 
         def noted(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal inside
-            if not (was_inside := inside):
+            if not (was_inside := inside) and method.__name__ in ("compute", "reset"):
+                assert self._sharing
+                self._sharing.close()  # The step reads a metric, which needs all earlier batches.
+            elif not was_inside:
                 updates.append((name, args, kwargs))
             inside = True
             try:
@@ -115,11 +118,12 @@ class SharedValidation:
 
         with contextlib.ExitStack() as undo:
             for name, metric in self._metrics.items():
-                own = vars(metric)
-                undo.callback(own.update, update=metric.update)
-                undo.callback(own.pop, "forward")
-                own["update"] = partial(noted, name, metric.update)
-                own["forward"] = partial(noted, name, metric.forward)
+                for key in ("update", "forward", "compute", "reset"):
+                    if key in (own := vars(metric)):
+                        undo.callback(own.__setitem__, key, own[key])
+                    else:
+                        undo.callback(own.pop, key)
+                    own[key] = partial(noted, name, getattr(metric, key))
             yield
 
 

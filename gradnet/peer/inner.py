@@ -50,6 +50,16 @@ class InnerPeer(Peer):
         return self._calls.node.state.joined_after
 
     @property
+    def job_name(self) -> str:
+        """That of the run's job."""
+        return self._view.welcome.job.name
+
+    @property
+    def run_ids(self) -> set[str]:
+        """Of this run, and of those that it was resumed from."""
+        return {self.run_id, *(run_id for run_id, _ in self._view.welcome.lineage)}
+
+    @property
     def data_position(self) -> DataPosition | None:
         """How far the leased data had been used after `step`."""
         return self._position.data

@@ -33,7 +33,8 @@ _LOCAL_EDIT = (
 )
 _CURE = (
     "To clip by the norm, remove that call and give DistributedOptimizer max_grad_norm=. For "
-    "anything else, call optimizer.synchronize() first"
+    "anything else, call optimizer.synchronize() first. gradnet.transformers, gradnet.accelerate "
+    "and gradnet.lightning do that for those frameworks"
 )
 
 

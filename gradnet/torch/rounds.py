@@ -47,14 +47,15 @@ class Rounds:
         self._timetable, self._overlap, self._outer = timetable, overlap, outer
         self._awaited: _HandedIn | None = None  # Until its result is received.
         self._unmerged_scalars: dict[str, float] = {}
-        self._ended_at: int | None = None
+        self.ended_at: int | None = None
+        """The `global_step` at which training has ended."""
         self._unshared = [0.0] * timetable.fragments
         """For each fragment, the weight behind its moves. That of the latest batches isn't in."""
 
     @property
     def global_step(self) -> int:
-        if self._ended_at is not None:
-            return self._ended_at
+        if self.ended_at is not None:
+            return self.ended_at
         step, timetable = self._handed_in_for, self._timetable
         return timetable.due_at(step) + min(self._session.batches, timetable.steps_after(step) - 1)
 
@@ -116,7 +117,7 @@ class Rounds:
             update = session.unpack(result)
         self._awaited, self._unmerged_scalars, session.scalars = None, result.scalars, shown
         self._apply(update, awaited)
-        if result.resynced:
+        if result.resynced and self.ended_at is None:
             self._exchange()
 
     def catch_up(self) -> None:
@@ -135,10 +136,10 @@ class Rounds:
 
     def end(self) -> None:
         """Share what each fragment has left, unless others train on, and take the group's model."""
-        if self._ended_at is not None:
+        if self.ended_at is not None:
             return
         self.finish()
-        self._ended_at = self.global_step  # A schedule may end here.
+        self.ended_at = self.global_step  # A schedule may end here.
         for _ in range(self._timetable.fragments - (not self._session.batches)):
             if self._exchange().means.get("training") is not None:
                 break
@@ -191,7 +192,7 @@ class Rounds:
             update = session.exchange(moves, *self._described(work, handed_in))
             if self._apply(update, handed_in):
                 replica.return_to_anchors(work.fragment)
-            if not update.result.resynced:
+            if not update.result.resynced or self.ended_at is not None:
                 self.catch_up()
                 return update
             # A donor gives its state when it has handed in. Hand in nothing for that step: training
@@ -218,7 +219,7 @@ class Rounds:
         note = {**self._outer, "sat_out": handed_in.sat_out, **replica.tracked.agreement.note()}
         measures = {"products": None if products is None else np.array(products)}
         if self.streams:  # Tells peers that are closing whether this is the run's end.
-            measures["training"] = np.ones(1) if self._ended_at is None else None
+            measures["training"] = np.ones(1) if self.ended_at is None else None
         work = work._replace(
             measures=measures, streaming=Streaming(*self._timetable, self._overlap)
         )

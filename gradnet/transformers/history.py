@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
+from gradnet.frameworks.group import Group
 from gradnet.frameworks.loop import Outcome
-
-_FIELDS = ("log_history", "best_metric", "best_global_step")
+from gradnet.frameworks.saving import Saves
 
 
 class History:
@@ -18,10 +18,15 @@ class History:
         self._losses = {"all": [0.0, 0], "recent": [0.0, 0]}  # Sums and counts.
         self._last_loss = float("nan")
         self._totals: dict[str, float] = {}
+        self.evaluations = 0
+        self._best_saved_step: int | None = None  # Not every step that is evaluated is saved.
+        self._resumed_best: str | None = None
 
     def begin(self) -> None:
         """Any checkpoint has been loaded."""
         self._totals = {name: getattr(*place) for name, place in self._counters().items()}
+        if best := self._trainer.state.best_model_checkpoint:
+            self._resumed_best, self._best_saved_step = best, int(best.rpartition("-")[2])
 
     def add(self, outcome: Outcome) -> None:
         if "loss" in outcome.scalars:
@@ -66,29 +71,58 @@ class History:
             counters["trl_tokens"] = trainer, "_total_train_tokens"
         return counters
 
-    # For a joining peer
+    # The best checkpoint. Trainer notes it only on the peer that writes.
+
+    def note_save(self) -> None:
+        state = self._trainer.state
+        if state.best_global_step == state.global_step:
+            self._best_saved_step = state.global_step
+
+    @property
+    def has_best(self) -> bool:
+        return self._best_saved_step is not None
+
+    def find_best(self, saves: Saves) -> bool:
+        """Tell Trainer its folder, if this disk has it. One from another experiment won't do."""
+        trainer, name = self._trainer, f"checkpoint-{self._best_saved_step}"
+        folder: Path | None = Path(trainer.args.output_dir, name)
+        if folder and saves.step_of(folder) is None:
+            resumed = Path(self._resumed_best or "")
+            folder = resumed if resumed.name == name and resumed.is_dir() else None
+        trainer.state.best_model_checkpoint = folder and str(folder)
+        return folder is not None
+
+    # For other peers, as JSON like Trainer's own checkpoints
+
+    def agree(self, group: Group) -> None:
+        """Take the decisions of the peer that has seen the most evaluations: one may be missed."""
+        posts = group.gather("decisions", (self.evaluations, _as_json(self._decisions())))
+        evaluations, decisions = max(post for post in posts.values() if post)
+        if evaluations > self.evaluations:
+            self._take_decisions(json.loads(decisions))
 
     def state_dict(self) -> dict[str, Any]:
-        """As JSON, as in Trainer's own checkpoints."""
-        state = {
-            "state": {key: getattr(self._trainer.state, key) for key in _FIELDS},
-            "callbacks": [
-                [type(each).__name__, each.state()] for each in self._stateful_callbacks()
-            ],
-            "losses": self._losses,
-            "totals": self._totals,
-        }
-        return {"json": json.dumps(state, default=str)}
+        log = self._trainer.state.log_history
+        return {"json": _as_json([self._decisions(), log, self._losses, self._totals])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        given = json.loads(state["json"])
-        vars(self._trainer.state).update(given["state"])
-        self._losses, self._totals = given["losses"], self._totals | given["totals"]
-        for own, (name, saved) in zip(self._stateful_callbacks(), given["callbacks"], strict=False):
-            for key, value in (
-                saved.get("attributes", {}).items() if name == type(own).__name__ else ()
-            ):
-                setattr(own, key, value)
+        decisions, self._trainer.state.log_history, self._losses, totals = json.loads(state["json"])
+        self._totals |= totals
+        self._take_decisions(decisions)
+
+    def _decisions(self) -> list[Any]:
+        state = self._trainer.state
+        callbacks = [(type(each).__name__, each.state()) for each in self._stateful_callbacks()]
+        best = state.best_metric, state.best_global_step, self._best_saved_step
+        return [self.evaluations, best, callbacks]
+
+    def _take_decisions(self, decisions: list[Any]) -> None:
+        state = self._trainer.state
+        self.evaluations, best, callbacks = decisions
+        state.best_metric, state.best_global_step, self._best_saved_step = best
+        for own, (name, saved) in zip(self._stateful_callbacks(), callbacks, strict=False):
+            if name == type(own).__name__:
+                vars(own).update(saved.get("attributes", {}))
 
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -105,11 +139,5 @@ def complete_checkpoints(folder: str) -> dict[int, str]:
     return found
 
 
-def find_best_checkpoint(trainer: Any) -> bool:
-    """Trainer notes its place only on the peer that writes. Returns whether this disk has it."""
-    state = trainer.state
-    found = complete_checkpoints(trainer.args.output_dir).get(state.best_global_step)
-    noted = Path(state.best_model_checkpoint or "")  # After a resume it may be in another folder.
-    if found or noted.name != f"checkpoint-{state.best_global_step}" or not noted.is_dir():
-        state.best_model_checkpoint = found
-    return state.best_model_checkpoint is not None
+def _as_json(value: object) -> str:
+    return json.dumps(value, default=str)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from transformers import Trainer
@@ -45,7 +46,7 @@ class _Peer(Trainer):
     _gradnet_training: Training | None
     """Of the call of `train` that is under way, or else of the last."""
     _gradnet_batches: SharedBatches | None = None
-    _gradnet_writes = False  # It is inside a save, as its writer.
+    _gradnet_writes = False  # This peer holds the lock of a save.
 
     # Training
 
@@ -85,11 +86,10 @@ class _Peer(Trainer):
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         return training.next_window(super().get_batch_samples, device)
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        step = super().training_step
-        if not (training := self._training_now):
-            return step(model, inputs, *args, **kwargs)
-        return training.train_on_next(lambda: step(model, inputs, *args, **kwargs))
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        step = partial(super().training_step, model, inputs)
+        training = self._training_now
+        return training.train_on_next(step) if training else step(num_items_in_batch)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer has no hook between its last save and its loading of the best checkpoint."""
@@ -101,10 +101,10 @@ class _Peer(Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._gradnet_group.shared_weights():
-            metrics = super().evaluate(*args, **kwargs)
-        stops = self._gradnet_group.gather("stop", self.control.should_training_stop)
-        self.control.should_training_stop = any(stops.values())
-        return metrics
+            if training := self._training_now:
+                training.history.agree(self._gradnet_group)
+                training.history.evaluations += 1
+            return super().evaluate(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         group = self._gradnet_group
@@ -132,7 +132,7 @@ class _Peer(Trainer):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if training := self._training_now:
-            training.put_in_runs_loss(logs)
+            training.replace_loss(logs)
         super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -143,6 +143,13 @@ class _Peer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         """The writer must hold the folder's lock throughout, which no callback can."""
+        training = self._training_now
+        if training and training.loop.is_shared:  # As on a signal. The weights are a step behind.
+            training.save_is_due = True
+            return
+        if training:
+            training.history.note_save()
+            training.history.find_best(training.saves)  # So that it isn't rotated away.
         folder = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with self._writing(folder) as writes:
             if writes:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import Trainer
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from gradnet.errors import ConfigError
 from gradnet.frameworks.feed import Batch, Feed, feed_of
@@ -17,11 +19,12 @@ from gradnet.frameworks.progress import Estimate
 from gradnet.frameworks.saving import Saves
 from gradnet.frameworks.stand_in import own_optimizer
 from gradnet.torch.hyper import hyper_of, set_hyper
-from gradnet.transformers.history import History, find_best_checkpoint
+from gradnet.transformers.history import History
 
 _ENDLESS = 2**40  # Trainer's own counts never end an epoch or the training; the run's do.
 _CURE = "Change gradients in a callback's on_pre_optimizer_step, where they are the group's"
 _TRL = "trl/"
+_GROUPED_BATCH = 32
 
 
 class Training:
@@ -34,11 +37,13 @@ class Training:
         self.saves = Saves(self.loop)
         self.under_way = False
         self.epochs = 0
-        """How many one process would make."""
+        """The number of epochs that Trainer would make in one process."""
+        self.save_is_due = False
         self._accumulation: int = trainer.args.gradient_accumulation_steps
-        self._window: deque[Batch | None] = deque()
+        self._window: deque[tuple[Batch, Any] | None] = deque()  # With any counts of tokens.
         self._rows = 0  # Of the window.
-        self._tokens: float | None = None
+        self._tokens: Any = None
+        self._by_tokens = self._computing = False
         self._factor = 1.0  # For the batch's loss.
         self._unscaled = False
         self._create_scheduler: Callable[[int], Any] | None = None
@@ -48,10 +53,12 @@ class Training:
     def running(self) -> Iterator[None]:
         trainer, accelerator = self.trainer, self.trainer.accelerator
         backward, unscale = accelerator.backward, accelerator.unscale_gradients
-        skips = trainer.args.ignore_data_skip
+        skips, evaluates = trainer.args.ignore_data_skip, trainer.args.eval_on_start
 
         def unscale_and_share(*arguments: Any) -> None:
             """Trainer calls it before it clips the gradient, or takes its norm."""
+            if self._computing and not self.loop.group.diloco:
+                raise ConfigError(f"training_step sees only this peer's gradient. {_CURE}")
             if not self._unscaled:
                 self._unscaled = True
                 unscale(*arguments)
@@ -64,6 +71,7 @@ class Training:
             yield
         finally:
             trainer.args.ignore_data_skip, self.under_way = skips, False
+            trainer.args.eval_on_start = evaluates
             del accelerator.backward, accelerator.unscale_gradients
             if trainer.optimizer is not None:
                 trainer.optimizer = own_optimizer(trainer.optimizer)
@@ -73,7 +81,16 @@ class Training:
         """Take what `set_initial_training_values` gave, and return what Trainer is to use."""
         args = self.trainer.args
         seed = args.seed if args.data_seed is None else args.data_seed
-        self.feed = feed_of(getattr(loader, "base_dataloader", loader), seed)
+        loader, self._computing = getattr(loader, "base_dataloader", loader), False
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        if getattr(sampler, "repeat_count", 1) > 1:
+            raise ConfigError(
+                "this trainer reuses each batch of generations, which peers can't share out. Set "
+                "gradient_accumulation_steps, steps_per_generation and num_iterations to 1"
+            )
+        if isinstance(sampler, LengthGroupedSampler):  # Its order must not depend on the peer.
+            sampler.batch_size = _GROUPED_BATCH
+        self.feed = feed_of(loader, seed)
         if self.feed.size is None and args.max_steps < 0:
             raise ConfigError("to train on an IterableDataset as a peer, give max_steps")
         self.epochs, _, examples, samples, batch_size, _, self._planned_steps = values
@@ -96,6 +113,12 @@ class Training:
     def estimate(self) -> Estimate | None:
         return self.loop.estimate(self.feed, self._accumulation)
 
+    @property
+    def _computes_plainly(self) -> bool:
+        scripts_class = type(self.trainer).__bases__[-1]
+        methods = ("training_step", "compute_loss", "get_batch_samples")
+        return all(getattr(scripts_class, name) is getattr(Trainer, name) for name in methods)
+
     # A step
 
     def next_window(self, get_batch_samples: Callable[..., Any], device: Any) -> tuple[Any, Any]:
@@ -111,27 +134,39 @@ class Training:
                 f"{type(trainer).__name__}.get_batch_samples() must return one batch for each that "
                 "it takes, so that peers can share out the samples"
             )
-        by_tokens = tokens is not None and getattr(trainer, "loss_is_scaled_for_ga", 1) is not False
-        self._tokens = float(torch.as_tensor(tokens).flatten()[0]) if by_tokens else None
-        self._rows, self._unscaled = sum(batch.rows for batch in window), False
+        self._tokens, self._unscaled = tokens, False
+        self._by_tokens = (
+            tokens is not None and getattr(trainer, "loss_is_scaled_for_ga", 1) is not False
+        )
+        # Some models ignore the count of tokens that Trainer gives them, and return a batch's mean.
+        # Given each batch's own count, all return that. A subclass may rely on the window's count.
+        by_itself = self._by_tokens and self._computes_plainly
+        counts = [
+            get_batch_samples(iter([each]), 1, device)[1] if by_itself else None for each in batches
+        ]
+        self._rows = sum(batch.rows for batch in window)
         fillers = self._accumulation - len(window)
-        self._window = deque([*[None] * fillers, *window])
+        self._window = deque([*[None] * fillers, *zip(window, counts, strict=True)])
         name = getattr(trainer.model, "main_input_name", "input_ids")
         filler = dict.fromkeys([name, "attention_mask"], torch.empty(0, dtype=torch.int64))
         return [filler] * fillers + list(batches), tokens
 
-    def train_on_next(self, training_step: Callable[[], torch.Tensor]) -> torch.Tensor:
-        if (batch := self._window.popleft()) is None:
+    def train_on_next(self, training_step: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        """`training_step` takes the count of tokens over which its loss is to be a mean."""
+        if (entry := self._window.popleft()) is None:
             return torch.zeros((), device=self.trainer.args.device)
+        (batch, count), tokens = entry, self._tokens
         share = batch.rows / self._rows if batch.rows else 1.0
-        if self._tokens is None:  # Trainer gives each batch the same weight, whatever its rows.
+        if not self._by_tokens:  # Trainer gives each batch the same weight, whatever its rows.
             self._factor = share * self._accumulation
             self.loop.use(batch)
         else:
-            self._factor = 1.0
-            self.loop.use(batch, 0.0 if self._window else self._tokens)
+            self._factor = 1.0 if count is None else _number(count) / max(_number(tokens), 1)
+            self.loop.use(batch, 0.0 if self._window else _number(tokens))
+        self._computing = True
         with trl_metrics(self.trainer, "train") as noted:
-            loss = training_step() * self._factor
+            loss = training_step(tokens if count is None else count.clamp(min=1)) * self._factor
+        self._computing = False
         means = {_TRL + name: sum(values) / len(values) for name, values in noted.items() if values}
         self.loop.report({"loss": loss.item() / share} | means, batch.rows)
         return loss
@@ -162,7 +197,8 @@ class Training:
             trainer.lr_scheduler, self._planned_steps = scheduler, steps
             set_hyper(trainer.optimizer, settings)  # The new scheduler has set its first rate.
 
-    def put_in_runs_loss(self, logs: dict[str, float]) -> None:
+    def replace_loss(self, logs: dict[str, float]) -> None:
+        """Trainer has put in this peer's own."""
         if "train_loss" in logs and "train_runtime" in logs:
             logs["train_loss"] = self.history.mean_loss
         elif "loss" in logs and "learning_rate" in logs:
@@ -179,17 +215,16 @@ class Training:
         """Inside, Trainer loads its best checkpoint and deletes the others."""
         trainer, loop, group = self.trainer, self.loop, self.loop.group
         loop.end_rounds()
-        group.gather("saved", None)
-        has_best = find_best_checkpoint(trainer)
-        lacks_best = False
-        if trainer.args.load_best_model_at_end and trainer.state.best_global_step:
+        history = self.history
+        history.agree(group)  # It also waits until the last save is written.
+        found = history.find_best(self.saves)
+        if trainer.args.load_best_model_at_end and history.has_best:
             # A peer that joined later, with a disk of its own, takes it from one that is leaving.
-            lacks_best = any(group.gather("best", has_best).values()) and not has_best
-            if lacks_best:
+            if any(group.gather("best", found).values()) and not found:
                 group.peer.resync()
-                loop.arrive()
+                loop.take_groups_state()
             else:
-                group.gather("asked", None)
+                group.post("asked", None)  # It waits until those peers have asked for the state.
         limit = trainer.args.save_total_limit
         if not group.is_leader:  # Two peers that delete would trip over each other.
             trainer.args.save_total_limit = None
@@ -197,6 +232,10 @@ class Training:
             yield
         finally:
             trainer.args.save_total_limit = limit
+
+
+def _number(count: Any) -> float:
+    return float(torch.as_tensor(count).flatten()[0])
 
 
 @contextlib.contextmanager

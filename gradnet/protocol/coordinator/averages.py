@@ -1,4 +1,6 @@
-"""`average`: the group's means of named numbers, between two steps. Parcels ride along.
+"""`average`: the group's means of named numbers, between two steps.
+
+A call may also carry a parcel of bytes, and the answer then has the parcels of all callers.
 
 Calls are matched by their `AverageId`. An average is answered once no member is left that may still
 join it, and the answer is kept for peers that come late.

@@ -46,7 +46,7 @@ def classify(
 ):
     """With a `patience`, the held-out labels are flipped, so that training makes them worse."""
 
-    def accuracy_of_ones(prediction):  # No mean over batches gives it.
+    def recall(prediction):  # No mean over batches gives it.
         guesses = prediction.predictions.argmax(1)
         return {"recall": float(guesses[prediction.label_ids == 1].mean())}
 
@@ -57,7 +57,7 @@ def classify(
         arguments(transformers.TrainingArguments, folder, batch, **settings),
         train_dataset=Stream() if stream else Rows(),
         eval_dataset=Rows(22, seed=1, flipped=bool(patience)),
-        compute_metrics=accuracy_of_ones,
+        compute_metrics=recall,
         callbacks=callbacks,
     )
     if scaler:  # Trainer itself makes one only for a GPU.
