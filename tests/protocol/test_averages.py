@@ -5,8 +5,9 @@ import math
 import pytest
 
 from gradnet.protocol import messages as m
-from gradnet.protocol.fields import AverageId
+from gradnet.protocol.fields import MAX_FIELD_BYTES, MAX_PARCEL_BYTES, AverageId
 from tests.protocol.scene import Scene
+from tests.protocol.test_peer_state import joined
 from tests.protocol.test_state import founded
 
 
@@ -140,3 +141,48 @@ def test_what_one_odd_value_does(settings, odd, weight, expected):
     assert answers(scene, "a") == [pytest.approx(expected, nan_ok=True)]
     told = [notice.text for notice in scene.got("a", m.Notice)]
     assert told == (["an average leaves out d: x is nan"] if expected == 2.0 else [])
+
+
+def post(scene, name, parcel, earlier=0):
+    scene.say(name, m.Average(AverageId(0, earlier), {}, 0.0, parcel))
+
+
+def test_all_callers_get_the_same_parcels_even_one_that_is_too_late_to_add_its_own():
+    scene = Scene(*"abcd", timeout=1)
+    post(scene, "b", b"two")
+    post(scene, "a", b"one")
+    call(scene, "c", 1.0)
+    scene.wait(1.2)
+    post(scene, "d", b"late")
+    for name in "abcd":
+        assert scene.last(name, m.Averaged).parcels == {"a": b"one", "b": b"two"}
+
+
+def test_an_answer_leaves_out_the_parcels_that_would_not_fit_in_a_message():
+    scene = Scene(*"abcdef")
+    post(scene, "f", b"small")
+    for name in "edcba":
+        post(scene, name, bytes(MAX_PARCEL_BYTES))
+    (answer,) = scene.got("a", m.Averaged)
+    assert list(answer.parcels) == [*"abcf"]
+    assert sum(map(len, answer.parcels.values())) < MAX_FIELD_BYTES
+    assert all(scene.got(name, m.Averaged) == [answer] for name in "bcdef")
+
+
+def test_old_answers_keep_their_means_and_lose_their_parcels():
+    scene = Scene("a", "b", timeout=1)
+    for earlier in range(33):
+        scene.say("a", m.Average(AverageId(0, earlier), {"x": 1.0}, 1.0, b"parcel"))
+        scene.wait(0 if earlier else 1.2)
+    post(scene, "b", b"late", earlier=0)
+    post(scene, "b", b"late", earlier=1)
+    assert answers(scene, "b") == [1.0, 1.0]
+    assert [answer.parcels for answer in scene.got("b", m.Averaged)] == [{}, {"a": b"parcel"}]
+
+
+def test_a_hello_carries_the_last_means_and_no_parcels():
+    peer, turn = joined("a"), AverageId(0, 0)
+    peer.averages.begin(0, {"x": 1.0}, 1.0, b"one")
+    peer.averages.receive(m.Averaged(turn, {"x": 2.0}, {"a": b"one", "b": b"two"}))
+    assert peer.averages.parcels == {"a": b"one", "b": b"two"}
+    assert peer.hello().averaged == m.Averaged(turn, {"x": 2.0}, {})
