@@ -91,9 +91,9 @@ class Rounds:
 
     def sit_out(self) -> None:
         """Bring the run on by a step, without a further batch."""
-        awaited = self._awaited
-        self.finish()
-        if not awaited:  # Else that step may have been the one that the caller needs.
+        awaited, missed = self._awaited, self.catch_up()
+        self.merge()
+        if not (awaited or missed):  # Else that step may have been the one that the caller needs.
             self._exchange()
 
     def receive(self) -> None:
@@ -120,17 +120,25 @@ class Rounds:
         if result.resynced and self.ended_at is None:
             self._exchange()
 
-    def catch_up(self) -> None:
-        """Apply the results that the group has made without this peer."""
+    def catch_up(self) -> bool:
+        """Apply the results that the group has made without this peer. False if there are none."""
         self.receive()
         if not self._session.peer.current:
             self._show_scalars()
+        missed = False
         for update in self._session.missed():
+            missed = True
             self._apply(update, None)
+        return missed
 
     def finish(self) -> None:
-        """Receive and merge the result that is under way, if any."""
+        """Catch up, and merge the result that is under way, if any."""
         self.catch_up()
+        self.merge()
+
+    def merge(self) -> None:
+        """Receive and merge the result that is under way, if any. Later results are left."""
+        self.receive()
         self._replica.merge(self._last_fragment)
         self._show_scalars()
 
