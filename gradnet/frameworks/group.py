@@ -21,12 +21,12 @@ from gradnet.torch import DiLoCo, DistributedOptimizer
 from gradnet.torch.arguments import check_keywords
 
 _FRAMEWORKS_OWN = ("max_grad_norm", "accumulation_steps")
-_RETRY_SECONDS = 0.2
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # In seconds. The coordinator logs each refusal.
 
 log = logging.getLogger("gradnet.torch")
 
-_finished_jobs: dict[str | None, list[str]] = {}
-"""By the coordinator's URL, if given: the job of each training that this process has ended."""
+_finished_jobs: dict[tuple[str | None, str | None], list[str]] = {}
+"""By the `url` and `job`, if given: the job of each training that this process has ended."""
 
 
 def group_named(url: str | None, options: Mapping[str, Any]) -> "Group | None":
@@ -57,29 +57,30 @@ class Group:
     def __init__(self, url: str | None, options: dict[str, Any]) -> None:
         self._url, self._options = url, options
         self._wrapper: Wrapper | None = None
+        self._earlier_jobs = _finished_jobs.setdefault((url, options.get("job")), [])
 
     def join(self, optimizers: list[Optimizer], models: list[nn.Module]) -> Wrapper:
         """Each later training of a script is another job, or a quick peer would rejoin the last."""
         self.leave()
         kind = DiLoCo if "local_steps" in self._options else DistributedOptimizer
-        earlier, waited = _finished_jobs.get(self._url, []), False
+        earlier, pause = self._earlier_jobs, _FIRST_PAUSE
         later_job: dict[str, Any] = {"job": f"{earlier[0]}-{len(earlier) + 1}"} if earlier else {}
         while True:
             try:
                 self._wrapper = kind(optimizers, models, self._url, **self._options | later_job)
                 return self._wrapper
             except OtherJobError as error:
-                if not (earlier and earlier[-1] in str(error).replace(later_job["job"], "")):
+                if not (earlier and f"job={earlier[-1]!r}" in str(error)):  # It names the run's.
                     raise
-            if not waited:
+            if pause == _FIRST_PAUSE:
                 log.info("waiting until the other peers have ended the last training")
-            waited = True
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def finish(self) -> None:
         """Leave at the end of a training."""
         if self.is_member:
-            _finished_jobs.setdefault(self._url, []).append(self.peer.job_name)
+            self._earlier_jobs.append(self.peer.job_name)
         self.leave()
 
     def leave(self) -> None:
@@ -135,7 +136,10 @@ class Group:
         All get the same, which may lack a peer's own post. Under the settings against faulty peers
         they get none, as no single peer is trusted.
         """
-        if not self.can_meet or self.peer.votes:
+        if not self.can_meet:
+            return {}
+        if self.peer.votes:
+            self.peer.gather(b"")
             return {}
         parcel = packed((topic, value))
         if not parcel or len(parcel) > MAX_PARCEL_BYTES:
@@ -150,7 +154,7 @@ class Group:
             yield
             return
         if to_save:  # A checkpoint with these weights can't hold a result that is half taken.
-            diloco._rounds.finish()
+            diloco._rounds.merge()
         with diloco.shared_weights():
             yield
 

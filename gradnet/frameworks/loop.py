@@ -186,6 +186,16 @@ class GroupLoop:
     def turns(self) -> int:
         return len(self._optimizers)
 
+    @property
+    def steps_of_round(self) -> range:
+        """Under DiLoCo, the steps that follow the last exchange before the current step."""
+        assert self.group.diloco
+        progress, due_at = self.progress, self.group.diloco._timetable.due_at
+        exchange = self.group.peer.step
+        while exchange and progress.first_step + due_at(exchange) >= progress.step:
+            exchange -= 1
+        return range(progress.first_step + due_at(exchange) + 1, progress.step + 1)
+
     def share(self) -> None:
         """Put the group's gradient in `.grad`, as DDP does. This peer's must be unscaled."""
         wrapper = self.group.wrapper

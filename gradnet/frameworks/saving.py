@@ -35,7 +35,7 @@ class Saves:
             return
         step, (last_step, earlier) = self._loop.progress.step, self._last.get(stamp, (-1, 0))
         self._last[stamp] = save = step, earlier + 1 if step == last_step else 0
-        if group.is_member and self._later_save_beside(stamp):
+        if self._is_outdated(stamp):
             yield False  # This peer is catching up, and would bring back a save that was deleted.
             return
         stamp.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +49,13 @@ class Saves:
             if _stamped(stamp, {group.peer.run_id}) >= save:
                 yield False
                 return
+            if self._is_outdated(stamp):  # This peer was frozen while it waited for the lock.
+                stack.close()
+                remove_stamp(folder, name)
+                with contextlib.suppress(OSError):  # Locking has made a deleted folder anew.
+                    os.rmdir(folder)
+                yield False
+                return
             stamp.unlink(missing_ok=True)
             yield True
             with contextlib.suppress(FileNotFoundError):  # The framework has deleted it already.
@@ -59,7 +66,10 @@ class Saves:
         step, _ = _stamped(_stamp_of(folder, name), self._loop.group.peer.run_ids)
         return None if step < 0 else step
 
-    def _later_save_beside(self, stamp: Path) -> bool:
+    def _is_outdated(self, stamp: Path) -> bool:
+        """Whether the run, which this peer is still in, has a later save beside that one."""
+        if not self._loop.group.is_member:
+            return False
         run, step = {self._loop.group.peer.run_id}, self._loop.progress.step
         patterns = (
             (stamp.parent, ".*gradnet"),

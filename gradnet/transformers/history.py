@@ -25,6 +25,7 @@ class History:
     def begin(self) -> None:
         """Any checkpoint has been loaded."""
         self._totals = {name: getattr(*place) for name, place in self._counters().items()}
+        self._best_saved_step = self._trainer.state.best_global_step  # Another disk may have it.
         if best := self._trainer.state.best_model_checkpoint:
             self._resumed_best, self._best_saved_step = best, int(best.rpartition("-")[2])
 
@@ -85,20 +86,26 @@ class History:
     def find_best(self, saves: Saves) -> bool:
         """Tell Trainer its folder, if this disk has it. One from another experiment won't do."""
         trainer, name = self._trainer, f"checkpoint-{self._best_saved_step}"
-        folder: Path | None = Path(trainer.args.output_dir, name)
-        if folder and saves.step_of(folder) is None:
-            resumed = Path(self._resumed_best or "")
-            folder = resumed if resumed.name == name and resumed.is_dir() else None
-        trainer.state.best_model_checkpoint = folder and str(folder)
-        return folder is not None
+        own, resumed = Path(trainer.args.output_dir, name), Path(self._resumed_best or "")
+        if saves.step_of(own) is not None:
+            trainer.state.best_model_checkpoint = str(own)
+        elif resumed.name == name and resumed.is_dir():
+            trainer.state.best_model_checkpoint = str(resumed)
+        else:
+            trainer.state.best_model_checkpoint = None
+        return trainer.state.best_model_checkpoint is not None
 
     # For other peers, as JSON like Trainer's own checkpoints
 
     def agree(self, group: Group) -> None:
-        """Take the decisions of the peer that has seen the most evaluations: one may be missed."""
-        posts = group.gather("decisions", (self.evaluations, _as_json(self._decisions())))
-        evaluations, decisions = max(post for post in posts.values() if post)
-        if evaluations > self.evaluations:
+        """Take the decisions of the peer that has seen the most evaluations.
+
+        A DiLoCo peer that falls behind misses some. Among equals, the latest best checkpoint wins.
+        """
+        own = [self.evaluations, self._best_saved_step or 0]
+        posts = group.gather("decisions", [own, _as_json(self._decisions())])
+        furthest, decisions = max(post for post in posts.values() if post)
+        if furthest > own:
             self._take_decisions(json.loads(decisions))
 
     def state_dict(self) -> dict[str, Any]:

@@ -143,17 +143,15 @@ class _Peer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         """The writer must hold the folder's lock throughout, which no callback can."""
-        training = self._training_now
-        if training and training.loop.is_shared:  # As on a signal. The weights are a step behind.
-            training.save_is_due = True
-            return
-        if training:
+        if training := self._training_now:
             training.history.note_save()
             training.history.find_best(training.saves)  # So that it isn't rotated away.
         folder = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with self._writing(folder) as writes:
             if writes:
                 super()._save_checkpoint(model, trial, *args, **kwargs)
+        if training:
+            training.history.find_best(training.saves)  # It may be this one.
 
     @contextlib.contextmanager
     def _writing(self, folder: str) -> Iterator[bool]:

@@ -1,6 +1,7 @@
 """One call of `Trainer.train()` as a peer: its batches, its steps, its schedule and its end."""
 
 import contextlib
+import logging
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -13,13 +14,15 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from gradnet.errors import ConfigError
 from gradnet.frameworks.feed import Batch, Feed, feed_of
-from gradnet.frameworks.group import Group
+from gradnet.frameworks.group import Group, Post
 from gradnet.frameworks.loop import GroupLoop
 from gradnet.frameworks.progress import Estimate
 from gradnet.frameworks.saving import Saves
 from gradnet.frameworks.stand_in import own_optimizer
 from gradnet.torch.hyper import hyper_of, set_hyper
 from gradnet.transformers.history import History
+
+log = logging.getLogger("gradnet.torch")
 
 _ENDLESS = 2**40  # Trainer's own counts never end an epoch or the training; the run's do.
 _CURE = "Change gradients in a callback's on_pre_optimizer_step, where they are the group's"
@@ -38,7 +41,6 @@ class Training:
         self.under_way = False
         self.epochs = 0
         """The number of epochs that Trainer would make in one process."""
-        self.save_is_due = False
         self._accumulation: int = trainer.args.gradient_accumulation_steps
         self._window: deque[tuple[Batch, Any] | None] = deque()  # With any counts of tokens.
         self._rows = 0  # Of the window.
@@ -218,13 +220,8 @@ class Training:
         history = self.history
         history.agree(group)  # It also waits until the last save is written.
         found = history.find_best(self.saves)
-        if trainer.args.load_best_model_at_end and history.has_best:
-            # A peer that joined later, with a disk of its own, takes it from one that is leaving.
-            if any(group.gather("best", found).values()) and not found:
-                group.peer.resync()
-                loop.take_groups_state()
-            else:
-                group.post("asked", None)  # It waits until those peers have asked for the state.
+        if trainer.args.load_best_model_at_end and history.has_best and not loop.finished:
+            self._pass_on_best_model(found)
         limit = trainer.args.save_total_limit
         if not group.is_leader:  # Two peers that delete would trip over each other.
             trainer.args.save_total_limit = None
@@ -232,6 +229,22 @@ class Training:
             yield
         finally:
             trainer.args.save_total_limit = limit
+
+    def _pass_on_best_model(self, on_disk: bool) -> None:
+        """A peer whose disk lacks it takes the state of one that has loaded it and is leaving."""
+        group = self.loop.group
+        posts = group.post("best", on_disk)
+        in_time = group.wrapper.name in posts  # Else the others may have left already.
+        if not on_disk and in_time and Post("best", True) in posts.values():
+            group.peer.resync()
+            self.loop.take_groups_state()
+            return
+        group.post("asked", None)  # It waits until those peers have asked for the state.
+        if not on_disk:
+            log.warning(
+                "this peer ends with the last model, and not the best: its disk lacks the best "
+                "checkpoint, and no peer could send that. Take the model of a peer that has it"
+            )
 
 
 def _number(count: Any) -> float:

@@ -12,7 +12,7 @@ import torch
 
 from tests.support.waiting import WAIT_SECONDS, until
 
-_SCRIPTS = ("with_accelerate", "with_lightning", "with_trainer")
+_SCRIPTS = ("with_accelerate", "with_lightning", "with_trainer", "with_trainer_variants")
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload([__name__, *(f"tests.clients.scripts.{name}" for name in _SCRIPTS)])
 
@@ -44,6 +44,9 @@ class Script:
         assert self.status() == 1, self.output
         return self.output
 
+    def signal(self, number):
+        os.kill(self._process.pid, number)
+
     def stop(self):
         self._process.kill()
         self._process.join()
@@ -59,7 +62,7 @@ class Runs:
 
     def serve(self, peers=2, **settings):
         """The first step waits for so many `peers`."""
-        self.hosted = self._coordinator(start_peers=peers, heartbeat_timeout="1m", **settings)
+        self.hosted = self._coordinator(start_peers=peers, **{"heartbeat_timeout": "1m"} | settings)
 
     def start(self, name, function, *arguments, **keywords):
         environment = {"WANDB_MODE": "offline", "WANDB_BASE_URL": "http://127.0.0.1:9"}

@@ -7,6 +7,8 @@ import time
 import torch
 from torch import nn
 
+from tests.support.waiting import until
+
 ROWS = 52
 """With 16 rows to a step, an epoch has three full steps and one of four rows."""
 
@@ -51,6 +53,23 @@ class Network(nn.Module):
     def report(self, **more):
         notes = {"trained": self.trained, "evaluated": self.evaluated, "masks": self.masks}
         return {"weights": self.layers.state_dict(), **notes, **more}
+
+
+class Gate:
+    """A script that calls it waits there until the test opens it."""
+
+    def __init__(self, path):
+        self._reached, self._open = path.with_suffix(".reached"), path.with_suffix(".open")
+
+    def __call__(self, *_):
+        self._reached.touch()
+        until(self._open.exists)
+
+    def until_reached(self):
+        until(self._reached.exists)
+
+    def open(self):
+        self._open.touch()
 
 
 def die_if(condition):

@@ -41,44 +41,60 @@ def classify(
     resume=None,
     dies_at=None,
     scaler=None,
+    best_at=None,
+    network=Network,
+    kind=transformers.Trainer,
+    callbacks=(),
+    optimizers=lambda model: (None, None),
+    trainings=1,
     peer={},  # noqa: B006
     **settings,
 ):
-    """With a `patience`, the held-out labels are flipped, so that training makes them worse."""
+    """With a `patience`, the held-out labels are flipped, so that training makes them worse.
 
-    def recall(prediction):  # No mean over batches gives it.
+    With `best_at`, the metric `closeness` is highest at that step.
+    """
+
+    def metrics(prediction):  # No mean over batches gives the recall.
         guesses = prediction.predictions.argmax(1)
-        return {"recall": float(guesses[prediction.label_ids == 1].mean())}
+        recall = {"recall": float(guesses[prediction.label_ids == 1].mean())}
+        return recall | (
+            {"closeness": -abs(trainer.state.global_step - best_at)} if best_at else {}
+        )
 
-    model = Network(seed, dropout)
-    callbacks = [Faults(dies_at), *[transformers.EarlyStoppingCallback(patience)] * bool(patience)]
-    trainer = transformers.Trainer(
+    model = network(seed, dropout)
+    stopping = [transformers.EarlyStoppingCallback(patience)] if patience else []
+    trainer = kind(
         model,
         arguments(transformers.TrainingArguments, folder, batch, **settings),
         train_dataset=Stream() if stream else Rows(),
         eval_dataset=Rows(22, seed=1, flipped=bool(patience)),
-        compute_metrics=recall,
-        callbacks=callbacks,
+        compute_metrics=metrics,
+        callbacks=[Faults(dies_at), *stopping, *callbacks],
+        optimizers=optimizers(model),
     )
     if scaler:  # Trainer itself makes one only for a GPU.
         accelerator = trainer.accelerator
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scaler)
         accelerator.native_amp, accelerator.state._mixed_precision = True, "fp16"
     gradnet.transformers.distribute(trainer, **peer)
-    output = trainer.train(resume)
+    for _ in range(trainings):
+        output = trainer.train(resume)
     trainer.save_model()
     return model.report(log=trainer.state.log_history, output=output, state=trainer.state)
 
 
-def fine_tune(folder, batch, **settings):
-    """LoRA on a tiny language model, whose rows differ in length."""
+def letters():
+    """A tokenizer."""
     words = {word: n for n, word in enumerate(["<pad>", "</s>", *"abcdefghij"])}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", eos_token="</s>"
     )
-    texts = [" ".join(("abcdefghij" * 3)[n % 7 :][: 2 + n * n % 13]) for n in range(70)]
+
+
+def tiny_llama():
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=12,
@@ -87,12 +103,18 @@ def fine_tune(folder, batch, **settings):
         num_hidden_layers=1,
         num_attention_heads=2,
     )
+    return transformers.LlamaForCausalLM(config)
+
+
+def fine_tune(folder, batch, **settings):
+    """LoRA on a tiny language model, whose rows differ in length."""
+    texts = [" ".join(("abcdefghij" * 3)[n % 7 :][: 2 + n * n % 13]) for n in range(70)]
     trainer = trl.SFTTrainer(
-        transformers.LlamaForCausalLM(config),
+        tiny_llama(),
         arguments(trl.SFTConfig, folder, batch, bf16=False, **settings),
         train_dataset=datasets.Dataset.from_dict({"text": texts[:52]}),
         eval_dataset=datasets.Dataset.from_dict({"text": texts[52:]}),
-        processing_class=tokenizer,
+        processing_class=letters(),
         peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
     )
     gradnet.transformers.distribute(trainer)
