@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -16,6 +16,7 @@ from accelerate.utils import recursively_apply
 
 from gradnet.accelerate.evaluation import Padding, concatenated
 from gradnet.accelerate.loaders import Loader
+from gradnet.accelerate.saving import last_number
 from gradnet.accelerate.training import Training
 from gradnet.errors import ConfigError
 from gradnet.frameworks.group import Group, group_named
@@ -25,6 +26,7 @@ from gradnet.torch.schedules import position_of
 log = logging.getLogger("gradnet.torch")
 
 _ACCELERATES_OWN = frozenset(inspect.signature(accelerate.Accelerator.__init__).parameters)
+_STEP_FILE = "global_step.txt"
 
 
 class Accelerator(accelerate.Accelerator):
@@ -46,6 +48,9 @@ class Accelerator(accelerate.Accelerator):
     def __init__(self, *args: Any, url: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **{key: kwargs[key] for key in kwargs.keys() & _ACCELERATES_OWN})
         self._steps = 0
+        self._saved_steps: int | None = None  # In the checkpoint that is being loaded.
+        self.register_save_state_pre_hook(self._write_steps)
+        self.register_load_state_pre_hook(self._read_steps)
 
     @property
     def global_step(self) -> int:
@@ -63,15 +68,27 @@ class Accelerator(accelerate.Accelerator):
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         super().load_state(*args, **kwargs)
-        steps, position = self._counts_in_state()
-        self._steps = steps or position
+        self._steps = self._saved_steps or self._steps_in_state()
 
-    def _counts_in_state(self) -> tuple[int, int]:
-        """The steps of the optimizers and of the schedulers. accelerate saves no count."""
-        states = [state for each in self._optimizers for state in each.state.values()]
-        steps = [int(state.get("step", 0)) for state in states if isinstance(state, dict)]
-        positions = [position_of(each.scheduler) for each in self._schedulers]
-        return max(steps, default=0), max(positions, default=0)
+    def _write_steps(self, _models: Any, _weights: Any, folder: Any) -> None:
+        """accelerate itself saves no count."""
+        if self.is_local_main_process:
+            Path(folder, _STEP_FILE).write_text(f"{self._steps}\n")
+
+    def _read_steps(self, _models: Any, folder: Any) -> None:
+        path = Path(folder, _STEP_FILE)
+        self._saved_steps = int(path.read_text()) if path.exists() else None
+
+    def _steps_in_state(self) -> int:
+        """For a checkpoint of accelerate's own: the optimizers' counts, or else a scheduler's."""
+        steps = 0
+        for optimizer in self._optimizers:
+            states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+            steps += max((int(state.get("step", 0)) for state in states), default=0)
+        return steps or self._position() // int(self.num_processes)
+
+    def _position(self) -> int:
+        return max((position_of(each.scheduler) for each in self._schedulers), default=0)
 
     def _step(self, optimizer: Any, step: Callable[[], None], weight: SupportsFloat | None) -> None:
         step()
@@ -92,6 +109,8 @@ class _Peer(Accelerator):
         assert group
         self._group: Group = group
         self._training = Training(self, group)
+        self._writer = self._training.writer
+        self._warned_of_trackers = False
         self._tracker_arguments: tuple[Any, Any] | None = None
         self._paddings: list[Padding] = []
         super().__init__(*args, **kwargs)
@@ -127,7 +146,7 @@ class _Peer(Accelerator):
 
     def register_for_checkpointing(self, *objects: Any) -> None:
         super().register_for_checkpointing(*objects)
-        self._training.registered += objects
+        self._training.registered.add(objects)
 
     # A step
 
@@ -138,6 +157,12 @@ class _Peer(Accelerator):
 
     def add_weight(self, weight: SupportsFloat) -> None:
         self._training.add_weight(float(weight))
+
+    @contextlib.contextmanager
+    def accumulate(self, *models: Any) -> Iterator[None]:
+        self._training.allow_step()
+        with super().accumulate(*models):
+            yield
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         super().backward(self._training.weighted(loss), **kwargs)
@@ -164,7 +189,7 @@ class _Peer(Accelerator):
     @property
     def num_processes(self) -> int:
         """The number of peers changes, and accelerate's own code would split the data by it."""
-        return self._training.processes
+        return self._training.schedules.processes
 
     def gather(self, tensor: Any) -> Any:
         return self._gather(recursively_apply(torch.atleast_1d, tensor), trims=False)
@@ -197,7 +222,7 @@ class _Peer(Accelerator):
         return any(self._group.gather("trigger", own).values())
 
     def wait_for_everyone(self) -> None:
-        if not self._training.is_writing:
+        if not self._writer.is_writing:
             self._group.post("barrier", None)
 
     def _gather(self, data: Any, trims: bool) -> Any:
@@ -212,7 +237,7 @@ class _Peer(Accelerator):
     @property
     def is_main_process(self) -> bool:
         self._training.join()
-        return self._group.is_leader or self._training.is_writing
+        return self._group.is_leader or self._writer.is_writing
 
     is_local_main_process = is_main_process
 
@@ -222,7 +247,7 @@ class _Peer(Accelerator):
     on_local_main_process = on_main_process
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        if self.is_main_process:
+        if self._group.is_leader:  # It doesn't join for this, as `prepare` may be called again.
             super().print(*args, **kwargs)
 
     def init_trackers(self, *args: Any, **kwargs: Any) -> None:
@@ -230,12 +255,13 @@ class _Peer(Accelerator):
         self._tracker_arguments = args, kwargs
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        if not self._begin_trackers() or self._training.made_no_step:
+        training = self._training
+        if not self._begin_trackers() or training.made_no_step or training.lateness.is_skipping:
             return
-        if self.log_with and not self.trackers:
-            self.log_with: list[Any] = []
+        if self.log_with and not (self.trackers or self._warned_of_trackers):
+            self._warned_of_trackers = True
             log.warning(
-                "this peer is now the leader, and can't log. Call init_trackers() on every peer"
+                "this peer is the leader, and can't log. Call init_trackers() on every peer"
             )
         super().log(*args, **kwargs)
 
@@ -247,13 +273,13 @@ class _Peer(Accelerator):
         if not isinstance(f, str | os.PathLike):
             super().save(obj, f, *args, **kwargs)
             return
-        with self._training.writing(os.path.dirname(f), os.path.basename(f), True) as writes:
+        with self._writing(os.path.dirname(f), os.path.basename(f), True) as writes:
             if writes:
                 super().save(obj, f, *args, **kwargs)
 
     def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         with (
-            self._training.writing(save_directory, "model") as writes,
+            self._writing(save_directory, "model") as writes,
             contextlib.ExitStack() as stack,
         ):
             if writes:
@@ -264,19 +290,22 @@ class _Peer(Accelerator):
         configuration = self.project_configuration
         numbered = configuration.automatic_checkpoint_naming
         folder = self.project_dir if numbered else output_dir
-        with self._training.writing(folder, "state") as writes:
-            if numbered:  # Other peers have written some, so the folder tells the next number.
-                numbers = [int(p.name[11:]) for p in Path(folder).glob("checkpoints/checkpoint_*")]
-                configuration.iteration = max(numbers, default=configuration.iteration - 1) + 1
-                output_dir = Path(
-                    folder, "checkpoints", f"checkpoint_{configuration.iteration - 1}"
-                )
+        with self._writing(folder, "state") as writes:
+            if numbered and (last := last_number(folder)) is not None:  # Others write them too.
+                configuration.iteration = last + 1
+                output_dir = os.path.join(folder, "checkpoints", f"checkpoint_{last}")
+            self._steps = self._training.loop.progress.step
             return super().save_state(output_dir, *args, **kwargs) if writes else output_dir
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         self._training.before_loading()
         super().load_state(*args, **kwargs)
-        self._training.checkpoint_loaded(*self._counts_in_state())
+        # DDP steps a scheduler once for each process, and a run's step sets its schedule.
+        self._training.checkpoint_loaded(max(self._steps, self._position()))
+
+    def _writing(self, *args: Any) -> contextlib.AbstractContextManager[bool]:
+        self._training.join()
+        return self._writer.writing(*args)
 
     def _begin_trackers(self) -> bool:
         if self.is_main_process and self._tracker_arguments:

@@ -2,11 +2,11 @@
 
 import copy
 import logging
-import os
-import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from gradnet.errors import ConfigError
+from gradnet.frameworks.group import packed
 from gradnet.frameworks.loop import GroupLoop
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 
@@ -24,29 +24,47 @@ class Lateness:
         self.is_skipping = False
         """The script is in an epoch that the run had completed. Nothing that it does may count."""
         self._loop = loop
-        self._kept: tuple[list[tuple[Any, Any]], Hyper] | None = None
+        # The group's rates, and objects with the group's states, until `restore`.
+        self._rates: Hyper = []
+        self._states: list[tuple[Any, Any]] = []
+
+    def take_groups_state(self) -> None:
+        """The script may yet make a scheduler, which must start from the script's own rates."""
+        loop = self._loop
+        before, own = loop.progress.step, self._current_rates()
+        if loop.take_groups_state():
+            self._rates = self._current_rates()
+            set_hyper(loop.group.wrapper, own)
+        self.unseen_steps += loop.progress.step - before
+
+    def checkpoint_loaded(self) -> None:
+        """The script goes on from the checkpoint's epoch and step."""
+        self.passes, self.unseen_steps, self.is_skipping = self._loop.progress.epoch, 0, False
+        self._rates, self._states = [], []
 
     def skips_pass(self, stateful: list[Any]) -> bool:
-        """Call it as a pass begins. What skipped epochs have done to `stateful` is undone."""
-        loop, optimizer = self._loop, self._loop.group.wrapper
-        self.is_skipping = self.passes < loop.progress.epoch
-        if self.is_skipping and not self._kept:
-            states = [(each, copy.deepcopy(each.state_dict())) for each in stateful]
-            self._kept = states, hyper_of(optimizer)
-        elif self._kept and not self.is_skipping:
-            (states, settings), self._kept = self._kept, None
-            for each, state in states:
-                each.load_state_dict(state)
-            set_hyper(optimizer, settings)
-        if not (self.is_skipping or loop.finished):
-            return False
-        self.passes += 1
-        if self.passes > loop.progress.epoch + _MAX_PASSES_AFTER_THE_END:
+        """Call it as a pass begins. What a skipped epoch does to `stateful` will be undone."""
+        progress = self._loop.progress
+        if self.passes >= progress.epoch + _MAX_PASSES_AFTER_THE_END:
             raise ConfigError(
                 "the run has ended, but this peer's loop goes on, as it has counted fewer steps "
                 "than the peers that began. Count by accelerator.global_step"
             )
-        return True
+        self.restore()
+        self.is_skipping = self.passes < progress.epoch
+        if skips := self.is_skipping or self._loop.finished:
+            self._rates = self._current_rates()
+            self._states = [(each, copy.deepcopy(each.state_dict())) for each in stateful]
+        return skips
+
+    def restore(self) -> None:
+        """Go back to the rates and states that the group gave this peer."""
+        if self._rates:
+            self._loop.begin_step()  # A new scheduler changes the rates as it is wound forward.
+            set_hyper(self._loop.group.wrapper, self._rates)
+        for each, state in self._states:
+            each.load_state_dict(state)
+        self._rates, self._states = [], []
 
     def run_has_ended(self) -> bool:
         """Call it before each step. This peer must not train on when the others have stopped."""
@@ -58,18 +76,41 @@ class Lateness:
             loop.finished = "finished" in topics
         return loop.finished
 
-    def announce_end(self) -> None:
-        if not self.unseen_steps:
-            self._loop.group.post("finished", None)
-
-    def would_overwrite(self, path: str, written_at: int | None) -> bool:
-        """Whether the script has named a save by its own count, as the others did at that step."""
-        own = self._loop.progress.step - self.unseen_steps
-        named = own in map(int, re.findall(r"\d+", os.path.basename(os.path.abspath(path))))
-        if clashes := bool(self.unseen_steps) and named and written_at == own:
+    def end(self) -> None:
+        """The script's training has ended."""
+        loop = self._loop
+        if self.is_skipping and self.passes < loop.progress.epoch and not loop.finished:
             log.warning(
-                "%s holds step %d, and is left as it is. This peer came late, so name checkpoints "
-                "by accelerator.global_step",
-                *(path, own),
+                "this peer came late, and its script has ended in an epoch that the run had behind "
+                "it. To stop early, use accelerator.set_trigger() and check_trigger()"
             )
-        return clashes
+        self.is_skipping = False
+        if not self.unseen_steps:
+            loop.group.post("finished", None)
+
+    def _current_rates(self) -> Hyper:
+        groups = hyper_of(self._loop.group.wrapper)
+        return [{key: group[key] for key in group.keys() & {"lr"}} for group in groups]
+
+
+class Registered:
+    """The objects given to `register_for_checkpointing`, whose states a joining peer gets."""
+
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self._unclaimed: dict[str, Any] = {}  # States that came before their objects.
+
+    def add(self, objects: Iterable[Any]) -> None:
+        self.objects += objects
+        self.load_state_dict(self._unclaimed)
+
+    def state_dict(self, without: Collection[Any]) -> dict[str, Any]:
+        numbered = enumerate(self.objects)
+        states = {str(n): each.state_dict() for n, each in numbered if each not in without}
+        return {key: state for key, state in states.items() if packed(state)}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        self._unclaimed = dict(states)
+        for number, each in enumerate(self.objects):
+            if str(number) in states:
+                each.load_state_dict(self._unclaimed.pop(str(number)))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch.utils.data import SequentialSampler
+from torch.utils.data import IterableDataset, SequentialSampler
 
 if TYPE_CHECKING:
     from gradnet.accelerate.training import Training
@@ -29,10 +29,13 @@ class Loader:
         return getattr(self.prepared, name)
 
     @property
+    def is_stream(self) -> bool:
+        return isinstance(self.given.dataset, IterableDataset)
+
+    @property
     def shuffles(self) -> bool:
-        """A stream may, so it counts as shuffled."""
         sampler = getattr(self.given.batch_sampler, "sampler", self.given.sampler)
-        return not isinstance(sampler, SequentialSampler)
+        return not (self.is_stream or isinstance(sampler, SequentialSampler))
 
     def __len__(self) -> int:
         """As under DDP: this peer's part of the batches."""

@@ -11,18 +11,83 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from gradnet.errors import ConfigError
 from gradnet.frameworks.loop import GroupLoop
 from gradnet.frameworks.pacing import length_of
 from gradnet.frameworks.progress import Estimate
 from gradnet.frameworks.stand_in import own_optimizer
+from gradnet.torch.schedules import position_of
 
 log = logging.getLogger("gradnet.torch")
 
-_MAX_STRIDE = 3
+
+class Schedules:
+    """All prepared schedulers. `in_pass` tells whether the script is inside its training loop."""
+
+    def __init__(self, loop: GroupLoop, in_pass: Callable[[], bool]) -> None:
+        self.processes = ProcessCount(1)
+        self._loop, self._in_pass = loop, in_pass
+        self._told_lengths: dict[Any, int | None] = {}
+        self._schedules: dict[Any, _Schedule] = {}
+        self._known_in_steps: list[int] = []  # Their numbers, from the peer that gave its state.
+
+    def add(self, prepared: Any, told_length: int | None) -> None:
+        """`told_length` is what the prepared training loader has given the script as its `len`."""
+        self._told_lengths.setdefault(prepared, told_length)
+
+    def joined(self) -> None:
+        self._schedules = {}
+
+    def pace(self, estimate: Callable[[], Estimate | None], loader: Any, accumulation: int) -> None:
+        """Take on any new schedulers. `loader` is accelerate's own, of the training data."""
+        for number, (prepared, told) in enumerate(self._told_lengths.items()):
+            scheduler = prepared.scheduler
+            if not (prepared.step_with_optimizer or isinstance(scheduler, ReduceLROnPlateau)):
+                continue  # It is left to the script, as by the wrappers.
+            if prepared not in self._schedules:
+                per_pass = None
+                if known := estimate():
+                    lengths = [told, len(loader)] if told else [len(loader)]
+                    per_pass = _steps_per_pass(scheduler, lengths, accumulation, self.processes)
+                schedule = _Schedule(scheduler, self._loop, known, per_pass, self._in_pass)
+                self._schedules[prepared] = schedule
+            if number in self._known_in_steps:
+                self._schedules[prepared].in_steps = True
+
+    @property
+    def paced(self) -> list[Any]:
+        """Those that gradnet moves, each with accelerate's wrapper too."""
+        prepared = [each for each, schedule in self._schedules.items() if schedule.paced]
+        return [*prepared, *(each.scheduler for each in prepared)]
+
+    @property
+    def unpaced(self) -> list[Any]:
+        """Those that the script moves, as by a metric, and that peers must keep alike."""
+        return [each for each, schedule in self._schedules.items() if not schedule.paced]
+
+    def count_step(self, optimizer: Any) -> None:
+        for schedule in self._schedules.values():
+            schedule.stride += own_optimizer(schedule.scheduler.optimizer) is optimizer
+
+    def checkpoint_loaded(self) -> None:
+        for schedule in self._schedules.values():
+            schedule.epochs = position_of(schedule.scheduler)
+
+    def warn_if_unfinished(self) -> None:
+        for schedule in self._schedules.values():
+            schedule.warn_if_unfinished()
+
+    def state_dict(self) -> dict[str, Any]:
+        numbered = enumerate(map(self._schedules.get, self._told_lengths))
+        return {"in_steps": [number for number, each in numbered if each and each.in_steps]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._known_in_steps = list(state["in_steps"])
 
 
-class Schedule:
+class _Schedule:
     """It stays as it is until the script steps it. Only that shows whether it counts epochs."""
 
     def __init__(
@@ -33,23 +98,22 @@ class Schedule:
         per_pass: Fraction | None,
         in_pass: Callable[[], bool],
     ) -> None:
-        """`per_pass` is what `steps_per_pass` gave. `in_pass` tells whether a pass is open."""
         self.scheduler = scheduler
+        self.in_steps: bool | None = None
+        self.epochs = position_of(scheduler)
+        """The script's calls of `step` between passes. A late peer's script makes them all too."""
+        self.stride = 0
+        """The optimizer's steps since the script last stepped the scheduler."""
+        self._last_stride = 0
         self._loop, self._estimate, self._per_pass = loop, estimate, per_pass
         self._in_pass = in_pass
-        self._in_epochs: bool | None = None
-        self._stride = 0  # The optimizer's steps since the script last stepped the scheduler.
-        self._paced = loop.pace(scheduler, self._clock, by_data=bool(per_pass))
-        if self._paced:
-            self._paced.on_step = self._stepped_by_script
-
-    def count_step(self, optimizer: Any) -> None:
-        if own_optimizer(self.scheduler.optimizer) is own_optimizer(optimizer):
-            self._stride += 1
+        self.paced = loop.pace(scheduler, self._clock, by_data=bool(per_pass))
+        if self.paced:
+            self.paced.on_step = self._stepped_by_script
 
     def warn_if_unfinished(self) -> None:
-        length = length_of(self.scheduler)
-        if self._per_pass and length and (reached := self._clock()) and reached < 0.9 * length:
+        length, reached = length_of(self.scheduler), self._clock()
+        if self.in_steps and self._per_pass and length and reached and reached < 0.9 * length:
             log.warning(
                 "training has ended at step %d of %d of its schedule. If the script stops by a "
                 "count that it took from len(loader), stop by epochs instead: an epoch has more "
@@ -58,22 +122,24 @@ class Schedule:
             )
 
     def _stepped_by_script(self) -> None:
-        stride, self._stride = self._stride, 0
-        if self._in_epochs is None:
-            self._in_epochs = not self._in_pass()
-        if stride >= _MAX_STRIDE and not self._in_epochs:
+        if self.in_steps is None:
+            self.in_steps = self._in_pass()
+        self.epochs += 1
+        # A single omission in a loop that otherwise steps it each time is no other schedule.
+        if self.in_steps and self.stride > 1 and self.stride + self._last_stride > 3:
             raise ConfigError(
-                f"the script steps a prepared {type(self.scheduler).__name__} once in {stride} "
-                "steps, but a peer moves it with every step or epoch. Leave it out of prepare()"
+                f"the script steps a prepared {type(self.scheduler).__name__} once in "
+                f"{self.stride} steps, but a peer moves it with every step, or between epochs. "
+                "Leave it out of prepare()"
             )
+        self._last_stride, self.stride = self.stride, 0
 
     def _clock(self) -> int | None:
-        progress = self._loop.progress
-        if self._in_epochs is not False:
-            return progress.epoch if self._in_epochs else None
+        if not self.in_steps:
+            return None if self.in_steps is None else self.epochs
         if self._estimate and self._per_pass:
             return math.floor(self._estimate.passes * self._per_pass)
-        return progress.step // self._loop.turns
+        return self._loop.progress.step // self._loop.turns
 
 
 class ProcessCount(int):
@@ -106,7 +172,7 @@ class ProcessCount(int):
         return int, (1,)
 
 
-def steps_per_pass(
+def _steps_per_pass(
     scheduler: Any, lengths: list[int], accumulation: int, processes: ProcessCount
 ) -> Fraction | None:
     """How far `scheduler` moves in a pass over the data, or `None` if it follows the run's steps.

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import SubsetRandomSampler
 
-from tests.clients.peers import assert_one_model, close_to
-from tests.clients.scripts.common import ROWS
+from tests.clients.peers import assert_one_model, close_to, until_joined
+from tests.clients.scripts.common import ROWS, Gate
 from tests.clients.scripts.with_accelerate import classify, weigh_by_tokens
 
 
@@ -113,6 +113,35 @@ def test_a_run_resumes_as_if_it_had_not_stopped(runs, tmp_path):
     assert_one_model(*runs.together(classify, tmp_path, 8, epochs=3, resume=1), like=unbroken)
 
 
+def test_peers_resume_a_checkpoint_of_accelerates_own_at_its_step_and_rate(runs, tmp_path):
+    unbroken = runs.alone(classify, tmp_path, 16, max_steps=7)
+    (tmp_path / "epoch_0" / "global_step.txt").unlink()
+    a, b = runs.together(classify, tmp_path, 8, max_steps=7, resume=1)
+    assert a["log"][:3] == b["log"][:3] == close_to(unbroken["log"][4:])
+    assert a["step"] == 4 + len(a["log"])
+
+
+def test_peers_with_unequal_batches_resume_their_schedule(runs, tmp_path):
+    unbroken, _ = runs.together(classify, tmp_path, a={"batch": 1}, b={"batch": 3})
+    expected = [entry["rate"] for entry in unbroken["log"][13:]]
+    for peer in runs.together(classify, tmp_path, resume=1, a={"batch": 3}, b={"batch": 1}):
+        assert [entry["rate"] for entry in peer["log"]] == pytest.approx(expected, abs=0.002)
+
+
+def test_a_joiner_for_which_the_run_does_not_wait_ends_with_the_model(runs, tmp_path):
+    runs.serve(1)
+    gate = Gate(tmp_path / "gate")
+    founder = runs.start("a", classify, tmp_path, 8, epochs=3, gates={9: gate})
+    gate.until_reached()
+    joiner = runs.start("b", classify, tmp_path, 8, epochs=3)
+    until_joined(runs.hosted, "b")
+    gate.open()
+    a, b = founder.result(), joiner.result()
+    assert_one_model(a, b)
+    assert (a["step"], a["evaluations"][-1]) == (b["step"], b["evaluations"][-1])
+    assert sum(runs.weights()) == 3 * ROWS
+
+
 def test_step_takes_a_weight(runs):
     alone = runs.alone(weigh_by_tokens, [range(9), range(9, 20)])
     own = {"a": {"batches": [range(2), range(9, 19)]}, "b": {"batches": [range(2, 9), [19]]}}
@@ -133,3 +162,10 @@ def test_diloco_is_one_keyword(runs, tmp_path):
     assert a["evaluations"] == b["evaluations"]
     assert sum(a["evaluations"][-1][2]) < sum(a["evaluations"][0][2])
     assert (len(runs.weights()), sum(runs.weights())) == (9, 3 * ROWS)
+
+
+def test_diloco_goes_on_through_a_rejoin(runs, tmp_path):
+    a, b = runs.with_a_rejoin(classify, tmp_path, 4, peer={"local_steps": 3}, dies_at=8)
+    assert_one_model(a, b)
+    assert (a["step"], a["evaluations"][-1]) == (b["step"], b["evaluations"][-1])
+    assert sum(runs.weights()) == 2 * ROWS

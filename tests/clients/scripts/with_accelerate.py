@@ -23,6 +23,7 @@ def classify(
     resume=None,
     dies_at=None,
     dies_evaluating=False,
+    gates={},  # noqa: B006
     scaler=None,
     peer={},  # noqa: B006
 ):
@@ -53,6 +54,8 @@ def classify(
         model.train()
         for inputs in training:
             die_if(steps == dies_at)
+            if steps in gates:
+                gates[steps]()
             with accelerator.accumulate(model):
                 loss = model(**inputs)["loss"]
                 accelerator.backward(loss)

@@ -1,0 +1,74 @@
+"""Which leased batch the script's loop holds, and whether it has trained on that."""
+
+from collections import deque
+from typing import Any
+
+from gradnet.errors import ConfigError
+from gradnet.frameworks.feed import Batch, Feed
+from gradnet.frameworks.loop import GroupLoop
+
+
+class Batches:
+    """A *window* is the batches of one step. The loop holds one of them while a pass is open."""
+
+    def __init__(self, loop: GroupLoop) -> None:
+        self.held: Batch | None = None
+        self.is_used = False
+        """Whether the loop has called `backward` for that batch."""
+        self.factor = 1.0
+        """For its loss. accelerate gives each batch of a step one weight, whatever its rows."""
+        self._loop = loop
+        self._window: deque[Batch] = deque()
+        self._rows = 0  # Of the whole window.
+        self._passed_over = False  # Any batch, since the last step.
+
+    @property
+    def ends_window(self) -> bool:
+        return not (self._window and self.held and self.held.rows)
+
+    def take_next(self, feed: Feed, accumulation: int) -> Any:
+        if not self._window:
+            self._window.extend(self._loop.window(feed, accumulation))
+            self._rows = sum(batch.rows for batch in self._window)
+        return self._hold(self._window.popleft(), accumulation)
+
+    def take_padding(self, feed: Feed) -> Any:
+        return self._hold(feed.padding(self._loop.group.wrapper, 0), 1)
+
+    def check_backward(self) -> None:
+        """Refuse a loss that may be of another batch than the one that the loop holds."""
+        if not self.held or (self.is_used and self._passed_over):
+            raise ConfigError(
+                "gradnet can't tell which batch this loss is of. Train on each batch before taking "
+                "the next, inside `for batch in loader` over the prepared loader. To weigh batches "
+                "by tokens, call accelerator.add_weight(). For endless batches write "
+                "`while True: yield from loader`, and not itertools.cycle"
+            )
+
+    def use(self, weight: float | None) -> None:
+        """Count the batch towards the next step, by `weight` or else by its rows."""
+        if self.held and not self.is_used:
+            self.is_used = True
+            self._loop.use(self.held, weight)
+
+    def move_on(self) -> None:
+        """The loop asks for another batch. If it hasn't used this one, nobody else is to."""
+        self._passed_over |= not self.is_used
+        self.use(0.0)
+
+    def stepped(self) -> None:
+        self._passed_over = False
+
+    def end_pass(self) -> None:
+        if self.held and self.held.rows and not self.is_used:  # The script only looked at it.
+            self._window.appendleft(self.held)
+        self.held = None
+
+    def forget(self) -> None:
+        """A checkpoint was loaded, which ends this peer's leases."""
+        self._window.clear()
+
+    def _hold(self, batch: Batch, accumulation: int) -> Any:
+        self.held, self.is_used = batch, False
+        self.factor = batch.rows / self._rows * accumulation if batch.rows else 0.0
+        return batch.data

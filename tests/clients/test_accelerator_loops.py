@@ -1,0 +1,184 @@
+"""The ways in which people write a loop for accelerate: each works, or is told the cure."""
+
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.clients.peers import assert_one_model, until_joined
+from tests.clients.scripts import with_accelerate_loops as loops
+
+
+def saved_steps(folder):
+    """By the name of each checkpoint."""
+    return {path.parent.name: int(path.read_text()) for path in folder.rglob("global_step.txt")}
+
+
+# Schedules
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_scheduler_in_epochs_moves_as_in_one_process_through_a_rejoin(runs, tmp_path, every):
+    alone = runs.alone(loops.schedule_in_epochs, tmp_path / "alone", 16, every)
+    a, b = runs.with_a_rejoin(loops.schedule_in_epochs, tmp_path / "peers", 8, every, dies_at=9)
+    assert_one_model(a, b, like=alone)
+    assert (a["rates"], b["rates"]) == (alone["rates"], alone["rates"][9:])
+    assert saved_steps(tmp_path / "peers") == saved_steps(tmp_path / "alone")
+
+
+def test_a_scheduler_in_epochs_resumes_alone_and_on_peers(runs, tmp_path):
+    unbroken = runs.alone(loops.schedule_in_epochs, tmp_path, 16)
+    resumed = [runs.alone(loops.schedule_in_epochs, tmp_path, 16, resume=1)]
+    for epochs in (1, 3):  # One process has saved the first, and by then the peers the second.
+        a, b = runs.together(loops.schedule_in_epochs, tmp_path, 8, resume=epochs)
+        assert_one_model(a, b, like=unbroken)
+        resumed.append(a)
+    assert [(each["began_at"], each["step"]) for each in resumed] == [(4, 20), (4, 20), (12, 20)]
+
+
+@pytest.mark.parametrize("length", [None, 11], ids=["sized by the loader", "in steps"])
+def test_a_late_peer_may_make_its_scheduler_after_it_has_joined(runs, length):
+    alone = runs.alone(loops.schedule_in_steps, 26, length)
+    a, b = runs.with_a_rejoin(loops.schedule_in_steps, 13, length, dies_at=5)
+    assert_one_model(a, b, like=alone)
+    assert b["rates"] == pytest.approx(alone["rates"][5:])
+
+
+def test_a_loop_that_counts_on_a_peer_that_has_left_is_warned(runs):
+    runs.serve()
+    runs.start("b", loops.schedule_in_steps, 13, by_count=True, dies_at=1)
+    survivor = runs.start("a", loops.schedule_in_steps, 13, by_count=True)
+    assert survivor.result()["step"] == 8
+    assert "training has ended at step 4 of 8 of its schedule" in survivor.output
+
+
+@pytest.mark.parametrize("with_optimizer", [True, False])
+def test_a_late_peers_earlier_epochs_change_neither_patience_nor_plateau(runs, with_optimizer):
+    keywords = {"step_scheduler_with_optimizer": with_optimizer}
+    alone = runs.alone(loops.stop_early, 16, **keywords)
+    assert (alone["step"], len(set(alone["rates"]))) == (20, 2)
+    a, b = runs.with_a_rejoin(loops.stop_early, 8, **keywords, dies_at=17)
+    assert_one_model(a, b, like=alone)
+    for key in ("step", "waited", "bad_epochs"):
+        assert a[key] == b[key] == alone[key]
+    assert b["rates"] == alone["rates"][17:]
+
+
+def test_a_late_peer_that_stops_in_an_earlier_epoch_is_warned(runs):
+    runs.serve(min_peers=2)
+    victim = runs.start("b", loops.stop_early, 8, triggers=False, dies_at=17)
+    runs.start("a", loops.stop_early, 8, triggers=False)
+    victim.was_killed()
+    again = runs.start("b", loops.stop_early, 8, triggers=False)
+    again.result()
+    assert "use accelerator.set_trigger()" in again.output
+
+
+# Among the peers
+
+
+def test_evaluations_count_each_row_once_wherever_they_are(runs):
+    for counts in runs.together(loops.count_rows, 8):
+        assert counts == dict.fromkeys(counts, 22)
+
+
+def test_gather_leaves_out_padding_and_reduce_has_every_peer(runs):
+    a, b = runs.together(loops.join_in_training, 8)
+    assert a == b
+    assert a["rows"] == [[*range(52)[first : first + 16]] for first in range(0, 52, 16)]
+    assert (a["means"][:3], a["peers"]) == ([7.5, 23.5, 39.5], 2)
+
+
+def test_padded_tensors_and_objects_are_gathered_as_in_one_process(runs):
+    alone = runs.alone(loops.gather_unequal_shapes)
+    a, b = runs.together(loops.gather_unequal_shapes)
+    assert a["gathered"] == b["gathered"] == alone["gathered"]
+    assert sum(runs.weights()) == 52
+
+
+# Saving and logging
+
+
+def test_a_late_peers_own_count_overwrites_no_checkpoint(runs, tmp_path):
+    runs.with_a_rejoin(loops.save_by_own_count, tmp_path, 8, dies_at=5)
+    assert saved_steps(tmp_path) == {f"step_{step}": step for step in (3, 6, 9, 12)}
+
+
+def test_automatic_names_go_on_through_a_rejoin(runs, tmp_path):
+    runs.with_a_rejoin(loops.save_by_own_count, tmp_path, 8, numbered=True, dies_at=6)
+    assert saved_steps(tmp_path) == {f"checkpoint_{n}": 3 * n + 3 for n in range(4)}
+
+
+def test_skip_first_batches_skips_nothing_twice(runs, tmp_path):
+    unbroken, _ = runs.together(loops.save_by_own_count, tmp_path, 8)
+    assert_one_model(*runs.together(loops.save_by_own_count, tmp_path, 8, resume=6), like=unbroken)
+
+
+def test_the_best_state_is_loaded_and_saved_after_training(runs, tmp_path):
+    a, b = runs.together(loops.end_with_the_best, tmp_path, 8)
+    best = load_file(tmp_path / "epoch_0" / "model.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "best" / "model.safetensors"), best)
+    weights = {name.removeprefix("layers."): value for name, value in best.items()}
+    assert_one_model(a, b, like={"weights": weights})
+
+
+def test_a_new_leader_without_trackers_is_warned(runs, tmp_path):
+    runs.serve()
+    runs.start("b", loops.track_on_the_leader, tmp_path, dies_at=2)
+    until_joined(runs.hosted, "b")
+    successor = runs.start("a", loops.track_on_the_leader, tmp_path)
+    successor.result()
+    assert successor.output.count("Call init_trackers() on every peer") == 1
+
+
+# Steps
+
+
+def test_a_script_may_accumulate_by_its_own_count(runs):
+    alone = runs.alone(loops.accumulate_by_own_count, 8)
+    assert_one_model(*runs.together(loops.accumulate_by_own_count, 4), like=alone)
+
+
+@pytest.mark.parametrize(("accumulation", "uses_accumulate"), [(1, False), (2, False), (2, True)])
+def test_a_script_without_a_loader_steps_under_a_target_weight(runs, accumulation, uses_accumulate):
+    alone = runs.alone(loops.draw_own_batches, 4)
+    runs.serve(1, target_weight=4)
+    peer = runs.start("a", loops.draw_own_batches, accumulation, uses_accumulate).result()
+    assert_one_model(peer, like=alone)
+    assert peer["step"] == len(peer["rates"]) == 3
+
+
+def test_add_weight_replaces_the_rows(runs):
+    alone = runs.alone(loops.weigh_by_even_rows, 8)
+    a, b = runs.together(loops.weigh_by_even_rows, a={"batch": 3}, b={"batch": 5})
+    assert_one_model(a, b, like=alone)
+    assert runs.weights() == [4] * 6
+
+
+def test_two_models_are_prepared_one_after_the_other(runs):
+    alone = runs.alone(loops.adversaries, 16)
+    assert_one_model(*runs.together(loops.adversaries, 8), like=alone)
+    assert_one_model(*runs.with_a_rejoin(loops.adversaries, 8, dies_at=5))
+
+
+def test_a_stream_that_is_prepared_second_is_not_for_training(runs):
+    runs.serve(1)
+    assert runs.start("a", loops.train_beside_a_stream).result()["step"] == 4
+
+
+REFUSED = {
+    "drawing ahead": (loops.draw_ahead, "Train on each batch before taking the next"),
+    "cycle": (loops.cycle, "while True: yield from loader"),
+    "plain backward": (loops.call_plain_backward, "call accelerator.backward(loss)"),
+    "shuffled evaluation": (loops.shuffle_only_the_held_out, "shuffle the others only if"),
+    "split_batches": (loops.split_batches, "give the coordinator a target_weight"),
+    "rare scheduler": (partial(loops.schedule_in_steps, 8, every=2), "Leave it out of prepare()"),
+    "clipping in turns": (partial(loops.adversaries, 8, clips=True), "so don't clip"),
+}
+
+
+@pytest.mark.parametrize(("script", "cure"), REFUSED.values(), ids=REFUSED)
+def test_what_would_go_wrong_is_refused_with_the_cure(runs, script, cure):
+    runs.serve(1)
+    assert cure in runs.start("a", script).error().rpartition("ConfigError: ")[2]
