@@ -41,8 +41,8 @@ class SharedCallbacks:
             callback.setup(trainer, trainer.lightning_module, "fit")
 
     def agree_on_folders(self) -> None:
-        """Call it after each step. All who began the run take part in its first."""
-        if not self._agreed:
+        """Call it after each step. All who began the run take part in its first exchange."""
+        if not self._agreed and self._group.can_meet:
             self._agreed = True
             if self._unplaced:
                 self._place(self._trainer.strategy.broadcast(self._folders()))

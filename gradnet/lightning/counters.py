@@ -33,9 +33,7 @@ class Counters:
         self._set_epoch(self._loop.progress.epoch, begun=False)
         self._set_step(self._loop.progress.step)
         self._trainer.should_stop |= self._loop.finished
-        self._loop.data_ends_epochs = (
-            self._limit(estimate) == math.inf or not self._loop.progress.sizes
-        )
+        self._decide_what_ends_epochs(estimate)
         self._fit.max_batches = self._in_batches(estimate.steps_per_epoch) if estimate else math.inf
 
     def before_batch(self, first: bool, last: bool) -> None:
@@ -52,14 +50,11 @@ class Counters:
 
     def after_step(self, estimate: Estimate | None) -> None:
         trainer, loop, progress = self._trainer, self._loop, self._loop.progress
-        limit, steps = (
-            self._limit(estimate),
-            (progress.step - progress.epoch_began_at) // loop.turns,
-        )
-        loop.data_ends_epochs = limit == math.inf
-        if not loop.outcome.ends_epoch and self._in_batches(steps) >= limit:
+        steps = (progress.step - progress.epoch_began_at) // loop.turns
+        if not loop.outcome.ends_epoch and self._in_batches(steps) >= self._limit(estimate):
             progress.end_epoch()
             loop.outcome = loop.outcome._replace(ends_epoch=True)
+        self._decide_what_ends_epochs(estimate)
         ends_epoch = loop.outcome.ends_epoch
         self._set_step(progress.step - 1)  # Lightning is about to count it.
         self._set_epoch(progress.epoch - ends_epoch, begun=True)
@@ -87,16 +82,21 @@ class Counters:
             if every == 1 or not estimate:
                 return outcome.ends_epoch
             every = max(1, int(self._in_batches(estimate.steps_per_epoch) * every))
-        if not self.automatic:
-            return bool(
-                (self._batches.total if over_epochs else self._batches.current).ready % every == 0
-            )
-        began = 0 if over_epochs else self._began_at
-        before, after = (
-            self._in_batches(n - 1 - began) for n in (outcome.steps.start, outcome.steps.stop)
-        )
+        if self.automatic:
+            began = 0 if over_epochs else self._began_at
+            before = self._in_batches(outcome.steps.start - 1 - began)
+            after = self._in_batches(outcome.steps.stop - 1 - began)
+        else:
+            after = (self._batches.total if over_epochs else self._batches.current).ready
+            before = after - 1
         too_short = outcome.ends_epoch and not over_epochs and after < every  # For this many peers.
         return bool(after // every > before // every or too_short)
+
+    def _decide_what_ends_epochs(self, estimate: Estimate | None) -> None:
+        """Once the limit has cut an epoch short, the data ends in the middle of later epochs."""
+        progress = self._loop.progress
+        none_was_cut = progress.epoch == progress.data_epoch
+        self._loop.data_ends_epochs = none_was_cut or self._limit(estimate) == math.inf
 
     def _limit(self, estimate: Estimate | None) -> float:
         """An epoch's batches, if `limit_train_batches` ends it. The next goes on in the data."""

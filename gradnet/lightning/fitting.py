@@ -43,7 +43,8 @@ class Fitting(Callback):
             isinstance(each, BatchSizeFinder | LearningRateFinder) for each in trainer.callbacks
         ):
             raise ConfigError(
-                "the Tuner would change this peer alone. Run it without a coordinator"
+                "the Tuner would change this peer alone. Run it without a coordinator, and write "
+                "its result into the script"
             )
         self.trainer = trainer
         self._callbacks = SharedCallbacks(trainer, group)
@@ -57,7 +58,9 @@ class Fitting(Callback):
         self._fed_in = -1  # The epoch for which the loader was made.
         self._window: deque[Batch] = deque()  # The batches that are left of it.
         self._rows = 0  # Of the whole window.
-        self._window_begun = self._unused = False
+        self._window_begun = False  # `training_step` has had one of its batches.
+        self._unused = False  # It has yet to get the current batch.
+        self._has_batches = False  # The loop has asked for its first.
         self._batch, self._share = Batch(None, [], 0), 1.0
         self._validating = contextlib.ExitStack()
         trainer.callbacks.insert(0, self)
@@ -99,6 +102,7 @@ class Fitting(Callback):
 
     def next_batch(self, feed: Feed) -> Any:
         loop, count = self.loop, self.trainer.accumulate_grad_batches
+        self._has_batches = True
         if not self._window:
             self._window.extend(loop.window(feed, count))
             self._rows, self._window_begun = sum(batch.rows for batch in self._window), False
@@ -112,7 +116,8 @@ class Fitting(Callback):
         return self._batch.data
 
     def training_on_batch(self) -> contextlib.AbstractContextManager[None]:
-        self.loop.use(self._batch)
+        if self._unused:  # An optimizer may call its closure again.
+            self.loop.use(self._batch)
         self._window_begun, self._unused = True, False
         return self._logs.collecting(self._batch.rows)
 
@@ -167,6 +172,7 @@ class Fitting(Callback):
             self._window.appendleft(self._batch)
             self._unused = False
             self.loop.progress.end_epoch()
+            self.loop.begin_step()  # That batch begins the next epoch, at that epoch's rate.
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self.validation.begin(self)
@@ -181,15 +187,20 @@ class Fitting(Callback):
         return self.loop.estimate(feed, self.trainer.accumulate_grad_batches) if feed else None
 
     def _pace(self, config: Any, estimate: Estimate | None, interval: str) -> None:
-        progress = self.loop.progress
+        trainer, progress = self.trainer, self.loop.progress
+        # A second `fit()` goes on counting, but with a new scheduler.
+        began = trainer.current_epoch if interval == "epoch" else trainer.global_step
+        began = 0 if trainer.ckpt_path else began
 
         def clock() -> int | None:
-            if not any(each is config for each in self.trainer.lr_scheduler_configs):
-                return None  # A callback has replaced it, as for weight averaging.
+            # Weight averaging replaces the scheduler when an epoch begins, also on a late peer.
+            in_use = any(each is config for each in trainer.lr_scheduler_configs)
+            if not (in_use and self._has_batches):
+                return None
             count = progress.epoch if interval == "epoch" else progress.step
             if estimate:
                 count = math.floor(estimate.passes * math.ceil(estimate.size / estimate.own))
-            return int(count // config.frequency)
+            return int((count - began) // config.frequency)
 
         self.loop.pace(config.scheduler, clock, by_data=estimate is not None)
 

@@ -14,12 +14,14 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torchmetrics import Metric
 
+from gradnet.errors import ConfigError
 from gradnet.frameworks.evaluation import Sharing
 from gradnet.frameworks.group import Group
 from gradnet.lightning.logs import intercepting_log, is_number
 
 _READERS = ("on_validation_batch_end", "on_validation_epoch_end")
 _MODULES_READERS = (*_READERS, "on_validation_end", "on_train_epoch_end")
+_READING = ("compute", "reset")
 _FUNCTIONS = ("mean", "sum", "max", "min")
 
 Effects = dict[str, list[Any]]
@@ -99,15 +101,24 @@ class SharedValidation:
             for name, args, kwargs in effects["updates"]:
                 self._metrics[name].update(*args, **kwargs)
 
+    def _stop_sharing(self) -> None:
+        """The step reads a metric, which needs all earlier batches."""
+        assert self._sharing
+        if self._sharing.width > 1:
+            raise ConfigError(
+                "validation_step computes a metric for only some batches, and those before may be "
+                "with other peers. Compute it in on_validation_epoch_end, or log the metric itself"
+            )
+        self._sharing.close()
+
     @contextlib.contextmanager
     def _noting_updates(self, updates: list[Any]) -> Iterator[None]:
         inside = False  # A metric's `forward` calls its `update`, and those of its parts.
 
-        def noted(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def noted(name: str, reads: bool, method: Any, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal inside
-            if not (was_inside := inside) and method.__name__ in ("compute", "reset"):
-                assert self._sharing
-                self._sharing.close()  # The step reads a metric, which needs all earlier batches.
+            if not (was_inside := inside) and reads:
+                self._stop_sharing()
             elif not was_inside:
                 updates.append((name, args, kwargs))
             inside = True
@@ -118,12 +129,12 @@ class SharedValidation:
 
         with contextlib.ExitStack() as undo:
             for name, metric in self._metrics.items():
-                for key in ("update", "forward", "compute", "reset"):
+                for key in ("update", "forward", *_READING):
                     if key in (own := vars(metric)):
                         undo.callback(own.__setitem__, key, own[key])
                     else:
                         undo.callback(own.pop, key)
-                    own[key] = partial(noted, name, getattr(metric, key))
+                    own[key] = partial(noted, name, key in _READING, getattr(metric, key))
             yield
 
 

@@ -1,10 +1,12 @@
+import contextlib
+import datetime
 import os
 
 import lightning
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -18,7 +20,7 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         self.network, self.schedule = network, schedule
         self.recall = torchmetrics.Recall("binary")
-        self.norms = []
+        self.norms, self.rates = [], []
 
     def training_step(self, batch):
         loss = self.network(**batch)["loss"]
@@ -31,6 +33,7 @@ class Classifier(lightning.LightningModule):
         self.log_dict({"held_out": outputs["loss"], "recall": self.recall})
 
     def on_before_optimizer_step(self, optimizer):
+        self.rates.append(optimizer.param_groups[0]["lr"])
         if gradients := [p.grad for p in self.parameters() if p.grad is not None]:
             self.norms.append(torch.nn.utils.get_total_norm(gradients).item())
 
@@ -61,11 +64,42 @@ class Collecting(Classifier):
         self.log("held_out", torch.stack(self.losses).median())
 
 
-class InTurns(Classifier):
+class Computing(Classifier):
+    first_reading = 0
+
+    def validation_step(self, batch, batch_idx):
+        self.recall.update(self.network(**batch)["logits"].argmax(1), batch["labels"])
+        if batch_idx >= self.first_reading:
+            self.log("recall so far", self.recall.compute())
+
+
+class ComputingLater(Computing):
+    first_reading = 2
+
+
+class CuttingShort(Classifier):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 2 else None
+
+
+class Growing(Classifier):
+    def train_dataloader(self):
+        return DataLoader(Rows(16 + 16 * self.current_epoch), 8)
+
+
+class Manual(Classifier):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.automatic_optimization = False
 
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.network(**batch)["loss"])
+        self.optimizers().step()
+        self.lr_schedulers().step()
+
+
+class InTurns(Manual):
     def training_step(self, batch):
         for optimizer in self.optimizers():
             optimizer.zero_grad()
@@ -74,6 +108,37 @@ class InTurns(Classifier):
 
     def configure_optimizers(self):
         return [torch.optim.Adam(self.network.layers[n].parameters(), 0.05) for n in (0, 2)]
+
+
+class ClippingInTurns(InTurns):
+    def on_after_backward(self):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+
+
+class BatchTimer(Timer):
+    """The callback behind `max_time`, with a clock on which each batch takes a second."""
+
+    def __init__(self, seconds):
+        super().__init__(datetime.timedelta(seconds=seconds))
+        self.batches = 0
+
+    def on_train_batch_start(self, *_):
+        self.batches += 1
+
+    def time_elapsed(self, stage="train"):
+        return self.batches
+
+
+class Waiting(lightning.Callback):
+    """Waits at `gate` after a step. If it is `away`, the run goes on at once without this peer."""
+
+    def __init__(self, step, gate, away=False):
+        self.step, self.gate, self.away = step, gate, away
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            with trainer.strategy._group.wrapper.away() if self.away else contextlib.nullcontext():
+                self.gate()
 
 
 class Counting(lightning.Callback):
@@ -109,6 +174,9 @@ def classify(
     resume=None,
     dies_at=None,
     scaler=None,
+    wandb=False,
+    further_epochs=0,
+    callbacks=(),
     saving={},  # noqa: B006
     environment={},  # noqa: B006
     peer={},  # noqa: B006
@@ -121,21 +189,33 @@ def classify(
     if scaler:
         scaler = torch.amp.GradScaler("cpu", init_scale=scaler)
         settings["plugins"] = MixedPrecision("16-mixed", "cpu", scaler)
+    logger = CSVLogger(folder, flush_logs_every_n_steps=1)
     trainer = lightning.Trainer(
         strategy=GradnetStrategy(**peer),
-        logger=CSVLogger(folder, flush_logs_every_n_steps=1),
-        callbacks=[checkpoints, counting, LearningRateMonitor(), *stopping],
+        logger=WandbLogger(save_dir=folder, offline=True) if wandb else logger,
+        callbacks=[checkpoints, counting, LearningRateMonitor(), *stopping, *callbacks],
         log_every_n_steps=1,
         **settings,
     )
     training = DataLoader(Stream() if stream else Rows(), batch, shuffle=shuffle or None)
     held_out = DataLoader(Rows(22, seed=1, flipped=bool(patience)), 4)
+    training = None if kind is Growing else training
     trainer.fit(model, training, held_out, ckpt_path=resume)
+    if further_epochs:
+        trainer.fit_loop.max_epochs += further_epochs
+        trainer.fit(model, training, held_out)
     return model.network.report(
         step=trainer.global_step,
         epoch=trainer.current_epoch,
         norms=model.norms,
+        rates=model.rates,
+        has_bar=trainer.progress_bar_callback.is_enabled,
         validations=counting.validations,
         best=checkpoints.best_model_path,
         metrics={name: value.item() for name, value in trainer.callback_metrics.items()},
     )
+
+
+def classify_twice(*arguments, **keywords):
+    """Each time with a new model and a new `Trainer`."""
+    return [classify(*arguments, **keywords) for _ in range(2)]
