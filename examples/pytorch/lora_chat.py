@@ -87,11 +87,12 @@ def main(chats, model, out, batch_size, epochs, local_steps):
     )
     gradnet.transformers.distribute(trainer, job=job, local_steps=local_steps)
 
+    before = trainer.evaluate()["eval_loss"]
     result = trainer.train(resume_from_checkpoint=any(checkpoints.glob("*/trainer_state.json")))
     trainer.save_model(out)
     loss = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry][-1]
-    seconds = result.metrics["train_runtime"]
-    print(f"done at step {result.global_step} after {seconds:.0f} s: held-out loss {loss:.4f}")
+    seconds, score = result.metrics["train_runtime"], f"held-out loss {loss:.4f} from {before:.4f}"
+    print(f"done at step {result.global_step} after {seconds:.0f} s: {score}")
     print(f"load the adapter with peft.AutoPeftModelForCausalLM.from_pretrained({out!r})")
 
 

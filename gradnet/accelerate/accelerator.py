@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from gradnet.accelerate.evaluation import Padding, concatenated
 from gradnet.accelerate.loaders import Loader
 from gradnet.accelerate.saving import last_number
 from gradnet.accelerate.training import Training
-from gradnet.errors import ConfigError
+from gradnet.errors import ConfigError, StateError, check_version
 from gradnet.frameworks.group import Group, group_named
 from gradnet.frameworks.stand_in import StandIn
 from gradnet.torch.schedules import position_of
@@ -26,7 +27,8 @@ from gradnet.torch.schedules import position_of
 log = logging.getLogger("gradnet.torch")
 
 _ACCELERATES_OWN = frozenset(inspect.signature(accelerate.Accelerator.__init__).parameters)
-_STEP_FILE = "global_step.txt"
+_STEP_FILE = "gradnet.json"
+_STEP_FILE_VERSION = 1
 
 
 class Accelerator(accelerate.Accelerator):
@@ -73,11 +75,15 @@ class Accelerator(accelerate.Accelerator):
     def _write_steps(self, _models: Any, _weights: Any, folder: Any) -> None:
         """accelerate itself saves no count."""
         if self.is_local_main_process:
-            Path(folder, _STEP_FILE).write_text(f"{self._steps}\n")
+            saved = {"version": _STEP_FILE_VERSION, "global_step": self._steps}
+            Path(folder, _STEP_FILE).write_text(json.dumps(saved))
 
     def _read_steps(self, _models: Any, folder: Any) -> None:
-        path = Path(folder, _STEP_FILE)
-        self._saved_steps = int(path.read_text()) if path.exists() else None
+        self._saved_steps = None
+        if (path := Path(folder, _STEP_FILE)).exists():
+            saved = json.loads(path.read_bytes())
+            check_version(str(path), saved.get("version"), _STEP_FILE_VERSION, StateError)
+            self._saved_steps = saved["global_step"]
 
     def _steps_in_state(self) -> int:
         """For a checkpoint of accelerate's own: the optimizers' counts, or else a scheduler's."""

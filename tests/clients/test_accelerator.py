@@ -115,7 +115,7 @@ def test_a_run_resumes_as_if_it_had_not_stopped(runs, tmp_path):
 
 def test_peers_resume_a_checkpoint_of_accelerates_own_at_its_step_and_rate(runs, tmp_path):
     unbroken = runs.alone(classify, tmp_path, 16, max_steps=7)
-    (tmp_path / "epoch_0" / "global_step.txt").unlink()
+    (tmp_path / "epoch_0" / "gradnet.json").unlink()
     a, b = runs.together(classify, tmp_path, 8, max_steps=7, resume=1)
     assert a["log"][:3] == b["log"][:3] == close_to(unbroken["log"][4:])
     assert a["step"] == 4 + len(a["log"])

@@ -1,5 +1,6 @@
 """The ways in which people write a loop for accelerate: each works, or is told the cure."""
 
+import json
 from functools import partial
 
 import pytest
@@ -12,7 +13,8 @@ from tests.clients.scripts import with_accelerate_loops as loops
 
 def saved_steps(folder):
     """By the name of each checkpoint."""
-    return {path.parent.name: int(path.read_text()) for path in folder.rglob("global_step.txt")}
+    paths = folder.rglob("gradnet.json")
+    return {path.parent.name: json.loads(path.read_text())["global_step"] for path in paths}
 
 
 # Schedules
