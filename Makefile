@@ -54,7 +54,7 @@ test-package: $(VENV)/.installed-core
 	$(RUN) pytest tests/package $(ARGS)
 
 test-clients: $(VENV)/.installed-clients
-	$(RUN) pytest tests/clients $(ARGS)
+	$(RUN) pytest -n 2 tests/clients $(ARGS)
 
 fuzz: $(VENV)/.installed-fuzz
 	$(RUN) tests.fuzz $(ARGS)

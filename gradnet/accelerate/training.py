@@ -220,7 +220,7 @@ class Training:
             self.loop.use(None, 1.0 if self._weight is None else self._weight)
             self._weight, self._is_split = None, True
         if batches.factor and not self.loop.takes_turns:
-            self.loop.report({"loss": loss.item()}, batches.factor)
+            self.loop.report({"loss": loss}, batches.factor)
         self._loss = loss
         return loss * batches.factor
 

@@ -20,6 +20,8 @@ from gradnet.torch import DistributedOptimizer
 from gradnet.torch.base import training_mode
 from gradnet.torch.slots import load_keeping_groups
 
+Number = float | torch.Tensor
+
 _ENTRY = "gradnet"
 _MAX_IDLE_WINDOWS = 1024  # Of padding, for a loop that accumulates by a count of its own.
 _CURE_IN_TURNS = "With several optimizers the loop never sees the group's gradient, so don't clip"
@@ -59,7 +61,7 @@ class GroupLoop:
         self._checkpointing = self._seeded = False
         self._idle_windows = 0
         self._weight = 0.0  # Of the batches in use.
-        self._sums: dict[str, tuple[float, float]] = {}  # Weighted sums of scalars, and weights.
+        self._sums: dict[str, tuple[Number, float]] = {}  # Weighted sums of scalars, and weights.
         self._shared: Outcome | None = None  # Between `share` and `step`.
 
     def join(self, optimizers: list[Optimizer], models: list[nn.Module]) -> None:
@@ -162,9 +164,11 @@ class GroupLoop:
         """In place of the rows. Padding keeps its weight of 0."""
         self._weight = weight if self._weight else 0.0
 
-    def report(self, scalars: Mapping[str, float], weight: float) -> None:
+    def report(self, scalars: Mapping[str, Number], weight: float) -> None:
         """Numbers such as a batch's loss. Their means come back in the `outcome`."""
         for name, value in scalars.items() if weight else ():
+            if isinstance(value, torch.Tensor):  # To read it now would make a GPU's loop wait.
+                value = value.detach().float()
             total, counted = self._sums.get(name, (0.0, 0.0))
             self._sums[name] = total + weight * value, counted + weight
 
@@ -280,7 +284,7 @@ class GroupLoop:
             self._paced.pop().release()
 
     def _means(self) -> dict[str, float]:
-        means = {name: total / counted for name, (total, counted) in self._sums.items()}
+        means = {name: float(total) / counted for name, (total, counted) in self._sums.items()}
         return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
     def _warn_of_short_epochs(self) -> None:

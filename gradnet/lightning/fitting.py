@@ -129,7 +129,7 @@ class Fitting(Callback):
     def weighted(self, loss: torch.Tensor) -> torch.Tensor:
         """Lightning gives each batch of a window the same weight, whatever its rows."""
         if self._counters.automatic and self._batch.rows:
-            loss_of_batch = loss.item() * self.trainer.accumulate_grad_batches
+            loss_of_batch = loss.detach() * self.trainer.accumulate_grad_batches
             self.loop.report({"loss": loss_of_batch}, self._batch.rows)
         return loss * self._share
 

@@ -49,7 +49,7 @@ class TrainingLogs:
             if not (is_number(value) and is_mean and fits and self._module.automatic_optimization):
                 return False
             self._calls[name] = call | {"value": None}
-            self._loop.report({name: torch.as_tensor(value).item()}, rows)
+            self._loop.report({name: value}, rows)
             return True
 
         return intercepting_log(self._module, takes)

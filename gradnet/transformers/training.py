@@ -170,7 +170,7 @@ class Training:
             loss = training_step(tokens if count is None else count.clamp(min=1)) * self._factor
         self._computing = False
         means = {_TRL + name: sum(values) / len(values) for name, values in noted.items() if values}
-        self.loop.report({"loss": loss.item() / share} | means, batch.rows)
+        self.loop.report({"loss": loss / share} | means, batch.rows)
         return loss
 
     def end_step(self) -> None:
