@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.group import assert_mean, assert_one_answer, begin, noise, step
+from tests.support.group import assert_mean, assert_one_answer, begin, handed_in, noise, step
 from tests.support.waiting import until_async
 
 VICTIM = """
@@ -39,6 +39,8 @@ async def test_a_peer_lost_before_or_during_its_upload_costs_only_its_own_batch(
         await until_async(lambda: half.hits)
         if streamed:  # Part of it is in the sum by now.
             await until_async(lambda: hub.stats()["bytes_received"] > 5 * size)
+    else:  # A step lists only the peers that were members when it opened.
+        await handed_in(hub, "a")
     victim.signal(blow)
 
     results = await asyncio.gather(*calls)
