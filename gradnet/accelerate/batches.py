@@ -1,11 +1,11 @@
 """Which leased batch the script's loop holds, and whether it has trained on that."""
 
-from collections import deque
 from typing import Any
 
 from gradnet.errors import ConfigError
 from gradnet.frameworks.feed import Batch, Feed
 from gradnet.frameworks.loop import GroupLoop
+from gradnet.frameworks.window import Window
 
 
 class Batches:
@@ -18,8 +18,7 @@ class Batches:
         self.factor = 1.0
         """For its loss. accelerate gives each batch of a step one weight, whatever its rows."""
         self._loop = loop
-        self._window: deque[Batch] = deque()
-        self._rows = 0  # Of the whole window.
+        self._window = Window(loop)
         self._passed_over = False  # Any batch, since the last step.
 
     @property
@@ -27,13 +26,10 @@ class Batches:
         return not (self._window and self.held and self.held.rows)
 
     def take_next(self, feed: Feed, accumulation: int) -> Any:
-        if not self._window:
-            self._window.extend(self._loop.window(feed, accumulation))
-            self._rows = sum(batch.rows for batch in self._window)
-        return self._hold(self._window.popleft(), accumulation)
+        return self._hold(*self._window.take(feed, accumulation))
 
     def take_padding(self, feed: Feed) -> Any:
-        return self._hold(feed.padding(self._loop.group.wrapper, 0), 1)
+        return self._hold(feed.padding(self._loop.group.wrapper, 0), 0.0)
 
     def check_backward(self) -> None:
         """Refuse a loss that may be of another batch than the one that the loop holds."""
@@ -61,14 +57,13 @@ class Batches:
 
     def end_pass(self) -> None:
         if self.held and self.held.rows and not self.is_used:  # The script only looked at it.
-            self._window.appendleft(self.held)
+            self._window.put_back(self.held)
         self.held = None
 
     def forget(self) -> None:
         """A checkpoint was loaded, which ends this peer's leases."""
         self._window.clear()
 
-    def _hold(self, batch: Batch, accumulation: int) -> Any:
-        self.held, self.is_used = batch, False
-        self.factor = batch.rows / self._rows * accumulation if batch.rows else 0.0
+    def _hold(self, batch: Batch, factor: float) -> Any:
+        self.held, self.is_used, self.factor = batch, False, factor
         return batch.data

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from gradnet.errors import ConfigError
-from gradnet.frameworks.group import packed
 from gradnet.frameworks.loop import GroupLoop
+from gradnet.tensors.state import can_be_sent
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 
 log = logging.getLogger("gradnet.torch")
@@ -107,7 +107,7 @@ class Registered:
     def state_dict(self, without: Collection[Any]) -> dict[str, Any]:
         numbered = enumerate(self.objects)
         states = {str(n): each.state_dict() for n, each in numbered if each not in without}
-        return {key: state for key, state in states.items() if packed(state)}
+        return {key: state for key, state in states.items() if can_be_sent(state)}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         self._unclaimed = dict(states)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +16,21 @@ log = logging.getLogger("gradnet.torch")
 
 class Writer:
     def __init__(self, loop: GroupLoop, lateness: Lateness) -> None:
-        self.is_writing = False
         self._loop, self._lateness, self._saves = loop, lateness, Saves(loop)
 
-    @contextlib.contextmanager
-    def writing(self, folder: Any, name: str, is_file: bool = False) -> Iterator[bool]:
+    @property
+    def is_writing(self) -> bool:
+        return self._saves.is_writing
+
+    def writing(
+        self, folder: Any, name: str, is_file: bool = False
+    ) -> contextlib.AbstractContextManager[bool]:
         """`name` is a file in `folder`, or else tells apart the saves that fill the folder."""
-        if self.is_writing:  # accelerate's methods for saving call one another.
-            yield True
-        elif self._lateness.is_skipping or self._would_overwrite(folder, name, is_file):
-            yield False
-        else:
-            with self._saves.writing(folder, name) as self.is_writing:
-                try:
-                    yield self.is_writing
-                finally:
-                    self.is_writing = False
+        if not self.is_writing and (
+            self._lateness.is_skipping or self._would_overwrite(folder, name, is_file)
+        ):
+            return contextlib.nullcontext(False)
+        return self._saves.writing(folder, name)
 
     def _would_overwrite(self, folder: Any, name: str, is_file: bool) -> bool:
         """Whether a late peer's script names a save by its own count, which others had earlier."""

@@ -6,7 +6,7 @@ peer then takes the same decisions, and one that joins is given what has been de
 
 group            joining the run, and posting values to the other peers
 loop, stand_in   a framework's loop as a peer; the optimizer that the framework sees
-feed             leased batches from the script's own `DataLoader`
+feed, window     leased batches from the script's own `DataLoader`; those of one step
 progress, pacing where the run stands, and how far it has to go; schedulers that follow that
 evaluation       sharing out an evaluation's batches
 saving           one writer for each folder

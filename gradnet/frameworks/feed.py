@@ -103,7 +103,8 @@ class _Indexed(Feed):
             self._batches = iter(self._loader)
 
     def padding(self, wrapper: Wrapper, number: int) -> Batch:
-        key = self._key(self._at(padding_rows(self._data.size, self.batch_size, number), 0))
+        places = padding_rows(self._data.size, self.batch_size, number)
+        key = self._key(self._at(places, self._order[0]))  # Another epoch's order is drawn anew.
         loading = {"collate_fn": self._given.collate_fn}
         return Batch(next(iter(self._loader_of([key], loading))), [], 0)
 

@@ -18,11 +18,11 @@ from gradnet.frameworks.progress import Estimate, Progress
 from gradnet.peer.caller_state import Stateful
 from gradnet.torch import DistributedOptimizer
 from gradnet.torch.base import training_mode
+from gradnet.torch.checkpoint import ENTRY_KEY
 from gradnet.torch.slots import load_keeping_groups
 
 Number = float | torch.Tensor
 
-_ENTRY = "gradnet"
 _MAX_IDLE_WINDOWS = 1024  # Of padding, for a loop that accumulates by a count of its own.
 _CURE_IN_TURNS = "With several optimizers the loop never sees the group's gradient, so don't clip"
 
@@ -212,14 +212,15 @@ class GroupLoop:
             self._shared = Outcome(scalars=update.result.scalars, weight=update.result.weight)
 
     def step(self, optimizer: Optimizer) -> None:
-        wrapper, means = self.group.wrapper, self._means()
+        wrapper = self.group.wrapper
         self._require_member()
         self.share()
         shared, self._shared = self._shared, None
+        outcome = shared or Outcome(scalars=self._means(), weight=self._weight)
         if shared:
             wrapper.step()
         elif wrapper._session.lent.in_use or self._weight or not self.group.diloco:
-            wrapper.step(weight=self._weight, scalars=means, only=optimizer)
+            wrapper.step(weight=self._weight, scalars=outcome.scalars, only=optimizer)
         elif not self.stepped:  # A local step on padding would count as training.
             wrapper._sit_out()
         progress, peer = self.progress, self.group.peer
@@ -230,7 +231,7 @@ class GroupLoop:
             progress.end_epoch(passes)
         if passes and peer.step == 1 and progress.step - step > step - progress.first_step:
             self._warn_of_short_epochs()
-        self.outcome = (shared or Outcome(scalars=means, weight=self._weight))._replace(
+        self.outcome = outcome._replace(
             steps=range(step + 1, progress.step + 1),
             ends_epoch=progress.epoch > epoch or (self.stepped and self.outcome.ends_epoch),
         )
@@ -244,14 +245,14 @@ class GroupLoop:
             return optimizer.state_dict()
         self._checkpointing = True
         try:
-            return optimizer.state_dict() | {_ENTRY: self.group.wrapper.state_dict()[_ENTRY]}
+            return optimizer.state_dict() | {ENTRY_KEY: self.group.wrapper.state_dict()[ENTRY_KEY]}
         finally:
             self._checkpointing = False
 
     def load_checkpoint(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        load_keeping_groups(optimizer, {key: state[key] for key in state.keys() - {_ENTRY}})
+        load_keeping_groups(optimizer, {key: state[key] for key in state.keys() - {ENTRY_KEY}})
         if optimizer in self._optimizers[:1] and self.group.is_member:
-            entry = {key: state[key] for key in state.keys() & {_ENTRY}}
+            entry = {key: state[key] for key in state.keys() & {ENTRY_KEY}}
             self.group.wrapper.load_state_dict(self.group.wrapper._inner.state_dict() | entry)
             self._seeded = False  # The framework loads the generators of the peer that saved.
             for paced in self._paced:

@@ -84,6 +84,11 @@ class Estimate:
         return self._steps_for(self.size)
 
     @property
+    def steps_alone(self) -> int:
+        """Those of an epoch in one process."""
+        return math.ceil(self.size / self.own)
+
+    @property
     def steps_left(self) -> int:
         """In this epoch."""
         return max(1, self._steps_for(self._samples_left) - self._local_steps)
@@ -97,7 +102,7 @@ class Estimate:
     def passes(self) -> Fraction:
         """How often the group has been through the data. It counts samples, and not steps."""
         unreported = min(self._local_steps * self.samples_per_step, Fraction(self._samples_left))
-        earlier = Fraction(self.progress.first_step, math.ceil(self.size / self.own))
+        earlier = Fraction(self.progress.first_step, self.steps_alone)
         return earlier + (self.progress.samples + unreported) / self.size
 
     def last_step(self, epochs: float) -> int:

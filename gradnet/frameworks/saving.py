@@ -23,12 +23,24 @@ _WAIT_SECONDS = 120  # The writer may be frozen.
 
 class Saves:
     def __init__(self, loop: GroupLoop) -> None:
+        self.is_writing = False
         self._loop = loop
         self._last: dict[Path, tuple[int, int]] = {}  # The step, and the saves of it before.
 
     @contextlib.contextmanager
     def writing(self, folder: str | os.PathLike[str], name: str = "") -> Iterator[bool]:
         """Whether this peer is to write the file `name` in `folder`, or else the whole folder."""
+        if self.is_writing:  # A framework's methods for saving call one another.
+            yield True
+            return
+        with self._claiming(folder, name) as self.is_writing:
+            try:
+                yield self.is_writing
+            finally:
+                self.is_writing = False
+
+    @contextlib.contextmanager
+    def _claiming(self, folder: str | os.PathLike[str], name: str) -> Iterator[bool]:
         group, stamp = self._loop.group, _stamp_of(folder, name)
         if not group.has_joined:
             yield True

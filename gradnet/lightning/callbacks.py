@@ -6,7 +6,8 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from gradnet.frameworks.group import Group, packed
+from gradnet.frameworks.group import Group
+from gradnet.tensors.state import can_be_sent
 
 _LOGGED = "(callback metrics)"
 _FOLDERS = "(folders)"
@@ -51,7 +52,7 @@ class SharedCallbacks:
         states = {each.state_key: each.state_dict() for each in self._trainer.callbacks}
         states |= {key: module.state_dict() for key, module in self._modules().items()}
         states |= {_LOGGED: dict(self._trainer.callback_metrics), _FOLDERS: self._folders()}
-        sendable = {key: state for key, state in states.items() if state and packed(state)}
+        sendable = {key: state for key, state in states.items() if state and can_be_sent(state)}
         return sendable | {_AGREED: self._agreed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ import inspect
 import math
 import os
 import sys
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +21,7 @@ from gradnet.frameworks.loop import GroupLoop, Outcome
 from gradnet.frameworks.pacing import length_of
 from gradnet.frameworks.progress import Estimate
 from gradnet.frameworks.saving import Saves
+from gradnet.frameworks.window import Window
 from gradnet.lightning.callbacks import SharedCallbacks
 from gradnet.lightning.counters import Counters
 from gradnet.lightning.logs import TrainingLogs
@@ -56,12 +56,11 @@ class Fitting(Callback):
         self._logs = TrainingLogs(trainer.lightning_module, self.loop)
         self._feed: Feed | None = None
         self._fed_in = -1  # The epoch for which the loader was made.
-        self._window: deque[Batch] = deque()  # The batches that are left of it.
-        self._rows = 0  # Of the whole window.
+        self._window = Window(self.loop)
         self._window_begun = False  # `training_step` has had one of its batches.
         self._unused = False  # It has yet to get the current batch.
         self._has_batches = False  # The loop has asked for its first.
-        self._batch, self._share = Batch(None, [], 0), 1.0
+        self._batch, self._factor = Batch(None, [], 0), 1.0
         self._validating = contextlib.ExitStack()
         trainer.callbacks.insert(0, self)
         rank_zero_only.rank = 1  # No logger begins until the leader is known.
@@ -101,17 +100,14 @@ class Fitting(Callback):
         return _Batches(self, loader, self._feed)
 
     def next_batch(self, feed: Feed) -> Any:
-        loop, count = self.loop, self.trainer.accumulate_grad_batches
         self._has_batches = True
         if not self._window:
-            self._window.extend(loop.window(feed, count))
-            self._rows, self._window_begun = sum(batch.rows for batch in self._window), False
+            self._window_begun = False
+        self._batch, self._factor = self._window.take(feed, self.trainer.accumulate_grad_batches)
         first = not self._window_begun
         if first and self._counters.automatic:  # Lightning's own rule may miss a short window.
             self.trainer.lightning_module.zero_grad()
-        self._batch = self._window.popleft()
-        self._share = self._batch.rows / self._rows * count if self._rows else 0.0
-        loop.outcome, self._unused = Outcome(), True
+        self.loop.outcome, self._unused = Outcome(), True
         self._counters.before_batch(first, last=not self._window)
         return self._batch.data
 
@@ -131,7 +127,7 @@ class Fitting(Callback):
         if self._counters.automatic and self._batch.rows:
             loss_of_batch = loss.detach() * self.trainer.accumulate_grad_batches
             self.loop.report({"loss": loss_of_batch}, self._batch.rows)
-        return loss * self._share
+        return loss * self._factor
 
     def stepped(self) -> None:
         self._counters.after_step(self._estimate())
@@ -169,7 +165,7 @@ class Fitting(Callback):
 
     def on_train_epoch_end(self, *_: Any) -> None:
         if self._unused:  # `on_train_batch_start` has cut the epoch short.
-            self._window.appendleft(self._batch)
+            self._window.put_back(self._batch)
             self._unused = False
             self.loop.progress.end_epoch()
             self.loop.begin_step()  # That batch begins the next epoch, at that epoch's rate.
@@ -199,7 +195,7 @@ class Fitting(Callback):
                 return None
             count = progress.epoch if interval == "epoch" else progress.step
             if estimate:
-                count = math.floor(estimate.passes * math.ceil(estimate.size / estimate.own))
+                count = math.floor(estimate.passes * estimate.steps_alone)
             return int((count - began) // config.frequency)
 
         self.loop.pace(config.scheduler, clock, by_data=estimate is not None)

@@ -63,6 +63,14 @@ def flatten_state(state: object) -> FlatState:
     return flat._replace(outline=_outline(state, (), flat))
 
 
+def can_be_sent(state: object) -> bool:
+    try:
+        flatten_state(state)
+    except StateError:
+        return False
+    return True
+
+
 def pack_state(flat: FlatState, omitted: Mapping[int, bytes] = MappingProxyType({})) -> Bytes:
     """A copy, which stays as it is when the state moves on.
 

@@ -15,7 +15,7 @@ from gradnet.peer.position import restored
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 
 VERSION = 2
-_KEY = "gradnet"
+ENTRY_KEY = "gradnet"
 _CALL_DEPTH = 6  # Schedulers, `torch.compile` and a user's own `Stateful` each add a call.
 
 
@@ -25,10 +25,10 @@ def with_entry(state_dict: dict[str, Any], entry: dict[str, Any]) -> dict[str, A
     """
     entry = {"version": VERSION, **entry}
     if not called_by_distributed_checkpoint():
-        return {**state_dict, _KEY: entry}
+        return {**state_dict, ENTRY_KEY: entry}
     first, *rest = state_dict["param_groups"]
     packed = pack_state(flatten_state(entry)).tobytes()
-    return {**state_dict, "param_groups": [{**first, _KEY: packed}, *rest]}
+    return {**state_dict, "param_groups": [{**first, ENTRY_KEY: packed}, *rest]}
 
 
 def take_entry(
@@ -39,10 +39,13 @@ def take_entry(
     Raises `StateError` unless the entry has the common keys, and those of this wrapper's `own`.
     """
     plain = dict(state_dict)
-    entry = plain.pop(_KEY, None)
-    if (groups := plain.get("param_groups")) and _KEY in groups[0]:
-        plain["param_groups"] = [{k: v for k, v in groups[0].items() if k != _KEY}, *groups[1:]]
-        entry = unpack_state(np.frombuffer(groups[0][_KEY], np.uint8).copy())
+    entry = plain.pop(ENTRY_KEY, None)
+    if (groups := plain.get("param_groups")) and ENTRY_KEY in groups[0]:
+        plain["param_groups"] = [
+            {k: v for k, v in groups[0].items() if k != ENTRY_KEY},
+            *groups[1:],
+        ]
+        entry = unpack_state(np.frombuffer(groups[0][ENTRY_KEY], np.uint8).copy())
     return plain, None if entry is None else _checked(entry, own)
 
 

@@ -9,7 +9,7 @@ import xxhash
 from torch import nn
 
 from gradnet.errors import StateError
-from gradnet.tensors.state import flatten_state
+from gradnet.tensors.state import can_be_sent
 
 
 def extra_state_of(model: nn.Module) -> dict[str, Any]:
@@ -41,9 +41,7 @@ def _modules_with_state(model: nn.Module) -> dict[str, nn.Module]:
 
 def _entry(module: nn.Module) -> dict[str, Any]:
     state = module.get_extra_state()
-    try:
-        flatten_state(state)
-    except StateError:
-        shown = re.sub(r" at 0x\w+", "", ascii((state, state.__getstate__())))
-        return {"checksum": xxhash.xxh3_64_hexdigest(shown.encode())}
-    return {"state": state}
+    if can_be_sent(state):
+        return {"state": state}
+    shown = re.sub(r" at 0x\w+", "", ascii((state, state.__getstate__())))
+    return {"checksum": xxhash.xxh3_64_hexdigest(shown.encode())}

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from gradnet.errors import StateError
-from gradnet.tensors.state import flatten_state
+from gradnet.tensors.state import can_be_sent
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 from gradnet.torch.schedules import StepsOf, advance, parts_of, position_of
 
@@ -102,7 +101,7 @@ class UntrackedSchedulers:
                 "steps": self._steps(found),
             }
             for name, found in self._found.items()
-            if _can_be_sent(found.scheduler)
+            if can_be_sent(found.scheduler.state_dict())
         }
 
     def load_state_dict(self, entries: Mapping[str, Any]) -> None:
@@ -156,11 +155,3 @@ def _search(optimizer: Optimizer, tracked: Collection[LRScheduler]) -> dict[str,
             named.append((name, scheduler))
     counts = Counter(name for name, _ in named)
     return {name: scheduler for name, scheduler in named if counts[name] == 1}
-
-
-def _can_be_sent(scheduler: LRScheduler) -> bool:
-    try:
-        flatten_state(scheduler.state_dict())
-    except StateError:
-        return False
-    return True

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -46,7 +45,6 @@ class _Peer(Trainer):
     _gradnet_training: Training | None
     """Of the call of `train` that is under way, or else of the last."""
     _gradnet_batches: SharedBatches | None = None
-    _gradnet_writes = False  # This peer holds the lock of a save.
 
     # Training
 
@@ -153,16 +151,9 @@ class _Peer(Trainer):
         if training:
             training.history.find_best(training.saves)  # It may be this one.
 
-    @contextlib.contextmanager
-    def _writing(self, folder: str) -> Iterator[bool]:
-        if self._gradnet_writes or not self._gradnet_training:
-            yield True
-            return
-        with self._gradnet_training.saves.writing(folder) as self._gradnet_writes:
-            try:
-                yield self._gradnet_writes
-            finally:
-                self._gradnet_writes = False
+    def _writing(self, folder: str) -> contextlib.AbstractContextManager[bool]:
+        training = self._gradnet_training
+        return training.saves.writing(folder) if training else contextlib.nullcontext(True)
 
     @property
     def _training_now(self) -> Training | None:

@@ -105,7 +105,7 @@ class Training:
         loop.join([own_optimizer(trainer.optimizer)], [trainer.model])
         stretches = create is not None and trainer.args.max_steps < 0
         if stretches and not isinstance(scheduler, LambdaLR) and (estimate := self.estimate):
-            steps = math.ceil(estimate.size / estimate.own)
+            steps = estimate.steps_alone
             loop.pace(scheduler, lambda: math.floor(estimate.passes * steps), by_data=True)
         else:
             self._create_scheduler = create if stretches else None
