@@ -50,6 +50,7 @@ Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Real = Annotated[float, Field(strict=True)]
 Seconds = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Port = Annotated[int, Field(strict=True, ge=1, le=65535)]
+Ranks = Annotated[int, Field(strict=True, ge=1, le=2**20)]
 Rate = Annotated[float, Field(strict=True, gt=0, le=1e15)]
 """Bytes a second."""
 Text = Annotated[str, Field(strict=True), AfterValidator(printable)]

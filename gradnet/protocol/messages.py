@@ -29,6 +29,7 @@ from gradnet.protocol.fields import (
     Parcel,
     Position,
     Profile,
+    Ranks,
     Real,
     Route,
     Scalars,
@@ -179,6 +180,8 @@ class Hello(Frozen):
     job: Job = field(default_factory=Job)
     lineage: Lineage = ()
     """The lineage of `position`. A former member gives its run's job and lineage."""
+    ranks: Ranks = 1
+    """How many processes stand behind this peer. It is only shown, and changes no weight."""
 
     # From a peer that was a member before
     run_id: Id = ""

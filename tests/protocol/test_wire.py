@@ -53,7 +53,7 @@ COMMIT = m.Commit(
 JOB = Job("job-1", True, (("the script", "train.py"),))
 MESSAGES = [
     m.Hello("añ a", "latest"),
-    m.Hello("a", 7),
+    m.Hello("a", 7, ranks=4),
     CONTRIBUTE,
     m.Downloaded(1, 2, 3),
     m.Interrupted(1, 2, "reset"),
