@@ -105,7 +105,8 @@ def peers_table(
         waited_for = "-" if gone else f"{peer.waited_for:.0%}"
         compute = "-" if peer.compute_seconds is None else duration(peer.compute_seconds)
         counts = (peer.contributions, peer.failures, peer.repairs)
-        cells = [peer.name, state, waited_for, compute, *counts, peer.address]
+        name = f"{peer.name} ({peer.ranks} ranks)" if peer.ranks > 1 else peer.name
+        cells = [name, state, waited_for, compute, *counts, peer.address]
         style = "dim" if gone else "yellow" if warnings else None
         table.add_row(*map(_plain, cells[shown]), style=style)
     if more := len(peers) - table.row_count:

@@ -172,6 +172,8 @@ class PeerReport(Report):
     reason: str | None
     """Why a `lost` peer was taken for gone."""
     address: str
+    ranks: int = 1
+    """How many processes stand behind it. A site under `torchrun` is one peer of several ranks."""
     joined_at: float
     heard_at: float
     contributions: int

@@ -10,6 +10,7 @@ import gradnet
 from gradnet.cli.tables import peers_table
 from gradnet.monitor.reports import PeerReport
 from tests.cli.programs import IN_TERMINAL
+from tests.support.ranks import peer_with_ranks
 from tests.support.waiting import until
 
 CROWD = """
@@ -105,6 +106,13 @@ def test_a_peer_that_is_silent_or_often_lost_comes_first():
     peers = [PeerReport(**usual | fields, name=name, last_step=1) for name, fields in odd.items()]
     states = peers_table(peers, silent_before=8).columns[1].cells
     assert list(map(str, states)) == ["active, silent", "active, lost 4 times", "active"]
+
+
+def test_a_site_has_its_size_after_its_name(cli, coordinator):
+    server = coordinator()
+    with gradnet.connect(server.url, name="single"), peer_with_ranks(server.url, "lab", 4):
+        table = rows(cli("stats", server.url).stdout)
+    assert table["lab (4 ranks)"][0] == table["single"][0] == "active"
 
 
 def test_json_is_what_the_coordinator_serves(cli, coordinator):

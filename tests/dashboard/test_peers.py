@@ -3,10 +3,12 @@
 import asyncio
 import re
 
+import pytest
 from playwright.async_api import expect
 
 from tests.dashboard.support import column, legend, spills_sideways, tile, training
 from tests.support.group import begin, full, step
+from tests.support.ranks import peer_with_ranks
 from tests.support.raw import RawPeer, encode
 from tests.support.waiting import until_async
 
@@ -110,6 +112,20 @@ async def test_names_and_reasons_are_text_and_fit_a_phone(group, page):
     await expect(legend(page, "scalar")).to_have_text([f"{name} 1"])
     await expect(page.locator("img, i, u")).to_have_count(0)
     assert not await spills_sideways(page)
+
+
+@pytest.mark.parametrize("width", [320, 1400])
+async def test_a_sites_size_is_shown_whole_however_long_its_name(group, page, width):
+    hub, _ = await group(["single"], **CALM)
+    long = "w" * 128
+    with peer_with_ranks(hub.url, "lab", 4), peer_with_ranks(hub.url, long, 1024):
+        await page.set_viewport_size({"width": width, "height": 800})
+        await page.goto(hub.url)
+        await expect(column(page, 1)).to_have_text(["lab 4 ranks", "single", f"{long} 1,024 ranks"])
+        cell = column(page, 1).last
+        await cell.scroll_into_view_if_needed()
+        await expect(cell.locator("small")).to_be_in_viewport(ratio=1)
+        assert not await spills_sideways(page)
 
 
 async def test_the_page_says_how_much_the_peers_compute_and_what_would_raise_it(group, page):

@@ -4,6 +4,15 @@ const byText = new Intl.Collator("en", { numeric: true }).compare;
 
 const lostBefore = (peer) => (peer.times_lost > 1 ? `lost ${peer.times_lost} times` : "");
 
+const siteName = (peer) =>
+  element(
+    "div",
+    { class: "site" },
+    element("span", {}, peer.name),
+    " ",
+    element("small", {}, counted(peer.ranks, "rank")),
+  );
+
 /** A peer's state as the table tells it. Lower ranks come first. */
 function standing(peer, held, { stats, now }) {
   const as = (rank, label, tone, detail = "") => ({ rank, label, tone, detail });
@@ -30,7 +39,7 @@ const COLUMNS = [
   {
     title: "Peer",
     key: (peer) => peer.name,
-    cell: (peer) => [peer.name],
+    cell: (peer) => [peer.ranks > 1 ? siteName(peer) : peer.name],
     hint: (peer) => peer.name,
   },
   {

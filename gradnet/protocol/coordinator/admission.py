@@ -156,7 +156,9 @@ def admit(run: Run, out: Outbox, applicant: Applicant, hello: m.Hello, now: floa
     node = run.planner.routes.add("peer", name, channel_id, address, hello.contact)
     times = min(applicant.connected_at, joined_at), joined_at, now
     delivered = 0 if hello.tied_to_run else hello.claimed.step  # With 0, a heartbeat will tell.
-    member = MemberRecord(name, channel_id, node, hello.instance, validity, *times, delivered)
+    member = MemberRecord(
+        name, channel_id, node, hello.instance, validity, *times, delivered, ranks=hello.ranks
+    )
     run.add(member, hello, awaited=run.founding if needs_state else up_to_date)
     verb = "returned" if hello.run_id == run.run_id else "joined"
     out.log(INFO, f"{name} {verb} from {address}; members: {len(run.members)}", "joined", name)

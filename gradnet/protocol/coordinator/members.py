@@ -44,6 +44,8 @@ class MemberRecord:
     heard_at: float
     delivered_step: int
     """The step at which its caller's state stands, as far as the peer has said."""
+    ranks: int = 1
+    """As in its `Hello`."""
     presence: Presence = "behind"
     reason: str | None = None
     """Why it was lost."""
