@@ -29,12 +29,15 @@ ALL_THREE = {"GRADNET_MIN_PEERS": "3", "GRADNET_EPOCHS": "60"}
 
 class Container(Process):
     def stop(self):
-        """tini gives its child a process group of its own, which would outlive it."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            children = psutil.Process(self.pid).children() if self.popen.poll() is None else []
-            for child in children:
+        """tini and torchrun give their children process groups, which would outlive them."""
+        for child in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
         super().stop()
+
+    def descendants(self):
+        running = self.popen.poll() is None
+        return psutil.Process(self.pid).children(recursive=True) if running else []
 
 
 class Host:

@@ -1,6 +1,5 @@
-"""deploy/slurm/gradnet.sbatch, with stand-ins for srun and scontrol."""
+"""deploy/slurm/gradnet.sbatch, with stand-ins for srun and scontrol, and both scripts' form."""
 
-import os
 import re
 import shlex
 import signal
@@ -8,47 +7,13 @@ import signal
 import psutil
 import pytest
 
-from tests.deploy.host import BIN, ROOT, check, hashes
+from tests.deploy.host import ROOT, check, hashes
+from tests.deploy.slurm import sbatch
 from tests.support import http
 from tests.support.waiting import until
 
 SCRIPT = ROOT / "deploy/slurm/gradnet.sbatch"
-STAND_INS = {
-    "scontrol": """
-        [[ $* == "show node node01" ]] || exit 1
-        echo "NodeName=node01 Arch=x86_64"
-        echo "   NodeAddr=127.0.0.1 NodeHostName=node01 Version=24.05"
-    """,
-    # Like the real one, it ends with the highest status of its tasks.
-    "srun": """
-        while [[ $1 == -* ]]; do shift; done
-        for ((i = 0; i < SLURM_NTASKS; i++)); do SLURM_PROCID=$i "$@" & tasks+=($!); done
-        worst=0
-        for task in "${tasks[@]}"; do
-            wait "$task"
-            status=$?
-            ((status > worst)) && worst=$status
-        done
-        exit $worst
-    """,
-}
-
-
-def sbatch(host, *arguments, **variables):
-    tools = host.folder()
-    for name, source in STAND_INS.items():
-        (tools / name).write_text(f"#!/bin/bash\n{source}")
-        (tools / name).chmod(0o755)
-    (tools / "job").write_text(SCRIPT.read_text().replace("0.0.0.0", "127.0.0.1"))
-    variables |= {
-        "PATH": os.pathsep.join([str(tools), str(BIN), os.defpath]),
-        "SLURM_JOB_ID": "17",
-        "SLURM_NTASKS": "2",
-        "SLURMD_NODENAME": "node01",
-        "TMPDIR": str(host.folder()),
-    }
-    words = ["bash", tools / "job", *arguments]
-    return host.start(words, variables, cwd=host.folder("a shared folder"))
+SCRIPTS = sorted(SCRIPT.parent.iterdir())
 
 
 def children(job, word):
@@ -57,7 +22,7 @@ def children(job, word):
 
 @pytest.mark.slow
 def test_a_job_that_reaches_its_time_limit_resumes(host):
-    job = sbatch(host, "--epochs", "100000")
+    job = sbatch(host, SCRIPT, "--epochs", "100000")
     url, watch = job.expect(r"to watch (\S+): (.*)\n").groups()
     run_dir = host.folder("a shared folder") / "gradnet-17"
     assert (run_dir / "monitor.env").stat().st_mode & 0o077 == 0
@@ -80,7 +45,7 @@ def test_a_job_that_reaches_its_time_limit_resumes(host):
 
     assert "saved step" in job.output, job.output
     saved = max(map(int, re.findall(r"saved step (\d+)", job.output)))
-    job = sbatch(host, "--epochs", str(saved // 20 + 10))  # An epoch has over 20 steps.
+    job = sbatch(host, SCRIPT, "--epochs", str(saved // 20 + 10))  # An epoch has over 20 steps.
     assert job.wait() == 0, job.output
     assert "resuming from" in job.output
     first, second = hashes(job)
@@ -100,7 +65,7 @@ with gradnet.connect() as peer:
     run_dir = host.folder()
     # Nothing listens at the proxy, and the job makes a token of its own.
     variables = {"https_proxy": "http://127.0.0.1:9090", "GRADNET_TOKEN_FILE": "absent"}
-    job = sbatch(host, "--", "python", "-c", source, RUN_DIR=str(run_dir), **variables)
+    job = sbatch(host, SCRIPT, "--", "python", "-c", source, RUN_DIR=str(run_dir), **variables)
     assert job.wait() == 0, job.output
     assert job.stdout.count("a step of 2") == 2
     assert (host.folder("a shared folder") / "crashed").exists()
@@ -108,20 +73,22 @@ with gradnet.connect() as peer:
 
 
 def test_the_job_fails_at_once_if_the_coordinator_does(host):
-    job = sbatch(host, GRADNET_MIN_PEERS="many")
+    job = sbatch(host, SCRIPT, GRADNET_MIN_PEERS="many")
     assert job.wait() == 2
     assert "GRADNET_MIN_PEERS" in job.stderr
     assert "launch" not in job.stderr
 
 
-def test_shellcheck_finds_no_fault():
-    result = check("shellcheck", SCRIPT)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
+def test_shellcheck_finds_no_fault(script):
+    result = check("shellcheck", script)
     assert result.returncode == 0, result.stdout
 
 
-def test_sbatch_would_read_every_directive():
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
+def test_sbatch_would_read_every_directive(script):
     """It stops looking at the first command."""
-    lines = SCRIPT.read_text().splitlines()
+    lines = script.read_text().splitlines()
     first_command = next(i for i, line in enumerate(lines) if shlex.split(line, comments=True))
     directives = [i for i, line in enumerate(lines) if line.startswith("#SBATCH")]
     assert max(directives) < first_command
