@@ -19,10 +19,10 @@ from xxhash import xxh32_intdigest
 
 from gradnet.errors import ConfigError
 from gradnet.peer.arguments import check_lease
-from gradnet.peer.inner import InnerPeer
 from gradnet.peer.lease import Lease
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseLoader
 from gradnet.torch.sampler import padding_rows
+from gradnet.torch.session import AnyPeer
 
 Wrapper = DistributedOptimizer | DiLoCo
 
@@ -113,14 +113,14 @@ class _Indexed(Feed):
             return DataLoader(self._given.dataset, batch_size=None, sampler=keys, **loading)
         return DataLoader(self._given.dataset, batch_sampler=keys, **loading)
 
-    def _leased_from(self, leases: list[Lease], peer: InnerPeer) -> Iterator[Any]:
+    def _leased_from(self, leases: list[Lease], peer: AnyPeer) -> Iterator[Any]:
         while leases:
             key = self._key([entry for lease in leases for entry in self._entries(lease)])
             self._keys.loading.append((leases, len(key) if isinstance(key, list) else 1))
             yield key
             leases = self._lease(peer)
 
-    def _lease(self, peer: InnerPeer) -> list[Lease]:
+    def _lease(self, peer: AnyPeer) -> list[Lease]:
         leases: list[Lease] = []
         while room := self.batch_size - sum(map(len, leases)):
             if not (lease := self._lease_up_to(room, peer)):
@@ -150,7 +150,7 @@ class _Indexed(Feed):
             )
         return [self._order[1][place] for place in places]
 
-    def _lease_up_to(self, count: int, peer: InnerPeer) -> Lease:
+    def _lease_up_to(self, count: int, peer: AnyPeer) -> Lease:
         try:
             return peer.lease_from(self._data, count)
         except ConfigError as error:
@@ -220,7 +220,7 @@ class _Stream(Feed):
         return self._given.collate_fn(records if self._given.batch_size else records[0])
 
 
-def _drop(peer: InnerPeer, leases: list[Lease]) -> list[Lease]:
+def _drop(peer: AnyPeer, leases: list[Lease]) -> list[Lease]:
     """Let these samples count as seen, as `drop_last` asks."""
     for lease in leases:
         peer.release_except(lease, [], spent=True)

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from gradnet.errors import ConfigError, OtherJobError, StateError
 from gradnet.frameworks.feed import Wrapper
-from gradnet.peer.inner import InnerPeer
 from gradnet.protocol.fields import MAX_PARCEL_BYTES
 from gradnet.settings import reader
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.torch import DiLoCo, DistributedOptimizer
 from gradnet.torch.arguments import check_keywords
+from gradnet.torch.session import AnyPeer
 
 _FRAMEWORKS_OWN = ("max_grad_norm", "accumulation_steps")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # In seconds. The coordinator logs each refusal.
@@ -93,7 +93,7 @@ class Group:
         return self._wrapper
 
     @property
-    def peer(self) -> InnerPeer:
+    def peer(self) -> AnyPeer:
         return self.wrapper._session.peer
 
     @property

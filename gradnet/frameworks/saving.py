@@ -75,7 +75,7 @@ class Saves:
 
     def step_of(self, folder: str | os.PathLike[str], name: str = "") -> int | None:
         """At which step this run, or one that it was resumed from, has written that."""
-        step, _ = _stamped(_stamp_of(folder, name), self._loop.group.peer.run_ids)
+        step, _ = _stamped(_stamp_of(folder, name), {*self._loop.group.peer.run_ids})
         return None if step < 0 else step
 
     def _is_outdated(self, stamp: Path) -> bool:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import sys
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from functools import partial
 from typing import Any, Self, SupportsFloat, TypeVar, Unpack
@@ -14,7 +13,7 @@ from gradnet.peer.base import PeerBase
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.calls import Calls
 from gradnet.peer.futures import StepFuture
-from gradnet.peer.handover import ended_well, snapshot_requests, warning_if_unreadable
+from gradnet.peer.handover import crashed, ended_well, snapshot_requests, warning_if_unreadable
 from gradnet.peer.lease import Lease
 from gradnet.peer.options import Options, peer_config
 from gradnet.peer.result import Result
@@ -167,8 +166,7 @@ class Peer(PeerBase):
         return self._before_call if unseen else super()._position
 
     def _close_at_exit(self) -> None:
-        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-        self._close(not crashed)
+        self._close(not crashed())
 
     def _close(self, state_is_sound: bool) -> None:
         if self._closed or self._thread.forked:

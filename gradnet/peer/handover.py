@@ -17,6 +17,11 @@ def ended_well() -> bool:
     return sys.exception() is None
 
 
+def crashed() -> bool:
+    """At the program's exit: whether an exception has ended it."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
 @contextlib.contextmanager
 def warning_if_unreadable(name: str) -> Iterator[None]:
     """A program may have taken its model apart before it closes the peer. That is no error."""

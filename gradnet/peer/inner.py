@@ -55,9 +55,13 @@ class InnerPeer(Peer):
         return self._view.welcome.job.name
 
     @property
-    def run_ids(self) -> set[str]:
+    def run_ids(self) -> list[str]:
         """Of this run, and of those that it was resumed from."""
-        return {self.run_id, *(run_id for run_id, _ in self._view.welcome.lineage)}
+        return [self.run_id, *(run_id for run_id, _ in self._view.welcome.lineage)]
+
+    @property
+    def held_leases(self) -> ranges.Ranges:
+        return self._view.leases
 
     @property
     def data_position(self) -> DataPosition | None:
@@ -139,13 +143,7 @@ class InnerPeer(Peer):
         return self._call(self._calls.profiles())
 
     def may_add(self, leases: list[Lease], added: list[Lease]) -> bool:
-        """Whether the peer still holds `leases`, and no sample is twice in them and `added`.
-
-        Samples that were taken from this peer may have been lent to it again since.
-        """
-        places = tuple(lease._places for lease in (*added, *leases))
-        once = ranges.count(ranges.merged(places)) == ranges.count(places)
-        return once and not ranges.without([lease._places for lease in leases], self._view.leases)
+        return may_add(self.held_leases, leases, added)
 
     def release_except(self, lease: Lease, kept: list[Lease], spent: bool) -> None:
         """Give back those samples of `lease` that are in none of `kept`; if `spent`, for good."""
@@ -162,18 +160,28 @@ class InnerPeer(Peer):
         self._thread.soon(partial(self._calls.end_shard, first + length))
 
 
+def may_add(held: ranges.Ranges, leases: list[Lease], added: list[Lease]) -> bool:
+    """Whether `leases` are still `held`, and no sample is twice in them and `added`.
+
+    Samples that were taken from a peer may have been lent to it again since.
+    """
+    places = tuple(lease._places for lease in (*added, *leases))
+    once = ranges.count(ranges.merged(places)) == ranges.count(places)
+    return once and not ranges.without([lease._places for lease in leases], held)
+
+
 def note_of(result: Result) -> bytes:
-    return result._commit.note if result._commit else b""
+    return result._note
 
 
 def phase_of(result: Result) -> str | None:
     """The phase of its contributions, or `None` if the group's state was loaded instead."""
-    return result._commit.phase if result._commit else None
+    return result._phase
 
 
 def clip_factor(result: Result) -> float:
     """By which its gradients were scaled down."""
-    return result._commit.scale if result._commit else 1.0
+    return result._scale
 
 
 def clipped_norm(result: Result) -> float:

@@ -7,7 +7,6 @@ import numpy as np
 from gradnet.errors import LayoutError
 from gradnet.protocol.fields import Position
 from gradnet.protocol.history import Delivery
-from gradnet.protocol.messages import Commit
 from gradnet.tensors.framing import EXACT
 from gradnet.tensors.layout import NOTHING, Bytes, Layout, name_of
 from gradnet.tensors.norms import scale_in_place
@@ -38,7 +37,9 @@ class Result:
     """A hash of this result and all before it."""
     scalars: dict[str, float]
     """The weighted mean of each scalar that contributors reported."""
-    _commit: Commit | None = field(default=None, repr=False)
+    _note: bytes = field(default=b"", repr=False)
+    _phase: str | None = field(default=None, repr=False)
+    _scale: float = field(default=1.0, repr=False)
 
     def gradients_like(self, example: Tree) -> Tree:
         """`gradients` in the containers of `example`, such as the model's parameters.
@@ -93,7 +94,9 @@ def make_result(
         skipped=commit.skipped,
         digest=commit.digest,
         scalars=dict(commit.scalars),
-        _commit=commit,
+        _note=commit.note,
+        _phase=commit.phase,
+        _scale=commit.scale,
     )
 
 

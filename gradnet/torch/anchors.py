@@ -14,6 +14,8 @@ from gradnet.torch.backward import as_floats, norms
 from gradnet.torch.fragments import WHOLE, Fragment, Timetable
 from gradnet.torch.outer_tuner import OuterTuner
 from gradnet.torch.replica import ModelHook, Replica
+from gradnet.torch.site.cuts import local
+from gradnet.torch.site.ranks import Site
 from gradnet.torch.staging import gradient_for
 from gradnet.torch.tracked import Tracked
 
@@ -26,18 +28,24 @@ class AnchoredReplica(Replica):
     """An anchor is the group's value of a parameter at the last exchange."""
 
     def __init__(
-        self, optimizer: Optimizer, model: nn.Module, tracked: Tracked, timetable: Timetable
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        tracked: Tracked,
+        site: Site,
+        timetable: Timetable,
     ) -> None:
-        super().__init__(optimizer, model, tracked)
+        super().__init__(optimizer, model, tracked, site)
         self._timetable = timetable
         self.anchors: dict[str, Tensor] = {}
-        """For each parameter that is or was trained, on its device and in at least float32."""
+        """For each parameter that is or was trained, in at least float32, and placed alike."""
         self.momenta: dict[str, Tensor] = {}
         self.sent: dict[str, Tensor] = {}
         """The fragment that is under way while training goes on, as it was handed in."""
         self.reached = 0
         """The local steps that the inner optimizer's schedulers have behind them."""
-        self.tuner = OuterTuner()
+        self.tuner = OuterTuner(site)
+        self.tuner.cuts = self.cuts(timetable.fragment_in(1))
         # The model's own weights and buffers, while it shows the group's.
         self._set_aside: tuple[dict[str, Tensor], dict[str, Tensor | None]] | None = None
         self._before_load: dict[str, float] | None = None  # The weights' norms before a load.
@@ -51,6 +59,7 @@ class AnchoredReplica(Replica):
         """A parameter that is replaced starts without an anchor or a momentum."""
         before = self.parameters
         super().refresh()
+        self.tuner.cuts = self.cuts(self.fragment_in(1))
         kept = [
             name
             for name, anchor in self.anchors.items()
@@ -60,6 +69,9 @@ class AnchoredReplica(Replica):
             {name: each[name] for name in kept if name in each}
             for each in (self.anchors, self.momenta, self.sent)
         )
+
+    def fragment_in(self, step: int) -> Fragment:
+        return self._timetable.fragment_in(step)
 
     def take_loaded(self, untouched: Fragment | None) -> dict[str, Tensor]:
         """Copies of the weights that the loop has put in the model, for `start_from`.
@@ -74,18 +86,20 @@ class AnchoredReplica(Replica):
         loaded: set[str] = set()
         if before is not None and (whole or not resumed):
             loaded = {name for name, norm in self._norms().items() if norm != before.get(name)}
+        loaded = self.site.union(loaded)
         jumped = set() if whole else loaded
         if untouched:
             least = 0 if whole and loaded else _REPLACED
             jumped |= {n for n in self.anchors if self._changed(n, untouched, whole) > least}
+            jumped = self.site.union(jumped)
         return {name: self._own(name).clone() for name in jumped}
 
     @torch.no_grad()
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in weights.items():
-            anchor = self.anchors[name]
+            anchor = local(self.anchors[name])
             anchor.copy_(torch.where(tensor == anchor.to(tensor.dtype), anchor, tensor))
-            self.parameters[name].data.copy_(tensor)
+            self._own(name).copy_(tensor)
             self.sent.pop(name, None)
 
     def anchor(self) -> None:
@@ -100,12 +114,12 @@ class AnchoredReplica(Replica):
 
     def moves(self, fragment: Fragment) -> dict[str, Tensor | None]:
         """The outer gradient, as it is or was `sent`. A parameter that hasn't moved has none."""
-        moves: dict[str, Tensor | None] = {}
+        moves = {}
         for name in self.sent or self.anchors:
             anchor, own = fragment.part(self.anchors[name]), self._own(name, fragment)
-            move = anchor.to(own.dtype).to(anchor.dtype) - self.sent.get(name, own)
-            moves[name] = move if move.any() else None
-        return moves
+            moves[name] = anchor.to(own.dtype).to(anchor.dtype) - self.sent.get(name, own)
+        moved = self.site.union(name for name, move in moves.items() if move.any())
+        return {name: move if name in moved else None for name, move in moves.items()}
 
     def outer_step(
         self, fragment: Fragment, tensors: Mapping[str, Array | None], rate: float, beta: float
@@ -173,7 +187,7 @@ class AnchoredReplica(Replica):
             if name not in self.parameters or self.parameters[name].shape != tensor.shape:
                 raise StateError(f"the model has no parameter {name!r} of {tuple(tensor.shape)}")
         self.anchors, self.momenta = (
-            {name: self._like(name).copy_(tensor) for name, tensor in tensors.items()}
+            {name: self._like(name, tensor) for name, tensor in tensors.items()}
             for tensors in (anchors, momenta)
         )
         self.sent = {name: tensor.to(self._own(name), copy=True) for name, tensor in sent.items()}
@@ -233,11 +247,12 @@ class AnchoredReplica(Replica):
             self._own(name, fragment).copy_(fragment.part(tensor))
 
     def _anchor(self, name: str) -> Tensor:
-        self.anchors[name] = self._like(name).copy_(self.parameters[name].detach())
+        self.anchors[name] = self._like(name, self._own(name))
         return self.anchors[name]
 
-    def _like(self, name: str) -> Tensor:
+    def _like(self, name: str, values: Tensor) -> Tensor:
         parameter = self.parameters[name]
-        return torch.empty_like(
-            parameter, dtype=torch.promote_types(parameter.dtype, torch.float32)
-        )
+        wide = torch.promote_types(parameter.dtype, torch.float32)
+        made = torch.empty_like(parameter, dtype=wide)
+        local(made).copy_(local(values))
+        return made

@@ -51,13 +51,19 @@ def check_wrapped(
         raise ConfigError("LBFGS needs several gradients for one update, and a step gives one")
     if any(isinstance(each, TransparentOptimizer) for each in optimizers):
         raise ConfigError("this optimizer is a peer already")
-    if any(isinstance(m, DistributedDataParallel) for each in models for m in each.modules()):
+    if any(type(each).__name__ == "ZeroRedundancyOptimizer" for each in optimizers):
         raise ConfigError(
-            f"the model is still wrapped in DistributedDataParallel, whose ranks would hang when "
-            f"one is lost or behind. Remove that and init_process_group: {wrapper} does their work"
+            "a joining peer couldn't be given a ZeroRedundancyOptimizer's state; to shard that, "
+            "use fully_shard with a plain optimizer"
         )
-    # Compiling is each machine's own choice, and mustn't change the parameters' names.
-    return optimizers, [getattr(each, "_orig_mod", each) for each in models]
+    return optimizers, models
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Compiling and DDP are each machine's own choice, and mustn't change the parameters' names."""
+    if isinstance(model, DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
 
 
 def check_step_arguments(members: list[Optimizer], arguments: Mapping[str, Any]) -> None:

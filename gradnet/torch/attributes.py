@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from gradnet.errors import StateError
 from gradnet.tensors.state import flatten_state
+from gradnet.torch.site.cuts import is_sharded, local
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -32,6 +33,11 @@ class Attributes:
         self._numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         self._filled: set[Tensor] = set()
 
+    def parameter_in(self, keys: Iterable[Any]) -> Tensor | None:
+        """The parameter that one of these encoded keys stands for, if any."""
+        names = (str(key).replace("(id of ", "(") for key in keys)
+        return next((self._keys[name] for name in names if name in self._keys), None)
+
     def sendable(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The values that are data. Functions, devices, parameters and the like are left out."""
         sent = {}
@@ -46,10 +52,15 @@ class Attributes:
             raise StateError("an optimizer's state is nested too deeply to be sent")
         if value is None or type(value) in (bool, int, float, str, bytes):
             return value
-        if type(value) in (np.ndarray, Tensor) or isinstance(value, np.generic):
+        if (
+            type(value) in (np.ndarray, Tensor)
+            or isinstance(value, np.generic)
+            or is_sharded(value)
+        ):
             if id(value) in self._numbers:
                 raise StateError("an optimizer's state holds one of its parameters")
-            flatten_state(value.new_empty(0) if isinstance(value, Tensor) else value)  # Its dtype.
+            # Only its dtype is checked.
+            flatten_state(local(value).new_empty(0) if isinstance(value, Tensor) else value)
             return value
         if isinstance(value, dict):
             return {self._encode_key(k): self.encode(v, depth + 1) for k, v in value.items()}
@@ -97,11 +108,11 @@ class Attributes:
         if not isinstance(own, Tensor):  # A scalar on the CPU works with tensors on any device.
             return sent.to(self._device if sent.dim() else "cpu", copy=True)
         # Parameter groups begin with one tensor of the `defaults`, and may since have parted.
-        parted = own in self._filled and not torch.equal(own.cpu(), sent)
+        parted = own in self._filled and not torch.equal(local(own).cpu(), local(sent))
         if parted or (own.shape, own.dtype) != (sent.shape, sent.dtype):
             return sent.to(own.device, copy=True)
         self._filled.add(own)
-        own.data.copy_(sent)
+        local(own).data.copy_(local(sent))
         return own
 
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from gradnet.torch.site.cuts import local
+
 _ROUNDING = 1e-5
 _NARROW_ROUNDING = 2e-2  # Of a 16-bit gradient, when its factor is no power of two.
 _TINY = 1e-15  # The squares of smaller values may vanish in float32.
@@ -39,16 +41,19 @@ class _Seen(NamedTuple):
 
 
 class BackwardWatch:
-    """With `checks` it notices edits. Any `listener` is told of each gradient that is added."""
+    """With `checks` it notices edits. Any `listener` is told of each gradient that is added.
 
-    def __init__(self, checks: bool) -> None:
+    A site's gradients are `reduced`: they still change after the pass that has reached them.
+    """
+
+    def __init__(self, checks: bool, reduced: bool) -> None:
         self.listener: Callable[[Tensor], None] | None = None
         self.factor = 1.0
         """By which the loop had multiplied all gradients, at the last `take_edit`."""
-        self._checks = checks
+        self._checks, self._reduced = checks, reduced
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._seen: dict[Tensor, _Seen] = {}
-        self._reached: list[Tensor] = []
+        self._reached: set[Tensor] = set()
         self._pass = -1
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
@@ -71,7 +76,7 @@ class BackwardWatch:
             self._seen[p] = _Seen(norm, _identity(gradient))
 
     def forget(self) -> None:
-        self._seen = {}
+        self._seen, self._reached = {}, set()
 
     def take_edit(
         self, parameters: Iterable[Tensor], loss_scale: Callable[[], float | None]
@@ -112,18 +117,21 @@ class BackwardWatch:
             return
         if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass = current
-            torch.autograd.Variable._execution_engine.queue_callback(self._pass_ended)
-        self._reached.append(parameter)
+            # DDP and FSDP2 finish in callbacks of their own, so go to the end of that queue.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(self._pass_ended))
+        self._reached.add(parameter)
 
     def _pass_ended(self) -> None:
-        reached, self._reached = self._reached, []
-        self._note(reached)
+        self._note(self._reached)
+        if not self._reduced:
+            self._reached = set()
 
 
 @torch.no_grad()
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Each one's L2 norm, in at least float32. They stay on their devices, so nothing waits."""
-    dense = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
+    dense = [tensor._values() if tensor.is_sparse else local(tensor) for tensor in tensors]
     narrow = [tensor for tensor in dense if tensor.element_size() < 4]
     wide = [tensor for tensor in dense if tensor.element_size() >= 4]
     of_narrow = iter(torch._foreach_norm(narrow, 2, torch.float32) if narrow else ())

@@ -15,15 +15,19 @@ from gradnet.peer.arguments import check_scalars, check_weight
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.lease import Lease
 from gradnet.tensors.torch_views import as_array, as_tensor
-from gradnet.torch.arguments import Models, Optimizers, check_wrapped
+from gradnet.torch.arguments import Models, Optimizers, check_wrapped, unwrapped
 from gradnet.torch.backward import BackwardWatch
-from gradnet.torch.checkpoint import take_entry, with_entry
+from gradnet.torch.checkpoint import checked_entry, take_entry, with_entry
 from gradnet.torch.lifetime import Lifetime, end_earlier, open_as
 from gradnet.torch.membership import Membership
 from gradnet.torch.optimizer_list import OptimizerList, members_of
 from gradnet.torch.outside_steps import StepGuard
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session
+from gradnet.torch.site.peer import SiteMembership, SitePeer
+from gradnet.torch.site.ranks import Site
+from gradnet.torch.site.state import spread_like
+from gradnet.torch.site.weights import RankWeights
 from gradnet.torch.slots import load_keeping_groups
 from gradnet.torch.tracked import Tracked
 from gradnet.torch.transparent import TransparentOptimizer
@@ -58,13 +62,14 @@ class GroupOptimizer(TransparentOptimizer):
         self,
         optimizer: Optimizers,
         model: Models,
-        make_replica: Callable[[Optimizer, nn.Module, Tracked], Replica],
+        make_replica: Callable[[Optimizer, nn.Module, Tracked, Site], Replica],
         url: str | None,
         options: dict[str, Any],
         local_optimizers: Sequence[Optimizer],
         checks_gradients: bool,
     ) -> None:
-        optimizers, models = check_wrapped(type(self).__name__, optimizer, model)
+        optimizers, given = check_wrapped(type(self).__name__, optimizer, model)
+        models = [unwrapped(each) for each in given]
         inner = optimizers[0] if len(optimizers) == 1 else OptimizerList(optimizers)
         self._counts = _Counts()
         # The peer holds the replica. If that held this wrapper, it could never be collected.
@@ -73,19 +78,25 @@ class GroupOptimizer(TransparentOptimizer):
             inner, lambda whose: live._steps_of(whose) if (live := ref()) else 0
         )
         end_earlier(models)
+        self._site = site = Site(given)
         whole = models[0] if len(models) == 1 else nn.ModuleList(models)
-        self._replica = replica = make_replica(inner, whole, weakref.proxy(self._tracked))
+        self._replica = replica = make_replica(inner, whole, weakref.proxy(self._tracked), site)
         identity = url, options.get("name")
         try:
             earlier_jobs = [lifetime.session.membership.job for lifetime in open_as(identity)]
-            self._session = Session(replica, Membership(replica, url, options, earlier_jobs))
+            kind = SiteMembership if site.parallel else Membership
+            self._session = session = Session(replica, kind(replica, url, options, earlier_jobs))
         except BaseException:
             replica.unhook()
             raise
         self._guard = StepGuard(inner, lambda: set(replica.parameters.values()), local_optimizers)
-        self._backward = BackwardWatch(checks_gradients)
-        self._backward.watch(replica.trained().values())
-        hooked = self._guard.unhook, self._backward.unhook, self._session.lent.unhook
+        self._backward = BackwardWatch(checks_gradients, reduced=site.parallel)
+        hooked = [self._guard.unhook, self._backward.unhook, session.lent.unhook]
+        self._weights: RankWeights | None = None
+        if isinstance(peer := session.membership.joined, SitePeer):
+            self._weights = RankWeights(site, peer, session.lent)
+            hooked.append(self._weights.unhook)
+        self._watch()
         self._lifetime = Lifetime(self, models, identity, self._session, hooked)
         self._inner = inner  # Last, as other attributes are from now on set on that.
 
@@ -114,12 +125,17 @@ class GroupOptimizer(TransparentOptimizer):
 
     @property
     def is_leader(self) -> bool:
-        """True on one live peer, which should log and save. If that goes, another takes over."""
+        """True in one live process, which should log and save. If that goes, another takes over."""
+        return self.site_is_leader and not self._site.rank
+
+    @property
+    def site_is_leader(self) -> bool:
+        """True on all ranks of the site whose rank 0 `is_leader`, for saving a sharded model."""
         return bool((peer := self._session.membership.joined) and peer.is_leader)
 
     @property
     def seed(self) -> int:
-        """An integer that differs between peers, for `torch.manual_seed`."""
+        """An integer that differs between peers, and between ranks, for `torch.manual_seed`."""
         return self._session.membership.seed
 
     @property
@@ -145,9 +161,14 @@ class GroupOptimizer(TransparentOptimizer):
 
     def add_weight(self, weight: SupportsFloat) -> None:
         """Count one batch towards the next `step`, for loops in which a framework calls that."""
-        self._counts.added_weight += check_weight(weight)
+        amount, lent = check_weight(weight), self._session.lent
+        lent.counted()
+        if self._weights:
+            rows = lent.rows and lent.rows.own
+            amount *= rows != 0
+            self._weights.declare(amount, rows)
+        self._counts.added_weight += amount
         self._counts.added_batches += 1
-        self._session.lent.counted()
 
     @contextlib.contextmanager
     def away(self) -> Iterator[None]:
@@ -190,27 +211,34 @@ class GroupOptimizer(TransparentOptimizer):
         peer = self._session.peer
         entry = {
             "position": peer.position,
-            "tracked": self._replica.tracked.state_dict(),
+            "tracked": self._tracked.state_dict(),
             "residual": {name: as_tensor(array) for name, array in peer.residual().items()},
         }
-        return with_entry(self._inner.state_dict(), entry | self._saved())
+        return with_entry(self._inner.state_dict(), entry | self._saved(), self._site)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint. Load the model's as well, before the next `step`."""
         self._replace_predecessor()
         self._refresh()
-        plain, entry = take_entry(state_dict, self._saved())
+        (plain, entry), own, residual = take_entry(state_dict), self._saved(), {}
+        with self._site.channel.sharing_errors():  # In a site, rank 0's entry counts.
+            saved = None if entry is None or self._site.rank else checked_entry(entry, own)
+            if saved:
+                residual = saved.pop("residual")
+            saved = spread_like(self._replica, saved, {"tracked": self._tracked.state_dict()})
         load_keeping_groups(self._inner, plain)
         self._replica.buffers.expect_checkpoint()
-        if entry is not None:
-            self._replica.tracked.load_state_dict(entry["tracked"])
-            self._session.resume(entry["position"])
-            self._restore(entry)
-            if peer := self._session.membership.joined:
-                peer.load_residual({n: as_array(t.cpu()) for n, t in entry["residual"].items()})
+        if saved:
+            self._replica.tracked.load_state_dict(saved["tracked"])
+            self._session.resume(saved["position"])
+            self._restore(saved)
+            if peer := self._session.membership.peer:
+                peer.load_residual({name: as_array(t.cpu()) for name, t in residual.items()})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._backward.forget()
+        if self._weights:
+            self._weights.forget_passes()
         super().zero_grad(set_to_none)
 
     # For subclasses
@@ -243,17 +271,21 @@ class GroupOptimizer(TransparentOptimizer):
         return self.global_step - sum(count for member, count in pairs if member is optimizer)
 
     def _warn_once(self, text: str, *arguments: object) -> None:
-        if text not in self._counts.warned:
+        if text not in self._counts.warned and not self._site.rank:
             self._counts.warned.add(text)
             log.warning(text, *arguments)
 
     def _replace_predecessor(self) -> None:
-        """Join again if a dropped wrapper has left: it may have been the last with the state."""
-        membership = self._session.membership
-        if self._lifetime.collect_predecessors() or membership.under_earlier_job:
-            membership.rejoin()
+        self._session.membership.replace_predecessor(self._lifetime.collect_predecessors)
+
+    def _watch(self) -> None:
+        trained = self._replica.trained().values()
+        self._backward.watch(trained)
+        if self._weights:
+            self._weights.watch(trained)
 
     def _refresh(self) -> None:
+        self._site.reshard()
         if self._replica.outdated:
             self._receive()  # It is for the layers as they were.
             self._replica.refresh()
@@ -264,7 +296,7 @@ class GroupOptimizer(TransparentOptimizer):
         self._lifetime.refuse_second_wrapper()
         self._guard.count_call()
         self._refresh()
-        self._backward.watch(self._replica.trained().values())
+        self._watch()
         self._replica.tracked.follow()
 
     def _sit_out(self) -> None:
@@ -274,9 +306,25 @@ class GroupOptimizer(TransparentOptimizer):
             self._step_without_batch()
 
     def _take_work(
+        self,
+        weight: SupportsFloat | None,
+        scalars: Mapping[str, SupportsFloat] | None,
+        gradients: Mapping[str, Tensor],
+    ) -> LocalWork | None:
+        """The caller's work since the last step, or `None` if its samples have gone to others.
+
+        In a site it is that of all ranks.
+        """
+        work = self._take_own_work(weight, scalars)
+        if self._weights:
+            own = work.weight if work and self._session.lent.rows_of_step != 0 else 0.0
+            total, means = self._weights.join(own, work.scalars if work else {}, gradients)
+            work = work and work._replace(weight=total, scalars=means)
+        return work
+
+    def _take_own_work(
         self, weight: SupportsFloat | None, scalars: Mapping[str, SupportsFloat] | None
     ) -> LocalWork | None:
-        """The caller's work since the last step, or `None` if its samples have gone to others."""
         counts, numbers = self._counts, check_scalars(_detached(scalars or {}))
         self._replace_predecessor()
         self._session.membership.announce_run()
@@ -292,6 +340,9 @@ class GroupOptimizer(TransparentOptimizer):
         if weight is None and not total:  # `add_weight(0)` may have passed over an earlier batch.
             total = self._session.lent.uncounted_samples or (0.0 if batches else 1.0)
         return LocalWork(total, leases, numbers)
+
+    def _on_all_ranks(self, finite: bool) -> bool:
+        return not self._site.largest(not finite)
 
     def _add(self, work: LocalWork, finite: bool) -> None:
         """A batch that overflowed takes part with weight 0, and its samples come round again."""

@@ -13,6 +13,8 @@ from gradnet.errors import ConfigError
 from gradnet.peer.inner import InnerPeer
 from gradnet.peer.lease import Lease
 from gradnet.torch.passes import Batch, Pass
+from gradnet.torch.site.peer import SitePeer
+from gradnet.torch.site.split import Rows
 
 _MAX_LOOKS = 2
 """A whole pass without any training may be a look at the data, so its batches come round again.
@@ -27,7 +29,7 @@ class LentBatches:
     it moves on from without using is passed over, and isn't lent again in this epoch.
     """
 
-    def __init__(self, peer: Callable[[], InnerPeer]) -> None:
+    def __init__(self, peer: Callable[[], InnerPeer | SitePeer]) -> None:
         self.has_sampler = False
         self.repeats = False
         """The loop has made several steps on one batch."""
@@ -44,6 +46,7 @@ class LentBatches:
         self._unwanted: list[Batch] = []
         self._watched: list[Tensor] = []
         self._hooks: list[RemovableHandle] = []
+        self._site_has_gradient: Callable[[], bool] | None = None
 
     # For the sampler
 
@@ -92,6 +95,10 @@ class LentBatches:
         return self._padding
 
     # For the wrapper
+
+    def follow_site(self, has_gradient: Callable[[], bool]) -> None:
+        """The caller will tell of each backward pass. All ranks must see the same."""
+        self._site_has_gradient = has_gradient
 
     def use(self, leases: list[Lease]) -> None:
         """In place of a sampler: the next step has a batch with these leases. Padding has none."""
@@ -142,8 +149,20 @@ class LentBatches:
 
     @property
     def uncounted_samples(self) -> int:
-        """Of the last step's batches, those for which the loop has not called `add_weight`."""
-        return sum(map(len, _leases([batch for batch in self._last or () if not batch.counted])))
+        """This rank's, in those of the last step's batches that `add_weight` has not counted."""
+        return _own_rows(batch for batch in self._last or () if not batch.counted)
+
+    @property
+    def rows(self) -> Rows | None:
+        """This rank's part of the batch that the loop holds."""
+        batches = self._used or self._last
+        return batches[-1].rows if batches else None
+
+    @property
+    def rows_of_step(self) -> int | None:
+        """This rank's, in the last step's batches. `None` unless a sampler has made them all."""
+        batches = self._last or ()
+        return _own_rows(batches) if batches and all(batch.rows for batch in batches) else None
 
     @property
     def in_use(self) -> bool:
@@ -152,7 +171,7 @@ class LentBatches:
 
     @property
     def samples_in_use(self) -> int:
-        """Of the batches that the loop has used since the last step."""
+        """The whole site's, in the batches that the loop has used since the last step."""
         return sum(map(len, _leases(self._used)))
 
     def trained(self, leases: list[Lease]) -> None:
@@ -184,9 +203,11 @@ class LentBatches:
 
     def _watch(self, param_groups: Iterable[Mapping[str, Any]]) -> None:
         """Notice backward passes. A hook on every parameter would slow each of them down."""
+        if self._site_has_gradient:
+            return
         groups = ([p for p in group["params"] if p.requires_grad] for group in param_groups)
         self._watched = [p for group in groups for p in {*group[:1], *group[-1:]}]
-        notice = weakref.WeakMethod(self._backward)  # The model may outlive its wrapper.
+        notice = weakref.WeakMethod(self.backward_began)  # The model may outlive its wrapper.
 
         def hook(_: Tensor) -> None:
             if method := notice():
@@ -196,7 +217,7 @@ class LentBatches:
         hook = unserializable_hook(hook)  # type: ignore[no-untyped-call]
         self._hooks = [p.register_hook(hook) for p in self._watched]  # type: ignore[no-untyped-call]
 
-    def _backward(self) -> None:
+    def backward_began(self) -> None:
         """Runs inside a backward pass, before the gradient is added. It leaves the peer alone."""
         self._backward_seen = True
         if held := self._advance(counting=False):
@@ -206,6 +227,8 @@ class LentBatches:
             self._used += held
 
     def _has_gradient(self) -> bool:
+        if self._site_has_gradient:
+            return self._site_has_gradient()
         gradients = (p.grad for p in self._watched if p.grad is not None)
         return any(gradient.is_sparse or gradient.any() for gradient in gradients)
 
@@ -258,6 +281,10 @@ class LentBatches:
                     any_told = True
                 batch.given_back = True
         return any_told
+
+
+def _own_rows(batches: Iterable[Batch]) -> int:
+    return sum(each.rows.own if each.rows else sum(map(len, each.leases)) for each in batches)
 
 
 def _leases(batches: list[Batch]) -> list[Lease]:

@@ -8,36 +8,39 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-import numpy as np
+import torch
 
 from gradnet.errors import ConfigError, StateError, check_version
 from gradnet.peer.position import restored
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
+from gradnet.torch.site.ranks import Site
+from gradnet.torch.site.trees import collected
 
 VERSION = 2
 ENTRY_KEY = "gradnet"
 _CALL_DEPTH = 6  # Schedulers, `torch.compile` and a user's own `Stateful` each add a call.
 
 
-def with_entry(state_dict: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+def with_entry(state_dict: dict[str, Any], entry: dict[str, Any], site: Site) -> dict[str, Any]:
     """`torch.distributed.checkpoint` keeps only an optimizer's state and groups, and loads only
     the keys that a fresh optimizer has. So it gets the entry as one value, in the first group.
+
+    Where all ranks of a site save, only rank 0 has the entry, with every tensor whole.
     """
+    entry, distributed = collected(site, entry), called_by_distributed_checkpoint()
+    if site.rank and (distributed or site.sharded):
+        return state_dict
     entry = {"version": VERSION, **entry}
-    if not called_by_distributed_checkpoint():
+    if not distributed:
         return {**state_dict, ENTRY_KEY: entry}
     first, *rest = state_dict["param_groups"]
-    packed = pack_state(flatten_state(entry)).tobytes()
+    # In a tuple, a tensor is loaded in whatever size it has. As bytes it couldn't exceed 4 GiB.
+    packed = (torch.from_numpy(pack_state(flatten_state(entry))),)
     return {**state_dict, "param_groups": [{**first, ENTRY_KEY: packed}, *rest]}
 
 
-def take_entry(
-    state_dict: Mapping[str, Any], own: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The wrapped optimizer's state, and the entry in today's version if there is one.
-
-    Raises `StateError` unless the entry has the common keys, and those of this wrapper's `own`.
-    """
+def take_entry(state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], object]:
+    """The wrapped optimizer's state, and the entry if there is one."""
     plain = dict(state_dict)
     entry = plain.pop(ENTRY_KEY, None)
     if (groups := plain.get("param_groups")) and ENTRY_KEY in groups[0]:
@@ -45,8 +48,8 @@ def take_entry(
             {k: v for k, v in groups[0].items() if k != ENTRY_KEY},
             *groups[1:],
         ]
-        entry = unpack_state(np.frombuffer(groups[0][ENTRY_KEY], np.uint8).copy())
-    return plain, None if entry is None else _checked(entry, own)
+        entry = unpack_state(groups[0][ENTRY_KEY][0].cpu().numpy().copy())
+    return plain, entry
 
 
 def called_by_distributed_checkpoint() -> bool:
@@ -61,7 +64,8 @@ def called_by_distributed_checkpoint() -> bool:
     return False
 
 
-def _checked(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
+def checked_entry(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
+    """`entry` in today's version. It must have the common keys, and those of `own`."""
     if not isinstance(entry, Mapping) or "version" not in entry:
         raise StateError('the checkpoint\'s "gradnet" entry is not what state_dict() gave')
     entry = _migrated(entry)

@@ -23,6 +23,7 @@ from gradnet.torch.fragments import Timetable
 from gradnet.torch.optimizer_list import Turn, members_of, turn_of
 from gradnet.torch.rounds import Rounds
 from gradnet.torch.scaling import Scaling, scaled_by, set_gradients
+from gradnet.torch.site.cuts import Cut
 from gradnet.torch.staging import all_finite
 
 log = logging.getLogger("gradnet.torch")
@@ -61,7 +62,8 @@ class DiLoCo(GroupOptimizer):
 
     Args:
         optimizer: The inner one, usually AdamW; or a list of them.
-        model: The module whose parameters they have, or a list of modules.
+        model: The module whose parameters they have, or a list of modules. The ranks of a DDP or
+            `fully_shard` model join as one peer.
         url: The coordinator. Further keywords are those of `gradnet.connect`.
         local_steps: The calls of `step` in a round. With the coordinator's `target_weight` a round
             goes on until the group has trained on that weight.
@@ -139,11 +141,15 @@ class DiLoCo(GroupOptimizer):
         check_step_arguments(members_of(self._inner, turn), arguments)
         self._refuse_if_shared()
         loss = evaluate(closure)
-        self._begin_step()
-        self._has_stepped = True
-        self._anchor()
-        if work := self._take_work(weight, scalars):
-            self._add(work, self._update_locally(turn, arguments))
+        with self._site.channel.sharing_errors():
+            self._begin_step()
+            self._has_stepped = True
+            self._anchor()
+            parameters = replica.trained(turn)
+            gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+            work = self._take_work(weight, scalars, gradients)
+        if work:
+            self._add(work, self._update_locally(turn, gradients, arguments))
             replica.count_turn(turn)
         self._rounds.after_local_step(counted=work is not None)
         replica.tracked.follow()
@@ -162,7 +168,10 @@ class DiLoCo(GroupOptimizer):
                 self._anchor()
                 self._receive()
         with self._replica.showing_anchors(shown_already=self._rounds.all_shared):
-            yield
+            try:
+                yield
+            finally:
+                self._site.reshard()
 
     def state_dict(self) -> dict[str, Any]:
         if self._replica.shows_anchors:
@@ -221,17 +230,18 @@ class DiLoCo(GroupOptimizer):
             self._session.state_was_changed()
         self._replica.anchor()
 
-    def _update_locally(self, turn: Turn, arguments: Mapping[str, Any]) -> bool:
+    def _update_locally(
+        self, turn: Turn, gradients: dict[str, Tensor], arguments: Mapping[str, Any]
+    ) -> bool:
         """Returns false, and changes nothing, if the gradient is not finite."""
         scaling, members = Scaling.of(self), members_of(self._inner, turn)
         parameters = self._replica.trained(turn)
-        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         gradients = scaling.unscaled(gradients, members)
-        if scaling.overflow or not all_finite(list(gradients.values())):
+        if not self._on_all_ranks(not scaling.overflow and all_finite(list(gradients.values()))):
             return False
         scale = None
         if scaling.scale is not None:
-            norm = joint_norm(gradients.values())
+            norm = self._site.largest(joint_norm(gradients.values()))
             scale = set_gradients(parameters, gradients, norm)
         if bound := self._config.max_grad_norm:
             nn.utils.clip_grad_norm_(parameters.values(), bound * (scale or 1))
@@ -270,7 +280,7 @@ class DiLoCo(GroupOptimizer):
             "fragments": self._config.fragments,
             "anchors": self._replica.anchors,
             "momenta": self._replica.momenta,
-            "sent": self._replica.sent,
+            "sent": self._site.whole(self._replica.sent, self._sent_cuts()),
             "tuner": self._replica.tuner.state_dict(),
             "rounds": self._rounds.state_dict(),
             "buffers": self._replica.buffers.agreed,
@@ -278,11 +288,16 @@ class DiLoCo(GroupOptimizer):
             "weight": self._session.weight,
         }
 
+    def _sent_cuts(self) -> dict[str, Cut]:
+        return self._replica.cuts(self._rounds.last_fragment)
+
     def _restore(self, saved: Mapping[str, Any]) -> None:
         super()._restore(saved)
-        self._replica.load_outer(saved["anchors"], saved["momenta"], saved["sent"])
-        self._replica.tuner.load_state_dict(saved["tuner"])
         self._session.resume_round(saved["batches"], saved["weight"])
         self._rounds.load_state_dict(saved["rounds"])
+        cuts = self._sent_cuts()
+        sent = {n: cuts[n].piece_of(t) if n in cuts else t for n, t in saved["sent"].items()}
+        self._replica.load_outer(saved["anchors"], saved["momenta"], sent)
+        self._replica.tuner.load_state_dict(saved["tuner"])
         if not self._rounds.all_shared:
             self._replica.buffers.resume(saved["buffers"])

@@ -1,9 +1,12 @@
 """How DiLoCo cuts a model into fragments, and a round into the turns of those."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
+
+from gradnet.torch.site.cuts import Cut, cut_of, local
 
 _EVEN_ROWS = 16  # With so many rows for each fragment, one more hardly matters.
 
@@ -19,11 +22,22 @@ class Fragment(NamedTuple):
     of: int = 1
 
     def part(self, tensor: Tensor) -> Tensor:
-        """A view, which may be empty. A tensor with few rows is cut along a longer dimension."""
+        """A view, which may be empty. Of a sharded tensor, it is that of this rank's piece."""
         if self.of == 1:
-            return tensor
+            return local(tensor)
         tensor = tensor if tensor.dim() else tensor[None]
-        return tensor[_slices(self, tensor.shape)]
+        dim, first, cut = _dimension(self.of, tensor.shape), self.number, cut_of(tensor)
+        if cut and cut.dim == dim:
+            first = (first - cut.own.start) % self.of
+        return local(tensor)[(*[slice(None)] * dim, slice(first, None, self.of))]
+
+    def cuts(self, tensors: Mapping[str, Tensor]) -> dict[str, Cut]:
+        """How the `part` of each sharded tensor is divided among the ranks."""
+        cuts = {name: cut for name, tensor in tensors.items() if (cut := cut_of(tensor))}
+        for name, cut in cuts.items():
+            if cut.dim == _dimension(self.of, tensors[name].shape):
+                cuts[name] = cut.strided(*self)
+        return cuts
 
     @property
     def key(self) -> str:
@@ -35,9 +49,10 @@ WHOLE = Fragment()
 
 
 @lru_cache(maxsize=4096)
-def _slices(fragment: Fragment, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    lengths = [min(length, _EVEN_ROWS * fragment.of) for length in shape]
-    return *[slice(None)] * lengths.index(max(lengths)), slice(fragment.number, None, fragment.of)
+def _dimension(fragments: int, shape: tuple[int, ...]) -> int:
+    """A tensor with few rows is cut along a longer dimension."""
+    lengths = [min(length, _EVEN_ROWS * fragments) for length in shape]
+    return lengths.index(max(lengths))
 
 
 class Timetable(NamedTuple):

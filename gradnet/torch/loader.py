@@ -12,6 +12,7 @@ from gradnet.torch.diloco import DiLoCo
 from gradnet.torch.optimizer import DistributedOptimizer
 from gradnet.torch.sampler import LeasedBatches, padding_rows
 from gradnet.torch.shards import ShardReader, shards_of
+from gradnet.torch.site.split import Split
 
 
 class LeaseLoader(LeasedBatches[Any]):
@@ -26,7 +27,7 @@ class LeaseLoader(LeasedBatches[Any]):
         source: The same on every peer. With `read`, a list of shards, such as files. Else a
             Hugging Face `IterableDataset`; a data set with a length and an index; or, as one
             shard, anything that can be iterated again, or a function that returns an iterable.
-        batch_size: This peer's.
+        batch_size: This peer's. In a site, this rank's.
         read: Gives the records of one shard.
         collate_fn: Makes a batch of a list of records. By default as in `DataLoader`.
         seed: Of the order of the shards, or of the rows of a data set with a length. The same on
@@ -47,33 +48,37 @@ class LeaseLoader(LeasedBatches[Any]):
         shards = shards_of(source, read)
         rows, self.batch_size = check_lease(1 if shards else len(source), batch_size, seed)
         self._data: Data = Stream(shards.count, rows.seed, shards.fingerprint) if shards else rows
-        self._reader = ShardReader(shards, self.batch_size) if shards else None
+        self._split = Split(optimizer._site, self.batch_size, self._data)
+        self._reader = ShardReader(shards, self._split.batch_size) if shards else None
         self._source = source
         self._collate = collate_fn or default_collate
 
     def _draw(self, lease: Callable[[Data, int], Lease | None]) -> tuple[list[Lease], Any] | None:
-        peer = self._optimizer._session.peer
+        peer, size = self._optimizer._session.peer, self._split.batch_size
         leases: list[Lease] = []
         records: list[Any] = []
         try:
-            while (room := self.batch_size - len(records)) and (leased := lease(self._data, room)):
+            while (room := size - len(records)) and (leased := lease(self._data, room)):
                 leases.append(leased)
                 if not self._reader:
-                    records += self._rows(leased.indices.tolist())
-                    break
+                    return leases, self._collate(
+                        self._rows(self._split.own(leased.indices.tolist()))
+                    )
                 found, length = self._reader.read(leased)
                 if length is not None:
                     peer.end_shard(leased, length)
                 leases[-1] = leased._first(len(found))
                 records += found
-            return (list(filter(None, leases)), self._collate(records)) if records else None
+            if not records:
+                return None
+            return list(filter(None, leases)), self._collate(self._split.own(records))
         except BaseException:
             peer.release(leases)
             raise
 
     def _padding(self, number: int) -> Any:
         if self._reader:
-            return self._collate(self._reader.any_records(number))
+            return self._collate(self._split.own(self._reader.any_records(number)))
         return self._collate(self._rows(padding_rows(self._data.size, self.batch_size, number)))
 
     def _rows(self, rows: list[int]) -> list[Any]:

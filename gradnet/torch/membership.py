@@ -2,7 +2,7 @@
 
 import contextlib
 import multiprocessing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import xxhash
 
 from gradnet.errors import OtherJobError
 from gradnet.peer.arguments import ConnectArguments, FromStep, check_connect
+from gradnet.peer.caller_state import Stateful
 from gradnet.peer.inner import InnerPeer
 from gradnet.peer.options import peer_config
 from gradnet.protocol.jobs import Job
@@ -26,17 +27,22 @@ class Membership:
     """
 
     def __init__(
-        self, replica: Replica, url: str | None, options: dict[str, Any], earlier_jobs: list[Job]
+        self,
+        replica: Replica,
+        url: str | None,
+        options: dict[str, Any],
+        earlier_jobs: list[Job],
+        state: Stateful | None = None,
     ) -> None:
-        self._replica = replica
+        """`state` is what other peers see of the replica, if that is not the replica itself."""
+        self._replica, self._state = replica, state or replica
         self._facets = replica.facets()
         settings = {key: value for key, value in options.items() if key != "from_step"}
         arguments = self._arguments(peer_config(url, **settings), options.get("from_step"))
         self.name: str = arguments.hello.name
         self.job: Job = arguments.hello.job
         self.joined: InnerPeer | None = None
-        self.under_earlier_job = False
-        """It has joined under an earlier wrapper's job, and must `rejoin` before its first step."""
+        self._under_earlier_job = False  # It must then join again before its first step.
         self._config = arguments.config.model_copy(update={"name": self.name})
         self._from_step = arguments.hello.from_step
         self._instance = ""
@@ -46,14 +52,17 @@ class Membership:
             self._join_first(arguments, earlier_jobs)
 
     @property
+    def peer(self) -> InnerPeer | None:
+        """The peer that runs in this process, if any."""
+        return self.joined
+
+    @property
     def step(self) -> int:
         return self.joined.step if self.joined else (self._deferred_position or {}).get("step", 0)
 
     @property
     def seed(self) -> int:
-        """A peer that comes back under its name gets another, so as not to repeat its batches."""
-        after = self.joined.joined_after if self.joined else self.step
-        return xxhash.xxh32_intdigest(f"{self.name} {after}".encode()) % 2**31
+        return seed_of(self.name, self.joined.joined_after if self.joined else self.step)
 
     def join(self) -> InnerPeer:
         """The peer. It joins now, unless it has."""
@@ -73,15 +82,18 @@ class Membership:
         if self.joined:
             self.joined.close()
 
-    def rejoin(self) -> None:
-        """Leave and join, before any step. If nobody else is there, that begins a new run."""
-        self.close()
-        self._join(self._arguments(self._config, self._from_step))
-        self.under_earlier_job = False
+    def replace_predecessor(self, collect: Callable[[], bool]) -> None:
+        """Join again if a dropped wrapper has left: it may have been the last with the state.
+
+        If nobody else is there, that begins a new run. `collect` is `collect_predecessors`.
+        """
+        if collect() or self._under_earlier_job:
+            self.close()
+            self._join(self._arguments(self._config, self._from_step))
+            self._under_earlier_job = False
 
     def stands_at(self, position: Mapping[str, Any]) -> bool:
-        ours = self.joined.position if self.joined else {}
-        return all(position.get(key) == ours.get(key) for key in ("step", "digest", "data"))
+        return stands_at(self.joined.position if self.joined else {}, position)
 
     def resume(self, position: Mapping[str, Any]) -> None:
         """Join again, as the holder of a checkpoint."""
@@ -106,8 +118,9 @@ class Membership:
         from_step: FromStep = None,
         position: Mapping[str, Any] | None = None,
     ) -> ConnectArguments:
-        arguments = check_connect(config, self._replica, from_step, position, facets=self._facets)
-        return arguments._replace(quiet=True)
+        arguments = check_connect(config, self._state, from_step, position, facets=self._facets)
+        hello = replace(arguments.hello, ranks=self._replica.site.size)
+        return arguments._replace(hello=hello, quiet=True)
 
     def _join_first(self, arguments: ConnectArguments, earlier_jobs: list[Job]) -> None:
         """A notebook's cell may be run again with other settings.
@@ -121,7 +134,7 @@ class Membership:
             for job in earlier_jobs if arguments.hello.job.derived else ():
                 with contextlib.suppress(OtherJobError):
                     self._join(arguments._replace(hello=replace(arguments.hello, job=job)))
-                    self.under_earlier_job = True
+                    self._under_earlier_job = True
                     return
             raise
 
@@ -132,3 +145,12 @@ class Membership:
         if self.joined.votes:
             self._replica.put_buffers_to_the_vote()
         return self.joined
+
+
+def seed_of(name: str, joined_after: int) -> int:
+    """A peer that comes back under its name gets another, so as not to repeat its batches."""
+    return xxhash.xxh32_intdigest(f"{name} {joined_after}".encode()) % 2**31
+
+
+def stands_at(ours: Mapping[str, Any], position: Mapping[str, Any]) -> bool:
+    return all(position.get(key) == ours.get(key) for key in ("step", "digest", "data"))

@@ -24,6 +24,7 @@ from gradnet.torch.overlap import HandedIn, Overlap
 from gradnet.torch.replica import Replica
 from gradnet.torch.scaling import Scaling, calling_scale, scaled_by, set_gradients
 from gradnet.torch.session import NO_TURN, Update
+from gradnet.torch.site.early import ReducedGradients
 from gradnet.torch.staging import all_finite, gradient_for, sparse_like
 
 _LOCAL_EDIT = (
@@ -79,7 +80,7 @@ class DistributedOptimizer(GroupOptimizer):
     Args:
         optimizer: Any that needs one gradient for one update, or a list of such.
         model: The module whose parameters they have, or a list of modules. Their buffers are kept
-            equal too.
+            equal too. The ranks of a DDP or `fully_shard` model join as one peer.
         url: The coordinator. Further keywords are those of `gradnet.connect`.
         max_grad_norm: Clip the group's gradient to this L2 norm.
         accumulation_steps: Hand in once for this many calls of `step`. With the coordinator's
@@ -110,14 +111,21 @@ class DistributedOptimizer(GroupOptimizer):
         checks = not self._config.edit_local_grads
         super().__init__(optimizer, model, Replica, url, options, local_optimizers, checks)
         self._step_state.turn = turn_of(self._inner)
-        counts, session = self._counts, self._session  # Hooks must not keep this wrapper alive.
+        # Hooks must not keep this wrapper alive.
+        counts, session, weights = self._counts, self._session, self._weights
 
         def known_weight() -> float:
-            return counts.added_weight or session.lent.samples_in_use
+            return (
+                weights.declared if weights else counts.added_weight
+            ) or session.lent.samples_in_use
 
-        self._overlap = Overlap(session, self._replica, self._step_state.sums, known_weight)
-        self._backward.listener = self._overlap.accumulated
-        self._backward.watch(self._replica.trained().values())
+        overlap = Overlap(session, self._replica, self._step_state.sums, known_weight)
+        reduced = ReducedGradients(self._site, overlap) if self._site.parallel else None
+        self._overlap, self._reduced = overlap, reduced
+        self._backward.listener = (
+            reduced.accumulated if reduced else lambda each: overlap.accumulated(each, each.grad)
+        )
+        self._watch()
 
     @property
     def grad_norm(self) -> float | None:
@@ -195,6 +203,8 @@ class DistributedOptimizer(GroupOptimizer):
         # The caller may have left out `step` after `synchronize`.
         self._step_state.update, self._step_state.synchronized = None, False
         self._step_state.set_to_none = set_to_none
+        if self._reduced:
+            self._reduced.finish()
         self._overlap.discard()
         super().zero_grad(set_to_none)
 
@@ -256,12 +266,15 @@ class DistributedOptimizer(GroupOptimizer):
     ) -> None:
         """Add the batch. If the step is then due, put the group's gradient in `.grad`."""
         session, state = self._session, self._step_state
-        self._begin_step()
-        parameters = self._replica.trained(state.turn)
-        self._check_local_gradients(parameters, scaling)
-        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
-        gradients = scaling.unscaled(gradients, members_of(self._inner, state.turn))
-        work = self._take_work(weight, scalars)
+        if self._reduced:
+            self._reduced.finish()
+        with self._site.channel.sharing_errors():
+            self._begin_step()
+            parameters = self._replica.trained(state.turn)
+            self._check_local_gradients(parameters, scaling)
+            gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+            gradients = scaling.unscaled(gradients, members_of(self._inner, state.turn))
+            work = self._take_work(weight, scalars, gradients)
         stale, state.stale = state.stale, False
         if self._takes_turns and (stale or not work or work.padding):
             session.peer.release(work.leases if work else [])
@@ -279,6 +292,7 @@ class DistributedOptimizer(GroupOptimizer):
         accumulates, finite = self._accumulates, not scaling.overflow
         if finite and (state.calls_synchronize or accumulates):  # Else reducers check it.
             finite = all_finite(list(gradients.values()))
+        finite = self._on_all_ranks(finite)
         self._add(work, finite)
         if finite and work.weight and accumulates:
             state.sums.add(gradients, work.weight)
@@ -288,6 +302,8 @@ class DistributedOptimizer(GroupOptimizer):
             handed_in = HandedIn(*session.handed_in, accumulates)
         factor = self._backward.factor / float(1 if scaling.scale is None else scaling.scale)
         self._overlap.learn(handed_in, work.weight * finite, factor)
+        if self._reduced:
+            self._reduced.prepare()
         if update:
             self._take_turn(update)
 
@@ -334,6 +350,8 @@ class DistributedOptimizer(GroupOptimizer):
     def _apply_unseen(self, update: Update) -> None:
         """Apply a result whose gradient the caller's loop never sees."""
         self._counts.added_weight = 0.0  # Those batches' gradients are about to be overwritten.
+        if self._weights:
+            self._weights.forget()
         self._session.discard_work()
         self._step_state.stale = self._takes_turns and (update.result.resynced or bool(update.note))
         with contextlib.ExitStack() as stack:

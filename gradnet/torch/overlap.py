@@ -73,7 +73,7 @@ class _Call:
     weight: float = 0.0
     guessed: bool = False
     early: EarlyGradient | None = None
-    bucket: dict[Tensor, _Parameter] = field(default_factory=dict)
+    bucket: list[tuple[_Parameter, Tensor | None]] = field(default_factory=list)
     bucket_bytes: int = 0
     remaining: int = 0
     first_clocks: tuple[float, float] | None = None
@@ -110,8 +110,14 @@ class Overlap:
         self._next_rest = 1
         self._lock = threading.Lock()  # Each device has a thread for its part of a backward pass.
 
-    def accumulated(self, parameter: Tensor) -> None:
-        """A backward pass has added to this parameter's `.grad`."""
+    @property
+    def wants_gradients(self) -> bool:
+        """Whether it may send the next ones. A sum of pieces can't be added to a whole gradient."""
+        habit = self._habits.get(self._kind)
+        return bool(habit and not (self._replica.site.sharded and habit.handed_in.accumulated))
+
+    def accumulated(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        """A backward pass has added to this parameter's `gradient`. `None` is only counted."""
         with self._lock:
             call, habit = self._call, self._habits.get(self._kind)
             passes = call.passes[parameter] = call.passes.pop(parameter, 0) + 1
@@ -124,8 +130,8 @@ class Overlap:
                 self._withdraw()
             elif passes == expected.passes:
                 if call.known_weight is None:
-                    self._begin(call, habit, parameter)
-                self._add_to_bucket(call, habit, parameter)
+                    self._begin(call, habit, parameter, sends=gradient is not None)
+                self._add_to_bucket(call, habit, parameter, gradient)
 
     def discard(self) -> None:
         """The loop has cleared its gradients."""
@@ -148,22 +154,24 @@ class Overlap:
             habit.weight, habit.factor, habit.computes_on_cpu = weight, factor, call.computes_on_cpu
             habit.weight_is_known = call.known_weight in (None, weight)
 
-    def _begin(self, call: _Call, habit: _Habit, first: Tensor) -> None:
+    def _begin(self, call: _Call, habit: _Habit, first: Tensor, sends: bool) -> None:
         call.known_weight = known = self._known_weight()
         call.weight = known if known and habit.weight_is_known else habit.weight
-        if self._rest or not (peer := self._session.membership.joined) or not peer.current:
+        if self._rest or not (sends and (peer := self._session.membership.peer) and peer.current):
             return
         if habit.computes_on_cpu and peer.exchanges_in_memory:
             return  # Both need the same cores, so overlap would only add its own work.
         layout, phase, _ = habit.handed_in
-        unreached = [p for p in habit.occasional if p is not first and not _will_be_reached(p)]
+        # A site's gradients come on other threads, and other ranks may have reached any parameter.
+        occasional = () if self._replica.site.parallel else habit.occasional
+        unreached = [p for p in occasional if p is not first and not _will_be_reached(p)]
         if habit.occasional:
             layout = self._layout_without(habit, {p for p in unreached if p.grad is None})
         order = tuple(each.place for each in habit.parameters.values())
         call.guessed, call.remaining = True, len(habit.parameters)
         call.early = peer.intend(layout, self._session.weight + call.weight, order, phase)
         for parameter in unreached:
-            self._add_to_bucket(call, habit, parameter)
+            self._add_to_bucket(call, habit, parameter, parameter.grad)
 
     def _layout_without(self, habit: _Habit, unused: set[Tensor]) -> Layout:
         specs = list(habit.handed_in.layout.specs)
@@ -173,16 +181,18 @@ class Overlap:
             specs[index] = spec._replace(dtype=None, shape=()) if absent else spec
         return Layout(specs)
 
-    def _add_to_bucket(self, call: _Call, habit: _Habit, parameter: Tensor) -> None:
-        if not call.early or not (peer := self._session.membership.joined):
+    def _add_to_bucket(
+        self, call: _Call, habit: _Habit, parameter: Tensor, gradient: Tensor | None
+    ) -> None:
+        if not call.early or not (peer := self._session.membership.peer):
             return
-        call.bucket[parameter] = habit.parameters[parameter]
+        call.bucket.append((habit.parameters[parameter], gradient))
         call.bucket_bytes += parameter.nbytes
         call.remaining -= 1
         if call.remaining > 0 and call.bucket_bytes * _BUCKETS < call.early.layout.nbytes:
             return
-        bucket, call.bucket, call.bucket_bytes = call.bucket, {}, 0
-        ready = [(each, p.grad) for p, each in bucket.items() if p.grad is not None]
+        bucket, call.bucket, call.bucket_bytes = call.bucket, [], 0
+        ready = [(each, grad) for each, grad in bucket if grad is not None]
         tensors = {each.name: self._as_handed_in(each, grad, call, habit) for each, grad in ready}
         arrays, wait = self._session.staging.begin_copies(tensors)
         peer.supply(call.early, {each.place: arrays[each.name] for each, _ in ready}, wait)
@@ -200,7 +210,7 @@ class Overlap:
         return gradient
 
     def _withdraw(self) -> None:
-        if self._call.early and (peer := self._session.membership.joined):
+        if self._call.early and (peer := self._session.membership.peer):
             peer.withdraw_intent()
         self._call.early = None
 
@@ -209,7 +219,7 @@ class Overlap:
     ) -> bool:
         if not handed_in or (handed_in.phase, weight) != (habit.handed_in.phase, call.weight):
             return False
-        peer, expected = self._session.membership.joined, habit.parameters
+        peer, expected = self._session.membership.peer, habit.parameters
         if call.guessed and peer and peer.sent_wrong_bytes:
             return False
         return all(expected[p].passes == n for p, n in call.passes.items() if p in expected)

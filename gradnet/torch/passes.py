@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler
 from gradnet.errors import ConfigError
 from gradnet.peer.lease import Lease
 from gradnet.torch.read_ahead import Stack, batches_ahead, stack_of
+from gradnet.torch.site.split import Rows
 
 _clock = itertools.count(1)
 
@@ -27,6 +28,8 @@ class Batch:
     counted: bool = False
     """By `add_weight`."""
     given_back: bool = False
+    rows: Rows | None = None
+    """This rank's part of it, if a sampler has made it."""
 
 
 class Pass:
@@ -81,6 +84,14 @@ class Pass:
                     vars(caller)["_next_data"] = partial(self._fetch_from, self._workers)
                     return
             frame = frame.f_back
+
+    @property
+    def loads_ahead(self) -> str:
+        """How its loader's workers run ahead of the loop, in words."""
+        if not (workers := self._workers and self._workers()):
+            return "no workers"
+        order = "" if getattr(workers, "_in_order", True) else ", out of order"
+        return f"{workers._num_workers * workers._prefetch_factor} batches ahead{order}"
 
     def take_over(self, earlier: "Pass") -> bool:
         """Go on from a pass whose reader runs ahead of the loop, and has now begun this one."""

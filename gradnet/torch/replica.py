@@ -10,16 +10,22 @@ from torch.optim import Optimizer, SparseAdam
 from gradnet.errors import ConfigError, StateError
 from gradnet.torch.buffers import ModelBuffers
 from gradnet.torch.extra_state import extra_state_of, load_extra_state
+from gradnet.torch.fragments import WHOLE, Fragment
 from gradnet.torch.hyper import hyper_of, set_hyper, settings_in
 from gradnet.torch.optimizer_list import OptimizerList, Turn, members_of, parameters_of
 from gradnet.torch.outside_steps import stepping_for_the_group
+from gradnet.torch.site.cuts import Cut, local
+from gradnet.torch.site.ranks import Site
 from gradnet.torch.slots import compared_slots_of, load_slots, slots_of
 from gradnet.torch.staging import wait_for_devices
 from gradnet.torch.tracked import Tracked
 
 
 class Replica:
-    def __init__(self, optimizer: Optimizer, model: nn.Module, tracked: Tracked) -> None:
+    def __init__(
+        self, optimizer: Optimizer, model: nn.Module, tracked: Tracked, site: Site
+    ) -> None:
+        self.site = site
         self.optimizer = optimizer
         self.tracked = tracked
         self.sat_out = [0] * len(members_of(optimizer))
@@ -70,6 +76,13 @@ class Replica:
         chosen = (each for index, each in enumerate(self._trained) if turn >> index & 1)
         return {name: parameter for each in chosen for name, parameter in each.items()}
 
+    def fragment_in(self, step: int) -> Fragment:
+        """The part of the parameters that the run's `step` exchanges."""
+        return WHOLE
+
+    def cuts(self, fragment: Fragment) -> dict[str, Cut]:
+        return fragment.cuts(self.parameters) if self.site.sharded else {}
+
     def kind(self) -> dict[str, str]:
         kinds = " and ".join(type(member).__name__ for member in members_of(self.optimizer))
         return {"the wrapper": "DistributedOptimizer", "the optimizer": kinds}
@@ -107,7 +120,8 @@ class Replica:
         self._check(state)
         set_hyper(self.optimizer, state["hyper"])
         for name, parameter in self.parameters.items():
-            parameter.data.copy_(state["parameters"][name])  # The loop may hold a graph on it.
+            # Into its `.data`, since the loop may hold a graph on it.
+            local(parameter).data.copy_(local(state["parameters"][name]))
         self.buffers.apply({}, state["buffers"])
         load_slots(self.optimizer, state["optimizer"])
         self.tracked.load_state_dict(state["tracked"])

@@ -66,7 +66,7 @@ class Rounds:
     @property
     def untouched(self) -> Fragment | None:
         """The fragment that was handed in last, if no local step has come since."""
-        return None if self._session.batches else self._last_fragment
+        return None if self._session.batches else self.last_fragment
 
     @property
     def all_shared(self) -> bool:
@@ -103,7 +103,7 @@ class Rounds:
         session, replica = self._session, self._replica
         try:
             if not session.awaits_result:  # It was handed in before a checkpoint.
-                fragment = self._last_fragment
+                fragment = self.last_fragment
                 work = Work(0, awaited.weight, {}, [], fragment)
                 with replica.buffers.rewound(awaited.buffers):
                     session.submit(replica.moves(fragment), *self._described(work, awaited))
@@ -139,7 +139,7 @@ class Rounds:
     def merge(self) -> None:
         """Receive and merge the result that is under way, if any. Later results are left."""
         self.receive()
-        self._replica.merge(self._last_fragment)
+        self._replica.merge(self.last_fragment)
         self._show_scalars()
 
     def end(self) -> None:
@@ -176,7 +176,7 @@ class Rounds:
         return self._session.membership.step + bool(self._awaited)
 
     @property
-    def _last_fragment(self) -> Fragment:
+    def last_fragment(self) -> Fragment:
         return self._timetable.fragment_in(self._handed_in_for)
 
     @property

@@ -13,12 +13,15 @@ from gradnet.protocol.fields import Data
 from gradnet.torch.diloco import DiLoCo
 from gradnet.torch.optimizer import DistributedOptimizer
 from gradnet.torch.passes import Batch, Pass
+from gradnet.torch.site.split import Split
 
 T = TypeVar("T")
 
 
 class LeasedBatches(Generic[T]):
     """What `LeaseSampler` and `LeaseLoader` share: passes over this peer's part of an epoch."""
+
+    _split: Split
 
     def __init__(self, optimizer: DistributedOptimizer | DiLoCo) -> None:
         if not isinstance(optimizer, DistributedOptimizer | DiLoCo):
@@ -43,6 +46,10 @@ class LeasedBatches(Generic[T]):
     def _pass(self, current: Pass) -> Iterator[T]:
         optimizer, lent = self._optimizer, self._optimizer._session.lent
         current.begin()
+        if optimizer._site.size > 1:  # Else the ranks would ask for leases at different moments.
+            optimizer._site.require_equal("num_workers and prefetch_factor", current.loads_ahead)
+            if "out of order" in current.loads_ahead:
+                raise ConfigError("a site's ranks must get their batches in order: drop in_order=")
         optimizer._replace_predecessor()
         if optimizer._counts.added_batches:
             raise ConfigError(
@@ -52,7 +59,7 @@ class LeasedBatches(Generic[T]):
         lent.begin_pass(current, optimizer.param_groups)
         optimizer._tracked.begin_pass(epoch := optimizer.epoch)
         for leases, batch in self._batches(current):
-            current.lend(Batch(leases))
+            current.lend(Batch(leases, rows=self._split.rows(sum(map(len, leases)))))
             yield batch
         optimizer._tracked.epochs.end_pass(epoch)
         current.exhausted()
@@ -112,7 +119,7 @@ class LeaseSampler(LeasedBatches[list[int]], Sampler[list[int]]):
     Args:
         optimizer: A `DistributedOptimizer` or `DiLoCo`.
         dataset: The same on every peer; or its length.
-        batch_size: This peer's.
+        batch_size: This peer's. In a site, this rank's.
         seed: Of the shuffle. The same on every peer.
     """
 
@@ -129,12 +136,13 @@ class LeaseSampler(LeasedBatches[list[int]], Sampler[list[int]]):
             raise ConfigError("this data set has no length, so it needs a LeaseLoader")
         size = len(dataset) if isinstance(dataset, Sized) else dataset
         self._data_set, self.batch_size = check_lease(size, batch_size, seed)
+        self._split = Split(optimizer._site, self.batch_size, self._data_set)
 
     def _draw(
         self, lease: Callable[[Data, int], Lease | None]
     ) -> tuple[list[Lease], list[int]] | None:
-        leased = lease(self._data_set, self.batch_size)
-        return ([leased], leased.indices.tolist()) if leased else None
+        leased = lease(self._data_set, self._split.batch_size)
+        return ([leased], self._split.own(leased.indices.tolist())) if leased else None
 
     def _padding(self, number: int) -> list[int]:
         return padding_rows(self._data_set.size, self.batch_size, number)

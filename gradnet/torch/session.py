@@ -24,11 +24,15 @@ from gradnet.torch.fragments import WHOLE, Fragment
 from gradnet.torch.membership import Membership
 from gradnet.torch.optimizer_list import Turn, turn_of
 from gradnet.torch.replica import Replica
+from gradnet.torch.site.peer import SiteMembership, SitePeer
+from gradnet.torch.site.trees import spread
 from gradnet.torch.staging import Staging, rows_in, wait_for_devices
 
 log = logging.getLogger("gradnet.torch")
 
 NO_TURN: Turn = 0
+
+AnyPeer = InnerPeer | SitePeer
 
 
 class Update(NamedTuple):
@@ -38,6 +42,7 @@ class Update(NamedTuple):
     turn: Turn
     """`NO_TURN` if the peer was given the group's state instead, or is about to be."""
     tensors: dict[str, Array | None]
+    """Of a sharded parameter, this rank's piece."""
     rows: dict[str, Array | None]
     """For each sparse table: above zero at the rows that some peer's batch has used."""
     note: dict[str, Any]
@@ -62,7 +67,7 @@ class Work(NamedTuple):
 class Session:
     """The batches that a wrapper has yet to hand in, and their exchange for the group's result."""
 
-    def __init__(self, replica: Replica, membership: Membership) -> None:
+    def __init__(self, replica: Replica, membership: Membership | SiteMembership) -> None:
         self.membership = membership
         self.lent = LentBatches(membership.join)
         self.exchanged = False  # It has taken part in a step.
@@ -82,7 +87,7 @@ class Session:
         """The optimizer was loaded or trained before it was wrapped, so it has no position."""
 
     @property
-    def peer(self) -> InnerPeer:
+    def peer(self) -> AnyPeer:
         return self.membership.join()
 
     def state_was_changed(self) -> None:
@@ -121,13 +126,16 @@ class Session:
         self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: Turn, work: Work
     ) -> Update:
         """Hand in `work`, as `tensors`, and return the next result."""
-        return self.unpack(self.peer.hand_in(self._arguments(tensors, note, turn, work)))
+        with self._replica.site.channel.sharing_errors():
+            result = self.peer.hand_in(self._arguments(tensors, note, turn, work))
+        return self.unpack(result)
 
     def submit(
         self, tensors: Mapping[str, Tensor | None], note: dict[str, Any], turn: Turn, work: Work
     ) -> None:
         """As `exchange`, without waiting. `collect` gives the result."""
-        self._future = self.peer.begin_handing_in(self._arguments(tensors, note, turn, work))
+        with self._replica.site.channel.sharing_errors():
+            self._future = self.peer.begin_handing_in(self._arguments(tensors, note, turn, work))
 
     @property
     def awaits_result(self) -> bool:
@@ -171,6 +179,8 @@ class Session:
             moves, others = replica.buffers.changes()
             if not work.weight:  # It counts for nothing, and may not even be finite.
                 tensors, moves, others = {}, dict.fromkeys(moves, NonGradient(None)), {}
+            tensors = replica.site.whole(tensors, replica.cuts(fragment))
+            tensors = {} if replica.site.rank else tensors  # Only rank 0 hands them in.
             arrays = dict.fromkeys(replica.parameters) | self.staging.arrays(tensors)
             rows = {name: NonGradient(rows_in(tensors.get(name))) for name in replica.sparse_tables}
             gradients = {fragment.key: arrays, "buffers": moves, "rows": rows}
@@ -218,7 +228,10 @@ class Session:
         if result.skipped:
             replica.buffers.undo_overflow()  # Other changes go with the next step.
             return Update(result, turn, {}, {}, {})
-        note, tree = unpack_state(np.frombuffer(note_of(result), np.uint8).copy()), result.gradients
+        note = unpack_state(np.frombuffer(note_of(result), np.uint8).copy())
+        fragment = replica.fragment_in(result.step)
+        cuts = {(fragment.key, name): cut for name, cut in replica.cuts(fragment).items()}
+        tree = spread(replica.site, result.gradients, cuts.get)
         replica.buffers.apply(tree.get("buffers", {}), note["buffers"])
         self.scalars |= result.scalars
         rows, means = tree.get("rows", {}), tree.get("measures", {})

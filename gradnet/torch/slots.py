@@ -5,7 +5,7 @@ optimizer's plain attributes, and the state of the optimizers inside it.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,15 @@ def load_slots(optimizer: Optimizer, slots: Mapping[str, Any]) -> None:
             vars(level)[name] = attributes.decode(value, vars(level).get(name))
         for group, values in zip(level.param_groups, given["groups"], strict=True):
             group.update({k: attributes.decode(v, group.get(k)) for k, v in values.items()})
+
+
+def parameter_at(optimizer: Optimizer, path: Sequence[Any]) -> Tensor | None:
+    """The parameter to which the entry at this `path` in `slots_of` belongs, if any."""
+    levels = {str(number): level for number, level in enumerate(_levels(optimizer))}
+    match path:
+        case [level, "state", "state", int(number), *_] if level in levels:
+            return dict(enumerate(parameters_of(levels[level]))).get(number)
+    return _attributes_for(optimizer).parameter_in(path)
 
 
 def load_keeping_groups(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

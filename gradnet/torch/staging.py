@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradnet.tensors.layout import Array
 from gradnet.tensors.torch_views import as_array, as_tensor
+from gradnet.torch.site.cuts import is_sharded, local
 
 
 class Staging:
@@ -64,8 +65,8 @@ class Staging:
 
 
 def dense_real(tensor: Tensor) -> Tensor:
-    """Detached and dense, with each complex value as a pair of reals."""
-    tensor = tensor.detach().to_dense()
+    """This rank's piece, detached and dense, with each complex value as a pair of reals."""
+    tensor = local(tensor).detach().to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -98,7 +99,7 @@ def sparse_like(gradient: Tensor, rows: Array | None) -> Tensor:
 
 
 def gradient_for(parameter: Tensor, array: Array) -> Tensor:
-    """`array` on the parameter's device and in its memory format, copied only if need be."""
+    """`array` on the parameter's device, laid out and sharded alike. It copies only if need be."""
     tensor = as_tensor(array)
     if parameter.is_complex():
         aligned = (
@@ -110,13 +111,16 @@ def gradient_for(parameter: Tensor, array: Array) -> Tensor:
 
 def laid_out_like(parameter: Tensor, tensor: Tensor, copy: bool) -> Tensor:
     """Fused optimizers walk the memory of a parameter, its gradient and its state side by side."""
-    if not copy and (tensor.device, tensor.stride()) == (parameter.device, parameter.stride()):
+    alike = (tensor.device, tensor.stride()) == (parameter.device, parameter.stride())
+    if alike and not (copy or is_sharded(parameter)):
         return tensor
-    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+    made = torch.empty_like(parameter, dtype=tensor.dtype)
+    local(made).copy_(local(tensor))
+    return made
 
 
 def all_finite(tensors: list[Tensor]) -> bool:
-    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    dense = [t.coalesce().values() if t.is_sparse else local(t) for t in tensors]
     # A finite sum has only finite terms, and takes far less time than a look at each.
     sums = [tensor.sum().to(dense[0].device) for tensor in dense]
     if not sums or torch.stack(sums).isfinite().all():

@@ -13,6 +13,7 @@ from gradnet.torch.agreement import Agreement
 from gradnet.torch.epochs import EpochSchedules
 from gradnet.torch.hyper import Hyper, hyper_of, set_hyper
 from gradnet.torch.schedules import Schedule, StepsOf, parts_of
+from gradnet.torch.site.trees import localized
 from gradnet.torch.untracked import UntrackedSchedulers
 
 _SCHEDULES = "(schedules)"  # Among the states: the schedulers that don't stand at the run's step.
@@ -39,7 +40,7 @@ class Tracked:
     def add(self, name: str, thing: Stateful) -> None:
         if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
             raise ConfigError(f"can't track {name}: it needs state_dict() and load_state_dict()")
-        flatten_state({name: thing.state_dict()})  # Fail now, and not when a joiner asks for it.
+        flatten_state(localized({name: thing.state_dict()}))  # Fail now, and not for a joiner.
         self._objects[name] = thing
         known = self._schedules.get(name)
         self._update_schedules()

@@ -46,7 +46,7 @@ async def test_a_longer_message_than_the_default_needs_only_the_coordinators_set
     _, a = await group("a", max_message_bytes="80MiB", heartbeat_timeout="1m")
     note = bytes(70 * 2**20)  # As the PyTorch adapter sends a model's integer buffers.
     result = await a._calls.aggregate(check_aggregate(1.0, 1, None, (), None)._replace(note=note))
-    assert len(result._commit.note) == len(note)
+    assert len(result._note) == len(note)
 
 
 def test_the_message_limit_makes_room_for_the_other_limits():
