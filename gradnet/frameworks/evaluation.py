@@ -2,6 +2,9 @@
 
 Whatever doesn't arrive, a peer computes for itself. So the figures are those of one process, also
 if a peer dies, has other batches, or has outputs that are too large to send.
+
+A site shares an evaluation among its own ranks, as its framework does. It only takes part in the
+first round, to say so, and every peer then computes all batches.
 """
 
 import time
@@ -41,7 +44,7 @@ class Sharing:
         """Which of them is this peer's. It may lie beyond the last."""
         self._group = group
         self.open = group.is_member and group.peer.step > 0  # At first the weights may differ.
-        content = packed(first) if self.open else b""
+        content = packed(first) if self.open and group.ranks == 1 else b""
         self._key = f"{count} {xxh3_64_hexdigest(content)}" if content else None
         self._swapped_at, self._waited = time.perf_counter(), 0.0
 
@@ -63,7 +66,9 @@ class Sharing:
         if not self.open:
             return own
         began = time.perf_counter()
-        ours = _Outputs(self._key, slot, own, began - self._swapped_at, self._waited)
+        ours = _Outputs(
+            self._key, slot, own if self._key else {}, began - self._swapped_at, self._waited
+        )
         posts = self._group.post(_TOPIC, tuple(ours))
         self._swapped_at = time.perf_counter()
         self._waited = self._swapped_at - began

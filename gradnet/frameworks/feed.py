@@ -23,6 +23,7 @@ from gradnet.peer.lease import Lease
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseLoader
 from gradnet.torch.sampler import padding_rows
 from gradnet.torch.session import AnyPeer
+from gradnet.torch.site.split import Rows, Split
 
 Wrapper = DistributedOptimizer | DiLoCo
 
@@ -36,14 +37,16 @@ class Batch(NamedTuple):
     data: Any
     leases: list[Lease]
     rows: int
-    """0 for padding, which is given only so that the loop takes part in a step."""
+    """The whole site's. 0 for padding, which only lets the loop take part in a step."""
+    part: Rows = Rows(0, 1.0)
+    """This rank's, which `data` holds. The wrapper multiplies the gradient by its share."""
 
 
 class Feed:
     size: int | None
     """Of an epoch: in samples, or in batches if the sampler makes those. A stream has none."""
     batch_size: int
-    """In the same unit."""
+    """This rank's, in the same unit."""
 
     def draw(self, wrapper: Wrapper) -> Batch | None:
         """The next batch, or `None` if this peer can have no more for the step."""
@@ -76,6 +79,10 @@ class _Indexed(Feed):
         if type(batching) is BatchSampler:
             self._sampler, self._drop_last = batching.sampler, batching.drop_last
             self._batches_rows, batch_size = True, batching.batch_size
+        if getattr(self._sampler, "num_replicas", 1) > 1:
+            raise ConfigError(
+                "gradnet shares out the samples itself; remove the DistributedSampler"
+            )
         if not hasattr(self._sampler, "__len__"):
             raise ConfigError("the loader's sampler needs a len(), so that peers can share it out")
         self._data, self.batch_size = check_lease(len(self._sampler), batch_size, seed)
@@ -85,6 +92,7 @@ class _Indexed(Feed):
         self._loader = self._loader_of(self._keys, {key: getattr(loader, key) for key in _LOADING})
         self._batches: Iterator[Any] = iter(())
         self._seed = seed
+        self._split: Split | None = None  # The site is known only once the script has joined.
         self._order: tuple[int, Sequence[Any]] = -1, ()
         if not self._has_plain_order:  # The coordinator then refuses a peer that draws another.
             first_order = repr(self._at(range(self.size), 0)).encode()
@@ -92,14 +100,17 @@ class _Indexed(Feed):
 
     def draw(self, wrapper: Wrapper) -> Batch | None:
         peer, loading = wrapper._session.peer, self._keys.loading
+        if not (split := self._split):
+            alike = self._data, self._given.num_workers, self._given.prefetch_factor
+            split = self._split = Split(wrapper._site, self.batch_size, alike)
         while True:
             for data in self._batches:
-                leases, rows = loading.popleft()
-                if peer.may_add(leases, []):  # Else it was loaded ahead, and has gone to others.
-                    return Batch(data, leases, rows)
-            if not (first := self._lease(peer)):  # No workers are started for nothing.
+                batch = loading.popleft()
+                if peer.may_add(batch.leases, []):  # Else it was loaded ahead, and went to others.
+                    return batch._replace(data=data)
+            if not (first := self._lease(peer, split)):  # No workers are started for nothing.
                 return None
-            self._keys.source = self._leased_from(first, peer)
+            self._keys.source = self._leased_from(first, peer, split)
             self._batches = iter(self._loader)
 
     def padding(self, wrapper: Wrapper, number: int) -> Batch:
@@ -113,16 +124,18 @@ class _Indexed(Feed):
             return DataLoader(self._given.dataset, batch_size=None, sampler=keys, **loading)
         return DataLoader(self._given.dataset, batch_sampler=keys, **loading)
 
-    def _leased_from(self, leases: list[Lease], peer: AnyPeer) -> Iterator[Any]:
+    def _leased_from(self, leases: list[Lease], peer: AnyPeer, split: Split) -> Iterator[Any]:
         while leases:
-            key = self._key([entry for lease in leases for entry in self._entries(lease)])
-            self._keys.loading.append((leases, len(key) if isinstance(key, list) else 1))
-            yield key
-            leases = self._lease(peer)
+            entries = [entry for lease in leases for entry in self._entries(lease)]
+            batched = not self._batches_rows
+            rows = [len(each) if batched and isinstance(each, list) else 1 for each in entries]
+            self._keys.loading.append(Batch(None, leases, sum(rows), split.rows(rows)))
+            yield self._key(split.own(entries))
+            leases = self._lease(peer, split)
 
-    def _lease(self, peer: AnyPeer) -> list[Lease]:
+    def _lease(self, peer: AnyPeer, split: Split) -> list[Lease]:
         leases: list[Lease] = []
-        while room := self.batch_size - sum(map(len, leases)):
+        while room := split.batch_size - sum(map(len, leases)):
             if not (lease := self._lease_up_to(room, peer)):
                 return _drop(peer, leases) if self._drop_last else leases
             leases.append(lease)
@@ -178,7 +191,7 @@ class _Keys:
 
     def __init__(self) -> None:
         self.source: Iterator[Any] = iter(())
-        self.loading: deque[tuple[list[Lease], int]] = deque()
+        self.loading: deque[Batch] = deque()
 
     def __iter__(self) -> Iterator[Any]:
         return self.source
@@ -194,13 +207,14 @@ class _Stream(Feed):
 
     def draw(self, wrapper: Wrapper) -> Batch | None:
         peer = wrapper._session.peer
-        if not (drawn := self._opened(wrapper)._draw(lambda *a: peer.lease_from(*a) or None)):
+        loader = self._opened(wrapper)
+        if not (drawn := loader._draw(lambda *a: peer.lease_from(*a) or None)):
             return None
         leases, data = drawn
-        if (rows := sum(map(len, leases))) < self.batch_size and self._given.drop_last:
+        if (rows := sum(map(len, leases))) < loader._split.batch_size and self._given.drop_last:
             _drop(peer, leases)
             return None
-        return Batch(data, leases, rows)
+        return Batch(data, leases, rows, loader._split.rows([1] * rows))
 
     def padding(self, wrapper: Wrapper, number: int) -> Batch:
         return Batch(self._opened(wrapper)._padding(number), [], 0)

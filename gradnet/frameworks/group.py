@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+from torch import distributed, nn
 from torch.optim import Optimizer
 
 from gradnet.errors import ConfigError, OtherJobError, StateError
@@ -19,6 +19,7 @@ from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.torch import DiLoCo, DistributedOptimizer
 from gradnet.torch.arguments import check_keywords
 from gradnet.torch.session import AnyPeer
+from gradnet.torch.site.ranks import is_parallel
 
 _FRAMEWORKS_OWN = ("max_grad_norm", "accumulation_steps")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # In seconds. The coordinator logs each refusal.
@@ -39,11 +40,6 @@ def group_named(url: str | None, options: Mapping[str, Any]) -> "Group | None":
     check_keywords(DiLoCo if "local_steps" in options else DistributedOptimizer, options)
     if not (url or reader.from_variables(["coordinator"])):
         return None
-    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
-        raise ConfigError(
-            "this process is one rank of several, and a peer is one process. Start the script with "
-            "`gradnet launch`, and not with torchrun or accelerate launch"
-        )
     return Group(url, options)
 
 
@@ -62,6 +58,12 @@ class Group:
     def join(self, optimizers: list[Optimizer], models: list[nn.Module]) -> Wrapper:
         """Each later training of a script is another job, or a quick peer would rejoin the last."""
         self.leave()
+        if self.ranks > 1 and not is_parallel(models):
+            raise ConfigError(
+                f"this process is one of {self.ranks} ranks, but the framework has wrapped the "
+                "model in neither DDP nor FSDP2, which make them one site. Choose one of those (on "
+                "CPUs, tell the framework to use the CPU), or start peers with `gradnet launch`"
+            )
         kind = DiLoCo if "local_steps" in self._options else DistributedOptimizer
         earlier, pause = self._earlier_jobs, _FIRST_PAUSE
         later_job: dict[str, Any] = {"job": f"{earlier[0]}-{len(earlier) + 1}"} if earlier else {}
@@ -106,9 +108,25 @@ class Group:
         return self.has_joined and not self.wrapper._lifetime.ended
 
     @property
+    def ranks(self) -> int:
+        """The processes of this site. It is known before the framework has set them up."""
+        return distributed.get_world_size() if _has_ranks() else _variable("WORLD_SIZE", 1)
+
+    @property
+    def rank(self) -> int:
+        if _has_ranks():
+            return distributed.get_rank()
+        return _variable("RANK", 0) if self.ranks > 1 else 0
+
+    @property
     def is_leader(self) -> bool:
-        """A script that has yet to join is on its own."""
-        return not self.has_joined or self.wrapper.is_leader
+        """True in one process of the run."""
+        return self.site_is_leader and not self.rank
+
+    @property
+    def site_is_leader(self) -> bool:
+        """The same on all ranks. A script that has yet to join is on its own."""
+        return not self.has_joined or self.wrapper.site_is_leader
 
     @property
     def diloco(self) -> DiLoCo | None:
@@ -134,7 +152,8 @@ class Group:
         """Wait for the other peers, and return the posts of all, on whatever topic.
 
         All get the same, which may lack a peer's own post. Under the settings against faulty peers
-        they get none, as no single peer is trusted.
+        they get none, as no single peer is trusted. In a site every rank must call it, and rank 0's
+        post counts.
         """
         if not self.can_meet:
             return {}
@@ -157,6 +176,14 @@ class Group:
             diloco._rounds.merge()
         with diloco.shared_weights():
             yield
+
+
+def _has_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _variable(name: str, default: int) -> int:
+    return int(os.environ.get(name) or default)
 
 
 def packed(value: object) -> bytes:

@@ -18,7 +18,7 @@ from gradnet.frameworks.progress import Estimate, Progress
 from gradnet.peer.caller_state import Stateful
 from gradnet.torch import DistributedOptimizer
 from gradnet.torch.base import training_mode
-from gradnet.torch.checkpoint import ENTRY_KEY
+from gradnet.torch.checkpoint import ENTRY_KEY, take_entry, with_entry
 from gradnet.torch.slots import load_keeping_groups
 
 Number = float | torch.Tensor
@@ -121,7 +121,8 @@ class GroupLoop:
         if feed.size is None:
             return None
         steps = Fraction(*diloco._timetable) if (diloco := self.group.diloco) else Fraction(1)
-        return Estimate(self.progress, feed.size, feed.batch_size * accumulation, steps)
+        own = feed.batch_size * accumulation * self.group.ranks
+        return Estimate(self.progress, feed.size, own, steps)
 
     # A step
 
@@ -154,11 +155,16 @@ class GroupLoop:
             self.stepped, self._weight, self._sums = False, 0.0, {}
         rows, wrapper = batch.rows if batch else 1, self.group.wrapper
         if batch and (rows or not self.group.diloco):
-            wrapper._session.lent.use(batch.leases)
+            wrapper._session.lent.use(batch.leases, batch.part)
         if rows:
-            weight = rows if weight is None else weight
+            weight = (batch.part.own if batch else 1) if weight is None else weight
             self._weight += weight
             wrapper.add_weight(weight)  # The overlap needs it before the backward pass.
+
+    def declare_weight(self, weight: float) -> None:
+        """In a site, a weight other than the rows must be known before the step's first pass."""
+        if weights := self.group.wrapper._weights:
+            weights.declare(weight)
 
     def set_weight(self, weight: float) -> None:
         """In place of the rows. Padding keeps its weight of 0."""
@@ -174,7 +180,7 @@ class GroupLoop:
 
     @property
     def weight(self) -> float:
-        """The weight of this peer's batches for the step."""
+        """The weight of this rank's batches for the step."""
         return self._weight
 
     @property
@@ -245,15 +251,17 @@ class GroupLoop:
             return optimizer.state_dict()
         self._checkpointing = True
         try:
-            return optimizer.state_dict() | {ENTRY_KEY: self.group.wrapper.state_dict()[ENTRY_KEY]}
+            wrapper = self.group.wrapper
+            return with_entry(optimizer.state_dict(), wrapper._entry(), wrapper._site)
         finally:
             self._checkpointing = False
 
     def load_checkpoint(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        load_keeping_groups(optimizer, {key: state[key] for key in state.keys() - {ENTRY_KEY}})
+        plain, entry = take_entry(state)
+        load_keeping_groups(optimizer, plain)
         if optimizer in self._optimizers[:1] and self.group.is_member:
-            entry = {key: state[key] for key in state.keys() & {ENTRY_KEY}}
-            self.group.wrapper.load_state_dict(self.group.wrapper._inner.state_dict() | entry)
+            wrapper = self.group.wrapper
+            wrapper.load_state_dict(wrapper._inner.state_dict() | {ENTRY_KEY: entry})
             self._seeded = False  # The framework loads the generators of the peer that saved.
             for paced in self._paced:
                 paced.checkpoint_loaded()

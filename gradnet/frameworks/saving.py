@@ -28,16 +28,32 @@ class Saves:
         self._last: dict[Path, tuple[int, int]] = {}  # The step, and the saves of it before.
 
     @contextlib.contextmanager
-    def writing(self, folder: str | os.PathLike[str], name: str = "") -> Iterator[bool]:
-        """Whether this peer is to write the file `name` in `folder`, or else the whole folder."""
+    def writing(
+        self, folder: str | os.PathLike[str], name: str = "", together: bool = False
+    ) -> Iterator[bool]:
+        """Whether this peer is to write the file `name` in `folder`, or else the whole folder.
+
+        With `together`, every rank of a site makes this call, and all get rank 0's answer.
+        """
         if self.is_writing:  # A framework's methods for saving call one another.
             yield True
             return
-        with self._claiming(folder, name) as self.is_writing:
+        claiming = self._claiming_together if together else self._claiming
+        with claiming(folder, name) as self.is_writing:
             try:
                 yield self.is_writing
             finally:
                 self.is_writing = False
+
+    @contextlib.contextmanager
+    def _claiming_together(self, folder: str | os.PathLike[str], name: str) -> Iterator[bool]:
+        if not self._loop.group.has_joined:
+            yield True
+            return
+        meet = self._loop.group.wrapper._site.channel.meet
+        with contextlib.ExitStack() as stack:
+            yield meet("a save", None, lambda _: stack.enter_context(self._claiming(folder, name)))
+            meet("the end of a save")  # Only then are the files whole.
 
     @contextlib.contextmanager
     def _claiming(self, folder: str | os.PathLike[str], name: str) -> Iterator[bool]:

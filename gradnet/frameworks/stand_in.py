@@ -7,6 +7,8 @@ from torch.optim import Optimizer
 
 from gradnet.frameworks.loop import GroupLoop
 from gradnet.torch.base import evaluate
+from gradnet.torch.checkpoint import called_by_distributed_checkpoint
+from gradnet.torch.outside_steps import stepping_for_the_group
 from gradnet.torch.transparent import TransparentOptimizer
 
 
@@ -24,6 +26,9 @@ class StandIn(TransparentOptimizer):
         self._inner = optimizer
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if called_by_distributed_checkpoint():
+            with stepping_for_the_group():
+                return self._inner.step()
         loss = evaluate(closure)
         self._loop.step(self._inner)
         return loss

@@ -25,6 +25,11 @@ class InnerPeer(Peer):
         return self._view.current
 
     @property
+    def may_have_missed(self) -> bool:
+        """Whether `missed` may give a result."""
+        return not self._view.caught_up or self._view.receives_handover
+
+    @property
     def needs_state(self) -> bool:
         """Whether its next `aggregate` will load the group's state."""
         return self._view.needs_state

@@ -208,13 +208,7 @@ class GroupOptimizer(TransparentOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with the place in the run and the tracked objects added."""
-        peer = self._session.peer
-        entry = {
-            "position": peer.position,
-            "tracked": self._tracked.state_dict(),
-            "residual": {name: as_tensor(array) for name, array in peer.residual().items()},
-        }
-        return with_entry(self._inner.state_dict(), entry | self._saved(), self._site)
+        return with_entry(self._inner.state_dict(), self._entry(), self._site)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a checkpoint. Load the model's as well, before the next `step`."""
@@ -253,6 +247,14 @@ class GroupOptimizer(TransparentOptimizer):
     def _step_without_batch(self) -> None:
         """Hand in what there is, apply the next result, and catch up."""
         raise NotImplementedError
+
+    def _entry(self) -> dict[str, Any]:
+        peer = self._session.peer
+        return self._saved() | {
+            "position": peer.position,
+            "tracked": self._tracked.state_dict(),
+            "residual": {name: as_tensor(array) for name, array in peer.residual().items()},
+        }
 
     def _saved(self) -> dict[str, Any]:
         return {"sat_out": list(self._replica.sat_out)}

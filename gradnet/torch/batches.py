@@ -100,9 +100,9 @@ class LentBatches:
         """The caller will tell of each backward pass. All ranks must see the same."""
         self._site_has_gradient = has_gradient
 
-    def use(self, leases: list[Lease]) -> None:
+    def use(self, leases: list[Lease], rows: Rows | None) -> None:
         """In place of a sampler: the next step has a batch with these leases. Padding has none."""
-        self._used.append(Batch(leases, counted=True))
+        self._used.append(Batch(leases, counted=True, rows=rows))
 
     def counted(self) -> None:
         """The loop has called `add_weight`, before or after a batch's backward pass."""

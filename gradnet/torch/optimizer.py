@@ -119,12 +119,9 @@ class DistributedOptimizer(GroupOptimizer):
                 weights.declared if weights else counts.added_weight
             ) or session.lent.samples_in_use
 
-        overlap = Overlap(session, self._replica, self._step_state.sums, known_weight)
-        reduced = ReducedGradients(self._site, overlap) if self._site.parallel else None
-        self._overlap, self._reduced = overlap, reduced
-        self._backward.listener = (
-            reduced.accumulated if reduced else lambda each: overlap.accumulated(each, each.grad)
-        )
+        self._overlap = Overlap(session, self._replica, self._step_state.sums, known_weight)
+        self._reduced = ReducedGradients(self._site, self._overlap) if weights else None
+        self._backward.listener = (self._reduced or self._overlap).accumulated
         self._watch()
 
     @property

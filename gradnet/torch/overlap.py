@@ -113,17 +113,29 @@ class Overlap:
     @property
     def wants_gradients(self) -> bool:
         """Whether it may send the next ones. A sum of pieces can't be added to a whole gradient."""
-        habit = self._habits.get(self._kind)
-        return bool(habit and not (self._replica.site.sharded and habit.handed_in.accumulated))
+        habit, peer = self._habits.get(self._kind), self._session.membership.peer
+        if not (habit and peer) or (self._replica.site.sharded and habit.handed_in.accumulated):
+            return False
+        # If both need the same cores, overlap would only add its own work.
+        return not (habit.computes_on_cpu and peer.exchanges_in_memory)
 
-    def accumulated(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        """A backward pass has added to this parameter's `gradient`. `None` is only counted."""
+    def accumulated(self, parameter: Tensor) -> None:
+        """A backward pass has added to this parameter's `.grad`."""
+        self.read_clocks(parameter)
+        self.add(parameter, parameter.grad)
+
+    def read_clocks(self, parameter: Tensor) -> None:
+        """Call it on the thread of the backward pass."""
+        if parameter.is_cpu:
+            call = self._call
+            call.last_clocks = time.perf_counter(), time.thread_time()
+            call.first_clocks = call.first_clocks or call.last_clocks
+
+    def add(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        """Count a pass for `parameter`, and send its whole `gradient` if that is final."""
         with self._lock:
             call, habit = self._call, self._habits.get(self._kind)
             passes = call.passes[parameter] = call.passes.pop(parameter, 0) + 1
-            if parameter.is_cpu:
-                call.last_clocks = time.perf_counter(), time.thread_time()
-                call.first_clocks = call.first_clocks or call.last_clocks
             if not habit or not (expected := habit.parameters.get(parameter)):
                 return
             if passes > expected.passes:
@@ -157,10 +169,9 @@ class Overlap:
     def _begin(self, call: _Call, habit: _Habit, first: Tensor, sends: bool) -> None:
         call.known_weight = known = self._known_weight()
         call.weight = known if known and habit.weight_is_known else habit.weight
-        if self._rest or not (sends and (peer := self._session.membership.peer) and peer.current):
+        peer = self._session.membership.peer
+        if self._rest or not (sends and self.wants_gradients and peer and peer.current):
             return
-        if habit.computes_on_cpu and peer.exchanges_in_memory:
-            return  # Both need the same cores, so overlap would only add its own work.
         layout, phase, _ = habit.handed_in
         # A site's gradients come on other threads, and other ranks may have reached any parameter.
         occasional = () if self._replica.site.parallel else habit.occasional

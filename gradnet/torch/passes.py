@@ -88,8 +88,9 @@ class Pass:
     @property
     def loads_ahead(self) -> str:
         """How its loader's workers run ahead of the loop, in words."""
-        if not (workers := self._workers and self._workers()):
+        if not self._workers:
             return "no workers"
+        workers = self._workers()
         order = "" if getattr(workers, "_in_order", True) else ", out of order"
         return f"{workers._num_workers * workers._prefetch_factor} batches ahead{order}"
 

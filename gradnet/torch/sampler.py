@@ -59,7 +59,7 @@ class LeasedBatches(Generic[T]):
         lent.begin_pass(current, optimizer.param_groups)
         optimizer._tracked.begin_pass(epoch := optimizer.epoch)
         for leases, batch in self._batches(current):
-            current.lend(Batch(leases, rows=self._split.rows(sum(map(len, leases)))))
+            current.lend(Batch(leases, rows=self._split.rows([1] * sum(map(len, leases)))))
             yield batch
         optimizer._tracked.epochs.end_pass(epoch)
         current.exhausted()

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import pickle
-import sys
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import gradnet
 from gradnet import StateError
 from gradnet.torch import DiLoCo, DistributedOptimizer, LeaseSampler
 from tests.pytorch.counting import SAMPLES, Counter
-from tests.pytorch.support import Learner, assert_same, background, each, mlp, normed, sgd, train
+from tests.pytorch.support import Learner, assert_same, background, each, normed, sgd, train
 from tests.support.waiting import WAIT_SECONDS, until
 
 
@@ -150,18 +149,6 @@ def test_misuse_is_named(team):
         a.optimizer.track(odd=odd)
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(a.optimizer)
-
-
-def test_a_model_that_is_still_wrapped_for_ddp_is_refused(coordinator, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    hub, distributed = coordinator(), torch.distributed
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        with pytest.raises(gradnet.ConfigError, match="still wrapped in DistributedDataParallel"):
-            Learner(hub, model=lambda: nn.parallel.DistributedDataParallel(mlp()))
-    finally:
-        distributed.destroy_process_group()
-    assert not hub.get("/peers")
 
 
 @pytest.mark.parametrize(("leased", "warnings"), [(False, 1), (True, 0)])

@@ -32,6 +32,7 @@ class ReducedGradients:
 
     def accumulated(self, parameter: Tensor) -> None:
         """DDP has yet to reduce this parameter's gradient. FSDP2 has done so."""
+        self._overlap.read_clocks(parameter)
         if not is_sharded(parameter):
             self._order[parameter] = None
         elif self._collects and parameter.grad is not None:
@@ -40,7 +41,7 @@ class ReducedGradients:
                 self._collector.submit(self._collect, parameter, arrays[key], wait)
             )
         elif not self._site.rank:
-            self._overlap.accumulated(parameter, None)
+            self._overlap.add(parameter, None)
 
     def finish(self) -> None:
         """The backward passes are over. Wait for what is on its way to rank 0."""
@@ -66,12 +67,12 @@ class ReducedGradients:
         piece, cut = as_tensor(array), cut_of(parameter)
         wholes = self._site.channel.collect([(piece, cut)], _TAG) if cut else [local(piece)]
         if not self._site.rank:
-            self._overlap.accumulated(parameter, wholes[0])
+            self._overlap.add(parameter, wholes[0])
 
     def _reduced(self, gradients: dict[Tensor, Tensor]) -> None:
         for parameter in list(self._order):
             if parameter in gradients:
-                self._overlap.accumulated(parameter, gradients[parameter])
+                self._overlap.add(parameter, gradients[parameter])
 
 
 class _Relay:

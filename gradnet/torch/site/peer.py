@@ -47,6 +47,7 @@ class SitePeer:
     position: dict[str, Any]
     is_leader: bool
     current: bool
+    may_have_missed: bool
     needs_state: bool
     votes: bool
     has_target: bool
@@ -92,7 +93,7 @@ class SitePeer:
 
     def missed(self) -> Iterator[Result]:
         results = peer.missed() if (peer := self.real()) else iter(())
-        while not self.current and (
+        while self.may_have_missed and (
             result := self._result("catching up", lambda: next(results, 0))
         ):
             yield result

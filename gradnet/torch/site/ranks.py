@@ -74,6 +74,11 @@ class Site:
         return {**tensors, **dict(zip(keys, wholes, strict=False))}
 
 
+def is_parallel(models: Iterable[nn.Module]) -> bool:
+    modules = (module for model in models for module in model.modules())
+    return any(isinstance(m, DistributedDataParallel) or _is_a(m, "FSDPModule") for m in modules)
+
+
 _Span = tuple[list[int], list[Any], torch.device]
 """The global ranks of a parallel module, the groups that join them, and those groups' device."""
 

@@ -32,7 +32,7 @@ class Split:
     def own(self, items: list[T]) -> list[T]:
         return items[self._start : self._stop] or items[: self._stop - self._start]
 
-    def rows(self, count: int) -> Rows:
-        """For a batch of which the site has `count` rows."""
-        own = len(range(count)[self._start : self._stop])
-        return Rows(own, own * self._ranks / count if count else 1.0)
+    def rows(self, counts: list[int]) -> Rows:
+        """For a batch whose items have so many rows each."""
+        own, total = sum(counts[self._start : self._stop]), sum(counts)
+        return Rows(own, own * self._ranks / total if total else 1.0)
