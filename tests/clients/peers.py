@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import traceback
 
 import pytest
@@ -29,8 +30,8 @@ class Script:
     def output(self):
         return self._path.with_suffix(".log").read_text()
 
-    def status(self):
-        self._process.join(2 * WAIT_SECONDS)
+    def status(self, seconds=2 * WAIT_SECONDS):
+        self._process.join(seconds)
         return self._process.exitcode
 
     def result(self):
@@ -52,6 +53,63 @@ class Script:
         self._process.join()
 
 
+class Site:
+    """A script's ranks, with the variables that torchrun sets and the store that it hosts."""
+
+    def __init__(self, size, path, environment, *call):
+        listener = socket.create_server(("127.0.0.1", 0))
+        host, port = listener.getsockname()
+        self._store = torch.distributed.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        shared = {"MASTER_ADDR": host, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+        shared |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": 0}
+        shared |= {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": 0}
+        shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "OMP_NUM_THREADS": 1}
+        self.ranks = []
+        for rank in range(size):
+            own = {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            self.ranks.append(
+                Script(path.with_stem(f"{path.stem}-{rank}"), environment | own, *call)
+            )
+
+    @property
+    def output(self):
+        return "".join(f"--- rank {n}\n{rank.output}" for n, rank in enumerate(self.ranks))
+
+    def results(self):
+        assert all(rank.status() == 0 for rank in self.ranks), self.output
+        return [rank.result() for rank in self.ranks]
+
+    def result(self):
+        """Rank 0's, with every rank's under "ranks" if it is a dict."""
+        results = self.results()
+        return results[0] | {"ranks": results} if isinstance(results[0], dict) else results[0]
+
+    def was_killed(self):
+        """Waits until any rank was. Then ends the others, as torchrun does."""
+        try:
+            until(lambda: any(rank.status(0) == -signal.SIGKILL for rank in self.ranks))
+        except BaseException as error:
+            error.add_note(self.output)
+            raise
+        self.stop()
+
+    def error(self):
+        """Every rank must fail."""
+        assert all(rank.status() == 1 for rank in self.ranks), self.output
+        return self.output
+
+    def signal(self, number):
+        for rank in self.ranks:
+            rank.signal(number)
+
+    def stop(self):
+        for rank in self.ranks:
+            rank.stop()
+        self._store = None
+
+
 class Runs:
     """Starts scripts alone, or as peers of a coordinator."""
 
@@ -64,14 +122,16 @@ class Runs:
         """The first step waits for so many `peers`."""
         self.hosted = self._coordinator(start_peers=peers, **{"heartbeat_timeout": "1m"} | settings)
 
-    def start(self, name, function, *arguments, **keywords):
+    def start(self, name, function, *arguments, ranks=None, **keywords):
+        """With `ranks`, the script runs as so many processes, as it would under torchrun."""
         environment = {"WANDB_MODE": "offline", "WANDB_BASE_URL": "http://127.0.0.1:9"}
         environment |= {"WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(self._folder)}
         if name:
             environment |= {"GRADNET_COORDINATOR": self.hosted.url, "GRADNET_NAME": name}
         self._count += 1
         path = self._folder / f"script-{self._count}.pickle"
-        return self._stopped_later(Script(path, environment, function, arguments, keywords))
+        script = path, environment, function, arguments, keywords
+        return self._stopped_later(Site(ranks, *script) if ranks else Script(*script))
 
     def alone(self, *arguments, **keywords):
         return self.start(None, *arguments, **keywords).result()
