@@ -13,21 +13,25 @@ from pydoc_data.topics import topics
 from statistics import median
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from benchmarks.figures import MIB, Figure, milliseconds, report
 from benchmarks.groups import Group, coordinator, gloo_store, in_clear_text, take_turns
 from benchmarks.network import Host, NoNamespacesError, shaped_hosts
 from benchmarks.pytorch import text
-from benchmarks.pytorch.team import PEERS, Method, Recipe, SleepingLayers, examine, restart, team
+from benchmarks.pytorch.team import (
+    PEERS,
+    WARM_UP_STEPS,
+    Recipe,
+    SleepingLayers,
+    check_agreement,
+    choose_buckets,
+    examine,
+    overlapped_steps,
+    team,
+)
 from benchmarks.row_options import RowParser
 
-WARM_UP_STEPS = 3
-"""gradnet measures its links and learns the loop's pattern, and DDP rebuilds its buckets."""
-TOLERANCE = 1e-3
-
-Team = Callable[[Method, str], AbstractContextManager[Group]]
-"""Starts a row's workers, with a method and the place where they meet."""
+Team = Callable[[str, str], AbstractContextManager[Group]]
+"""Starts a row's workers, with a system and the place where they meet."""
 
 
 class Row(NamedTuple):
@@ -98,13 +102,14 @@ def measure(row: Row, hosts: Sequence[Host], alone: bool = False) -> tuple[str, 
     with (
         _teams(row, peers) as start,
         coordinator(hub, f"--start-peers={PEERS}") as daemon,
-        start(Method("gradnet"), daemon.url) as ours,
+        start("gradnet", daemon.url) as ours,
     ):
         ours.run(WARM_UP_STEPS)
         measured, ratio = (_alone(row, ours), None) if alone else _against_ddp(row, ours, start)
         nbytes = 4 * examine(ours).parameters
         (records,) = daemon.ask(f"/steps?limit={WARM_UP_STEPS + row.rounds * (row.steps + 1)}")
-    return f"{measured}; {nbytes / MIB:.1f} MiB; {_overlap(row, records)}", ratio
+    overlap = overlapped_steps(records, PEERS, row.steps)
+    return f"{measured}; {nbytes / MIB:.1f} MiB; {overlap}", ratio
 
 
 @contextlib.contextmanager
@@ -113,7 +118,7 @@ def _teams(row: Row, hosts: Sequence[Host]) -> Iterator[Team]:
         path = Path(folder, "text.npz")
         if isinstance(row.work, Recipe):
             text.save(topics, path)  # The topics of `help()`: under 1 MB, but there at once.
-        yield lambda method, rendezvous: team(method, row.work, path, rendezvous, hosts)
+        yield lambda system, rendezvous: team(system, row.work, path, rendezvous, hosts)
 
 
 def _alone(row: Row, ours: Group) -> str:
@@ -123,38 +128,17 @@ def _alone(row: Row, ours: Group) -> str:
 
 def _against_ddp(row: Row, ours: Group, start: Team) -> tuple[str, float]:
     """Time the two by turns, and check that they have trained the same model."""
-    with gloo_store() as store, start(Method("ddp"), store) as theirs:
-        trials = {size: _trial(theirs, size) for size in row.buckets if len(row.buckets) > 1}
-        best = min(trials, key=trials.__getitem__, default=row.buckets[0])
-        restart(theirs, best)
+    with gloo_store() as store, start("ddp", store) as theirs:
+        _, buckets = choose_buckets(theirs, row.buckets)
         theirs.run(WARM_UP_STEPS)
         turns = take_turns(ours, theirs, row.steps, row.rounds)
-        own, reference = examine(ours), examine(theirs)
-    apart = np.linalg.norm(np.subtract(own.moves, reference.moves)) / np.linalg.norm(own.moves)
-    assert apart < TOLERANCE, f"the two models are {apart:.1e} of their way apart"
-    assert abs(own.loss / reference.loss - 1) < TOLERANCE, "the two models' losses differ"
-    tried = ", ".join(f"{size:g} MiB {milliseconds(seconds)}" for size, seconds in trials.items())
+        apart = check_agreement(examine(ours), examine(theirs))
     measured = (
         f"{milliseconds(turns.first)}, DDP {milliseconds(turns.second)}: "
         f"{turns.ratio:.2f}x DDP's speed {turns.spread}; "
-        f"buckets of {best:g} MiB{tried and f' (tried {tried})'}; "
-        f"models {apart:.0e} of their way apart"
+        f"{buckets}; models {apart:.0e} of their way apart"
     )
     return measured, turns.ratio
-
-
-def _trial(group: Group, bucket_mib: float) -> float:
-    """The time of a step of DDP with these buckets."""
-    restart(group, bucket_mib)
-    group.run(1)  # DDP rebuilds its buckets as the second step begins, which isn't timed either.
-    return group.step_seconds(2)
-
-
-def _overlap(row: Row, records: Sequence[Any]) -> str:
-    """How many of the timed steps overlapped. No step may have left a peer out."""
-    assert all(record["contributors"] == PEERS for record in records), "a step left a peer out"
-    timed = [record for at, record in enumerate(records[WARM_UP_STEPS:]) if at % (row.steps + 1)]
-    return f"{sum(record['overlapped'] for record in timed)} of {len(timed)} timed steps overlapped"
 
 
 def main() -> int:

@@ -6,29 +6,35 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from benchmarks.pytorch.tasks import SleepingTask, Task, TextTask
-from benchmarks.pytorch.team import PEERS, Method, Recipe, Report, SleepingLayers
+from benchmarks.pytorch.team import PEERS, Recipe, Report, SleepingLayers
 from gradnet.torch import DistributedOptimizer
 
 _STRIDE = 997
 
 
+class Stepper(Protocol):
+    """What the loop needs of an optimizer."""
+
+    def step(self) -> object: ...
+
+    def zero_grad(self) -> None: ...
+
+
 class Worker:
-    def __init__(self, rank: int, method: Method, task: Task, url: str) -> None:
-        self._task, self._forward, self._optimizer = task, task.model, task.optimizer
+    """Trains `task` through `forward` and `optimizer`, which wrap the task's own or are those."""
+
+    def __init__(self, task: Task, forward: nn.Module, optimizer: Stepper) -> None:
+        self._task, self._forward, self._optimizer = task, forward, optimizer
         self._start = self._flat()[::_STRIDE].clone()
-        if method.system == "ddp":
-            self._forward = DistributedDataParallel(
-                task.model, bucket_cap_mb=method.bucket_mib, gradient_as_bucket_view=True
-            )
-        else:
-            self._optimizer = _join(rank, task, url)
 
     def step(self) -> float:
         """Gives the time at which it ended."""
@@ -55,7 +61,29 @@ class Worker:
         return Report(total / len(share), digest, moves, len(flat))
 
     def _flat(self) -> Tensor:
-        return nn.utils.parameters_to_vector(self._task.model.parameters()).detach().cpu()
+        parameters = (parameter.detach() for parameter in self._task.model.parameters())
+        whole = (p.full_tensor() if isinstance(p, DTensor) else p for p in parameters)
+        return nn.utils.parameters_to_vector(whole).cpu()
+
+
+def replicated(model: nn.Module, bucket_mib: float | None) -> nn.Module:
+    return DistributedDataParallel(model, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True)
+
+
+def serve(new_worker: Callable[[float | None], Worker]) -> None:
+    """Answer the orders on stdin. `new_worker` is given DDP's bucket size, or at first None."""
+    worker = new_worker(None)
+    print(json.dumps("ready"), flush=True)
+    for order in map(json.loads, sys.stdin):
+        answer: object = "ready"
+        match order:
+            case "report":
+                answer = worker.report()
+            case {"restart": bucket_mib}:
+                worker = new_worker(bucket_mib)
+            case steps:
+                answer = [worker.step() for _ in range(steps)]
+        print(json.dumps(answer), flush=True)
 
 
 def _join(rank: int, task: Task, url: str) -> Optimizer:
@@ -68,27 +96,22 @@ def _join(rank: int, task: Task, url: str) -> Optimizer:
 
 
 def main() -> None:
-    rank, (method_fields, kind, fields, text, url) = int(sys.argv[1]), json.loads(sys.argv[2])
-    method = Method(*method_fields)
+    rank, (system, kind, fields, text, url) = int(sys.argv[1]), json.loads(sys.argv[2])
     new_task: Callable[[], Task] = (
         partial(TextTask, Recipe(*fields), text, rank)
         if kind == Recipe.__name__
         else partial(SleepingTask, SleepingLayers(*fields), rank)
     )
-    if method.system == "ddp":
+    if system == "ddp":
         torch.distributed.init_process_group("gloo", init_method=url, rank=rank, world_size=PEERS)
-    worker = Worker(rank, method, new_task(), url)
-    print(json.dumps("ready"), flush=True)
-    for order in map(json.loads, sys.stdin):
-        answer: object = "ready"
-        match order:
-            case "report":
-                answer = worker.report()
-            case {"restart": bucket_mib}:
-                worker = Worker(rank, method._replace(bucket_mib=bucket_mib), new_task(), url)
-            case steps:
-                answer = [worker.step() for _ in range(steps)]
-        print(json.dumps(answer), flush=True)
+
+    def new_worker(bucket_mib: float | None) -> Worker:
+        task = new_task()
+        if system == "ddp":
+            return Worker(task, replicated(task.model, bucket_mib), task.optimizer)
+        return Worker(task, task.model, _join(rank, task, url))
+
+    serve(new_worker)
 
 
 if __name__ == "__main__":
