@@ -49,6 +49,7 @@ class LocalWork(NamedTuple):
 
 @dataclass
 class _Counts:
+    began: bool = False  # `step` has been called.
     added_weight: float = 0.0
     added_batches: int = 0  # Calls of `add_weight` since the last `step`.
     overflows: int = 0  # In a row.
@@ -296,6 +297,9 @@ class GroupOptimizer(TransparentOptimizer):
     def _begin_step(self) -> None:
         """Refuse what would go wrong, before anything is sent or changed."""
         self._lifetime.refuse_second_wrapper()
+        if not self._counts.began:
+            self._site.refuse_unseen_ranks(self._replica.model)
+        self._counts.began = True
         self._guard.count_call()
         self._refresh()
         self._watch()

@@ -36,7 +36,7 @@ class Replica:
         """A hash of the parameters' names, shapes and groups. It is equal on peers that fit."""
         self.sparse_tables: list[str] = []
         """The weights of the embeddings that give sparse gradients."""
-        self._model = model
+        self.model = model
         self._trained: list[dict[str, Tensor]] = []  # By optimizer.
         self._scanned: object = None
         self.buffers = ModelBuffers(model)
@@ -53,7 +53,7 @@ class Replica:
     @property
     def outdated(self) -> bool:
         """Whether the model has other layers, or the optimizer other groups, than at `refresh`."""
-        return self._outline(dict(self._model.named_parameters())) != self._scanned
+        return self._outline(dict(self.model.named_parameters())) != self._scanned
 
     def refresh(self) -> None:
         self._scan()
@@ -112,7 +112,7 @@ class Replica:
             "hyper": hyper_of(self.optimizer),
             "tracked": self.tracked.state_dict(),
             "untracked": self.tracked.untracked.state_dict(),
-            "extra_state": extra_state_of(self._model),
+            "extra_state": extra_state_of(self.model),
             "sat_out": self.sat_out,
         }
 
@@ -126,7 +126,7 @@ class Replica:
         load_slots(self.optimizer, state["optimizer"])
         self.tracked.load_state_dict(state["tracked"])
         self.tracked.untracked.load_state_dict(state["untracked"])
-        load_extra_state(self._model, state["extra_state"])
+        load_extra_state(self.model, state["extra_state"])
         self.sat_out = state["sat_out"]
         # This is the peer's thread, with its own stream.
         wait_for_devices(self.parameters.values())
@@ -145,7 +145,7 @@ class Replica:
         return groups, [(name, id(p), p.shape, p.dtype) for name, p in parameters.items()]
 
     def _scan(self) -> None:
-        parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+        parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         if not self._scanned and any(map(nn.parameter.is_lazy, parameters.values())):
             raise ConfigError("the model has lazy parameters; run one batch through it first")
         known = set(parameters.values())
@@ -153,7 +153,7 @@ class Replica:
         self.parameters = parameters | {f"(outside the model) {n}": p for n, p in enumerate(others)}
         optimized = [set(parameters_of(member)) for member in members_of(self.optimizer)]
         self._trained = [{n: p for n, p in self.parameters.items() if p in s} for s in optimized]
-        modules = self._model.modules()
+        modules = self.model.modules()
         tables = {getattr(m, "weight", None) for m in modules if getattr(m, "sparse", 0) is True}
         for member, own in zip(members_of(self.optimizer), optimized, strict=True):
             tables |= own if isinstance(member, SparseAdam) else set()

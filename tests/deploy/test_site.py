@@ -137,3 +137,13 @@ def test_the_manual_makes_what_the_pod_refers_to():
     name, file = re.search(r"configmap (\S+) --from-file \S+/(\S+)", commands).groups()
     assert {"name": "app", "configMap": {"name": name}} in POD["volumes"]
     assert CONTAINER["args"][0] == f"/app/{file}"
+
+
+@pytest.mark.slow
+def test_the_example_trains_as_one_peer_of_two_nodes(host, hub):
+    variables = on_nodes(2) | {"GRADNET_COORDINATOR": invitation_to(hub)}
+    example = ROOT / "examples/pytorch/site_training.py"
+    site = sbatch(host, SCRIPT, example, "--fsdp", "--steps", "70", **variables)
+    assert site.wait() == 0, site.output
+    assert float(re.search(r"step 70: loss (\S+)", site.stdout)[1]) < 0.5
+    assert [(peer["ranks"], peer["state"]) for peer in hub.get("/peers")] == [(2, "left")]

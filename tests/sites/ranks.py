@@ -31,13 +31,13 @@ class Ranks:
     answers further calls, until `release`.
     """
 
-    def __init__(self, size, timeout=WAIT_SECONDS):
+    def __init__(self, size, timeout=WAIT_SECONDS, backend="gloo"):
         self.size, self._folder = size, tempfile.TemporaryDirectory()
         store = Path(self._folder.name, "store").as_uri()
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = _FORKS.Pipe()
-            arguments = theirs, store, rank, size, timeout, dict(os.environ)
+            arguments = theirs, store, rank, size, timeout, backend, dict(os.environ)
             self._processes.append(_FORKS.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -112,13 +112,15 @@ class Torchrun(Process):
                 each.kill()
 
 
-def _serve(pipe, store, rank, size, timeout, variables):
+def _serve(pipe, store, rank, size, timeout, backend, variables):
     faulthandler.register(signal.SIGUSR1)
     os.environ.clear()
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    if "nccl" in backend:
+        torch.cuda.set_device(rank)
     distributed.init_process_group(
-        "gloo", store, timedelta(seconds=timeout), world_size=size, rank=rank
+        backend, store, timedelta(seconds=timeout), world_size=size, rank=rank
     )
     me = SimpleNamespace(rank=rank, size=size, wait=lambda: _answer(pipe, me))
     with contextlib.suppress(EOFError):

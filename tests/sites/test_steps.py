@@ -48,7 +48,7 @@ def test_any_mix_with_unequal_weights_is_one_process_on_all_batches(run, forms):
 
 
 @pytest.mark.parametrize("form", KINDS)
-def test_a_site_sends_one_gradient_and_does_so_during_the_backward_pass(run, form):
+def test_a_site_sends_its_gradient_during_the_backward_pass(run, form):
     hub, sites, sizes = run([form, form], model=wide, inner=sgd)
     trained = together(sites, train, 8)
     assert_all_like(one_process(hub, sizes, 8, model=wide, inner=sgd), trained)
@@ -293,3 +293,15 @@ def test_the_constructor_raises_on_every_rank(run, ranks, kind):
     for error in ranks(2).begin(_refused, hub.url, kind).outcomes():
         assert isinstance(error, ConfigError)
         assert kind in str(error)
+
+
+def _wraps_the_inner_model(me, url):
+    model = parallel(network(), "ddp", 2)
+    optimizer = DistributedOptimizer(sgd(model.parameters()), model.module, url)
+    loss_of(model, batch(me.rank)).backward()
+    optimizer.step()
+
+
+def test_a_ddp_model_that_the_wrapper_was_not_shown_is_refused(coordinator, ranks):
+    for error in ranks(2).begin(_wraps_the_inner_model, coordinator().url).outcomes():
+        assert "and not its .module" in str(error)

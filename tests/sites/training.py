@@ -31,14 +31,15 @@ wide = partial(network, 301)
 """Its gradient is streamed, and its middle layer is more than the outer tuner samples."""
 
 
-def parallel(model, kind, size):
+def parallel(model, kind, size, device="cpu"):
+    model.to(device)
     if kind == "plain":
         return model
     if kind == "ddp":
         return DistributedDataParallel(model)
-    options = {"mesh": init_device_mesh("cpu", (size,))}
+    options = {"mesh": init_device_mesh(device, (size,))}
     if kind == "hybrid":
-        options["mesh"] = init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("copy", "shard"))
+        options["mesh"] = init_device_mesh(device, (2, size // 2), mesh_dim_names=("copy", "shard"))
     if kind == "columns":
         options["shard_placement_fn"] = lambda p: Shard(1) if p.shape[1:] == (4,) else None
     for layer in list(model.children())[:3:2]:  # The last is the root's, which it keeps whole.
@@ -46,11 +47,11 @@ def parallel(model, kind, size):
     return fully_shard(model, **options)
 
 
-def wrap(me, url, name, kind, model=network, inner=adam, seed=0, **options):
+def wrap(me, url, name, kind, model=network, inner=adam, seed=0, device="cpu", **options):
     """With `local_steps` it is DiLoCo."""
     overlap.COMPUTING_FRACTION = math.inf  # Else peers on one machine's CPU wouldn't overlap.
     torch.manual_seed(seed)
-    me.name, me.model = name, parallel(model(), kind, me.size)
+    me.name, me.device, me.model = name, device, parallel(model(), kind, me.size, device)
     wrapper = DiLoCo if "local_steps" in options else DistributedOptimizer
     me.optimizer = wrapper(inner(me.model.parameters()), me.model, url, name=name, **options)
 
@@ -65,7 +66,7 @@ def step(me, ranks=None):
     optimizer, ranks = me.optimizer, [me.rank] if ranks is None else range(ranks)
     rows = torch.cat([rows_of(optimizer.global_step, me.name, rank) for rank in ranks])
     optimizer.add_weight(len(rows))
-    (loss := loss_of(me.model, rows)).backward()
+    (loss := loss_of(me.model, rows.to(me.device))).backward()
     optimizer.step(scalars={"loss": loss})
     optimizer.zero_grad()
 
@@ -118,7 +119,8 @@ def close(me):
 
 def weights(me):
     state = getattr(me.model, "module", me.model).state_dict()
-    return {n: t.full_tensor() if isinstance(t, DTensor) else t.clone() for n, t in state.items()}
+    whole = {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in state.items()}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in whole.items()}
 
 
 def one_process(hub, sizes, steps, model=network, inner=adam, max_grad_norm=None):

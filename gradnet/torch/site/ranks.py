@@ -1,5 +1,6 @@
 """The ranks behind a model, and what they do together. Every rank must make each such call."""
 
+import gc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -40,6 +41,20 @@ class Site:
         """FSDP2 keeps some parameters whole after a forward pass, and would miss their update."""
         for module in self.sharded:
             module.reshard()
+
+    def refuse_unseen_ranks(self, model: nn.Module) -> None:
+        """Each rank would be a peer, and hang whenever another caught up. Call it in a step."""
+        if self.parallel or not (distributed.is_available() and distributed.is_initialized()):
+            return
+        kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
+        # A module has no reference to the DDP model around it.
+        others = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+        own = set(model.parameters())
+        if is_parallel([model]) or any(not own.isdisjoint(each.parameters()) for each in others):
+            raise ConfigError(
+                "the model trains under DDP or FSDP2, which the wrapper wasn't shown. Apply those "
+                "first, and then give the wrapper the model that they return, and not its .module"
+            )
 
     def require_equal(self, what: str, value: object) -> None:
         values = self.channel.meet(f"comparing {what}", value)
