@@ -8,6 +8,7 @@ group            joining the run, and posting values to the other peers
 loop, stand_in   a framework's loop as a peer; the optimizer that the framework sees
 feed, window     leased batches from the script's own `DataLoader`; those of one step
 progress, pacing where the run stands, and how far it has to go; schedulers that follow that
+clipping         by a norm that is the same however the gradient is sharded
 evaluation       sharing out an evaluation's batches
 saving           one writer for each folder
 """

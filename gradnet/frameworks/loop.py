@@ -19,6 +19,7 @@ from gradnet.peer.caller_state import Stateful
 from gradnet.torch import DistributedOptimizer
 from gradnet.torch.base import training_mode
 from gradnet.torch.checkpoint import ENTRY_KEY, take_entry, with_entry
+from gradnet.torch.site.peer import means_of
 from gradnet.torch.slots import load_keeping_groups
 
 Number = float | torch.Tensor
@@ -34,7 +35,7 @@ class Outcome(NamedTuple):
     """Usually one. It is empty while the group accumulates, or if the peer only got its state."""
     ends_epoch: bool = False
     scalars: Mapping[str, float] = {}
-    """The group's means of what was reported. Under DiLoCo, this peer's own."""
+    """The group's means of what was reported. Under DiLoCo, those of this peer's ranks."""
     weight: float = 0.0
     """The weight over which the `scalars` are means."""
 
@@ -170,6 +171,15 @@ class GroupLoop:
         """In place of the rows. Padding keeps its weight of 0."""
         self._weight = weight if self._weight else 0.0
 
+    def multiply(self, factor: float) -> bool:
+        """Rescale the gradients right after a backward pass. Returns whether there are any."""
+        wrapper = self.group.wrapper
+        gradients = [p.grad for p in wrapper._replica.trained().values() if p.grad is not None]
+        for gradient in gradients:
+            gradient.detach().mul_(factor)
+        wrapper._backward._note(list(wrapper._backward._seen))  # It is no edit of the script's.
+        return bool(gradients)
+
     def report(self, scalars: Mapping[str, Number], weight: float) -> None:
         """Numbers such as a batch's loss. Their means come back in the `outcome`."""
         for name, value in scalars.items() if weight else ():
@@ -222,11 +232,11 @@ class GroupLoop:
         self._require_member()
         self.share()
         shared, self._shared = self._shared, None
-        outcome = shared or Outcome(scalars=self._means(), weight=self._weight)
+        outcome = shared or self._own_outcome()
         if shared:
             wrapper.step()
         elif wrapper._session.lent.in_use or self._weight or not self.group.diloco:
-            wrapper.step(weight=self._weight, scalars=outcome.scalars, only=optimizer)
+            wrapper.step(weight=self._weight, scalars=self._means(), only=optimizer)
         elif not self.stepped:  # A local step on padding would count as training.
             wrapper._sit_out()
         progress, peer = self.progress, self.group.peer
@@ -295,6 +305,12 @@ class GroupLoop:
     def _means(self) -> dict[str, float]:
         means = {name: float(total) / counted for name, (total, counted) in self._sums.items()}
         return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+    def _own_outcome(self) -> Outcome:
+        meet = self.group.wrapper._site.channel.meet
+        posts = meet("a step's means", (self._means(), self._weight))
+        means = {name: mean for name, mean in means_of(posts).items() if math.isfinite(mean)}
+        return Outcome(scalars=means, weight=math.fsum(weight for _, weight in posts))
 
     def _warn_of_short_epochs(self) -> None:
         if diloco := self.group.diloco:
