@@ -16,6 +16,7 @@ The state that peers keep equal:
     replica, anchors            all of it; DiLoCo's part
     outer_tuner                 how DiLoCo finds its outer rate and momentum
     slots, attributes, hyper    an optimizer's state, its other attributes, and its settings
+    names                       what a model's parameters and buffers are called
     buffers, broadcast          a model's buffers; large changes of them
     extra_state                 modules' `get_extra_state()`
     tracked, schedules          the objects given to `track`; a scheduler among them

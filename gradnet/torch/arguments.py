@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
 from gradnet.errors import ConfigError
@@ -57,13 +56,6 @@ def check_wrapped(
             "use fully_shard with a plain optimizer"
         )
     return optimizers, models
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Compiling and DDP are each machine's own choice, and mustn't change the parameters' names."""
-    if isinstance(model, DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
 
 
 def check_step_arguments(members: list[Optimizer], arguments: Mapping[str, Any]) -> None:

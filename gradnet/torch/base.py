@@ -15,11 +15,12 @@ from gradnet.peer.arguments import check_scalars, check_weight
 from gradnet.peer.caller_state import Stateful
 from gradnet.peer.lease import Lease
 from gradnet.tensors.torch_views import as_array, as_tensor
-from gradnet.torch.arguments import Models, Optimizers, check_wrapped, unwrapped
+from gradnet.torch.arguments import Models, Optimizers, check_wrapped
 from gradnet.torch.backward import BackwardWatch
 from gradnet.torch.checkpoint import checked_entry, take_entry, with_entry
 from gradnet.torch.lifetime import Lifetime, end_earlier, open_as
 from gradnet.torch.membership import Membership
+from gradnet.torch.names import unwrapped
 from gradnet.torch.optimizer_list import OptimizerList, members_of
 from gradnet.torch.outside_steps import StepGuard
 from gradnet.torch.replica import Replica
@@ -307,6 +308,8 @@ class GroupOptimizer(TransparentOptimizer):
 
     def _sit_out(self) -> None:
         """Take part in a step without a further batch."""
+        if self._weights:
+            self._weights.forget()
         self._refresh()
         with training_mode(self._inner):
             self._step_without_batch()

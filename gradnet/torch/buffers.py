@@ -20,6 +20,7 @@ from gradnet.tensors.state import checksum_of, flatten_state, pack_state, unpack
 from gradnet.tensors.torch_views import as_tensor
 from gradnet.tensors.tree import NonGradient
 from gradnet.torch import broadcast
+from gradnet.torch.names import plain_name
 
 Change = Tensor | tuple[Tensor, Tensor] | None
 """A buffer's new value, or the flat indices and the new values of the elements that changed."""
@@ -224,7 +225,7 @@ class ModelBuffers:
 
     def _register(self, changes: Mapping[str, Change]) -> None:
         """Make room for buffers that the group's forward passes have registered."""
-        modules = dict(self._model.named_modules())
+        modules = {plain_name(path): module for path, module in self._model.named_modules()}
         for name in changes.keys() - self._owners.keys():
             path, _, key = name.rpartition(".")
             if path in modules and not hasattr(modules[path], key):
@@ -268,7 +269,7 @@ def _owners_in(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     for path, module in model.named_modules():
         for key, buffer in module._buffers.items():
             if key not in module._non_persistent_buffers_set and buffer not in seen:
-                owners[f"{path}.{key}" if path else key] = module, key
+                owners[plain_name(f"{path}.{key}")] = module, key
                 if buffer is not None:
                     seen.add(buffer)
     return owners

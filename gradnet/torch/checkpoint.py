@@ -13,6 +13,7 @@ import torch
 from gradnet.errors import ConfigError, StateError, check_version
 from gradnet.peer.position import restored
 from gradnet.tensors.state import flatten_state, pack_state, unpack_state
+from gradnet.torch.names import plain_name
 from gradnet.torch.site.ranks import Site
 from gradnet.torch.site.trees import collected
 
@@ -85,8 +86,15 @@ def checked_entry(entry: object, own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _migrated(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 had one optimizer, no residual, only a fixed outer step, and no streaming."""
+    """Version 1 had one optimizer, no residual, only a fixed outer step, and no streaming.
+
+    Its names showed which layers were compiled or checkpointed.
+    """
     if entry["version"] == 1:
+        by_name = (
+            k for k in ("anchors", "momenta", "buffers") if isinstance(entry.get(k), Mapping)
+        )
+        entry = {**entry, **{k: {plain_name(n): v for n, v in entry[k].items()} for k in by_name}}
         diloco = {"tuner": {}, "fragments": 1, "sent": {}, "rounds": {}}
         return {"residual": {}, "sat_out": [0], **diloco, **entry, "version": 2}
     return dict(entry)

@@ -10,6 +10,7 @@ from torch import nn
 
 from gradnet.errors import StateError
 from gradnet.tensors.state import can_be_sent
+from gradnet.torch.names import plain_name
 
 
 def extra_state_of(model: nn.Module) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def load_extra_state(model: nn.Module, entries: Mapping[str, Any]) -> None:
 
 def _modules_with_state(model: nn.Module) -> dict[str, nn.Module]:
     return {
-        name: module
+        plain_name(name): module
         for name, module in model.named_modules()
         if type(module).get_extra_state is not nn.Module.get_extra_state
         and type(module).set_extra_state is not nn.Module.set_extra_state

@@ -12,6 +12,7 @@ from gradnet.torch.buffers import ModelBuffers
 from gradnet.torch.extra_state import extra_state_of, load_extra_state
 from gradnet.torch.fragments import WHOLE, Fragment
 from gradnet.torch.hyper import hyper_of, set_hyper, settings_in
+from gradnet.torch.names import plain_name
 from gradnet.torch.optimizer_list import OptimizerList, Turn, members_of, parameters_of
 from gradnet.torch.outside_steps import stepping_for_the_group
 from gradnet.torch.site.cuts import Cut, local
@@ -150,7 +151,8 @@ class Replica:
             raise ConfigError("the model has lazy parameters; run one batch through it first")
         known = set(parameters.values())
         others = (p for p in parameters_of(self.optimizer) if p not in known)
-        self.parameters = parameters | {f"(outside the model) {n}": p for n, p in enumerate(others)}
+        named = {plain_name(name): parameter for name, parameter in parameters.items()}
+        self.parameters = named | {f"(outside the model) {n}": p for n, p in enumerate(others)}
         optimized = [set(parameters_of(member)) for member in members_of(self.optimizer)]
         self._trained = [{n: p for n, p in self.parameters.items() if p in s} for s in optimized]
         modules = self.model.modules()

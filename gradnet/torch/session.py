@@ -22,6 +22,7 @@ from gradnet.tensors.tree import NonGradient
 from gradnet.torch.batches import LentBatches
 from gradnet.torch.fragments import WHOLE, Fragment
 from gradnet.torch.membership import Membership
+from gradnet.torch.names import plain_name
 from gradnet.torch.optimizer_list import Turn, turn_of
 from gradnet.torch.replica import Replica
 from gradnet.torch.site.peer import SiteMembership, SitePeer
@@ -232,6 +233,10 @@ class Session:
         fragment = replica.fragment_in(result.step)
         cuts = {(fragment.key, name): cut for name, cut in replica.cuts(fragment).items()}
         tree = spread(replica.site, result.gradients, cuts.get)
+        if not structure:  # It is from a journal of 0.1.0.
+            tree = {
+                k: {plain_name(name): a for name, a in part.items()} for k, part in tree.items()
+            }
         replica.buffers.apply(tree.get("buffers", {}), note["buffers"])
         self.scalars |= result.scalars
         rows, means = tree.get("rows", {}), tree.get("measures", {})

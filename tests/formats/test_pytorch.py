@@ -123,5 +123,17 @@ def test_a_diloco_checkpoint_resumes_with_an_outer_step_that_finds_itself(
     assert (peer.model.weight > expected).all()
 
 
+def test_a_diloco_checkpoint_resumes_if_its_names_show_a_compiled_layer(coordinator, stopped_later):
+    saved = torch.load(path_in(FOLDER, diloco), weights_only=True)
+    entry = saved["optimizer"]["gradnet"]
+    for key in "anchors", "momenta", "buffers":
+        entry[key] = {f"_orig_mod.{name}": tensor for name, tensor in entry[key].items()}
+    peer, batches, _ = diloco(coordinator().url)
+    stopped_later(peer).model.load_state_dict(saved["model"])
+    peer.optimizer.load_state_dict(saved["optimizer"])
+    peer.train(batches, 8)
+    assert (512 * peer.model.weight).tolist() == [1061.25, 938.5, 693, 426, 372, 296]
+
+
 if __name__ == "__main__":
     make(sys.argv[1])

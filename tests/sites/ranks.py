@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import multiprocessing
 import os
 import pickle
 import signal
@@ -16,12 +15,11 @@ import psutil
 import torch
 from torch import distributed
 
+from tests.support.forks import FORKS, preload
 from tests.support.processes import Process
 from tests.support.waiting import WAIT_SECONDS, until
 
-# Each rank is forked from a process that has imported these, which saves it several seconds.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.sites.training", "torch._dynamo", "pytest"])
+preload("tests.sites.training", "torch._dynamo", "pytest")
 
 
 class Ranks:
@@ -36,9 +34,9 @@ class Ranks:
         store = Path(self._folder.name, "store").as_uri()
         self._pipes, self._processes = [], []
         for rank in range(size):
-            ours, theirs = _FORKS.Pipe()
+            ours, theirs = FORKS.Pipe()
             arguments = theirs, store, rank, size, timeout, backend, dict(os.environ)
-            self._processes.append(_FORKS.Process(target=_serve, args=arguments))
+            self._processes.append(FORKS.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()

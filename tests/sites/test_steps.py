@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from gradnet import ConfigError, GradientError
 from gradnet.torch import DistributedOptimizer
@@ -305,3 +306,16 @@ def _wraps_the_inner_model(me, url):
 def test_a_ddp_model_that_the_wrapper_was_not_shown_is_refused(coordinator, ranks):
     for error in ranks(2).begin(_wraps_the_inner_model, coordinator().url).outcomes():
         assert "and not its .module" in str(error)
+
+
+def _checkpointed():
+    model = network()
+    model[2] = checkpoint_wrapper(model[2])
+    return model
+
+
+def test_activation_checkpointing_is_each_sites_own_choice(run, site):
+    hub, (single,), sizes = run(["plain 1"], {"start_peers": 2})
+    sharded = site(hub, "b", "fsdp 2", model=_checkpointed)
+    trained = together([single, sharded], train, 3)
+    assert_all_like(one_process(hub, sizes | {"b": 2}, 3), trained)
