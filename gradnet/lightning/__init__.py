@@ -1,11 +1,16 @@
 """gradnet for Lightning. `GradnetStrategy` is the public interface.
 
-strategy     the hooks by which Lightning makes a step, decides, logs and saves
+strategy     what a script names; it finds out whether its process is one of several ranks
+hooks        the hooks by which Lightning makes a step, decides, logs and saves
 fitting      one call of `fit()`: its batches, steps and schedulers
 counters     keeping Lightning's counters at the run's
 logs         the group's means of what `training_step` logs
 validation   sharing out the validation batches
 callbacks    the callbacks' state and folders, which peers have in common
+site         the strategy of a site's ranks, under DDP or FSDP2
+ranks        what those ranks settle among themselves
+metrics      which TorchMetrics they add up
+shards       whole tensors for the checkpoints of a sharded model
 """
 
 from gradnet.frameworks import require

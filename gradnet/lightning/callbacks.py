@@ -34,6 +34,7 @@ class SharedCallbacks:
                 logger._version = None
             if trainer.progress_bar_callback:
                 trainer.progress_bar_callback.disable()
+        if not self._group.site_is_leader:
             return
         for logger in trainer.loggers:
             getattr(logger, "experiment", None)  # Reading it begins the logger's run.

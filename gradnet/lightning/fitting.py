@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.optim import Optimizer
 
 from gradnet.errors import ConfigError
+from gradnet.frameworks.clipping import clip_by_norm
 from gradnet.frameworks.feed import Batch, Feed, feed_of
 from gradnet.frameworks.group import Group
 from gradnet.frameworks.loop import GroupLoop, Outcome
@@ -25,6 +26,7 @@ from gradnet.frameworks.window import Window
 from gradnet.lightning.callbacks import SharedCallbacks
 from gradnet.lightning.counters import Counters
 from gradnet.lightning.logs import TrainingLogs
+from gradnet.lightning.ranks import SharedMoments
 from gradnet.lightning.validation import SharedValidation
 
 _CURE = "Change gradients in on_before_optimizer_step, where they are the group's"
@@ -54,6 +56,7 @@ class Fitting(Callback):
         self.under_way = True
         self._counters = Counters(trainer, self.loop)
         self._logs = TrainingLogs(trainer.lightning_module, self.loop)
+        self._moments = SharedMoments(trainer, group) if group.ranks > 1 else None
         self._feed: Feed | None = None
         self._fed_in = -1  # The epoch for which the loader was made.
         self._window = Window(self.loop)
@@ -67,9 +70,10 @@ class Fitting(Callback):
 
     def join(self, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         trainer, loop = self.trainer, self.loop
-        loop.join(optimizers, [trainer.lightning_module])
+        loop.join(optimizers, [trainer.strategy.model])
         rank_zero_only.rank = int(not loop.group.is_leader)
         self._callbacks.joined()
+        trainer.precision_plugin.clip_grad_by_norm = self._clip_by_norm
         # The loader is set up so early only for `estimated_stepping_batches`.
         estimate = self._estimate()
         steps = trainer.estimated_stepping_batches if estimate else None
@@ -85,6 +89,9 @@ class Fitting(Callback):
         self.under_way = False
         self.trainer.callbacks.remove(self)
         self._validating.close()
+        vars(self.trainer.precision_plugin).pop("clip_grad_by_norm", None)
+        if self._moments:
+            self._moments.close()
         (self.loop.finish if finished else self.loop.leave)()
         rank_zero_only.rank = int(not self.loop.group.is_leader)
 
@@ -115,7 +122,12 @@ class Fitting(Callback):
         if self._unused:  # An optimizer may call its closure again.
             self.loop.use(self._batch)
         self._window_begun, self._unused = True, False
-        return self._logs.collecting(self._batch.rows)
+        return self._logs.collecting(self.own_rows)
+
+    @property
+    def own_rows(self) -> int:
+        """This rank's, in the current batch. A filler has none, and neither has padding."""
+        return self._batch.part.own
 
     @property
     def is_between_steps(self) -> bool:
@@ -126,7 +138,7 @@ class Fitting(Callback):
         """Lightning gives each batch of a window the same weight, whatever its rows."""
         if self._counters.automatic and self._batch.rows:
             loss_of_batch = loss.detach() * self.trainer.accumulate_grad_batches
-            self.loop.report({"loss": loss_of_batch}, self._batch.rows)
+            self.loop.report({"loss": loss_of_batch}, self.own_rows)
         return loss * self._factor
 
     def stepped(self) -> None:
@@ -154,6 +166,8 @@ class Fitting(Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         loop, moved = self.loop, bool(self.loop.outcome.steps)
         self._logs.log_means()
+        if self._moments:
+            self._moments.agree()
         self._counters.after_batch(self._estimate())
         if moved:
             self._callbacks.agree_on_folders()
@@ -177,6 +191,10 @@ class Fitting(Callback):
 
     def on_validation_end(self, *_: Any) -> None:
         self._validating.close()
+
+    def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        parameters = self.trainer.precision_plugin.main_params(optimizer)
+        clip_by_norm(self.loop.group, parameters, clip_val)
 
     def _estimate(self) -> Estimate | None:
         feed = self._feed
@@ -213,8 +231,11 @@ class _Batches:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        """As in one process. Lightning would read ahead of a loader without a length."""
-        return sys.maxsize if self._feed.size is None else len(self._loader)
+        """As without other peers. Lightning would read ahead of a loader without a length."""
+        if self._feed.size is None:
+            return sys.maxsize
+        rounded = math.floor if self._loader.drop_last else math.ceil
+        return rounded(len(self._loader) / self._fitting.loop.group.ranks)
 
     def __iter__(self) -> Iterator[Any]:
         while True:

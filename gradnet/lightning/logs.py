@@ -44,11 +44,14 @@ class TrainingLogs:
     def collecting(self, rows: int) -> contextlib.AbstractContextManager[None]:
         def takes(call: dict[str, Any]) -> bool:
             name, value = _PREFIX + call["name"], call["value"]
+            if call.get("reduce_fx") in ("sum", torch.sum) and is_number(value) and not rows:
+                type(self._module).log(self._module, **call | {"value": 0.0})  # Ranks may sync it.
+                return True
             is_mean = call.get("reduce_fx", "mean") in ("mean", torch.mean)
             fits = len(name) <= 128 and (name in self._calls or len(self._calls) < MAX_SCALARS - 1)
             if not (is_number(value) and is_mean and fits and self._module.automatic_optimization):
                 return False
-            self._calls[name] = call | {"value": None}
+            self._calls[name] = call | {"value": None, "sync_dist": False}
             self._loop.report({name: value}, rows)
             return True
 

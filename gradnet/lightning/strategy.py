@@ -1,176 +1,101 @@
-"""The hooks by which Lightning makes a step, decides, logs and saves."""
+"""The strategy that a script names. It finds out whether its process is one of several ranks."""
 
 import os
-import sys
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from fsspec.utils import get_protocol
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning.pytorch.utilities import rank_zero_only
-from torch.optim import Optimizer
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+    StrategyRegistry,
+)
 
 from gradnet.errors import ConfigError
 from gradnet.frameworks.group import group_named
-from gradnet.frameworks.saving import remove_stamp
-from gradnet.frameworks.stand_in import StandIn
-from gradnet.lightning.fitting import Fitting
-
-_EACH_PEERS_OWN = ("Trainer.log_dir", "ModelCheckpoint.setup")
-_BY_THE_CLOCK = {"Timer._check_time_remaining": False, "ModelCheckpoint.on_train_batch_end": True}
-"""These stop and save after any batch. The answers put that off until all peers can do so."""
+from gradnet.lightning.hooks import PeerHooks
+from gradnet.lightning.site import SiteStrategy
 
 
-class GradnetStrategy(SingleDeviceStrategy):
-    """Makes a `Trainer` a peer in each `fit()`. With no coordinator, it is Lightning's `"auto"`.
+class GradnetStrategy(PeerHooks, SingleDeviceStrategy):
+    """Makes a `Trainer` a peer in each `fit()`. With several ranks, they are one site.
 
     Args:
         url: The coordinator's invitation or URL. Defaults to `GRADNET_COORDINATOR`.
+        base: The script's strategy without gradnet, which this is if no coordinator is named. A
+            site takes its settings from it: a `DDPStrategy`, the name of one, or for FSDP2 a
+            `ModelParallelStrategy`.
         **options: The keywords of `gradnet.connect`. With `local_steps`, also those of `DiLoCo`.
     """
 
-    strategy_name = "gradnet"
+    def __new__(
+        cls, url: str | None = None, *, base: str | Strategy = "auto", **options: Any
+    ) -> Any:
+        return super().__new__(cls) if group_named(url, options) else base
 
-    def __new__(cls, url: str | None = None, **options: Any) -> Any:
-        return super().__new__(cls) if group_named(url, options) else "auto"
-
-    def __init__(self, url: str | None = None, **options: Any) -> None:
-        super().__init__()
+    def __init__(
+        self, url: str | None = None, *, base: str | Strategy = "auto", **options: Any
+    ) -> None:
+        self._base = _checked(base)
+        super().__init__(checkpoint_io=self._base._checkpoint_io)
         group = group_named(url, options)
         assert group
         self._group = group
-        self._fitting: Fitting | None = None  # Of the `fit()` that is under way, or of the last.
-        # The Trainer fills in its devices. It must not take Slurm's other tasks for its ranks.
+        # The Trainer fills these in.
         self.parallel_devices: list[torch.device] = []
-        self.cluster_environment = LightningEnvironment()
+        self.num_nodes, self._layer_sync = 1, None
+        # Lightning's own choice would take Slurm's other tasks for ranks.
+        self._launched = {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
+        kind = TorchElasticEnvironment if self._launched else LightningEnvironment
+        self.cluster_environment = kind()
 
     @property
     def root_device(self) -> torch.device:
         return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
-    @property
-    def is_global_zero(self) -> bool:
-        return self._group.is_leader
-
-    # Beginning and ending
-
-    def setup_environment(self) -> None:
-        if len(self.parallel_devices) > 1:
+    def _configure_launcher(self) -> None:
+        """The Trainer's last call while it is made. Only now are its devices known."""
+        if self._launched:
+            self._take_launchers_ranks()
+        elif self.num_nodes > 1 and len(self.parallel_devices) > 1:
             raise ConfigError(
-                f"the Trainer has {len(self.parallel_devices)} devices, and a peer has one. Give "
-                "it devices=1, and start a peer for each GPU with its own CUDA_VISIBLE_DEVICES"
+                f"the Trainer has num_nodes={self.num_nodes}. Start a site of several machines "
+                "with torchrun, or leave out num_nodes, so that each machine is a peer"
             )
-        super().setup_environment()
-        rank_zero_only.rank = int(not self.is_global_zero)
-        if self.lightning_module.trainer.state.fn == "fit":
-            self._fitting = Fitting(self.lightning_module.trainer, self._group)
-
-    def setup_optimizers(self, trainer: Any) -> None:
-        super().setup_optimizers(trainer)
-        assert self._fitting
-        self._fitting.join(self.optimizers, self.lr_scheduler_configs)
-
-    def teardown(self) -> None:
-        if fitting := self._fitting_now:
-            fitting.end(finished=True)
-        super().teardown()
-
-    def on_exception(self, exception: BaseException) -> None:
-        if fitting := self._fitting_now:
-            fitting.end(finished=False)
-
-    # A step
-
-    def process_dataloader(self, dataloader: object) -> object:
-        fitting = self._fitting_now
-        return (
-            fitting.lease_from(dataloader) if fitting and fitting.trainer.training else dataloader
+        else:
+            self.num_nodes = 1
+        ranks = (
+            self.cluster_environment.world_size() if self._launched else len(self.parallel_devices)
         )
+        if ranks > 1 or isinstance(self._base, ModelParallelStrategy):
+            SiteStrategy.take_over(self, self._base)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._fitting
-        with self._fitting.training_on_batch():
-            return super().training_step(*args, **kwargs)
+    def _take_launchers_ranks(self) -> None:
+        """They count for more than `devices`, so that one script runs on sites of any size."""
+        ranks, given = self.cluster_environment.world_size(), self.parallel_devices
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        devices = given[:here]
+        if len(given) < here:
+            devices = self.accelerator.get_parallel_devices(self.accelerator.parse_devices(here))
+            if devices[: len(given)] != given:
+                raise ConfigError(
+                    f"this machine has {here} ranks, but the Trainer's devices= names "
+                    f"{len(given)}. Name one for each rank, or use CUDA_VISIBLE_DEVICES"
+                )
+        self.parallel_devices, self.num_nodes = devices, -(-ranks // here)
 
-    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        assert self._fitting
-        return super().backward(self._fitting.weighted(closure_loss), *args, **kwargs)
 
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        assert self._fitting
-        loop = self._fitting.loop
-        before = loop.outcome
-        output = super().optimizer_step(StandIn(optimizer, loop), closure, *args, **kwargs)
-        if loop.outcome is before:  # This peer's gradient overflowed.
-            loop.step(optimizer)
-        self._fitting.stepped()
-        return output
-
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        step = super().validation_step
-        if not (fitting := self._fitting_now):
-            return step(*args, **kwargs)
-        return fitting.validation.step(step, args)
-
-    # Decisions. The caller's name keeps apart the questions of peers that are at other places.
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        question = sys._getframe(1).f_code.co_qualname
-        if question in _EACH_PEERS_OWN:
-            return obj
-        if (
-            question in _BY_THE_CLOCK
-            and (fitting := self._fitting_now)
-            and not fitting.is_between_steps
-        ):
-            return _BY_THE_CLOCK[question]
-        posts = self._group.gather(question, (self.is_global_zero, obj)).values()
-        return next((post[1] for post in posts if post and post[0]), obj)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = self._group.gather(sys._getframe(1).f_code.co_qualname, bool(decision)).values()
-        return bool(min(votes) if all else max(votes))
-
-    # Checkpoints
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        with self._group.shared_weights(to_save=True):
-            state: dict[str, Any] = super().lightning_module_state_dict()
-            for name, value in state.items() if self._group.diloco else ():
-                state[name] = value.to("cpu", copy=True) if torch.is_tensor(value) else value
-            return state
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        assert self._fitting
-        return self._fitting.loop.checkpoint_of(optimizer)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self._fitting
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            self._fitting.loop.load_checkpoint(optimizer, state)
-
-    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
-        if not self._fitting or get_protocol(str(filepath)) != "file":
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-            return
-        with self._fitting.saves.writing(*os.path.split(filepath)) as writes:
-            if writes:
-                self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)
-
-    def remove_checkpoint(self, filepath: Any) -> None:
-        if get_protocol(str(filepath)) != "file":
-            super().remove_checkpoint(filepath)
-            return
-        try:
-            self.checkpoint_io.remove_checkpoint(filepath)
-        except FileNotFoundError:  # A peer that shares the folder was quicker.
-            return
-        remove_stamp(*os.path.split(filepath))
-
-    @property
-    def _fitting_now(self) -> Fitting | None:
-        return self._fitting if self._fitting and self._fitting.under_way else None
+def _checked(base: Any) -> Any:
+    if isinstance(base, str) and (base == "auto" or base.startswith("ddp")):
+        base = StrategyRegistry.get("ddp" if base == "auto" else base)
+    if type(base) is DDPStrategy:
+        return base
+    if type(base) is ModelParallelStrategy and base._tensor_parallel_size == 1:
+        return base
+    raise ConfigError(
+        "a site runs under DDP or FSDP2, and not under DeepSpeed, the first FSDP or tensor "
+        "parallelism. Give base= a DDPStrategy, or a ModelParallelStrategy with "
+        "tensor_parallel_size=1 for a module that calls fully_shard in configure_model"
+    )

@@ -2,6 +2,7 @@
 
 That gives one process's figures only if `validation_step` has no other effect than `self.log` and
 updates of TorchMetrics. So if any hook could read something else, every peer validates in full.
+A site shares the batches out among its own ranks, in the same way.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from gradnet.errors import ConfigError
 from gradnet.frameworks.evaluation import Sharing
 from gradnet.frameworks.group import Group
 from gradnet.lightning.logs import intercepting_log, is_number
+from gradnet.lightning.ranks import RankSharing
 
 _READERS = ("on_validation_batch_end", "on_validation_epoch_end")
 _MODULES_READERS = (*_READERS, "on_validation_end", "on_train_epoch_end")
@@ -31,7 +33,7 @@ class SharedValidation:
     def __init__(self, trainer: Any, group: Group) -> None:
         self._trainer, self._group, self._module = trainer, group, trainer.lightning_module
         self._possible = False
-        self._sharing: Sharing | None = None
+        self._sharing: Sharing | RankSharing | None = None
         self._round: list[tuple[Any, ...]] = []
         self._done = 0  # Batches of the loader.
         self._loader = 0
@@ -54,7 +56,8 @@ class SharedValidation:
         if not self._possible:
             return validation_step(*arguments)
         count = [count for count in self._trainer.num_val_batches if count][self._loader]
-        self._sharing = sharing = self._sharing or Sharing(self._group, arguments[0], count)
+        kind = RankSharing if self._group.ranks > 1 else Sharing
+        self._sharing = sharing = self._sharing or kind(self._group, arguments[0], count)
         self._round.append(arguments)
         if len(self._round) < sharing.width and self._done + len(self._round) < count:
             return None

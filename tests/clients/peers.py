@@ -14,8 +14,15 @@ import torch
 from tests.support.waiting import WAIT_SECONDS, until
 
 _SCRIPTS = ("with_accelerate", "with_lightning", "with_trainer", "with_trainer_variants")
+_IMPORTED_LATE = (
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+)
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([__name__, *(f"tests.clients.scripts.{name}" for name in _SCRIPTS)])
+_forks.set_forkserver_preload(
+    [__name__, *_IMPORTED_LATE, *(f"tests.clients.scripts.{name}" for name in _SCRIPTS)]
+)
 
 
 class Script:

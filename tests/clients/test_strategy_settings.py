@@ -147,7 +147,7 @@ def test_a_metric_that_is_computed_after_a_shared_batch_is_refused(runs, tmp_pat
 
 
 REFUSED = {
-    "devices": ({"accelerator": "cpu", "devices": 2}, "Give it devices=1"),
+    "machines": ({"devices": 2, "num_nodes": 2}, "with torchrun"),
     "Tuner": ({"callbacks": [LearningRateFinder()]}, "Run it without a coordinator"),
     "clipping in turns": ({"kind": scripts.ClippingInTurns}, "so don't clip"),
     "growing loader": (

@@ -1,6 +1,8 @@
 import contextlib
 import datetime
 import os
+import signal
+import time
 
 import lightning
 import torch
@@ -8,19 +10,34 @@ import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.plugins import MixedPrecision
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from gradnet.lightning import GradnetStrategy
 from tests.clients.scripts.common import Network, Rows, Stream, die_if
 
+BY_EPOCH = {"on_step": False, "on_epoch": True}
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
 
 class Classifier(lightning.LightningModule):
+    shards = False
+
     def __init__(self, network, schedule):
         super().__init__()
         self.network, self.schedule = network, schedule
         self.recall = torchmetrics.Recall("binary")
         self.norms, self.rates = [], []
+
+    def configure_model(self):
+        if self.shards and not isinstance(self.network, FSDPModule):
+            mesh = self.device_mesh and self.device_mesh["data_parallel"]
+            fully_shard(self.network.layers[0], mesh=mesh)
+            fully_shard(self.network, mesh=mesh)
 
     def training_step(self, batch):
         loss = self.network(**batch)["loss"]
@@ -34,7 +51,7 @@ class Classifier(lightning.LightningModule):
 
     def on_before_optimizer_step(self, optimizer):
         self.rates.append(optimizer.param_groups[0]["lr"])
-        if gradients := [p.grad for p in self.parameters() if p.grad is not None]:
+        if gradients := [whole(p.grad) for p in self.parameters() if p.grad is not None]:
             self.norms.append(torch.nn.utils.get_total_norm(gradients).item())
 
     def configure_optimizers(self):
@@ -62,6 +79,41 @@ class Collecting(Classifier):
 
     def on_validation_epoch_end(self):
         self.log("held_out", torch.stack(self.losses).median())
+
+
+class Summing(Classifier):
+    """As written for DDP. Its figures would show a row that counted twice."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.trained, self.validated = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+
+    def training_step(self, batch):
+        self.trained(batch["row"] + 1)
+        self.log("trained", self.trained, **BY_EPOCH)
+        self.log("rows", float(len(batch["row"])), reduce_fx="sum", sync_dist=True, **BY_EPOCH)
+        return super().training_step(batch)
+
+    def validation_step(self, batch):
+        self.validated(batch["row"] + 1)
+        self.log("validated", self.validated)
+        self.log("held rows", float(len(batch["row"])), reduce_fx="sum", sync_dist=True)
+        self.log("held_out", self.network(**batch)["loss"], sync_dist=True)
+
+
+class Gathering(Collecting):
+    def on_validation_epoch_end(self):
+        self.log("held_out", self.all_gather(torch.stack(self.losses)).sum())
+
+
+class SplittingByRank(Classifier):
+    def val_dataloader(self):
+        return DataLoader(Rows(), 4, sampler=torch.utils.data.DistributedSampler(Rows()))
+
+
+class StreamingByRank(Classifier):
+    def val_dataloader(self):
+        return DataLoader(Stream(), 4 + self.global_rank)
 
 
 class Computing(Classifier):
@@ -141,6 +193,22 @@ class Waiting(lightning.Callback):
                 self.gate()
 
 
+class OnOneRank(lightning.Callback):
+    """Before a step, one rank gets a signal, or finds that its clock has jumped."""
+
+    def __init__(self, rank, step, number=None):
+        self.rank, self.step, self.number = rank, step, number
+
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_rank, trainer.global_step) != (self.rank, self.step):
+            return
+        if self.number:
+            signal.raise_signal(self.number)
+        else:
+            clock = time.monotonic
+            time.monotonic = lambda: clock() + 20
+
+
 class Counting(lightning.Callback):
     """It has a state of its own, and can kill its process."""
 
@@ -176,6 +244,8 @@ def classify(
     scaler=None,
     wandb=False,
     further_epochs=0,
+    shards=False,
+    validates_best=False,
     callbacks=(),
     saving={},  # noqa: B006
     environment={},  # noqa: B006
@@ -184,6 +254,7 @@ def classify(
 ):
     os.environ.update(environment)
     model, counting = kind(Network(seed, dropout), schedule), Counting(dies_at)
+    model.shards = shards
     checkpoints = ModelCheckpoint(**saving)
     stopping = [EarlyStopping("held_out", patience=patience)] if patience else []
     if scaler:
@@ -200,11 +271,16 @@ def classify(
     training = DataLoader(Stream() if stream else Rows(), batch, shuffle=shuffle or None)
     held_out = DataLoader(Rows(22, seed=1, flipped=bool(patience)), 4)
     training = None if kind is Growing else training
+    held_out = None if kind in (SplittingByRank, StreamingByRank) else held_out
     trainer.fit(model, training, held_out, ckpt_path=resume)
     if further_epochs:
         trainer.fit_loop.max_epochs += further_epochs
         trainer.fit(model, training, held_out)
+    if validates_best:
+        trainer.validate(model, held_out, ckpt_path="best")
+    model.state_dict()  # After an evaluation, this has FSDP2 show its shards again.
     return model.network.report(
+        weights={name: whole(t) for name, t in model.network.layers.state_dict().items()},
         step=trainer.global_step,
         epoch=trainer.current_epoch,
         norms=model.norms,
