@@ -1,7 +1,6 @@
 """Runs the functions of `scripts` in processes, which are forked so as to import only once."""
 
 import atexit
-import multiprocessing
 import os
 import pickle
 import signal
@@ -11,6 +10,7 @@ import traceback
 import pytest
 import torch
 
+from tests.support.forks import FORKS, preload
 from tests.support.waiting import WAIT_SECONDS, until
 
 _SCRIPTS = ("with_accelerate", "with_lightning", "with_trainer", "with_trainer_variants")
@@ -19,16 +19,13 @@ _IMPORTED_LATE = (
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
 )
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    [__name__, *_IMPORTED_LATE, *(f"tests.clients.scripts.{name}" for name in _SCRIPTS)]
-)
+preload(__name__, *_IMPORTED_LATE, *(f"tests.clients.scripts.{name}" for name in _SCRIPTS))
 
 
 class Script:
     def __init__(self, path, environment, function, arguments, keywords):
         self._path = path
-        self._process = _forks.Process(
+        self._process = FORKS.Process(
             target=_main, args=(path, environment, function, arguments, keywords)
         )
         self._process.start()
