@@ -8,6 +8,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, ProgressCallback, TrainerControl
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
+from gradnet.transformers.site import of_all_ranks
 from gradnet.transformers.training import Training
 
 
@@ -106,9 +107,9 @@ class Flow(DefaultFlowCallback):
             super().on_step_end(args, state, control)
 
     def _take_signal(self) -> bool:
-        """Whether SIGTERM has asked for a checkpoint."""
-        for manager in (callback.jit_manager for callback in self._jit):
-            if manager and manager.is_checkpoint_requested:
+        """Whether SIGTERM has asked for a checkpoint, on any rank."""
+        for manager in filter(None, (callback.jit_manager for callback in self._jit)):
+            if any(of_all_ranks(manager.is_checkpoint_requested, self._loop.group.ranks)):
                 manager.is_checkpoint_requested = False
                 return True
         return False

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers.trainer_callback import ExportableState
 from gradnet.frameworks.group import Group
 from gradnet.frameworks.loop import Outcome
 from gradnet.frameworks.saving import Saves
+from gradnet.transformers.site import alone, of_all_ranks
 
 
 class History:
@@ -52,11 +54,19 @@ class History:
     def own_counts(self, weight: float) -> dict[str, float]:
         """As scalars, whose weighted mean times the step's weight is the group's sum."""
         trainer = self._trainer
-        trainer.store_flos()
+        with alone(trainer.accelerator):
+            trainer.store_flos()
         own = {
             name: getattr(*place) - self._totals[name] for name, place in self._counters().items()
         }
         return {f"{name}/weight": count / weight for name, count in own.items() if count and weight}
+
+    @contextlib.contextmanager
+    def not_counting(self) -> Iterator[None]:
+        kept = [(*place, getattr(*place)) for place in self._counters().values()]
+        yield
+        for owner, attribute, count in kept:
+            setattr(owner, attribute, count)
 
     def show_totals(self) -> None:
         for name, (owner, attribute) in self._counters().items():
@@ -83,17 +93,19 @@ class History:
     def has_best(self) -> bool:
         return self._best_saved_step is not None
 
-    def find_best(self, saves: Saves) -> bool:
-        """Tell Trainer its folder, if this disk has it. One from another experiment won't do."""
+    def find_best(self, saves: Saves) -> None:
+        """Tell Trainer its folder, if this disk has it. One from another experiment won't do.
+
+        In a site, rank 0's disk counts.
+        """
         trainer, name = self._trainer, f"checkpoint-{self._best_saved_step}"
         own, resumed = Path(trainer.args.output_dir, name), Path(self._resumed_best or "")
+        found = None
         if saves.step_of(own) is not None:
-            trainer.state.best_model_checkpoint = str(own)
+            found = str(own)
         elif resumed.name == name and resumed.is_dir():
-            trainer.state.best_model_checkpoint = str(resumed)
-        else:
-            trainer.state.best_model_checkpoint = None
-        return trainer.state.best_model_checkpoint is not None
+            found = str(resumed)
+        trainer.state.best_model_checkpoint = of_all_ranks(found, trainer.args.world_size)[0]
 
     # For other peers, as JSON like Trainer's own checkpoints
 
@@ -134,16 +146,6 @@ class History:
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
         return [each for each in callbacks if isinstance(each, ExportableState)]
-
-
-def complete_checkpoints(folder: str) -> dict[int, str]:
-    """By step. Trainer writes its state last."""
-    found = {}
-    for path in Path(folder).glob("checkpoint-*/trainer_state.json"):
-        with contextlib.suppress(OSError, ValueError):
-            json.loads(path.read_bytes())
-            found[int(path.parent.name.removeprefix("checkpoint-"))] = str(path.parent)
-    return found
 
 
 def _as_json(value: object) -> str:

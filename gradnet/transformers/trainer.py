@@ -11,9 +11,10 @@ from gradnet.errors import ConfigError
 from gradnet.frameworks.evaluation import agreed
 from gradnet.frameworks.group import Group, group_named
 from gradnet.frameworks.stand_in import StandIn, own_optimizer
-from gradnet.transformers.evaluation import SharedBatches, may_share
+from gradnet.transformers import checkpoints
+from gradnet.transformers.evaluation import SharedBatches, shared_out
 from gradnet.transformers.flow import Flow
-from gradnet.transformers.history import complete_checkpoints
+from gradnet.transformers.site import alone, check_parallelism, of_all_ranks
 from gradnet.transformers.training import Training
 
 T = TypeVar("T")
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 def distribute(trainer: T, url: str | None = None, **options: Any) -> T:
     """Make `trainer` a peer whenever it trains, and return it. With no coordinator, do nothing.
+
+    Under `torchrun` or `accelerate launch`, the ranks of DDP or FSDP2 together are one peer.
 
     Args:
         trainer: A `transformers.Trainer`, or any subclass of it.
@@ -31,8 +34,7 @@ def distribute(trainer: T, url: str | None = None, **options: Any) -> T:
         raise ConfigError(f"distribute takes a Trainer, not a {type(trainer).__name__}")
     if not (group := group_named(url, options)):
         return trainer
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        raise ConfigError("a peer holds the whole model, so it can't use DeepSpeed or FSDP")
+    check_parallelism(trainer, group.ranks)
     if not isinstance(trainer, _Peer):
         kind = type(trainer)
         trainer.__class__ = type(kind.__name__, (_Peer, kind), {"__module__": kind.__module__})
@@ -50,12 +52,19 @@ class _Peer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:  # A worker may have been killed before or in a save.
-            checkpoints = complete_checkpoints(self.args.output_dir)
-            resume_from_checkpoint = checkpoints[max(checkpoints)] if checkpoints else None
+            found = checkpoints.complete_checkpoints(self.args.output_dir)
+            latest = found[max(found)] if found else None
+            resume_from_checkpoint = of_all_ranks(latest, self.args.world_size)[0]
         self._gradnet_training = training = Training(self, self._gradnet_group)
         with training.running(), Flow(training).in_place_of_default():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         return output._replace(training_loss=output.metrics["train_loss"])
+
+    def get_train_dataloader(self) -> Any:
+        if not self._training_now:
+            return super().get_train_dataloader()
+        with alone(self.accelerator, first=True):  # The leases divide the samples among the ranks.
+            return super().get_train_dataloader()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
@@ -85,9 +94,12 @@ class _Peer(Trainer):
         return training.next_window(super().get_batch_samples, device)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        step = partial(super().training_step, model, inputs)
-        training = self._training_now
-        return training.train_on_next(step) if training else step(num_items_in_batch)
+        step, training = partial(super().training_step, model), self._training_now
+        return training.train_on_next(step) if training else step(inputs, num_items_in_batch)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        with alone(self.accelerator):  # The step sums the ranks' counts, like the peers'.
+            super()._track_num_input_tokens(inputs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer has no hook between its last save and its loading of the best checkpoint."""
@@ -106,10 +118,10 @@ class _Peer(Trainer):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         group = self._gradnet_group
-        if group.is_member and may_share(dataloader):
-            dataloader = self._gradnet_batches = SharedBatches(self, group, dataloader)
         try:
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
+            with shared_out(self, group, dataloader) as self._gradnet_batches:
+                loader = dataloader if self._gradnet_batches is None else self._gradnet_batches
+                output = super().evaluation_loop(loader, *args, **kwargs)
         finally:
             self._gradnet_batches = None
         output.metrics.update(agreed(group, output.metrics))
@@ -134,10 +146,16 @@ class _Peer(Trainer):
         super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        with self._writing(output_dir or self.args.output_dir) as writes:
+        """Only FSDP2 needs all ranks. Under DDP, a script may call it on one rank alone."""
+        sharded = self.is_fsdp_enabled
+        has_files = not checkpoints.writes_shards(self) if sharded else self.args.should_save
+        claim = self._writing(output_dir or self.args.output_dir, together=sharded)
+        with (
+            self._gradnet_group.shared_weights(to_save=True),
+            claim if has_files else contextlib.nullcontext(True) as writes,
+        ):
             if writes:
-                with self._gradnet_group.shared_weights(to_save=True):
-                    super().save_model(output_dir, *args, **kwargs)
+                super().save_model(output_dir, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         """The writer must hold the folder's lock throughout, which no callback can."""
@@ -145,15 +163,46 @@ class _Peer(Trainer):
             training.history.note_save()
             training.history.find_best(training.saves)  # So that it isn't rotated away.
         folder = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        with self._writing(folder) as writes:
+        with self._writing(folder, together=True) as writes:
             if writes:
                 super()._save_checkpoint(model, trial, *args, **kwargs)
         if training:
             training.history.find_best(training.saves)  # It may be this one.
 
-    def _writing(self, folder: str) -> contextlib.AbstractContextManager[bool]:
-        training = self._gradnet_training
-        return training.saves.writing(folder) if training else contextlib.nullcontext(True)
+    def _save_optimizer_and_scheduler(self, folder: str) -> None:
+        super()._save_optimizer_and_scheduler(folder)
+        if self.is_fsdp_enabled and self._gradnet_group.diloco:  # It has saved this site's weights.
+            with self._gradnet_group.shared_weights():
+                checkpoints.save_sharded_model(self, folder)
+
+    def _writing(self, folder: str, together: bool) -> contextlib.AbstractContextManager[bool]:
+        if training := self._gradnet_training:
+            return training.saves.writing(folder, together=together)
+        return contextlib.nullcontext(True)
+
+    # Loading what a peer of another form has saved
+
+    def _load_from_checkpoint(self, folder: str, *args: Any, **kwargs: Any) -> None:
+        if self._is_foreign(folder):
+            checkpoints.load_foreign_model(self, folder, super()._load_best_model)
+        else:
+            super()._load_from_checkpoint(folder, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, folder: Any) -> None:
+        if self._is_foreign(folder):
+            checkpoints.load_foreign_optimizer(self, folder)
+        else:
+            super()._load_optimizer_and_scheduler(folder)
+
+    def _load_best_model(self) -> None:
+        if not self._is_foreign(folder := self.state.best_model_checkpoint):
+            super()._load_best_model()
+        elif checkpoints.can_load(self, folder):  # Else another peer has sent that model.
+            checkpoints.load_foreign_model(self, folder, super()._load_best_model)
+
+    def _is_foreign(self, folder: Any) -> bool:
+        own = bool(folder) and checkpoints.is_foreign(self, folder)
+        return of_all_ranks(own, self.args.world_size)[0]
 
     @property
     def _training_now(self) -> Training | None:

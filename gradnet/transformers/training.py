@@ -13,6 +13,7 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from gradnet.errors import ConfigError
+from gradnet.frameworks.clipping import clip_by_norm
 from gradnet.frameworks.feed import Batch, Feed, feed_of
 from gradnet.frameworks.group import Group, Post
 from gradnet.frameworks.loop import GroupLoop
@@ -20,7 +21,10 @@ from gradnet.frameworks.progress import Estimate
 from gradnet.frameworks.saving import Saves
 from gradnet.frameworks.stand_in import own_optimizer
 from gradnet.torch.hyper import hyper_of, set_hyper
+from gradnet.torch.site.ranks import is_parallel
+from gradnet.transformers.checkpoints import can_load
 from gradnet.transformers.history import History
+from gradnet.transformers.site import alone, is_divided, of_all_ranks
 
 log = logging.getLogger("gradnet.torch")
 
@@ -43,8 +47,9 @@ class Training:
         """The number of epochs that Trainer would make in one process."""
         self._accumulation: int = trainer.args.gradient_accumulation_steps
         self._window: deque[tuple[Batch, Any] | None] = deque()  # With any counts of tokens.
-        self._rows = 0  # Of the window.
-        self._tokens: Any = None
+        self._rows = 0  # This rank's, in the window.
+        self._tokens = 0.0  # Likewise.
+        self._wrapped: Any = None  # What accelerate has made of the model.
         self._by_tokens = self._computing = False
         self._factor = 1.0  # For the batch's loss.
         self._unscaled = False
@@ -55,6 +60,7 @@ class Training:
     def running(self) -> Iterator[None]:
         trainer, accelerator = self.trainer, self.trainer.accelerator
         backward, unscale = accelerator.backward, accelerator.unscale_gradients
+        prepare, clip = accelerator.prepare, accelerator.clip_grad_norm_
         skips, evaluates = trainer.args.ignore_data_skip, trainer.args.eval_on_start
 
         def unscale_and_share(*arguments: Any) -> None:
@@ -66,6 +72,21 @@ class Training:
                 unscale(*arguments)
                 self._share()
 
+        def clip_alike(parameters: Any, max_norm: float, norm_type: Any = 2) -> Any:
+            if not (self.loop.group.is_member and 0 < float(norm_type) < math.inf):
+                return clip(parameters, max_norm, norm_type)
+            unscale_and_share()
+            parameters = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+            return clip_by_norm(self.loop.group, parameters, max_norm, float(norm_type))
+
+        def prepare_and_note(*things: Any, **more: Any) -> Any:
+            """Trainer keeps the DDP model to itself until it has loaded the checkpoint."""
+            prepared = prepare(*things, **more)
+            if things[0] is trainer.model:
+                self._wrapped = prepared[0] if len(things) > 1 else prepared
+            return prepared
+
+        accelerator.prepare, accelerator.clip_grad_norm_ = prepare_and_note, clip_alike
         accelerator.backward = lambda loss, **more: backward(loss * self._factor, **more)
         accelerator.unscale_gradients = unscale_and_share
         trainer.args.ignore_data_skip, self.under_way = True, True  # A checkpoint has the leases.
@@ -75,6 +96,7 @@ class Training:
             trainer.args.ignore_data_skip, self.under_way = skips, False
             trainer.args.eval_on_start = evaluates
             del accelerator.backward, accelerator.unscale_gradients
+            del accelerator.prepare, accelerator.clip_grad_norm_
             if trainer.optimizer is not None:
                 trainer.optimizer = own_optimizer(trainer.optimizer)
             self.loop.leave()
@@ -90,19 +112,34 @@ class Training:
                 "this trainer reuses each batch of generations, which peers can't share out. Set "
                 "gradient_accumulation_steps, steps_per_generation and num_iterations to 1"
             )
+        if (ranks := self.loop.group.ranks) > 1 and hasattr(sampler, "mini_repeat_count"):
+            raise ConfigError(
+                "this trainer compares generations across its ranks, which needs batches of one "
+                "size. Start each process as a peer of its own, with `gradnet launch`"
+            )
+        if is_divided(loader):
+            raise ConfigError(
+                "accelerate has divided the training loader among the ranks already. Prepare it "
+                "inside get_train_dataloader(), or return it from there unprepared"
+            )
         if isinstance(sampler, LengthGroupedSampler):  # Its order must not depend on the peer.
             sampler.batch_size = _GROUPED_BATCH
         self.feed = feed_of(loader, seed)
         if self.feed.size is None and args.max_steps < 0:
             raise ConfigError("to train on an IterableDataset as a peer, give max_steps")
-        self.epochs, _, examples, samples, batch_size, _, self._planned_steps = values
+        self.epochs, steps, examples, samples, batch_size, _, self._planned_steps = values
+        if args.max_steps < 0:  # Trainer has counted the batches of all ranks.
+            self._planned_steps = math.ceil(args.num_train_epochs * math.ceil(steps / ranks))
         batches = _ENDLESS * self._accumulation
         return _ENDLESS, _ENDLESS, examples, samples, batch_size, batches, self._planned_steps
 
     def join(self, scheduler: Any, create: Callable[[int], Any] | None) -> None:
         """`create` makes a scheduler for so many steps. It is `None` if the script gave its own."""
         trainer, loop = self.trainer, self.loop
-        loop.join([own_optimizer(trainer.optimizer)], [trainer.model])
+        model = trainer.model_wrapped if self._wrapped is None else self._wrapped
+        loop.join(
+            [own_optimizer(trainer.optimizer)], [model if is_parallel([model]) else trainer.model]
+        )
         stretches = create is not None and trainer.args.max_steps < 0
         if stretches and not isinstance(scheduler, LambdaLR) and (estimate := self.estimate):
             steps = estimate.steps_alone
@@ -124,53 +161,70 @@ class Training:
     # A step
 
     def next_window(self, get_batch_samples: Callable[..., Any], device: Any) -> tuple[Any, Any]:
-        """Trainer counts batches to find a step's last. So fillers make up a short window."""
+        """Trainer counts batches to find a step's last. So blanks make up a short window.
+
+        Each rank of a site takes the mean over its own batches, and declares their weight.
+        """
         trainer = self.trainer
         if trainer.control.should_training_stop:  # It has resumed or joined at the end.
             return [], None
+
+        def take(batches: list[Any]) -> Any:
+            with alone(trainer.accelerator):
+                return get_batch_samples(iter(batches), len(batches), device)
+
         window = self.loop.window(self.feed, self._accumulation)
         loaded = [trainer._prepare_input(batch.data) for batch in window]
-        batches, tokens = get_batch_samples(iter(loaded), len(window), device)
+        batches, tokens = take(loaded)
         if len(batches) != len(window):
             raise ConfigError(
                 f"{type(trainer).__name__}.get_batch_samples() must return one batch for each that "
                 "it takes, so that peers can share out the samples"
             )
-        self._tokens, self._unscaled = tokens, False
+        own = [data for data, batch in zip(loaded, window, strict=True) if batch.part.own]
+        if tokens is not None and 0 < len(own) < len(window):
+            tokens = take(own)[1]
         self._by_tokens = (
             tokens is not None and getattr(trainer, "loss_is_scaled_for_ga", 1) is not False
         )
         # Some models ignore the count of tokens that Trainer gives them, and return a batch's mean.
         # Given each batch's own count, all return that. A subclass may rely on the window's count.
         by_itself = self._by_tokens and self._computes_plainly
-        counts = [
-            get_batch_samples(iter([each]), 1, device)[1] if by_itself else None for each in batches
-        ]
-        self._rows = sum(batch.rows for batch in window)
-        fillers = self._accumulation - len(window)
-        self._window = deque([*[None] * fillers, *zip(window, counts, strict=True)])
+        counts = [take([each])[1] if by_itself else tokens for each in batches]
+        self._rows, self._unscaled = sum(batch.part.own for batch in window), False
+        self._tokens = _number(tokens) if self._by_tokens and own else 0.0
+        if window[0].rows:
+            self.loop.declare_weight(self._tokens if self._by_tokens else self._rows)
+        blanks = self._accumulation - len(window)
+        given = [batch._replace(data=data) for batch, data in zip(window, batches, strict=True)]
+        self._window = deque([*[None] * blanks, *zip(given, counts, strict=True)])
         name = getattr(trainer.model, "main_input_name", "input_ids")
-        filler = dict.fromkeys([name, "attention_mask"], torch.empty(0, dtype=torch.int64))
-        return [filler] * fillers + list(batches), tokens
+        blank = dict.fromkeys([name, "attention_mask"], torch.empty(0, dtype=torch.int64))
+        # Trainer counts the tokens and operations of what it is shown.
+        shown = [blank if _is_filler(batch) else batch.data for batch in given]
+        return [blank] * blanks + shown, tokens
 
-    def train_on_next(self, training_step: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-        """`training_step` takes the count of tokens over which its loss is to be a mean."""
+    def train_on_next(self, training_step: Callable[[Any, Any], torch.Tensor]) -> torch.Tensor:
+        """`training_step` takes a batch, and the count of tokens over which its loss is a mean."""
+        trainer = self.trainer
         if (entry := self._window.popleft()) is None:
-            return torch.zeros((), device=self.trainer.args.device)
-        (batch, count), tokens = entry, self._tokens
-        share = batch.rows / self._rows if batch.rows else 1.0
+            return torch.zeros((), device=trainer.args.device)
+        batch, count = entry
+        share = batch.part.own / max(self._rows, 1) if batch.rows else 1.0
         if not self._by_tokens:  # Trainer gives each batch the same weight, whatever its rows.
             self._factor = share * self._accumulation
             self.loop.use(batch)
         else:
-            self._factor = 1.0 if count is None else _number(count) / max(_number(tokens), 1)
-            self.loop.use(batch, 0.0 if self._window else _number(tokens))
+            self._factor = _number(count) / max(self._tokens, 1) if batch.part.own else share
+            self.loop.use(batch, 0.0 if self._window else self._tokens)
+        counting = self.history.not_counting if _is_filler(batch) else contextlib.nullcontext
+        count = count.clamp(min=1) if isinstance(count, torch.Tensor) else count
         self._computing = True
-        with trl_metrics(self.trainer, "train") as noted:
-            loss = training_step(tokens if count is None else count.clamp(min=1)) * self._factor
+        with alone(trainer.accelerator), counting(), trl_metrics(trainer, "train") as noted:
+            loss = training_step(batch.data, count) * self._factor
         self._computing = False
         means = {_TRL + name: sum(values) / len(values) for name, values in noted.items() if values}
-        self.loop.report({"loss": loss / share} | means, batch.rows)
+        self.loop.report({"loss": loss / (share or 1)} | means, batch.part.own)
         return loss
 
     def end_step(self) -> None:
@@ -219,7 +273,9 @@ class Training:
         loop.end_rounds()
         history = self.history
         history.agree(group)  # It also waits until the last save is written.
-        found = history.find_best(self.saves)
+        history.find_best(self.saves)
+        best = trainer.state.best_model_checkpoint
+        found = of_all_ranks(bool(best and can_load(trainer, best)), group.ranks)[0]
         if trainer.args.load_best_model_at_end and history.has_best and not loop.finished:
             self._pass_on_best_model(found)
         limit = trainer.args.save_total_limit
@@ -245,6 +301,11 @@ class Training:
                 "this peer ends with the last model, and not the best: its disk lacks the best "
                 "checkpoint, and no peer could send that. Take the model of a peer that has it"
             )
+
+
+def _is_filler(batch: Batch) -> bool:
+    """Whether it holds other ranks' rows, so that this rank can take part in the backward pass."""
+    return bool(batch.rows and not batch.part.own)
 
 
 def _number(count: Any) -> float:

@@ -1,3 +1,4 @@
+import accelerate
 import datasets
 import peft
 import tokenizers
@@ -17,7 +18,8 @@ class Faults(transformers.TrainerCallback):
         die_if(self.dies_at and state.global_step >= self.dies_at)
 
 
-def arguments(kind, folder, batch, **settings):
+def arguments(kind, folder, batch, sharded=None, **settings):
+    """`sharded` is FSDP2's kind of checkpoint: FULL or SHARDED."""
     defaults = {
         "per_device_train_batch_size": batch,
         "per_device_eval_batch_size": 4,
@@ -27,7 +29,17 @@ def arguments(kind, folder, batch, **settings):
         "use_cpu": True,
         "disable_tqdm": False,
     }
-    return kind(folder, **defaults | settings)
+    if sharded:
+        config = {"state_dict_type": f"{sharded}_STATE_DICT"} | settings.pop("fsdp_config", {})
+        defaults |= {"fsdp": True, "fsdp_config": config}
+    made = kind(folder, **defaults | settings)
+    if sharded:  # Else accelerate would use DDP on CPUs.
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+    return made
+
+
+def whole(weights):
+    return {name: getattr(each, "full_tensor", each.clone)() for name, each in weights.items()}
 
 
 def classify(
@@ -37,6 +49,7 @@ def classify(
     seed=0,
     dropout=0.0,
     stream=False,
+    held_out=None,
     patience=None,
     resume=None,
     dies_at=None,
@@ -68,7 +81,7 @@ def classify(
         model,
         arguments(transformers.TrainingArguments, folder, batch, **settings),
         train_dataset=Stream() if stream else Rows(),
-        eval_dataset=Rows(22, seed=1, flipped=bool(patience)),
+        eval_dataset=held_out or Rows(22, seed=1, flipped=bool(patience)),
         compute_metrics=metrics,
         callbacks=[Faults(dies_at), *stopping, *callbacks],
         optimizers=optimizers(model),
@@ -81,7 +94,8 @@ def classify(
     for _ in range(trainings):
         output = trainer.train(resume)
     trainer.save_model()
-    return model.report(log=trainer.state.log_history, output=output, state=trainer.state)
+    more = {"weights": whole(model.layers.state_dict()), "output": output, "state": trainer.state}
+    return model.report(log=trainer.state.log_history, **more)
 
 
 def letters():
@@ -106,7 +120,7 @@ def tiny_llama():
     return transformers.LlamaForCausalLM(config)
 
 
-def fine_tune(folder, batch, **settings):
+def fine_tune(folder, batch, resume=None, **settings):
     """LoRA on a tiny language model, whose rows differ in length."""
     texts = [" ".join(("abcdefghij" * 3)[n % 7 :][: 2 + n * n % 13]) for n in range(70)]
     trainer = trl.SFTTrainer(
@@ -118,7 +132,7 @@ def fine_tune(folder, batch, **settings):
         peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
     )
     gradnet.transformers.distribute(trainer)
-    trainer.train()
+    trainer.train(resume)
     trainer.save_model()
-    weights = peft.get_peft_model_state_dict(trainer.model)
+    weights = whole(peft.get_peft_model_state_dict(trainer.model))
     return {"weights": weights, "log": trainer.state.log_history}

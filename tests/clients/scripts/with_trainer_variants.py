@@ -11,7 +11,7 @@ from transformers import Seq2SeqTrainer, T5ForConditionalGeneration
 
 import gradnet.transformers
 from tests.clients.scripts.common import ROWS, Network
-from tests.clients.scripts.with_trainer import arguments, letters, tiny_llama
+from tests.clients.scripts.with_trainer import arguments, letters, tiny_llama, whole
 
 # Callbacks
 
@@ -40,6 +40,15 @@ def stop_epoch(control):
 def request_checkpoint(_):
     """As `enable_jit_checkpoint` does, three seconds after SIGTERM."""
     signal.getsignal(signal.SIGTERM).__self__.is_checkpoint_requested = True
+
+
+class OnRank:
+    def __init__(self, rank, action):
+        self.rank, self.action = rank, action
+
+    def __call__(self, control):
+        if torch.distributed.get_rank() == self.rank:
+            self.action(control)
 
 
 class StepsToFile(transformers.TrainerCallback):
@@ -71,6 +80,14 @@ class ClippingTrainer(transformers.Trainer):
         loss = super().training_step(model, *arguments, **keywords)
         self.accelerator.clip_grad_norm_(model.parameters(), 1.0)
         return loss
+
+
+class GatheringTrainer(transformers.Trainer):
+    """Like TRL's `DPOTrainer`, it gathers a number for each row."""
+
+    def compute_loss(self, model, inputs, *arguments, **keywords):
+        self.accelerator.gather(inputs["row"])
+        return super().compute_loss(model, inputs, *arguments, **keywords)
 
 
 class OwnOrderTrainer(transformers.Trainer):
@@ -129,7 +146,11 @@ def predict_tokens(folder, batch, **settings):
         train_dataset=ragged_rows(),
     )
     gradnet.transformers.distribute(trainer).train()
-    return {"weights": model.state_dict(), "log": trainer.state.log_history, "trained": trained}
+    return {
+        "weights": whole(model.state_dict()),
+        "log": trainer.state.log_history,
+        "trained": trained,
+    }
 
 
 def translate(folder, batch, **settings):
@@ -147,7 +168,7 @@ def translate(folder, batch, **settings):
         compute_metrics=lambda outputs: {"sum": int(outputs.predictions.sum())},
     )
     gradnet.transformers.distribute(trainer).train()
-    return {"weights": model.state_dict(), "log": trainer.state.log_history}
+    return {"weights": whole(model.state_dict()), "log": trainer.state.log_history}
 
 
 def reinforce(folder, batch, **settings):

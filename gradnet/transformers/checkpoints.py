@@ -1,0 +1,119 @@
+"""Finds `Trainer`'s checkpoints, and loads those that a peer of another form has written.
+
+Peers that share a folder take turns at writing, and `Trainer` has one form for FSDP2's whole
+tensors, one for its shards, and one without FSDP2. It can itself load only the form that it writes.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import save_fsdp_model
+from torch import Tensor, nn
+
+from gradnet.errors import ConfigError
+from gradnet.torch.names import unwrapped
+from gradnet.torch.site.cuts import is_sharded
+
+_WHOLE, _SHARDS = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"  # A form is named by its file.
+
+
+def complete_checkpoints(folder: str) -> dict[int, str]:
+    """By step. Trainer writes its state last."""
+    found = {}
+    for path in Path(folder).glob("checkpoint-*/trainer_state.json"):
+        with contextlib.suppress(OSError, ValueError):
+            json.loads(path.read_bytes())
+            found[int(path.parent.name.removeprefix("checkpoint-"))] = str(path.parent)
+    return found
+
+
+def writes_shards(trainer: Any) -> bool:
+    return _own_form(trainer) == _SHARDS
+
+
+def is_foreign(trainer: Any, folder: str | Path) -> bool:
+    """A folder without a model is left to Trainer, which says what is wrong."""
+    form = _form_of(folder)
+    return form != _own_form(trainer) and bool(form or any(Path(folder).glob("*model*")))
+
+
+def can_load(trainer: Any, folder: str | Path) -> bool:
+    return _form_of(folder) != _SHARDS or writes_shards(trainer)
+
+
+def save_sharded_model(trainer: Any, folder: str) -> None:
+    """As Trainer does beside the optimizer."""
+    accelerator = trainer.accelerator
+    plugin = accelerator.state.fsdp_plugin
+    save_fsdp_model(plugin, accelerator, trainer.model, folder, adapter_only=True)
+
+
+def load_foreign_model(trainer: Any, folder: str, load_best_model: Callable[[], None]) -> None:
+    """Trainer's way of loading the best model reads the files that `save_model` has written."""
+    if not can_load(trainer, folder):
+        raise ConfigError(
+            f"{folder} holds FSDP2's shards, which only a site with SHARDED_STATE_DICT can load. "
+            "Give such sites an output_dir of their own, or set state_dict_type to FULL_STATE_DICT"
+        )
+    state = trainer.state
+    kept = trainer.model, trainer.is_fsdp_enabled, state.best_model_checkpoint
+    trainer.model, trainer.is_fsdp_enabled = unwrapped(trainer.model), False
+    state.best_model_checkpoint = folder
+    try:
+        with _sharding_what_is_loaded(trainer.model):
+            load_best_model()
+    finally:
+        trainer.model, trainer.is_fsdp_enabled, state.best_model_checkpoint = kept
+
+
+def load_foreign_optimizer(trainer: Any, folder: str) -> None:
+    """With its scheduler. FSDP2's file names the parameters, and loads all the same."""
+    file = Path(folder, "optimizer.bin" if _form_of(folder) else "optimizer.pt")
+    if not file.exists():  # As with `save_only_model`.
+        return
+    saved = torch.load(file, "cpu", weights_only=True)
+    for theirs, ours in zip(saved["param_groups"], trainer.optimizer.param_groups, strict=False):
+        for key, parameter in zip(theirs["params"], ours["params"], strict=False):
+            slots = saved["state"].get(key, {})
+            slots.update({name: _sharded_like(parameter, value) for name, value in slots.items()})
+    trainer.optimizer.load_state_dict(saved)
+    schedule = torch.load(Path(folder, "scheduler.pt"), "cpu", weights_only=True)
+    trainer.lr_scheduler.load_state_dict(schedule)
+
+
+def _form_of(folder: str | Path) -> str | None:
+    return next((name for name in (_WHOLE, _SHARDS) if Path(folder, name).exists()), None)
+
+
+def _own_form(trainer: Any) -> str | None:
+    if not trainer.is_fsdp_enabled:
+        return None
+    kind = trainer.accelerator.state.fsdp_plugin.state_dict_type
+    return _WHOLE if "FULL_STATE_DICT" in str(kind) else _SHARDS
+
+
+@contextlib.contextmanager
+def _sharding_what_is_loaded(model: nn.Module) -> Iterator[None]:
+    def shard(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for name, parameter in module.named_parameters(recurse=False):
+            if prefix + name in state:
+                state[prefix + name] = _sharded_like(parameter, state[prefix + name])
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_load_state_dict_pre_hook(shard))  # type: ignore[no-untyped-call]
+        yield
+
+
+def _sharded_like(parameter: Any, value: Any) -> Any:
+    """Every rank has read the whole `value`, and keeps its own piece."""
+    whole = isinstance(value, Tensor) and not is_sharded(value)
+    if not (whole and is_sharded(parameter) and value.shape == parameter.shape):
+        return value
+    from torch.distributed.tensor import distribute_tensor  # It takes long to import.
+
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
