@@ -3,11 +3,13 @@
 accelerator  the methods of accelerate's class that a peer overrides
 training     the script's training loop as a peer
 batches      which batch that loop holds
+weighing     by how much each batch and each rank counts
 late_peer    a peer that comes late, while its script counts from 0
 loaders      what `prepare` gives for a `DataLoader`
 evaluation   sharing out a pass over another loader
 schedules    by which count a prepared scheduler moves
 saving       whether a peer writes what its script saves
+ranks        the processes of one site
 """
 
 from gradnet.frameworks import require

@@ -1,10 +1,12 @@
 """The methods of accelerate's `Accelerator` that a peer overrides."""
 
+import atexit
 import contextlib
 import functools
 import inspect
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,14 +17,17 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import recursively_apply
 
+from gradnet.accelerate import ranks
 from gradnet.accelerate.evaluation import Padding, concatenated
 from gradnet.accelerate.loaders import Loader
-from gradnet.accelerate.saving import last_number
-from gradnet.accelerate.training import Training
+from gradnet.accelerate.saving import check_form, lacks_entry, last_number
+from gradnet.accelerate.training import Split, Training
 from gradnet.errors import ConfigError, StateError, check_version
+from gradnet.frameworks.clipping import clip_by_norm
 from gradnet.frameworks.group import Group, group_named
 from gradnet.frameworks.stand_in import StandIn
 from gradnet.torch.schedules import position_of
+from gradnet.torch.site.ranks import is_parallel
 
 log = logging.getLogger("gradnet.torch")
 
@@ -33,6 +38,8 @@ _STEP_FILE_VERSION = 1
 
 class Accelerator(accelerate.Accelerator):
     """accelerate's `Accelerator`, as a peer. With no coordinator, the script runs alone.
+
+    The processes of one `torchrun` or `accelerate launch` are together one peer: a site.
 
     Args:
         url: The coordinator's invitation or URL. Defaults to `GRADNET_COORDINATOR`.
@@ -119,9 +126,11 @@ class _Peer(Accelerator):
         self._warned_of_trackers = False
         self._tracker_arguments: tuple[Any, Any] | None = None
         self._paddings: list[Padding] = []
-        super().__init__(*args, **kwargs)
-        if self.distributed_type != "NO":
-            raise ConfigError(f"a peer is one process, so it can't use {self.distributed_type}")
+        self._parallel: dict[Any, Any] = {}  # accelerate lists a model without its DDP wrapper.
+        self._sees_site = self._defers_sync = False
+        with self._seeing_site():
+            super().__init__(*args, **kwargs)
+        ranks.check_parallelism(self)
         if self.split_batches:
             raise ConfigError(
                 "split_batches needs a fixed number of processes. For steps of a fixed size, "
@@ -131,8 +140,16 @@ class _Peer(Accelerator):
     # Preparing
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super().prepare(*args, **kwargs)
-        self._training.prepared(self._optimizers, self._models, self._schedulers)
+        with self._seeing_site():
+            prepared = super().prepare(*args, **kwargs)
+        models = [self._parallel.get(model, model) for model in self._models]
+        self._training.prepared(self._optimizers, models, self._schedulers)
+        return prepared
+
+    def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = super().prepare_model(model, *args, **kwargs)
+        if is_parallel([prepared]):
+            self._parallel[model] = prepared
         return prepared
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
@@ -170,8 +187,15 @@ class _Peer(Accelerator):
         with super().accumulate(*models):
             yield
 
+    @contextlib.contextmanager
+    def no_sync(self, model: Any) -> Iterator[None]:
+        with _setting(self, "_defers_sync", True), super().no_sync(model):
+            yield
+
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         super().backward(self._training.weighted(loss), **kwargs)
+        if not self._defers_sync:  # Else FSDP2 keeps a part of the gradient to itself.
+            self._training.weighing.settle()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """accelerate calls it before it clips. From then on `.grad` holds the group's gradient."""
@@ -182,20 +206,38 @@ class _Peer(Accelerator):
         if self.sync_gradients:
             self._training.share()
 
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: Any = 2) -> Any:
+        if not (self._group.is_member and 0 < float(norm_type) < math.inf):
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        self.unscale_gradients()
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+        return clip_by_norm(self._group, parameters, max_norm, float(norm_type))
+
     def _step(self, optimizer: Any, step: Callable[[], None], weight: SupportsFloat | None) -> None:
         if self.sync_gradients:
             self._training.step(optimizer, step, None if weight is None else float(weight))
 
     def end_training(self) -> None:
         self._training.finish()
-        super().end_training()
+        for tracker in self.trackers:
+            tracker.finish()
+        atexit.register(self.state.destroy_process_group)  # The final model may yet be saved.
 
     # Among the peers
 
     @property
     def num_processes(self) -> int:
-        """The number of peers changes, and accelerate's own code would split the data by it."""
-        return self._training.schedules.processes
+        """Always 1. Scripts size schedules and rates by it, which must be equal on all peers."""
+        return (
+            int(self.state.num_processes) if self._sees_site else self._training.schedules.processes
+        )
+
+    @contextlib.contextmanager
+    def split_between_processes(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Each peer has all the inputs, and a site splits them among its ranks."""
+        self._training.split = Split.RANKS
+        with super().split_between_processes(*args, **kwargs) as inputs:
+            yield inputs
 
     def gather(self, tensor: Any) -> Any:
         return self._gather(recursively_apply(torch.atleast_1d, tensor), trims=False)
@@ -216,8 +258,10 @@ class _Peer(Accelerator):
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def combined(own: torch.Tensor) -> torch.Tensor:
             parts = self._training.parts_of("reduce", own.detach())
-            total = torch.stack([part.to(own) for part in parts]).sum(0)
-            return total / len(parts) if reduction == "mean" else total
+            stacked = torch.stack([part.to(own) for part in parts])
+            if reduction == "max":
+                return stacked.amax(0)
+            return stacked.sum(0) / len(parts) if reduction == "mean" else stacked.sum(0)
 
         return recursively_apply(combined, tensor) if reduction != "none" else tensor
 
@@ -225,11 +269,30 @@ class _Peer(Accelerator):
         own, self.flag_tensor = self.flag_tensor is not None and bool(self.flag_tensor), None
         if self._training.lateness.is_skipping:
             return False
-        return any(self._group.gather("trigger", own).values())
+        self._training.regroup()
+        return any(self._group.gather("trigger", any(ranks.gathered(own))).values())
 
     def wait_for_everyone(self) -> None:
-        if not self._writer.is_writing:
+        if not self._sees_site:
+            self._training.regroup()
+            super().wait_for_everyone()
             self._group.post("barrier", None)
+        elif self.is_fsdp2:  # Otherwise one rank writes alone.
+            super().wait_for_everyone()
+
+    def main_process_first(self) -> Any:
+        self._join_on_all_ranks()
+        return super().main_process_first()
+
+    def local_main_process_first(self) -> Any:
+        self._join_on_all_ranks()
+        return super().local_main_process_first()
+
+    def _join_on_all_ranks(self) -> None:
+        """The ranks are about to take turns, and one alone couldn't join."""
+        if ranks.count() > 1:
+            self._training.join()
+            self._training.regroup()
 
     def _gather(self, data: Any, trims: bool) -> Any:
         if evaluation := self._training.evaluation:
@@ -242,15 +305,17 @@ class _Peer(Accelerator):
 
     @property
     def is_main_process(self) -> bool:
-        self._training.join()
-        return self._group.is_leader or self._writer.is_writing
+        return self._site_is_main() and self.state.is_main_process
 
-    is_local_main_process = is_main_process
+    @property
+    def is_local_main_process(self) -> bool:
+        return self._site_is_main() and self.state.is_local_main_process
 
     def on_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: function(*args, **kwargs) if self.is_main_process else None
 
-    on_local_main_process = on_main_process
+    def on_local_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *a, **k: function(*a, **k) if self.is_local_main_process else None
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self._group.is_leader:  # It doesn't join for this, as `prepare` may be called again.
@@ -284,12 +349,9 @@ class _Peer(Accelerator):
                 super().save(obj, f, *args, **kwargs)
 
     def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        with (
-            self._writing(save_directory, "model") as writes,
-            contextlib.ExitStack() as stack,
-        ):
+        self._training.join()
+        with self._group.shared_weights(), self._writing(save_directory, "model") as writes:
             if writes:
-                stack.enter_context(self._group.shared_weights())
                 super().save_model(model, save_directory, *args, **kwargs)
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -297,27 +359,67 @@ class _Peer(Accelerator):
         numbered = configuration.automatic_checkpoint_naming
         folder = self.project_dir if numbered else output_dir
         with self._writing(folder, "state") as writes:
-            if numbered and (last := last_number(folder)) is not None:  # Others write them too.
+            last = last_number(folder) if numbered else None  # Other peers write them too.
+            if (last := ranks.gathered(last)[0] if self.is_fsdp2 else last) is not None:
                 configuration.iteration = last + 1
                 output_dir = os.path.join(folder, "checkpoints", f"checkpoint_{last}")
             self._steps = self._training.loop.progress.step
             return super().save_state(output_dir, *args, **kwargs) if writes else output_dir
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         self._training.before_loading()
-        super().load_state(*args, **kwargs)
+        ranks.gathered(None)  # Rank 0 may still have been writing.
+        numbered = self.project_configuration.automatic_checkpoint_naming
+        if input_dir is None and numbered and (last := last_number(self.project_dir)) is not None:
+            input_dir = os.path.join(self.project_dir, "checkpoints", f"checkpoint_{last}")
+        if input_dir is not None:
+            check_form(input_dir, self.is_fsdp2)
+        plain = self.is_fsdp2 and input_dir is not None and lacks_entry(input_dir)
+        with self._seeing_site(), _setting(self._training.loop, "omits_entry", plain):
+            super().load_state(input_dir, *args, **kwargs)
+        self.step: int = ranks.gathered(self.step)[0]  # The other ranks may have saved none.
         # DDP steps a scheduler once for each process, and a run's step sets its schedule.
         self._training.checkpoint_loaded(max(self._steps, self._position()))
 
-    def _writing(self, *args: Any) -> contextlib.AbstractContextManager[bool]:
+    @contextlib.contextmanager
+    def _writing(self, folder: Any, name: str, is_file: bool = False) -> Iterator[bool]:
+        """Only a sharded model needs all ranks. A script may save any other on rank 0 alone."""
         self._training.join()
-        return self._writer.writing(*args)
+        together = self.is_fsdp2 and not is_file
+        on_each_node = self.project_configuration.save_on_each_node
+        if together:
+            self._training.regroup()
+        elif self.local_process_index if on_each_node else self.process_index:
+            yield False
+            return
+        with self._writer.writing(folder, name, is_file, together) as writes, self._seeing_site():
+            yield writes
+
+    def _site_is_main(self) -> bool:
+        if self._sees_site:
+            return True
+        self._training.join()
+        return self._group.site_is_leader
+
+    def _seeing_site(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, accelerate's own code counts this site's ranks, and takes rank 0 for the main."""
+        return _setting(self, "_sees_site", True)
 
     def _begin_trackers(self) -> bool:
         if self.is_main_process and self._tracker_arguments:
             (args, kwargs), self._tracker_arguments = self._tracker_arguments, None
             super().init_trackers(*args, **kwargs)
         return self.is_main_process
+
+
+@contextlib.contextmanager
+def _setting(owner: object, flag: str, value: bool) -> Iterator[None]:
+    before = getattr(owner, flag)
+    setattr(owner, flag, value)
+    try:
+        yield
+    finally:
+        setattr(owner, flag, before)
 
 
 def _options_in(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gradnet.accelerate.weighing import Weighing
 from gradnet.errors import ConfigError
 from gradnet.frameworks.feed import Batch, Feed
 from gradnet.frameworks.loop import GroupLoop
@@ -11,13 +12,12 @@ from gradnet.frameworks.window import Window
 class Batches:
     """A *window* is the batches of one step. The loop holds one of them while a pass is open."""
 
-    def __init__(self, loop: GroupLoop) -> None:
+    def __init__(self, loop: GroupLoop, weighing: Weighing) -> None:
         self.held: Batch | None = None
         self.is_used = False
         """Whether the loop has called `backward` for that batch."""
-        self.factor = 1.0
-        """For its loss. accelerate gives each batch of a step one weight, whatever its rows."""
-        self._loop = loop
+        self._factor = 1.0  # For its loss, since accelerate gives all batches one weight.
+        self._loop, self._weighing = loop, weighing
         self._window = Window(loop)
         self._passed_over = False  # Any batch, since the last step.
 
@@ -45,11 +45,12 @@ class Batches:
         """Count the batch towards the next step, by `weight` or else by its rows."""
         if self.held and not self.is_used:
             self.is_used = True
-            self._loop.use(self.held, weight)
+            self._weighing.use(self.held, weight, self._factor)
 
     def move_on(self) -> None:
         """The loop asks for another batch. If it hasn't used this one, nobody else is to."""
         self._passed_over |= not self.is_used
+        self._factor = 0.0
         self.use(0.0)
 
     def stepped(self) -> None:
@@ -65,5 +66,5 @@ class Batches:
         self._window.clear()
 
     def _hold(self, batch: Batch, factor: float) -> Any:
-        self.held, self.is_used, self.factor = batch, False, factor
+        self.held, self.is_used, self._factor = batch, False, factor
         return batch.data

@@ -2,6 +2,7 @@
 
 In each round the loop gets one batch, and `gather` returns the outputs of the round's batches in
 the loader's order. A batch whose peer has died comes again. A loop that gathers nothing gets all.
+A site shares the pass among its own ranks in the same way.
 """
 
 from collections import defaultdict
@@ -11,10 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import recursively_apply
+from xxhash import xxh3_64_hexdigest
 
+from gradnet.accelerate import ranks
 from gradnet.errors import ConfigError
 from gradnet.frameworks.evaluation import Sharing
-from gradnet.frameworks.group import Group
+from gradnet.frameworks.group import Group, packed
 
 
 class Evaluation:
@@ -22,9 +25,9 @@ class Evaluation:
         self.count = 0
         """The batches that the loop has been given."""
         self.is_split = False
-        """Whether the peers' loops have been given different batches."""
+        """Whether the peers' loops, or those of a site's ranks, were given different batches."""
         self._group, self._loader = group, loader
-        self._sharing: Sharing | None = None
+        self._sharing: Sharing | _RankSharing | None = None
         self._number = self._slot = 0  # The loop's batch, and its calls of `gather` for that.
         self._held: dict[int, dict[int, Any]] = defaultdict(dict)  # By slot, then by batch.
         self._delivered: dict[int, int] = defaultdict(int)
@@ -41,7 +44,8 @@ class Evaluation:
             if not waiting:
                 return
             if not self._sharing:
-                self._sharing = Sharing(self._group, waiting[0], _length_of(self._loader))
+                kind = Sharing if ranks.count() == 1 else _RankSharing
+                self._sharing = kind(self._group, waiting[0], _length_of(self._loader))
             numbers, self.is_split = sorted(waiting), self.is_split or width > 1
             self._number, self._slot = numbers[min(self._sharing.place, len(numbers) - 1)], 0
             self.count += 1
@@ -81,6 +85,29 @@ class Evaluation:
         if self._number != _length_of(loader) - 1 or loader.drop_last or not loader.batch_size:
             return 0
         return int(len(loader.dataset) % loader.batch_size)
+
+
+class _RankSharing:
+    """`Sharing` among the ranks of a site. Each makes as many forward passes, as FSDP2 needs."""
+
+    def __init__(self, group: Group, first: object, count: int) -> None:
+        self.open, self.width, self.place = True, 1, 0
+        self._peers, self._rank = Sharing(group, first, count), group.rank
+        self._key = (content := packed(first)) and (count, xxh3_64_hexdigest(content))
+
+    def close(self) -> None:
+        self.open, self.width, self.place = False, 1, 0
+
+    def swap(self, own: dict[int, Any], slot: int) -> dict[int, Any]:
+        if not self.open:
+            return own
+        self._peers.swap({}, slot)  # It tells them that this site takes no part.
+        posts = ranks.gathered((self._key, own))
+        if not all(key and key == self._key for key, _ in posts):  # Their batches differ.
+            self.close()
+            return own
+        self.width, self.place = len(posts), self._rank
+        return {number: value for _, outputs in posts[::-1] for number, value in outputs.items()}
 
 
 class Padding(NamedTuple):

@@ -42,7 +42,7 @@ class Loader:
         if self.length is None and self is self._training.loader:
             self.told_length = self._training.expected_batches()
             return self.told_length
-        return self.length or len(self.prepared)
+        return self.length or len(self.given)
 
     def __iter__(self) -> Iterator[Any]:
         trains = self is self._training.loader and torch.is_grad_enabled()

@@ -2,7 +2,7 @@
 
 Under DDP, accelerate steps it once for each process, so it follows the samples that the group has
 used. Scripts size it either by their loader's length, or by a number of steps that they multiply by
-`num_processes`. Here that is 1, so the second kind must follow the run's steps.
+`num_processes`. Here that is 1, also in a site, so the second kind must follow the run's steps.
 """
 
 import logging
@@ -35,13 +35,14 @@ class Schedules:
 
     def add(self, prepared: Any, told_length: int | None) -> None:
         """`told_length` is what the prepared training loader has given the script as its `len`."""
+        prepared.split_batches = True  # Else it passes each call on once for each rank.
         self._told_lengths.setdefault(prepared, told_length)
 
     def joined(self) -> None:
         self._schedules = {}
 
     def pace(self, estimate: Callable[[], Estimate | None], loader: Any, accumulation: int) -> None:
-        """Take on any new schedulers. `loader` is accelerate's own, of the training data."""
+        """Take on any new schedulers. `loader` is the script's own, of the training data."""
         for number, (prepared, told) in enumerate(self._told_lengths.items()):
             scheduler = prepared.scheduler
             if not (prepared.step_with_optimizer or isinstance(scheduler, ReduceLROnPlateau)):

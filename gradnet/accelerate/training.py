@@ -5,16 +5,20 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Generator
+from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
 
+from gradnet.accelerate import ranks
 from gradnet.accelerate.batches import Batches
 from gradnet.accelerate.evaluation import Evaluation
 from gradnet.accelerate.late_peer import Lateness, Registered
 from gradnet.accelerate.loaders import Loader
 from gradnet.accelerate.saving import Writer
 from gradnet.accelerate.schedules import Schedules
+from gradnet.accelerate.weighing import Weighing
 from gradnet.errors import ConfigError
 from gradnet.frameworks.feed import Feed, feed_of
 from gradnet.frameworks.group import Group
@@ -29,6 +33,15 @@ _CURE = (
 )
 
 
+class Split(Enum):
+    """Whose loops have been given different data, so that `gather` and `reduce` must join them."""
+
+    NOBODY = auto()
+    RANKS = auto()
+    PEERS = auto()
+    """And the ranks of each."""
+
+
 class Training:
     def __init__(self, accelerator: Any, group: Group) -> None:
         self.accelerator = accelerator
@@ -41,7 +54,9 @@ class Training:
         """The pass that has given the loop its latest batch, unless that is for training."""
         self.made_no_step = False
         """The last `optimizer.step()` has not moved the run."""
-        self._group, self._batches = group, Batches(self.loop)
+        self.split = Split.RANKS
+        self.weighing = Weighing(self.loop)
+        self._group, self._batches = group, Batches(self.loop, self.weighing)
         self._optimizers: list[Any] = []
         self._models: list[Any] = []
         self._joined_with = 0  # So many optimizers and models.
@@ -51,7 +66,6 @@ class Training:
         self._group_size = 0  # The samples of a step, as the peers that began the run said.
         self._weight: float | None = None  # In place of the batch's rows.
         self._loss: torch.Tensor | None = None
-        self._is_split = False  # The last pass has given each peer's loop other batches.
 
     # Beginning
 
@@ -74,7 +88,7 @@ class Training:
             atexit.unregister(self._finish_at_exit)
             atexit.register(self._finish_at_exit)
         if self._group.is_member:
-            loader = self.loader.prepared if self.loaders else None
+            loader = self.loader.given if self.loaders else None
             self.schedules.pace(self._estimate, loader, self._accumulation)
 
     def find_place(self) -> None:
@@ -84,9 +98,20 @@ class Training:
             self._knows_place = True
             self.lateness.take_groups_state()
 
+    def regroup(self) -> None:
+        """Call it where all ranks of a site are about to wait for each other.
+
+        The main process alone may have asked for `global_step` or `len(loader)`. Before training
+        those need the run, and so all ranks.
+        """
+        if ranks.count() > 1 and self._group.is_member and not self._has_trained:
+            self.find_place()
+            self._learn_group_size(None)
+
     def before_loading(self) -> None:
         """A script that loads after its steps, as for the best model, has ended its training."""
         self.join()
+        self.regroup()
         if self._batches.held:
             raise ConfigError("a peer can't load a checkpoint while it trains. Start it again")
         if self._has_trained:
@@ -109,13 +134,21 @@ class Training:
 
     def expected_batches(self) -> int:
         self.find_place()
-        alone, count = len(self.loader.prepared), self._accumulation
+        alone, count = math.ceil(len(self.loader.given) / ranks.count()), self._accumulation
         if not (self._group.is_member and (estimate := self._estimate())):
             return alone
-        if not (self._group_size or self.loop.progress.sizes):
-            self._group_size = sum(self._group.gather("size", estimate.own).values())
-        samples = estimate.samples_per_step if self.loop.progress.sizes else self._group_size
+        self._learn_group_size(estimate.own)
+        said = 0 if self.loop.progress.sizes else self._group_size
+        samples = said or estimate.samples_per_step
         return alone if samples == estimate.own else math.ceil(estimate.size * count / samples)
+
+    def _learn_group_size(self, own: int | None) -> None:
+        """`own` is `None` on a rank that only keeps the others company."""
+        under_way = ranks.count() > 1 and (self._batches.held or self._has_trained)
+        if not (self._group_size or self.loop.progress.sizes or under_way):
+            asked = self._group.wrapper._site.channel.meet("len(loader)", own)
+            if own := next(filter(None, asked), None):
+                self._group_size = sum(self._group.gather("size", own).values())
 
     def _fed(self) -> Feed:
         seed = self.accelerator.dataloader_config.data_seed or 0
@@ -123,7 +156,9 @@ class Training:
         return self._feed
 
     def _estimate(self) -> Estimate | None:
-        return self.loop.estimate(self._fed(), self._accumulation) if self.loaders else None
+        """A checkpoint from DDP gives its scheduler's count, which has a step for each rank."""
+        estimate = self.loop.estimate(self._fed(), self._accumulation) if self.loaders else None
+        return estimate and replace(estimate, first_step_scale=ranks.count())
 
     @property
     def _accumulation(self) -> int:
@@ -134,9 +169,12 @@ class Training:
     def train(self) -> Generator[Any, None, None]:
         """A pass is the rest of the run's epoch. One that the peer has missed is a single batch."""
         self.find_place()
+        self.regroup()
         if not self._group.is_member:  # A look at the data, before or after training.
             yield from self.loader.given
             return
+        own = self._fed().batch_size, self._accumulation  # Schedules are sized by them.
+        self._group.wrapper._site.require_equal("batch size and accumulation", own)
         loop, batches, paced = self.loop, self._batches, self.schedules.paced
         stateful = [each for each in self.registered.objects if each not in paced]
         skips = self.lateness.skips_pass([*self.schedules.unpaced, *stateful])
@@ -157,7 +195,9 @@ class Training:
             self.allow_step()
 
     def evaluate(self, loader: Loader) -> Generator[Any, None, None]:
+        self.regroup()
         evaluation, batches = Evaluation(self._group, loader.given), self._batches
+        sharers = Split.RANKS if ranks.count() > 1 else Split.PEERS
         in_training = torch.is_grad_enabled() and any(model.training for model in self._models)
         if in_training and (self._group.diloco or (batches.held and not batches.is_used)):
             yield from loader.given  # It may be a second source of the training loop.
@@ -165,26 +205,33 @@ class Training:
         with self._group.shared_weights(), contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "evaluation", None)
             for batch in evaluation.batches():
-                self.evaluation, self._is_split = evaluation, evaluation.is_split
+                self.evaluation = evaluation
+                self.split = sharers if evaluation.is_split else Split.NOBODY
                 yield batch
         if loader is not self.loader:
             loader.length = evaluation.count
 
     def parts_of(self, topic: str, own: Any) -> list[Any]:
-        """Each peer's value, if the last pass has given each only a part of the batches."""
+        """Each process's value, if the last pass has given each only a part of the batches."""
         if self.evaluation:  # Every peer's loop gets the rest, so that the sums are whole.
             self.evaluation.stop_sharing()
-        if self.evaluation or not self._is_split or self.lateness.is_skipping:
+        if self.evaluation or self.split is Split.NOBODY:
             return [own]
+        self.regroup()
         held = self._batches.held
-        is_padding = topic == "gather" and held is not None and not held.rows
-        posts = self._group.gather(topic, (is_padding, own))
-        if not all(posts.values()):
-            raise ConfigError(f"accelerator.{topic} takes plain data of up to 128 KiB on a peer")
-        return [value for _, (padding, value) in sorted(posts.items()) if not padding] or [own]
+        is_padding = topic == "gather" and held is not None and not held.part.own
+        parts = ranks.gathered((is_padding, own))
+        if self.split is Split.PEERS and not self.lateness.is_skipping:
+            posts = self._group.gather(topic, parts)
+            if not all(posts.values()):
+                raise ConfigError(
+                    f"accelerator.{topic} takes plain data of up to 128 KiB on a peer"
+                )
+            parts = [part for _, post in sorted(posts.items()) for part in post]
+        return [value for padding, value in parts if not padding] or [parts[0][1]]
 
     def _giving(self, data: Any) -> Any:
-        self.evaluation, self._is_split, self._weight = None, True, None
+        self.evaluation, self.split, self._weight = None, Split.PEERS, None
         # `accumulate` counts on from here, and syncs at each multiple.
         self.accelerator.step = self._accumulation - 1 if self._batches.ends_window else 0
         self.allow_step()
@@ -212,17 +259,13 @@ class Training:
         if self.loaders:
             self._check_source()
             batches.use(self._weight)
-            self._is_split = True  # An evaluation may have come in between.
         else:  # The script draws its own batches.
             self.allow_step()
             self.lateness.restore()
             self.loop.begin_step()
-            self.loop.use(None, 1.0 if self._weight is None else self._weight)
-            self._weight, self._is_split = None, True
-        if batches.factor and not self.loop.takes_turns:
-            self.loop.report({"loss": loss}, batches.factor)
-        self._loss = loss
-        return loss * batches.factor
+            self.weighing.use(None, self._weight, 1.0)
+        self._loss, self.split = loss, Split.PEERS  # An evaluation may have come in between.
+        return self.weighing.weighted(loss)
 
     @property
     def is_idle(self) -> bool:
@@ -240,10 +283,10 @@ class Training:
         self.find_place()
         loop, before = self.loop, self.loop.outcome
         if weight is not None:
-            if loop.is_shared:
+            if loop.is_shared or ranks.count() > 1:
                 raise ConfigError(
-                    "step(weight=) comes too late after clipping, which needs the group's "
-                    "gradient. Call accelerator.add_weight() before backward() instead"
+                    "step(weight=) comes too late after clipping and in a site, as the gradients "
+                    "are averaged by then. Call accelerator.add_weight() before backward() instead"
                 )
             loop.set_weight(weight)
         may_step = loop.is_shared or not self._group.is_member  # The latter raises.
@@ -258,7 +301,7 @@ class Training:
         self.lateness.unseen_steps += loop.progress.step - step_before - bool(steps)
         if self._loss is not None and "loss" in loop.outcome.scalars:
             self._loss.data.fill_(loop.outcome.scalars["loss"])  # So the script logs the run's.
-        self._loss = None
+        self._loss = self._weight = None
         self._batches.stepped()
         if not (steps or loop.takes_turns):
             self._make_no_step(optimizer)
@@ -295,6 +338,7 @@ class Training:
     def finish(self) -> None:
         atexit.unregister(self._finish_at_exit)
         if self._group.is_member:
+            self.regroup()
             self.lateness.restore()
             self.loop.end_rounds()
             if self._knows_place:

@@ -41,6 +41,6 @@ def _sum_of_powers(gradients: Iterable[Tensor], order: float) -> float:
         values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
         values = values.cpu() if values.is_mps else values  # It has no float64.
         wide = torch.promote_types(values.dtype, torch.float64)
-        chunks = values.flatten().split(_CHUNK)
+        chunks = torch.split(values.flatten(), _CHUNK)
         norms += [torch.linalg.vector_norm(chunk, order, dtype=wide) for chunk in chunks]
     return math.fsum(norm**order for norm in as_floats(norms))

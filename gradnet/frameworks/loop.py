@@ -56,6 +56,8 @@ class GroupLoop:
         """Whether `step` was called since the last `use`."""
         self.data_ends_epochs = True
         """Else the framework ends them by a count of steps."""
+        self.omits_entry = False
+        """While `torch.distributed.checkpoint` loads a checkpoint that no peer has saved."""
         self._decisions, self._cure = decisions, cure
         self._optimizers: list[Optimizer] = []
         self._paced: list[Paced] = []
@@ -257,7 +259,7 @@ class GroupLoop:
 
     def checkpoint_of(self, optimizer: Optimizer) -> dict[str, Any]:
         """Its `state_dict()`, which loads without gradnet too. The first has the run's entry."""
-        if optimizer not in self._optimizers[:1]:
+        if self.omits_entry or optimizer not in self._optimizers[:1]:
             return optimizer.state_dict()
         self._checkpointing = True
         try:

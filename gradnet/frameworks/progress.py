@@ -73,6 +73,8 @@ class Estimate:
     size: int
     own: int
     steps_per_exchange: Fraction
+    first_step_scale: int = 1
+    """How many times `first_step` has counted each of this peer's steps."""
 
     @property
     def samples_per_step(self) -> Fraction:
@@ -102,7 +104,8 @@ class Estimate:
     def passes(self) -> Fraction:
         """How often the group has been through the data. It counts samples, and not steps."""
         unreported = min(self._local_steps * self.samples_per_step, Fraction(self._samples_left))
-        earlier = Fraction(self.progress.first_step, self.steps_alone)
+        counted = math.ceil(self.size * self.first_step_scale / self.own)
+        earlier = Fraction(self.progress.first_step, counted)
         return earlier + (self.progress.samples + unreported) / self.size
 
     def last_step(self, epochs: float) -> int:

@@ -16,9 +16,10 @@ class Parts:
     """What each script begins with."""
 
     def __init__(self, *loaders, dies_at=None, **keywords):
-        self.accelerator, self.model = Accelerator(**keywords), Network()
-        optimizer = torch.optim.SGD(self.model.parameters(), 0.3)
-        _, self.optimizer, *self.loaders = self.accelerator.prepare(self.model, optimizer, *loaders)
+        self.accelerator, self.network = Accelerator(**keywords), Network()
+        optimizer = torch.optim.SGD(self.network.parameters(), 0.3)
+        prepared = self.accelerator.prepare(self.network, optimizer, *loaders)
+        self.model, self.optimizer, *self.loaders = prepared
         self.rates, self._dies_at = [], dies_at
 
     def backward(self, inputs):
@@ -41,7 +42,7 @@ class Parts:
 
     def end(self, **more):
         self.accelerator.end_training()
-        return self.model.report(rates=self.rates, step=self.accelerator.global_step, **more)
+        return self.network.report(rates=self.rates, step=self.accelerator.global_step, **more)
 
 
 # Schedules
@@ -103,7 +104,8 @@ def stop_early(batch, triggers=True, dies_at=None, **keywords):
         for inputs in loader:
             total += parts.train_on(inputs)
         accelerator.print("loss:", total.item() / len(loader))
-        metric = nn.functional.cross_entropy(parts.model.layers(held_out.x), held_out.labels).item()
+        logits = parts.network.layers(held_out.x)
+        metric = nn.functional.cross_entropy(logits, held_out.labels).item()
         plateau.step(metric)
         patience.note(metric)
         if patience.waited == 4 and accelerator.is_main_process:
@@ -214,6 +216,28 @@ def track_on_the_leader(folder, dies_at=None):
     return parts.end()
 
 
+def work_on_the_main_process(folder, batch, resume=False, **keywords):
+    """In a site, the other ranks make none of these calls."""
+    parts = Parts(DataLoader(Rows(), batch), **keywords)
+    accelerator, (loader,) = parts.accelerator, parts.loaders
+    with accelerator.main_process_first():
+        is_main = accelerator.is_main_process
+    told = (accelerator.global_step, len(loader)) if is_main else None
+    accelerator.wait_for_everyone()
+    if resume:
+        accelerator.load_state(folder / "epoch_0")
+    for epoch in range(resume, 2):
+        for inputs in loader:
+            parts.train_on(inputs)
+            if accelerator.is_main_process:
+                print(accelerator.global_step, len(loader))
+        if accelerator.is_main_process:
+            accelerator.save_state(folder / f"epoch_{epoch}")
+            accelerator.save_model(parts.model, folder / f"model_{epoch}")
+    with accelerator.split_between_processes([*range(5)]) as numbers:
+        return parts.end(told=told, numbers=accelerator.gather_for_metrics(numbers))
+
+
 # Steps
 
 
@@ -241,25 +265,30 @@ def draw_own_batches(accumulation=1, uses_accumulate=False):
     return parts.end()
 
 
-def weigh_by_even_rows(batch):
+def weigh_by_even_rows(batch, accumulation=1, rows=48):
     """Only those count for the loss, like a language model's tokens."""
-    parts = Parts(DataLoader(Rows(48), batch))
+    parts = Parts(DataLoader(Rows(rows), batch), gradient_accumulation_steps=accumulation)
+    accelerator, log = parts.accelerator, []
     for inputs in parts.loaders[0]:
         counted = {name: values[inputs["row"] % 2 == 0] for name, values in inputs.items()}
-        parts.accelerator.add_weight(len(counted["row"]))
-        parts.backward(counted)
-        parts.accelerator.clip_grad_norm_(parts.model.parameters(), 0.1)
-        parts.step()
-    return parts.end()
+        with accelerator.accumulate(parts.model):
+            accelerator.add_weight(len(counted["row"]))
+            loss = parts.backward(counted)
+            if accelerator.sync_gradients:
+                norm = accelerator.clip_grad_norm_(parts.model.parameters(), 0.1)
+            parts.step()
+        if accelerator.sync_gradients:
+            log.append({"loss": loss.item(), "norm": norm.item()})
+    return parts.end(log=log)
 
 
 def adversaries(batch, clips=False, dies_at=None):
     accelerator = Accelerator()
     torch.manual_seed(0)
     maker, critic = models = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 1)])
-    _, makers = accelerator.prepare(maker, torch.optim.Adam(maker.parameters(), 0.01))
+    maker, makers = accelerator.prepare(maker, torch.optim.Adam(maker.parameters(), 0.01))
     accelerator.print("the first model is prepared")
-    _, critics = accelerator.prepare(critic, torch.optim.Adam(critic.parameters(), 0.01))
+    critic, critics = accelerator.prepare(critic, torch.optim.Adam(critic.parameters(), 0.01))
     loader = accelerator.prepare(DataLoader(Rows(), batch))
     for number, inputs in enumerate(inputs for _ in range(3) for inputs in loader):
         die_if(number == dies_at)
