@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from lightning.fabric.strategies.model_parallel import _setup_device_mesh
 from lightning.fabric.utilities.init import _materialize_distributed_module
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor, distributed
 from torch.utils.data import IterableDataset
@@ -102,6 +103,8 @@ class SiteStrategy(PeerHooks, _Ranks):
             super().setup(trainer)
         elif getattr(self.precision_plugin, "scaler", None):
             raise ConfigError('Lightning has no loss scale for FSDP2; use precision="bf16-mixed"')
+        elif any(isinstance(each, StochasticWeightAveraging) for each in trainer.callbacks):
+            raise ConfigError("Lightning can't average a sharded model's weights; use DDP for that")
         else:
             ModelParallelStrategy.setup(self, trainer)
 

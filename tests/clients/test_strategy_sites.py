@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from gradnet.errors import ConfigError
@@ -127,9 +128,9 @@ def test_optimizers_in_turns_and_a_second_fit(runs, tmp_path):
 
 def test_rank_0s_clock_decides(runs, tmp_path):
     runs.serve(1)
-    settings = {"max_epochs": 9, "val_check_interval": {"seconds": 15}, **BRIEF, **DDP}
+    settings = {"max_epochs": 9, "val_check_interval": {"minutes": 30}, **BRIEF, **DDP}
     jumps = [OnOneRank(1, 0), OnOneRank(1, 1), OnOneRank(0, 2), OnOneRank(0, 5)]
-    settings |= {"max_time": {"seconds": 39}, "callbacks": jumps}
+    settings |= {"max_time": {"minutes": 90}, "callbacks": jumps}
     results = runs.start("a", classify, tmp_path, 2, **settings).results()
     assert [(rank["step"], rank["validations"]) for rank in results] == [(6, 2)] * 2
 
@@ -149,8 +150,9 @@ def test_sigterm_on_one_rank_ends_all_after_that_step(runs, tmp_path):
         ({"kind": scripts.SplittingByRank}, "Remove the DistributedSampler"),
         ({"kind": scripts.StreamingByRank}, "split it by rank"),
         ({"shards": True, "scaler": 64.0}, "bf16-mixed"),
+        ({"shards": True, "callbacks": [StochasticWeightAveraging(0.01)]}, "use DDP"),
     ],
-    ids=["sampler", "stream", "scaler"],
+    ids=["sampler", "stream", "scaler", "SWA"],
 )
 def test_what_would_go_wrong_is_refused_on_all_ranks(runs, tmp_path, settings, cure):
     runs.serve(1)

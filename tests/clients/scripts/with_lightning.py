@@ -2,19 +2,26 @@ import contextlib
 import datetime
 import os
 import signal
-import time
+from types import SimpleNamespace
 
 import lightning
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    Timer,
+    timer,
+)
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.loops import evaluation_loop, training_epoch_loop
 from lightning.pytorch.plugins import MixedPrecision
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
-from gradnet.lightning import GradnetStrategy
+from gradnet.lightning import GradnetStrategy, ranks
 from tests.clients.scripts.common import Network, Rows, Stream, die_if
 
 BY_EPOCH = {"on_step": False, "on_epoch": True}
@@ -194,7 +201,7 @@ class Waiting(lightning.Callback):
 
 
 class OnOneRank(lightning.Callback):
-    """Before a step, one rank gets a signal, or finds that its clock has jumped."""
+    """Before a step, one rank gets a signal, or finds that Lightning's clock has jumped an hour."""
 
     def __init__(self, rank, step, number=None):
         self.rank, self.step, self.number = rank, step, number
@@ -205,8 +212,8 @@ class OnOneRank(lightning.Callback):
         if self.number:
             signal.raise_signal(self.number)
         else:
-            clock = time.monotonic
-            time.monotonic = lambda: clock() + 20
+            for module in (timer, evaluation_loop, training_epoch_loop, ranks):
+                module.time = SimpleNamespace(monotonic=lambda t=module.time: t.monotonic() + 3600)
 
 
 class Counting(lightning.Callback):
