@@ -6,6 +6,7 @@ tensors, one for its shards, and one without FSDP2. It can itself load only the 
 
 import contextlib
 import json
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,14 @@ def is_foreign(trainer: Any, folder: str | Path) -> bool:
 
 def can_load(trainer: Any, folder: str | Path) -> bool:
     return _form_of(folder) != _SHARDS or writes_shards(trainer)
+
+
+def remove_foreign_model(trainer: Any, folder: str) -> None:
+    """Before a checkpoint is written over an earlier one, which would else be taken for it."""
+    if _own_form(trainer) != _WHOLE:
+        Path(folder, _WHOLE).unlink(missing_ok=True)
+    if not writes_shards(trainer):
+        shutil.rmtree(Path(folder, _SHARDS), ignore_errors=True)
 
 
 def save_sharded_model(trainer: Any, folder: str) -> None:

@@ -165,6 +165,7 @@ class _Peer(Trainer):
         folder = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with self._writing(folder, together=True) as writes:
             if writes:
+                checkpoints.remove_foreign_model(self, folder)
                 super()._save_checkpoint(model, trial, *args, **kwargs)
         if training:
             training.history.find_best(training.saves)  # It may be this one.

@@ -157,6 +157,14 @@ def test_diloco_sites_end_with_the_groups_best_model(runs, tmp_path):
         assert figures(site) == figures(site["ranks"][1])
 
 
+def test_an_earlier_sites_checkpoint_that_is_written_over_is_not_taken_for_the_new(runs, tmp_path):
+    (tmp_path / "checkpoint-1/pytorch_model_fsdp_0").mkdir(parents=True)
+    (tmp_path / "checkpoint-1/pytorch_model_fsdp.bin").touch()
+    runs.serve(1)
+    runs.start("a", classify, tmp_path, 16, max_steps=1).result()
+    assert not [*tmp_path.glob("checkpoint-1/*fsdp*")]
+
+
 def test_a_signal_to_one_rank_has_the_whole_site_save_and_stop(runs, tmp_path):
     runs.serve(1)
     signalled = [At("on_step_begin", 1, OnRank(1, variants.request_checkpoint))]
