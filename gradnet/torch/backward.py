@@ -43,7 +43,7 @@ class _Seen(NamedTuple):
 class BackwardWatch:
     """With `checks` it notices edits. Any `listener` is told of each gradient that is added.
 
-    A site's gradients are `reduced`: they still change after the pass that has reached them.
+    A site's gradients are `reduced`: they change until the outermost pass has ended.
     """
 
     def __init__(self, checks: bool, reduced: bool) -> None:
@@ -117,15 +117,20 @@ class BackwardWatch:
             return
         if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass = current
-            # DDP and FSDP2 finish in callbacks of their own, so go to the end of that queue.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(self._pass_ended))
+            self._await_end()
         self._reached.add(parameter)
 
+    def _await_end(self, *_: object) -> None:
+        """DDP and FSDP2 finish in callbacks of their own, so go to the end of that queue."""
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(self._pass_ended))
+
     def _pass_ended(self) -> None:
-        self._note(self._reached)
-        if not self._reduced:
-            self._reached = set()
+        if self._reduced and (outer := torch._C._current_autograd_node()):
+            outer.register_hook(self._await_end)  # It was a reentrant checkpoint's own pass.
+            return
+        reached, self._reached = self._reached, set()
+        self._note(reached)
 
 
 @torch.no_grad()

@@ -283,10 +283,9 @@ class GroupOptimizer(TransparentOptimizer):
         self._session.membership.replace_predecessor(self._lifetime.collect_predecessors)
 
     def _watch(self) -> None:
-        trained = self._replica.trained().values()
-        self._backward.watch(trained)
+        self._backward.watch(self._replica.trained().values())
         if self._weights:
-            self._weights.watch(trained)
+            self._weights.watch(self._replica.parameters.values())
 
     def _refresh(self) -> None:
         self._site.reshard()
@@ -326,7 +325,7 @@ class GroupOptimizer(TransparentOptimizer):
         """
         work = self._take_own_work(weight, scalars)
         if self._weights:
-            own = work.weight if work and self._session.lent.rows_of_step != 0 else 0.0
+            own = work.weight if work else 0.0
             total, means = self._weights.join(own, work.scalars if work else {}, gradients)
             work = work and work._replace(weight=total, scalars=means)
         return work

@@ -156,13 +156,16 @@ class LentBatches:
     def rows(self) -> Rows | None:
         """This rank's part of the batch that the loop holds."""
         batches = self._used or self._last
+        if not self._used and self._passes:
+            if not (holder := self._holder()) or (holder.left and not holder.next_in_order):
+                return None
+            batches = [batch] if (batch := holder.next_in_order) else batches
         return batches[-1].rows if batches else None
 
     @property
-    def rows_of_step(self) -> int | None:
-        """This rank's, in the last step's batches. `None` unless a sampler has made them all."""
-        batches = self._last or ()
-        return _own_rows(batches) if batches and all(batch.rows for batch in batches) else None
+    def rows_of_step(self) -> list[Rows]:
+        """This rank's parts of the last step's batches, if a sampler has made them."""
+        return [batch.rows for batch in self._last or () if batch.rows]
 
     @property
     def in_use(self) -> bool:

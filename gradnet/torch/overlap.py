@@ -111,13 +111,16 @@ class Overlap:
         self._lock = threading.Lock()  # Each device has a thread for its part of a backward pass.
 
     @property
-    def wants_gradients(self) -> bool:
-        """Whether it may send the next ones. A sum of pieces can't be added to a whole gradient."""
+    def final_pass(self) -> int:
+        """The backward pass whose gradients it may send for the next step; 0 for none."""
         habit, peer = self._habits.get(self._kind), self._session.membership.peer
-        if not (habit and peer) or (self._replica.site.sharded and habit.handed_in.accumulated):
-            return False
-        # If both need the same cores, overlap would only add its own work.
-        return not (habit.computes_on_cpu and peer.exchanges_in_memory)
+        if not (habit and peer):
+            return 0
+        if self._replica.site.sharded and habit.handed_in.accumulated:
+            return 0  # The sums are in pieces, and can't be added to a whole gradient.
+        if habit.computes_on_cpu and peer.exchanges_in_memory:
+            return 0  # Both need the same cores, so overlap would only add its own work.
+        return next((each.passes for each in habit.parameters.values()), 1)
 
     def accumulated(self, parameter: Tensor) -> None:
         """A backward pass has added to this parameter's `.grad`."""
@@ -170,7 +173,7 @@ class Overlap:
         call.known_weight = known = self._known_weight()
         call.weight = known if known and habit.weight_is_known else habit.weight
         peer = self._session.membership.peer
-        if self._rest or not (sends and self.wants_gradients and peer and peer.current):
+        if self._rest or not (sends and self.final_pass and peer and peer.current):
             return
         layout, phase, _ = habit.handed_in
         # A site's gradients come on other threads, and other ranks may have reached any parameter.

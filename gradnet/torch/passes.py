@@ -52,8 +52,6 @@ class Pass:
         self._thread = threading.get_ident()
         self._workers: Callable[[], Any] | None = None
         self._reader: Stack = []  # From which the batches are fetched, once the loop is under way.
-        self.before_end: Callable[[], None] = lambda: None
-        """Called when the loop has had the last batch that loader workers were given."""
 
     @property
     def alive(self) -> bool:
@@ -63,6 +61,12 @@ class Pass:
     def left(self) -> bool:
         """Whether the loop has got to the end of this pass, and holds none of its batches."""
         return self.ends > (self._ahead or 0) or (bool(self.ends) and not self.alive)
+
+    @property
+    def next_in_order(self) -> Batch | None:
+        """Behind a buffer that can't be seen through: the batch that will be counted next."""
+        unknown = self._ahead is None and self.used
+        return self.fetched[0] if unknown and self.fetched else None
 
     # From the sampler
 
@@ -93,6 +97,14 @@ class Pass:
         workers = self._workers()
         order = "" if getattr(workers, "_in_order", True) else ", out of order"
         return f"{workers._num_workers * workers._prefetch_factor} batches ahead{order}"
+
+    def before_end(self, work: Callable[[], None]) -> None:
+        """Do `work` when the loop has had the last batch that loader workers were given.
+
+        Their iterator keeps it. A pass outlives that, and must not keep the wrapper alive.
+        """
+        if self._workers:
+            vars(self._workers())["_before_end"] = work
 
     def take_over(self, earlier: "Pass") -> bool:
         """Go on from a pass whose reader runs ahead of the loop, and has now begun this one."""
@@ -171,7 +183,7 @@ class Pass:
         try:
             return type(workers)._next_data(workers)
         except StopIteration:
-            self.before_end()
+            vars(workers).get("_before_end", lambda: None)()
             self._fetch(None)
             raise
         finally:  # Also a batch whose loading raised has reached the loop.

@@ -84,7 +84,7 @@ class LeasedBatches(Generic[T]):
                 optimizer._sit_out()
 
         # The pass lasts as long as its epoch wherever it can, as code after it is for epochs.
-        current.before_end = finish_epoch
+        current.before_end(finish_epoch)
         while optimizer.epoch == epoch:
             if drawn := self._draw(lease):
                 began = True

@@ -3,10 +3,14 @@
 import re
 import signal
 import sys
+from datetime import timedelta
+from unittest import mock
 
 import pytest
+import torch
 
 from gradnet import DisconnectedError
+from gradnet.torch import LeaseSampler
 from tests.pytorch.support import ROOT
 from tests.sites.ranks import Torchrun
 from tests.sites.training import (
@@ -18,6 +22,7 @@ from tests.sites.training import (
     train,
     train_until_in,
     wide,
+    wrap,
 )
 from tests.support.processes import Process
 from tests.support.waiting import until
@@ -110,3 +115,37 @@ def test_torchrun_restarts_the_example_and_it_ends_with_the_others(
 
     until(is_back)
     assert {peer["name"]: peer["ranks"] for peer in hub.get("/peers")} == {"box": 2, "single": 1}
+
+
+def _interrupted(me):
+    """Rank 1 is interrupted in a meeting, and rank 0 before it."""
+    if me.rank:
+        wires = me.optimizer._site.channel.wires
+        with mock.patch.object(wires, "receive", side_effect=KeyboardInterrupt):
+            try:
+                me.optimizer.add_weight(1)
+            except KeyboardInterrupt as error:
+                me.error = error  # A script may keep it.
+    me.optimizer.close()
+
+
+def test_ranks_that_were_interrupted_at_different_places_close_at_once(run):
+    hub, (site,), _ = run(["fsdp 2"], timeout=600)
+    site(train, 1)
+    site(_interrupted)
+    until(lambda: hub.get("/peers")[0]["state"] == "left")
+
+
+def _wrap_anew(me, url):
+    for _ in LeaseSampler(me.optimizer, 4, 2):
+        step(me)
+    me.optimizer.track(scheduler=torch.optim.lr_scheduler.StepLR(me.optimizer, 1))  # A cycle.
+    with mock.patch("gradnet.torch.site.peer._EXIT_PATIENCE", timedelta(minutes=10)):
+        wrap(me, url, "a", "fsdp")
+        return train(me, 2)
+
+
+def test_a_site_that_drops_its_wrapper_can_make_another(run):
+    hub, (site,), sizes = run(["fsdp 2"], timeout=600)
+    trained = site(_wrap_anew, hub.url)
+    assert_all_like(one_process(hub, sizes, 2), trained)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
 
 from gradnet import ConfigError, GradientError
 from gradnet.torch import DistributedOptimizer
@@ -319,3 +320,23 @@ def test_activation_checkpointing_is_each_sites_own_choice(run, site):
     sharded = site(hub, "b", "fsdp 2", model=_checkpointed)
     trained = together([single, sharded], train, 3)
     assert_all_like(one_process(hub, sizes | {"b": 2}, 3), trained)
+
+
+class _Reentrant(nn.Sequential):
+    def forward(self, inputs):
+        return checkpoint(super().forward, inputs.requires_grad_(), use_reentrant=True)
+
+
+def _reentrant(me, url):
+    torch.manual_seed(0)
+    me.name, me.device = "a", "cpu"
+    me.model = nn.parallel.DistributedDataParallel(_Reentrant(*network()), static_graph=True)
+    me.optimizer = DistributedOptimizer(sgd(me.model.parameters()), me.model, url, name="a")
+    return train(me, 3)
+
+
+def test_a_reentrant_checkpoint_is_no_edit_of_the_gradient_and_hides_none(coordinator, ranks):
+    hub, site = coordinator(), ranks(2)
+    trained = site(_reentrant, hub.url)
+    assert_all_like(one_process(hub, {"a": 2}, 3, inner=sgd), trained)
+    assert all("max_grad_norm=" in str(error) for error in site.begin(_clips_itself).outcomes())

@@ -6,7 +6,8 @@ holds the real peer. Under FSDP2 each rank works on its own pieces of the tensor
 host memory ever holds them whole. A process without DDP or FSDP2 is a site of one rank.
 
 ranks       finding a model's site, and what its ranks do together
-channel     meetings and transfers of tensors between rank 0 and the others
+channel     meetings, and errors that all ranks raise
+wires       messages and tensors between the ranks
 cuts        which piece of a sharded tensor each rank holds
 trees       taking nested state to rank 0 and back
 peer        rank 0's peer and membership, as every rank sees them

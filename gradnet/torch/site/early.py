@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from gradnet.tensors.layout import Array
 from gradnet.tensors.torch_views import as_tensor
 from gradnet.torch.overlap import Overlap
-from gradnet.torch.site.cuts import cut_of, is_sharded, local
+from gradnet.torch.site.cuts import cut_of, is_sharded
 from gradnet.torch.site.ranks import Site
 from gradnet.torch.staging import Staging
 
@@ -25,7 +26,8 @@ class ReducedGradients:
     def __init__(self, site: Site, overlap: Overlap) -> None:
         self._site, self._overlap = site, overlap
         self._order: dict[Tensor, None] = {}  # In which the backward pass has reached them.
-        self._collects = False
+        self._passes: Counter[Tensor] = Counter()
+        self._final_pass = 0  # The one whose sharded gradients go to rank 0, if any.
         self._staging = Staging()
         self._collector = ThreadPoolExecutor(1, "gradnet-site")
         self._collecting: list[Future[None]] = []
@@ -33,9 +35,10 @@ class ReducedGradients:
     def accumulated(self, parameter: Tensor) -> None:
         """DDP has yet to reduce this parameter's gradient. FSDP2 has done so."""
         self._overlap.read_clocks(parameter)
+        self._passes[parameter] += 1
         if not is_sharded(parameter):
             self._order[parameter] = None
-        elif self._collects and parameter.grad is not None:
+        elif self._passes[parameter] == self._final_pass and parameter.grad is not None:
             arrays, wait = self._staging.begin_copies({(key := str(id(parameter))): parameter.grad})
             self._collecting.append(
                 self._collector.submit(self._collect, parameter, arrays[key], wait)
@@ -46,6 +49,7 @@ class ReducedGradients:
     def finish(self) -> None:
         """The backward passes are over. Wait for what is on its way to rank 0."""
         collecting, self._collecting, self._order = self._collecting, [], {}
+        self._passes.clear()
         for each in collecting:
             each.result()
 
@@ -53,8 +57,8 @@ class ReducedGradients:
         """Call it on every rank once `Overlap` has learnt from a step."""
         site, overlap = self._site, self._overlap
         if site.sharded:
-            self._collects = site.channel.meet("a step", None, lambda _: overlap.wants_gradients)
-        for model in site.replicated if overlap.wants_gradients else ():
+            self._final_pass = site.channel.meet("a step", None, lambda _: overlap.final_pass)
+        for model in site.replicated if overlap.final_pass else ():
             if model not in _relays:  # Not sooner: DDP takes one hook, and the script's goes first.
                 _relays[model] = _Relay(model.process_group)
                 with contextlib.suppress(RuntimeError):
@@ -65,7 +69,7 @@ class ReducedGradients:
         if wait:
             wait()
         piece, cut = as_tensor(array), cut_of(parameter)
-        wholes = self._site.channel.collect([(piece, cut)], _TAG) if cut else [local(piece)]
+        wholes = self._site.channel.wires.collect([(piece, cut)], _TAG) if cut else [piece]
         if not self._site.rank:
             self._overlap.add(parameter, wholes[0])
 

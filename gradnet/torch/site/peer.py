@@ -221,7 +221,8 @@ class SiteMembership:
     def replace_predecessor(self, collect: Callable[[], bool]) -> None:
         if not self._replaced_predecessor:
             self._replaced_predecessor = True
-            self._join("a first step", lambda: self._own.replace_predecessor(collect))
+            collected = collect()  # On every rank, as a dropped wrapper's ranks close it together.
+            self._join("a first step", lambda: self._own.replace_predecessor(lambda: collected))
 
     def stands_at(self, position: Mapping[str, Any]) -> bool:
         return stands_at(self.joined.position, position)
@@ -255,9 +256,10 @@ class SiteMembership:
         self._closed, channel = True, self._site.channel
         atexit.unregister(self._close_at_exit)
         if not in_good_order:
-            channel.abandon("this rank has left it")
+            channel.wires.abandon("this rank has left it")
         elif self._site.sharded:
-            channel.patience = None if patient else _EXIT_PATIENCE
+            if not patient:
+                channel.wires.timeout = _EXIT_PATIENCE
             with contextlib.suppress(GradnetError):
                 channel.meet("close()", None, lambda _: self._close_peer())
 

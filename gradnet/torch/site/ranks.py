@@ -85,7 +85,9 @@ class Site:
         wholes: list[Tensor] = []
         if self.sharded:
             self.require_equal("number of tensors", len(keys))
-            wholes = self.channel.collect([(local(tensors[k]).detach(), cuts[k]) for k in keys])
+            wholes = self.channel.wires.collect(
+                [(local(tensors[k]).detach(), cuts[k]) for k in keys]
+            )
         return {**tensors, **dict(zip(keys, wholes, strict=False))}
 
 

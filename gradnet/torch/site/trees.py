@@ -1,5 +1,6 @@
 """Nested state on its way to rank 0, where it is whole, and back. Every rank must call these."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -70,9 +71,10 @@ def spread(
     def describe(_: object) -> object:
         nonlocal hollow
         hollow = mapped(tree, take_out)
-        return pack_state(flatten_state(hollow)), specs
+        return pack_state(flatten_state(hollow)), json.dumps(specs)  # One value packs faster.
 
-    packed, specs = site.channel.meet("taking rank 0's values", None, describe)
+    packed, listed = site.channel.meet("taking rank 0's values", None, describe)
+    specs = json.loads(listed)
     transfers: dict[int, tuple[Tensor, Cut | None]] = {}
 
     def put_in(path: Path, leaf: Any) -> Any:
@@ -86,7 +88,7 @@ def spread(
         return as_array(made) if is_array else made
 
     tree = mapped(unpack_state(packed, own) if site.rank else hollow, put_in)
-    site.channel.spread([transfers[number] for number in sorted(transfers)])
+    site.channel.wires.spread([transfers[number] for number in sorted(transfers)])
     return tree
 
 

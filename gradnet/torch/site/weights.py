@@ -5,13 +5,16 @@ each rank's gradient is multiplied beforehand by its *share*: its weight over th
 weight. That needs the weight before the pass, from `add_weight` or from a sampler's rows.
 """
 
+import json
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gradnet.errors import ConfigError
@@ -34,8 +37,8 @@ class _Post(NamedTuple):
     """Those by which its backward passes were multiplied."""
     rows: int | None
     """Its rows in the step, if each pass was multiplied by its batch's share of rows."""
-    norms: dict[str, float]
-    """Of the gradients that every rank holds whole."""
+    norms: str
+    """Of the gradients that every rank holds whole, by name. As JSON, they pack faster."""
 
 
 class RankWeights:
@@ -46,6 +49,7 @@ class RankWeights:
         self._declared_share: float | None = None
         self._shares: list[float] = []  # Of each backward pass since the last step.
         self._pass = -1
+        self._unreduced = False  # FSDP2 has yet to reduce the last pass.
         self._watched: list[Tensor] = []
         self._hooks: dict[Tensor | nn.Module, RemovableHandle] = {}
         self._unseen: set[nn.Module] = set(site.sharded)  # They have made no forward pass.
@@ -81,53 +85,83 @@ class RankWeights:
         self._shares = []
 
     def forget(self) -> None:
-        self.declared, self._declared_share, self._shares = 0.0, None, []
+        self.declared, self._declared_share, self._shares, self._unreduced = 0.0, None, [], False
 
     def join(
         self, weight: float, scalars: dict[str, float], gradients: Mapping[str, Tensor]
     ) -> tuple[float, dict[str, float]]:
         """The site's weight and scalars for a step. Raises unless `gradients` are their mean."""
-        whole = {name: g for name, g in gradients.items() if not is_sharded(g)}
-        sizes = dict(zip(whole, as_floats(norms(whole.values())), strict=True))
-        missed = bool(self._unseen) and len(self._reached) < len(gradients)
-        by_rows = self._declared_share is None and self._shares and not missed
-        shares = self._shares + [1.0] * (missed or not self._shares)
-        post = _Post(weight, scalars, shares, self._lent.rows_of_step if by_rows else None, sizes)
+        shares, unreduced, parts = self._shares, self._unreduced, self._lent.rows_of_step
+        by_rows = self._declared_share is None and {*shares} == {part.share for part in parts}
+        if not shares or (self._unseen and len(self._reached) < len(gradients)):
+            shares, by_rows = [*shares, 1.0], False  # Some gradients have passed no hook.
         self.forget()
+        if unreduced:
+            raise ConfigError(
+                "the site has not reduced its gradient: call set_requires_gradient_sync(True) "
+                "before the last backward pass of each step()"
+            )
+        rows = sum(part.own for part in parts)
+        whole = {name: g for name, g in gradients.items() if not is_sharded(g)}
+        sizes = json.dumps(dict(zip(whole, as_floats(norms(whole.values())), strict=True)))
+        weight *= bool(rows or not parts)  # A filler counts for nothing.
+        post = _Post(weight, scalars, shares, rows if by_rows else None, sizes)
         total, means = self._peer.meet("step()", tuple(post), _joined)
         return total, means
 
-    def _hook(self, parameters: Iterable[Tensor]) -> None:
+    def _hook(self, parameters: Iterable[Any], unsharded: bool = False) -> None:
         """Frozen ones too: by the step after they are thawed, it would be too late."""
         for each in parameters:
-            if each in self._hooks or is_sharded(each):
+            if each in self._hooks or not (each.is_floating_point() or each.is_complex()):
                 continue
-            if each.is_floating_point() or each.is_complex():
-                hook = unserializable_hook(partial(self._multiplied, id(each)))  # type: ignore[no-untyped-call]
-                trained = each.requires_grad
-                self._hooks[each] = each.requires_grad_().register_hook(hook)  # type: ignore[no-untyped-call]
-                each.requires_grad_(trained)
+            trained = each.requires_grad
+            each.requires_grad_()
+            if is_sharded(each):
+                self._hooks[each] = each.register_post_accumulate_grad_hook(self._was_reduced)
+            else:
+                hook = unserializable_hook(partial(self._multiplied, weakref.ref(each), unsharded))  # type: ignore[no-untyped-call]
+                self._hooks[each] = each.register_hook(hook)
+            each.requires_grad_(trained)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _hook_unsharded(self, module: nn.Module) -> None:
         """Gradients reach only the whole parameters, which FSDP2 shows during a forward pass."""
         if module in self._unseen and torch.is_grad_enabled():
             self._unseen.remove(module)
-            self._hook(module.parameters())
+            self._hook(module.parameters(), unsharded=True)
 
-    def _multiplied(self, parameter: int, gradient: Tensor | None) -> Tensor | None:
-        self._reached.add(parameter)
+    def _multiplied(self, reference: Any, unsharded: bool, gradient: Tensor | None) -> Any:
+        if gradient is None or not _accumulates(reference()):
+            return None
         if (current := torch._C._current_graph_task_id()) != self._pass:
             self._pass = current
             self._lent.backward_began()
             share, rows = self._declared_share, self._lent.rows
-            self._shares.append(share if share is not None else rows.share if rows else 1.0)
-        return None if gradient is None or self._shares[-1] == 1 else gradient * self._shares[-1]
+            earlier = self._shares if self._has_gradient() else []
+            self._shares = [*earlier, share if share is not None else rows.share if rows else 1.0]
+        self._reached.add(id(reference()))
+        self._unreduced |= unsharded
+        if not (share := self._shares[-1]):  # A mean over no tokens is NaN, also times 0.
+            return torch.zeros_like(gradient)
+        return None if share == 1 else gradient * share
+
+    def _was_reduced(self, _: Tensor) -> None:
+        self._unreduced = False
 
     def _has_gradient(self) -> bool:
         """By nothing that may differ between ranks, such as the values of a piece."""
-        kept = self._site.sharded or any(each.grad is not None for each in self._watched)
+        kept = self._unreduced or any(each.grad is not None for each in self._watched)
         return bool(self._shares and kept)
+
+
+def _accumulates(parameter: Tensor) -> bool:
+    """False in `torch.autograd.grad`, whose result is the script's own."""
+    if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+        return True  # A plain backward pass.
+    try:
+        return bool(torch._C._will_engine_execute_node(get_gradient_edge(parameter).node))
+    except RuntimeError:
+        return False
 
 
 def _joined(given: list[Any]) -> tuple[float, dict[str, float]]:
@@ -141,8 +175,11 @@ def _joined(given: list[Any]) -> tuple[float, dict[str, float]]:
 
 def _check_reduced(posts: list[_Post]) -> None:
     for rank, post in enumerate(posts):
-        for name in sorted(posts[0].norms.keys() | post.norms.keys()):
-            ours, theirs = posts[0].norms.get(name, 0.0), post.norms.get(name, 0.0)
+        if post.norms == posts[0].norms:
+            continue
+        first, other = json.loads(posts[0].norms), json.loads(post.norms)
+        for name in sorted(first.keys() | other.keys()):
+            ours, theirs = first.get(name, 0.0), other.get(name, 0.0)
             if math.isfinite(ours + theirs) and not math.isclose(ours, theirs, rel_tol=_ROUNDING):
                 raise ConfigError(
                     f"the gradient of {name} differs between rank 0 and rank {rank}, so the site "
@@ -154,7 +191,8 @@ def _check_reduced(posts: list[_Post]) -> None:
 
 def _check_shares(posts: list[_Post], total: float) -> None:
     weights, rows = [post.weight for post in posts], [post.rows for post in posts]
-    if None not in rows and (_in_proportion(weights, rows) or len({*weights} - {0}) == 1):
+    constant = None not in rows and len({post.weight for post in posts if post.rows}) == 1
+    if constant or _in_proportion(weights, rows):
         return  # One constant for all, such as the batch size, says no more than the rows.
     for post in posts:
         wanted = post.weight * len(posts) / total
