@@ -287,9 +287,11 @@ class DistributedOptimizer(GroupOptimizer):
             return
         state.sparse.update(name for name, gradient in gradients.items() if gradient.is_sparse)
         accumulates, finite = self._accumulates, not scaling.overflow
-        if finite and (state.calls_synchronize or accumulates):  # Else reducers check it.
+        checks = state.calls_synchronize or accumulates  # Else reducers check it.
+        if finite and checks:
             finite = all_finite(list(gradients.values()))
-        finite = self._on_all_ranks(finite)
+        if checks or scaling.in_use:
+            finite = self._on_all_ranks(finite)
         self._add(work, finite)
         if finite and work.weight and accumulates:
             state.sums.add(gradients, work.weight)

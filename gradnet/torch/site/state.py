@@ -57,6 +57,8 @@ def spread_like(replica: Replica, state: Any, own: Any) -> Any:
     def like(path: Path) -> Tensor | None:
         if path in sharded:
             return sharded[path]
+        if len(path) < 2:
+            return None
         if path[0] in ("parameters", "anchors", "momenta"):
             return replica.parameters.get(path[1])
         return parameter_at(replica.optimizer, path[1:]) if path[0] == "optimizer" else None

@@ -18,6 +18,7 @@ from gradnet.torch.site.ranks import Site
 Path = tuple[Any, ...]
 
 _STAND_IN = "(a tensor that follows) "
+_SMALL_BYTES = 16 * 1024  # Such a tensor goes whole, inside the message: a transfer would cost more.
 
 
 def mapped(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
@@ -57,39 +58,44 @@ def spread(
     if site.size == 1 and not site.sharded:
         return tree
     wholes: list[Tensor] = []
-    specs: list[tuple[bool, str, tuple[int, ...]]] = []
     hollow = None
 
     def take_out(_: Path, leaf: Any) -> Any:
-        is_array = isinstance(leaf, np.ndarray) and bool(gradient_dtype(leaf.dtype))
-        if not (is_array or isinstance(leaf, Tensor)):
+        if (whole := _tensor_in(leaf)) is None or whole.nbytes <= _SMALL_BYTES:
             return leaf
-        wholes.append(whole := as_tensor(leaf) if is_array else leaf.detach().cpu())
-        specs.append((is_array, str(whole.dtype).removeprefix("torch."), tuple(whole.shape)))
-        return f"{_STAND_IN}{len(wholes) - 1}"
+        wholes.append(whole)
+        dtype = str(whole.dtype).removeprefix("torch.")
+        return _STAND_IN + json.dumps([len(wholes) - 1, whole.shape, dtype, torch.is_tensor(leaf)])
 
     def describe(_: object) -> object:
         nonlocal hollow
         hollow = mapped(tree, take_out)
-        return pack_state(flatten_state(hollow)), json.dumps(specs)  # One value packs faster.
+        return pack_state(flatten_state(hollow))
 
-    packed, listed = site.channel.meet("taking rank 0's values", None, describe)
-    specs = json.loads(listed)
+    packed = site.channel.meet("taking rank 0's values", None, describe)
     transfers: dict[int, tuple[Tensor, Cut | None]] = {}
 
     def put_in(path: Path, leaf: Any) -> Any:
-        if not (isinstance(leaf, str) and leaf.startswith(_STAND_IN)):
+        if isinstance(leaf, str) and leaf.startswith(_STAND_IN):
+            number, shape, dtype, is_tensor = json.loads(leaf.removeprefix(_STAND_IN))
+            room = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+            made, cut = _piece(room if site.rank else wholes[number], like(path))
+            transfers[number] = local(made) if site.rank else wholes[number], cut
+        elif (model := like(path)) is not None and (whole := _tensor_in(leaf)) is not None:
+            (made, _), is_tensor = _piece(whole, model), torch.is_tensor(leaf)
+        else:
             return leaf
-        number = int(leaf.removeprefix(_STAND_IN))
-        is_array, dtype, shape = specs[number]
-        whole = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
-        made, cut = _piece(whole if site.rank else wholes[number], like(path))
-        transfers[number] = local(made) if site.rank else wholes[number], cut
-        return as_array(made) if is_array else made
+        return made if is_tensor else as_array(made)
 
     tree = mapped(unpack_state(packed, own) if site.rank else hollow, put_in)
     site.channel.wires.spread([transfers[number] for number in sorted(transfers)])
     return tree
+
+
+def _tensor_in(leaf: object) -> Tensor | None:
+    if isinstance(leaf, np.ndarray) and gradient_dtype(leaf.dtype):
+        return as_tensor(leaf)
+    return leaf.detach().cpu() if isinstance(leaf, Tensor) else None
 
 
 def _piece(whole: Tensor, like: Tensor | Cut | None) -> tuple[Tensor, Cut | None]:
