@@ -25,7 +25,8 @@ from gradnet.torch.optimizer_list import OptimizerList, members_of
 from gradnet.torch.outside_steps import StepGuard
 from gradnet.torch.replica import Replica
 from gradnet.torch.session import Session
-from gradnet.torch.site.peer import SiteMembership, SitePeer
+from gradnet.torch.site.membership import SiteMembership
+from gradnet.torch.site.peer import SitePeer
 from gradnet.torch.site.ranks import Site
 from gradnet.torch.site.state import spread_like
 from gradnet.torch.site.weights import RankWeights

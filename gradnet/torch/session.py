@@ -25,7 +25,8 @@ from gradnet.torch.membership import Membership
 from gradnet.torch.names import plain_name
 from gradnet.torch.optimizer_list import Turn, turn_of
 from gradnet.torch.replica import Replica
-from gradnet.torch.site.peer import SiteMembership, SitePeer
+from gradnet.torch.site.membership import SiteMembership
+from gradnet.torch.site.peer import SitePeer
 from gradnet.torch.site.trees import spread
 from gradnet.torch.staging import Staging, rows_in, wait_for_devices
 

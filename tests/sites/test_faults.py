@@ -27,7 +27,7 @@ from tests.sites.training import (
 from tests.support.processes import Process
 from tests.support.waiting import until
 
-FORMS = ["plain 1", "ddp 2", "fsdp 3"]
+FORMS = ["fsdp 1", "ddp 2", "fsdp 3"]
 
 
 def _train_or_end(me, steps):
@@ -140,7 +140,7 @@ def _wrap_anew(me, url):
     for _ in LeaseSampler(me.optimizer, 4, 2):
         step(me)
     me.optimizer.track(scheduler=torch.optim.lr_scheduler.StepLR(me.optimizer, 1))  # A cycle.
-    with mock.patch("gradnet.torch.site.peer._EXIT_PATIENCE", timedelta(minutes=10)):
+    with mock.patch("gradnet.torch.site.membership._EXIT_PATIENCE", timedelta(minutes=10)):
         wrap(me, url, "a", "fsdp")
         return train(me, 2)
 

@@ -10,7 +10,8 @@ channel     meetings, and errors that all ranks raise
 wires       messages and tensors between the ranks
 cuts        which piece of a sharded tensor each rank holds
 trees       taking nested state to rank 0 and back
-peer        rank 0's peer and membership, as every rank sees them
+peer        rank 0's peer, as every rank sees it
+membership  joining and leaving
 state       the replica's state, as other peers see it
 weights     making the site's gradient the mean by the ranks' weights
 split       dividing a leased batch among the ranks

@@ -18,7 +18,9 @@ from gradnet.torch.site.ranks import Site
 Path = tuple[Any, ...]
 
 _STAND_IN = "(a tensor that follows) "
-_SMALL_BYTES = 16 * 1024  # Such a tensor goes whole, inside the message: a transfer would cost more.
+_SMALL_BYTES = (
+    16 * 1024
+)  # Such a tensor goes whole, inside the message: a transfer would cost more.
 
 
 def mapped(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
