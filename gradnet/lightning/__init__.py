@@ -10,6 +10,7 @@ callbacks    the callbacks' state and folders, which peers have in common
 site         the strategy of a site's ranks, under DDP or FSDP2
 ranks        what those ranks settle among themselves
 metrics      which TorchMetrics they add up
+collectives  refusing those of the script's own during an evaluation
 shards       whole tensors for the checkpoints of a sharded model
 """
 

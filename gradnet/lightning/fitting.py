@@ -26,7 +26,7 @@ from gradnet.frameworks.window import Window
 from gradnet.lightning.callbacks import SharedCallbacks
 from gradnet.lightning.counters import Counters
 from gradnet.lightning.logs import TrainingLogs
-from gradnet.lightning.ranks import SharedMoments
+from gradnet.lightning.ranks import SharedMoments, agree_on_figures
 from gradnet.lightning.validation import SharedValidation
 
 _CURE = "Change gradients in on_before_optimizer_step, where they are the group's"
@@ -189,8 +189,10 @@ class Fitting(Callback):
         if not trainer.sanity_checking:
             self._validating.enter_context(self.loop.group.shared_weights())
 
-    def on_validation_end(self, *_: Any) -> None:
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._validating.close()
+        if self.loop.group.ranks > 1:
+            agree_on_figures(trainer, self.loop.group)
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         parameters = self.trainer.precision_plugin.main_params(optimizer)

@@ -9,6 +9,7 @@ import torch
 
 from gradnet.frameworks.loop import GroupLoop
 from gradnet.protocol.fields import MAX_SCALARS
+from gradnet.torch.site.peer import means_of
 
 _PREFIX = "log/"
 
@@ -41,21 +42,43 @@ class TrainingLogs:
         self._module, self._loop = module, loop
         self._calls: dict[str, dict[str, Any]] = {}
 
-    def collecting(self, rows: int) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def collecting(self, rows: int) -> Iterator[None]:
+        """Under manual optimization the step may be made already, so the means are the site's."""
+        automatic, group = self._module.automatic_optimization, self._loop.group
+        by_site = not automatic and group.ranks > 1
+        put_off: dict[str, dict[str, Any]] = {}
+
         def takes(call: dict[str, Any]) -> bool:
             name, value = _PREFIX + call["name"], call["value"]
             if call.get("reduce_fx") in ("sum", torch.sum) and is_number(value) and not rows:
                 type(self._module).log(self._module, **call | {"value": 0.0})  # Ranks may sync it.
                 return True
             is_mean = call.get("reduce_fx", "mean") in ("mean", torch.mean)
+            if by_site and is_mean and is_number(value):
+                put_off[call["name"]] = call
+                return True
             fits = len(name) <= 128 and (name in self._calls or len(self._calls) < MAX_SCALARS - 1)
-            if not (is_number(value) and is_mean and fits and self._module.automatic_optimization):
+            if not (is_number(value) and is_mean and fits and automatic):
                 return False
             self._calls[name] = call | {"value": None, "sync_dist": False}
             self._loop.report({name: value}, rows)
             return True
 
-        return intercepting_log(self._module, takes)
+        with intercepting_log(self._module, takes):
+            yield
+        if by_site:
+            self._log_sites_means(put_off, rows)
+
+    def _log_sites_means(self, calls: dict[str, dict[str, Any]], rows: int) -> None:
+        with torch.no_grad():
+            values = {name: float(call["value"]) for name, call in calls.items()}
+        posts = self._loop.group.wrapper._site.channel.meet("a batch's logs", (values, rows))
+        means = means_of(posts)
+        for name, call in calls.items():
+            if weight := sum(count for given, count in posts if name in given):
+                mean = {"value": means[name], "batch_size": weight, "sync_dist": False}
+                self._module.log(**call | mean)
 
     def log_means(self) -> None:
         outcome = self._loop.outcome

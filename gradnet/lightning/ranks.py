@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from lightning.pytorch.utilities import move_data_to_device
 from xxhash import xxh3_64_intdigest
 
 from gradnet.frameworks.evaluation import Sharing
@@ -17,6 +18,15 @@ T = TypeVar("T")
 def hash_of(batch: object) -> int:
     """0 if it is no plain data."""
     return xxh3_64_intdigest(content) // 2 if (content := packed(batch)) else 0
+
+
+def agree_on_figures(trainer: Any, group: Group) -> None:
+    """After a validation that draws random numbers, the ranks would save and schedule apart."""
+    meet, own = group.wrapper._site.channel.meet, trainer.callback_metrics
+    figures = meet("a validation's end", None, lambda _: dict(own))
+    own.update(move_data_to_device(figures, trainer.strategy.root_device))
+    for result in trainer._results.values():  # Else Lightning would read the rank's own again.
+        result.has_reset = True
 
 
 class RankSharing:

@@ -4,6 +4,7 @@ The ranks divide the training batches. But each rank's loop goes through all bat
 evaluation, so its figures are one process's as they stand, and nothing may add up the ranks' again.
 """
 
+import contextlib
 import copy
 import os
 import warnings
@@ -19,6 +20,7 @@ from torch import Tensor, distributed
 from torch.utils.data import IterableDataset
 
 from gradnet.errors import ConfigError
+from gradnet.lightning.collectives import refusing_collectives
 from gradnet.lightning.hooks import PeerHooks
 from gradnet.lightning.metrics import SiteMetrics
 from gradnet.lightning.ranks import hash_of
@@ -62,7 +64,8 @@ class _Ranks(DDPStrategy):
 
 class SiteStrategy(PeerHooks, _Ranks):
     _base: Any
-    _metrics: SiteMetrics | None = None
+    _metrics: SiteMetrics
+    _patches: contextlib.ExitStack
     device_mesh: Any = None
     _has_unchecked_stream = False
 
@@ -77,6 +80,7 @@ class SiteStrategy(PeerHooks, _Ranks):
         )
         for name, value in kept.items():
             setattr(strategy, name, value)
+        strategy._patches = contextlib.ExitStack()
         strategy.set_world_ranks()
         if not strategy.cluster_environment.creates_processes_externally:
             strategy._configure_launcher()
@@ -89,6 +93,8 @@ class SiteStrategy(PeerHooks, _Ranks):
         module.trainer._accelerator_connector.use_distributed_sampler = False
         warnings.filterwarnings("ignore", "It is recommended to use `self.log.*sync_dist=True")
         self._metrics = SiteMetrics(module)
+        self._patches.callback(self._metrics.close)
+        self._patches.enter_context(refusing_collectives(lambda: self._evaluates))
         if isinstance(self._base, ModelParallelStrategy) and self.device_mesh is None:
             ranks = distributed.get_world_size()
             self.device_mesh = _setup_device_mesh(ranks, 1, ranks, self.root_device)
@@ -109,8 +115,7 @@ class SiteStrategy(PeerHooks, _Ranks):
             ModelParallelStrategy.setup(self, trainer)
 
     def teardown(self) -> None:
-        if self._metrics:
-            self._metrics.close()
+        self._patches.close()
         if self._is_sharded:  # Lightning's own leaves a sharded model on its device too.
             self._end_fitting(finished=True)
             ModelParallelStrategy.teardown(self)
@@ -121,7 +126,6 @@ class SiteStrategy(PeerHooks, _Ranks):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._fitting
-        assert self._metrics
         with self._metrics.training(counts=bool(self._fitting.own_rows)):
             return super().training_step(*args, **kwargs)
 

@@ -1,6 +1,8 @@
 """The strategy that a script names. It finds out whether its process is one of several ranks."""
 
 import os
+import re
+import sys
 from typing import Any
 
 import torch
@@ -59,18 +61,36 @@ class GradnetStrategy(PeerHooks, SingleDeviceStrategy):
         """The Trainer's last call while it is made. Only now are its devices known."""
         if self._launched:
             self._take_launchers_ranks()
-        elif self.num_nodes > 1 and len(self.parallel_devices) > 1:
-            raise ConfigError(
-                f"the Trainer has num_nodes={self.num_nodes}. Start a site of several machines "
-                "with torchrun, or leave out num_nodes, so that each machine is a peer"
-            )
         else:
+            if len(self.parallel_devices) > 1:  # Only the caller's caller has what was asked for.
+                self._check_own_launch(sys._getframe(2).f_locals.get("devices"))
             self.num_nodes = 1
         ranks = (
             self.cluster_environment.world_size() if self._launched else len(self.parallel_devices)
         )
         if ranks > 1 or isinstance(self._base, ModelParallelStrategy):
             SiteStrategy.take_over(self, self._base)
+
+    def _check_own_launch(self, devices: object) -> None:
+        """This process is about to start a rank for each device."""
+        if self.num_nodes > 1 or "RANK" in os.environ:
+            raise ConfigError(
+                "num_nodes= or the variable RANK asks for several machines. Start such a site "
+                "with torchrun, or leave out both, so that each machine is a peer"
+            )
+        count = len(self.parallel_devices)
+        if _shares_slurm_gpus() and self.root_device.type != "cpu":
+            raise ConfigError(
+                f"each of Slurm's tasks on this node would start ranks on the same {count} GPUs. "
+                "Ask Slurm for --gpus-per-task, or for one task on each node"
+            )
+        is_worker = re.search(r"-\d+$", os.environ.get("GRADNET_NAME", ""))  # As launch names them.
+        if is_worker and devices in ("auto", -1, "-1"):
+            raise ConfigError(
+                f"each worker of `gradnet launch` would start ranks on all {count} devices. Start "
+                f"one worker on each machine, with devices={count}; or give the Trainer devices=1, "
+                "and start a peer for each GPU with its own CUDA_VISIBLE_DEVICES"
+            )
 
     def _take_launchers_ranks(self) -> None:
         """They count for more than `devices`, so that one script runs on sites of any size."""
@@ -85,6 +105,12 @@ class GradnetStrategy(PeerHooks, SingleDeviceStrategy):
                     f"{len(given)}. Name one for each rank, or use CUDA_VISIBLE_DEVICES"
                 )
         self.parallel_devices, self.num_nodes = devices, -(-ranks // here)
+
+
+def _shares_slurm_gpus() -> bool:
+    counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1").split(",")  # Such as "4(x2),3".
+    has_own = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
+    return not has_own and any(count.partition("(")[0] != "1" for count in counts)
 
 
 def _checked(base: Any) -> Any:

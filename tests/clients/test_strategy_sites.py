@@ -6,8 +6,10 @@ import socket
 import sys
 from collections import Counter
 
+import lightning
 import pytest
 import torch
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
@@ -67,6 +69,24 @@ def test_short_batches_and_sums_count_each_row_once(runs, tmp_path, form):
     assert logged(tmp_path / "run") == close_to(logged(tmp_path / "alone"))
     first_validation = [[batch[0] for batch in rank["evaluated"][:4]] for rank in site["ranks"]]
     assert first_validation == [[0, 4, 12, 20], [0, 8, 16, 20]]
+
+
+def test_manual_optimization_logs_the_sites_figures_without_fillers(runs, tmp_path):
+    """The last step has four rows, so rank 0 has three, rank 1 one, and the others fillers."""
+    settings = {"max_epochs": 2, "kind": scripts.ManualAndLogging, "limit_val_batches": 0}
+    alone = runs.alone(classify, tmp_path / "alone", 12, **settings)
+    runs.serve(1)
+    site = runs.start("a", classify, tmp_path / "run", 3, ranks=4, **settings).result()
+    assert_like(alone, site)
+    assert logged(tmp_path / "run") == close_to(logged(tmp_path / "alone"))
+
+
+def test_ranks_agree_on_a_random_validation(runs, tmp_path):
+    settings = {"max_epochs": 2, "kind": scripts.Noisy, **BRIEF, **DDP}
+    saving = {"monitor": "held_out", "filename": "{held_out:.4f}"}
+    runs.serve(1)
+    first, second = runs.start("a", classify, tmp_path, 13, saving=saving, **settings).results()
+    assert (first["metrics"], first["best"]) == (second["metrics"], second["best"])
 
 
 def test_each_row_comes_once_and_a_hook_gathers_no_row_twice(runs, tmp_path):
@@ -149,10 +169,11 @@ def test_sigterm_on_one_rank_ends_all_after_that_step(runs, tmp_path):
     [
         ({"kind": scripts.SplittingByRank}, "Remove the DistributedSampler"),
         ({"kind": scripts.StreamingByRank}, "split it by rank"),
+        ({"kind": scripts.AddingUpRanks}, "self.all_gather"),
         ({"shards": True, "scaler": 64.0}, "bf16-mixed"),
         ({"shards": True, "callbacks": [StochasticWeightAveraging(0.01)]}, "use DDP"),
     ],
-    ids=["sampler", "stream", "scaler", "SWA"],
+    ids=["sampler", "stream", "all_reduce", "scaler", "SWA"],
 )
 def test_what_would_go_wrong_is_refused_on_all_ranks(runs, tmp_path, settings, cure):
     runs.serve(1)
@@ -164,6 +185,43 @@ def test_what_would_go_wrong_is_refused_on_all_ranks(runs, tmp_path, settings, c
 def test_other_kinds_of_parallelism_are_refused(base):
     with pytest.raises(ConfigError, match="tensor_parallel_size=1"):
         GradnetStrategy("http://127.0.0.1:9", base=base)
+
+
+class FourGPUs(CPUAccelerator):
+    @staticmethod
+    def auto_device_count():
+        return 4
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [torch.device("cuda", index) for index in range(devices)]
+
+
+TASKS = {"SLURM_STEP_TASKS_PER_NODE": "4(x2),1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "devices", "cure"),
+    [
+        ({}, "auto", None),
+        ({"GRADNET_NAME": "worker-2"}, "auto", "its own CUDA_VISIBLE_DEVICES"),
+        ({"GRADNET_NAME": "worker-1"}, 4, None),
+        (TASKS, 4, "--gpus-per-task"),
+        (TASKS | {"SLURM_GPUS_PER_TASK": "4"}, 4, None),
+        ({"SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, 4, None),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, 4, "with torchrun"),
+    ],
+)
+def test_no_ranks_are_started_on_gpus_that_others_take_too(monkeypatch, variables, devices, cure):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    settings = {"accelerator": FourGPUs(), "devices": devices, "barebones": True}
+    strategy = GradnetStrategy("http://127.0.0.1:9")
+    if cure:
+        with pytest.raises(ConfigError, match=cure):
+            lightning.Trainer(strategy=strategy, **settings)
+    else:
+        assert lightning.Trainer(strategy=strategy, **settings).world_size == 4
 
 
 def test_without_a_coordinator_it_is_the_scripts_own_strategy():

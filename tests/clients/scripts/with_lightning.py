@@ -17,6 +17,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.loops import evaluation_loop, training_epoch_loop
 from lightning.pytorch.plugins import MixedPrecision
+from torch.distributed import all_reduce
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -113,6 +114,19 @@ class Gathering(Collecting):
         self.log("held_out", self.all_gather(torch.stack(self.losses)).sum())
 
 
+class AddingUpRanks(Collecting):
+    def on_validation_epoch_end(self):
+        all_reduce(total := torch.stack(self.losses).sum())
+        self.log("held_out", total)
+
+
+class Noisy(Classifier):
+    """Like a VAE, it draws random numbers while it validates."""
+
+    def validation_step(self, batch):
+        self.log("held_out", self.network(**batch)["loss"] + torch.rand(()), sync_dist=True)
+
+
 class SplittingByRank(Classifier):
     def val_dataloader(self):
         return DataLoader(Rows(), 4, sampler=torch.utils.data.DistributedSampler(Rows()))
@@ -156,6 +170,24 @@ class Manual(Classifier):
         self.manual_backward(self.network(**batch)["loss"])
         self.optimizers().step()
         self.lr_schedulers().step()
+
+
+class ManualAndLogging(Manual):
+    """It updates a metric only when the batch has ended."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.trained = torchmetrics.SumMetric()
+
+    def training_step(self, batch):
+        super().training_step(batch)
+        row = batch["row"].float().mean()
+        self.log("synced", row, sync_dist=True, on_step=True, on_epoch=True)
+        self.log("unsynced", row, **BY_EPOCH)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.trained(batch["row"] + 1)
+        self.log("trained", self.trained, **BY_EPOCH)
 
 
 class InTurns(Manual):
