@@ -17,4 +17,5 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """The module inside DDP and `torch.compile`."""
     if isinstance(model, DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(inner) if (inner := getattr(model, "_orig_mod", None)) is not None else model
+    # Not by attribute: a module such as PEFT's forwards those to a part of itself.
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model

@@ -336,3 +336,23 @@ def test_extra_state_that_cannot_be_sent_is_refused_only_if_it_differs():
     load_extra_state(Noted({1, 2}), sent)
     with pytest.raises(StateError, match="get_extra_state"):
         load_extra_state(Noted({1}), sent)
+
+
+class _Forwarding(nn.Module):
+    """As PEFT's models do, it hands unknown attributes on to its body."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = torch.compile(nn.Linear(4, 2), backend="eager"), nn.BatchNorm1d(2)
+
+    def __getattr__(self, name):
+        return getattr(self.body, name) if name == "_orig_mod" else super().__getattr__(name)
+
+    def forward(self, inputs):
+        return self.norm(self.body(inputs))
+
+
+def test_a_model_around_a_compiled_part_shares_its_own_buffers(team):
+    _, a, b = team("ab", model=_Forwarding, own_data=True)
+    train([a, b], 2)
+    assert_same(a, b)

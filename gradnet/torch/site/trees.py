@@ -52,7 +52,7 @@ def collected(site: Site, tree: Any) -> Any:
 def spread(
     site: Site, tree: Any, like: Callable[[Path], Tensor | Cut | None], own: Any = None
 ) -> Any:
-    """Rank 0's `tree` for every rank, in host memory.
+    """Rank 0's `tree` for every rank. All that has travelled is in host memory.
 
     Where `like` gives a sharded tensor of a leaf's shape, the leaf is sharded alike. Where it gives
     a cut, the leaf is the rank's piece. The other ranks take their containers' types from `own`.
