@@ -26,6 +26,7 @@ from gradnet.errors import ConfigError, StateError, check_version
 from gradnet.frameworks.clipping import clip_by_norm
 from gradnet.frameworks.group import Group, group_named
 from gradnet.frameworks.stand_in import StandIn
+from gradnet.torch.checkpoint import called_by_distributed_checkpoint
 from gradnet.torch.schedules import position_of
 from gradnet.torch.site.ranks import is_parallel
 
@@ -111,6 +112,9 @@ class Accelerator(accelerate.Accelerator):
 class _Optimizer(AcceleratedOptimizer):
     def step(self, closure: Any = None, *, weight: SupportsFloat | None = None) -> None:
         """`weight` is as for `Accelerator.add_weight`, but for all the batches of this step."""
+        if called_by_distributed_checkpoint():  # Before 1.16, accelerate gives it this wrapper.
+            super().step(closure)
+            return
         self.accelerator._step(self, functools.partial(super().step, closure), weight)
 
 
@@ -257,7 +261,7 @@ class _Peer(Accelerator):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def combined(own: torch.Tensor) -> torch.Tensor:
-            parts = self._training.parts_of("reduce", own.detach())
+            parts = self._training.parts_of(f"reduce {reduction}", own.detach())
             stacked = torch.stack([part.to(own) for part in parts])
             if reduction == "max":
                 return stacked.amax(0)
@@ -281,18 +285,20 @@ class _Peer(Accelerator):
             super().wait_for_everyone()
 
     def main_process_first(self) -> Any:
-        self._join_on_all_ranks()
-        return super().main_process_first()
+        return self._in_turns(super().main_process_first(), self.state.is_main_process)
 
     def local_main_process_first(self) -> Any:
-        self._join_on_all_ranks()
-        return super().local_main_process_first()
+        return self._in_turns(super().local_main_process_first(), self.state.is_local_main_process)
 
-    def _join_on_all_ranks(self) -> None:
-        """The ranks are about to take turns, and one alone couldn't join."""
-        if ranks.count() > 1:
-            self._training.join()
+    @contextlib.contextmanager
+    def _in_turns(self, turns: Any, goes_first: bool) -> Iterator[None]:
+        """The ranks that wait must answer if the first needs the run."""
+        if not goes_first:
             self._training.regroup()
+        with turns:
+            yield
+            if goes_first:
+                self._training.regroup()
 
     def _gather(self, data: Any, trims: bool) -> Any:
         if evaluation := self._training.evaluation:
@@ -350,6 +356,7 @@ class _Peer(Accelerator):
 
     def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         self._training.join()
+        self._training.meet_during_exchange("save_model(), which under overlap needs all ranks")
         with self._group.shared_weights(), self._writing(save_directory, "model") as writes:
             if writes:
                 super().save_model(model, save_directory, *args, **kwargs)

@@ -1,11 +1,18 @@
 """The processes that accelerate has started for one site. All of them must make these calls."""
 
+import math
+import pickle
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from accelerate.utils import send_to_device
 from torch import distributed
 
 from gradnet.errors import ConfigError
+
+_ROUNDING = 1e-5
 
 
 def count() -> int:
@@ -21,6 +28,26 @@ def gathered(own: Any) -> list[Any]:
     distributed.all_gather_object(values, send_to_device(own, "cpu"))
     values[distributed.get_rank()] = own
     return values
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Whether two ranks' values are equal, but for rounding."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, Mapping):
+        return one.keys() == other.keys() and all(are_alike(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(are_alike, one, other))
+    if isinstance(one, torch.Tensor | np.ndarray | np.generic):
+        if one.shape != other.shape or one.dtype != other.dtype:
+            return False
+        if not isinstance(one, torch.Tensor):
+            return are_alike(one.tolist(), other.tolist())
+        tolerance = _ROUNDING if one.is_floating_point() else 0
+        return one.cpu().allclose(other.cpu(), tolerance, tolerance, equal_nan=True)
+    if isinstance(one, float):
+        return math.isclose(one, other, rel_tol=_ROUNDING) or str(one) == str(other)  # For NaN.
+    return pickle.dumps(one) == pickle.dumps(other)
 
 
 def check_parallelism(accelerator: Any) -> None:

@@ -6,12 +6,12 @@ import math
 import sys
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 
 import torch
 
-from gradnet.accelerate import ranks
+from gradnet.accelerate import collectives, ranks
 from gradnet.accelerate.batches import Batches
 from gradnet.accelerate.evaluation import Evaluation
 from gradnet.accelerate.late_peer import Lateness, Registered
@@ -33,10 +33,12 @@ _CURE = (
 )
 
 
-class Split(Enum):
+class Split(IntEnum):
     """Whose loops have been given different data, so that `gather` and `reduce` must join them."""
 
     NOBODY = auto()
+    EVALUATION = auto()
+    """A site's ranks, which have also had some of the evaluation's batches in common."""
     RANKS = auto()
     PEERS = auto()
     """And the ranks of each."""
@@ -78,8 +80,12 @@ class Training:
 
     def join(self) -> None:
         """It is put off until the script needs the group, as `prepare` may be called again."""
+        self._join(needed=True)
+
+    def _join(self, needed: bool) -> None:
+        """A site joins if any of its ranks needs to."""
         count = len(self._optimizers) + len(self._models)
-        if self._models and count != self._joined_with:
+        if self._models and count != self._joined_with and any(ranks.gathered(needed)):
             if self._group.is_member and self._knows_place and self.loop.progress.step:
                 raise ConfigError("prepare all models and optimizers before training begins")
             self._joined_with, self._knows_place = count, False
@@ -101,12 +107,20 @@ class Training:
     def regroup(self) -> None:
         """Call it where all ranks of a site are about to wait for each other.
 
-        The main process alone may have asked for `global_step` or `len(loader)`. Before training
-        those need the run, and so all ranks.
+        One rank alone may have asked for `global_step` or `len(loader)`. Before training those
+        need the run, and so all ranks.
         """
-        if ranks.count() > 1 and self._group.is_member and not self._has_trained:
-            self.find_place()
-            self._learn_group_size(None)
+        if ranks.count() > 1 and not self._has_trained:
+            self._join(needed=False)
+            if self._group.is_member:
+                self.find_place()
+                self._learn_group_size(None)
+        self.meet_during_exchange("a later call")
+
+    def meet_during_exchange(self, topic: str) -> None:
+        """A rank that alone waits for DiLoCo's result then gets an error, and doesn't hang."""
+        if self._group.is_member and self._group.wrapper._session.awaits_result:
+            self._group.wrapper._site.channel.meet(topic)
 
     def before_loading(self) -> None:
         """A script that loads after its steps, as for the best model, has ended its training."""
@@ -197,7 +211,9 @@ class Training:
     def evaluate(self, loader: Loader) -> Generator[Any, None, None]:
         self.regroup()
         evaluation, batches = Evaluation(self._group, loader.given), self._batches
-        sharers = Split.RANKS if ranks.count() > 1 else Split.PEERS
+        sharers = Split.EVALUATION if ranks.count() > 1 else Split.PEERS
+        if ranks.count() > 1:
+            collectives.watch(self._is_whole)
         in_training = torch.is_grad_enabled() and any(model.training for model in self._models)
         if in_training and (self._group.diloco or (batches.held and not batches.is_used)):
             yield from loader.given  # It may be a second source of the training loop.
@@ -213,11 +229,8 @@ class Training:
 
     def parts_of(self, topic: str, own: Any) -> list[Any]:
         """Each process's value, if the last pass has given each only a part of the batches."""
-        if self.evaluation:  # Every peer's loop gets the rest, so that the sums are whole.
-            self.evaluation.stop_sharing()
-        if self.evaluation or self.split is Split.NOBODY:
+        if self._is_whole(topic, own):
             return [own]
-        self.regroup()
         held = self._batches.held
         is_padding = topic == "gather" and held is not None and not held.part.own
         parts = ranks.gathered((is_padding, own))
@@ -225,10 +238,32 @@ class Training:
             posts = self._group.gather(topic, parts)
             if not all(posts.values()):
                 raise ConfigError(
-                    f"accelerator.{topic} takes plain data of up to 128 KiB on a peer"
+                    f"accelerator.{topic.split()[0]} takes plain data of up to 128 KiB on a peer"
                 )
             parts = [part for _, post in sorted(posts.items()) for part in post]
         return [value for padding, value in parts if not padding] or [parts[0][1]]
+
+    def _is_whole(self, topic: str, own: Any) -> bool:
+        """Whether a value that the script wants joined covers all of an evaluation already."""
+        if self.evaluation:  # Every peer's loop gets the rest, so that the sums are whole.
+            self.evaluation.stop_sharing()
+            if self.split is Split.EVALUATION and topic != "reduce max":
+                raise _cannot_join(topic)
+            return True
+        if ranks.count() == 1:
+            return self.split is Split.NOBODY
+        self.regroup()
+        evaluated = self.split in (Split.NOBODY, Split.EVALUATION)
+        posts = ranks.gathered((self.split, own if evaluated else None))
+        self.split = max(split for split, _ in posts)  # One rank may have evaluated alone.
+        if self.split > Split.EVALUATION or topic == "reduce max":
+            return False
+        alike = all(ranks.are_alike(posts[0][1], value) for _, value in posts[1:])
+        if self.split is Split.NOBODY and (alike or topic == "reduce mean"):
+            return alike
+        if alike and topic not in ("reduce sum", "gather"):  # Two parts' counts may be equal.
+            return True
+        raise _cannot_join(topic)
 
     def _giving(self, data: Any) -> Any:
         self.evaluation, self.split, self._weight = None, Split.PEERS, None
@@ -359,3 +394,13 @@ class Training:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.registered.load_state_dict(state["registered"])
         self.schedules.load_state_dict(state["schedules"])
+
+
+def _cannot_join(topic: str) -> ConfigError:
+    return ConfigError(
+        f"in a site, the ranks' loops have some or all evaluation batches in common, so this call "
+        f"({topic}) could count rows twice. Pass each batch's values through "
+        "accelerator.gather_for_metrics inside the loop, and sum what it returns. Join any other "
+        "values, such as those of training, before the evaluation. To stop early, use "
+        "accelerator.set_trigger() and check_trigger()"
+    )

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.clients.peers import assert_one_model, close_to
 from tests.clients.scripts import with_accelerate_loops as loops
+from tests.clients.scripts import with_accelerate_sites as sites
 from tests.clients.scripts.common import ROWS
 from tests.clients.scripts.with_accelerate import classify, weigh_by_tokens
 from tests.clients.scripts.with_accelerate_sites import launched
@@ -100,6 +101,36 @@ def test_gather_and_reduce_join_all_processes(runs):
         assert each["peers"] == 3
     for counts in processes(*runs.together(launched, loops.count_rows, **own)):
         assert counts == dict.fromkeys(counts, 22)
+
+
+def test_what_is_joined_after_an_evaluation_has_each_row_once_or_is_refused(runs):
+    for each in processes(as_the_only_peer(runs, sites.join_after_evaluating, **DDP)):
+        found = each["found"]
+        assert (found.pop("training"), found.pop("evaluated alone")) == ((3, [0, 1]), 1)
+        del found["own", "nothing"]  # As under DDP, it covers this rank's batches.
+        for (loop, end), value in found.items():
+            if end == "highest rank":
+                assert value == 1
+            elif end == "sum of ranks" or loop == "own" or (loop, end) == ("gathered", "reduce"):
+                assert "gather_for_metrics" in str(value), (loop, end)
+            else:
+                assert value == sum(range(22)), (loop, end)
+
+
+@pytest.mark.parametrize("in_turns", [True, False], ids=["main_process_first", "process_index"])
+def test_one_rank_may_be_first_to_ask_for_the_loaders_length(runs, in_turns):
+    own = {"a": DDP | {"batch": 4}, "b": {"batch": 8}}
+    peers = runs.together(launched, sites.ask_for_the_length, in_turns=in_turns, **own)
+    assert [each["length"] for each in processes(*peers)] == [4, 4 if in_turns else None, 4]
+
+
+def test_all_ranks_must_save_the_model_while_an_exchange_is_under_way(runs, tmp_path):
+    call = launched, sites.save_at_each_step, tmp_path
+    keywords = DDP | {"local_steps": 2, "overlap": 1}
+    runs.serve(1)
+    assert "overlap needs all ranks" in runs.start("a", *call, alone=True, **keywords).error()
+    runs.serve(1)
+    assert_one_model(*processes(runs.start("a", *call, alone=False, **keywords).result()))
 
 
 def test_padded_tensors_and_objects_are_gathered_after_a_stream(runs):
@@ -229,12 +260,12 @@ def test_sites_of_both_launchers_share_a_run(runs, tmp_path, stopped_later):
     variables = {"GRADNET_COORDINATOR": runs.hosted.url, "PYTHONPATH": str(ROOT)}
     variables |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     variables |= {"HF_HOME": str(tmp_path)}  # It has no settings of the user's.
-    sites = []
+    started = []
     for name, launcher in launchers.items():
         (tmp_path / name).mkdir()
         words = [sys.executable, "-m", *launcher.split(), "-m", launched.__module__]
-        sites.append(stopped_later(Torchrun(words, variables, cwd=tmp_path / name)))
-    for site in sites:
+        started.append(stopped_later(Torchrun(words, variables, cwd=tmp_path / name)))
+    for site in started:
         finish(site)
     results = [pickle.loads(path.read_bytes()) for path in tmp_path.glob("*/rank-*.pickle")]
     assert len(results) == 4
