@@ -8,7 +8,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, ProgressCallback, TrainerControl
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from gradnet.transformers.site import of_all_ranks
+from gradnet.transformers.site import agree_on, of_all_ranks
 from gradnet.transformers.training import Training
 
 
@@ -60,6 +60,9 @@ class Flow(DefaultFlowCallback):
         self._has_led = loop.group.is_leader
         ended = loop.finished or state.global_step >= state.max_steps
         control.should_training_stop = ended and not loop.group.peer.needs_state
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        agree_on(control, self._loop.group)  # A stop from `on_step_begin` takes effect here.
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._training.end_step()

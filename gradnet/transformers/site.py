@@ -8,6 +8,7 @@ from accelerate import DistributedType, PartialState
 from torch import distributed
 
 from gradnet.errors import ConfigError
+from gradnet.frameworks.group import Group
 
 T = TypeVar("T")
 
@@ -64,6 +65,14 @@ def alone(accelerator: Any, first: bool = False) -> Iterator[None]:
     finally:
         for state, before in zip(states, kept, strict=True):
             state.update(before)
+
+
+def agree_on(control: Any, group: Group) -> None:
+    """What a callback has asked for on one rank, as only on process zero, holds for all."""
+    if group.ranks > 1 and group.is_member:
+        asked = [name for name, value in vars(control).items() if value is True]
+        for names in group.wrapper._site.channel.meet("the callbacks' decisions", asked):
+            vars(control).update(dict.fromkeys(names, True))
 
 
 def is_divided(loader: Any) -> bool:

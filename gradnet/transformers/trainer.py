@@ -11,10 +11,11 @@ from gradnet.errors import ConfigError
 from gradnet.frameworks.evaluation import agreed
 from gradnet.frameworks.group import Group, group_named
 from gradnet.frameworks.stand_in import StandIn, own_optimizer
+from gradnet.torch.site.ranks import is_parallel
 from gradnet.transformers import checkpoints
 from gradnet.transformers.evaluation import SharedBatches, shared_out
 from gradnet.transformers.flow import Flow
-from gradnet.transformers.site import alone, check_parallelism, of_all_ranks
+from gradnet.transformers.site import agree_on, alone, check_parallelism, of_all_ranks
 from gradnet.transformers.training import Training
 
 T = TypeVar("T")
@@ -55,6 +56,9 @@ class _Peer(Trainer):
             found = checkpoints.complete_checkpoints(self.args.output_dir)
             latest = found[max(found)] if found else None
             resume_from_checkpoint = of_all_ranks(latest, self.args.world_size)[0]
+        if self._gradnet_group.ranks > 1 and not is_parallel([self.model_wrapped]):
+            # An evaluation has marked it, and accelerate would then leave out DDP.
+            vars(self.model).pop("_is_accelerate_prepared", None)
         self._gradnet_training = training = Training(self, self._gradnet_group)
         with training.running(), Flow(training).in_place_of_default():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -100,6 +104,15 @@ class _Peer(Trainer):
     def _track_num_input_tokens(self, inputs: Any) -> None:
         with alone(self.accelerator):  # The step sums the ranks' counts, like the peers'.
             super()._track_num_input_tokens(inputs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """It follows the callbacks of a step's or an epoch's end, and may call further ones."""
+        control = self.control
+        agree_on(control, self._gradnet_group)
+        calls_back = control.should_log or control.should_evaluate or control.should_save
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if calls_back:
+            agree_on(self.control, self._gradnet_group)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer has no hook between its last save and its loading of the best checkpoint."""

@@ -110,6 +110,14 @@ def test_streams_for_training_and_evaluation(runs, tmp_path):
         assert ours == close_to(theirs)
 
 
+@pytest.mark.parametrize("form", [DDP, FSDP], ids=["ddp", "fsdp"])
+def test_a_site_may_evaluate_before_it_trains_and_train_twice(runs, tmp_path, form):
+    settings = {"max_steps": 2, "evaluates_first": True, "trainings": 2, **UNFUSED}
+    alone = runs.alone(classify, tmp_path / "alone", 16, **settings)
+    runs.serve(1)
+    assert_like(alone, runs.start("a", classify, tmp_path, 8, **settings, **form).result())
+
+
 def test_checkpoints_resume_in_every_form_that_can_load_them(runs, tmp_path):
     """Each form makes one step, from the checkpoint of the form before it."""
     alone = runs.alone(classify, tmp_path / "alone", 16, num_train_epochs=2)
@@ -171,6 +179,15 @@ def test_a_signal_to_one_rank_has_the_whole_site_save_and_stop(runs, tmp_path):
     settings = {"max_steps": 6, "enable_jit_checkpoint": True, "callbacks": signalled}
     runs.start("a", classify, tmp_path, 8, **settings, **DDP).result()
     assert checkpoints(tmp_path) == [2]
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_step_end", "on_log"])
+def test_a_callback_on_one_rank_stops_the_whole_site(runs, tmp_path, event):
+    runs.serve(1)
+    settings = {"max_steps": 6, "gradient_accumulation_steps": 2, **DDP}
+    stopping = [At(event, 2, OnRank(0, variants.stop_training))]
+    site = runs.start("a", classify, tmp_path, 4, callbacks=stopping, **settings).result()
+    assert [rank["state"].global_step for rank in site["ranks"]] == [2, 2]
 
 
 LAUNCHED = """

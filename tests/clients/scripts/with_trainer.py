@@ -60,6 +60,7 @@ def classify(
     callbacks=(),
     optimizers=lambda model: (None, None),
     trainings=1,
+    evaluates_first=False,
     peer={},  # noqa: B006
     **settings,
 ):
@@ -91,6 +92,8 @@ def classify(
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scaler)
         accelerator.native_amp, accelerator.state._mixed_precision = True, "fp16"
     gradnet.transformers.distribute(trainer, **peer)
+    if evaluates_first:
+        trainer.evaluate()
     for _ in range(trainings):
         output = trainer.train(resume)
     trainer.save_model()
