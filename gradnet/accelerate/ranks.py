@@ -1,7 +1,6 @@
 """The processes that accelerate has started for one site. All of them must make these calls."""
 
 import math
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,7 +46,7 @@ def are_alike(one: Any, other: Any) -> bool:
         return one.cpu().allclose(other.cpu(), tolerance, tolerance, equal_nan=True)
     if isinstance(one, float):
         return math.isclose(one, other, rel_tol=_ROUNDING) or str(one) == str(other)  # For NaN.
-    return pickle.dumps(one) == pickle.dumps(other)
+    return repr(one) == repr(other)  # `==` fails for an object that holds tensors.
 
 
 def check_parallelism(accelerator: Any) -> None:

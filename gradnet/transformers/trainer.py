@@ -58,7 +58,8 @@ class _Peer(Trainer):
             resume_from_checkpoint = of_all_ranks(latest, self.args.world_size)[0]
         if self._gradnet_group.ranks > 1 and not is_parallel([self.model_wrapped]):
             # An evaluation has marked it, and accelerate would then leave out DDP.
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            model: Any = self.model
+            model._is_accelerate_prepared = False
         self._gradnet_training = training = Training(self, self._gradnet_group)
         with training.running(), Flow(training).in_place_of_default():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
