@@ -110,6 +110,7 @@ class BackwardWatch:
         self.factor = 1 / scale
         return Edit.UNSCALED if unscaled and scale != 1 and not written else Edit.CHANGED
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _accumulated(self, parameter: Tensor) -> None:
         if self.listener:
             self.listener(parameter)

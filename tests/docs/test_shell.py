@@ -102,7 +102,7 @@ def test_no_sample_is_forgotten():
             assert all(map(FOR_DEVELOPERS.match, each.text.splitlines())), f"nothing runs {each}"
     # tests/deploy and tests/observability run the YAML, tests/security the nginx configuration,
     # and tests/clients the diffs.
-    diffs = ["README.diff", "frameworks.diff", "from-ddp.diff"]
+    diffs = ["README.diff", "frameworks.diff", "from-ddp.diff", "sites.diff"]
     others = {f"{each.page}.{each.language}" for each in samples("yaml", "nginx", "diff")}
     assert others == {"deploy.yaml", "metrics.yaml", "machines.nginx", *diffs}
     checked = {"python", "sh", "console", "toml", "yaml", "nginx", "diff", "json"}

@@ -130,6 +130,7 @@ class RankWeights:
             self._unseen.remove(module)
             self._hook(module.parameters(), unsharded=True)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _multiplied(self, reference: Any, unsharded: bool, gradient: Tensor | None) -> Any:
         if gradient is None or not _accumulates(reference()):
             return None
