@@ -10,13 +10,13 @@ from accelerate.utils import send_to_device
 from torch import distributed
 
 from gradnet.errors import ConfigError
+from gradnet.torch.site.ranks import has_process_group
 
 _ROUNDING = 1e-5
 
 
 def count() -> int:
-    exist = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_world_size() if exist else 1
+    return distributed.get_world_size() if has_process_group() else 1
 
 
 def gathered(own: Any) -> list[Any]:

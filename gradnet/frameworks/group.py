@@ -19,7 +19,7 @@ from gradnet.tensors.state import flatten_state, pack_state, unpack_state
 from gradnet.torch import DiLoCo, DistributedOptimizer
 from gradnet.torch.arguments import check_keywords
 from gradnet.torch.session import AnyPeer
-from gradnet.torch.site.ranks import is_parallel
+from gradnet.torch.site.ranks import has_process_group, is_parallel
 
 _FRAMEWORKS_OWN = ("max_grad_norm", "accumulation_steps")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # In seconds. The coordinator logs each refusal.
@@ -110,11 +110,11 @@ class Group:
     @property
     def ranks(self) -> int:
         """The processes of this site. It is known before the framework has set them up."""
-        return distributed.get_world_size() if _has_ranks() else _variable("WORLD_SIZE", 1)
+        return distributed.get_world_size() if has_process_group() else _variable("WORLD_SIZE", 1)
 
     @property
     def rank(self) -> int:
-        if _has_ranks():
+        if has_process_group():
             return distributed.get_rank()
         return _variable("RANK", 0) if self.ranks > 1 else 0
 
@@ -176,10 +176,6 @@ class Group:
             diloco._rounds.merge()
         with diloco.shared_weights():
             yield
-
-
-def _has_ranks() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def _variable(name: str, default: int) -> int:

@@ -3,10 +3,10 @@
 import copy
 from typing import Any, TypeVar, cast
 
-from torch import Tensor, distributed
+from torch import distributed
 from torch.optim import Optimizer
 
-from gradnet.torch.site.cuts import is_sharded
+from gradnet.torch.site.cuts import is_sharded, sharded_like
 
 T = TypeVar("T")
 
@@ -22,15 +22,6 @@ def whole(state: T) -> T:
         for key, value in given.items():
             given[key] = whole(value)
     return cast(T, given)
-
-
-def sharded_like(like: Any, value: Any) -> Any:
-    """This rank's piece of `value`, if that has the shape of a sharded tensor `like`."""
-    if not (is_sharded(like) and isinstance(value, Tensor) and value.shape == like.shape):
-        return value
-    from torch.distributed.tensor import distribute_tensor  # It is slow to import.
-
-    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def sharded_for(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:

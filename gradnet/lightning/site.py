@@ -24,7 +24,7 @@ from gradnet.lightning.collectives import refusing_collectives
 from gradnet.lightning.hooks import PeerHooks
 from gradnet.lightning.metrics import SiteMetrics
 from gradnet.lightning.ranks import hash_of
-from gradnet.lightning.shards import sharded_like
+from gradnet.torch.site.cuts import sharded_like
 from gradnet.torch.site.ranks import is_parallel
 
 _TRAINERS_SETTINGS = (

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from accelerate.utils import save_fsdp_model
-from torch import Tensor, nn
+from torch import nn
 
 from gradnet.errors import ConfigError
 from gradnet.torch.names import unwrapped
-from gradnet.torch.site.cuts import is_sharded
+from gradnet.torch.site.cuts import sharded_like
 
 _WHOLE, _SHARDS = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"  # A form is named by its file.
 
@@ -88,7 +88,7 @@ def load_foreign_optimizer(trainer: Any, folder: str) -> None:
     for theirs, ours in zip(saved["param_groups"], trainer.optimizer.param_groups, strict=False):
         for key, parameter in zip(theirs["params"], ours["params"], strict=False):
             slots = saved["state"].get(key, {})
-            slots.update({name: _sharded_like(parameter, value) for name, value in slots.items()})
+            slots.update({name: sharded_like(parameter, value) for name, value in slots.items()})
     trainer.optimizer.load_state_dict(saved)
     schedule = torch.load(Path(folder, "scheduler.pt"), "cpu", weights_only=True)
     trainer.lr_scheduler.load_state_dict(schedule)
@@ -110,19 +110,9 @@ def _sharding_what_is_loaded(model: nn.Module) -> Iterator[None]:
     def shard(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             if prefix + name in state:
-                state[prefix + name] = _sharded_like(parameter, state[prefix + name])
+                state[prefix + name] = sharded_like(parameter, state[prefix + name])
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_load_state_dict_pre_hook(shard))  # type: ignore[no-untyped-call]
         yield
-
-
-def _sharded_like(parameter: Any, value: Any) -> Any:
-    """Every rank has read the whole `value`, and keeps its own piece."""
-    whole = isinstance(value, Tensor) and not is_sharded(value)
-    if not (whole and is_sharded(parameter) and value.shape == parameter.shape):
-        return value
-    from torch.distributed.tensor import distribute_tensor  # It takes long to import.
-
-    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)

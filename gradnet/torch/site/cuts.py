@@ -59,6 +59,16 @@ def cut_of(tensor: Any) -> Cut | None:
     return _cut(tensor.device_mesh, tensor.placements, tensor.shape) if is_sharded(tensor) else None
 
 
+def sharded_like(like: Any, value: Any) -> Any:
+    """This rank's piece of a whole `value`, if that has the shape of a sharded tensor `like`."""
+    whole = isinstance(value, Tensor) and not is_sharded(value)
+    if not (whole and is_sharded(like) and value.shape == like.shape):
+        return value
+    from torch.distributed.tensor import distribute_tensor  # It is slow to import.
+
+    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+
+
 @lru_cache(maxsize=4096)
 def _cut(mesh: Any, placements: tuple[Any, ...], shape: torch.Size) -> Cut | None:
     split = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]

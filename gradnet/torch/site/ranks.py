@@ -44,7 +44,7 @@ class Site:
 
     def refuse_unseen_ranks(self, model: nn.Module) -> None:
         """Each rank would be a peer, and hang whenever another caught up. Call it in a step."""
-        if self.parallel or not (distributed.is_available() and distributed.is_initialized()):
+        if self.parallel or not has_process_group():
             return
         kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
         # A module has no reference to the DDP model around it.
@@ -89,6 +89,10 @@ class Site:
                 [(local(tensors[k]).detach(), cuts[k]) for k in keys]
             )
         return {**tensors, **dict(zip(keys, wholes, strict=False))}
+
+
+def has_process_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def is_parallel(models: Iterable[nn.Module]) -> bool:

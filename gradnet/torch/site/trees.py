@@ -18,9 +18,8 @@ from gradnet.torch.site.ranks import Site
 Path = tuple[Any, ...]
 
 _STAND_IN = "(a tensor that follows) "
-_SMALL_BYTES = (
-    16 * 1024
-)  # Such a tensor goes whole, inside the message: a transfer would cost more.
+_SMALL_BYTES = 16 * 1024
+"""Such a tensor goes whole, inside the message: a transfer would cost more."""
 
 
 def mapped(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
@@ -112,6 +111,6 @@ def _piece(whole: Tensor, like: Tensor | Cut | None) -> tuple[Tensor, Cut | None
         return made, cut
     cut = like if isinstance(like, Cut) else None
     piece = cut.piece_of(whole) if cut else whole
-    return torch.empty(
-        piece.shape, dtype=piece.dtype, device="cpu"
-    ) if piece.is_meta else piece, cut
+    if piece.is_meta:
+        piece = torch.empty(piece.shape, dtype=piece.dtype, device="cpu")
+    return piece, cut
